@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from signal import SIGKILL, SIGTERM
 
 import psutil
 
@@ -62,10 +62,10 @@ class Process:
     def is_running(self):
         return self.returncode is None
 
-    def signal(self, number=signal.SIGTERM):
+    def signal(self, number=SIGTERM):
         self._process.send_signal(number)
 
-    def signal_group(self, number=signal.SIGTERM):
+    def signal_group(self, number=SIGTERM):
         os.killpg(self.pid, number)
 
     def children(self, recursive=False):
@@ -107,7 +107,7 @@ class Process:
         descendants = self.children(recursive=True)
         # macOS answers EPERM for a group that holds only zombies.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            self.signal_group(signal.SIGKILL)
+            self.signal_group(SIGKILL)
         for descendant in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 descendant.kill()
