@@ -1,0 +1,1 @@
+"""Benchmarks of bullwork beside its peers. See README.md in this folder."""

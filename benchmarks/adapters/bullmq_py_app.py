@@ -1,0 +1,40 @@
+"""BullMQ for Python. It has tasks of one kind only, `async def`."""
+
+import asyncio
+
+import uvloop
+from bullmq import Job, Queue, Worker
+from common import ASYNC_BODY, CONCURRENCY, GOAL, JOBS_WAIT, URL
+
+queue = None
+
+
+async def start():
+    global queue
+    queue = Queue("default", {"connection": URL})
+
+
+async def enqueue(*args):
+    return await queue.add("bench", args)
+
+
+async def enqueue_many(calls):
+    return await queue.addBulk([{"name": "bench", "data": call} for call in calls])
+
+
+async def result(job):
+    while not (stored := await Job.fromId(queue, job.id)).finishedOn:
+        await asyncio.sleep(0)
+    return stored.returnvalue
+
+
+def work():
+    slots = CONCURRENCY if JOBS_WAIT else 1 if GOAL == "latency" else min(CONCURRENCY, 8)
+
+    async def process(job, token):
+        return await ASYNC_BODY(*job.data)
+
+    async def serve():
+        await Worker("default", process, {"connection": URL, "concurrency": slots, "autorun": False}).run()
+
+    uvloop.run(serve())

@@ -1,0 +1,139 @@
+"""Who is measured: pinned versions, and where each library's jobs and results can be counted."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.probes import BullLayout, ResultKeys, SqliteRows, Store
+
+ROOT = Path(__file__).resolve().parent.parent
+FAST = ("uvloop==0.24.0", "hiredis==3.5.0")
+REDIS_PY = (*FAST, "redis==8.2.1")
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    label: str
+    packages: tuple[str, ...]
+    """The first is the library itself."""
+    redis: Store | None = None
+    sqlite: SqliteRows | None = None
+    app_import: str = ""
+    """What a program imports to declare its tasks."""
+    is_node: bool = False
+    first_guess: dict[str, int] = field(default_factory=dict)
+    """Jobs a second by row. These only size the first round; later rounds go by what was measured."""
+
+    @property
+    def adapter(self) -> str:
+        return f"{self.name.replace('-', '_')}_app"
+
+
+def _guess(drain, serial, mix, network, **others):
+    return {"drain": drain, "serial": serial, "mix": mix, "network": network, **others}
+
+
+_PEERS = (
+    Peer(
+        "bullwork",
+        "bullwork",
+        (f"--editable={ROOT}[rabbitmq]", *REDIS_PY),
+        redis=BullLayout(),
+        sqlite=SqliteRows(finished="", stored=""),
+        app_import="from bullwork import App",
+        first_guess=_guess(60_000, 6_000, 8_000, 20_000, threads=25_000, sqlite=35_000, rabbitmq=8_000),
+    ),
+    Peer(
+        "blitzq",
+        "blitzq",
+        ("blitzq==1.1.0", *REDIS_PY),
+        redis=ResultKeys("blitzq:t:*", waiting=("XLEN", "blitzq:s:default")),
+        app_import="from blitzq import Queue",
+        first_guess=_guess(15_000, 2_500, 6_000, 7_000, threads=9_000),
+    ),
+    Peer(
+        "ardiq",
+        "ardiq",
+        ("ardiq==1.2.0", *FAST),
+        redis=ResultKeys(
+            "ardiq:default:task:results:*",
+            waiting=("XLEN", "ardiq:default:queues:default"),
+            finished=("ZCARD", "ardiq:default:index:results"),
+        ),
+        app_import="from ardiq import Ardiq",
+        first_guess=_guess(15_000, 3_800, 6_000, 9_000, threads=9_000),
+    ),
+    Peer(
+        "bull",
+        "Bull (Node)",
+        ("bull@4.16.5", "ioredis@5.11.1"),
+        redis=BullLayout(),
+        is_node=True,
+        first_guess=_guess(22_000, 5_400, 7_000, 12_000),
+    ),
+    Peer(
+        "bullmq",
+        "BullMQ (Node)",
+        ("bullmq@6.9.0", "ioredis@5.11.1"),
+        redis=BullLayout(),
+        is_node=True,
+        first_guess=_guess(22_000, 5_400, 7_000, 12_000),
+    ),
+    Peer(
+        "bullmq-py",
+        "BullMQ (Python)",
+        ("bullmq==3.4.4", *REDIS_PY),
+        redis=BullLayout(),
+        app_import="from bullmq import Queue",
+        first_guess=_guess(4_000, 2_500, 2_500, 2_500),
+    ),
+    Peer(
+        "dramatiq",
+        "Dramatiq",
+        ("dramatiq==2.2.1", "pika==1.5.2", *REDIS_PY),
+        redis=ResultKeys("[0-9a-f]" * 32, waiting=("LLEN", "dramatiq:default")),
+        app_import="from dramatiq.brokers.redis import RedisBroker",
+        first_guess=_guess(4_200, 4_000, 3_000, 3_000, threads=4_200, rabbitmq=4_000),
+    ),
+    Peer(
+        "taskiq",
+        "taskiq",
+        ("taskiq==0.13.0", "taskiq-redis==1.2.4", *REDIS_PY),
+        redis=ResultKeys("[0-9a-f]" * 32, waiting=("XLEN", "taskiq")),
+        app_import="from taskiq_redis import RedisStreamBroker",
+        first_guess=_guess(3_600, 2_500, 3_000, 3_000),
+    ),
+    Peer(
+        "arq",
+        "arq",
+        ("arq==0.28.0", "redis==5.3.1", *FAST),
+        redis=ResultKeys("arq:result:*", waiting=("ZCARD", "arq:queue"), finished="dequeued"),
+        app_import="from arq import Worker",
+        first_guess=_guess(2_600, 1_000, 2_000, 130),
+    ),
+    Peer(
+        "celery",
+        "Celery",
+        ("celery[redis]==5.7.0", "kombu==5.7.0", "gevent==26.9.0", *REDIS_PY),
+        redis=ResultKeys("celery-task-meta-*", waiting=("LLEN", "celery")),
+        app_import="from celery import Celery",
+        first_guess=_guess(1_500, 1_500, 1_000, 150, threads=1_500, rabbitmq=1_800),
+    ),
+    Peer(
+        "huey",
+        "huey",
+        ("huey==3.6.0", *FAST),
+        sqlite=SqliteRows(finished="SELECT max(rowid) FROM kv", stored="SELECT count(*) FROM kv"),
+        app_import="from huey import SqliteHuey",
+        first_guess={"sqlite": 11_400},
+    ),
+)
+
+PEERS = {peer.name: peer for peer in _PEERS}
+ON_REDIS = tuple(peer.name for peer in _PEERS if peer.redis)
+NODE_PEERS = tuple(peer.name for peer in _PEERS if peer.is_node)
+PYTHON_PEERS = tuple(peer.name for peer in _PEERS[1:] if not peer.is_node)
+
+
+def label(name: str) -> str:
+    return PEERS[name].label if name in PEERS else name

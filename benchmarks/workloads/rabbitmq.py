@@ -1,0 +1,50 @@
+"""A drain of a quorum queue: persistent messages, confirms, late acknowledgements, results in Redis."""
+
+import asyncio
+from functools import partial
+
+import aio_pika
+
+from benchmarks.figures import Beat, Measure, Row
+from benchmarks.trial import TrialFailed
+from benchmarks.watch import confirm_stored, time_drain
+from tests.support.servers import RabbitServer
+
+DRAIN = Measure(
+    "RabbitMQ drain, results in Redis",
+    "jobs/s",
+    (Beat(3, ("celery",), "Celery"), Beat(1, ("dramatiq",), "Dramatiq")),
+)
+QUEUES = {"bullwork": "bull.default", "celery": "celery", "dramatiq": "default"}
+
+
+def drain(rabbit, run, peer):
+    with run.trial(peer, url=rabbit.url) as trial:
+        redis, jobs = trial.start_redis(), run.job_count(peer)
+        producer = trial.start_producer()
+        producer.request("load", count=jobs)
+        worker = trial.start_worker()
+        rate = time_drain(worker, partial(peer.redis.finished, redis, jobs), jobs).jobs_a_second
+        confirm_stored(worker, partial(peer.redis.stored, redis), jobs)
+        producer.request("check")
+        # Whatever the worker had not acknowledged is back in the queue once it has gone.
+        worker.signal()
+        worker.wait()
+        if left := asyncio.run(_length(rabbit.url, QUEUES[peer.name])):
+            raise TrialFailed(f"{left} of {jobs} messages were never acknowledged")
+        run.note_rate(peer, rate)
+        return {DRAIN: rate}
+
+
+async def _length(url, name):
+    async with await aio_pika.connect(url) as connection:
+        queue = await (await connection.channel()).declare_queue(name, passive=True)
+        return queue.declaration_result.message_count
+
+
+def measure(run):
+    with RabbitServer(erlang_flags="") as rabbit:
+        run.interleave(partial(drain, rabbit))
+
+
+ROWS = (Row("rabbitmq", tuple(QUEUES), measure),)
