@@ -85,7 +85,7 @@ _PEERS = (
         ("bullmq==3.4.4", *REDIS_PY),
         redis=BullLayout(),
         app_import="from bullmq import Queue",
-        first_guess=_guess(4_000, 2_500, 2_500, 2_500),
+        first_guess=_guess(5_300, 3_300, 3_000, 4_000),
     ),
     Peer(
         "dramatiq",

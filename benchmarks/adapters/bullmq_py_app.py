@@ -5,6 +5,7 @@ import asyncio
 import uvloop
 from bullmq import Job, Queue, Worker
 from common import ASYNC_BODY, CONCURRENCY, GOAL, JOBS_WAIT, URL
+from redis.asyncio import Redis
 
 queue = None
 
@@ -29,12 +30,15 @@ async def result(job):
 
 
 def work():
-    slots = CONCURRENCY if JOBS_WAIT else 1 if GOAL == "latency" else min(CONCURRENCY, 8)
+    slots = CONCURRENCY if JOBS_WAIT else 1 if GOAL == "latency" else min(CONCURRENCY, 32)
 
     async def process(job, token):
         return await ASYNC_BODY(*job.data)
 
     async def serve():
-        await Worker("default", process, {"connection": URL, "concurrency": slots, "autorun": False}).run()
+        # Given a URL it sends every command down one connection, each waiting for the last reply.
+        connection = Redis.from_url(URL, decode_responses=True, max_connections=200)
+        options = {"connection": connection, "concurrency": slots, "autorun": False}
+        await Worker("default", process, options).run()
 
     uvloop.run(serve())

@@ -36,8 +36,8 @@ def result_sync(message):
 
 def work():
     threads = CONCURRENCY if JOBS_WAIT else 8 if ON_RABBITMQ else 1
-    os.environ["dramatiq_queue_prefetch"] = "1000"
+    os.environ.update(dramatiq_queue_prefetch="1000")
     if GOAL != "idle":
-        os.environ["dramatiq_worker_timeout"] = "1" if GOAL == "latency" else "20"
+        os.environ.update(dramatiq_worker_timeout="1" if GOAL == "latency" else "20")
     arguments = ["dramatiq_app", "--processes", "1", "--threads", str(threads)]
     os.execv(sys.executable, [sys.executable, "-m", "dramatiq", *arguments])

@@ -85,10 +85,8 @@ def over_a_network(run, peer):
         proxy = Process(*command, cwd=ROOT)
         trial.callback(proxy.close)
         proxy.wait_for_output("ready")
-        ping = _ping_time(port)
-        pace, _, _ = drain(
-            run, trial, redis, SHORT, url=(url := f"redis://127.0.0.1:{port}"), results_url=url
-        )
+        url, ping = f"redis://127.0.0.1:{port}", _ping_time(port)
+        pace, _, _ = drain(run, trial, redis, SHORT, url=url, results_url=url)
         run.record(PROXY, "proxy", ping * 1000)
         return {NETWORK: pace.jobs_a_second}
 
