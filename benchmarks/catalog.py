@@ -33,13 +33,23 @@ def _guess(drain, serial, mix, network, **others):
     return {"drain": drain, "serial": serial, "mix": mix, "network": network, **others}
 
 
+# Counting rows would scan them. Jobs run in key order: all before the first pending one, less those running.
+_BULLWORK_SQLITE_FINISHED = """
+    SELECT coalesce(
+        (SELECT key - 1 FROM bullwork_jobs WHERE queue = 1 AND state = 'pending' ORDER BY rank, position),
+        (SELECT max(key) FROM bullwork_jobs)
+    ) - (SELECT count(*) FROM bullwork_jobs WHERE queue = 1 AND state = 'started')"""
+
 _PEERS = (
     Peer(
         "bullwork",
         "bullwork",
         (f"--editable={ROOT}[rabbitmq]", *REDIS_PY),
         redis=BullLayout(),
-        sqlite=SqliteRows(finished="", stored=""),
+        sqlite=SqliteRows(
+            _BULLWORK_SQLITE_FINISHED,
+            stored="SELECT count(*) FROM bullwork_jobs WHERE state = 'success' AND value IS NOT NULL",
+        ),
         app_import="from bullwork import App",
         first_guess=_guess(60_000, 6_000, 8_000, 20_000, threads=25_000, sqlite=35_000, rabbitmq=8_000),
     ),

@@ -62,7 +62,7 @@ class Environment:
         return [self.python, "-c", f"from {self.peer.adapter} import work; work()"]
 
     def _uv_install(self, python):
-        uv = (sys.executable, "-m", "uv", "--quiet")
+        uv = (_find_uv(), "--quiet")
         _run(*uv, "venv", "--python", python, self.folder)
         _run(*uv, "pip", "install", "--compile-bytecode", "--python", self.python, *self.peer.packages)
         listing = _run(*uv[:-1], "pip", "list", "--format", "json", "--python", self.python)
@@ -74,6 +74,13 @@ class Environment:
         _run("npm", "install", "--prefix", self.folder, "--no-audit", "--no-fund", *self.peer.packages)
         versions = dict(package.split("@") for package in self.peer.packages)
         return {**versions, "runtime": f"Node {_run('node', '--version').strip().lstrip('v')}"}
+
+
+def _find_uv() -> Path:
+    uv = CACHE / "uv" / "bin" / "uv"
+    if not uv.exists():
+        _run(sys.executable, "-m", "pip", "install", "--upgrade", "--target", CACHE / "uv", "uv")
+    return uv
 
 
 def _run(*command) -> str:
