@@ -1,0 +1,54 @@
+"""bullwork: a typed, asyncio task queue on SQLite, Redis or RabbitMQ."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from bullwork.app import App
+from bullwork.context import Current, current
+from bullwork.errors import (
+    BrokerRefused,
+    BrokerUnavailable,
+    BullworkError,
+    IncompatibleStore,
+    InvalidArguments,
+    InvalidOption,
+    InvalidResult,
+    JobFailed,
+    JobNotFound,
+    JobRevoked,
+    JobTimeout,
+    NoCurrentJob,
+    TimeLimitExceeded,
+    Unsupported,
+)
+from bullwork.events import Event
+from bullwork.info import JobInfo
+from bullwork.job import Job
+from bullwork.message import ErrorInfo, Reason, State
+from bullwork.presence import WorkerInfo
+from bullwork.queue import Queue
+from bullwork.retry import Backoff, Reject, Retry
+from bullwork.task import Task
+
+if TYPE_CHECKING:
+    from bullwork.worker import Worker
+    from bullwork.workflow import chain, chord, group
+
+__all__ = [
+    "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "ErrorInfo", "Event",
+    "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult", "Job", "JobFailed", "JobInfo",
+    "JobNotFound", "JobRevoked", "JobTimeout", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry", "State",
+    "Task", "TimeLimitExceeded", "Unsupported", "Worker", "WorkerInfo", "chain", "chord", "current", "group",
+]  # fmt: skip
+
+# A process that only enqueues does not pay for importing these.
+_LAZY = {"Worker": "worker", "chain": "workflow", "chord": "workflow", "group": "workflow"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'bullwork' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"bullwork.{_LAZY[name]}"), name)

@@ -1,0 +1,309 @@
+"""The application: its settings, its tasks, and the way in to everything stored."""
+
+from __future__ import annotations
+
+import fnmatch
+import importlib
+import inspect
+import os
+import re
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    Never,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from bullwork import checks, codec, events, presence
+from bullwork.bridge import run_blocking
+from bullwork.brokers import open_backend, urls
+from bullwork.brokers.contracts import Backend
+from bullwork.checks import Duration
+from bullwork.context import Current
+from bullwork.dead_letters import Selection
+from bullwork.errors import InvalidArguments, InvalidOption
+from bullwork.events import EventStream
+from bullwork.info import JobInfo, job_info
+from bullwork.job import Job
+from bullwork.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
+from bullwork.producer import EnqueueWrapper, Route
+from bullwork.queue import Queue
+from bullwork.task import AsyncTask, SyncTask, Task
+
+if TYPE_CHECKING:
+    from bullwork.worker import Worker, WorkerKeywords
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Lifespan: TypeAlias = Callable[..., AbstractAsyncContextManager[Any]] | AbstractAsyncContextManager[Any]
+Middleware: TypeAlias = Callable[[Current], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+M = TypeVar("M", bound=Middleware)
+W = TypeVar("W", bound="Callable[[Worker], object]")
+
+DEFAULT_URL = "sqlite:///bullwork.db"
+DEFAULT_NAMESPACE = "bull"
+
+
+class _TaskDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> SyncTask[P, R]: ...
+
+
+class App:
+    """Tasks and the broker they share. Nothing connects until it is first used."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        results: str | Literal[False] | None = None,
+        default_queue: str = "default",
+        routes: Mapping[str, str] | Mapping[re.Pattern[str], str] | Mapping[Any, str] | None = None,
+        lifespan: Lifespan | None = None,
+        visibility_timeout: Duration = 12,
+        result_ttl: Duration = 86_400,
+        include: Sequence[str] = (),
+        **misspelt: Never,
+    ) -> None:
+        checks.keywords("App()", misspelt, App.__init__.__kwdefaults__ or ())
+        if url is None:
+            url = os.environ.get("BULLWORK_URL", "").strip() or DEFAULT_URL
+        self._url = _anchored(urls.normalised(url))
+        self._results = results if results is None or results is False else _anchored(urls.normalised(results))
+        self.namespace_is_set = namespace is not None
+        self.namespace = DEFAULT_NAMESPACE if namespace is None else checks.name("namespace", namespace)
+        self.default_queue = checks.queue_name(default_queue)
+        self._routes = [(_pattern(key), checks.queue_name(queue)) for key, queue in (routes or {}).items()]
+        if not (lifespan is None or callable(lifespan) or hasattr(lifespan, "__aenter__")):
+            raise InvalidOption(f"lifespan must be an async context manager or return one, not {lifespan!r}.")
+        self.lifespan = lifespan
+        self.visibility_timeout = checks.seconds("visibility_timeout", visibility_timeout, positive=True)
+        self.result_ttl = checks.seconds("result_ttl", result_ttl, positive=True)
+        self._include = [include] if isinstance(include, str) else list(include)
+        #: By name and by alias.
+        self.tasks: dict[str, Task[..., Any]] = {}
+        self.middlewares: list[Middleware] = []
+        self.enqueue_wrappers: list[EnqueueWrapper] = []
+        self.worker_setups: list[Callable[[Worker], object]] = []
+        self._backend: Backend | None = None
+        self._opening = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<App {urls.masked(self._url)} namespace={self.namespace!r}>"
+
+    @property
+    def backend(self) -> Backend:
+        """The storage behind this app. Its contracts are not a stable API."""
+        if self._backend is None:
+            with self._opening:
+                self._backend = self._backend or open_backend(self._url, self.namespace, self._results)
+        return self._backend
+
+    @backend.setter
+    def backend(self, backend: Backend) -> None:
+        self._backend = backend
+
+    @property
+    def connection(self) -> tuple[str, str, str | Literal[False] | None]:
+        """What `open_backend` needs to reach the same storage from another process. It holds passwords."""
+        return self._url, self.namespace, self._results
+
+    @property
+    def discards_results(self) -> bool:
+        return self._results is False
+
+    # Declaring
+
+    @overload
+    def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def task(self, function: Callable[P, R], /) -> SyncTask[P, R]: ...
+    @overload
+    def task(self, name: str, /, **options: Unpack[TaskKeywords]) -> _TaskDecorator: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskKeywords]) -> _TaskDecorator: ...
+    def task(self, function: Any = None, /, **options: Any) -> Any:
+        """Registers a function as a task. Use it bare, or with options."""
+        if isinstance(function, str):
+            function, options = None, {**options, "name": function}
+        checked = TaskOptions.checked(options)
+
+        def register(function: Callable[..., Any]) -> Task[..., Any]:
+            kind = AsyncTask if inspect.iscoroutinefunction(function) else SyncTask
+            task: Task[..., Any] = kind(self, function, checked)
+            for name in (task.name, *checked.aliases):
+                if name in self.tasks and not _redefines(function, self.tasks[name].function):
+                    other = self.tasks[name].function
+                    raise InvalidOption(
+                        f"The task name {name!r} is taken by {other.__module__}.{other.__qualname__}. "
+                        "Give one of them another with name=."
+                    )
+            self.tasks.update(dict.fromkeys((task.name, *checked.aliases), task))
+            return task
+
+        return register if function is None else register(function)
+
+    def middleware(self, middleware: M) -> M:
+        """Wraps every handler in the context manager that `middleware(current())` returns."""
+        self.middlewares.append(middleware)
+        return middleware
+
+    def on_worker(self, setup: W) -> W:
+        """Calls `setup(worker)` for each worker of this app as it is made, to add hooks."""
+        self.worker_setups.append(setup)
+        return setup
+
+    def import_tasks(self) -> None:
+        """Imports the modules named in `include`. Workers do so when they are made."""
+        for module in self._include:
+            importlib.import_module(module)
+
+    def route(self, task_name: str) -> str | None:
+        """The queue of the first route that matches."""
+        return next((queue for pattern, queue in self._routes if pattern.match(task_name)), None)
+
+    def worker(self, **options: Unpack[WorkerKeywords]) -> Worker:
+        from bullwork.worker import Worker
+
+        return Worker(self, **options)
+
+    # Sending
+
+    def send(self, name: str, data: Any = ..., **options: Unpack[CallKeywords]) -> Job[Any]:
+        """Enqueues by name, for a task that may live in another service or language."""
+        return run_blocking(self.asend(name, data, **options))
+
+    async def asend(self, name: str, data: Any = ..., **options: Unpack[CallKeywords]) -> Job[Any]:
+        route = self._route_for(name, options)
+        return (await route.enqueue([self.encode_data(name, {} if data is ... else data)]))[0]
+
+    def send_many(self, name: str, datas: Iterable[Any], **options: Unpack[CallKeywords]) -> list[Job[Any]]:
+        """Enqueues a job for each item of data. All are checked first."""
+        return run_blocking(self.asend_many(name, datas, **options))
+
+    async def asend_many(self, name: str, datas: Iterable[Any], **options: Unpack[CallKeywords]) -> list[Job[Any]]:
+        return await self._route_for(name, options).enqueue([self.encode_data(name, data) for data in datas])
+
+    def encode_data(self, name: str, data: Any) -> bytes:
+        """The JSON that `send` would store. Raises InvalidArguments where `send` would."""
+        if task := self.tasks.get(name.strip()):
+            return task.parameters.encode_data(data)
+        try:
+            return codec.encode_faithfully(data)
+        except codec.CodecError as error:
+            raise InvalidArguments(f"Invalid data for {name}: {error}.") from None
+
+    def _route_for(self, name: str, options: Mapping[str, Any]) -> Route:
+        name = checks.name("A task name", name)
+        task = self.tasks.get(name)
+        return Route(self, name, task.options if task else None, CallOptions().updated("send()", options))
+
+    # Looking and operating
+
+    def job(self, id: str, queue: str | None = None) -> Job[Any]:
+        """A handle on a job. `queue` is needed only if several queues have this id."""
+        return Job(self, str(id).strip(), None if queue is None else checks.queue_name(queue))
+
+    def queue(self, name: str | None = None) -> Queue:
+        return Queue(self, self.default_queue if name is None else checks.queue_name(name))
+
+    def queues(self, *, discover: bool = True) -> list[Queue]:
+        """Every queue in the namespace. `discover` also searches for those that only Node has used."""
+        return run_blocking(self.aqueues(discover=discover))
+
+    async def aqueues(self, *, discover: bool = True) -> list[Queue]:
+        return [Queue(self, name) for name in sorted(await self.backend.broker.queues(discover=discover))]
+
+    def dead_letters(
+        self, *, task: str | None = None, queue: str | None = None, limit: int | None = None
+    ) -> list[JobInfo]:
+        """The jobs that failed for good, newest first, each with its `reason` and home `queue`."""
+        return run_blocking(self.adead_letters(task=task, queue=queue, limit=limit))
+
+    async def adead_letters(
+        self, *, task: str | None = None, queue: str | None = None, limit: int | None = None
+    ) -> list[JobInfo]:
+        limit = None if limit is None else checks.count("limit", limit, least=1)
+        records = await Selection.of(None, task, queue).records(self.backend, limit)
+        return [job_info(self, record) for record in records]
+
+    def replay_dead_letters(
+        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+    ) -> int:
+        """Runs dead letters again, as the same jobs: all, or those that match. Returns how many."""
+        return run_blocking(self.areplay_dead_letters(id, task=task, queue=queue))
+
+    async def areplay_dead_letters(
+        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+    ) -> int:
+        return await Selection.of(id, task, queue).apply(self.backend, self.backend.broker.replay)
+
+    def delete_dead_letters(
+        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+    ) -> int:
+        """Deletes dead letters for good: all, or those that match. Returns how many."""
+        return run_blocking(self.adelete_dead_letters(id, task=task, queue=queue))
+
+    async def adelete_dead_letters(
+        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+    ) -> int:
+        return await Selection.of(id, task, queue).apply(self.backend, self.backend.broker.delete)
+
+    def events(self) -> EventStream:
+        return EventStream(self.backend)
+
+    def workers(self) -> list[presence.WorkerInfo]:
+        """The live workers."""
+        return run_blocking(self.aworkers())
+
+    async def aworkers(self) -> list[presence.WorkerInfo]:
+        return await presence.live_workers(self.backend)
+
+    def drain_worker(self, id: str) -> None:
+        """Asks the worker with this id or holder to finish its running jobs and stop."""
+        run_blocking(self.adrain_worker(id))
+
+    async def adrain_worker(self, id: str) -> None:
+        await events.command(self.backend, events.Command("drain", id=id))
+
+    def close(self) -> None:
+        """Drops the app's connections. It connects again if it is used again."""
+        run_blocking(self.aclose())
+
+    async def aclose(self) -> None:
+        if self._backend is not None:
+            await self._backend.broker.close()
+
+
+def _anchored(url: str) -> str:
+    """Fixes a relative SQLite path now, so that a later chdir cannot split the app over two files."""
+    path = url.removeprefix("sqlite:///")
+    if path == url or not path or path == ":memory:":
+        return url
+    return f"sqlite:///{os.path.abspath(os.path.expanduser(path))}"
+
+
+def _pattern(route: object) -> re.Pattern[str]:
+    if isinstance(route, re.Pattern):
+        return route
+    return re.compile(fnmatch.translate(checks.name("A route's glob", route)))
+
+
+def _redefines(new: Callable[..., Any], old: Callable[..., Any]) -> bool:
+    """True when a definition was executed again, as on a module reload or in a notebook."""
+    new, old = inspect.unwrap(new), inspect.unwrap(old)
+    same_place = (new.__qualname__, new.__code__.co_filename) == (old.__qualname__, old.__code__.co_filename)
+    return same_place and new.__code__ is not old.__code__ and new.__name__ != "<lambda>"

@@ -1,0 +1,29 @@
+"""Redis as broker and store, in the layout of Node's Bull 4."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from bullwork.bridge import PerLoop
+from bullwork.brokers.contracts import Backend, Feature
+from bullwork.brokers.redis import address
+from bullwork.brokers.redis.broker import RedisBroker
+from bullwork.brokers.redis.bus import RedisBus
+from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.jobs import RedisJobs
+from bullwork.brokers.redis.ledger import RedisLedger
+from bullwork.brokers.redis.subscriptions import Subscriptions
+
+
+def open_redis(url: str, namespace: str) -> Backend:
+    client = Client(address.parse(url), namespace)
+    subscriptions = PerLoop(partial(Subscriptions, client), Subscriptions.close)
+    return Backend(
+        label=client.address.label,
+        broker=RedisBroker(client, subscriptions),
+        bus=RedisBus(client, subscriptions),
+        features=frozenset(Feature),
+        jobs=RedisJobs(client, subscriptions),
+        ledger=RedisLedger(client),
+        shared=True,
+    )

@@ -1,0 +1,118 @@
+"""The broker contract on Redis, in Bull's layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bullwork.bridge import PerLoop
+from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
+from bullwork.brokers.redis import layout
+from bullwork.brokers.redis.bull_options import check_native
+from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.consumer import RedisConsumer
+from bullwork.brokers.redis.jobs import read_page
+from bullwork.brokers.redis.registry import Registry
+from bullwork.brokers.redis.scripts import text
+from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
+
+
+class RedisBroker(Broker):
+    def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions]) -> None:
+        self._client = client
+        self._subscriptions = subscriptions
+        self._registry = Registry(client)
+
+    def check(self, options: Options) -> None:
+        check_native(options)
+
+    async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
+        queue = messages[0].queue
+        if queue not in self._registry.known:
+            await self._registry.register(queue)
+        runs: list[dict[str, Any]] = []
+        first, may_vanish = None, False
+        for message in messages:
+            if not (
+                first
+                and message.options is first.options
+                and message.enqueued_at == first.enqueued_at
+                and message.eta == first.eta
+                and message.task == first.task
+            ):
+                first, run = message, layout.add_run(message)
+                may_vanish = may_vanish or first.options.discard or first.options.native is not None
+                ids, datas = run["ids"], run["datas"] = [], []
+                runs.append(run)
+            ids.append(message.id)
+            datas.append(message.data.decode("utf-8", "surrogateescape"))
+        base = self._client.base(queue)
+        counter, *pairs = await self._client.run("add", base, base, may_vanish and new_ids(1)[0], runs)
+        if counter == len(messages):
+            # The queue is new to the server, which may have been emptied since we registered it.
+            await self._registry.register(queue)
+        return dict(zip(map(text, pairs[::2]), map(text, pairs[1::2]), strict=True)) if pairs else {}
+
+    async def take_numbers(self, queue: str, count: int) -> int:
+        base = self._client.base(queue)
+        return int(await self._client.run("take_numbers", base, base, count))
+
+    def consumer(self, subscriber: Subscriber) -> Consumer:
+        return RedisConsumer(self._client, self._registry, self._subscriptions, subscriber)
+
+    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+        for base in map(self._client.base, queues):
+            offset = 0
+            while offset >= 0:
+                offset = await self._client.run("hold", base, base, offset, f"{holder}:", layout.milliseconds(lease))
+
+    async def queues(self, *, discover: bool = False) -> list[str]:
+        return await self._registry.queues(discover=discover)
+
+    async def status(self, queue: str) -> QueueStatus:
+        base = self._client.base(queue)
+        reply = await self._client.run("status", base, base)
+        pending, delayed, retry, started, completed, failed, revoked, dropped, paused, since = reply
+        # Our indexes can lag behind what Node removed.
+        retry, revoked = min(retry, delayed), min(revoked, failed)
+        sizes = (pending, delayed - retry, started, retry, completed, failed - revoked, revoked)
+        dead_letters = max(failed - revoked - dropped, 0)
+        return QueueStatus(
+            queue, dict(zip(State, sizes, strict=True)), dead_letters, bool(paused), since / 1000 or None
+        )
+
+    async def set_paused(self, queue: str, paused: bool) -> None:
+        await self._registry.register(queue)
+        base = self._client.base(queue)
+        await self._client.run("pause", base, base, paused)
+
+    async def purge(self, queue: str) -> int:
+        await self._registry.require_ours(queue)
+        # Counting first lets a purge end even while producers keep adding.
+        counts = (await self.status(queue)).counts
+        waiting, total, base = sum(counts[state] for state in WAITING_STATES), 0, self._client.base(queue)
+        ending = layout.failed_ending(State.REVOKED, PURGED_ERROR, Reason.PURGED)
+        while total < waiting and (
+            taken := await self._client.run("purge", base, base, min(waiting - total, MAX_BATCH), ending)
+        ):
+            total += taken
+        return total
+
+    async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
+        return await read_page(self._client, queue, "dead", cursor, limit, None)
+
+    async def replay(self, queue: str, ids: Sequence[str]) -> int:
+        return await self._on_dead_letters(queue, ids, replay=True)
+
+    async def delete(self, queue: str, ids: Sequence[str]) -> int:
+        return await self._on_dead_letters(queue, ids, replay=False)
+
+    async def close(self) -> None:
+        await self._subscriptions.close()
+        await self._client.close()
+
+    async def _on_dead_letters(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
+        await self._registry.require_ours(queue)
+        base, starts = self._client.base(queue), range(0, len(ids), MAX_BATCH)
+        return sum([await self._client.run("dead", base, base, ids[at : at + MAX_BATCH], replay) for at in starts])

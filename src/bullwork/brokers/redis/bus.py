@@ -1,0 +1,35 @@
+"""Broadcasts on Redis channels."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from bullwork.bridge import PerLoop
+from bullwork.brokers.contracts import Bus, Inbox
+from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.subscriptions import Subscriptions
+
+
+class RedisBus(Bus):
+    def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions]) -> None:
+        self._client = client
+        self._subscriptions = subscriptions
+
+    async def publish(self, channel: str, payload: bytes) -> None:
+        await self._client.call(self._client.shared, ("PUBLISH", self._name(channel), payload))
+
+    async def has_listeners(self, channel: str) -> bool:
+        # A cluster node knows only its own subscribers, which is why all of ours use this key's node.
+        return bool((await self._client.call(self._client.shared, ("PUBSUB", "NUMSUB", self._name(channel))))[1])
+
+    @asynccontextmanager
+    async def subscribe(self, channel: str) -> AsyncIterator[Inbox]:
+        inbox, name, subscriptions = Inbox(), self._name(channel), self._subscriptions.get()
+        with subscriptions.listening(name, lambda payload: None if payload is None else inbox.put(payload)):
+            await subscriptions.confirmed(name)
+            yield inbox
+
+    def _name(self, channel: str) -> str:
+        # Channels ignore the database number.
+        return f"{self._client.shared}{self._client.address.db}:{channel}"

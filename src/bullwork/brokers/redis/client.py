@@ -1,0 +1,106 @@
+"""Calls to Redis: routed, repeated while that can help, and ended in bounded time."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import redis
+from redis import exceptions
+
+from bullwork import bridge
+from bullwork.brokers.redis.address import Address, Node
+from bullwork.brokers.redis.connections import Command, Connections
+from bullwork.brokers.redis.scripts import pack, script
+from bullwork.brokers.redis.topology import topology_of
+from bullwork.errors import BrokerRefused, BrokerUnavailable
+
+#: A call is not tried again after this long. Sentinel and Cluster get time to fail over.
+RETRY_WINDOW = {"": 3.0, "sentinel": 15.0, "cluster": 15.0}
+
+_PASSING = (
+    redis.ConnectionError,
+    redis.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.AskError,
+    exceptions.TryAgainError,
+    exceptions.ClusterDownError,
+    OSError,
+)
+_PASSING_CODES = ("BUSY", "UNBLOCKED", "NOREPLICAS")
+_DENIED = (exceptions.AuthenticationError, exceptions.NoPermissionError)
+
+
+class Client:
+    def __init__(self, address: Address, namespace: str) -> None:
+        self.address = address
+        self.namespace = namespace
+        self.connections = Connections(address.settings, tls=address.tls, db=address.db)
+        self.topology = topology_of(address, self.connections)
+        #: The start of the keys that belong to the namespace rather than to a queue.
+        self.shared = self.base("@bullwork")
+
+    def base(self, queue: str) -> str:
+        """The start of a queue's keys. A cluster needs braces in it, to keep them on one node."""
+        base = f"{self.namespace}:{queue}:"
+        if self.address.mode == "cluster" and not _has_hash_tag(base):
+            return f"{self.namespace}:{{{queue}}}:"
+        return base
+
+    async def run(self, name: str, base: str, *values: Any) -> Any:
+        """Runs a script on the server that has `base`. It may run twice, after a lost reply.
+
+        The key it declares never exists. While a slot migrates, its old node therefore turns every script
+        away instead of running it on half of the queue, and the call waits for the move to end.
+        """
+        code, key, packed = script(name), base + "bw:route", pack(values)
+        try:
+            return await self.call(key, ("EVALSHA", code.sha, 1, key, packed))
+        except exceptions.NoScriptError:
+            return await self.call(key, ("EVAL", code.source, 1, key, packed))
+
+    async def call(self, key: str | Node, command: Command) -> Any:
+        """Sends a command that is safe to repeat, to a node or to the one that has the key."""
+        began, pause = time.monotonic(), 0.0
+        for tries in range(1_000_000):
+            try:
+                node = await self.topology.node_for(key) if isinstance(key, str) else key
+                return await self.connections.send(node, (command,))
+            except exceptions.NoScriptError:
+                raise
+            except (redis.RedisError, OSError) as error:
+                failure = self.failure(error)
+                late = tries and time.monotonic() > began + RETRY_WINDOW[self.address.mode]
+                if late or isinstance(failure, BrokerRefused) or not _is_passing(error):
+                    raise failure from None
+            await bridge.sleep(pause)
+            pause = min(2 * pause + 0.01, 0.25)
+        raise failure
+
+    def failure(self, error: Exception) -> BrokerUnavailable:
+        """redis-py's error as ours. Whatever went wrong, the server may have moved."""
+        self.topology.doubt()
+        where, text = f"Redis at {self.address.label}", str(error).rstrip(".")
+        if isinstance(error, _DENIED) or "AUTH" in text or "user executing the script" in text:
+            return BrokerRefused(f"{where} refused us: {text}. Check the URL's user and password, and the ACL.")
+        if isinstance(error, exceptions.MovedError | exceptions.ClusterCrossSlotError) and not self.address.mode:
+            return BrokerRefused(f"{where} is part of a cluster. Use the scheme redis+cluster://.")
+        if any(sign in text for sign in ("DB index", "cluster support", "no service", "CERTIFICATE_VERIFY")):
+            return BrokerRefused(f"{where} cannot be used: {text}. Check the URL.")
+        if isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in text:
+            return BrokerUnavailable(f"{where} is at its maxmemory. Raise that, or shorten result_ttl.")
+        if _is_passing(error):
+            return BrokerUnavailable(f"{where} is unavailable: {text}. Check that it is running and reachable.")
+        return BrokerUnavailable(f"{where} answered with an error: {text}.")
+
+    async def close(self) -> None:
+        await self.connections.close()
+        await self.topology.close()
+
+
+def _is_passing(error: Exception) -> bool:
+    return isinstance(error, _PASSING) or str(error).startswith(_PASSING_CODES) or "READONLY" in str(error)
+
+
+def _has_hash_tag(key: str) -> bool:
+    return key.partition("{")[2].find("}") > 0

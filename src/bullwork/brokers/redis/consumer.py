@@ -1,0 +1,163 @@
+"""A worker's side of Redis: settling and claiming a batch is one script."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from bullwork.bridge import PerLoop
+from bullwork.brokers.contracts import MAX_BATCH, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.redis import layout
+from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.registry import Registry
+from bullwork.brokers.redis.scripts import text
+from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.waiting import Lookout
+from bullwork.errors import BrokerUnavailable
+from bullwork.message import Message, Outcome
+
+
+class RedisConsumer(Consumer):
+    # Redis works on one batch while the worker runs the other.
+    depth = 2
+
+    def __init__(
+        self,
+        client: Client,
+        registry: Registry,
+        subscriptions: PerLoop[Subscriptions],
+        subscriber: Subscriber,
+    ) -> None:
+        self._client = client
+        self._registry = registry
+        self._subscriptions = subscriptions
+        self._subscriber = subscriber
+        self._lease = layout.milliseconds(subscriber.lease)
+        self._bases = {queue: client.base(queue) for queue in subscriber.queues}
+        # Neighbours in the order that one script can reach: all of them, except in a cluster.
+        by_slot = itertools.groupby(subscriber.queues, lambda queue: client.topology.slot(self._bases[queue]))
+        self._groups = [list(queues) for _, queues in by_slot]
+        self._claims = itertools.count()
+        self._lookout: Lookout | None = None
+
+    async def open(self) -> list[str]:
+        for queue in self._bases:
+            await self._registry.register(queue)
+        self._look_out()
+        policies = {await self._eviction_policy(base) for base in self._group_bases()}
+        return [
+            f"Redis's maxmemory-policy is {policy}, so it may silently drop {what} when it is full. "
+            "Set it to noeviction."
+            for policy in sorted(policies - {"noeviction", ""})
+            for what in ["jobs" if policy.startswith("allkeys") else "the leases of running jobs"]
+        ]
+
+    async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
+        if len(self._groups) == 1:
+            return await self._exchange(self._groups[0], outcomes, want)
+        # Outcomes go first, so that an error never drops jobs that were already claimed.
+        refused: list[Outcome] = []
+        deliveries: list[Message] = []
+        for queues in self._groups[1:]:
+            if own := [outcome for outcome in outcomes if outcome.message.queue in queues]:
+                refused += (await self._exchange(queues, own, 0)).refused
+        own = [outcome for outcome in outcomes if outcome.message.queue in self._groups[0]]
+        for queues in self._groups:
+            if own or len(deliveries) < want:
+                try:
+                    result = await self._exchange(queues, own, want - len(deliveries))
+                except BrokerUnavailable:
+                    if deliveries:
+                        break
+                    raise
+                refused += result.refused
+                deliveries += result.deliveries
+                own = []
+        return Exchange(deliveries, refused)
+
+    async def _exchange(self, queues: list[str], outcomes: Sequence[Outcome], want: int) -> Exchange:
+        successes: dict[str, tuple[str, list[str], list[str], list[str]]] = {}
+        others: list[dict[str, Any]] = []
+        for outcome in outcomes:
+            message = outcome.message
+            if layout.is_plain_success(outcome):
+                batch = successes.get(message.queue)
+                if batch is None:
+                    batch = successes[message.queue] = (self._bases[message.queue], [], [], [])
+                batch[1].append(message.id)
+                batch[2].append(message.token)
+                batch[3].append(outcome.value.decode())
+            else:
+                others.append(layout.other_outcome(self._bases[message.queue], outcome))
+        token = f"{self._subscriber.holder}:{next(self._claims):x}"
+        bases = [self._bases[queue] for queue in queues]
+        refusals, claims, due_in = await self._client.run(
+            "exchange", bases[0], token, self._lease, want, bases, list(successes.values()), others
+        )
+        deliveries = [
+            layout.read_message(queues[index], id, job, token)
+            for index, ids, jobs in claims
+            for id, job in zip(ids, jobs, strict=True)
+        ]
+        if want:
+            self._look_out().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
+        return Exchange(deliveries, self._refused(outcomes, refusals) if refusals else ())
+
+    def _refused(self, outcomes: Sequence[Outcome], refusals: list[bytes]) -> list[Outcome]:
+        names = list(map(text, refusals))
+        lost = set(zip(names[::3], names[1::3], names[2::3], strict=True))
+        return [
+            outcome
+            for outcome in outcomes
+            if (self._bases[outcome.message.queue], outcome.message.id, outcome.message.token) in lost
+        ]
+
+    async def wait(self, timeout: float) -> None:
+        await self._look_out().wait(timeout)
+
+    async def renew(self, deliveries: Sequence[Message]) -> Renewal:
+        renewal = Renewal()
+        for queue in {message.queue for message in deliveries}:
+            own, base = [message for message in deliveries if message.queue == queue], self._bases[queue]
+            for start in range(0, len(own), MAX_BATCH):
+                batch = own[start : start + MAX_BATCH]
+                ids, tokens = [message.id for message in batch], [message.token for message in batch]
+                answers = await self._client.run("renew", base, base, self._lease, ids, tokens)
+                renewal.lost += [message for message, answer in zip(batch, answers, strict=True) if answer == 0]
+                renewal.revoked += [message for message, answer in zip(batch, answers, strict=True) if answer == 2]
+        return renewal
+
+    async def recover(self, grace: float) -> int:
+        graces = (layout.milliseconds(grace), self._lease)
+        watching = 0
+        for queues in self._groups:
+            bases = [self._bases[queue] for queue in queues]
+            for index in await self._client.run("busy", bases[0], bases, graces[0]):
+                base, offset = bases[index], 0
+                while offset >= 0:
+                    offset, suspects = await self._client.run("recover", base, base, offset, *graces)
+                    watching += suspects
+        return watching
+
+    async def close(self) -> None:
+        lookout, self._lookout = self._lookout, None
+        if lookout is not None:
+            await lookout.close()
+
+    def _look_out(self) -> Lookout:
+        if self._lookout is None:
+            self._lookout = Lookout(self._client, self._subscriptions.get(), self._subscriber.queues)
+        return self._lookout
+
+    def _group_bases(self) -> list[str]:
+        return [self._bases[queues[0]] for queues in self._groups]
+
+    async def _eviction_policy(self, base: str) -> str:
+        """Empty if the server will not say."""
+        try:
+            info = (await self._client.call(base, ("INFO", "memory"))).decode()
+        except BrokerUnavailable:
+            return ""
+        settings = dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
+        return str(settings.get("maxmemory_policy", ""))

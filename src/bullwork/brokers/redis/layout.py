@@ -1,0 +1,292 @@
+"""Messages and records as Bull's job hashes. Reading never raises on what another client stored."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from bullwork.brokers.redis.bull_options import read_bull_options, retention, write_bull_options
+from bullwork.brokers.redis.scripts import text
+from bullwork.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, Record, State
+from bullwork.retry import Backoff
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+UNNAMED = "__default__"
+
+
+class _Own(msgspec.Struct, omit_defaults=True):
+    """The field `bw`: it marks a job as ours, and holds what Bull's `opts` cannot say."""
+
+    v: int
+    #: Only where it differs from the backoff in `opts`, which is the nearest that a Node worker knows.
+    backoff: Backoff | None = None
+    expires_at: float | None = None
+    discard: bool = False
+    dedupe_key: str | None = None
+    dedupe_window: float | None = None
+    follow_up: str | None = None
+    headers: dict[str, str] | None = None
+
+
+class _End(msgspec.Struct, omit_defaults=True):
+    """The field `bw:end`: how a job came to be in `failed`."""
+
+    type: str
+    reason: Reason | None = None
+    dead_letter: str | None = None
+    traceback: str = ""
+    #: True if `attemptsMade` counts the last attempt, which was not a retry.
+    attempted: bool = False
+
+
+class _Attempt(msgspec.Struct, array_like=True):
+    """An item of `bw:attempts`. Node appends to `stacktrace` alone, so a checksum pairs the two."""
+
+    checksum: int
+    type: str
+    message: str
+    started_at: float | None
+    finished_at: float | None
+    worker: str | None
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
+def add_run(first: Message) -> dict[str, Any]:
+    """For add.lua: all but the ids and data of jobs that are like this one."""
+    options, timestamp = first.options, int(first.enqueued_at * 1000)
+    delay = max(milliseconds(first.eta) - timestamp, 1) if first.eta else 0
+    own = _Own(
+        FORMAT_VERSION,
+        options.backoff if options.backoff and options.backoff.kind == "exponential" else None,
+        options.expires_at,
+        options.discard,
+        options.dedupe_key,
+        options.dedupe_window,
+        options.follow_up,
+        options.headers,
+    )
+    fields = [
+        "name", first.task, "opts", write_bull_options(options, delay), "timestamp", str(timestamp),
+        "delay", str(delay), "priority", str(options.priority), "bw", _json(own),
+    ]  # fmt: skip
+    run = {"fields": fields, "priority": options.priority, "lifo": options.lifo}
+    if delay:
+        run["due"] = timestamp + delay
+    debounce = options.native.get("debounce", {}) if options.native else {}
+    if key := options.dedupe_key or debounce.get("id"):
+        fields += ["deid", key]
+        run.update(dedupe_key=key, dedupe_ttl=debounce.get("ttl", False))
+        if options.dedupe_window:
+            fields += ["bw:until", str(timestamp + milliseconds(options.dedupe_window))]
+    return run
+
+
+def is_plain_success(outcome: Outcome) -> bool:
+    options = outcome.message.options
+    return outcome.state is State.SUCCESS and not (
+        options.native or options.discard or options.dedupe_key or options.follow_up
+    )
+
+
+def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
+    """For exchange.lua: any outcome but a plain success."""
+    message, state = outcome.message, outcome.state
+    options = message.options
+    packed: dict[str, Any] = {"base": base, "id": message.id, "token": message.token, "fields": []}
+    if state is State.SUCCESS:
+        value = outcome.value.decode()
+        keep = {"keep_count": 0} if options.discard else retention(options, "removeOnComplete")
+        ending = {"set": "completed", "text": value, "fields": ["returnvalue", value], **keep}
+        return packed | {"ending": ending | {"follow_up": options.follow_up is not None}}
+    attempted = bool(state is State.FAILURE and message.history and message.history[-1].error is outcome.error)
+    packed["fields"] = ["attemptsMade", str(message.retries + attempted), *_history_fields(message)]
+    if message.requeues:
+        packed["fields"] += ["bw:requeues", str(message.requeues)]
+    if state.is_final:
+        ending = failed_ending(state, outcome.error, outcome.reason, outcome.dead_letter, attempted=attempted)
+        ending.update(retention(options, "removeOnFail"), follow_up=options.follow_up is not None)
+        return packed | {"ending": ending}
+    delay = 0 if state is State.PENDING else milliseconds(outcome.delay)
+    return packed | {"delay": delay, "retry": state is State.RETRY, "front": outcome.front}
+
+
+def failed_ending(
+    state: State,
+    error: ErrorInfo | None,
+    reason: Reason | None,
+    dead_letter: str | None = None,
+    *,
+    attempted: bool = False,
+) -> dict[str, Any]:
+    error = error or ErrorInfo("Error", "")
+    end = _End(error.type, reason, dead_letter, "" if attempted else error.traceback, attempted)
+    ending = {
+        "set": "failed",
+        "text": error.message,
+        "fields": ["failedReason", error.message, "bw:end", _json(end)],
+    }
+    if dead_letter is None:
+        ending["index"] = "bw:revoked" if state is State.REVOKED else "bw:dropped"
+    return ending
+
+
+def _history_fields(message: Message) -> list[str]:
+    if not message.history:
+        return []
+    limit = (message.options.native or {}).get("stackTraceLimit")
+    history = message.history[-limit:] if isinstance(limit, int) and limit > 0 else message.history
+    attempts = [
+        _Attempt(_checksum(each.error.traceback), each.error.type, each.error.message, each.started_at,
+                 each.finished_at, each.worker)
+        for each in history
+    ]  # fmt: skip
+    traces = [each.error.traceback for each in history]
+    return [
+        "failedReason",
+        history[-1].error.message,
+        "stacktrace",
+        _json(traces),
+        "bw:attempts",
+        _json(attempts),
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def read_options(opts: bytes | None, marker: bytes | None) -> tuple[Options, float]:
+    """The options, and the delay that the job was added with."""
+    try:
+        options, delay = read_bull_options(opts or b"{}", ours=marker is not None)
+        if marker is None:
+            return options, delay
+        own = msgspec.json.decode(marker, type=_Own)
+    except (ValueError, OverflowError, RecursionError) as error:
+        return Options(fault=f"its stored options cannot be read: {error}"), 0
+    if own.v > FORMAT_VERSION:
+        return Options(fault=f"it is in format {own.v}, from a newer bullwork. Upgrade, then replay it"), 0
+    return replace(
+        options,
+        backoff=own.backoff or options.backoff,
+        expires_at=own.expires_at,
+        discard=own.discard,
+        dedupe_key=own.dedupe_key,
+        dedupe_window=own.dedupe_window,
+        follow_up=own.follow_up,
+        headers=own.headers,
+    ), delay
+
+
+def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Message:
+    """From the fields that exchange.lua returns for a claim."""
+    options, delay = read_options(job[2], job[4])
+    enqueued_at = _number(job[3]) / 1000
+    name = UNNAMED if job[0] is None else job[0].decode("utf-8", "replace")
+    data = b"{}" if job[1] is None else job[1]
+    message = Message(text(id), name, queue, data, enqueued_at, options, token)
+    if delay:
+        message.eta = enqueued_at + delay
+    if len(job) > 7:
+        requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, revoked = job[7]
+        message.retries, message.redeliveries = int(_number(job[5])), int(_number(job[6]))
+        message.requeues, message.revoked = int(_number(requeues)), bool(revoked)
+        message.eta = _number(due) / 1000 or message.eta
+        message.history = _read_history(traces, attempts)
+        if old_attempts or old_backoff:
+            message.options = _with_old_fields(options, old_attempts, old_backoff, old_delay)
+    return message
+
+
+def read_record(queue: str, stored: Sequence[Any]) -> Record:
+    """From what read_job in states.lua returns."""
+    id, state_name, pairs, score, is_dead = stored
+    field, state = dict(zip(pairs[::2], pairs[1::2], strict=True)).get, State(state_name.decode())
+    past = (
+        b"bw:requeues",
+        b"bw:due",
+        b"stacktrace",
+        b"bw:attempts",
+        b"attempts",
+        b"backoff",
+        b"backoffDelay",
+    )
+    names = (b"name", b"data", b"opts", b"timestamp", b"bw", b"attemptsMade", b"stalledCounter")
+    token = text(field(b"bw:by", b"")).lstrip("-").partition("#")[0]
+    message = read_message(queue, id, [*map(field, names), [*map(field, past), False]], token)
+    if score:
+        message.eta = _number(score) // 4096 / 1000
+    record = Record(message, state, progress=field(b"progress"))
+    record.started_at = _number(field(b"processedOn")) / 1000 or None
+    if state.is_final:
+        record.finished_at = _number(field(b"finishedOn")) / 1000 or None
+    if state is State.SUCCESS:
+        value = field(b"returnvalue")
+        record.value = b"null" if value in (None, b"", b"undefined") else value
+    elif state.is_final:
+        latest = message.history[-1].error if message.history else ErrorInfo("Error", "")
+        by_node = _End(latest.type, Reason.ERROR, attempted=bool(message.retries))
+        end = _lenient(field(b"bw:end"), _End) or by_node
+        traceback = latest.traceback if end.attempted else end.traceback
+        record.error = ErrorInfo(end.type, field(b"failedReason", b"").decode("utf-8", "replace"), traceback)
+        record.reason = end.reason
+        record.dead_letter = (end.dead_letter or "dead_letter") if is_dead else None
+        message.retries = max(message.retries - end.attempted, 0)
+    return record
+
+
+def _read_history(traces: bytes | None, attempts: bytes | None) -> tuple[FailedAttempt, ...]:
+    ours = _lenient(attempts, list[_Attempt]) or []
+    history: list[FailedAttempt] = []
+    for trace in _lenient(traces, list[str | None]) or ():
+        trace = trace or ""
+        checksum = _checksum(trace)
+        if own := next((each for each in ours if each.checksum == checksum), None):
+            ours.remove(own)
+            error = ErrorInfo(own.type, own.message, trace)
+            history.append(FailedAttempt(error, own.started_at, own.finished_at, own.worker))
+        else:
+            # A JavaScript stack starts "TypeError: message".
+            kind, colon, message = trace.partition("\n    at ")[0].partition(": ")
+            named = colon and kind.isidentifier()
+            history.append(FailedAttempt(ErrorInfo(kind if named else "Error", message or kind, trace)))
+    return tuple(history)
+
+
+def _with_old_fields(options: Options, attempts: bytes | None, kind: bytes | None, delay: bytes | None) -> Options:
+    """Bull before 3, and its ports, keep attempts and backoff in fields of their own."""
+    backoff = options.backoff
+    if kind in (b"fixed", b"exponential") and backoff == Backoff.none():
+        backoff = Backoff("fixed" if kind == b"fixed" else "cumulative", _number(delay) / 1000)
+    return replace(options, max_retries=options.max_retries or max(int(_number(attempts)) - 1, 0), backoff=backoff)
+
+
+def _number(field: bytes | None) -> float:
+    try:
+        number = float(field or 0)
+    except ValueError:
+        return 0
+    return number if 0 < number < 1e19 else 0
+
+
+def _lenient(field: bytes | None, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(field, type=kind) if field else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _checksum(trace: str) -> int:
+    return zlib.crc32(trace.encode())
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,26 @@
+-- needs: line ending
+-- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay. Returns how many.
+local base, ids, replay = unpack(input)
+
+local count, back = 0, {}
+for _, id in ipairs(ids) do
+  if is_dead_letter(base, id) then
+    local key = base .. id
+    local job = fields(key, 'data', 'deid', 'timestamp')
+    remove_member(base .. 'failed', id)
+    forget_ending(base, id)
+    if job[1] or job[3] then count = count + 1 end
+    if replay and (job[1] or job[3]) then
+      call('HDEL', key, 'finishedOn', 'processedOn', 'failedReason', 'stacktrace', 'stalledCounter', 'progress',
+        'bw:by', 'bw:end', 'bw:attempts', 'bw:requeues')
+      call('HSET', key, 'attemptsMade', '0', 'retriedOn', digits(now()), 'bw:due', digits(now()))
+      if job[2] then call('SET', base .. 'de:' .. job[2], id, 'NX') end
+      back[#back + 1] = id
+    else
+      release_dedupe_key(base, id, false)
+      delete_job(base, id)
+    end
+  end
+end
+line_up_stored(base, back, false)
+return count

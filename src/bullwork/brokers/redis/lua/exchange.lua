@@ -1,0 +1,177 @@
+-- needs: line ending lease
+-- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
+-- Input: token, lease, want, bases, successes, others.
+--   successes: for each queue {base, ids, tokens, values}; plain successes, stored together.
+--   others: base, id, token, fields (for HSET), then either `ending` (see finish) or delay, retry, front.
+-- Returns the refused outcomes (base, id, token, ...), the claims ({queue's index, ids, jobs} for each
+-- queue), and if fewer than `want` were claimed, the milliseconds until a delayed job is due, or -1.
+local token, lease, want, bases, successes, others = unpack(input)
+local refused = {}
+
+local function refuse_unless_stored(base, id, token)
+  local job = fields(base .. id, 'bw:by', 'finishedOn', 'returnvalue', 'stalledCounter')
+  local as_success = job[2] and job[3] and job[1] == (job[4] and token .. '#' .. job[4] or token)
+  if not (as_success or job[1] == '-' .. token) then
+    for _, part in ipairs({base, id, token}) do refused[#refused + 1] = part end
+  end
+end
+
+-- A lone worker's batch is usually the oldest part of the list, and then goes in one cut.
+local function leave_active(base, ids)
+  local active = base .. 'active'
+  if #ids > 3 then
+    local oldest, same = call('LRANGE', active, -#ids, -1), true
+    for index, id in ipairs(ids) do same = same and oldest[#ids + 1 - index] == id end
+    if same then return call('LTRIM', active, 0, -#ids - 1) end
+  end
+  for _, id in ipairs(ids) do call('LREM', active, '-1', id) end
+end
+
+local function store_successes(base, ids, tokens, values)
+  local locks, lock_keys = locks_of(base, ids)
+  local done, held, results = {}, {}, {}
+  for index, id in ipairs(ids) do
+    if locks[index] == tokens[index] or owns(base, id, tokens[index], locks[index]) then
+      local at = #done + 1
+      done[at], held[at], results[at] = id, lock_keys[index], values[index]
+    else
+      refuse_unless_stored(base, id, tokens[index])
+    end
+  end
+  if #done == 0 then return end
+  -- A delete comes first: at maxmemory Redis then lets the script run on, so workers can drain.
+  call('DEL', unpack(held))
+  leave_active(base, done)
+  local time = digits(now())
+  for index, id in ipairs(done) do
+    call('HSET', base .. id, 'returnvalue', results[index], 'finishedOn', time)
+  end
+  add_members(base .. 'completed', done)
+  if call('EXISTS', base .. 'stalled', base .. 'bw:revoking') > 0 then
+    call('SREM', base .. 'stalled', unpack(done))
+    call('SREM', base .. 'bw:revoking', unpack(done))
+  end
+  if heard(base, 'completed') then
+    for index, id in ipairs(done) do
+      publish(base .. 'completed', cjson.encode({jobId = id, val = results[index]}))
+    end
+  end
+end
+
+local function store_others()
+  local lines, first_due = {}, {}
+  for _, outcome in ipairs(others) do
+    local base, id = outcome.base, outcome.id
+    if owns(base, id, outcome.token, call('GET', base .. id .. ':lock')) then
+      call('DEL', base .. id .. ':lock')
+      call('LREM', base .. 'active', -1, id)
+      call('SREM', base .. 'stalled', id)
+      redis.pcall('HSET', base .. id, 'bw:by', '-' .. outcome.token, unpack(outcome.fields))
+      if outcome.ending then
+        finish(base, id, outcome.ending)
+      elseif outcome.delay > 0 then
+        local due = now() + outcome.delay
+        delay(base, id, due)
+        call('HSET', base .. id, 'bw:due', digits(due))
+        if outcome.retry then call('ZADD', base .. 'bw:retry', due, id) end
+        first_due[base] = math.min(due, first_due[base] or due)
+      else
+        lines[base] = lines[base] or {[true] = {}, [false] = {}}
+        table.insert(lines[base][outcome.front], id)
+      end
+    else
+      refuse_unless_stored(base, id, outcome.token)
+    end
+  end
+  for base, ends in pairs(lines) do
+    for front, ids in pairs(ends) do line_up_stored(base, ids, front) end
+  end
+  for base, due in pairs(first_due) do announce_due(base, due) end
+end
+
+-- Promotes what is due, and returns when the next job will be.
+local function promote_due(base)
+  local key = base .. 'delayed'
+  local first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+  if first and math.floor(first / 4096) <= now() then
+    promote(base, call('ZRANGEBYSCORE', key, '-inf', now() * 4096 + 4095, 'LIMIT', 0, 1000), false)
+    first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+    if first then announce_due(base, math.floor(first / 4096)) end
+  end
+  return first and math.floor(first / 4096)
+end
+
+-- The rest of what a job with a past, or one in Bull's old layout, has stored.
+local function add_past(base, id, job)
+  local past = call('HMGET', base .. id, 'bw:requeues', 'bw:due', 'stacktrace', 'bw:attempts', 'attempts',
+    'backoff', 'backoffDelay', 'bw:end')
+  if table.remove(past) then
+    -- Bull retried a job that we had ended.
+    call('HDEL', base .. id, 'bw:end')
+    forget_ending(base, id)
+  end
+  past[#past + 1] = call('SISMEMBER', base .. 'bw:revoking', id)
+  job[8] = past
+end
+
+local function claim(base, count)
+  local popped = call('RPOP', base .. 'wait', count)
+  if not popped then return end
+  local ids, jobs, time, lease_text = {}, {}, digits(now()), digits(lease)
+  for _, id in ipairs(popped) do
+    local key = base .. id
+    local job = redis.pcall('HMGET', key, 'name', 'data', 'opts', 'timestamp', 'bw', 'attemptsMade',
+      'stalledCounter')
+    -- An id without a hash was removed by its owner, and has nothing to run.
+    if job[2] or job[1] or job[3] or job[4] then
+      call('SET', key .. ':lock', token, 'PX', lease_text)
+      call('HSET', key, 'processedOn', time, 'bw:by', job[7] and token .. '#' .. job[7] or token)
+      if job[6] or job[7] or not job[1] then add_past(base, id, job) end
+      local at = #ids + 1
+      ids[at], jobs[at] = id, job
+    end
+  end
+  if call('EXISTS', base .. 'priority') == 1 then call('ZREM', base .. 'priority', unpack(popped)) end
+  if #ids > 0 then call('LPUSH', base .. 'active', unpack(ids)) end
+  if heard(base) then
+    for _, id in ipairs(ids) do publish(base .. 'active@' .. token, id) end
+  end
+  return ids, jobs
+end
+
+-- With many queues, one look tells that none of them has this key.
+local function any_has(name)
+  if #bases == 1 then return true end
+  local keys = {}
+  for index, base in ipairs(bases) do keys[index] = base .. name end
+  return call('EXISTS', unpack(keys)) > 0
+end
+
+for _, batch in ipairs(successes) do store_successes(unpack(batch)) end
+if #others > 0 then store_others() end
+
+local claims, next_due = {}, nil
+if want > 0 then
+  if any_has('delayed') then
+    for _, base in ipairs(bases) do
+      local due = promote_due(base)
+      if due then next_due = math.min(due, next_due or due) end
+    end
+  end
+  if any_has('wait') then
+    for index, base in ipairs(bases) do
+      local ids, jobs = claim(base, want)
+      if ids then
+        claims[#claims + 1] = {index - 1, ids, jobs}
+        want = want - #ids
+        if want == 0 then break end
+      end
+    end
+  end
+end
+if want > 0 then
+  for _, batch in ipairs(successes) do
+    if heard(batch[1], 'drained') then publish(batch[1] .. 'drained', '') end
+  end
+end
+return {refused, claims, next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1}

@@ -1,0 +1,41 @@
+-- Put ahead of every script. docs/brokers.md maps the keys.
+-- `base` is "<prefix>:<queue>:". Times are milliseconds on the server's clock.
+-- A script's input is one MessagePack array. KEYS[1] only routes the call in a cluster.
+-- Redis does not roll a script back, so nothing here may fail on what another client stored.
+
+local call = redis.call
+local input = cmsgpack.unpack(ARGV[1])
+
+local clock
+local function now()
+  if not clock then
+    local time = call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
+end
+
+-- Lua itself would print 14 digits at most.
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+-- Notifications are hints, and an ACL may forbid them.
+local function publish(channel, text)
+  redis.pcall('PUBLISH', channel, text)
+end
+
+-- A message costs as much as a write, so batches ask first. Bull listens by pattern to the channels that
+-- carry a token. A cluster node knows only its own subscribers, and every queue there has braces.
+local patterns
+local function heard(base, channel)
+  if string.find(base, '{', 1, true) then return true end
+  patterns = patterns or redis.pcall('PUBSUB', 'NUMPAT')
+  return patterns ~= 0 or (channel ~= nil and redis.pcall('PUBSUB', 'NUMSUB', base .. channel)[2] ~= 0)
+end
+
+-- Nothing for a key that is missing or is no hash.
+local function fields(key, ...)
+  local values = redis.pcall('HMGET', key, ...)
+  return values.err and {} or values
+end

@@ -1,0 +1,90 @@
+-- Ending and deleting jobs.
+
+-- Bull 0.x to 2.x keep `completed` and `failed` as plain sets. They stay what they are.
+local kinds = {}
+local function is_set(key)
+  kinds[key] = kinds[key] or call('TYPE', key).ok
+  return kinds[key] == 'set'
+end
+
+local function is_member(key, id)
+  if is_set(key) then return call('SISMEMBER', key, id) == 1 end
+  return call('ZSCORE', key, id) ~= false
+end
+
+local function add_members(key, ids)
+  if is_set(key) then return call('SADD', key, unpack(ids)) end
+  local scored, score = {}, digits(now())
+  for index, id in ipairs(ids) do scored[2 * index - 1], scored[2 * index] = score, id end
+  call('ZADD', key, unpack(scored))
+end
+
+local function remove_member(key, id)
+  return call(is_set(key) and 'SREM' or 'ZREM', key, id) == 1
+end
+
+-- Everything in `failed` is a dead letter unless it says otherwise, so Bull's own retry needs to undo nothing.
+local function is_dead_letter(base, id)
+  return is_member(base .. 'failed', id)
+    and not call('ZSCORE', base .. 'bw:revoked', id)
+    and not call('ZSCORE', base .. 'bw:dropped', id)
+end
+
+local function release_dedupe_key(base, id, keep_window)
+  local job = fields(base .. id, 'deid', 'bw:until')
+  local key = job[1] and base .. 'de:' .. job[1]
+  if not key or call('GET', key) ~= id then return end
+  if keep_window and (tonumber(job[2]) or 0) > now() then
+    call('PEXPIREAT', key, job[2])
+  elseif not keep_window or call('PTTL', key) == -1 then
+    call('DEL', key)
+  end
+end
+
+local function delete_job(base, id)
+  call('UNLINK', base .. id, base .. id .. ':logs')
+end
+
+local function forget_ending(base, id)
+  call('ZREM', base .. 'bw:revoked', id)
+  call('ZREM', base .. 'bw:dropped', id)
+  call('ZREM', base .. 'bw:follow-ups', id)
+end
+
+local function trim(base, set, ids)
+  for _, id in ipairs(ids) do
+    if not call('ZSCORE', base .. 'bw:follow-ups', id) then
+      delete_job(base, id)
+      forget_ending(base, id)
+      call('ZREM', set, id)
+    end
+  end
+end
+
+-- `ending`: set ("completed" or "failed"), text (the value or the reason), fields (for HSET), and optionally
+-- index ("bw:revoked" or "bw:dropped"), follow_up, and Bull's keep_count and keep_age.
+local function finish(base, id, ending)
+  local set = base .. ending.set
+  release_dedupe_key(base, id, true)
+  call('SREM', base .. 'bw:revoking', id)
+  if ending.keep_count == 0 and not ending.follow_up then
+    delete_job(base, id)
+  else
+    call('HSET', base .. id, 'finishedOn', digits(now()), unpack(ending.fields))
+    add_members(set, {id})
+    if ending.index then call('ZADD', base .. ending.index, now(), id) end
+    if ending.follow_up then call('ZADD', base .. 'bw:follow-ups', now(), id) end
+    if ending.keep_age and not is_set(set) then
+      trim(base, set, call('ZRANGEBYSCORE', set, '-inf', now() - ending.keep_age * 1000, 'LIMIT', 0, 1000))
+    end
+    if (ending.keep_count or 0) > 0 and not is_set(set) then
+      local excess = math.min(call('ZCARD', set) - ending.keep_count, 1000)
+      if excess > 0 then trim(base, set, call('ZRANGE', set, 0, excess - 1)) end
+    end
+  end
+  publish(set, cjson.encode({jobId = id, val = ending.text}))
+end
+
+local function has_follow_up(base, id)
+  return string.find(fields(base .. id, 'bw')[1] or '', '"follow_up":"', 1, true) ~= nil
+end

@@ -1,0 +1,24 @@
+-- Taking jobs back from owners that are gone.
+
+-- `ids` are in the order of `active`, newest first.
+local function redeliver(base, ids)
+  local back = {}
+  for _, id in ipairs(reversed(ids)) do
+    call('DEL', base .. id .. ':lock')
+    call('HDEL', base .. 'bw:suspects', id)
+    call('SREM', base .. 'stalled', id)
+    call('LREM', base .. 'active', -1, id)
+    local job = fields(base .. id, 'stalledCounter', 'data', 'timestamp')
+    if job[2] or job[3] then
+      call('HSET', base .. id, 'stalledCounter', digits((tonumber(job[1]) or 0) + 1))
+      publish(base .. 'stalled@', id)
+      back[#back + 1] = id
+    end
+  end
+  line_up_stored(base, back, true)
+end
+
+-- One slice of `active`, counted from its oldest end, where new claims do not shift it.
+local function active_slice(base, offset)
+  return call('LRANGE', base .. 'active', -offset - 500, -offset - 1)
+end

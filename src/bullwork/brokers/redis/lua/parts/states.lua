@@ -1,0 +1,24 @@
+-- Reading jobs. Bull stores no state: it follows from where the id is.
+
+-- Searches a list only when nothing cheaper tells.
+local function state_of(base, id)
+  if is_member(base .. 'completed', id) then return 'success' end
+  if is_member(base .. 'failed', id) then
+    return call('ZSCORE', base .. 'bw:revoked', id) and 'revoked' or 'failure'
+  end
+  if call('ZSCORE', base .. 'delayed', id) then
+    return (tonumber(call('ZSCORE', base .. 'bw:retry', id)) or 0) > 0 and 'retry' or 'scheduled'
+  end
+  if fields(base .. id, 'processedOn')[1] and call('LPOS', base .. 'active', id) then return 'started' end
+  return 'pending'
+end
+
+-- False, or {id, state, hash, score in `delayed`, whether it is a dead letter}.
+local function read_job(base, id)
+  local hash = redis.pcall('HGETALL', base .. id)
+  local job = fields(base .. id, 'data', 'timestamp')
+  if not (job[1] or job[2]) then return false end
+  local state = state_of(base, id)
+  local due = (state == 'scheduled' or state == 'retry') and call('ZSCORE', base .. 'delayed', id)
+  return {id, state, hash, due, state == 'failure' and not call('ZSCORE', base .. 'bw:dropped', id)}
+end

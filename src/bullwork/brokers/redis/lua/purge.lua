@@ -1,0 +1,16 @@
+-- needs: ending
+-- Deletes a slice of the waiting jobs; one with a follow-up is revoked instead.
+-- Input: base, limit, ending (see finish). Returns how many ids it took.
+local base, limit, ending = unpack(input)
+ending.follow_up = true
+
+local ids = call('ZRANGE', base .. 'delayed', 0, limit - 1)
+if #ids == 0 then ids = call('RPOP', base .. 'wait', limit) or call('RPOP', base .. 'paused', limit) end
+if not ids then return 0 end
+for _, index in ipairs({'delayed', 'bw:retry', 'priority'}) do call('ZREM', base .. index, unpack(ids)) end
+call('SREM', base .. 'bw:revoking', unpack(ids))
+for _, id in ipairs(ids) do
+  release_dedupe_key(base, id, false)
+  if has_follow_up(base, id) then finish(base, id, ending) else delete_job(base, id) end
+end
+return #ids

@@ -1,0 +1,22 @@
+-- needs: ending states
+-- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending (see finish).
+-- Returns the state it had, or false.
+local base, id, ending = unpack(input)
+
+if not read_job(base, id) then return false end
+local state = state_of(base, id)
+if state == 'success' or state == 'failure' or state == 'revoked' then return state end
+local removed = call('ZREM', base .. 'delayed', id) + call('ZREM', base .. 'bw:retry', id)
+if state == 'pending' then
+  removed = call('LREM', base .. 'wait', 1, id) + call('LREM', base .. 'paused', 1, id)
+end
+-- Also a job that a Bull worker has taken and not yet locked.
+if state == 'started' or (removed == 0 and call('LPOS', base .. 'active', id)) then
+  call('SADD', base .. 'bw:revoking', id)
+  return 'started'
+end
+call('ZREM', base .. 'priority', id)
+call('HSETNX', base .. id, 'attemptsMade', '0')
+ending.follow_up = has_follow_up(base, id)
+finish(base, id, ending)
+return state

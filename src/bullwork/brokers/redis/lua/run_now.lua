@@ -1,0 +1,15 @@
+-- needs: line
+-- Moves delayed jobs to the front. Input: base, ids. Returns how many were delayed.
+local base, ids = unpack(input)
+
+local delayed = {}
+for _, id in ipairs(ids) do
+  if call('ZREM', base .. 'delayed', id) == 1 and fields(base .. id, 'data')[1] then
+    delayed[#delayed + 1] = id
+    -- A claim reads `bw:due` only for a job with a count of attempts.
+    call('HSETNX', base .. id, 'attemptsMade', '0')
+    call('HSET', base .. id, 'bw:due', digits(now()))
+  end
+end
+if #delayed > 0 then promote(base, delayed, true) end
+return #delayed

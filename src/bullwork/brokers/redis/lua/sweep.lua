@@ -1,0 +1,78 @@
+-- needs: ending
+-- Deletes a slice of our own jobs that finished over `ttl` ago, other than dead letters. Jobs that Bull
+-- added are kept; `bw:swept` remembers how far those go, so that they are passed over only once.
+-- Input: base, ttl. Returns 1 if there may be more.
+local base, ttl = unpack(input)
+local SLICE, swept = 1000, base .. 'bw:swept'
+
+if call('EXISTS', base .. 'completed', base .. 'failed', base .. 'bw:revoked', base .. 'bw:dropped',
+  base .. 'bw:retry', base .. 'bw:revoking') == 0 then
+  return 0
+end
+
+local cutoff = now() - ttl
+local oldest_follow_up = tonumber(call('ZRANGE', base .. 'bw:follow-ups', 0, 0, 'WITHSCORES')[2])
+cutoff = math.min(cutoff, oldest_follow_up and oldest_follow_up - 1 or cutoff)
+
+local function sweep_sorted(name, home)
+  local key, from = base .. name, '(' .. (call('HGET', swept, name) or '-1')
+  local edge = call('ZRANGEBYSCORE', key, from, cutoff, 'WITHSCORES', 'LIMIT', SLICE, 1)[2]
+  local kept = false
+  -- Whole milliseconds at a time, so that the mark never falls inside one.
+  for _, id in ipairs(call('ZRANGEBYSCORE', key, from, edge or cutoff)) do
+    local job = fields(base .. id, 'bw', 'data')
+    if name ~= home and not is_member(base .. home, id) then
+      call('ZREM', key, id)
+    elseif job[1] or not job[2] then
+      delete_job(base, id)
+      call('ZREM', key, id)
+      if name ~= home then remove_member(base .. home, id) end
+    else
+      kept = true
+    end
+  end
+  if kept then call('HSET', swept, name, edge or digits(cutoff)) end
+  return edge ~= nil
+end
+
+local function sweep_plain_set(name)
+  local scan = call('SSCAN', base .. name, call('HGET', swept, 'cursor') or '0', 'COUNT', SLICE)
+  for _, id in ipairs(scan[2]) do
+    local job = fields(base .. id, 'bw', 'finishedOn')
+    if job[1] and (tonumber(job[2]) or cutoff + 1) <= cutoff then
+      delete_job(base, id)
+      call('SREM', base .. name, id)
+    end
+  end
+  if scan[1] == '0' then call('HDEL', swept, 'cursor') else call('HSET', swept, 'cursor', scan[1]) end
+  return scan[1] ~= '0'
+end
+
+-- Bull knows nothing of our indexes, so what it moves or removes lingers in them. A sample heals that.
+local function heal()
+  for _, name in ipairs({'bw:revoked', 'bw:dropped'}) do
+    for _, id in ipairs(call('ZRANDMEMBER', base .. name, 20) or {}) do
+      if not is_member(base .. 'failed', id) then call('ZREM', base .. name, id) end
+    end
+  end
+  for _, id in ipairs(call('ZRANGEBYSCORE', base .. 'bw:retry', '-inf', now(), 'LIMIT', 0, SLICE)) do
+    if not call('ZSCORE', base .. 'delayed', id) then call('ZREM', base .. 'bw:retry', id) end
+  end
+  for _, id in ipairs(call('SRANDMEMBER', base .. 'bw:revoking', 20)) do
+    local job = fields(base .. id, 'data', 'finishedOn')
+    if job[2] or not job[1] then call('SREM', base .. 'bw:revoking', id) end
+  end
+end
+
+local more
+if is_set(base .. 'completed') then
+  more = sweep_plain_set('completed')
+else
+  more = sweep_sorted('completed', 'completed')
+end
+if call('EXISTS', base .. 'bw:revoked', base .. 'bw:dropped', base .. 'bw:retry', base .. 'bw:revoking') > 0 then
+  more = sweep_sorted('bw:revoked', 'failed') or more
+  more = sweep_sorted('bw:dropped', 'failed') or more
+  heal()
+end
+return more and 1 or 0

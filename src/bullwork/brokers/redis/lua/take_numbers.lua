@@ -1,0 +1,2 @@
+-- Reserves ids from the queue's counter. Input: base, count. Returns the last.
+return call('INCRBY', input[1] .. 'id', input[2])

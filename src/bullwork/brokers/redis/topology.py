@@ -1,0 +1,123 @@
+"""Which server has a key: the only one, Sentinel's current primary, or the cluster node with its slot."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import redis
+from redis.crc import key_slot
+
+from bullwork.brokers.redis.address import Address, Node
+from bullwork.brokers.redis.connections import Connections
+
+
+class Topology:
+    """One server."""
+
+    def __init__(self, address: Address) -> None:
+        self._nodes = address.nodes
+
+    async def node_for(self, key: str) -> Node:
+        return self._nodes[0]
+
+    async def primaries(self) -> list[Node]:
+        return [await self.node_for("")]
+
+    def slot(self, key: str) -> int:
+        """One script can reach keys with the same slot."""
+        return 0
+
+    def doubt(self) -> None:
+        """A call failed, so what is known of the servers may be out of date."""
+
+    async def close(self) -> None:
+        """Drops connections of its own."""
+
+
+class Sentinel(Topology):
+    # A primary that was failed over while alive takes writes until it is told, and then loses them.
+    _TRUST = 1.0
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self._service = address.service
+        self._sentinels = Connections(address.sentinel_settings, tls=address.tls)
+        self._primary: Node | None = None
+        self._asked_at = 0.0
+
+    async def node_for(self, key: str) -> Node:
+        if self._primary is None or time.monotonic() > self._asked_at + self._TRUST:
+            self._asked_at = time.monotonic()
+            try:
+                command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+                found = await _ask_any(self._sentinels, self._nodes, command)
+                if found is None:
+                    raise redis.ResponseError(f"the sentinels know no service named {self._service!r}")
+                self._primary = Node(found[0].decode(), int(found[1]))
+            except redis.RedisError:
+                if self._primary is None:
+                    raise
+                self._asked_at = time.monotonic() + 10 * self._TRUST
+        return self._primary
+
+    def doubt(self) -> None:
+        self._asked_at = 0.0
+
+    async def close(self) -> None:
+        await self._sentinels.close()
+
+
+class Cluster(Topology):
+    def __init__(self, address: Address, connections: Connections) -> None:
+        super().__init__(address)
+        self._connections = connections
+        self._ranges: list[tuple[int, int, Node]] = []
+        self._owners: dict[int, Node] = {}
+
+    async def node_for(self, key: str) -> Node:
+        slot = self.slot(key)
+        node = self._owners.get(slot)
+        if node is None:
+            node = next((node for first, last, node in await self._map() if first <= slot <= last), None)
+            if node is None:
+                raise redis.ConnectionError(f"no node of the cluster serves slot {slot}")
+            self._owners[slot] = node
+        return node
+
+    async def primaries(self) -> list[Node]:
+        self.doubt()
+        return list({node for _, _, node in await self._map()})
+
+    def slot(self, key: str) -> int:
+        return key_slot(key.encode())
+
+    def doubt(self) -> None:
+        self._ranges, self._owners = [], {}
+
+    async def _map(self) -> list[tuple[int, int, Node]]:
+        if not self._ranges:
+            found = await _ask_any(self._connections, self._nodes, ("CLUSTER", "SLOTS"))
+            asked = self._nodes[0].host
+            ranges = [(each[0], each[1], Node((each[2][0] or b"").decode() or asked, each[2][1])) for each in found]
+            self._nodes[:] = dict.fromkeys([*self._nodes, *(node for _, _, node in ranges)])
+            self._ranges = ranges
+        return self._ranges
+
+
+async def _ask_any(connections: Connections, nodes: list[Node], command: tuple[str, ...]) -> Any:
+    """A node that does not answer moves to the end of the list, so the one that did is first."""
+    for tried, node in enumerate(list(nodes), start=1):
+        try:
+            return await connections.send(node, [command])
+        except (redis.ConnectionError, redis.TimeoutError) as error:
+            nodes[:] = sorted(nodes, key=node.__eq__)
+            if tried >= len(nodes) or isinstance(error, redis.TimeoutError):
+                raise
+    raise redis.ConnectionError("no node answered")
+
+
+def topology_of(address: Address, connections: Connections) -> Topology:
+    if address.mode == "cluster":
+        return Cluster(address, connections)
+    return Sentinel(address) if address.mode == "sentinel" else Topology(address)

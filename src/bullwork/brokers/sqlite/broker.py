@@ -1,0 +1,192 @@
+"""The broker contract on SQLite."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
+from bullwork.brokers.sqlite import rows
+from bullwork.brokers.sqlite.consumer import SqliteConsumer
+from bullwork.brokers.sqlite.database import Database
+from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
+
+_DeadLetterAction = Callable[[Connection, int, list[tuple[int, Message]]], None]
+
+
+class SqliteBroker(Broker):
+    def __init__(self, database: Database, queues: rows.Queues) -> None:
+        self._database = database
+        self._queues = queues
+
+    async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
+        return await self._database.write(partial(self._insert, messages))
+
+    def _insert(self, messages: Sequence[Message], db: Connection) -> dict[str, str]:
+        queue, now = self._queues.make(db, messages[0].queue), time.time()
+        existing: dict[str, str] = {}
+        new: list[tuple[object, ...]] = []
+        options, encoded = None, b""
+        for message, position in zip(messages, rows.take_positions(db, queue, len(messages)), strict=True):
+            if message.options is not options:
+                options, encoded = message.options, msgspec.json.encode(message.options)
+            if options.dedupe_key is not None:
+                sql = "SELECT 1 FROM bullwork_jobs WHERE queue = ? AND id = ?"
+                if db.execute(sql, (queue, message.id)).fetchall():
+                    continue
+                if (holder := rows.take_dedupe_key(db, queue, message, now)) != message.id:
+                    existing[message.id] = holder
+                    continue
+            priority = options.priority or rows.NO_PRIORITY
+            if message.eta is None:
+                place: tuple[object, ...] = ("pending", priority, -position if options.lifo else position)
+            else:
+                place = ("scheduled", 0, message.eta)
+            new.append(
+                (queue, message.id, *place, priority, message.task, message.enqueued_at, message.eta, encoded,
+                 message.data)
+            )  # fmt: skip
+        db.executemany(
+            "INSERT OR IGNORE INTO bullwork_jobs "
+            "(queue, id, state, rank, position, priority, task, enqueued_at, eta, options, data) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            new,
+        )
+        return existing
+
+    async def take_numbers(self, queue: str, count: int) -> int:
+        sql = "UPDATE bullwork_queues SET last_number = last_number + ? WHERE key = ? RETURNING last_number"
+        return await self._database.write(
+            lambda db: int(db.execute(sql, (count, self._queues.make(db, queue))).fetchall()[0][0])
+        )
+
+    def consumer(self, subscriber: Subscriber) -> Consumer:
+        return SqliteConsumer(self._database, self._queues, subscriber)
+
+    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+        def work(db: Connection) -> None:
+            held = "queue = ?1 AND state = 'started' AND substr(token, 1, length(?2)) = ?2"
+            for name in queues:
+                mine = (self._queues.find(db, name), f"{holder}:")
+                if lease:
+                    sql = f"UPDATE bullwork_jobs SET position = ?3, suspected_at = NULL WHERE {held}"
+                    db.execute(sql, (*mine, time.time() + lease))
+                else:
+                    found = db.execute(f"SELECT key FROM bullwork_jobs WHERE {held} ORDER BY key", mine)
+                    rows.redeliver(db, mine[0], [key for (key,) in found])
+
+        await self._database.write(work)
+
+    async def queues(self, *, discover: bool = False) -> list[str]:
+        sql = "SELECT name FROM bullwork_queues WHERE namespace = ?"
+        return await self._database.read(lambda db: [name for (name,) in db.execute(sql, (self._queues.namespace,))])
+
+    async def status(self, queue: str) -> QueueStatus:
+        def work(db: Connection) -> QueueStatus:
+            key = self._queues.find(db, queue)
+
+            def one(sql: str, *more: object) -> Any:
+                found = db.execute(sql, (key, *more)).fetchall()
+                return found[0][0] if found else None
+
+            count = "SELECT count(*) FROM bullwork_jobs WHERE queue = ? AND state = ?"
+            counts = {state: one(count, state.value) for state in State}
+            since = "SELECT coalesce(eta, enqueued_at) FROM bullwork_jobs WHERE queue = ? AND state = 'pending'"
+            # The oldest is next in line, or first among those without a priority, or under a pile of LIFO.
+            candidates = (
+                one(f"{since} ORDER BY rank, position LIMIT 1"),
+                one(f"{since} AND rank = ? AND position > 0 ORDER BY position LIMIT 1", rows.NO_PRIORITY),
+                one(f"{since} AND rank = ? AND position < 0 ORDER BY position DESC LIMIT 1", rows.NO_PRIORITY),
+            )
+            return QueueStatus(
+                queue,
+                counts,
+                dead_letters=one(f"{count} AND rank = 1", State.FAILURE.value),
+                paused=bool(one("SELECT paused FROM bullwork_queues WHERE key = ?")),
+                waiting_since=min(filter(None, candidates), default=None),
+            )
+
+        return await self._database.read(work)
+
+    async def set_paused(self, queue: str, paused: bool) -> None:
+        sql = "UPDATE bullwork_queues SET paused = ? WHERE key = ?"
+        await self._database.write(lambda db: db.execute(sql, (paused, self._queues.make(db, queue))).rowcount)
+
+    async def purge(self, queue: str) -> int:
+        def purge_slice(state: State, limit: int, db: Connection) -> int:
+            key, now = self._queues.find(db, queue), time.time()
+            found = db.execute(
+                "SELECT key, id, options FROM bullwork_jobs WHERE queue = ? AND state = ? LIMIT ?",
+                (key, state.value, limit),
+            ).fetchall()
+            for job, id, options in found:
+                message = Message(id, "", queue, b"", 0, rows.read_options(options))
+                if message.options.follow_up is None:
+                    self._delete(db, key, [(job, message)])
+                else:
+                    rows.finish(db, key, job, message, State.REVOKED, rows.Ending(PURGED_ERROR, Reason.PURGED), now)
+            return len(found)
+
+        # Counting first lets a purge end even while producers keep adding.
+        counts, total = (await self.status(queue)).counts, 0
+        for state in reversed(WAITING_STATES):
+            left = counts[state]
+            while left > 0 and (
+                removed := await self._database.write(partial(purge_slice, state, min(left, MAX_BATCH)))
+            ):
+                left, total = left - removed, total + removed
+        return total
+
+    async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
+        return await self._database.read(
+            lambda db: rows.page(db, (self._queues.find(db, queue), queue), State.FAILURE, cursor, limit, lowest_rank=1)
+        )
+
+    async def replay(self, queue: str, ids: Sequence[str]) -> int:
+        return await self._on_dead_letters(queue, ids, self._replay)
+
+    async def delete(self, queue: str, ids: Sequence[str]) -> int:
+        return await self._on_dead_letters(queue, ids, self._delete)
+
+    async def close(self) -> None:
+        self._database.close()
+
+    async def _on_dead_letters(self, queue: str, ids: Sequence[str], action: _DeadLetterAction) -> int:
+        def work(batch: Sequence[str], db: Connection) -> int:
+            key = self._queues.find(db, queue)
+            sql = "SELECT key, options FROM bullwork_jobs WHERE (queue, id, state, rank) = (?, ?, 'failure', 1)"
+            dead = [
+                (job, Message(id, "", queue, b"", 0, rows.read_options(options)))
+                for id in dict.fromkeys(batch)
+                for job, options in db.execute(sql, (key, id)).fetchall()
+            ]
+            action(db, key, dead)
+            return len(dead)
+
+        starts = range(0, len(ids), MAX_BATCH)
+        return sum([await self._database.write(partial(work, ids[at : at + MAX_BATCH])) for at in starts])
+
+    @staticmethod
+    def _replay(db: Connection, queue: int, jobs: list[tuple[int, Message]]) -> None:
+        now = time.time()
+        for key, message in jobs:
+            db.execute(
+                "UPDATE bullwork_jobs SET token = '', eta = ?, retries = 0, redeliveries = 0, requeues = 0, "
+                "started_at = NULL, history = NULL, ending = NULL, progress = NULL WHERE key = ?",
+                (now, key),
+            )
+            db.execute("DELETE FROM bullwork_follow_ups WHERE job = ?", (key,))
+            if message.options.dedupe_key is not None:
+                rows.take_dedupe_key(db, queue, message, now)
+        rows.make_pending(db, queue, [key for key, _ in jobs], front=False)
+
+    @staticmethod
+    def _delete(db: Connection, queue: int, jobs: list[tuple[int, Message]]) -> None:
+        for key, message in jobs:
+            db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
+            rows.release_dedupe_key(db, queue, message, 0, 0)

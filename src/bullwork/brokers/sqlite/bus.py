@@ -1,0 +1,88 @@
+"""Broadcasts on SQLite: a short-lived table that subscribers follow."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from sqlite3 import Connection
+
+from bullwork.bridge import cancel_and_wait
+from bullwork.brokers.contracts import Bus, Inbox
+from bullwork.brokers.sqlite.database import Database
+from bullwork.errors import BrokerUnavailable
+
+_KEEP = 30.0
+_POLL_INTERVAL = 0.05
+
+
+class SqliteBus(Bus):
+    def __init__(self, database: Database, namespace: str) -> None:
+        self._database = database
+        self._namespace = namespace
+
+    async def publish(self, channel: str, payload: bytes) -> None:
+        def work(db: Connection) -> None:
+            sql = "INSERT INTO bullwork_broadcasts (channel, sent_at, payload) VALUES (?, ?, ?)"
+            db.execute(sql, (self._name(channel), time.time(), payload))
+            _forget_old(db)
+
+        if await self.has_listeners(channel):
+            await self._database.write(work, self._database.broadcasts)
+
+    async def has_listeners(self, channel: str) -> bool:
+        sql = "SELECT 1 FROM bullwork_listeners WHERE channel = ? AND until > ?"
+        return await self._database.read(
+            lambda db: bool(db.execute(sql, (self._name(channel), time.time())).fetchall())
+        )
+
+    @asynccontextmanager
+    async def subscribe(self, channel: str) -> AsyncIterator[Inbox]:
+        inbox, name = Inbox(), self._name(channel)
+        task = asyncio.create_task(self._follow(name, await self._register(name), inbox))
+        try:
+            yield inbox
+        finally:
+            await cancel_and_wait(task)
+
+    def _name(self, channel: str) -> str:
+        return f"{self._namespace}:{channel}"
+
+    async def _register(self, name: str) -> int:
+        """Says that someone listens, and returns the key of the latest broadcast."""
+
+        def work(db: Connection) -> int:
+            db.execute("INSERT OR REPLACE INTO bullwork_listeners VALUES (?, ?)", (name, time.time() + _KEEP))
+            _forget_old(db)
+            return int(db.execute("SELECT max(key) FROM bullwork_broadcasts").fetchall()[0][0] or 0)
+
+        return await self._database.write(work, self._database.broadcasts)
+
+    async def _follow(self, name: str, last: int, inbox: Inbox) -> None:
+        database, registered = self._database, time.monotonic()
+        while True:
+            seen = database.broadcasts.count
+            try:
+                if time.monotonic() > registered + _KEEP / 3:
+                    await self._register(name)
+                    registered = time.monotonic()
+                for key, payload in database.peek(partial(_after, name, last), None) or ():
+                    last = key
+                    if payload is not None:
+                        inbox.put(payload)
+            except BrokerUnavailable:
+                await asyncio.sleep(1)
+            await database.broadcasts.wait(seen, _POLL_INTERVAL if database.path else _KEEP / 3)
+
+
+def _after(channel: str, last: int, db: Connection) -> list[tuple[int, bytes | None]]:
+    sql = "SELECT key, iif(channel = ?, payload, NULL) FROM bullwork_broadcasts WHERE key > ? ORDER BY key"
+    return db.execute(sql, (channel, last)).fetchall()
+
+
+def _forget_old(db: Connection) -> None:
+    now = time.time()
+    db.execute("DELETE FROM bullwork_broadcasts WHERE sent_at < ?", (now - _KEEP,))
+    db.execute("DELETE FROM bullwork_listeners WHERE until < ?", (now,))

@@ -1,0 +1,191 @@
+"""Jobs by id, on SQLite."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from sqlite3 import Connection
+
+import msgspec
+
+from bullwork.bridge import PerLoop, cancel_and_wait
+from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
+from bullwork.brokers.sqlite import rows
+from bullwork.brokers.sqlite.database import Database
+from bullwork.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
+
+_BY_ID = f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE queue = ? AND id = ?"
+
+
+class SqliteJobs(Jobs):
+    def __init__(self, database: Database, queues: rows.Queues) -> None:
+        self._database = database
+        self._queues = queues
+        self._watchers = PerLoop(partial(_Watcher, database, queues), _Watcher.close)
+
+    async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
+        def work(db: Connection) -> list[Record | None]:
+            key = self._queues.find(db, queue)
+            found = (db.execute(_BY_ID, (key, id)).fetchall() for id in ids)
+            return [rows.to_record(queue, row[0]) if row else None for row in found]
+
+        return await self._database.read(work)
+
+    @contextmanager
+    def watch(self, queue: str, id: str) -> Iterator[Watch]:
+        watcher, watch = self._watchers.get(), Watch()
+        watcher.add(watch, queue, id)
+        try:
+            yield watch
+        finally:
+            del watcher.watched[watch]
+
+    async def page(
+        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+    ) -> Page[Record]:
+        return await self._database.read(
+            lambda db: rows.page(db, (self._queues.find(db, queue), queue), state, cursor, limit, task=task)
+        )
+
+    async def revoke(self, queue: str, id: str) -> State | None:
+        def work(db: Connection) -> State | None:
+            key = self._queues.find(db, queue)
+            row = db.execute(_BY_ID, (key, id)).fetchone()
+            if row is None:
+                return None
+            record, job = rows.to_record(queue, row), row[-1]
+            if record.state is State.STARTED:
+                db.execute("UPDATE bullwork_jobs SET revoked = 1 WHERE key = ?", (job,))
+            elif record.state in WAITING_STATES:
+                ending = rows.Ending(REVOKED_ERROR, Reason.REVOKED)
+                rows.finish(db, key, job, record.message, State.REVOKED, ending, time.time())
+            return record.state
+
+        return await self._database.write(work)
+
+    async def run_now(self, queue: str, ids: Sequence[str]) -> int:
+        def work(db: Connection) -> int:
+            key, now = self._queues.find(db, queue), time.time()
+            sql = (
+                "UPDATE bullwork_jobs SET eta = ? "
+                "WHERE queue = ? AND id = ? AND +state IN ('scheduled', 'retry') RETURNING key"
+            )
+            jobs = [job for id in dict.fromkeys(ids) for (job,) in db.execute(sql, (now, key, id)).fetchall()]
+            rows.make_pending(db, key, jobs, front=True)
+            return len(jobs)
+
+        return await self._database.write(work)
+
+    async def report(self, reports: Sequence[Report]) -> None:
+        def work(db: Connection) -> None:
+            for report in reports:
+                message = report.message
+                owned = db.execute(
+                    "UPDATE bullwork_jobs SET progress = coalesce(?, progress) "
+                    "WHERE queue = ? AND id = ? AND token = ? AND +state = 'started' RETURNING key",
+                    (report.progress, self._queues.find(db, message.queue), message.id, message.token),
+                ).fetchall()
+                if owned and report.lines:
+                    [(job,)] = owned
+                    lines = [(job, line) for line in report.lines]
+                    db.executemany("INSERT INTO bullwork_logs (job, line) VALUES (?, ?)", lines)
+                    db.execute(
+                        "DELETE FROM bullwork_logs WHERE job = ?1 AND key <= "
+                        "(SELECT key FROM bullwork_logs WHERE job = ?1 ORDER BY key DESC LIMIT 1 OFFSET ?2)",
+                        (job, MAX_LOG_LINES),
+                    )
+
+        await self._database.write(work)
+
+    async def logs(self, queue: str, id: str) -> list[str]:
+        sql = (
+            "SELECT line FROM bullwork_logs "
+            "WHERE job = (SELECT key FROM bullwork_jobs WHERE queue = ? AND id = ?) ORDER BY key"
+        )
+        return await self._database.read(
+            lambda db: [line for (line,) in db.execute(sql, (self._queues.find(db, queue), id))]
+        )
+
+    async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
+        def work(db: Connection) -> list[Record]:
+            found = db.execute(
+                f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE key IN "
+                "(SELECT job FROM bullwork_follow_ups WHERE queue = ? AND since <= ? ORDER BY since LIMIT ?)",
+                (self._queues.find(db, queue), time.time() - older_than, limit),
+            )
+            return [rows.to_record(queue, row) for row in found]
+
+        return await self._database.read(work)
+
+    async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
+        def work(db: Connection) -> None:
+            key = self._queues.find(db, queue)
+            db.executemany(
+                "DELETE FROM bullwork_follow_ups "
+                "WHERE job = (SELECT key FROM bullwork_jobs WHERE queue = ? AND id = ? AND +state = ?)",
+                [(key, id, state.value) for id, state in ended],
+            )
+
+        await self._database.write(work)
+
+    async def sweep(self, queue: str, ttl: float) -> bool:
+        def work(db: Connection) -> bool:
+            key, now = self._queues.find(db, queue), time.time()
+            jobs = db.execute(
+                "DELETE FROM bullwork_jobs WHERE key IN (SELECT key FROM bullwork_jobs WHERE queue = ? "
+                "AND state IN ('success', 'failure', 'revoked') AND rank = 0 AND position < ? "
+                "AND key NOT IN (SELECT job FROM bullwork_follow_ups) LIMIT ?)",
+                (key, now - ttl, MAX_BATCH),
+            ).rowcount
+            keys = db.execute(
+                "DELETE FROM bullwork_dedupe WHERE queue = ?1 AND key IN "
+                "(SELECT key FROM bullwork_dedupe WHERE queue = ?1 AND free_at < ?2 LIMIT ?3)",
+                (key, now, MAX_BATCH),
+            ).rowcount
+            return MAX_BATCH in (jobs, keys)
+
+        return await self._database.write(work)
+
+
+class _Watcher:
+    """Serves all of one loop's watches with one query for each change to the database."""
+
+    def __init__(self, database: Database, queues: rows.Queues) -> None:
+        self._database = database
+        self._namespace = queues.namespace
+        self.watched: dict[Watch, tuple[str, str]] = {}
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, watch: Watch, queue: str, id: str) -> None:
+        self.watched[watch] = (queue, id)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run(self._database.version()))
+
+    async def close(self) -> None:
+        if self._task is not None:
+            await cancel_and_wait(self._task)
+
+    async def _run(self, version: tuple[int, object]) -> None:
+        while self.watched:
+            await self._database.changed(version, 0.25)
+            if (latest := self._database.version()) != version:
+                version, began = latest, time.monotonic()
+                watches = list(self.watched)
+                for index in self._database.peek(self._ended, list(range(len(watches)))):
+                    watches[index].set()
+                # With thousands of watches, spend at most a fifth of the loop's time on them.
+                if (spent := time.monotonic() - began) > 0.001:
+                    await asyncio.sleep(4 * spent)
+
+    def _ended(self, db: Connection) -> list[int]:
+        [(found,)] = db.execute(
+            "SELECT json_group_array(watch.key) FROM json_each(?) AS watch "
+            "LEFT JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = json_extract(watch.value, '$[0]') "
+            "LEFT JOIN bullwork_jobs AS job ON job.queue = q.key AND job.id = json_extract(watch.value, '$[1]') "
+            "WHERE job.state IS NULL OR job.state IN (?, ?, ?)",
+            (rows.json_list(list(self.watched.values())), self._namespace, *map(str, FINAL_STATES)),
+        )
+        return msgspec.json.decode(found, type=list[int])

@@ -1,0 +1,94 @@
+"""The ledger on SQLite."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from sqlite3 import Connection
+
+from bullwork.brokers.contracts import MAX_BATCH, Ledger, Page, Reading, Write
+from bullwork.brokers.sqlite.database import Database, Signal
+
+
+class SqliteLedger(Ledger):
+    def __init__(self, database: Database, namespace: str) -> None:
+        self._database = database
+        self._namespace = namespace
+        # Nothing waits on the ledger, so its commits wake nobody.
+        self._unheard = Signal()
+
+    async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
+        def work(db: Connection) -> Reading:
+            now = time.time()
+            return Reading(now, [_values(db, self._find(db, name, now)[0], keys) for name, keys in requests])
+
+        return await self._database.read(work)
+
+    async def write(self, writes: Sequence[Write]) -> list[int | None]:
+        def work(db: Connection) -> list[int | None]:
+            now = time.time()
+            db.execute(
+                "DELETE FROM bullwork_groups WHERE key IN "
+                "(SELECT key FROM bullwork_groups WHERE expires_at <= ? LIMIT ?)",
+                (now, MAX_BATCH + len(writes)),
+            )
+            return [self._apply(db, write, now) for write in writes]
+
+        return await self._database.write(work, self._unheard)
+
+    async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
+        def work(db: Connection) -> Page[tuple[str, bytes]]:
+            found = db.execute(
+                "SELECT key, value FROM bullwork_entries WHERE grp = ? AND key >= ? ORDER BY key LIMIT ?",
+                (self._find(db, group, time.time())[0], cursor or "", limit + 1),
+            ).fetchall()
+            return Page(found[:limit], found[limit][0] if len(found) > limit else None)
+
+        return await self._database.read(work)
+
+    async def drop(self, group: str) -> None:
+        await self._database.write(lambda db: self._drop(db, group), self._unheard)
+
+    def _drop(self, db: Connection, name: str) -> None:
+        db.execute("DELETE FROM bullwork_groups WHERE namespace = ? AND name = ?", (self._namespace, name))
+
+    def _find(self, db: Connection, name: str, now: float) -> tuple[int, int]:
+        """The group's key and size; zeros if it is absent or has expired."""
+        found: list[tuple[int, int]] = db.execute(
+            "SELECT key, size FROM bullwork_groups "
+            "WHERE namespace = ? AND name = ? AND (expires_at IS NULL OR expires_at > ?)",
+            (self._namespace, name, now),
+        ).fetchall()
+        return found[0] if found else (0, 0)
+
+    def _apply(self, db: Connection, write: Write, now: float) -> int | None:
+        group, size = self._find(db, write.group, now)
+        if _values(db, group, write.expect) != list(write.expect.values()):
+            return None
+        if not group:
+            self._drop(db, write.group)
+            sql = "INSERT INTO bullwork_groups (namespace, name) VALUES (?, ?)"
+            group = db.execute(sql, (self._namespace, write.group)).lastrowid or 0
+        puts = [(group, key, value) for key, value in write.changes.items() if value is not None]
+        added = db.executemany("INSERT OR IGNORE INTO bullwork_entries VALUES (?, ?, ?)", puts).rowcount
+        if added < len(puts) and not write.keep_existing:
+            db.executemany("UPDATE bullwork_entries SET value = ?3 WHERE grp = ?1 AND key = ?2", puts)
+        size += added
+        if len(puts) < len(write.changes):
+            deletes = [(group, key) for key, value in write.changes.items() if value is None]
+            size -= db.executemany("DELETE FROM bullwork_entries WHERE grp = ? AND key = ?", deletes).rowcount
+        if not size:
+            self._drop(db, write.group)
+        elif write.ttl is None:
+            db.execute("UPDATE bullwork_groups SET size = ? WHERE key = ?", (size, group))
+        else:
+            expires_at = None if write.ttl == math.inf else now + write.ttl
+            sql = "UPDATE bullwork_groups SET size = ?, expires_at = ? WHERE key = ?"
+            db.execute(sql, (size, expires_at, group))
+        return size
+
+
+def _values(db: Connection, group: int, keys: Iterable[str]) -> list[bytes | None]:
+    sql = "SELECT value FROM bullwork_entries WHERE grp = ? AND key = ?"
+    return [(db.execute(sql, (group, key)).fetchone() or (None,))[0] if group else None for key in keys]

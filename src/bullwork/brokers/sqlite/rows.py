@@ -1,0 +1,174 @@
+"""Jobs as rows, and the moves between states that several calls share. All run inside a transaction."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+
+from bullwork.brokers.contracts import Page
+from bullwork.errors import InvalidOption
+from bullwork.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+
+#: The rank of a job without a priority, which runs after all others.
+NO_PRIORITY = 2**31
+
+MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retries, redeliveries, requeues, "
+MESSAGE += "history, revoked"
+RECORD = f"{MESSAGE}, state, value, ending, progress, started_at, rank, position, key"
+
+_MAX_SCAN = 20_000
+
+
+class Ending(msgspec.Struct, omit_defaults=True):
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+    dead_letter: str | None = None
+
+
+class Queues:
+    """Finds the key of a namespace's queue."""
+
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+
+    def find(self, db: Connection, name: str) -> int:
+        """0, which no job has, if the queue was never used."""
+        sql = "SELECT key FROM bullwork_queues WHERE namespace = ? AND name = ?"
+        rows = db.execute(sql, (self.namespace, name)).fetchall()
+        return int(rows[0][0]) if rows else 0
+
+    def make(self, db: Connection, name: str) -> int:
+        sql = "INSERT INTO bullwork_queues (namespace, name) VALUES (?, ?)"
+        return self.find(db, name) or int(db.execute(sql, (self.namespace, name)).lastrowid or 0)
+
+
+def json_list(items: Sequence[object]) -> str:
+    """For `json_each(?)`, which takes any number of values as one parameter."""
+    return msgspec.json.encode(items).decode()
+
+
+@functools.lru_cache(maxsize=256)
+def read_options(stored: bytes) -> Options:
+    try:
+        return msgspec.json.decode(stored, type=Options)
+    except (ValueError, TypeError, RecursionError) as error:
+        return Options(fault=f"its stored options cannot be read: {error}")
+
+
+def to_message(queue: str, row: Sequence[Any]) -> Message:
+    history = msgspec.json.decode(row[10], type=tuple[FailedAttempt, ...]) if row[10] else ()
+    return Message(
+        row[0], row[1], queue, row[2], row[3], read_options(row[4]), row[5], row[6], row[7], row[8], row[9],
+        history, row[11] == 1,
+    )  # fmt: skip
+
+
+def to_record(queue: str, row: Sequence[Any]) -> Record:
+    state, value, stored_ending, progress, started_at, _, position, _ = row[12:]
+    ending = msgspec.json.decode(stored_ending, type=Ending) if stored_ending else Ending()
+    finished_at = position if state in FINAL_STATES else None
+    return Record(
+        to_message(queue, row), State(state), value, ending.error, ending.reason, ending.dead_letter,
+        progress, started_at, finished_at,
+    )  # fmt: skip
+
+
+def take_positions(db: Connection, queue: int, count: int) -> range:
+    """Places at the back of the line, in order. Negated, they are places at the front, foremost last."""
+    sql = "UPDATE bullwork_queues SET last_position = last_position + ? WHERE key = ? RETURNING last_position"
+    [(last,)] = db.execute(sql, (count, queue)).fetchall()
+    return range(last - count + 1, last + 1)
+
+
+def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool) -> None:
+    """Lines the jobs up in the order given."""
+    if keys:
+        positions: Sequence[int] = take_positions(db, queue, len(keys))
+        if front:
+            positions = [-position for position in reversed(positions)]
+        db.executemany(
+            "UPDATE bullwork_jobs SET state = 'pending', rank = priority, position = ? WHERE key = ?",
+            zip(positions, keys, strict=True),
+        )
+
+
+def redeliver(db: Connection, queue: int, keys: Sequence[int]) -> None:
+    db.execute(
+        "UPDATE bullwork_jobs SET token = '', suspected_at = NULL, redeliveries = redeliveries + 1 "
+        "WHERE key IN (SELECT value FROM json_each(?))",
+        (json_list(keys),),
+    )
+    make_pending(db, queue, keys, front=True)
+
+
+def finish(db: Connection, queue: int, key: int, message: Message, state: State, end: Ending, now: float) -> None:
+    db.execute(
+        "UPDATE bullwork_jobs SET state = ?, rank = ?, position = ?, ending = ?, revoked = 0 WHERE key = ?",
+        (state.value, end.dead_letter is not None, now, msgspec.json.encode(end), key),
+    )
+    window = message.options.dedupe_window
+    release_dedupe_key(db, queue, message, message.enqueued_at + window if window else 0, now)
+    if message.options.follow_up is not None:
+        db.execute("INSERT OR REPLACE INTO bullwork_follow_ups VALUES (?, ?, ?)", (key, queue, now))
+
+
+def release_dedupe_key(db: Connection, queue: int, message: Message, free_at: float, now: float) -> None:
+    if message.options.dedupe_key is None:
+        return
+    held = (queue, message.options.dedupe_key, message.id)
+    if free_at > now:
+        db.execute("UPDATE bullwork_dedupe SET free_at = ? WHERE (queue, key, id) = (?, ?, ?)", (free_at, *held))
+    else:
+        db.execute("DELETE FROM bullwork_dedupe WHERE (queue, key, id) = (?, ?, ?)", held)
+
+
+def take_dedupe_key(db: Connection, queue: int, message: Message, now: float) -> str:
+    """Takes the key if it is free. Returns the id of the job that has it."""
+    key = message.options.dedupe_key
+    db.execute(
+        "INSERT INTO bullwork_dedupe VALUES (?1, ?2, ?3, NULL) ON CONFLICT (queue, key) "
+        "DO UPDATE SET id = ?3, free_at = NULL WHERE free_at <= ?4 OR id = ?3",
+        (queue, key, message.id, now),
+    )
+    [(holder,)] = db.execute("SELECT id FROM bullwork_dedupe WHERE (queue, key) = (?, ?)", (queue, key))
+    return str(holder)
+
+
+def page(
+    db: Connection,
+    queue: tuple[int, str],
+    state: State,
+    cursor: str | None,
+    limit: int,
+    *,
+    task: str | None = None,
+    lowest_rank: int = 0,
+) -> Page[Record]:
+    newest_first = state in FINAL_STATES or state is State.STARTED
+    beyond, direction, start = ("<", "DESC", 1e300) if newest_first else (">", "ASC", -1e300)
+    try:
+        after = msgspec.json.decode(cursor, type=tuple[int, float, int]) if cursor else (start, 0, 0)
+    except msgspec.DecodeError:
+        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+    scan = db.execute(
+        f"SELECT task, rank, position, key FROM bullwork_jobs WHERE queue = ? AND state = ? AND rank >= ? "
+        f"AND (rank, position, key) {beyond} (?, ?, ?) "
+        f"ORDER BY rank {direction}, position {direction}, key {direction}",
+        (queue[0], state.value, lowest_rank, *after),
+    )
+    keys: list[int] = []
+    following = None
+    for scanned, (name, *place) in enumerate(scan):
+        if len(keys) == limit or scanned == _MAX_SCAN:
+            following = json_list(after)
+            break
+        after = tuple(place)
+        if task in (None, name):
+            keys.append(place[2])
+    scan.close()
+    sql = f"SELECT {RECORD} FROM bullwork_jobs WHERE key = ?"
+    return Page([to_record(queue[1], db.execute(sql, (key,)).fetchall()[0]) for key in keys], following)

@@ -1,0 +1,102 @@
+-- Schema version 1. Times are seconds since the epoch. Names have a prefix so that the file can be shared.
+
+CREATE TABLE bullwork_schema (version INTEGER NOT NULL);
+
+CREATE TABLE bullwork_queues (
+    key INTEGER PRIMARY KEY,
+    namespace TEXT NOT NULL,
+    name TEXT NOT NULL,
+    paused INTEGER NOT NULL DEFAULT 0,
+    last_number INTEGER NOT NULL DEFAULT 0,
+    last_position INTEGER NOT NULL DEFAULT 0,
+    UNIQUE (namespace, name)
+);
+
+-- One index orders every state, because `rank` and `position` mean what that state needs:
+--   state              rank                    position
+--   pending            priority                place in line; negative at the front
+--   scheduled, retry   0                       when it is due
+--   started            0                       when its lease ends
+--   failure            1 for a dead letter     when it finished
+--   success, revoked   0                       when it finished
+CREATE TABLE bullwork_jobs (
+    key INTEGER PRIMARY KEY,
+    queue INTEGER NOT NULL,
+    id TEXT NOT NULL,
+    state TEXT NOT NULL,
+    rank INTEGER NOT NULL,
+    position REAL NOT NULL,
+    priority INTEGER NOT NULL,
+    task TEXT NOT NULL,
+    enqueued_at REAL NOT NULL,
+    eta REAL,
+    -- Of the latest delivery. It outlives the outcome, so that a repeated settle is recognised.
+    token TEXT NOT NULL DEFAULT '',
+    -- When recovery first saw the lease expired.
+    suspected_at REAL,
+    retries INTEGER NOT NULL DEFAULT 0,
+    redeliveries INTEGER NOT NULL DEFAULT 0,
+    requeues INTEGER NOT NULL DEFAULT 0,
+    revoked INTEGER NOT NULL DEFAULT 0,
+    started_at REAL,
+    -- The rest is JSON.
+    options BLOB NOT NULL,
+    history BLOB,
+    ending BLOB,
+    progress BLOB,
+    value BLOB,
+    data BLOB NOT NULL,
+    UNIQUE (queue, id)
+);
+CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
+
+CREATE TABLE bullwork_logs (
+    key INTEGER PRIMARY KEY,
+    job INTEGER NOT NULL REFERENCES bullwork_jobs ON DELETE CASCADE,
+    line TEXT NOT NULL
+);
+CREATE INDEX bullwork_logs_by_job ON bullwork_logs (job);
+
+CREATE TABLE bullwork_follow_ups (
+    job INTEGER PRIMARY KEY REFERENCES bullwork_jobs ON DELETE CASCADE,
+    queue INTEGER NOT NULL,
+    since REAL NOT NULL
+);
+CREATE INDEX bullwork_follow_ups_in_order ON bullwork_follow_ups (queue, since);
+
+CREATE TABLE bullwork_dedupe (
+    queue INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    id TEXT NOT NULL,
+    -- NULL while the job is unfinished.
+    free_at REAL,
+    PRIMARY KEY (queue, key)
+) WITHOUT ROWID;
+CREATE INDEX bullwork_dedupe_by_end ON bullwork_dedupe (queue, free_at);
+
+CREATE TABLE bullwork_groups (
+    key INTEGER PRIMARY KEY,
+    namespace TEXT NOT NULL,
+    name TEXT NOT NULL,
+    size INTEGER NOT NULL DEFAULT 0,
+    expires_at REAL,
+    UNIQUE (namespace, name)
+);
+CREATE INDEX bullwork_groups_by_expiry ON bullwork_groups (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE bullwork_entries (
+    grp INTEGER NOT NULL REFERENCES bullwork_groups ON DELETE CASCADE,
+    key TEXT NOT NULL,
+    value BLOB NOT NULL,
+    PRIMARY KEY (grp, key)
+) WITHOUT ROWID;
+
+CREATE TABLE bullwork_broadcasts (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,
+    channel TEXT NOT NULL,
+    sent_at REAL NOT NULL,
+    payload BLOB NOT NULL
+);
+CREATE INDEX bullwork_broadcasts_by_age ON bullwork_broadcasts (sent_at);
+
+CREATE TABLE bullwork_listeners (channel TEXT PRIMARY KEY, until REAL NOT NULL) WITHOUT ROWID;

@@ -1,0 +1,105 @@
+"""Checks on what users type: durations, counts, names and option keywords."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from datetime import datetime, timedelta
+from typing import TypeAlias
+
+from bullwork.errors import InvalidOption, did_you_mean
+
+Duration: TypeAlias = float | timedelta
+
+MAX_NAME_LENGTH = 200
+MAX_DURATION = 100 * 365 * 86_400
+DEAD_LETTER_QUEUE = "dead_letter"
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# On Redis a job's hash sits beside its queue's own keys. Every broker refuses the same ids, so that a
+# program that works on one works on all.
+_QUEUE_KEYS = (
+    "id|wait|paused|active|priority|delayed|completed|failed|stalled|stalled-check|meta|meta-paused"
+    "|repeat|limiter|lock|logs|events"
+)
+_RESERVED_ID = re.compile(rf"(?:.*:)?(?:{_QUEUE_KEYS})|(?:bw|de|limiter|metrics|repeat):.*")
+
+
+def seconds(option: str, value: object, *, positive: bool = False) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise InvalidOption(f"{option} must be a number of seconds or a timedelta, not {value!r}.")
+    if not 0 <= number <= MAX_DURATION or (positive and number == 0):
+        lowest = "above 0" if positive else "0 or more"
+        raise InvalidOption(f"{option} must be {lowest} and at most 100 years, not {value!r}.")
+    return float(number)
+
+
+def moment(option: str, value: object) -> float:
+    if not isinstance(value, datetime):
+        raise InvalidOption(f"{option} must be an aware datetime, not {value!r}.")
+    if value.utcoffset() is None:
+        raise InvalidOption(
+            f"{option} is a naive datetime ({value.isoformat()}), which is a different moment on each "
+            "machine. Give it a time zone, as in datetime.now(UTC) or value.astimezone()."
+        )
+    if not 1970 < value.year < 9999:
+        raise InvalidOption(f"{option} must lie between the years 1971 and 9998, not in {value.year}.")
+    return value.timestamp()
+
+
+def count(option: str, value: object, *, least: int = 0, most: int = 1_000_000_000) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise InvalidOption(f"{option} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return value
+
+
+def flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidOption(f"{option} must be True or False, not {value!r}.")
+    return value
+
+
+def name(what: str, value: object) -> str:
+    """The name without the spaces around it."""
+    if not isinstance(value, str) or not value.strip():
+        raise InvalidOption(f"{what} must be a non-empty string, not {value!r}.")
+    text = str.strip(value)
+    if len(text) > MAX_NAME_LENGTH:
+        raise InvalidOption(f"{what} is {len(text):,} characters long; the limit is {MAX_NAME_LENGTH}.")
+    if _CONTROL.search(text):
+        raise InvalidOption(f"{what} must not contain control characters: {text!r}.")
+    return text
+
+
+def queue_name(value: object) -> str:
+    text = name("A queue name", value)
+    if text == DEAD_LETTER_QUEUE:
+        raise InvalidOption(
+            f"The queue name {text!r} is reserved for dead letters. Choose another name; to see or rerun "
+            "dead letters use app.dead_letters() and app.replay_dead_letters()."
+        )
+    if "@" in text or "," in text:
+        raise InvalidOption(f"A queue name must not contain the reserved characters '@' or ',': {text!r}.")
+    return text
+
+
+def job_id(value: object) -> str:
+    text = name("A job id", value)
+    if text.isdecimal():
+        raise InvalidOption(
+            f"The id {text!r} is reserved: plain numbers belong to the queue's counter. "
+            f"Add a prefix, as in 'order-{text}', or use numbered=True."
+        )
+    if _RESERVED_ID.fullmatch(text):
+        raise InvalidOption(f"The id {text!r} is reserved for the queue's own keys. Choose another.")
+    if '"' in text or "\\" in text:
+        raise InvalidOption(f"A job id must not contain quotes or backslashes: {text!r}.")
+    return text
+
+
+def keywords(where: str, given: Iterable[str], known: Collection[str]) -> None:
+    for keyword in given:
+        if keyword not in known:
+            hint = did_you_mean(keyword, known) or f" The options are: {', '.join(sorted(known))}."
+            raise InvalidOption(f"{where} has no option {keyword!r}.{hint}")

@@ -1,0 +1,87 @@
+"""Every error the product raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class BullworkError(Exception):
+    """The base of all bullwork's errors."""
+
+
+class InvalidOption(BullworkError, ValueError):
+    """A URL, name, id or option cannot be used as given."""
+
+
+class InvalidArguments(BullworkError, TypeError, ValueError):
+    """A job's data does not fit its task, or would not arrive as it was sent."""
+
+
+class InvalidResult(BullworkError, ValueError):
+    """A handler's value does not fit its return type, or would not arrive as it was returned."""
+
+
+class Unsupported(BullworkError):
+    """This broker and store cannot do what was asked."""
+
+
+class IncompatibleStore(BullworkError):
+    """The stored data is in a format that this version must not touch."""
+
+
+class BrokerUnavailable(BullworkError, ConnectionError):
+    """The broker or store did not confirm the call in time."""
+
+    #: The jobs that a bulk enqueue had stored before it failed.
+    enqueued: Sequence[Any] = ()
+
+
+class BrokerRefused(BrokerUnavailable):
+    """The server or file is there but turns us away, so trying again will not help."""
+
+
+class JobNotFound(BullworkError, LookupError):
+    """No such job is stored: it never existed, was purged, or its result has expired."""
+
+
+class JobTimeout(BullworkError, TimeoutError):
+    """The job had not finished when the wait for it ended. The job itself carries on."""
+
+
+class JobRevoked(BullworkError):
+    """The job was revoked, was rejected by its handler, or expired before it started."""
+
+
+class JobFailed(BullworkError):
+    """The job failed for good. Carries the handler's error as text, since that crosses processes."""
+
+    def __init__(self, type: str, message: str, traceback: str = "", job_id: str = "") -> None:
+        super().__init__(type, message, traceback, job_id)
+        self.type = type
+        self.message = message
+        self.traceback = traceback
+        self.job_id = job_id
+        if traceback:
+            self.add_note(f"\nIn the worker:\n{traceback.rstrip()}")
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+
+class TimeLimitExceeded(BullworkError, TimeoutError):
+    """The handler ran past its hard time limit."""
+
+
+class NoCurrentJob(BullworkError, LookupError):
+    """`current()` was called outside a handler."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the nearest choice, with a leading space; empty if none is near."""
+    import difflib
+
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    near = near or [name for name in by_lower if name.endswith("." + word.lower())]
+    return f" Did you mean {by_lower[near[0]]!r}?" if near else ""

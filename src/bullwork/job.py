@@ -1,0 +1,161 @@
+"""A handle on one job."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from bullwork import checks, events
+from bullwork.bridge import on_some_loop, run_blocking, wait_for_event
+from bullwork.brokers.contracts import Feature, Jobs
+from bullwork.checks import Duration
+from bullwork.errors import InvalidOption, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.info import JobInfo, job_info, result_value
+from bullwork.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Record, State
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+R = TypeVar("R", covariant=True)
+
+# Notifications are hints, so a waiter also looks for itself this often.
+_RECHECK_INTERVAL = 5.0
+# Even a timeout of 0 leaves this long for one look at the store.
+_READ_ALLOWANCE = 1.0
+
+
+class Job(Generic[R]):
+    """One call of a task. The handle holds no state: each method asks the store."""
+
+    __slots__ = ("_app", "id", "queue")
+
+    def __init__(self, app: App, id: str, queue: str | None = None) -> None:
+        self._app = app
+        self.id = id
+        #: None until the job has been looked up, if it was asked for by id alone.
+        self.queue = queue
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id!r}>" if self.queue is None else f"<Job {self.id!r} in {self.queue!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Job):
+            return NotImplemented
+        return self.id == other.id and (self.queue == other.queue or None in (self.queue, other.queue))
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def get(self, timeout: Duration | None = None) -> R:
+        """Waits for the job's value. Raises JobFailed, JobRevoked, JobNotFound or TimeoutError."""
+        return run_blocking(self.aget(timeout))
+
+    async def aget(self, timeout: Duration | None = None) -> R:
+        self._app.backend.require(Feature.RESULTS)
+        limit = None if timeout is None else checks.seconds("timeout", timeout)
+        record = await on_some_loop(self._finished(limit))
+        if record.state is State.REVOKED:
+            raise JobRevoked(f"Job {self.id!r} has no result: {(record.error or REVOKED_ERROR).message}.")
+        if record.state is State.FAILURE:
+            error = record.error or ErrorInfo("Error", "no reason was stored")
+            raise JobFailed(error.type, error.message, error.traceback, self.id)
+        task = self._app.tasks.get(record.message.task)
+        if task is not None and not task.options.store_result:
+            raise Unsupported(
+                f"Job {self.id!r} succeeded, but {task.name} has store_result=False. "
+                "Remove that option to read its results, or look at job.info().state."
+            )
+        value: R = result_value(self._app, record)
+        return value
+
+    def info(self) -> JobInfo:
+        """A snapshot of the job. Raises JobNotFound."""
+        return run_blocking(self.ainfo())
+
+    async def ainfo(self) -> JobInfo:
+        return job_info(self._app, await self._record(self._jobs("Reading a job's state")))
+
+    def logs(self) -> list[str]:
+        """The lines that the handler gave to `current().log`."""
+        return run_blocking(self.alogs())
+
+    async def alogs(self) -> list[str]:
+        jobs = self._jobs("Reading a job's log")
+        return await jobs.logs((await self._record(jobs)).message.queue, self.id)
+
+    def revoke(self) -> bool:
+        """Stops the job from starting, or tells it to stop. False if it had already finished."""
+        return run_blocking(self.arevoke())
+
+    async def arevoke(self) -> bool:
+        jobs = self._jobs("Revoking a job")
+        message = (await self._record(jobs)).message
+        before = await jobs.revoke(message.queue, self.id)
+        if before is None:
+            raise self._not_found()
+        if before is State.STARTED:
+            await events.command(self._app.backend, events.Command("revoke", message.queue, self.id))
+        elif before in WAITING_STATES:
+            event = events.Event("task_revoked", time.time(), None, self.id, message.task, message.queue)
+            await events.announce(self._app.backend, [event])
+        return not before.is_final
+
+    def run_now(self) -> bool:
+        """Ends the wait of a `scheduled` or `retry` job. False if it was in another state."""
+        return run_blocking(self.arun_now())
+
+    async def arun_now(self) -> bool:
+        jobs = self._jobs("Running a delayed job early")
+        return bool(await jobs.run_now((await self._record(jobs)).message.queue, [self.id]))
+
+    def _jobs(self, what: str) -> Jobs:
+        return self._app.backend.need_jobs(what)
+
+    async def _finished(self, timeout: float | None) -> Record:
+        jobs = self._jobs("Reading a result")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        state = "unread"
+        try:
+            async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
+                queue = self.queue or (await self._record(jobs)).message.queue
+                with jobs.watch(queue, self.id) as watch:
+                    while True:
+                        watch.clear()
+                        record = (await jobs.get(queue, (self.id,)))[0] or watch.announced
+                        if record is None:
+                            raise self._not_found()
+                        if record.state.is_final:
+                            return record
+                        state, left = record.state, deadline - time.monotonic()
+                        if left <= 0:
+                            raise TimeoutError
+                        await wait_for_event(watch, min(left, _RECHECK_INTERVAL))
+        except TimeoutError:
+            hint = f" Is a worker running on queue {self.queue!r}?" if state == State.PENDING else ""
+            raise JobTimeout(f"Job {self.id!r} was still {state} after {timeout:g} s.{hint}") from None
+
+    async def _record(self, jobs: Jobs) -> Record:
+        if self.queue is not None:
+            found = await self._look_in(jobs, [self.queue])
+        else:
+            broker = self._app.backend.broker
+            found = await self._look_in(jobs, known := await broker.queues())
+            found = found or await self._look_in(jobs, [*set(await broker.queues(discover=True)) - set(known)])
+        if not found:
+            raise self._not_found()
+        if len(found) > 1:
+            queues = ", ".join(sorted(repr(record.message.queue) for record in found))
+            raise InvalidOption(f"The queues {queues} each have a job {self.id!r}. Say which with queue=.")
+        self.queue = found[0].message.queue
+        return found[0]
+
+    async def _look_in(self, jobs: Jobs, queues: list[str]) -> list[Record]:
+        return [record for queue in queues for record in await jobs.get(queue, (self.id,)) if record]
+
+    def _not_found(self) -> JobNotFound:
+        where = "" if self.queue is None else f" in queue {self.queue!r}"
+        return JobNotFound(
+            f"There is no job {self.id!r}{where}. It never existed here, was purged, or its result has expired."
+        )

@@ -1,0 +1,69 @@
+"""Loops that outlive errors, and the parts of a worker that run beside its jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+
+from bullwork.errors import BullworkError
+
+if TYPE_CHECKING:
+    from bullwork.worker.run import Run
+
+log = logging.getLogger("bullwork.worker")
+
+ERROR_PAUSE = 1.0
+_REPEAT_LOG_AFTER = 30.0
+
+
+class Trouble:
+    """Logs one activity's errors without flooding the log, and knows whether it is failing now."""
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+        self._logged_at = 0.0
+        self.failing = False
+
+    def failed(self, error: Exception) -> None:
+        if not self.failing or time.monotonic() > self._logged_at + _REPEAT_LOG_AFTER:
+            self._logged_at = time.monotonic()
+            unexpected = None if isinstance(error, BullworkError) else error
+            log.error("Could not %s, and will keep trying: %s", self._activity, error, exc_info=unexpected)
+        self.failing = True
+
+    def worked(self) -> None:
+        if self.failing:
+            self.failing = False
+            log.info("Can %s again.", self._activity)
+
+    async def repeat(self, step: Callable[[], Awaitable[object]], interval: float = 0.0) -> None:
+        """Runs the step for ever, `interval` apart. After an error it waits a second, or less if due."""
+        while True:
+            try:
+                await step()
+            except Exception as error:
+                self.failed(error)
+                await asyncio.sleep(min(interval or ERROR_PAUSE, ERROR_PAUSE))
+            else:
+                self.worked()
+                await asyncio.sleep(interval)
+
+
+class Extension:
+    """A part of the worker that is told of stored outcomes. All its methods run on the worker's loop."""
+
+    async def run(self) -> None:
+        """Runs beside the jobs until it is cancelled, after the last outcome is stored."""
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        """These runs' outcomes were just stored. This is the hot path: do next to nothing for each."""
+
+    def is_busy(self) -> bool:
+        """True holds back the end of a burst, and of a stop until its timeout."""
+        return False
+
+    async def close(self) -> None:
+        """A last, best-effort flush. It is cut short after about a second."""

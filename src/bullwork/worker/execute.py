@@ -1,0 +1,179 @@
+"""Runs handlers under their time limits, and turns whatever happens into an outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from bullwork import wrapping
+from bullwork.context import running_job
+from bullwork.message import Outcome, State
+from bullwork.worker.policy import Policy, time_limit
+from bullwork.worker.pump import Pump
+from bullwork.worker.run import Interruption, Run
+from bullwork.worker.threads import Threads
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+    from bullwork.worker.processes import ProcessPool
+
+log = logging.getLogger("bullwork.worker")
+
+#: How long an interrupted handler gets to unwind before the worker stops counting on it.
+UNWIND_TIME = 0.5
+_MOST_STUCK = 100
+
+
+class Executor:
+    def __init__(self, app: App, concurrency: int, policy: Policy, pump: Pump) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._middlewares = app.middlewares
+        self._concurrency = concurrency
+        self._policy = policy
+        self._pump = pump
+        self._threads = Threads()
+        self._processes: ProcessPool | None = None
+        if any(task.options.executor == "process" for task in app.tasks.values()):
+            from bullwork.worker.processes import ProcessPool
+
+            self._processes = ProcessPool(app, concurrency)
+        self.free_slots = concurrency
+        self.resources: Any = None
+        self._stuck = 0
+        #: Called when the handler of a task with limits has really ended.
+        self.on_limited_exit: Callable[[Run], None] = lambda run: None
+
+    async def open(self) -> None:
+        if self._processes is not None:
+            await self._processes.open()
+
+    async def close(self) -> None:
+        self._threads.close()
+        if self._processes is not None:
+            await self._processes.close()
+
+    def start(self, runs: list[Run]) -> None:
+        self.free_slots -= len(runs)
+        create_task, execute = self._loop.create_task, self._execute
+        for run in runs:
+            run.future = create_task(execute(run))
+
+    def interrupt(self, run: Run, why: Interruption) -> None:
+        """Stops the handler as far as it can be stopped. The first reason stands."""
+        if run.outcome is not None:
+            return
+        if why in (Interruption.REVOKE, Interruption.LOST_LEASE):
+            run.revoked = True
+        first, run.interruption = run.interruption is None, run.interruption or why
+        if run.thread_call is not None:
+            if why is Interruption.TIME_LIMIT:
+                run.thread_call.interrupt()
+        elif run.future is not None and run.started_at and (first or why is Interruption.TIME_LIMIT):
+            run.future.cancel()
+        if why is Interruption.TIME_LIMIT:
+            run.timer = self._loop.call_later(UNWIND_TIME, self._abandon, run)
+
+    async def _execute(self, run: Run) -> None:
+        task = run.definition
+        options = task.options
+        exception = None
+        try:
+            if run.interruption is None:
+                running_job.set(run)
+                run.resources = self.resources
+                run.started_at = time.time()
+                if options.soft_time_limit:
+                    run.soft_deadline = time.monotonic() + options.soft_time_limit
+                if options.executor == "process":
+                    assert self._processes is not None
+                    # The pool starts the clock, once a process is ready for the job.
+                    value = await self._processes.call(run, partial(self._start_clock, run))
+                else:
+                    if options.time_limit or run.message.options.time_limit:
+                        self._start_clock(run)
+                    if task.is_async and not self._middlewares:
+                        run.value = await task.function(*run.call[0], **run.call[1])
+                    else:
+                        run.value = await self._call(run)
+                    value = task.parameters.encode_result(run.value) if options.store_result else b"null"
+                outcome = Outcome(run.message, State.SUCCESS, value)
+        except BaseException as error:
+            exception = error
+        if run.timer is not None:
+            run.timer.cancel()
+        if run.revoked and run.interruption is None:
+            # The handler saw the flag and returned before the interruption reached this loop.
+            run.interruption = Interruption.REVOKE
+        if run.interruption is not None:
+            outcome = self._policy.interrupted(run, exception)
+        elif isinstance(exception, asyncio.CancelledError) and run.future and run.future.cancelling():
+            # Not the handler's failure: someone else cancelled its task, as a closing loop does.
+            outcome = self._policy.requeued(run.message, "cancelled from outside")
+        elif exception is not None:
+            outcome = self._policy.raised(run, exception)
+        run.future = exception = None
+        if run.has_slot:
+            self.free_slots += 1
+        else:
+            self._stuck -= 1
+        if options.max_concurrency:
+            self.on_limited_exit(run)
+        if run.outcome is None:
+            run.finished_at = time.time()
+            self._pump.finish(run, outcome)
+
+    async def _call(self, run: Run) -> Any:
+        task = run.definition
+        handler = partial(task.function, *run.call[0], **run.call[1])
+        if not self._middlewares:
+            return await self._in_thread(run, handler)
+        managers = [middleware(run) for middleware in self._middlewares]
+        if task.is_async:
+            async with wrapping.aentered(managers):
+                return await handler()
+        # Sync middleware goes with the handler, since what it opens may belong to the thread.
+        in_thread = [manager for manager in managers if hasattr(manager, "__enter__")]
+        async with wrapping.aentered(manager for manager in managers if manager not in in_thread):
+            return await self._in_thread(run, partial(_wrapped, in_thread, handler))
+
+    async def _in_thread(self, run: Run, handler: Callable[[], Any]) -> Any:
+        call = run.thread_call = self._threads.submit(handler)
+        await call.done
+        run.thread_call = None
+        if call.error is not None:
+            raise call.error
+        # A plain decorator around an `async def` hides what it is until it is called.
+        return await call.value if inspect.iscoroutine(call.value) else call.value
+
+    def _start_clock(self, run: Run) -> None:
+        if limit := time_limit(run):
+            run.timer = self._loop.call_later(limit, self.interrupt, run, Interruption.TIME_LIMIT)
+
+    def _abandon(self, run: Run) -> None:
+        """The handler has outlived its time limit. Its slot comes back, but no retry may overlap it."""
+        if self._stuck >= _MOST_STUCK + self._concurrency:
+            run.timer = self._loop.call_later(1, self._abandon, run)
+            return
+        log.warning(
+            "%s %s is past its time limit but cannot be stopped; any retry waits until it returns. "
+            'Only executor="process" can kill a blocked call.',
+            run.task,
+            run.id,
+        )
+        self._stuck += 1
+        self.free_slots += 1
+        self._pump.release_slot(run)
+        outcome = self._policy.interrupted(run)
+        if outcome.state.is_final:
+            run.finished_at = time.time()
+            self._pump.finish(run, outcome)
+
+
+def _wrapped(managers: Sequence[Any], handler: Callable[[], Any]) -> Any:
+    with wrapping.entered(managers):
+        return handler()

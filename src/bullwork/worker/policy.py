@@ -1,0 +1,162 @@
+"""Every decision about what becomes of a delivery. No I/O: each returns an outcome as data."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from bullwork.context import storable
+from bullwork.errors import InvalidArguments, InvalidResult, TimeLimitExceeded, did_you_mean
+from bullwork.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
+from bullwork.retry import Reject, Retry
+from bullwork.worker.run import Interruption, Run
+from bullwork.worker.settings import Settings
+
+if TYPE_CHECKING:
+    from bullwork.task import Task
+
+MAX_HISTORY = 50
+_MAX_UNKNOWN_TASK_DELAY = 60.0
+_OWN_FOLDER = str(Path(__file__).parent)
+
+
+class DescribedError(Exception):
+    """Stands for an error that was raised in another process, and was judged against `retry_on` there."""
+
+    def __init__(self, info: ErrorInfo, *, retryable: bool) -> None:
+        super().__init__(str(info))
+        self.info = info
+        self.retryable = retryable
+
+
+class Policy:
+    def __init__(self, settings: Settings, tasks: Mapping[str, Task[..., Any]]) -> None:
+        self._settings = settings
+        self._tasks = tasks
+
+    def admit(self, run: Run) -> Outcome | None:
+        """None if the handler may run, in which case the run has its task and arguments."""
+        message = run.message
+        options = message.options
+        if options.fault is not None:
+            return self._invalid(run, InvalidArguments(f"The job cannot be run: {options.fault}."))
+        task = self._tasks.get(message.task)
+        if task is None:
+            return self._unknown(message)
+        if message.redeliveries > self._settings.max_redeliveries:
+            text = f"its worker died or lost touch {message.redeliveries} times while it held this job"
+            return self._failure(message, ErrorInfo("TooManyRedeliveries", text), Reason.TOO_MANY_REDELIVERIES)
+        if message.revoked:
+            return revoked(message)
+        if options.expires_at is not None and options.expires_at <= time.time():
+            error = ErrorInfo("JobRevoked", "the job expired before it started")
+            return Outcome(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
+        try:
+            run.call = task.parameters.decode(message.data)
+        except BaseException as error:  # Decoding runs users' validators, which can raise anything.
+            return self._invalid(run, error)
+        run.definition = task
+        return None
+
+    def raised(self, run: Run, exception: BaseException) -> Outcome:
+        message, task = run.message, run.definition
+        run.exception = exception
+        if isinstance(exception, Reject):
+            if exception.requeue:
+                return self.requeued(message, "rejected")
+            error = ErrorInfo("JobRevoked", str(exception))
+            return Outcome(message, State.REVOKED, error=error, reason=Reason.REJECTED)
+        # `raise Retry()` in an except block says nothing itself: the error that it handled does.
+        cause = isinstance(exception, Retry) and (exception.__cause__ or exception.__context__)
+        error = describe(cause or exception)
+        attempt = FailedAttempt(error, run.started_at, time.time(), self._settings.id)
+        message = replace(message, history=(*message.history[1 - MAX_HISTORY :], attempt))
+        allowed = task.options.retries if message.options.max_retries is None else message.options.max_retries
+        if not (is_retryable(exception, task) and allowed):
+            return self._failure(message, error, Reason.ERROR)
+        if message.retries >= allowed:
+            return self._failure(message, error, Reason.RETRIES_EXHAUSTED)
+        message.retries += 1
+        delay = exception.countdown if isinstance(exception, Retry) else None
+        if delay is None:
+            delay = (message.options.backoff or task.options.backoff).before(message.retries)
+        return Outcome(message, State.RETRY, error=error, delay=delay)
+
+    def interrupted(self, run: Run, exception: BaseException | None = None) -> Outcome:
+        if run.interruption is Interruption.TIME_LIMIT:
+            error = TimeLimitExceeded(f"{run.task} ran past its time limit of {time_limit(run):g} s")
+            # The traceback shows where the handler was when it was stopped.
+            return self.raised(run, error.with_traceback(exception.__traceback__ if exception else None))
+        return revoked(run.message) if run.interruption is Interruption.REVOKE else handed_back(run.message)
+
+    def requeued(self, message: Message, how: str) -> Outcome:
+        if message.requeues >= self._settings.max_requeues:
+            error = ErrorInfo("TooManyRequeues", f"the job was {how} {message.requeues + 1} times")
+            return self._failure(message, error, Reason.TOO_MANY_REQUEUES)
+        return Outcome(replace(message, requeues=message.requeues + 1), State.PENDING)
+
+    def _unknown(self, message: Message) -> Outcome:
+        settings = self._settings
+        if message.requeues >= settings.max_requeues:
+            text = f"no worker knew the task {message.task!r}.{did_you_mean(message.task, self._tasks)}"
+            return self._failure(message, ErrorInfo("UnknownTask", storable(text, 1000)), Reason.UNKNOWN_TASK)
+        delay = min(settings.unknown_task_backoff * 2.0 ** min(message.requeues, 64), _MAX_UNKNOWN_TASK_DELAY)
+        requeued = replace(message, requeues=message.requeues + 1)
+        return Outcome(requeued, State.SCHEDULED, reason=Reason.UNKNOWN_TASK, delay=delay)
+
+    def _invalid(self, run: Run, exception: BaseException) -> Outcome:
+        run.exception = exception
+        return self._failure(run.message, describe(exception), Reason.INVALID_DATA)
+
+    def _failure(self, message: Message, error: ErrorInfo, reason: Reason) -> Outcome:
+        dead_letter = self._settings.dead_letter_queue
+        return Outcome(message, State.FAILURE, error=error, reason=reason, dead_letter=dead_letter)
+
+
+def handed_back(message: Message) -> Outcome:
+    """The job goes back as if it had never been claimed."""
+    return Outcome(message, State.PENDING, front=True)
+
+
+def revoked(message: Message) -> Outcome:
+    return Outcome(message, State.REVOKED, error=REVOKED_ERROR, reason=Reason.REVOKED)
+
+
+def time_limit(run: Run) -> float | None:
+    return run.message.options.time_limit or run.definition.options.time_limit
+
+
+def is_retryable(exception: BaseException, task: Task[..., Any]) -> bool:
+    if isinstance(exception, DescribedError):
+        return exception.retryable
+    # A handler whose result cannot be stored has done its work, and would fail the same way again.
+    return isinstance(exception, (Retry, *task.options.retry_on)) and not isinstance(exception, InvalidResult)
+
+
+def describe(exception: BaseException) -> ErrorInfo:
+    """Never raises, whatever the exception's own methods do."""
+    if isinstance(exception, DescribedError):
+        return exception.info
+    name = type(exception).__name__
+    try:
+        text = str(exception)
+    except BaseException:
+        text = "<the exception's __str__ failed>"
+    try:
+        trace = "".join(traceback.format_exception(type(exception), exception, _users_frames(exception)))
+    except BaseException:
+        trace = f"{name}: {text}\n"
+    return ErrorInfo(storable(name, 200), storable(text, 4000), storable(trace, 16_000))
+
+
+def _users_frames(exception: BaseException) -> TracebackType | None:
+    frame = exception.__traceback__
+    while frame is not None and frame.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        frame = frame.tb_next
+    return frame

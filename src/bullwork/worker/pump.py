@@ -1,0 +1,174 @@
+"""Moves jobs between the broker and the worker: each round trip settles what has finished and claims for
+the slots that frees. Nothing waits to fill a batch."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, Protocol
+
+from bullwork.brokers.contracts import MAX_BATCH, Consumer
+from bullwork.message import Message, Outcome
+from bullwork.worker.background import ERROR_PAUSE, Trouble
+from bullwork.worker.run import Run
+from bullwork.worker.settings import Settings
+
+# Below this, two half-size batches in flight cost more than their overlap gains.
+_OVERLAP_FROM = 16
+_LARGEST_SHARE = 250
+_MAX_BATCH_BYTES = 8 * 1024 * 1024
+
+
+class Receiver(Protocol):
+    def delivered(self, messages: list[Message]) -> None: ...
+    def settled(self, stored: list[Run], refused: Sequence[Run]) -> None: ...
+    def flush_reports(self) -> Awaitable[None]: ...
+
+
+class Pump:
+    def __init__(self, consumer: Consumer, settings: Settings) -> None:
+        self._consumer = consumer
+        self._settings = settings
+        self._lanes = consumer.depth if settings.concurrency >= _OVERLAP_FROM else 1
+        self._share = min(-(-settings.concurrency // self._lanes), _LARGEST_SHARE)
+        #: Every run whose outcome is not stored yet. Another thread may take a copy.
+        self.held: set[Run] = set()
+        self._finished: list[Run] = []
+        # Slots of held runs and of claims in flight. A slot passes on only in the exchange that settles its
+        # run, or later, so the store never shows more started jobs than `concurrency`.
+        self._occupied = 0
+        self._may_have_work = True
+        self._hints = 0
+        self._pauses = 0
+        self._sleepers: list[asyncio.Future[None]] = []
+        self._watchers: list[asyncio.Future[None]] = []
+        self._out_of_work = asyncio.Event()
+        self.in_flight = 0
+        self.trouble = Trouble("settle and claim jobs")
+        #: Jobs to claim beyond the free slots, while a run of throttled jobs is being skipped.
+        self.look_ahead = 0
+
+    def loops(self, receiver: Receiver) -> list[Coroutine[Any, Any, None]]:
+        lanes = [self._lane(receiver) for _ in range(self._lanes)]
+        return [Trouble("wait for jobs").repeat(self._wait_for_work), *lanes]
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.held or self.in_flight or self._may_have_work)
+
+    @property
+    def unsaved(self) -> int:
+        return sum(run.outcome is not None for run in self.held)
+
+    def take(self, runs: list[Run]) -> None:
+        self.held.update(runs)
+        self._occupied += len(runs)
+
+    def finish(self, run: Run, outcome: Outcome) -> None:
+        run.outcome = outcome
+        self._finished.append(run)
+        if self._sleepers:
+            _wake(self._sleepers)
+
+    def release_slot(self, run: Run) -> None:
+        run.has_slot = False
+        self._occupied -= 1
+        self.look_for_work()
+
+    def look_for_work(self) -> None:
+        self._may_have_work = True
+        self._hints += 1
+        _wake(self._sleepers)
+
+    def pause_claims(self) -> None:
+        self._pauses += 1
+
+    def resume_claims(self) -> None:
+        self._pauses -= 1
+        self.look_for_work()
+
+    async def until(self, condition: Callable[[], object], recheck: float = 0.05) -> None:
+        """The condition is tested after every exchange, and every `recheck` seconds."""
+        while not condition():
+            self._watchers.append(watcher := asyncio.get_running_loop().create_future())
+            await asyncio.wait([watcher], timeout=recheck)
+            if watcher in self._watchers:
+                self._watchers.remove(watcher)
+
+    async def _lane(self, receiver: Receiver) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            if self._finished or (self._may_have_work and self._want(0)):
+                try:
+                    await self._exchange(receiver)
+                except Exception as error:
+                    self.trouble.failed(error)
+                    await asyncio.sleep(ERROR_PAUSE)
+            else:
+                self._sleepers.append(sleeper := loop.create_future())
+                await sleeper
+
+    def _want(self, freed: int) -> int:
+        free = self._settings.concurrency - self._occupied + freed
+        if free <= 0 or self._pauses:
+            return 0
+        return min(min(free, self._share) + self.look_ahead, MAX_BATCH)
+
+    def _next_batch(self) -> tuple[list[Run], list[Outcome]]:
+        finished = self._finished
+        size = self._share if len(finished) <= self._settings.concurrency else MAX_BATCH
+        outcomes: list[Outcome] = [run.outcome for run in finished[:size]]  # type: ignore[misc]
+        while len(outcomes) > 1 and sum([len(outcome.value) for outcome in outcomes]) > _MAX_BATCH_BYTES:
+            del outcomes[len(outcomes) // 2 :]
+        runs = finished[: len(outcomes)]
+        del finished[: len(outcomes)]
+        return runs, outcomes
+
+    async def _exchange(self, receiver: Receiver) -> None:
+        runs, outcomes = self._next_batch()
+        freed = sum([run.has_slot for run in runs])
+        want, hints = self._want(freed), self._hints
+        reserved = max(want - freed, 0)
+        self._occupied += reserved
+        self.in_flight += 1
+        try:
+            if any([run.has_reported for run in runs]):  # noqa: C419
+                await receiver.flush_reports()
+            result = await self._consumer.exchange(outcomes, want)
+        except BaseException:
+            self._finished[:0] = runs
+            self._may_have_work = True
+            raise
+        finally:
+            self._occupied -= reserved
+            self.in_flight -= 1
+        self.trouble.worked()
+        self._occupied -= freed
+        self.held.difference_update(runs)
+        if want:
+            self._may_have_work = len(result.deliveries) == want or hints != self._hints
+            if not self._may_have_work:
+                self.look_ahead = 0
+                self._out_of_work.set()
+        elif runs:
+            self._may_have_work = True
+        if runs:
+            lost = {id(outcome) for outcome in result.refused}
+            refused = [run for run in runs if id(run.outcome) in lost] if lost else ()
+            receiver.settled([run for run in runs if run not in refused] if lost else runs, refused)
+        if result.deliveries:
+            receiver.delivered(result.deliveries)
+        _wake(self._sleepers)
+        _wake(self._watchers)
+
+    async def _wait_for_work(self) -> None:
+        await self._out_of_work.wait()
+        await self._consumer.wait(self._settings.reserve_timeout)
+        self._out_of_work.clear()
+        self.look_for_work()
+
+
+def _wake(waiters: list[asyncio.Future[None]]) -> None:
+    while waiters:
+        if not (waiter := waiters.pop()).done():
+            waiter.set_result(None)

@@ -1,0 +1,95 @@
+"""A worker's options, checked."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from bullwork import checks
+from bullwork.checks import Duration
+from bullwork.errors import InvalidOption
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+MAX_CONCURRENCY = 100_000
+
+
+class WorkerKeywords(TypedDict, total=False):
+    queues: str | Sequence[str] | None
+    concurrency: int
+    reserve_timeout: Duration
+    id: str | None
+    heartbeat_interval: Duration
+    dead_letter_queue: str | None
+    max_requeues: int
+    max_redeliveries: int
+    unknown_task_backoff: Duration
+    visibility_timeout: Duration | None
+    burst: bool
+    bull_limiter: Mapping[str, object] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    queues: tuple[str, ...]
+    id: str
+    visibility_timeout: float
+    concurrency: int = 1
+    reserve_timeout: float = 5.0
+    heartbeat_interval: float = 10.0
+    dead_letter_queue: str | None = checks.DEAD_LETTER_QUEUE
+    max_requeues: int = 10
+    max_redeliveries: int = 5
+    unknown_task_backoff: float = 1.0
+    burst: bool = False
+    bull_limiter: Mapping[str, object] | None = None
+
+    @classmethod
+    def checked(cls, app: App, given: Mapping[str, Any]) -> Settings:
+        checks.keywords("Worker()", given, WorkerKeywords.__annotations__)
+        values: dict[str, Any] = {
+            "queues": app.default_queue,
+            "id": f"{socket.gethostname()}:{os.getpid()}",
+            "visibility_timeout": app.visibility_timeout,
+        }
+        values |= {key: value for key, value in given.items() if value is not None or key == "dead_letter_queue"}
+        settings = cls(**{key: _check(key, value) for key, value in values.items()})
+        if settings.dead_letter_queue in settings.queues:
+            raise InvalidOption(
+                f"{settings.dead_letter_queue!r} is this worker's dead-letter queue, which no worker consumes. "
+                "To run its jobs again, use app.replay_dead_letters()."
+            )
+        return settings
+
+    @property
+    def renewal_interval(self) -> float:
+        return max(self.visibility_timeout / 3, 0.05)
+
+    @property
+    def upkeep_interval(self) -> float:
+        return min(max(self.visibility_timeout / 6, 0.05), 2.0)
+
+
+def _check(key: str, value: Any) -> Any:
+    match key:
+        case "queues":
+            names = [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+            if not (queues := tuple(dict.fromkeys(map(checks.queue_name, names)))):
+                raise InvalidOption("queues must name at least one queue.")
+            return queues
+        case "concurrency":
+            return checks.count(key, value, least=1, most=MAX_CONCURRENCY)
+        case "max_requeues" | "max_redeliveries":
+            return checks.count(key, value)
+        case "id" | "dead_letter_queue":
+            return None if value is None else checks.name(key, value)
+        case "burst":
+            return checks.flag(key, value)
+        case "bull_limiter":
+            return value
+        case _:
+            return checks.seconds(key, value, positive=key != "unknown_task_backoff")

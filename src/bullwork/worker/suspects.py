@@ -1,0 +1,76 @@
+"""Runs apart the jobs that were in progress at several worker deaths.
+
+One of them may be the cause. If they kept running together, its neighbours would use up their redeliveries
+with it. So a worker holds one suspect at a time, and on its last chance a suspect runs entirely alone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+
+from bullwork.brokers.contracts import Jobs
+from bullwork.message import Outcome, State
+from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.pump import Pump
+from bullwork.worker.run import Run
+from bullwork.worker.settings import Settings
+
+_SUSPECT_FROM = 2
+
+
+class Suspects(Extension):
+    def __init__(self, settings: Settings, pump: Pump, jobs: Jobs | None, proceed: Callable[[Run], None]) -> None:
+        self._last_chance = settings.max_redeliveries
+        #: Redeliveries that make a job a suspect.
+        self.threshold = max(min(_SUSPECT_FROM, settings.max_redeliveries), 1) if settings.concurrency > 1 else math.inf
+        self._pump = pump
+        self._jobs = jobs
+        self._proceed = proceed
+        self._current: Run | None = None
+        self._arrived = asyncio.Event()
+        #: The suspects that were sent back to wait, in order.
+        self._turned_away: dict[tuple[str, str], None] = {}
+
+    def take(self, run: Run) -> None:
+        self._turned_away.pop((run.queue, run.id), None)
+        if self._current is None:
+            self._current = run
+            self._arrived.set()
+        else:
+            # It must wait in the broker: held here, it would share the blame for the next death.
+            delay = 1 + 0.05 * len(self._turned_away)
+            self._pump.finish(run, Outcome(run.message, State.SCHEDULED, delay=delay))
+            self._turned_away[run.queue, run.id] = None
+
+    async def run(self) -> None:
+        await Trouble("run suspect jobs apart").repeat(self._try_one)
+
+    async def _try_one(self) -> None:
+        await self._arrived.wait()
+        self._arrived.clear()
+        assert self._current is not None
+        try:
+            await self._run_apart(self._current)
+        finally:
+            self._current = None
+        while self._turned_away and self._current is None:
+            queue, id = next(iter(self._turned_away))
+            del self._turned_away[queue, id]
+            if self._jobs is None or await self._jobs.run_now(queue, [id]):
+                return
+
+    async def _run_apart(self, run: Run) -> None:
+        pump, alone = self._pump, run.redeliveries >= self._last_chance
+        pump.pause_claims()
+        try:
+            await pump.until(lambda: not pump.in_flight and (len(pump.held) <= 1 if alone else not pump.unsaved))
+            self._proceed(run)
+            if alone:
+                await pump.until(lambda: run not in pump.held)
+        finally:
+            pump.resume_claims()
+        # A long job must not keep all the others waiting. Each further death buys it more time by itself.
+        deadline = asyncio.get_running_loop().time() + 2 * 5 ** min(max(run.redeliveries - _SUSPECT_FROM, 0), 3)
+        await pump.until(lambda: run not in pump.held or asyncio.get_running_loop().time() > deadline)

@@ -1,0 +1,72 @@
+"""The worker's chores on the background loop: heartbeats, commands, and expiring results."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from bullwork import events, presence
+from bullwork.brokers.contracts import Backend, Inbox
+from bullwork.presence import WorkerInfo
+from bullwork.worker.background import Trouble
+from bullwork.worker.settings import Settings
+
+_MISSED_HEARTBEATS = 3
+_LONGEST_BETWEEN_SWEEPS = 60.0
+
+
+class Upkeep:
+    def __init__(
+        self,
+        backend: Backend,
+        settings: Settings,
+        result_ttl: float,
+        describe: Callable[[], WorkerInfo],
+        obey: Callable[[events.Command], None],
+    ) -> None:
+        self._backend = backend
+        self._settings = settings
+        self._result_ttl = result_ttl
+        self._describe = describe
+        self._obey = obey
+
+    async def run(self, commands: Inbox) -> None:
+        sweep_interval = min(max(self._result_ttl / 4, 0.05), _LONGEST_BETWEEN_SWEEPS)
+        await asyncio.gather(
+            Trouble("obey commands").repeat(lambda: self._take_command(commands)),
+            Trouble("send heartbeats").repeat(self._beat_when_due),
+            Trouble("forget dead workers").repeat(lambda: presence.forget_dead(self._backend), 600),
+            Trouble("expire results").repeat(self._sweep, sweep_interval),
+        )
+
+    async def check_in(self) -> None:
+        valid_for = max(_MISSED_HEARTBEATS * self._settings.heartbeat_interval, 3.0)
+        await presence.check_in(self._backend, self._describe(), valid_for)
+
+    async def _beat_when_due(self) -> None:
+        await asyncio.sleep(self._settings.heartbeat_interval)
+        await self._beat()
+        await self.check_in()
+
+    async def _beat(self) -> None:
+        worker = self._describe()
+        event = events.Event("worker_heartbeat", worker.seen_at, worker.id, data=msgspec.to_builtins(worker))
+        await events.announce(self._backend, [event])
+
+    async def _take_command(self, commands: Inbox) -> None:
+        # A newer bullwork may send commands that this one does not know.
+        with suppress(msgspec.DecodeError):
+            command = msgspec.json.decode(await commands.get(), type=events.Command)
+            if command.action == "ping":
+                await self._beat()
+            else:
+                self._obey(command)
+
+    async def _sweep(self) -> None:
+        if (jobs := self._backend.jobs) is not None:
+            for queue in self._settings.queues:
+                while await jobs.sweep(queue, self._result_ttl):
+                    await asyncio.sleep(0.005)
