@@ -102,7 +102,7 @@ _PEERS = (
         "Dramatiq",
         ("dramatiq==2.2.1", "pika==1.5.2", *REDIS_PY),
         redis=ResultKeys("[0-9a-f]" * 32, waiting=("LLEN", "dramatiq:default")),
-        app_import="from dramatiq.brokers.redis import RedisBroker",
+        app_import="from dramatiq import actor",
         first_guess=_guess(4_200, 4_000, 3_000, 3_000, threads=4_200, rabbitmq=4_000),
     ),
     Peer(
@@ -110,7 +110,7 @@ _PEERS = (
         "taskiq",
         ("taskiq==0.13.0", "taskiq-redis==1.2.4", *REDIS_PY),
         redis=ResultKeys("[0-9a-f]" * 32, waiting=("XLEN", "taskiq")),
-        app_import="from taskiq_redis import RedisStreamBroker",
+        app_import="from taskiq import AsyncBroker",
         first_guess=_guess(3_600, 2_500, 3_000, 3_000),
     ),
     Peer(

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import TYPE_CHECKING
 
+from benchmarks.catalog import label
+
 if TYPE_CHECKING:
     from benchmarks.run import Run
 
@@ -32,7 +34,7 @@ class Beat:
         best = (min if measure.lower_is_better else max)(present, key=medians.__getitem__)
         ratio = measure.advantage(medians[self.subject], medians[best])
         target = f"{self.factor:g}x {self.called}"
-        return Verdict(target, f"{ratio:.2f}x {best}", ratio >= self.factor)
+        return Verdict(target, f"{ratio:.2f}x ({label(best)})", ratio >= self.factor)
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,7 @@ def wait_for_count(worker: Process, count: Callable[[], int], wanted: float, pol
     return now
 
 
-def time_drain(
-    worker: Process, finished: Callable[[], int], jobs: int, cpu: Callable[[], float] = float
-) -> Pace:
+def time_drain(worker: Process, finished: Callable[[], int], jobs: int, cpu: Callable[[], float] = float) -> Pace:
     def sample(wanted):
         count = wait_for_count(worker, finished, wanted)
         return Sample(time.perf_counter(), count, cpu())

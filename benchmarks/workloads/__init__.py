@@ -2,8 +2,7 @@
 
 from benchmarks.workloads import drain, enqueue, footprint, growth, latency, rabbitmq, sqlite
 
-ROWS = {
-    row.name: row
-    for workload in (drain, enqueue, latency, sqlite, footprint, rabbitmq, growth)
-    for row in workload.ROWS
-}
+_WORKLOADS = (drain, enqueue, latency, sqlite, footprint, rabbitmq, growth)
+_WITH_TARGETS = [row for workload in _WORKLOADS for row in workload.ROWS]
+
+ROWS = {row.name: row for row in (*_WITH_TARGETS, *drain.REPORTED_ROWS)}

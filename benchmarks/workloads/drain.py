@@ -17,7 +17,7 @@ from tests.support.servers import free_port
 
 MB = 1_000_000
 ROUND_TRIP = 0.002
-SHORT = 0.6  # the share of a trial's time given to the rows that are slow to run
+SHORT = 0.5  # the share of a trial's time given to the rows that are slow to run
 
 DRAIN = Measure(
     "Drain, concurrency 100",
@@ -108,7 +108,10 @@ def _row(name, peers, measure):
 ROWS = (
     _row("drain", ON_REDIS, headline),
     _row("serial", ON_REDIS, partial(variant, SERIAL, SHORT, concurrency=1)),
-    _row("threads", ("bullwork", "blitzq", "ardiq", "dramatiq"), partial(variant, THREADS, 1, task="thread")),
+    _row("threads", ("bullwork", "blitzq", "ardiq", "dramatiq"), partial(variant, THREADS, SHORT, task="thread")),
+)
+# These have no target, so a full run takes them last.
+REPORTED_ROWS = (
     _row("mix", ON_REDIS, partial(variant, MIX, SHORT, task="mix")),
     _row("network", ON_REDIS, over_a_network),
 )

@@ -16,7 +16,7 @@ def enqueue(measure, request, variations, run, peer):
     """The best rate over `variations` of the request's arguments."""
     with run.trial(peer) as trial:
         redis, producer = trial.start_redis(), trial.start_producer()
-        replies = [producer.request(request, seconds=run.seconds / 3, **each) for each in variations]
+        replies = [producer.request(request, seconds=run.seconds / 4, **each) for each in variations]
         sent, found = sum(reply["stored"] for reply in replies), peer.redis.waiting(redis)
         if found != sent:
             raise TrialFailed(f"{found} jobs are waiting, of {sent} enqueued")

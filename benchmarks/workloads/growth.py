@@ -89,6 +89,7 @@ def waiting(run):
         return rate
 
     def add_with_priority(backlog):
+        backlog.producer.request("add_with_priority", count=100)  # connects, and loads the script
         return backlog.producer.request("add_with_priority", count=1000)
 
     def purge(backlog):
@@ -126,7 +127,7 @@ def finished(run):
 
     def sweep(backlog):
         worker = backlog.trial.start_worker(result_ttl=1)
-        wait_for_count(worker, lambda: backlog.size - backlog.finished(), backlog.size, poll=0.1)
+        wait_for_count(worker, lambda: backlog.size - backlog.finished(), run.backlog, poll=0.1)
         worker.close()
 
     with ExitStack() as stack:

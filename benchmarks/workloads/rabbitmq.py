@@ -20,7 +20,7 @@ QUEUES = {"bullwork": "bull.default", "celery": "celery", "dramatiq": "default"}
 
 def drain(rabbit, run, peer):
     with run.trial(peer, url=rabbit.url) as trial:
-        redis, jobs = trial.start_redis(), run.job_count(peer)
+        redis, jobs = trial.start_redis(), run.job_count(peer, 2 / 3)
         producer = trial.start_producer()
         producer.request("load", count=jobs)
         worker = trial.start_worker()
