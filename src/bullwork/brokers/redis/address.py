@@ -69,7 +69,7 @@ def _parse(url: str) -> Address:
     if mode == "sentinel" and not path:
         raise InvalidOption("it names no service, as in redis+sentinel://host:26379/mymaster.")
     service = unquote(path.pop(0)) if mode == "sentinel" else ""
-    db = int("/".join(path) or query.get("db", 0))
+    db = int("/".join(path) or query.get("db", "0"))
     if len(nodes) > 1 and not mode:
         raise InvalidOption("several hosts need the scheme redis+sentinel:// or redis+cluster://.")
     if db and mode == "cluster":
