@@ -1,0 +1,68 @@
+"""The `bullwork` command. Each subcommand is `command` in the module of its name, imported only when it is run."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import click
+
+from bullwork.cli.text import printable
+from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, InvalidOption, JobTimeout
+
+COMMANDS = (
+    "worker", "dashboard", "status", "send", "jobs", "show", "revoke", "pause", "resume", "purge", "dead",
+    "schedules", "events",
+)  # fmt: skip
+
+#: The first match counts; any other failure is 1. Click also exits with 2 for a mistake in the arguments.
+_EXIT_CODES = ((InvalidOption | InvalidArguments, 2), (BrokerUnavailable, 3), (JobTimeout, 4))
+_INTERRUPTED = 130
+
+_EXAMPLES = """\b
+Examples:
+  bullwork worker tasks:app -q default,emails -c 8
+  bullwork send tasks:app tasks.add '{"x": 2, "y": 3}' --wait
+  bullwork status --url redis://localhost --namespace shop
+"""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if (name := cmd_name.strip().lower()) not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{name}").command
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        from bullwork.errors import did_you_mean
+
+        if (command := self.get_command(ctx, args[0])) is None and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], COMMANDS)}")
+        return args[0].strip().lower(), command, args[1:]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            result = super().invoke(ctx)
+            # Here click ends quietly on a closed pipe. At the interpreter's exit it would be too late.
+            sys.stdout.flush()
+            return result
+        except BullworkError as error:
+            failure = click.ClickException(printable(str(error), lines=True))
+            failure.exit_code = next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1)
+            raise failure from None
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="bullwork", message="bullwork %(version)s")
+def main() -> None:
+    """Run workers, send jobs, and look into queues."""

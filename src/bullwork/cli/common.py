@@ -1,0 +1,133 @@
+"""How every command but `worker` finds its store: an app, `--url`, or what `App()` would use."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+import click
+
+from bullwork import App, InvalidOption
+from bullwork.cli.output import json_option, print_json, print_table, remark, say
+from bullwork.errors import did_you_mean
+
+__all__ = ["AppCommand", "json_option", "print_json", "print_table", "remark", "say"]
+
+_APP_SHAPE = re.compile(r"[\w.]+:[^\W\d][\w.]*(\(\))?|.+\.py(:[\w.]+(\(\))?)?")
+_TAKES_APP = "bullwork.takes_app"
+_STORE_HELP = (
+    "APP is an import path such as tasks:app. Without it the store is --url, or else $BULLWORK_URL, "
+    "or else the file bullwork.db here."
+)
+
+
+class AppCommand(click.Command):
+    """A command whose function gets `app`. It adds the optional first argument APP and the store's options.
+
+    A SQLite file that does not exist is an error, unless the command is declared with `creates=True`.
+    """
+
+    def __init__(self, *args: Any, creates: bool = False, examples: Iterable[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._creates = creates
+        self._app_argument = click.Argument(["target"], metavar="APP")
+        self.params += [
+            click.Option(["--url"], metavar="URL", help="The broker, in place of APP."),
+            click.Option(["--namespace"], metavar="NAME", help="The namespace, in place of APP.  [default: bull]"),
+            click.Option(["--results"], metavar="URL", help="The store of results, if it is not the broker."),
+        ]
+        lines = "".join(f"\n  {example}" for example in examples)
+        self.epilog = "\n\n".join(filter(None, (_STORE_HELP, lines and f"\b\nExamples:{lines}", self.epilog)))
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[APP]", *(piece for each in self.params for piece in each.get_usage_pieces(ctx)), "[OPTIONS]"]
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        params = super().get_params(ctx)
+        return [self._app_argument, *params] if ctx.meta.get(_TAKES_APP) else params
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_TAKES_APP] = self._starts_with_app(args)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        where = {name: ctx.params.pop(name, None) for name in ("target", "url", "namespace", "results")}
+        with closing(open_app(**where)) as app:
+            if not self._creates:
+                _require_files(app)
+            ctx.params["app"] = app
+            return super().invoke(ctx)
+
+    def _starts_with_app(self, args: list[str]) -> bool:
+        """Click has no optional argument before others, so a first pass finds out whether APP is there."""
+        options = [
+            click.Option(each.opts + each.secondary_opts, is_flag=each.is_flag or each.count)
+            for each in self.params
+            if isinstance(each, click.Option)
+        ]
+        probe = click.Command(None, params=[*options, click.Argument(["words"], nargs=-1)], add_help_option=False)
+        given = probe.make_context(None, list(args), resilient_parsing=True).params
+        words = given["words"] or ()
+        sizes = [each.nargs for each in self.params if isinstance(each, click.Argument)]
+        if -1 not in sizes and len(words) > sum(sizes):
+            return given["url"] is None or bool(_APP_SHAPE.fullmatch(words[0]))
+        return bool(words and given["url"] is None and _APP_SHAPE.fullmatch(words[0].strip()))
+
+
+def open_app(target: str | None, url: str | None, namespace: str | None, results: str | None) -> App:
+    if target is None:
+        return App(url, namespace=namespace, results=results)
+    if (url, namespace, results) != (None, None, None):
+        raise InvalidOption(
+            "An app has its own URL, namespace and results. Give the app or --url, --namespace and --results, not both."
+        )
+    from bullwork.loading import load_app
+
+    app = load_app(target)
+    app.import_tasks()
+    return app
+
+
+def queue_hint(app: App, name: str) -> str | None:
+    """None if the app or the store knows the queue. Otherwise a suggestion, which is empty if none is near."""
+    known = {app.default_queue, *(app.route(task.name) or task.options.queue or "" for task in app.tasks.values())}
+    # Discovery searches the whole server, so it is the last resort.
+    for discover in (False, True):
+        if name not in known:
+            known.update(queue.name for queue in app.queues(discover=discover))
+    return None if name in known else did_you_mean(name, known)
+
+
+def existing_queue(app: App, name: str, advice: str = "") -> str:
+    name = app.queue(name).name
+    if (hint := queue_hint(app, name)) is not None:
+        hint = hint or " `bullwork status` lists the queues."
+        raise InvalidOption(f"There is no queue {name!r} in namespace {app.namespace!r}.{hint}{advice}")
+    return name
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not yes:
+        from bullwork.cli.text import printable
+
+        try:
+            agreed = click.confirm(printable(question), err=True)
+        except click.Abort:
+            remark("")
+            agreed = False
+        if not agreed:
+            raise click.ClickException("Nothing was changed. Answer y, or give --yes.")
+
+
+def _require_files(app: App) -> None:
+    url, _, results = app.connection
+    for each in (url, results or ""):
+        path = each.removeprefix("sqlite:///")
+        if path != each and os.path.isabs(path) and not os.path.exists(path):
+            raise InvalidOption(
+                f"There is no SQLite file at {path}. The first job or worker creates it; to look at another "
+                "store, give its app or --url."
+            )
