@@ -38,6 +38,7 @@ class Feature(enum.Enum):
     NUMBERED = "A numbered id", "Give App a store with results='redis://...' or 'sqlite:///...'."
     RESULTS = "Reading a result", "Give App a store with results='redis://...' or 'sqlite:///...'."
     STORE = "This", "Give App a store with results='redis://...' or 'sqlite:///...'."
+    TIMED_LEASES = "A lease that lapses while its worker stays connected", "Use Redis or SQLite as the broker."
     BULL = "An option of Bull's", "Use Redis as the broker."
 
 
