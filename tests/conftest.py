@@ -133,3 +133,14 @@ async def start_worker(make_app):
             return worker
 
         yield start
+
+
+@pytest.fixture
+def needs(app):
+    """Skips the test if the app's set-up does not declare these features."""
+
+    def check(*features):
+        if missing := set(features) - app.backend.features:
+            pytest.skip(f"this set-up does not declare {', '.join(sorted(each.name for each in missing))}")
+
+    return check
