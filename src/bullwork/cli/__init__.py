@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from bullwork.cli.text import printable
-from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, InvalidOption, JobTimeout
+from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, InvalidOption, JobTimeout, did_you_mean
 
 COMMANDS = (
     "worker", "dashboard", "status", "send", "jobs", "show", "revoke", "pause", "resume", "purge", "dead",
@@ -41,8 +41,6 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        from bullwork.errors import did_you_mean
-
         if (command := self.get_command(ctx, args[0])) is None and not ctx.resilient_parsing:
             ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], COMMANDS)}")
         return args[0].strip().lower(), command, args[1:]
@@ -54,9 +52,8 @@ class _Commands(click.Group):
             sys.stdout.flush()
             return result
         except BullworkError as error:
-            failure = click.ClickException(printable(str(error), lines=True))
-            failure.exit_code = next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1)
-            raise failure from None
+            click.echo(f"Error: {printable(str(error), lines=True)}", err=True)
+            ctx.exit(next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1))
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(_INTERRUPTED)

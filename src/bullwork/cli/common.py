@@ -12,9 +12,12 @@ import click
 
 from bullwork import App, InvalidOption
 from bullwork.cli.output import json_option, print_json, print_table, remark, say
+from bullwork.cli.text import printable
 from bullwork.errors import did_you_mean
 
 __all__ = ["AppCommand", "json_option", "print_json", "print_table", "remark", "say"]
+
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 _APP_SHAPE = re.compile(r"[\w.]+:[^\W\d][\w.]*(\(\))?|.+\.py(:[\w.]+(\(\))?)?")
 _TAKES_APP = "bullwork.takes_app"
@@ -70,7 +73,7 @@ class AppCommand(click.Command):
         ]
         probe = click.Command(None, params=[*options, click.Argument(["words"], nargs=-1)], add_help_option=False)
         given = probe.make_context(None, list(args), resilient_parsing=True).params
-        words = given["words"] or ()
+        words: list[str] = list(given["words"] or ())
         sizes = [each.nargs for each in self.params if isinstance(each, click.Argument)]
         if -1 not in sizes and len(words) > sum(sizes):
             return given["url"] is None or bool(_APP_SHAPE.fullmatch(words[0]))
@@ -86,7 +89,10 @@ def open_app(target: str | None, url: str | None, namespace: str | None, results
         )
     from bullwork.loading import load_app
 
-    app = load_app(target)
+    try:
+        app = load_app(target)
+    except InvalidOption as error:
+        raise InvalidOption(f"{error}\nIf {target!r} is not meant as an app, name the store with --url.") from None
     app.import_tasks()
     return app
 
@@ -109,10 +115,16 @@ def existing_queue(app: App, name: str, advice: str = "") -> str:
     return name
 
 
+def check_task_filter(app: App, name: str | None) -> None:
+    """For a filter that matched nothing: says so if the name looks misspelt."""
+    if name is not None and name.strip() not in app.tasks:
+        known = app.tasks or {task for worker in app.workers() for task in worker.tasks}
+        if name.strip() not in known and (hint := did_you_mean(name, known)):
+            remark(f"No task is called {name!r}.{hint}")
+
+
 def confirm(question: str, yes: bool) -> None:
     if not yes:
-        from bullwork.cli.text import printable
-
         try:
             agreed = click.confirm(printable(question), err=True)
         except click.Abort:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from itertools import zip_longest
 
 import click
 import msgspec
 
+from bullwork import codec
 from bullwork.cli.text import escaped_json, printable
 
 _GAP = "  "
@@ -17,12 +20,26 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def as_json_text(value: object) -> str:
-    return escaped_json(msgspec.json.encode(value).decode())
+    return escaped_json(msgspec.json.encode(value, enc_hook=lambda other: msgspec.Raw(codec.encode(other))).decode())
+
+
+def data_text(value: object) -> str:
+    """A job's data or result. Stored bytes that are not JSON are shown as bytes."""
+    return repr(value) if isinstance(value, bytes) else as_json_text(value)
 
 
 def print_json(value: object) -> None:
     """One line of UTF-8, whatever the locale."""
     click.echo(as_json_text(value).encode())
+
+
+def print_json_array(items: Iterable[object]) -> None:
+    """Holds one item in memory at a time."""
+    before = "["
+    for item in items:
+        click.echo((before + as_json_text(item)).encode(), nl=False)
+        before = ",\n"
+    click.echo("[]" if before == "[" else "]")
 
 
 def say(text: str = "") -> None:
@@ -33,32 +50,48 @@ def remark(text: str) -> None:
     click.echo(printable(text, lines=True), err=True)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, shorten: Collection[str] = ()) -> None:
-    """Integers go to the right. Only the columns named in `shorten` are cut, and only to fit a terminal."""
-    import shutil
+def print_table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    shorten: Collection[str] = (),
+    notes: Sequence[str] = (),
+) -> None:
+    """Integers go to the right, and each note under its row.
 
-    from rich.cells import cell_len, set_cell_size
+    Only notes and the columns named in `shorten` are cut, and only to fit a terminal.
+    """
+    from rich.cells import cell_len
 
     values = list(rows)
     cells = [list(headers), *([_cell(value) for value in row] for row in values)]
     columns = range(len(headers))
     numeric = [any(isinstance(row[column], int) for row in values) for column in columns]
     widths = [max(cell_len(row[column]) for row in cells) for column in columns]
-    if sys.stdout.isatty():
-        room = shutil.get_terminal_size().columns - len(_GAP) * (len(headers) - 1)
-        flexible = [column for column in columns if headers[column] in shorten]
-        widths = [min(width, room) if column in flexible else width for column, width in enumerate(widths)]
-        while flexible and sum(widths) > room and widths[widest := max(flexible, key=widths.__getitem__)] > _NARROWEST:
-            widths[widest] -= 1
+    screen = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    flexible = [column for column in columns if headers[column] in shorten]
+    widths = [min(width, screen) if column in flexible else width for column, width in enumerate(widths)]
+    while flexible and sum(widths) + len(_GAP) * (len(widths) - 1) > screen:
+        widest = max(flexible, key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST:
+            break
+        widths[widest] -= 1
 
     def fitted(text: str, column: int) -> str:
-        spare = widths[column] - cell_len(text)
-        if spare < 0:
-            return set_cell_size(text, widths[column] - 1) + "…"
-        return " " * spare + text if numeric[column] else text + " " * spare
+        padding = " " * (widths[column] - cell_len(text))
+        return padding + text if numeric[column] else _cut(text, widths[column]) + padding
 
-    header, *lines = (_GAP.join(map(fitted, row, columns)).rstrip() for row in cells)
-    _write("\n".join([click.style(header, bold=True), *lines]))
+    header, *body = (_GAP.join(map(fitted, row, columns)).rstrip() for row in cells)
+    lines = [click.style(header, bold=True)]
+    for line, note in zip_longest(body, notes):
+        lines += [line, click.style(_cut(_GAP + printable(note), screen), dim=True)] if note else [line]
+    _write("\n".join(lines))
+
+
+def _cut(text: str, width: int) -> str:
+    from rich.cells import cell_len, set_cell_size
+
+    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
 
 
 def _cell(value: object) -> str:

@@ -22,25 +22,29 @@ def escaped_json(text: str) -> str:
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def excerpt(text: str, most: int = 200) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def duration(seconds: float) -> str:
-    """The two largest units, as in `3m 20s`."""
+def duration(seconds: float, units: int = 2) -> str:
+    """The largest units, as in `3m 20s`."""
     left, parts = max(0, int(seconds)), list[str]()
     for unit, size in _UNITS:
         count, left = divmod(left, size)
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")
-    return " ".join(parts[:2]).strip() or "0s"
+    return " ".join(parts[:units]).strip() or "0s"
 
 
-def relative(moment: datetime | None) -> str:
+def relative(moment: datetime | None, units: int = 2) -> str:
     if moment is None:
         return ""
     ahead = (moment - datetime.now(moment.tzinfo)).total_seconds()
-    return f"in {duration(ahead)}" if ahead >= 1 else f"{duration(-ahead)} ago"
+    return f"in {duration(ahead, units)}" if ahead >= 1 else f"{duration(-ahead, units)} ago"
 
 
 def local(moment: datetime) -> str:

@@ -1,0 +1,104 @@
+"""`bullwork jobs`: a listing of jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+import click
+
+from bullwork import App, JobInfo, Queue, State
+from bullwork.cli.common import AppCommand, check_task_filter, existing_queue
+from bullwork.cli.output import data_text, json_option, print_json_array, print_table, remark, say
+from bullwork.cli.text import excerpt, relative
+from bullwork.queue import parse_state
+
+_PAGE = 200
+_ORDER = (State.STARTED, State.RETRY, State.PENDING, State.SCHEDULED, State.FAILURE, State.REVOKED, State.SUCCESS)
+
+limit_option = click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(0, 100_000_000),
+    metavar="N",
+    default=50,
+    help="At most this many; 0 for all.  [default: 50]",
+)
+
+
+@click.command(
+    "jobs",
+    cls=AppCommand,
+    examples=["bullwork jobs tasks:app -q emails --state pending,retry", "bullwork jobs tasks:app --limit 0 --json"],
+)
+@click.option("-q", "--queue", metavar="NAME", help="Only this queue.")
+@click.option("-s", "--state", "states", metavar="STATE", multiple=True, help=f"Only these: {', '.join(State)}.")
+@click.option("-t", "--task", metavar="NAME", help="Only jobs of this task.")
+@limit_option
+@json_option
+def command(app: App, queue: str | None, states: tuple[str, ...], task: str | None, limit: int, as_json: bool) -> None:
+    """List jobs.
+
+    Unfinished jobs come first, in the order they will run. Finished ones follow, newest first.
+    """
+    wanted = dict.fromkeys(parse_state(state) for given in states for state in given.split(",")) or _ORDER
+    queues = app.queues() if queue is None else [app.queue(existing_queue(app, queue))]
+    found = (job for state in wanted for each in queues for job in _every_job(each, state, task and task.strip()))
+    listing = Listing(found, limit)
+    if as_json:
+        print_json_array(listing)
+    elif rows := [_row(job) for job in listing]:
+        headers = [name for name in rows[0] if name != "QUEUE" or len(queues) > 1]
+        print_table(headers, ([row[name] for name in headers] for row in rows), shorten=["TASK", "QUEUE", "DATA"])
+    else:
+        say("No jobs match." if queue or states or task else "No jobs.")
+    listing.explain(app, task)
+
+
+class Listing:
+    """The first `limit` jobs, or all if that is 0."""
+
+    def __init__(self, jobs: Iterable[JobInfo], limit: int) -> None:
+        self._jobs = jobs
+        self._limit = limit
+        self._seen = 0
+
+    def __iter__(self) -> Iterator[JobInfo]:
+        for job in self._jobs:
+            self._seen += 1
+            if self._seen > self._limit > 0:
+                return
+            yield job
+
+    def explain(self, app: App, task: str | None) -> None:
+        """Says why the listing was short, if it was."""
+        if self._seen > self._limit > 0:
+            remark(f"These are the first {self._limit:,}. Use --limit for more, or --limit 0 for all.")
+        elif not self._seen:
+            check_task_filter(app, task)
+
+
+def _every_job(queue: Queue, state: State, task: str | None) -> Iterator[JobInfo]:
+    page = queue.jobs(state, task=task, limit=_PAGE)
+    yield from page
+    while page.cursor is not None:
+        page = queue.jobs(state, task=task, limit=_PAGE, cursor=page.cursor)
+        yield from page
+
+
+def _row(job: JobInfo) -> dict[str, str]:
+    return {
+        "ID": job.id,
+        "TASK": job.task,
+        "QUEUE": job.queue,
+        "STATE": job.state,
+        "WHEN": relative(_moment(job), 1),
+        "DATA": excerpt(data_text(job.data)),
+    }
+
+
+def _moment(job: JobInfo) -> datetime | None:
+    """When the job entered its state, or when it will be due."""
+    if job.state.is_final:
+        return job.finished_at
+    return job.started_at if job.state is State.STARTED else job.eta or job.enqueued_at

@@ -1,0 +1,92 @@
+"""`bullwork status`: every queue and every live worker."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from bullwork import App, State, WorkerInfo
+from bullwork.cli.common import AppCommand, existing_queue
+from bullwork.cli.output import json_option, print_json, print_table, say
+from bullwork.cli.text import duration
+
+if TYPE_CHECKING:
+    from bullwork.brokers.contracts import QueueStatus
+
+
+@click.command(
+    "status",
+    cls=AppCommand,
+    examples=["bullwork status tasks:app", "bullwork status --url redis://localhost --namespace shop --json"],
+)
+@click.option("-q", "--queue", metavar="NAME", help="Only this queue and its workers.")
+@json_option
+def command(app: App, queue: str | None, as_json: bool) -> None:
+    """Show the queues and the live workers."""
+    queues = app.queues() if queue is None else [app.queue(existing_queue(app, queue))]
+    statuses = [each.status() for each in queues]
+    workers = [worker for worker in app.workers() if queue is None or queues[0].name in worker.queues]
+    if as_json:
+        print_json({"namespace": app.namespace, "queues": list(map(_as_plain, statuses)), "workers": workers})
+        return
+    say(f"{app.backend.label}, namespace {app.namespace}\n")
+    if statuses:
+        print_table(
+            ["QUEUE", *(state.upper() for state in State), "DEAD"],
+            [[each.name, *(each.counts.get(state, "-") for state in State), each.dead_letters] for each in statuses],
+            notes=[_note(each, workers) for each in statuses],
+        )
+    else:
+        say("No queues in this namespace.")
+    say()
+    if workers:
+        _print_workers(workers)
+    else:
+        say("No bullwork workers are running.")
+
+
+def _oldest_age(status: QueueStatus) -> float | None:
+    return None if status.waiting_since is None else max(0.0, round(time.time() - status.waiting_since, 3))
+
+
+def _as_plain(status: QueueStatus) -> dict[str, object]:
+    return {
+        "name": status.name,
+        "counts": status.counts,
+        "dead_letters": status.dead_letters,
+        "paused": status.paused,
+        "oldest_age": _oldest_age(status),
+    }
+
+
+def _note(status: QueueStatus, workers: list[WorkerInfo]) -> str:
+    notes = ["paused"] if status.paused else []
+    if (age := _oldest_age(status)) is not None:
+        notes.append(f"oldest pending for {duration(age)}")
+    if workers and status.counts.get(State.PENDING) and not any(status.name in each.queues for each in workers):
+        notes.append("no bullwork worker takes from it")
+    return "; ".join(notes)
+
+
+def _print_workers(workers: list[WorkerInfo]) -> None:
+    now = time.time()
+    rows = [
+        [
+            worker.id,
+            ",".join(worker.queues),
+            f"{worker.running}/{worker.concurrency}",
+            worker.counters.get(State.SUCCESS, 0),
+            worker.counters.get(State.FAILURE, 0),
+            duration(now - worker.started_at),
+            f"{duration(now - worker.seen_at, 1)} ago",
+        ]
+        for worker in workers
+    ]
+    print_table(
+        ["WORKER", "QUEUES", "BUSY", "SUCCESS", "FAILURE", "UP", "SEEN"],
+        rows,
+        shorten=["QUEUES"],
+        notes=["draining" if worker.draining else "" for worker in workers],
+    )
