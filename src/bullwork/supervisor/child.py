@@ -1,0 +1,167 @@
+"""The program that each worker process runs."""
+
+from __future__ import annotations
+
+import asyncio
+import faulthandler
+import gc
+import io
+import logging
+import select
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from bullwork.context import storable
+from bullwork.errors import BrokerUnavailable, BullworkError
+from bullwork.loading import load_app, users_traceback
+from bullwork.subprocesses import Parent, on_stop_signals, run_steadily
+from bullwork.supervisor import logs
+from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Plan, Pulse, Stop, pulse_interval
+from bullwork.worker import Worker
+from bullwork.worker.background import Extension
+from bullwork.worker.run import Run
+from bullwork.worker.session import Session
+
+log = logging.getLogger("bullwork.worker")
+
+# At Python's default of 700 a batch of jobs is examined several times over while it is still in use.
+_YOUNG_OBJECTS = 20_000
+
+
+class Supervised(Extension):
+    """Runs the worker, keeps the supervisor informed, and obeys it."""
+
+    def __init__(self, parent: Parent, plan: Plan, worker: Worker) -> None:
+        self._parent = parent
+        self._plan = plan
+        self._worker = worker
+        self._interval = pulse_interval(worker.settings.visibility_timeout)
+        self._session: Session | None = None
+        self._was_online = False
+        self._stops: list[float | None] = []
+        self._jobs = 0
+        self._looped_at = time.monotonic()
+        worker.extensions.append(self._join)
+
+    async def work(self) -> Farewell:
+        worker = self._worker
+        on_stop_signals(lambda: self._stop(self._plan.shutdown_timeout))
+        threading.Thread(target=self._converse, name="bullwork-supervisor", daemon=True).start()
+        ticking = asyncio.create_task(self._tick())
+        try:
+            await worker.run()
+        except (Exception, SystemExit) as error:
+            farewell = _failure(error, was_online=self._was_online)
+        else:
+            is_finished = worker.was_drained or (worker.settings.burst and not self._stops)
+            farewell = Farewell(Ending.FINISHED if is_finished else Ending.STOPPED)
+        ticking.cancel()
+        farewell.holds_jobs = bool(self._session and self._session.pump.held)
+        # Said now, because closing the loop and the interpreter waits for whatever threads handlers left.
+        self._parent.send(farewell)
+        return farewell
+
+    async def run(self) -> None:
+        # Before any handler can take the GIL.
+        self._was_online = True
+        self._send_pulse()
+        log.info("Worker %s is ready.", self._worker.id)
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        if (most := self._plan.max_jobs) is None:
+            self._jobs += len(runs)
+            return
+        self._jobs += sum([run.started_at > 0 for run in runs])
+        if self._jobs >= most and self._session is not None and not self._session.is_stopping:
+            log.info("Recycling this process after %d jobs.", self._jobs)
+            self._stops.append(None)
+            # At once, so that jobs claimed in this same exchange are handed back unstarted.
+            self._session.request_stop(None)
+
+    def _join(self, session: Session) -> Extension:
+        self._session = session
+        for timeout in self._stops:
+            session.soon(session.request_stop, timeout)
+        return self
+
+    def _stop(self, timeout: float | None) -> None:
+        """Repeating it changes nothing: Ctrl-C arrives both directly and by way of the supervisor."""
+        self._stops.append(timeout)
+        if (session := self._session) is not None:
+            session.soon(session.request_stop, timeout)
+
+    async def _tick(self) -> None:
+        while True:
+            self._looped_at = time.monotonic()
+            await asyncio.sleep(0.25)
+
+    def _converse(self) -> None:
+        stops = msgspec.msgpack.Decoder(Stop)
+        while True:
+            if select.select([self._parent.socket], [], [], self._interval)[0]:
+                if (stop := self._parent.receive(stops)) is None:
+                    return
+                self._stop(stop.timeout)
+            self._send_pulse()
+
+    def _send_pulse(self) -> None:
+        if self._was_online and self._session is not None:
+            renewed_at = self._session.leases._renewed_at
+            self._parent.send(Pulse(self._worker.is_ready, self._looped_at, renewed_at, self._jobs > 0))
+
+
+def _failure(error: BaseException, *, was_online: bool) -> Farewell:
+    if was_online:
+        log.error("The worker failed.", exc_info=error)
+        return Farewell(Ending.CRASHED)
+    # The worker waits an outage out, so that one comes from a lifespan, and may mend.
+    if isinstance(error, BullworkError) and type(error) is not BrokerUnavailable:
+        return Farewell(Ending.REFUSED, storable(str(error), 16_000))
+    return Farewell(Ending.CRASHED, storable(f"The worker could not start:\n{users_traceback(error)}", 16_000))
+
+
+def _introduction(worker: Worker) -> Loaded:
+    app, settings = worker.app, worker.settings
+    return Loaded(
+        id=worker.id,
+        holder=worker.holder,
+        connection=app.connection,
+        store=app.backend.label,
+        queues=settings.queues,
+        tasks=tuple(sorted({task.name for task in app.tasks.values()})),
+        concurrency=settings.concurrency,
+        lease=settings.visibility_timeout,
+    )
+
+
+def main() -> int:
+    parent = Parent()
+    # Until there is a worker there is nothing to drain.
+    on_stop_signals(None)
+    if (plan := parent.receive(msgspec.msgpack.Decoder(Plan))) is None:
+        return 1
+    faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    handler = logs.configure(plan.log_level, plan.log_format)
+    try:
+        app = load_app(plan.target)
+        logs.defer_to_app(handler)
+        worker = app.worker(**plan.options)
+        parent.send(_introduction(worker))
+    except Exception as error:
+        parent.send(_failure(error, was_online=False))
+        return 1
+    gc.freeze()
+    if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS)
+    farewell = run_steadily(Supervised(parent, plan, worker).work())
+    return int(farewell.ending in (Ending.CRASHED, Ending.REFUSED))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

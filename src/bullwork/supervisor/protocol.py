@@ -1,0 +1,88 @@
+"""What the supervisor and its children tell each other. Times are on the monotonic clock, which they share."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """The command line. It is each child's first message."""
+
+    target: str
+    #: Keywords for `app.worker()`.
+    options: dict[str, Any]
+    processes: int
+    shutdown_timeout: float
+    log_level: str
+    log_format: str
+    max_jobs: int | None
+    #: In bytes.
+    max_memory: int | None
+    reload: bool
+    health_host: str
+    health_port: int | None
+    frozen_after: float
+
+
+class Stop(msgspec.Struct):
+    #: None waits for running jobs however long they take.
+    timeout: float | None
+
+
+class Loaded(msgspec.Struct, tag=True):
+    """The child has its app, and is about to connect."""
+
+    id: str
+    holder: str
+    #: `app.connection`, passwords and all.
+    connection: tuple[str, str, str | bool | None]
+    store: str
+    queues: tuple[str, ...]
+    tasks: tuple[str, ...]
+    concurrency: int
+    lease: float
+
+    def __repr__(self) -> str:
+        return f"<Loaded {self.id}>"
+
+    @property
+    def results(self) -> str | Literal[False] | None:
+        results = self.connection[2]
+        return False if isinstance(results, bool) else results
+
+
+class Pulse(msgspec.Struct, tag=True):
+    """Sent by a thread of the child, from when it is online. None comes while a handler holds the GIL."""
+
+    is_ready: bool
+    #: When its event loop last turned.
+    looped_at: float
+    #: When it last renewed its leases.
+    renewed_at: float
+    has_worked: bool
+
+
+class Ending(enum.Enum):
+    #: By a signal, by the supervisor, or at `--max-jobs`.
+    STOPPED = enum.auto()
+    #: Its burst is over, or it was drained by command. It is not replaced.
+    FINISHED = enum.auto()
+    CRASHED = enum.auto()
+    #: It could not start, and starting it again would not help.
+    REFUSED = enum.auto()
+
+
+class Farewell(msgspec.Struct, tag=True):
+    ending: Ending
+    error: str = ""
+    holds_jobs: bool = False
+
+
+News: TypeAlias = Loaded | Pulse | Farewell
+
+
+def pulse_interval(lease: float) -> float:
+    return min(max(lease / 12, 0.02), 0.5)

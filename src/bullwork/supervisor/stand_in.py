@@ -1,0 +1,57 @@
+"""Speaks to the broker for a worker process that cannot. It connects only when that first happens."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from bullwork import presence
+from bullwork.brokers import open_backend
+from bullwork.brokers.contracts import Backend
+from bullwork.errors import BullworkError
+from bullwork.supervisor.protocol import Loaded
+
+log = logging.getLogger("bullwork.supervisor")
+
+
+class StandIn:
+    def __init__(self) -> None:
+        self._backends: dict[object, Backend] = {}
+
+    async def renew(self, worker: Loaded) -> None:
+        try:
+            await self._hold(worker, worker.lease)
+        except BullworkError as error:
+            # In an outage the worker says so itself.
+            log.debug("Could not renew the leases of %s: %s", worker.id, error)
+
+    async def release(self, worker: Loaded) -> None:
+        """Gives up a dead worker's jobs, permits and presence. Tries for as long as its leases would last."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(worker.lease, 5)):
+                while True:
+                    try:
+                        await self._hold(worker, 0)
+                        return await presence.check_out(self._backend(worker), worker.holder)
+                    except BullworkError as error:
+                        log.debug("Could not release the jobs of %s: %s", worker.id, error)
+                        await asyncio.sleep(0.5)
+        log.warning("Could not release the jobs of %s. They will run again when their leases have run out.", worker.id)
+
+    async def close(self) -> None:
+        with suppress(TimeoutError, BullworkError):
+            async with asyncio.timeout(1):
+                for backend in self._backends.values():
+                    await backend.broker.close()
+
+    async def _hold(self, worker: Loaded, lease: float) -> None:
+        from bullwork.worker.leases import hold_for
+
+        await hold_for(self._backend(worker), worker.queues, worker.holder, lease)
+
+    def _backend(self, worker: Loaded) -> Backend:
+        if worker.connection not in self._backends:
+            url, namespace, _ = worker.connection
+            self._backends[worker.connection] = open_backend(url, namespace, worker.results)
+        return self._backends[worker.connection]

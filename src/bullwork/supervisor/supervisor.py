@@ -1,0 +1,189 @@
+"""Keeps the planned number of worker processes running, until a signal or until they have finished."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import AsyncExitStack
+
+from msgspec.structs import replace
+
+from bullwork.bridge import cancel_and_wait, wait_for_event
+from bullwork.errors import BullworkError
+from bullwork.subprocesses import STOP_SIGNALS, describe_exit
+from bullwork.supervisor.logs import printable
+from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Plan
+from bullwork.supervisor.stand_in import StandIn
+from bullwork.supervisor.ward import Ward
+
+log = logging.getLogger("bullwork.supervisor")
+
+_FIRST_DELAY = 0.1
+# A process that dies at work is most likely killed by one job, and the other jobs are waiting.
+_LONGEST_DELAY, _LONGEST_DELAY_AT_WORK = 30.0, 2.0
+_STEADY_AFTER = 10.0
+_RELEASE_PATIENCE = 3.0
+# Wrappers such as `uv run` and `timeout` pass on a signal that has reached us directly as well.
+_SAME_SIGNAL_WITHIN = 0.05
+_HURRIED_CLEANUP_TIME = 1.0
+_TASKS_SHOWN = 12
+
+
+class WorkerFailed(BullworkError):
+    """A worker process could not start."""
+
+
+class Supervisor:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.wards: set[Ward] = set()
+        self._stand_in = StandIn()
+        self._releases: set[asyncio.Task[None]] = set()
+        self._stopping = asyncio.Event()
+        #: Set, and replaced, when the source changes or a stop begins.
+        self._wake = asyncio.Event()
+        self._signalled_at: float | None = None
+        self._has_greeted = False
+        self._was_online = False
+        self._error: str | None = None
+        self._exit_code = 0
+
+    @property
+    def is_live(self) -> bool:
+        return not any(ward.is_frozen for ward in self.wards.copy())
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._stopping.is_set() and any(ward.is_ready for ward in self.wards.copy())
+
+    async def run(self) -> int:
+        """Returns the command's exit code."""
+        plan = self._plan
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._stand_in.close)
+            if plan.health_port is not None:
+                from bullwork.supervisor.health import serving
+
+                stack.enter_context(serving(self, plan.health_host, plan.health_port))
+            if plan.reload:
+                from bullwork.supervisor.reload import watching
+
+                await stack.enter_async_context(watching(plan.target, self._reload))
+            await asyncio.gather(*map(self._keep_filled, range(plan.processes)))
+            await cancel_and_wait(*self._releases)
+        if self._error is not None:
+            raise WorkerFailed(self._error)
+        log.info("Stopped.")
+        return self._exit_code
+
+    async def _keep_filled(self, slot: int) -> None:
+        plan, deaths = self._plan, 0
+        if plan.processes > 1 and plan.options.get("id"):
+            plan = replace(plan, options={**plan.options, "id": f"{plan.options['id']}-{slot + 1}"})
+        while not self._stopping.is_set():
+            wake, began = self._wake, time.monotonic()
+            ward, code = await self._run_one(plan)
+            farewell = ward.farewell or Farewell(Ending.STOPPED if ward.was_told_to_stop else Ending.CRASHED)
+            if farewell.ending is Ending.FINISHED:
+                return
+            if farewell.ending is Ending.STOPPED:
+                deaths = 0
+            elif self._stopping.is_set():
+                self._exit_code = self._exit_code or 1
+            elif self._cannot_start(ward, farewell, code):
+                self._give_up(farewell.error or f"The worker process {describe_exit(code)} before it was ready.")
+                await wake.wait()
+            else:
+                deaths = 1 if ward.pulse and time.monotonic() > began + _STEADY_AFTER else deaths + 1
+                longest = _LONGEST_DELAY_AT_WORK if ward.pulse else _LONGEST_DELAY
+                delay = min(_FIRST_DELAY * 2 ** min(deaths - 1, 20), longest)
+                cause = farewell.error and f"\n{farewell.error}"
+                log.error("Worker process %d %s. Restarting in %.1f s.%s", ward.pid, describe_exit(code), delay, cause)
+                await wait_for_event(wake, delay)
+
+    async def _run_one(self, plan: Plan) -> tuple[Ward, int]:
+        ward = Ward(plan, self._stand_in, self._greet)
+        self.wards.add(ward)
+        try:
+            code = await ward.watch()
+        finally:
+            self.wards.remove(ward)
+        self._was_online |= ward.pulse is not None
+        if ward.loaded and ward.may_hold_jobs:
+            release = asyncio.create_task(self._stand_in.release(ward.loaded))
+            self._releases.add(release)
+            release.add_done_callback(self._releases.discard)
+            # Before a replacement starts, so that one in burst mode finds those jobs.
+            await asyncio.wait([release], timeout=_RELEASE_PATIENCE)
+        return ward, code
+
+    def _cannot_start(self, ward: Ward, farewell: Farewell, code: int) -> bool:
+        if farewell.ending is Ending.REFUSED:
+            return True
+        # What worked before may work again, and a kill from outside says nothing about the app.
+        has_worked = self._was_online or any(other.pulse for other in self.wards)
+        was_killed = ward.farewell is None and -code in (signal.SIGKILL, *STOP_SIGNALS)
+        return not (has_worked or was_killed)
+
+    def _give_up(self, error: str) -> None:
+        if self._plan.reload:
+            log.error("%s\nWaiting for the source to change.", error)
+        else:
+            self._error = error
+            self._stop()
+
+    def _signalled(self, number: int) -> None:
+        now, name = time.monotonic(), signal.Signals(number).name
+        if self._signalled_at is None:
+            self._signalled_at = now
+            text = "Got %s. Running jobs have %g s to finish; a second signal stops them at once."
+            log.info(text, name, self._plan.shutdown_timeout)
+            self._stop()
+        elif now > self._signalled_at + _SAME_SIGNAL_WITHIN:
+            log.warning("Got a second signal. Stopping at once; running jobs will be delivered again.")
+            self._exit_code = 128 + number
+            for ward in self.wards:
+                ward.stop(0, _HURRIED_CLEANUP_TIME)
+
+    def _stop(self) -> None:
+        self._stopping.set()
+        self._replace_all()
+
+    def _reload(self, path: str) -> None:
+        if not self._stopping.is_set():
+            log.info("Reloading, since %s changed.", os.path.relpath(path))
+            self._has_greeted = self._was_online = False
+            self._replace_all()
+
+    def _replace_all(self) -> None:
+        self._wake.set()
+        self._wake = asyncio.Event()
+        for ward in self.wards:
+            ward.stop(self._plan.shutdown_timeout)
+
+    def _greet(self, worker: Loaded) -> None:
+        if self._has_greeted:
+            return
+        self._has_greeted = True
+        plan, tasks = self._plan, list(worker.tasks)
+        facts: dict[str, object] = {
+            "store": worker.store,
+            "namespace": worker.connection[1],
+            "queues": ", ".join(worker.queues),
+            "tasks": ", ".join(tasks[:_TASKS_SHOWN]) or "none",
+            "processes": f"{plan.processes}, with concurrency {worker.concurrency}",
+        }
+        if len(tasks) > _TASKS_SHOWN:
+            facts["tasks"] = f"{facts['tasks']} and {len(tasks) - _TASKS_SHOWN} more"
+        if plan.log_format == "json":
+            facts |= {"queues": worker.queues, "tasks": tasks, "processes": plan.processes}
+            log.info("bullwork worker %s", plan.target, extra={**facts, "concurrency": worker.concurrency})
+        elif log.isEnabledFor(logging.INFO):
+            lines = [f"bullwork worker {plan.target}", *(f"  {name:<10} {fact}" for name, fact in facts.items())]
+            sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
