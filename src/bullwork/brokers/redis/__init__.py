@@ -13,17 +13,19 @@ from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.jobs import RedisJobs
 from bullwork.brokers.redis.ledger import RedisLedger
 from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.watches import Watches
 
 
 def open_redis(url: str, namespace: str) -> Backend:
     client = Client(address.parse(url), namespace)
     subscriptions = PerLoop(partial(Subscriptions, client), Subscriptions.close)
+    watches = Watches(client, subscriptions)
     return Backend(
         label=client.address.label,
-        broker=RedisBroker(client, subscriptions),
+        broker=RedisBroker(client, subscriptions, watches),
         bus=RedisBus(client, subscriptions),
         features=frozenset(Feature),
-        jobs=RedisJobs(client, subscriptions),
+        jobs=RedisJobs(client, watches),
         ledger=RedisLedger(client),
         shared=True,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -77,6 +78,13 @@ def _parse(url: str) -> Address:
     tls: dict[str, Any] = {key: query[key] for key in _TLS_PARAMETERS if key in query}
     if tls and transport != "rediss":
         raise InvalidOption("TLS parameters need a scheme that starts with rediss.")
+    for key in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+        if key in tls and not os.path.isfile(tls[key]):
+            raise InvalidOption(f"its {key} names no file.")
+    if "ssl_cert_reqs" in tls:
+        tls["ssl_cert_reqs"] = tls["ssl_cert_reqs"].strip().lower().removeprefix("cert_")
+        if tls["ssl_cert_reqs"] not in ("required", "optional", "none"):
+            raise InvalidOption("ssl_cert_reqs must be required, optional or none.")
     if "ssl_check_hostname" in tls:
         tls["ssl_check_hostname"] = tls["ssl_check_hostname"].lower() not in ("0", "false", "no")
     settings = {

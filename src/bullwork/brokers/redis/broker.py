@@ -7,22 +7,28 @@ from typing import Any
 
 from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
-from bullwork.brokers.redis import layout
-from bullwork.brokers.redis.bull_options import check_native
+from bullwork.brokers.redis import layout, repeat
+from bullwork.brokers.redis.bull_options import check_native, vanishes
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.consumer import RedisConsumer
+from bullwork.brokers.redis.expiry import ProducerSweeps
 from bullwork.brokers.redis.jobs import read_page
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.watches import Watches
 from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
 
 
 class RedisBroker(Broker):
-    def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions]) -> None:
+    result_ttl: float | None = None
+
+    def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions], watches: Watches) -> None:
         self._client = client
         self._subscriptions = subscriptions
         self._registry = Registry(client)
+        self._watches = watches
+        self._sweeps = ProducerSweeps(client)
 
     def check(self, options: Options) -> None:
         check_native(options)
@@ -31,8 +37,9 @@ class RedisBroker(Broker):
         queue = messages[0].queue
         if queue not in self._registry.known:
             await self._registry.register(queue)
+        base = self._client.base(queue)
         runs: list[dict[str, Any]] = []
-        first, may_vanish = None, False
+        first, may_vanish, has_native = None, False, False
         for message in messages:
             if not (
                 first
@@ -41,17 +48,26 @@ class RedisBroker(Broker):
                 and message.eta == first.eta
                 and message.task == first.task
             ):
+                if message.options.native:
+                    if "repeat" in message.options.native:
+                        occurrence = repeat.first_occurrence(messages)
+                        await self._client.run("repeat", base, base, occurrence)
+                        return {message.id: occurrence["id"]}
+                    has_native = True
                 first, run = message, layout.add_run(message)
                 may_vanish = may_vanish or first.options.discard or first.options.native is not None
                 ids, datas = run["ids"], run["datas"] = [], []
                 runs.append(run)
             ids.append(message.id)
             datas.append(message.data.decode("utf-8", "surrogateescape"))
-        base = self._client.base(queue)
+        if has_native and (vanishing := [message for message in messages if vanishes(message.options)]):
+            await self._watches.keep(vanishing)
         counter, *pairs = await self._client.run("add", base, base, may_vanish and new_ids(1)[0], runs)
         if counter == len(messages):
             # The queue is new to the server, which may have been emptied since we registered it.
             await self._registry.register(queue)
+        if self.result_ttl is not None:
+            await self._sweeps.after_enqueue(base, self.result_ttl)
         return dict(zip(map(text, pairs[::2]), map(text, pairs[1::2]), strict=True)) if pairs else {}
 
     async def take_numbers(self, queue: str, count: int) -> int:
@@ -109,6 +125,7 @@ class RedisBroker(Broker):
         return await self._on_dead_letters(queue, ids, replay=False)
 
     async def close(self) -> None:
+        await self._watches.close()
         await self._subscriptions.close()
         await self._client.close()
 

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import time
+from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
 
+from bullwork.brokers.redis import javascript
+from bullwork.brokers.redis.cron import next_match
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.message import Options
 from bullwork.retry import Backoff
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**50)]
+_Moment = Annotated[int, msgspec.Meta(ge=1, le=2**47)] | Annotated[datetime, msgspec.Meta(tz=True)]
+_Milliseconds = Annotated[int, msgspec.Meta(ge=1, le=2**41)]
+
+#: Node's timers fire at once when given more.
+LONGEST_TIMEOUT = 2**31 - 1
 
 
 class _Keep(msgspec.Struct, forbid_unknown_fields=True):
@@ -24,12 +33,36 @@ class _Debounce(msgspec.Struct, forbid_unknown_fields=True):
     ttl: _Positive = 1
 
 
+class _Repeat(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
+    every: _Milliseconds = 0
+    cron: Annotated[str, msgspec.Meta(min_length=1, max_length=1000)] = ""
+    tz: str = ""
+    start_date: _Moment = 0
+    end_date: _Moment = 0
+    limit: _Positive = 0
+
+    def __post_init__(self) -> None:
+        if bool(self.every) == bool(self.cron):
+            raise ValueError("it needs either every (milliseconds) or cron")
+        if self.every and (self.tz or self.start_date):
+            raise ValueError("Bull applies tz and startDate to cron only")
+        if self.cron and next_match(self.cron, self.tz, int(time.time() * 1000)) is None:
+            raise ValueError("no date matches its cron")
+
+
+class _Limiter(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
+    max: _Positive
+    duration: _Milliseconds
+    group_key: str = ""
+
+
 # What `using(bull=...)` accepts. None is never valid: Bull's scripts stop halfway on a null.
 _NATIVE: dict[str, Any] = {
-    "removeOnComplete": bool | int | _Keep,
-    "removeOnFail": bool | int | _Keep,
+    "removeOnComplete": bool | _Count | _Keep,
+    "removeOnFail": bool | _Count | _Keep,
     "stackTraceLimit": _Positive,
     "debounce": _Debounce,
+    "repeat": _Repeat,
 }
 _OWN_NAMES = {
     "attempts": "retries", "backoff": "backoff", "delay": "countdown", "jobId": "id", "lifo": "lifo",
@@ -50,6 +83,20 @@ def check_native(options: Options) -> None:
             raise InvalidOption(f"Bull's option {key} cannot be {value!r}: {error}.") from None
     if options.dedupe_key and "debounce" in (options.native or {}):
         raise InvalidOption("Give dedupe_key or Bull's debounce, not both.")
+    if "repeat" in (options.native or {}) and (options.dedupe_key or "debounce" in (options.native or {})):
+        raise InvalidOption("Bull's repeat already keeps one job for each time. Drop dedupe_key or debounce.")
+
+
+def read_limiter(given: object) -> dict[str, Any]:
+    """A worker's `bull_limiter`, for limiter.lua."""
+    try:
+        limiter = msgspec.convert(given, _Limiter)
+    except msgspec.ValidationError as error:
+        raise InvalidOption(
+            f"bull_limiter cannot be {given!r}: {error}. Give it what Node's workers have, such as "
+            "{'max': 10, 'duration': 1000}, with the duration in milliseconds."
+        ) from None
+    return {"max": limiter.max, "duration": limiter.duration, "grouped": bool(limiter.group_key)}
 
 
 def write_bull_options(options: Options, delay: int) -> str:
@@ -61,7 +108,7 @@ def write_bull_options(options: Options, delay: int) -> str:
         kind = "fixed" if options.backoff.kind == "fixed" else "exponential"
         opts["backoff"] = {"type": kind, "delay": round(options.backoff.delay * 1000)}
     if options.time_limit is not None:
-        opts["timeout"] = max(round(options.time_limit * 1000), 1)
+        opts["timeout"] = min(max(round(options.time_limit * 1000), 1), LONGEST_TIMEOUT)
     if options.priority:
         opts["priority"] = options.priority
     if options.lifo:
@@ -75,7 +122,7 @@ def write_bull_options(options: Options, delay: int) -> str:
 
 def read_bull_options(stored: bytes, *, ours: bool) -> tuple[Options, float]:
     """The options, and the delay in seconds. Raises ValueError if they are not a JSON object."""
-    opts = msgspec.json.decode(stored, type=dict[str, Any] | None) or {}
+    opts = msgspec.json.decode(javascript.well_formed(stored), type=dict[str, Any] | None) or {}
     # Our own jobs leave what they do not mention to their task; Bull's get one try and no backoff.
     attempts, backoff = opts.get("attempts"), opts.get("backoff")
     options = Options(
@@ -99,9 +146,17 @@ def retention(options: Options, key: str) -> dict[str, float]:
     return {name: int(limit) for name, limit in limits.items() if _is_number(limit) and 0 <= limit < 2**40}  # type: ignore[arg-type,operator]
 
 
-def _read_backoff(backoff: object) -> Backoff:
+def vanishes(options: Options) -> bool:
+    """Whether Bull's options have the job deleted in the step that finishes it."""
+    return any(0 in retention(options, key).values() for key in ("removeOnComplete", "removeOnFail"))
+
+
+def _read_backoff(backoff: object) -> Backoff | None:
+    """None for a type that names a function in Node's workers. The task's own backoff stands in for it."""
     if not isinstance(backoff, dict):
         return Backoff("fixed", _amount(backoff) / 1000)
+    if backoff.get("type") not in ("fixed", "exponential"):
+        return None
     kind = "cumulative" if backoff.get("type") == "exponential" else "fixed"
     return Backoff(kind, _amount(backoff.get("delay")) / 1000)  # type: ignore[arg-type]
 

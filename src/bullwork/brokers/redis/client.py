@@ -13,7 +13,7 @@ from bullwork.brokers.redis.address import Address, Node
 from bullwork.brokers.redis.connections import Command, Connections
 from bullwork.brokers.redis.scripts import pack, script
 from bullwork.brokers.redis.topology import topology_of
-from bullwork.errors import BrokerRefused, BrokerUnavailable
+from bullwork.errors import BrokerRefused, BrokerUnavailable, InvalidOption
 
 #: A call is not tried again after this long. Sentinel and Cluster get time to fail over.
 RETRY_WINDOW = {"": 3.0, "sentinel": 15.0, "cluster": 15.0}
@@ -29,6 +29,7 @@ _PASSING = (
 )
 _PASSING_CODES = ("BUSY", "UNBLOCKED", "NOREPLICAS")
 _DENIED = (exceptions.AuthenticationError, exceptions.NoPermissionError)
+_DENIED_IN_WORDS = ("AUTH", "user executing the script", "ACL failure")
 
 
 class Client:
@@ -44,7 +45,12 @@ class Client:
         """The start of a queue's keys. A cluster needs braces in it, to keep them on one node."""
         base = f"{self.namespace}:{queue}:"
         if self.address.mode == "cluster" and not _has_hash_tag(base):
-            return f"{self.namespace}:{{{queue}}}:"
+            base = f"{self.namespace}:{{{queue}}}:"
+            if not _has_hash_tag(base):
+                raise InvalidOption(
+                    f"In a cluster, the empty braces in {base!r} would scatter the queue's keys. "
+                    "Take the braces out of the namespace or the queue's name."
+                )
         return base
 
     async def run(self, name: str, base: str, *values: Any) -> Any:
@@ -81,7 +87,9 @@ class Client:
         """redis-py's error as ours. Whatever went wrong, the server may have moved."""
         self.topology.doubt()
         where, text = f"Redis at {self.address.label}", str(error).rstrip(".")
-        if isinstance(error, _DENIED) or "AUTH" in text or "user executing the script" in text:
+        # A server that does not know a command quotes its arguments, which for AUTH is the password.
+        text = text.partition(", with args beginning with")[0]
+        if isinstance(error, _DENIED) or any(sign in text for sign in _DENIED_IN_WORDS):
             return BrokerRefused(f"{where} refused us: {text}. Check the URL's user and password, and the ACL.")
         if isinstance(error, exceptions.MovedError | exceptions.ClusterCrossSlotError) and not self.address.mode:
             return BrokerRefused(f"{where} is part of a cluster. Use the scheme redis+cluster://.")
@@ -89,6 +97,8 @@ class Client:
             return BrokerRefused(f"{where} cannot be used: {text}. Check the URL.")
         if isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in text:
             return BrokerUnavailable(f"{where} is at its maxmemory. Raise that, or shorten result_ttl.")
+        if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+            return BrokerUnavailable(f"{where} is still migrating this queue's slot. Let the migration finish.")
         if _is_passing(error):
             return BrokerUnavailable(f"{where} is unavailable: {text}. Check that it is running and reachable.")
         return BrokerUnavailable(f"{where} answered with an error: {text}.")

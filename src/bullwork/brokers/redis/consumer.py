@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.redis import layout
+from bullwork.brokers.redis import layout, repeat
+from bullwork.brokers.redis.bull_options import read_limiter
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
@@ -40,6 +43,10 @@ class RedisConsumer(Consumer):
         self._groups = [list(queues) for _, queues in by_slot]
         self._claims = itertools.count()
         self._lookout: Lookout | None = None
+        limiter = (subscriber.native or {}).get("limiter")
+        self._limiter = limiter is not None and read_limiter(limiter)
+        #: The next occurrences of claimed repeatable jobs, by id, until Redis has them.
+        self._occurrences: dict[tuple[str, str], dict[str, Any]] = {}
 
     async def open(self) -> list[str]:
         for queue in self._bases:
@@ -54,6 +61,9 @@ class RedisConsumer(Consumer):
         ]
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
+        if self._occurrences:
+            # No repeatable job is settled before the next one exists: if we die, its redelivery adds that.
+            await self._add_occurrences()
         if len(self._groups) == 1:
             return await self._exchange(self._groups[0], outcomes, want)
         # Outcomes go first, so that an error never drops jobs that were already claimed.
@@ -93,16 +103,31 @@ class RedisConsumer(Consumer):
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
         refusals, claims, due_in = await self._client.run(
-            "exchange", bases[0], token, self._lease, want, bases, list(successes.values()), others
+            "exchange", bases[0], token, self._lease, want, bases, list(successes.values()), others, self._limiter
         )
         deliveries = [
             layout.read_message(queues[index], id, job, token)
             for index, ids, jobs in claims
             for id, job in zip(ids, jobs, strict=True)
         ]
+        if any(b"repeat:" in b"".join(ids) for _, ids, _ in claims):
+            await self._continue_schedules(deliveries, [job for _, _, jobs in claims for job in jobs])
         if want:
             self._look_out().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
         return Exchange(deliveries, self._refused(outcomes, refusals) if refusals else ())
+
+    async def _continue_schedules(self, deliveries: list[Message], stored: list[Any]) -> None:
+        for message, job in zip(deliveries, stored, strict=True):
+            if message.id.startswith("repeat:") and (occurrence := repeat.next_occurrence(message, job)):
+                self._occurrences[self._bases[message.queue], message.id] = occurrence
+        # The claimed jobs must reach the worker in any case. The next exchange tries again.
+        with suppress(BrokerUnavailable):
+            await self._add_occurrences()
+
+    async def _add_occurrences(self) -> None:
+        for (base, id), occurrence in list(self._occurrences.items()):
+            await self._client.run("repeat", base, base, occurrence)
+            self._occurrences.pop((base, id), None)
 
     def _refused(self, outcomes: Sequence[Outcome], refusals: list[bytes]) -> list[Outcome]:
         names = list(map(text, refusals))
@@ -118,15 +143,31 @@ class RedisConsumer(Consumer):
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         renewal = Renewal()
-        for queue in {message.queue for message in deliveries}:
-            own, base = [message for message in deliveries if message.queue == queue], self._bases[queue]
-            for start in range(0, len(own), MAX_BATCH):
-                batch = own[start : start + MAX_BATCH]
-                ids, tokens = [message.id for message in batch], [message.token for message in batch]
-                answers = await self._client.run("renew", base, base, self._lease, ids, tokens)
-                renewal.lost += [message for message, answer in zip(batch, answers, strict=True) if answer == 0]
-                renewal.revoked += [message for message, answer in zip(batch, answers, strict=True) if answer == 2]
+        queues = {message.queue for message in deliveries}
+        if len(self._groups) == 1 or not queues:
+            for queue in queues:
+                await self._renew(queue, deliveries, renewal)
+            return renewal
+        # A slot that is down or migrating must not cost the other queues their leases. Its own renewal is
+        # left trying, so that it gets in ahead of any recovery when the slot is back.
+        tasks = [asyncio.create_task(self._renew(queue, deliveries, renewal)) for queue in queues]
+        for task in tasks:
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        done, late = await asyncio.wait(tasks, timeout=max(self._subscriber.lease / 6, 0.25))
+        for task in done:
+            task.result()
+        if late:
+            raise BrokerUnavailable(f"Part of the cluster at {self._client.address.label} is down or migrating.")
         return renewal
+
+    async def _renew(self, queue: str, deliveries: Sequence[Message], renewal: Renewal) -> None:
+        own, base = [message for message in deliveries if message.queue == queue], self._bases[queue]
+        for start in range(0, len(own), MAX_BATCH):
+            batch = own[start : start + MAX_BATCH]
+            ids, tokens = [message.id for message in batch], [message.token for message in batch]
+            answers = await self._client.run("renew", base, base, self._lease, ids, tokens)
+            renewal.lost += [message for message, answer in zip(batch, answers, strict=True) if answer == 0]
+            renewal.revoked += [message for message, answer in zip(batch, answers, strict=True) if answer == 2]
 
     async def recover(self, grace: float) -> int:
         graces = (layout.milliseconds(grace), self._lease)

@@ -2,63 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
-import msgspec
-
-from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
 from bullwork.brokers.redis import layout
 from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.watches import Watches
 from bullwork.errors import InvalidOption
-from bullwork.message import REVOKED_ERROR, ErrorInfo, Message, Reason, Record, State
-
-
-class _Announcement(msgspec.Struct):
-    id: str | int = msgspec.field(name="jobId")
-    val: msgspec.Raw = msgspec.Raw(b"null")
-
-
-_read_announcement = msgspec.json.Decoder(_Announcement).decode
-
-
-class _QueueWatches:
-    """One loop's watches on one queue. Bull announces all of a queue's outcomes on two channels."""
-
-    def __init__(self, queue: str) -> None:
-        self.by_id: dict[str, list[Watch]] = {}
-        self.queue = queue
-
-    def hear(self, state: State, payload: bytes | None) -> None:
-        if payload is None:
-            for watches in self.by_id.values():
-                for watch in watches:
-                    watch.set()
-            return
-        try:
-            announcement = _read_announcement(payload)
-            for watch in self.by_id.get(str(announcement.id), ()):
-                watch.set()
-                watch.announced = self._record(announcement, state)
-        except (ValueError, RecursionError):
-            return
-
-    def _record(self, announcement: _Announcement, state: State) -> Record:
-        val = msgspec.json.decode(announcement.val, type=str | None)
-        message = Message(str(announcement.id), "", self.queue, b"{}", 0)
-        if state is State.SUCCESS:
-            return Record(message, state, (val or "null").encode())
-        return Record(message, state, error=ErrorInfo("Error", val or ""))
+from bullwork.message import REVOKED_ERROR, Reason, Record, State
 
 
 class RedisJobs(Jobs):
-    def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions]) -> None:
+    def __init__(self, client: Client, watches: Watches) -> None:
         self._client = client
-        self._subscriptions = subscriptions
-        self._watches: dict[tuple[Subscriptions, str], tuple[_QueueWatches, ExitStack]] = {}
+        self._watches = watches
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         base = self._client.base(queue)
@@ -66,28 +24,12 @@ class RedisJobs(Jobs):
         for start in range(0, len(ids), MAX_BATCH):
             stored = await self._client.run("get", base, base, ids[start : start + MAX_BATCH])
             found += [job and layout.read_record(queue, job) for job in stored]
+        if len(ids) == 1:
+            await self._watches.was_read(queue, ids[0], found[0])
         return found
 
-    @contextmanager
-    def watch(self, queue: str, id: str) -> Iterator[Watch]:
-        subscriptions, watch = self._subscriptions.get(), Watch()
-        key = (subscriptions, queue)
-        if key not in self._watches:
-            watches, listening = self._watches[key] = _QueueWatches(queue), ExitStack()
-            for channel, state in (("completed", State.SUCCESS), ("failed", State.FAILURE)):
-                name = self._client.base(queue) + channel
-                listening.enter_context(subscriptions.listening(name, partial(watches.hear, state)))
-        watches, listening = self._watches[key]
-        watches.by_id.setdefault(id, []).append(watch)
-        try:
-            yield watch
-        finally:
-            watches.by_id[id].remove(watch)
-            if not watches.by_id[id]:
-                del watches.by_id[id]
-            if not watches.by_id:
-                del self._watches[key]
-                listening.close()
+    def watch(self, queue: str, id: str) -> AbstractContextManager[Watch]:
+        return self._watches.watch(queue, id)
 
     async def page(
         self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
@@ -133,7 +75,7 @@ class RedisJobs(Jobs):
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         base = self._client.base(queue)
-        return bool(await self._client.run("sweep", base, base, layout.milliseconds(ttl)))
+        return bool(await self._client.run("sweep", base, base, layout.milliseconds(ttl), True))
 
 
 async def read_page(

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from bullwork.brokers.redis.bull_options import read_bull_options, retention, write_bull_options
+from bullwork.brokers.redis import javascript
+from bullwork.brokers.redis.bull_options import LONGEST_TIMEOUT, read_bull_options, retention, write_bull_options
 from bullwork.brokers.redis.scripts import text
 from bullwork.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, Record, State
 from bullwork.retry import Backoff
@@ -34,6 +35,8 @@ class _Own(msgspec.Struct, omit_defaults=True):
     dedupe_window: float | None = None
     follow_up: str | None = None
     headers: dict[str, str] | None = None
+    #: Only where it is too long for Node.
+    time_limit: float | None = None
 
 
 class _End(msgspec.Struct, omit_defaults=True):
@@ -62,10 +65,8 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def add_run(first: Message) -> dict[str, Any]:
-    """For add.lua: all but the ids and data of jobs that are like this one."""
-    options, timestamp = first.options, int(first.enqueued_at * 1000)
-    delay = max(milliseconds(first.eta) - timestamp, 1) if first.eta else 0
+def marker(options: Options) -> str:
+    """The field `bw`."""
     own = _Own(
         FORMAT_VERSION,
         options.backoff if options.backoff and options.backoff.kind == "exponential" else None,
@@ -75,10 +76,18 @@ def add_run(first: Message) -> dict[str, Any]:
         options.dedupe_window,
         options.follow_up,
         options.headers,
+        options.time_limit if (options.time_limit or 0) * 1000 > LONGEST_TIMEOUT else None,
     )
+    return _json(own)
+
+
+def add_run(first: Message) -> dict[str, Any]:
+    """For add.lua: all but the ids and data of jobs that are like this one."""
+    options, timestamp = first.options, int(first.enqueued_at * 1000)
+    delay = max(milliseconds(first.eta) - timestamp, 1) if first.eta else 0
     fields = [
         "name", first.task, "opts", write_bull_options(options, delay), "timestamp", str(timestamp),
-        "delay", str(delay), "priority", str(options.priority), "bw", _json(own),
+        "delay", str(delay), "priority", str(options.priority), "bw", marker(options),
     ]  # fmt: skip
     run = {"fields": fields, "priority": options.priority, "lifo": options.lifo}
     if delay:
@@ -118,7 +127,8 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
         ending.update(retention(options, "removeOnFail"), follow_up=options.follow_up is not None)
         return packed | {"ending": ending}
     delay = 0 if state is State.PENDING else milliseconds(outcome.delay)
-    return packed | {"delay": delay, "retry": state is State.RETRY, "front": outcome.front}
+    front = outcome.front or (state is State.RETRY and options.lifo)
+    return packed | {"delay": delay, "retry": state is State.RETRY, "front": front}
 
 
 def failed_ending(
@@ -183,6 +193,7 @@ def read_options(opts: bytes | None, marker: bytes | None) -> tuple[Options, flo
         dedupe_window=own.dedupe_window,
         follow_up=own.follow_up,
         headers=own.headers,
+        time_limit=own.time_limit or options.time_limit,
     ), delay
 
 
@@ -190,8 +201,8 @@ def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Messa
     """From the fields that exchange.lua returns for a claim."""
     options, delay = read_options(job[2], job[4])
     enqueued_at = _number(job[3]) / 1000
-    name = UNNAMED if job[0] is None else job[0].decode("utf-8", "replace")
-    data = b"{}" if job[1] is None else job[1]
+    name = job[0].decode("utf-8", "replace") if job[0] else UNNAMED
+    data = b"{}" if job[1] is None else job[1] if job[4] else javascript.well_formed(job[1])
     message = Message(text(id), name, queue, data, enqueued_at, options, token)
     if delay:
         message.eta = enqueued_at + delay
@@ -230,17 +241,25 @@ def read_record(queue: str, stored: Sequence[Any]) -> Record:
         record.finished_at = _number(field(b"finishedOn")) / 1000 or None
     if state is State.SUCCESS:
         value = field(b"returnvalue")
-        record.value = b"null" if value in (None, b"", b"undefined") else value
+        record.value = b"null" if value in (None, b"", b"undefined") else javascript.well_formed(value)
     elif state.is_final:
         latest = message.history[-1].error if message.history else ErrorInfo("Error", "")
-        by_node = _End(latest.type, Reason.ERROR, attempted=bool(message.retries))
-        end = _lenient(field(b"bw:end"), _End) or by_node
+        text_of_error = field(b"failedReason", b"").decode("utf-8", "replace")
+        # If Bull has retried the job and failed it again, our account is of the earlier ending.
+        ours = _lenient(field(b"bw:end"), _End) if field(b"bw:ended", b"") == field(b"finishedOn") else None
+        end = ours or _ended_by_node(latest, text_of_error, message.retries)
         traceback = latest.traceback if end.attempted else end.traceback
-        record.error = ErrorInfo(end.type, field(b"failedReason", b"").decode("utf-8", "replace"), traceback)
+        record.error = ErrorInfo(end.type, text_of_error, traceback)
         record.reason = end.reason
         record.dead_letter = (end.dead_letter or "dead_letter") if is_dead else None
         message.retries = max(message.retries - end.attempted, 0)
     return record
+
+
+def _ended_by_node(latest: ErrorInfo, failed_reason: str, failures: int) -> _End:
+    if failed_reason == "job stalled more than allowable limit":
+        return _End("TooManyRedeliveries", Reason.TOO_MANY_REDELIVERIES)
+    return _End(latest.type, Reason.RETRIES_EXHAUSTED if failures > 1 else Reason.ERROR, attempted=failures > 0)
 
 
 def _read_history(traces: bytes | None, attempts: bytes | None) -> tuple[FailedAttempt, ...]:
@@ -279,7 +298,7 @@ def _number(field: bytes | None) -> float:
 
 def _lenient(field: bytes | None, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(field, type=kind) if field else None
+        return msgspec.json.decode(javascript.well_formed(field), type=kind) if field else None
     except (ValueError, RecursionError):
         return None
 

@@ -32,7 +32,10 @@ class Registry:
     async def queues(self, *, discover: bool) -> list[str]:
         names = set(map(text, await self._client.call(self._key, ("SMEMBERS", self._key))))
         if discover:
-            names |= {name for name in await self._search() - names if not await self._is_bullmq(name)}
+            # In a cluster, "q" and "{q}" are one queue.
+            known = set(map(self._client.base, names))
+            found = [name for name in await self._search() if self._client.base(name) not in known]
+            names |= {name for name in found if not await self._is_bullmq(name)}
         return sorted(names)
 
     async def _is_bullmq(self, queue: str) -> bool:

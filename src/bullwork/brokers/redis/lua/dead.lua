@@ -12,7 +12,7 @@ for _, id in ipairs(ids) do
     if job[1] or job[3] then count = count + 1 end
     if replay and (job[1] or job[3]) then
       call('HDEL', key, 'finishedOn', 'processedOn', 'failedReason', 'stacktrace', 'stalledCounter', 'progress',
-        'bw:by', 'bw:end', 'bw:attempts', 'bw:requeues')
+        'bw:by', 'bw:end', 'bw:ended', 'bw:revoke', 'bw:attempts', 'bw:requeues')
       call('HSET', key, 'attemptsMade', '0', 'retriedOn', digits(now()), 'bw:due', digits(now()))
       if job[2] then call('SET', base .. 'de:' .. job[2], id, 'NX') end
       back[#back + 1] = id

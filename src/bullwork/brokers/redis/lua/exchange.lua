@@ -1,12 +1,12 @@
--- needs: line ending lease
+-- needs: line ending lease limiter
 -- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
--- Input: token, lease, want, bases, successes, others.
+-- Input: token, lease, want, bases, successes, others, limiter (see limiter.lua) or false.
 --   successes: for each queue {base, ids, tokens, values}; plain successes, stored together.
 --   others: base, id, token, fields (for HSET), then either `ending` (see finish) or delay, retry, front.
 -- Returns the refused outcomes (base, id, token, ...), the claims ({queue's index, ids, jobs} for each
 -- queue), and if fewer than `want` were claimed, the milliseconds until a delayed job is due, or -1.
-local token, lease, want, bases, successes, others = unpack(input)
-local refused = {}
+local token, lease, want, bases, successes, others, limiter = unpack(input)
+local refused, next_due = {}, nil
 
 local function refuse_unless_stored(base, id, token)
   local job = fields(base .. id, 'bw:by', 'finishedOn', 'returnvalue', 'stalledCounter')
@@ -14,6 +14,15 @@ local function refuse_unless_stored(base, id, token)
   if not (as_success or job[1] == '-' .. token) then
     for _, part in ipairs({base, id, token}) do refused[#refused + 1] = part end
   end
+end
+
+-- A Node worker that was held up between taking a job and locking it may put the job off for its limiter,
+-- long after we recovered and claimed it. The lock is still ours, so our outcome stands and the copy goes.
+local function leave_active_alone(base, id)
+  if call('LREM', base .. 'active', '-1', id) == 1 then return end
+  for _, name in ipairs({'delayed', 'priority'}) do call('ZREM', base .. name, id) end
+  for _, name in ipairs({'wait', 'paused'}) do call('LREM', base .. name, 0, id) end
+  leave_limited(base, id)
 end
 
 -- A lone worker's batch is usually the oldest part of the list, and then goes in one cut.
@@ -24,7 +33,7 @@ local function leave_active(base, ids)
     for index, id in ipairs(ids) do same = same and oldest[#ids + 1 - index] == id end
     if same then return call('LTRIM', active, 0, -#ids - 1) end
   end
-  for _, id in ipairs(ids) do call('LREM', active, '-1', id) end
+  for _, id in ipairs(ids) do leave_active_alone(base, id) end
 end
 
 local function store_successes(base, ids, tokens, values)
@@ -64,7 +73,7 @@ local function store_others()
     local base, id = outcome.base, outcome.id
     if owns(base, id, outcome.token, call('GET', base .. id .. ':lock')) then
       call('DEL', base .. id .. ':lock')
-      call('LREM', base .. 'active', -1, id)
+      leave_active_alone(base, id)
       call('SREM', base .. 'stalled', id)
       redis.pcall('HSET', base .. id, 'bw:by', '-' .. outcome.token, unpack(outcome.fields))
       if outcome.ending then
@@ -106,16 +115,24 @@ local function add_past(base, id, job)
   local past = call('HMGET', base .. id, 'bw:requeues', 'bw:due', 'stacktrace', 'bw:attempts', 'attempts',
     'backoff', 'backoffDelay', 'bw:end')
   if table.remove(past) then
-    -- Bull retried a job that we had ended.
-    call('HDEL', base .. id, 'bw:end')
+    -- Bull retried a job that we had ended. It must get its run, whatever count had ended it.
+    call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:requeues', 'stalledCounter')
+    call('HSET', base .. id, 'bw:by', token)
+    past[1], job[7] = false, false
     forget_ending(base, id)
   end
-  past[#past + 1] = call('SISMEMBER', base .. 'bw:revoking', id)
+  past[#past + 1] = is_revoked(base, id)
   job[8] = past
 end
 
 local function claim(base, count)
-  local popped = call('RPOP', base .. 'wait', count)
+  local popped, due
+  if limiter then
+    popped, due = pop_within_limit(base, count, limiter)
+    if due then next_due = math.min(due, next_due or due) end
+  else
+    popped = call('RPOP', base .. 'wait', count)
+  end
   if not popped then return end
   local ids, jobs, time, lease_text = {}, {}, digits(now()), digits(lease)
   for _, id in ipairs(popped) do
@@ -131,7 +148,13 @@ local function claim(base, count)
       ids[at], jobs[at] = id, job
     end
   end
-  if call('EXISTS', base .. 'priority') == 1 then call('ZREM', base .. 'priority', unpack(popped)) end
+  if call('EXISTS', base .. 'priority', base .. 'limiter:index') > 0 then
+    call('ZREM', base .. 'priority', unpack(popped))
+    -- Node's workers may have a limiter although this one has none.
+    if not limiter and call('EXISTS', base .. 'limiter:index') == 1 then
+      for _, id in ipairs(popped) do leave_limited(base, id) end
+    end
+  end
   if #ids > 0 then call('LPUSH', base .. 'active', unpack(ids)) end
   if heard(base) then
     for _, id in ipairs(ids) do publish(base .. 'active@' .. token, id) end
@@ -150,7 +173,7 @@ end
 for _, batch in ipairs(successes) do store_successes(unpack(batch)) end
 if #others > 0 then store_others() end
 
-local claims, next_due = {}, nil
+local claims = {}
 if want > 0 then
   if any_has('delayed') then
     for _, base in ipairs(bases) do

@@ -11,6 +11,7 @@ for index, id in ipairs(ids) do
   if string.sub(token, 1, #prefix) == prefix then
     if lease > 0 then
       call('HDEL', base .. 'bw:suspects', id)
+      call('SREM', base .. 'stalled', id)
       call('SET', keys[index], token, 'PX', lease)
     else
       taken[#taken + 1] = id

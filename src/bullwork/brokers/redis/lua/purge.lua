@@ -11,6 +11,13 @@ for _, index in ipairs({'delayed', 'bw:retry', 'priority'}) do call('ZREM', base
 call('SREM', base .. 'bw:revoking', unpack(ids))
 for _, id in ipairs(ids) do
   release_dedupe_key(base, id, false)
-  if has_follow_up(base, id) then finish(base, id, ending) else delete_job(base, id) end
+  leave_limited(base, id)
+  end_schedule(base, id)
+  if has_follow_up(base, id) then
+    call('HSETNX', base .. id, 'attemptsMade', '0')
+    finish(base, id, ending)
+  else
+    delete_job(base, id)
+  end
 end
 return #ids

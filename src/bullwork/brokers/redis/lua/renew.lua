@@ -5,6 +5,7 @@ local base, lease, ids, tokens = unpack(input)
 
 local locks, keys = locks_of(base, ids)
 local any_revoked = call('EXISTS', base .. 'bw:revoking') == 1
+local any_stalled = call('EXISTS', base .. 'stalled') == 1
 local answers = {}
 -- Also a delete before any write, so that leases are still renewed at maxmemory.
 call('HDEL', base .. 'bw:suspects', unpack(ids))
@@ -12,7 +13,9 @@ for index, id in ipairs(ids) do
   answers[index] = 0
   if owns(base, id, tokens[index], locks[index]) then
     call('SET', keys[index], tokens[index], 'PX', lease)
-    answers[index] = 1 + (any_revoked and call('SISMEMBER', base .. 'bw:revoking', id) or 0)
+    -- Bull's stall check then needs to see the job twice more before it may take it.
+    if any_stalled then call('SREM', base .. 'stalled', id) end
+    answers[index] = any_revoked and is_revoked(base, id) and 2 or 1
   end
 end
 return answers

@@ -10,13 +10,17 @@ local removed = call('ZREM', base .. 'delayed', id) + call('ZREM', base .. 'bw:r
 if state == 'pending' then
   removed = call('LREM', base .. 'wait', 1, id) + call('LREM', base .. 'paused', 1, id)
 end
+-- A claim looks for a revoke, or for an ending that Bull undid, only on a job with a count of attempts.
+call('HSETNX', base .. id, 'attemptsMade', '0')
 -- Also a job that a Bull worker has taken and not yet locked.
 if state == 'started' or (removed == 0 and call('LPOS', base .. 'active', id)) then
   call('SADD', base .. 'bw:revoking', id)
+  call('HSET', base .. id, 'bw:revoke', fields(base .. id, 'retriedOn')[1] or '0')
   return 'started'
 end
 call('ZREM', base .. 'priority', id)
-call('HSETNX', base .. id, 'attemptsMade', '0')
+leave_limited(base, id)
+end_schedule(base, id)
 ending.follow_up = has_follow_up(base, id)
 finish(base, id, ending)
 return state

@@ -1,9 +1,17 @@
--- needs: ending
+-- needs: ending states indexes
 -- Deletes a slice of our own jobs that finished over `ttl` ago, other than dead letters. Jobs that Bull
 -- added are kept; `bw:swept` remembers how far those go, so that they are passed over only once.
--- Input: base, ttl. Returns 1 if there may be more.
-local base, ttl = unpack(input)
+-- Input: base, ttl, whether the caller is a worker. Returns 1 if there may be more.
+local base, ttl, by_worker = unpack(input)
 local SLICE, swept = 1000, base .. 'bw:swept'
+
+-- Workers leave word of how long they keep results, and a producer never deletes one sooner.
+local promised = tonumber(call('GET', base .. 'bw:ttl')) or 0
+if not by_worker then
+  ttl = math.max(ttl, promised)
+elseif ttl >= promised then
+  redis.pcall('SET', base .. 'bw:ttl', digits(ttl), 'PX', digits(ttl + math.min(ttl, 120000)))
+end
 
 if call('EXISTS', base .. 'completed', base .. 'failed', base .. 'bw:revoked', base .. 'bw:dropped',
   base .. 'bw:retry', base .. 'bw:revoking') == 0 then
@@ -14,16 +22,21 @@ local cutoff = now() - ttl
 local oldest_follow_up = tonumber(call('ZRANGE', base .. 'bw:follow-ups', 0, 0, 'WITHSCORES')[2])
 cutoff = math.min(cutoff, oldest_follow_up and oldest_follow_up - 1 or cutoff)
 
+-- Node hands on only `opts` to the next occurrence of a repeatable job, so those are marked there.
+local function is_ours(id)
+  if fields(base .. id, 'bw')[1] then return true end
+  return string.sub(id, 1, 7) == 'repeat:' and string.find(fields(base .. id, 'opts')[1] or '', '"bullwork":', 1, true)
+end
+
 local function sweep_sorted(name, home)
   local key, from = base .. name, '(' .. (call('HGET', swept, name) or '-1')
   local edge = call('ZRANGEBYSCORE', key, from, cutoff, 'WITHSCORES', 'LIMIT', SLICE, 1)[2]
   local kept = false
   -- Whole milliseconds at a time, so that the mark never falls inside one.
   for _, id in ipairs(call('ZRANGEBYSCORE', key, from, edge or cutoff)) do
-    local job = fields(base .. id, 'bw', 'data')
-    if name ~= home and not is_member(base .. home, id) then
+    if name ~= home and not is_marked(base, name, id) then
       call('ZREM', key, id)
-    elseif job[1] or not job[2] then
+    elseif is_ours(id) or call('EXISTS', base .. id) == 0 then
       delete_job(base, id)
       call('ZREM', key, id)
       if name ~= home then remove_member(base .. home, id) end
@@ -31,7 +44,7 @@ local function sweep_sorted(name, home)
       kept = true
     end
   end
-  if kept then call('HSET', swept, name, edge or digits(cutoff)) end
+  if kept then redis.pcall('HSET', swept, name, edge or digits(cutoff)) end
   return edge ~= nil
 end
 
@@ -48,16 +61,11 @@ local function sweep_plain_set(name)
   return scan[1] ~= '0'
 end
 
--- Bull knows nothing of our indexes, so what it moves or removes lingers in them. A sample heals that.
-local function heal()
-  for _, name in ipairs({'bw:revoked', 'bw:dropped'}) do
-    for _, id in ipairs(call('ZRANDMEMBER', base .. name, 20) or {}) do
-      if not is_member(base .. 'failed', id) then call('ZREM', base .. name, id) end
-    end
+local function heal_a_sample()
+  for _, name in ipairs({'bw:revoked', 'bw:dropped', 'bw:retry'}) do
+    heal(base, name, call('ZRANDMEMBER', base .. name, 100) or {})
   end
-  for _, id in ipairs(call('ZRANGEBYSCORE', base .. 'bw:retry', '-inf', now(), 'LIMIT', 0, SLICE)) do
-    if not call('ZSCORE', base .. 'delayed', id) then call('ZREM', base .. 'bw:retry', id) end
-  end
+  heal(base, 'bw:retry', call('ZRANGEBYSCORE', base .. 'bw:retry', '-inf', now(), 'LIMIT', 0, SLICE))
   for _, id in ipairs(call('SRANDMEMBER', base .. 'bw:revoking', 20)) do
     local job = fields(base .. id, 'data', 'finishedOn')
     if job[2] or not job[1] then call('SREM', base .. 'bw:revoking', id) end
@@ -73,6 +81,6 @@ end
 if call('EXISTS', base .. 'bw:revoked', base .. 'bw:dropped', base .. 'bw:retry', base .. 'bw:revoking') > 0 then
   more = sweep_sorted('bw:revoked', 'failed') or more
   more = sweep_sorted('bw:dropped', 'failed') or more
-  heal()
+  heal_a_sample()
 end
 return more and 1 or 0

@@ -1,4 +1,4 @@
--- Put ahead of every script. docs/brokers.md maps the keys.
+-- Put ahead of every script. docs/redis.md maps the keys.
 -- `base` is "<prefix>:<queue>:". Times are milliseconds on the server's clock.
 -- A script's input is one MessagePack array. KEYS[1] only routes the call in a cluster.
 -- Redis does not roll a script back, so nothing here may fail on what another client stored.

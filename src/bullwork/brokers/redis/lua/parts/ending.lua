@@ -1,9 +1,15 @@
 -- Ending and deleting jobs.
 
 -- Bull 0.x to 2.x keep `completed` and `failed` as plain sets. They stay what they are.
+-- If only one of the two exists yet, the other follows it.
 local kinds = {}
 local function is_set(key)
   kinds[key] = kinds[key] or call('TYPE', key).ok
+  if kinds[key] == 'none' then
+    local completed, failed = string.match(key, '^(.*:)completed$'), string.match(key, '^(.*:)failed$')
+    local other = completed and completed .. 'failed' or failed and failed .. 'completed'
+    kinds[key] = other and call('TYPE', other).ok == 'set' and 'set' or 'zset'
+  end
   return kinds[key] == 'set'
 end
 
@@ -23,11 +29,37 @@ local function remove_member(key, id)
   return call(is_set(key) and 'SREM' or 'ZREM', key, id) == 1
 end
 
+-- Bull may since have retried, removed or replaced a job in `bw:revoked` or `bw:dropped`. An entry counts
+-- only while its score is the job's `finishedOn`.
+local function is_marked(base, index, id)
+  local score = tonumber(call('ZSCORE', base .. index, id))
+  return score ~= nil and score == tonumber(fields(base .. id, 'finishedOn')[1])
+end
+
 -- Everything in `failed` is a dead letter unless it says otherwise, so Bull's own retry needs to undo nothing.
 local function is_dead_letter(base, id)
   return is_member(base .. 'failed', id)
-    and not call('ZSCORE', base .. 'bw:revoked', id)
-    and not call('ZSCORE', base .. 'bw:dropped', id)
+    and not is_marked(base, 'bw:revoked', id)
+    and not is_marked(base, 'bw:dropped', id)
+end
+
+-- While an id lingers among those that Bull's limiter put off, every newcomer is put off too.
+local function leave_limited(base, id)
+  local limited = call('HGET', base .. 'limiter:index', id)
+  if limited then
+    call('HDEL', base .. 'limiter:index', id)
+    redis.pcall('SREM', limited, id)
+  end
+end
+
+-- A repeatable job goes on only through its latest occurrence. Without that, Bull must not list it.
+local function end_schedule(base, id)
+  local due = string.match(id, '^repeat:.*:(%d+)$')
+  if not due then return end
+  local _, key = pcall(function() return cjson.decode(fields(base .. id, 'opts')[1])['repeat'].key end)
+  if type(key) == 'string' and tonumber(call('ZSCORE', base .. 'repeat', key)) == tonumber(due) then
+    call('ZREM', base .. 'repeat', key)
+  end
 end
 
 local function release_dedupe_key(base, id, keep_window)
@@ -71,6 +103,7 @@ local function finish(base, id, ending)
     delete_job(base, id)
   else
     call('HSET', base .. id, 'finishedOn', digits(now()), unpack(ending.fields))
+    if ending.set == 'failed' then call('HSET', base .. id, 'bw:ended', digits(now())) end
     add_members(set, {id})
     if ending.index then call('ZADD', base .. ending.index, now(), id) end
     if ending.follow_up then call('ZADD', base .. 'bw:follow-ups', now(), id) end

@@ -16,6 +16,13 @@ local function owns(base, id, token, lock)
   return claimed_by(base, id) == token and call('LPOS', base .. 'active', id, 'RANK', -1) ~= false
 end
 
+-- `bw:revoke` holds the job's `retriedOn` as it was at the revoke, which so ends with Bull's retry or removal.
+local function is_revoked(base, id)
+  if call('SISMEMBER', base .. 'bw:revoking', id) == 0 then return false end
+  local job = fields(base .. id, 'bw:revoke', 'retriedOn')
+  return job[1] == (job[2] or '0')
+end
+
 local function locks_of(base, ids)
   local keys = {}
   for index, id in ipairs(ids) do keys[index] = base .. id .. ':lock' end

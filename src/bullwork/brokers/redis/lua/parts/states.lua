@@ -1,14 +1,18 @@
 -- Reading jobs. Bull stores no state: it follows from where the id is.
 
+-- An entry of `bw:retry` counts only while the job is delayed until that very time.
+local function awaits_retry(base, id)
+  local score = call('ZSCORE', base .. 'delayed', id)
+  return score and math.floor(score / 4096) == tonumber(call('ZSCORE', base .. 'bw:retry', id))
+end
+
 -- Searches a list only when nothing cheaper tells.
 local function state_of(base, id)
   if is_member(base .. 'completed', id) then return 'success' end
   if is_member(base .. 'failed', id) then
-    return call('ZSCORE', base .. 'bw:revoked', id) and 'revoked' or 'failure'
+    return is_marked(base, 'bw:revoked', id) and 'revoked' or 'failure'
   end
-  if call('ZSCORE', base .. 'delayed', id) then
-    return (tonumber(call('ZSCORE', base .. 'bw:retry', id)) or 0) > 0 and 'retry' or 'scheduled'
-  end
+  if call('ZSCORE', base .. 'delayed', id) then return awaits_retry(base, id) and 'retry' or 'scheduled' end
   if fields(base .. id, 'processedOn')[1] and call('LPOS', base .. 'active', id) then return 'started' end
   return 'pending'
 end
@@ -20,5 +24,5 @@ local function read_job(base, id)
   if not (job[1] or job[2]) then return false end
   local state = state_of(base, id)
   local due = (state == 'scheduled' or state == 'retry') and call('ZSCORE', base .. 'delayed', id)
-  return {id, state, hash, due, state == 'failure' and not call('ZSCORE', base .. 'bw:dropped', id)}
+  return {id, state, hash, due, state == 'failure' and not is_marked(base, 'bw:dropped', id)}
 end
