@@ -88,7 +88,8 @@ def encode_faithfully(value: Any, using: msgspec.json.Decoder[Any] = PLAIN) -> b
         arrived = decode(data, using)
     except CodecError as error:
         raise explained(error, value) from None
-    require_equal(value, arrived)
+    if not isinstance(value, msgspec.Raw):  # It is JSON already, and decoding it was the proof.
+        require_equal(value, arrived)
     return data
 
 

@@ -9,9 +9,13 @@ from bullwork.message import Options, Outcome, State
 
 
 async def test_a_job_arrives_as_it_was_sent(bench):
-    options = dict(
-        max_retries=3, backoff=Backoff.exponential(2, 30, False), time_limit=1.5, expires_at=4e9, headers={"a": "é"}
-    )
+    options = {
+        "max_retries": 3,
+        "backoff": Backoff.exponential(2, 30, False),
+        "time_limit": 1.5,
+        "expires_at": 4e9,
+        "headers": {"a": "é"},
+    }
     data = '{"text":"né \\" ☃","empty":[],"big":12345678901234567890}'.encode()
     await bench.add("é: 1", task="a.ü", data=data, **options)
     taker = await bench.taker()

@@ -26,14 +26,14 @@ async def test_one_exchange_settles_and_claims(bench):
 
 
 async def test_a_repeated_outcome_changes_nothing_and_is_not_refused(bench):
-    await bench.add("done", "failed", "later")
+    await bench.add("done", "broken", "later")
     taker = await bench.taker()
     done, failed, later = await taker.claim(3)
     for _ in range(2):
         assert await taker.succeed(done) == []
         assert await taker.fail(failed) == []
         assert await taker.settle(Outcome(later, State.RETRY, delay=60)) == []
-    assert [await bench.state(id) for id in ("done", "failed", "later")] == ["success", "failure", "retry"]
+    assert [await bench.state(id) for id in ("done", "broken", "later")] == ["success", "failure", "retry"]
     assert len(await bench.dead()) == 1
     assert await taker.finds_nothing()
 

@@ -28,7 +28,8 @@ class Leases:
         self._settings = settings
         self._held = held
         self._interrupt = interrupt
-        self._renewed_at = time.monotonic()
+        #: When the latest successful renewal began, on the monotonic clock.
+        self.renewed_at = time.monotonic()
         self.recovery = Trouble("look for jobs of dead workers")
         #: Expired leases under watch; None before the first look.
         self.suspects: int | None = None
@@ -47,12 +48,12 @@ class Leases:
                 self._interrupt(runs[id(message)], Interruption.LOST_LEASE)
             for message in renewal.revoked:
                 self._interrupt(runs[id(message)], Interruption.REVOKE)
-        self._renewed_at = began
+        self.renewed_at = began
 
     async def _recover(self) -> None:
         settings = self._settings
         # Back from an outage or a freeze, a worker must not take its own jobs for a dead one's.
-        if time.monotonic() - self._renewed_at > settings.visibility_timeout:
+        if time.monotonic() - self.renewed_at > settings.visibility_timeout:
             await self._renew()
         self.suspects = await self._consumer.recover(max(0.9 * settings.upkeep_interval, _SHORTEST_GRACE))
 

@@ -44,4 +44,8 @@ def _database(url: str) -> Database:
             f"{urls.masked(url)!r} names no file. Write 'sqlite:///relative.db' with three slashes, or "
             "'sqlite:////absolute/path.db' with four."
         )
+    if "=" in rest.partition("?")[2]:
+        raise InvalidOption(
+            f"A SQLite URL takes no parameters. Remove the '?' and what follows from {urls.masked(url)!r}."
+        )
     return Database(rest[1:])

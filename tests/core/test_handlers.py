@@ -1,0 +1,251 @@
+"""Whatever a handler does, the worker carries on."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import logging
+import threading
+import time
+
+import pytest
+
+from bullwork import Backoff, JobFailed, Reason, Retry, current
+from tests.support.jobs import reaches
+from tests.support.waiting import auntil
+
+
+@pytest.fixture
+def app(make_app):
+    return make_app(url="memory://")
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise RuntimeError("no")
+
+
+@pytest.mark.parametrize("kind", ["async", "thread"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        SystemExit(3), KeyboardInterrupt(), asyncio.CancelledError(), GeneratorExit(), MemoryError(), Unprintable(),
+        ValueError("\ud800" + "x" * 1_000_000), ExceptionGroup("both", [KeyError(), OSError()]),
+    ],
+    ids=lambda error: type(error).__name__,
+)  # fmt: skip
+async def test_anything_at_all_that_a_handler_raises_fails_that_job_alone(app, start_worker, kind, error):
+    def thread():
+        raise error
+
+    async def coroutine():
+        raise error
+
+    bad = await app.task(coroutine if kind == "async" else thread).adelay()
+    good = await app.task(name="good")(lambda: 1).adelay()
+    await start_worker(app)
+    assert await good.aget(30) == 1
+    info = await bad.ainfo()
+    assert (info.state, info.error.type) == ("failure", type(error).__name__)
+    assert len(info.error.message) < 5000
+
+
+async def test_coroutines_run_on_the_loop_and_functions_in_threads_each_with_its_own_context(app, start_worker):
+    leak = contextvars.ContextVar("leak", default="clean")
+
+    def look():
+        seen = leak.get()
+        leak.set("dirty")
+        return [threading.current_thread() is threading.main_thread(), seen]
+
+    async def coroutine():
+        return look()
+
+    @functools.wraps(coroutine)
+    def decorated():
+        return coroutine()
+
+    await start_worker(app)
+    for name, function, on_loop in (("a", coroutine, True), ("b", look, False), ("c", decorated, True)):
+        task = app.task(name=name)(function)
+        assert [await (await task.adelay()).aget(30) for _ in range(2)] == [[on_loop, "clean"]] * 2
+
+
+async def test_only_the_errors_in_retry_on_are_retried_and_retry_spends_one(app, start_worker):
+    @app.task(retries=2, retry_on=OSError, backoff=Backoff.none())
+    def fail(how: str):
+        if how == "asks":
+            try:
+                raise KeyError("the real cause")
+            except KeyError:
+                raise Retry from None
+        raise {"listed": ConnectionError, "other": ValueError}[how]
+
+    await start_worker(app)
+    jobs = [*await fail.adelay_many([("listed",), ("other",), ("asks",)]), await fail.using(retries=0).adelay("listed")]
+    infos = [await reaches(job, "failure") for job in jobs]
+    assert [(info.retries, info.reason, info.error.type) for info in infos] == [
+        (2, Reason.RETRIES_EXHAUSTED, "ConnectionError"),
+        (0, Reason.ERROR, "ValueError"),
+        (2, Reason.RETRIES_EXHAUSTED, "KeyError"),
+        (0, Reason.ERROR, "ConnectionError"),
+    ]
+
+
+async def test_the_soft_limit_is_a_flag_and_lets_the_handler_finish(app, start_worker):
+    @app.task(soft_time_limit=0.05, time_limit=60)
+    def tidy() -> str:
+        while not current().soft_time_limit_exceeded:
+            time.sleep(0.005)
+        return "wrapped up"
+
+    await start_worker(app)
+    assert await (await tidy.adelay()).aget(30) == "wrapped up"
+
+
+async def test_the_hard_limit_stops_a_coroutine_and_a_busy_thread_and_is_retried(app, start_worker):
+    unwound = []
+
+    @app.task(time_limit=0.05, retries=1, backoff=Backoff.none())
+    async def sleeper():
+        try:
+            await asyncio.sleep(600)
+        finally:
+            unwound.append("sleeper")
+
+    @app.task
+    def spinner():
+        try:
+            while True:
+                with contextlib.suppress(Exception):
+                    time.sleep(0.001)
+        finally:
+            unwound.append("spinner")
+
+    @app.task(time_limit=0.05)
+    async def swallower():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(600)
+
+    await start_worker(app)
+    for task in (sleeper, spinner.using(time_limit=0.3), swallower):
+        with pytest.raises(JobFailed, match="TimeLimitExceeded") as failure:
+            await (await task.adelay()).aget(30)
+        assert task is not sleeper or "in sleeper" in failure.value.traceback
+    await auntil(lambda: unwound == ["sleeper", "sleeper", "spinner"])
+
+
+async def test_blocked_threads_give_their_slots_back_and_are_not_retried_while_they_run(app, start_worker):
+    unblock, attempts = threading.Event(), []
+
+    @app.task(time_limit=0.2, retries=1, backoff=Backoff.none())
+    def blocked(n: int):
+        attempts.append((n, current().retries))
+        unblock.wait(60)
+
+    await start_worker(app, concurrency=2)
+    jobs = await blocked.adelay_many((n,) for n in range(4))
+    last_try = await blocked.using(retries=0).adelay(4)
+    try:
+        assert await (await app.task(name="quick")(lambda: 1).adelay()).aget(30) == 1
+        assert (await reaches(last_try, "failure")).error.type == "TimeLimitExceeded"
+        assert sorted(attempts) == [(n, 0) for n in range(5)]
+        assert {(await job.ainfo()).state for job in jobs} == {"started"}
+    finally:
+        unblock.set()
+    await auntil(lambda: sorted(attempts[5:]) == [(n, 1) for n in range(4)])
+
+
+async def test_lifespan_wraps_the_worker_and_hands_its_value_to_handlers(make_app):
+    story = []
+
+    @contextlib.asynccontextmanager
+    async def lifespan():
+        story.append("open")
+        yield "pool"
+        story.append("close")
+
+    app = make_app(url="memory://", lifespan=lifespan)
+    await app.task(name="t")(lambda: story.append(current().resources)).adelay()
+    await app.worker(burst=True).run()
+    assert story == ["open", "pool", "close"]
+
+
+async def test_a_second_run_does_nothing_and_a_stopped_worker_can_run_again(app):
+    worker, task = app.worker(reserve_timeout=600), app.task(name="t")(lambda: 1)
+    await worker.stop()
+    for _ in range(2):
+        running = asyncio.create_task(worker.run())
+        assert await (await task.adelay()).aget(30) == 1
+        await worker.run()
+        assert worker.is_running
+        assert not running.done()
+        await asyncio.wait_for(worker.stop(), 30)
+        await running
+        assert not worker.is_running
+    running = asyncio.create_task(worker.run())
+    await worker.stop()
+    await asyncio.wait_for(running, 30)
+
+
+async def test_a_hook_or_handler_can_stop_its_own_worker(app):
+    worker = app.worker()
+
+    @app.task
+    async def last(stop: bool):
+        if stop:
+            await worker.stop()
+
+    job = await last.adelay(True)
+    await asyncio.wait_for(worker.run(), 30)
+    assert (await job.ainfo()).state == "success"
+    worker.on_success(lambda message, result: worker.stop())
+    await last.adelay(False)
+    await asyncio.wait_for(worker.run(), 30)
+
+
+async def test_cancelling_run_hands_running_jobs_back(app):
+    began = asyncio.Event()
+
+    @app.task
+    async def forever():
+        began.set()
+        await asyncio.Event().wait()
+
+    job, running = await forever.adelay(), asyncio.create_task(app.worker().run())
+    await began.wait()
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert (await job.ainfo()).state == "pending"
+
+
+async def test_a_worker_that_lost_a_lease_cancels_the_handler_and_its_outcome_is_refused(make_app, url, start_worker):
+    app, story = make_app(url=url), []
+
+    @app.task
+    async def slow() -> int:
+        story.append("began")
+        try:
+            await asyncio.sleep(0 if current().redeliveries else 600)
+        except asyncio.CancelledError:
+            story.append("cancelled")
+        return current().redeliveries
+
+    worker = await start_worker(app, visibility_timeout=0.6)
+    job = await slow.adelay()
+    await auntil(lambda: story)
+    await app.backend.broker.hold(["default"], worker.holder, 0)
+    assert await job.aget(30) == 1
+    assert (story, worker.counters["lost"]) == (["began", "cancelled", "began"], 1)
+
+
+@pytest.mark.parametrize(("namespace", "warns"), [(None, True), ("bull", False)])
+async def test_a_shared_server_without_a_namespace_gets_a_warning(
+    make_app, redis_server, caplog, namespace, warns, tmp_path
+):
+    for url, expected in ((redis_server.url + "/9", warns), (f"sqlite:///{tmp_path}/q.db", False)):
+        caplog.clear()
+        with caplog.at_level(logging.WARNING):
+            await make_app(url=url, namespace=namespace).worker(burst=True).run()
+        assert ("No namespace is set" in caplog.text) is expected

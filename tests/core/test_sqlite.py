@@ -1,0 +1,116 @@
+"""What is particular to the SQLite file."""
+
+import asyncio
+import contextlib
+import logging
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+from bullwork import BrokerRefused, IncompatibleStore
+from bullwork.bridge import run_blocking
+from bullwork.brokers.sqlite import database
+from tests.support.waiting import auntil
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "with space é.db"
+
+
+@pytest.fixture
+def app(make_app, path):
+    return make_app(url=f"sqlite:///{path}")
+
+
+def query(path, sql):
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        return db.execute(sql).fetchall()
+
+
+def test_the_file_is_in_wal_mode_synced_and_versioned(app, path):
+    app.send("t")
+    assert query(path, "PRAGMA journal_mode") == [("wal",)]
+    assert query(path, "SELECT version FROM bullwork_schema") == [(1,)]
+    writer = app.backend.broker._database
+    assert run_blocking(writer.write(lambda db: db.execute("PRAGMA synchronous").fetchall())) == [(2,)]
+
+
+async def test_a_newer_schema_is_refused_and_left_alone(app, path):
+    await app.asend("t")
+    await app.aclose()
+    query(path, "UPDATE bullwork_schema SET version = 2")
+    before = path.read_bytes()
+    with pytest.raises(IncompatibleStore, match=r"schema version 2.*Upgrade bullwork"):
+        await app.asend("t")
+    with pytest.raises(IncompatibleStore):
+        await app.worker().run()
+    assert path.read_bytes() == before
+
+
+def test_a_wrong_path_is_named_and_nothing_is_overwritten(make_app, tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_text("not a database " * 100)
+    for path in (notes, tmp_path / "missing" / "q.db", tmp_path):
+        with pytest.raises(BrokerRefused, match=f"Cannot use {path} as a SQLite database"):
+            make_app(url=f"sqlite:///{path}").send("t")
+    assert notes.read_text() == "not a database " * 100
+
+
+def test_a_relative_path_is_fixed_when_the_app_is_made(make_app, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app = make_app(url="sqlite:///q.db")
+    monkeypatch.chdir("/")
+    app.send("t")
+    assert query(tmp_path / "q.db", "SELECT task FROM bullwork_jobs") == [("t",)]
+
+
+BUSY = """
+import asyncio, sys
+from bullwork import App
+app = App(sys.argv[1], namespace=sys.argv[2])
+note = app.task(name="note")(lambda n: print(n, end=" \\n", flush=True))
+sys.stdin.read()
+for n in range(50):
+    note.delay(f"{sys.argv[3]}-{n}")
+asyncio.run(app.worker(burst=True).run())
+"""
+
+
+def test_many_processes_create_and_share_one_file_without_a_lock_error(path, namespace):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    command = [sys.executable, "-c", BUSY, f"sqlite:///{path}", namespace]
+    processes = [subprocess.Popen([*command, str(n)], **pipes) for n in range(6)]
+    for process in processes:
+        process.stdin.close()
+    printed = [word for process in processes for word in process.stdout.read().split()]
+    assert [process.wait() for process in processes] == [0] * 6
+    assert sorted(printed) == sorted(f"{process}-{n}" for process in range(6) for n in range(50))
+
+
+async def test_an_outcome_that_cannot_be_stored_is_logged_and_saved_on_a_later_try(
+    app, path, start_worker, caplog, monkeypatch
+):
+    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0.05)
+    runs, hog = [], sqlite3.connect(path, isolation_level=None, timeout=30)
+
+    @app.task
+    async def locks_the_file() -> int:
+        runs.append(hog.execute("BEGIN IMMEDIATE"))
+        return len(runs)
+
+    job = await locks_the_file.adelay()
+    with contextlib.closing(hog), caplog.at_level(logging.ERROR):
+        worker = await start_worker(app)
+        await auntil(lambda: "Could not settle and claim jobs" in caplog.text)
+        assert ((await job.ainfo()).state, worker.is_ready) == ("started", False)
+    assert await asyncio.wait_for(job.aget(), 30) == 1
+
+
+def test_named_memory_stores_are_shared_and_bare_ones_are_private(make_app):
+    for url, expected in (("memory://", 0), ("memory://shared", 1)):
+        one, two = make_app(url=url), make_app(url=url)
+        one.send("t")
+        assert two.queue().counts()["pending"] == expected
