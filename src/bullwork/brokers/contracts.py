@@ -151,6 +151,11 @@ class Broker(ABC):
     async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
         """Renews every lease of a holder, on its behalf. A lease of 0 recovers its jobs at once."""
 
+    async def stand_by(self) -> Mapping[str, str]:
+        """Prepares this process to `hold` for workers that it will start. They need the result in their
+        environment. It lasts until `close`."""
+        return {}
+
     @abstractmethod
     async def queues(self, *, discover: bool = False) -> list[str]:
         """The queues that bullwork has used. `discover` also searches for those of other clients."""
@@ -180,6 +185,22 @@ class Broker(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Drops connections. A later call opens them again."""
+
+
+class Courier(Broker):
+    """A broker that only carries messages, and cannot find one by its id. So `enqueue` stores an id again,
+    and a lease lasts as long as the consumer's connection. A separate store makes up for both."""
+
+    @abstractmethod
+    async def prepare(self, queue: str) -> None:
+        """Raises if it is already known that the queue would not take a message now."""
+
+    @abstractmethod
+    async def send(self, messages: Sequence[Message], *, front: bool) -> None:
+        """As `enqueue`. With `front`, those that are due go ahead of all that were sent without it."""
+
+    @abstractmethod
+    async def is_paused(self, queue: str) -> bool: ...
 
 
 class Watch(asyncio.Event):
@@ -270,7 +291,8 @@ class Ledger(ABC):
 
     @abstractmethod
     async def write(self, writes: Sequence[Write]) -> list[int | None]:
-        """Applies the writes in order. For each: the group's size after it, or None if `expect` failed."""
+        """Applies the writes in order, in one step. For each: the group's size after it, or None if `expect`
+        failed, which does not stop the others."""
 
     @abstractmethod
     async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:

@@ -1,0 +1,16 @@
+"""RabbitMQ as a broker. It keeps no results: `brokers.split` joins it to a store."""
+
+from __future__ import annotations
+
+import aio_pika  # noqa: F401 (first, so that a missing extra is reported by this name)
+
+from bullwork.brokers.contracts import Backend
+from bullwork.brokers.rabbitmq.address import Address
+from bullwork.brokers.rabbitmq.broker import RabbitBroker
+from bullwork.brokers.rabbitmq.bus import RabbitBus
+from bullwork.brokers.rabbitmq.client import Client
+
+
+def open_rabbitmq(url: str, namespace: str) -> Backend:
+    client = Client(Address.parse(url), namespace)
+    return Backend(client.address.label, RabbitBroker(client), RabbitBus(client), features=frozenset(), shared=True)

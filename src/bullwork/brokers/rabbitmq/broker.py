@@ -1,0 +1,165 @@
+"""The broker contract on RabbitMQ."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from bullwork import bridge
+from bullwork.brokers.contracts import Consumer, Courier, Feature, Page, QueueStatus, Subscriber
+from bullwork.brokers.listing import Dated, Listing
+from bullwork.brokers.rabbitmq import layout
+from bullwork.brokers.rabbitmq.client import PAUSE_CACHE, Client
+from bullwork.brokers.rabbitmq.consumer import RabbitConsumer
+from bullwork.brokers.rabbitmq.feed import Parcel
+from bullwork.brokers.rabbitmq.layout import Entry, Spec
+from bullwork.brokers.rabbitmq.relay import Relay
+from bullwork.errors import Unsupported
+from bullwork.message import Message, Record, State
+
+
+class RabbitBroker(Courier):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._layout = client.layout
+        self._dead_letters = Listing[Record]()
+        self._relay: Relay | None = None
+
+    async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
+        await self.send(messages, front=False)
+        return {}
+
+    async def prepare(self, queue: str) -> None:
+        await self._client.tell(self._prepare(queue))
+
+    async def send(self, messages: Sequence[Message], *, front: bool) -> None:
+        async def work() -> None:
+            # A rung leads to the main queue, which must be there by the time the delay ends.
+            await self._client.declare(self._client.publishing, self._layout.main(messages[0].queue))
+            await self._client.publish(parcels)
+
+        parcels = self._client.addressed(messages, front=front)
+        await self._client.tell(work())
+
+    async def take_numbers(self, queue: str, count: int) -> int:
+        raise Unsupported("{} is not possible on RabbitMQ alone. {}".format(*Feature.NUMBERED.value))
+
+    def consumer(self, subscriber: Subscriber) -> Consumer:
+        return RabbitConsumer(self._client, subscriber)
+
+    async def stand_by(self) -> Mapping[str, str]:
+        self._relay = self._relay or Relay(self._client.address)
+        return await bridge.on_io_loop(self._relay.start())
+
+    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+        if self._relay is not None:
+            await bridge.on_io_loop(self._relay.hold(holder, lease))
+
+    async def queues(self, *, discover: bool = False) -> list[str]:
+        return list({entry.queue for entry in await self._client.ask(self._registered(), browsing=True)})
+
+    async def is_paused(self, queue: str) -> bool:
+        async def work() -> bool:
+            return await self._client.is_paused(self._client.asking, queue)
+
+        return await self._client.ask(work())
+
+    async def status(self, queue: str) -> QueueStatus:
+        async def count(*specs: Spec) -> int:
+            return sum([await client.count(client.asking, spec) or 0 for spec in specs])
+
+        async def work() -> QueueStatus:
+            if not (found := await self._waiting_places(queue)):
+                return QueueStatus(queue, {State.PENDING: 0, State.SCHEDULED: 0})
+            await client.declare(client.asking, dead := self._layout.dead(queue))
+            counts = {state: await count(*specs) for state, specs in found.items()}
+            return QueueStatus(queue, counts, await count(dead), await client.is_paused(client.asking, queue))
+
+        client = self._client
+        return await client.ask(work(), browsing=True)
+
+    async def set_paused(self, queue: str, paused: bool) -> None:
+        async def pause() -> None:
+            await self._prepare(queue)
+            await self._client.publish([(self._layout.pause(queue), b"paused")])
+
+        await (self._client.tell(pause()) if paused else self._client.ask(self._empty([self._layout.pause(queue)])))
+        await bridge.sleep(PAUSE_CACHE)
+
+    async def purge(self, queue: str) -> int:
+        async def work() -> int:
+            places = await self._waiting_places(queue)
+            return await self._empty([*places.get(State.SCHEDULED, ()), *places.get(State.PENDING, ())])
+
+        return await self._client.ask(work(), browsing=True)
+
+    async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
+        async def read() -> list[Dated[Record]]:
+            async with self._client.browse(self._layout.dead(queue)) as feed:
+                records = [layout.decode_dead(queue, parcel.body) for parcel in feed.arrived]
+            return list({each.message.id: (each.finished_at or 0, each.message.id, each) for each in records}.values())
+
+        return await self._dead_letters.page(queue, lambda: self._client.ask(read(), browsing=True), cursor, limit)
+
+    async def replay(self, queue: str, ids: Sequence[str]) -> int:
+        return await self._client.ask(self._remove_dead(queue, ids, replay=True), browsing=True) if ids else 0
+
+    async def delete(self, queue: str, ids: Sequence[str]) -> int:
+        return await self._client.ask(self._remove_dead(queue, ids, replay=False), browsing=True) if ids else 0
+
+    async def close(self) -> None:
+        relay, self._relay = self._relay, None
+        if relay is not None:
+            await bridge.on_io_loop(relay.close())
+        await self._client.close()
+
+    async def _prepare(self, queue: str) -> None:
+        await self._client.check_unblocked()
+        await self._client.declare(self._client.publishing, self._layout.main(queue))
+
+    async def _registered(self) -> set[Entry]:
+        entries = set()
+        async with self._client.browse(self._layout.registry) as feed:
+            for parcel in feed.arrived:
+                with suppress(msgspec.DecodeError):
+                    entries.add(msgspec.json.decode(parcel.body, type=Entry))
+        return entries
+
+    async def _waiting_places(self, queue: str) -> dict[State, list[Spec]]:
+        """Empty if the queue was never used."""
+        rungs = [entry.rung for entry in await self._registered() if entry.queue == queue]
+        if not rungs:
+            return {}
+        await self._client.declare(self._client.asking, front := self._layout.front(queue))
+        return {
+            State.PENDING: [front, self._layout.main(queue)],
+            State.SCHEDULED: [self._layout.rung(queue, rung) for rung in rungs if rung is not None],
+        }
+
+    async def _empty(self, specs: Sequence[Spec]) -> int:
+        link, total = self._client.asking, 0
+        for spec in specs:
+            await self._client.declare(link, spec)
+            async with link.borrowed() as channel:
+                total += (await channel.queue_purge(spec.name)).message_count or 0
+        return total
+
+    async def _remove_dead(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
+        async with self._client.browse(self._layout.dead(queue)) as feed:
+            # A worker that crashed just after it had published a dead letter leaves two with one id.
+            copies: dict[str, list[Parcel]] = {id: [] for id in ids}
+            others = deque[Parcel]()
+            for parcel in feed.arrived:
+                copies.get(layout.decode_dead(queue, parcel.body).message.id, others).append(parcel)
+            feed.arrived = others
+            found = [parcels for parcels in copies.values() if parcels]
+            moved = [parcels.pop() for parcels in found] if replay else []
+            await feed.acknowledge([parcel.tag for parcels in found for parcel in parcels])
+            for parcel in moved:
+                # The queue's dead-letter route leads home: RabbitMQ moves it, so no crash of ours can copy it.
+                await feed.reject(parcel.tag, requeue=False)
+            await feed.count()
+        return len(found)

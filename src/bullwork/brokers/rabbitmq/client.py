@@ -1,0 +1,182 @@
+"""A process's shared connections: declaring, publishing, counting and browsing."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from aiormq import Channel, exceptions
+from pamqp.commands import Basic
+
+from bullwork.bridge import PerLoop, on_io_loop
+from bullwork.brokers.contracts import MAX_BATCH
+from bullwork.brokers.rabbitmq import layout
+from bullwork.brokers.rabbitmq.address import Address
+from bullwork.brokers.rabbitmq.feed import Feed
+from bullwork.brokers.rabbitmq.layout import Layout, Spec
+from bullwork.brokers.rabbitmq.link import TIMEOUT, Link
+from bullwork.errors import BrokerUnavailable
+from bullwork.message import Message
+
+T = TypeVar("T")
+
+#: A worker trusts what it last read about a pause for this long.
+PAUSE_CACHE = 0.1
+_BROWSE_TIMEOUT = 120.0
+
+
+class _Links:
+    def __init__(self, address: Address) -> None:
+        # Under a memory or disk alarm RabbitMQ stops reading from any connection that publishes.
+        self.publishing, self.asking = Link(address), Link(address)
+        self.declared: set[str] = set()
+        self.browsing = asyncio.Lock()
+
+    async def close(self) -> None:
+        await asyncio.gather(self.publishing.close(), self.asking.close())
+
+
+class Client:
+    """Only `ask`, `tell` and `close` may be called from outside the background loop."""
+
+    def __init__(self, address: Address, namespace: str) -> None:
+        self.address = address
+        self.layout = Layout(namespace)
+        self._links = PerLoop(lambda: _Links(address), _Links.close)
+
+    @property
+    def asking(self) -> Link:
+        return self._links.get().asking
+
+    @property
+    def publishing(self) -> Link:
+        return self._links.get().publishing
+
+    async def ask(self, work: Coroutine[Any, Any, T], *, browsing: bool = False) -> T:
+        async def call() -> T:
+            return await self.asking.call(work, _BROWSE_TIMEOUT if browsing else TIMEOUT)
+
+        return await on_io_loop(call())
+
+    async def tell(self, work: Coroutine[Any, Any, T]) -> T:
+        async def call() -> T:
+            return await self.publishing.call(work)
+
+        return await on_io_loop(call())
+
+    async def close(self) -> None:
+        await self._links.close()
+
+    async def check_unblocked(self) -> None:
+        connection = await self.publishing.connection()
+        try:
+            async with asyncio.timeout(1):
+                await connection.ready()
+        except TimeoutError:
+            raise BrokerUnavailable(
+                f"{self.address.label} is blocking publishers under a memory or disk alarm. Let the workers "
+                "drain its queues, or give it more room."
+            ) from None
+
+    async def declare(self, link: Link, spec: Spec, *, again: bool = False) -> None:
+        declared = self._links.get().declared
+        if spec.name in declared and not again:
+            return
+        if spec.entry is not None and await self.count(link, spec) is None:
+            # First, so that no crash leaves a queue that nobody can find.
+            await self.publish([(self.layout.registry, spec.entry)])
+        async with link.borrowed() as channel:
+            await channel.queue_declare(spec.name, durable=True, arguments=spec.arguments)
+        declared.add(spec.name)
+
+    async def count(self, link: Link, spec: Spec) -> int | None:
+        """The messages that are ready. None if there is no such queue."""
+        try:
+            async with link.borrowed() as channel:
+                return (await channel.queue_declare(spec.name, passive=True)).message_count or 0
+        except exceptions.ChannelNotFoundEntity:
+            self._links.get().declared.discard(spec.name)
+            return None
+
+    async def is_paused(self, link: Link, queue: str) -> bool:
+        await self.declare(link, spec := self.layout.pause(queue))
+        return bool(await self.count(link, spec))
+
+    def addressed(self, messages: Sequence[Message], *, front: bool) -> list[tuple[Spec, bytes]]:
+        """Each message with the queue that it goes to next."""
+        now, specs, parcels = time.time(), dict[tuple[str, int | None], Spec](), []
+        for message in messages:
+            queue = message.queue
+            rung = layout.rung_for(message.eta - now) if message.eta and message.eta > now else None
+            if (spec := specs.get((queue, rung))) is None:
+                ready = self.layout.front if front else self.layout.main
+                spec = specs[queue, rung] = ready(queue) if rung is None else self.layout.rung(queue, rung)
+            parcels.append((spec, layout.encode(message)))
+        return parcels
+
+    async def publish(self, parcels: Sequence[tuple[Spec, bytes]], *, again: bool = False) -> None:
+        """In order. It is never repeated after a lost reply, which would make two jobs of one."""
+        link = self.publishing
+        await self.check_unblocked()
+        for spec in {spec.name: spec for spec, _ in parcels}.values():
+            await self.declare(link, spec, again=again)
+        async with link.borrowed() as channel:
+            sends = [_publish(channel, spec.name, body) for spec, body in parcels]
+            replies = await asyncio.gather(*sends, return_exceptions=True)
+            # These came back because someone has deleted their queue.
+            returned = [parcel for parcel, reply in zip(parcels, replies, strict=True) if _is_return(reply)]
+            for reply in replies:
+                if isinstance(reply, BaseException) and (again or not _is_return(reply)):
+                    raise reply
+        if returned:
+            await self.publish(returned, again=True)
+
+    @asynccontextmanager
+    async def browse(self, spec: Spec) -> AsyncIterator[Feed]:
+        """A feed that holds all of a queue's messages. Those that are not settled go back afterwards."""
+        link = self.asking
+        await self.declare(link, spec)
+        async with self._links.get().browsing:
+            channel, lock = await self._lock(link, f"{spec.name}.lock")
+            try:
+                feed = Feed(await link.channel(), spec.name)
+                try:
+                    while count := await feed.count():
+                        await feed.fetch(min(count, MAX_BATCH))
+                    yield feed
+                    left = len(feed.arrived)
+                finally:
+                    await feed.channel.close()
+                # They return some time after the channel has closed, and the next reader must find them.
+                for _ in range(200):
+                    if (await self.count(link, spec) or 0) >= left:
+                        break
+                    await asyncio.sleep(0.005)
+            finally:
+                with suppress(exceptions.ChannelInvalidStateError):
+                    await channel.queue_delete(lock)
+                    await channel.close()
+
+    async def _lock(self, link: Link, name: str) -> tuple[Channel, str]:
+        """Two readers would each see a part. An exclusive queue is a lock that ends with its connection."""
+        while True:
+            channel = await link.channel()
+            try:
+                await channel.queue_declare(name, exclusive=True)
+            except exceptions.ChannelLockedResource:
+                await asyncio.sleep(random.uniform(0.02, 0.1))
+            else:
+                return channel, name
+
+
+def _publish(channel: Channel, queue: str, body: bytes) -> Coroutine[Any, Any, object]:
+    properties = Basic.Properties(delivery_mode=2)
+    return channel.basic_publish(body, routing_key=queue, properties=properties, mandatory=True, wait=False)
+
+
+def _is_return(reply: object) -> bool:
+    return isinstance(reply, exceptions.PublishError)

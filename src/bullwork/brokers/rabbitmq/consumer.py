@@ -1,0 +1,270 @@
+"""A worker's side of RabbitMQ. A job is the worker's for as long as its channel stays open."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from bullwork.bridge import on_io_loop, wait_for_event
+from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.rabbitmq import layout, relay
+from bullwork.brokers.rabbitmq.client import PAUSE_CACHE, Client
+from bullwork.brokers.rabbitmq.feed import Feed, Parcel
+from bullwork.brokers.rabbitmq.layout import Spec
+from bullwork.brokers.rabbitmq.link import Link
+from bullwork.errors import BrokerUnavailable
+from bullwork.message import Message, Outcome, State
+
+log = logging.getLogger("bullwork.worker")
+
+_PAUSED_POLL = 0.25
+# A message that ended a wait goes back if the worker has not asked for it within this time.
+_KEEP_UNCLAIMED = 0.5
+# One claim moves at most this many batches of messages that are not due yet to their next rung.
+_MOST_HOPS = 5
+_ACK_TIMEOUT = re.compile(r"acknowledgement .* timed out.*?(\d+) ms", re.DOTALL)
+
+
+class RabbitConsumer(Consumer):
+    depth = 2
+
+    def __init__(self, client: Client, subscriber: Subscriber) -> None:
+        self._client = client
+        self._subscriber = subscriber
+        # RabbitMQ gives up on a silent connection after two to three heartbeats.
+        heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
+        self._link = Link(client.address, heartbeat, relay.route(client.address, subscriber.holder))
+        #: In the order they are drained.
+        self._sources = [
+            (queue, spec)
+            for queue in subscriber.queues
+            for spec in (client.layout.front(queue), client.layout.main(queue))
+        ]
+        self._feeds: dict[str, Feed] = {}
+        #: By token: the delivery, its job's id, and when it was claimed.
+        self._held: dict[str, tuple[Parcel, str, float]] = {}
+        self._tokens = itertools.count()
+        self._pauses: dict[str, tuple[float, bool]] = {}
+        #: Jobs that RabbitMQ took back for running too long, with its timeout.
+        self._overran: dict[str, float] = {}
+        self._claiming = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._tidying: asyncio.Task[None] | None = None
+
+    async def open(self) -> list[str]:
+        async def work() -> None:
+            async with self._claiming:
+                await self._open_feeds()
+
+        await on_io_loop(self._link.call(work(), 30))
+        return []
+
+    async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
+        return await on_io_loop(self._exchange(outcomes, want))
+
+    async def wait(self, timeout: float) -> None:
+        await on_io_loop(self._wait(timeout))
+
+    async def renew(self, deliveries: Sequence[Message]) -> Renewal:
+        held = [(message, self._held.get(message.token)) for message in deliveries]
+        return Renewal([message for message, hold in held if hold and self._is_lost(*hold)])
+
+    async def recover(self, grace: float) -> int:
+        """RabbitMQ takes back a dead worker's jobs by itself. Asking it something shows whether it is there."""
+        await self._link.call(self._client.is_paused(self._link, self._subscriber.queues[0]))
+        return 0
+
+    async def close(self) -> None:
+        await on_io_loop(self._close())
+
+    async def _exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
+        refused = await self._settle(outcomes) if outcomes else []
+        try:
+            return Exchange(await self._link.call(self._claim(want)) if want else [], refused)
+        except BrokerUnavailable:
+            if not outcomes:
+                raise
+            # The outcomes count, so they must not come again. The next wait reports the error.
+            return Exchange([], refused)
+
+    async def _settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        now, refused, settled = time.time(), [], []
+        onward: list[tuple[Spec, bytes]] = []
+        for outcome in outcomes:
+            message, state = outcome.message, outcome.state
+            if (hold := self._held.get(message.token)) is None:
+                continue
+            if self._is_lost(*hold):
+                refused.append(outcome)
+                continue
+            settled.append(message.token)
+            if not state.is_final:
+                eta = now + outcome.delay if outcome.delay > 0 and state is not State.PENDING else None
+                onward += self._client.addressed([replace(message, eta=eta)], front=outcome.front)
+            elif outcome.dead_letter is not None:
+                onward.append((self._client.layout.dead(message.queue), layout.encode(message, outcome, now)))
+        if onward:
+            await self._client.tell(self._client.publish(onward))
+        for outcome in refused:
+            del self._held[outcome.message.token]
+        await self._acknowledge([self._held.pop(token)[0] for token in settled])
+        return refused
+
+    async def _acknowledge(self, parcels: Sequence[Parcel]) -> None:
+        tags = defaultdict[Feed, list[int]](list)
+        for parcel in parcels:
+            tags[parcel.feed].append(parcel.tag)
+        for feed, own in tags.items():
+            # If the channel has just closed, they are delivered again, as when an acknowledgement is lost.
+            with suppress(BrokerUnavailable):
+                await self._link.call(feed.acknowledge(own))
+
+    def _is_lost(self, parcel: Parcel, id: str, since: float) -> bool:
+        if not parcel.feed.channel.is_closed:
+            return False
+        # With a store, a job outlives its channel.
+        if not self._subscriber.native and (timed_out := _ACK_TIMEOUT.search(parcel.feed.error)):
+            timeout = int(timed_out[1]) / 1000
+            if time.monotonic() - since > timeout and id not in self._overran:
+                self._overran = {**dict(list(self._overran.items())[-1000:]), id: timeout}
+                log.error("Job %s was taken from this worker: %s.", id, _overran_text(timeout))
+        return True
+
+    async def _open_feeds(self) -> None:
+        for _, spec in self._sources:
+            feed = self._feeds.get(spec.name)
+            if feed is None or feed.channel.is_closed:
+                await self._client.declare(self._link, spec, again=feed is not None)
+                self._feeds[spec.name] = Feed(await self._link.channel(), spec.name, self._on_change)
+
+    async def _is_paused(self, queue: str) -> bool:
+        now = time.monotonic()
+        read_at, paused = self._pauses.get(queue, (-PAUSE_CACHE, False))
+        if now - read_at >= PAUSE_CACHE:
+            self._pauses[queue] = (now, paused := await self._client.is_paused(self._link, queue))
+        return paused
+
+    async def _claim(self, want: int) -> list[Message]:
+        async with self._claiming:
+            await self._open_feeds()
+            taken: list[tuple[Parcel, Message]] = []
+            try:
+                for queue, spec in self._sources:
+                    if len(taken) < want and not await self._is_paused(queue):
+                        await self._take(queue, self._feeds[spec.name], taken, want)
+                # A subscription left by a wait would refill on each acknowledgement, whatever the free slots.
+                for feed in self._feeds.values() if taken else ():
+                    await feed.unsubscribe()
+            except BaseException:
+                for parcel, _ in reversed(taken):
+                    if not parcel.feed.channel.is_closed:
+                        parcel.feed.arrived.appendleft(parcel)
+                self._on_change()
+                raise
+        holder, now = self._subscriber.holder, time.monotonic()
+        for parcel, message in taken:
+            message.token = f"{holder}:{next(self._tokens):x}"
+            self._held[message.token] = (parcel, message.id, now)
+            if self._overran and (timeout := self._overran.pop(message.id, None)):
+                message.options = replace(message.options, fault=_overran_text(timeout))
+        return [message for _, message in taken]
+
+    async def _take(self, queue: str, feed: Feed, taken: list[tuple[Parcel, Message]], want: int) -> None:
+        for _ in range(_MOST_HOPS):
+            short = want - len(taken) - len(feed.arrived)
+            if short > 0 and (ready := await feed.count()):
+                await feed.fetch(min(ready, short))
+            now, early = time.time(), list[tuple[Parcel, Message]]()
+            while feed.arrived and len(taken) + len(early) < want:
+                parcel = feed.arrived.popleft()
+                message = layout.decode(queue, parcel.body)
+                message.redeliveries += parcel.returns
+                (early if message.eta and message.eta > now else taken).append((parcel, message))
+            if not early:
+                return
+            await self._send_back(feed, early)
+
+    async def _send_back(self, feed: Feed, held: Sequence[tuple[Parcel, Message]]) -> None:
+        """Those that are not due go to their next rung. A plain requeue would count as a redelivery."""
+        try:
+            await feed.unsubscribe()
+            await self._client.publish(self._client.addressed([message for _, message in held], front=True))
+        except BaseException:
+            if not feed.channel.is_closed:
+                feed.arrived.extend(parcel for parcel, _ in held)
+            raise
+        await feed.acknowledge([parcel.tag for parcel, _ in held])
+
+    async def _wait(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            self._changed.clear()
+            has_work, some_paused = await self._link.call(self._look_out())
+            left = deadline - time.monotonic()
+            if has_work or left <= 0:
+                return
+            if await wait_for_event(self._changed, min(left, _PAUSED_POLL) if some_paused else left):
+                return
+
+    async def _look_out(self) -> tuple[bool, bool]:
+        """Subscribes for one message of each queue. Says whether one is here, and whether any queue is paused."""
+        async with self._claiming:
+            await self._open_feeds()
+            running = [self._feeds[spec.name] for queue, spec in self._sources if not await self._is_paused(queue)]
+            for feed in running:
+                if any(each.arrived for each in running):
+                    return True, False
+                await feed.subscribe(1)
+            return False, len(running) < len(self._sources)
+
+    def _on_change(self) -> None:
+        self._changed.set()
+        if self._feeds and (self._tidying is None or self._tidying.done()):
+            self._tidying = asyncio.create_task(self._tidy())
+
+    async def _tidy(self) -> None:
+        """Messages that the worker has no slot for must not wait here while another worker is idle."""
+        while waiting := {(feed, parcel.tag) for feed in self._feeds.values() for parcel in feed.arrived}:
+            await asyncio.sleep(_KEEP_UNCLAIMED)
+            with suppress(BrokerUnavailable):
+                await self._link.call(self._give_back(waiting))
+
+    async def _give_back(self, only: set[tuple[Feed, int]] | None = None) -> None:
+        async with self._claiming:
+            for queue, spec in self._sources:
+                if (feed := self._feeds.get(spec.name)) is None:
+                    continue
+                if only is None:
+                    await feed.unsubscribe()
+                if feed.arrived and (only is None or (feed, feed.arrived[0].tag) in only):
+                    held = [(parcel, layout.decode(queue, parcel.body)) for parcel in feed.arrived]
+                    feed.arrived.clear()
+                    for parcel, message in held:
+                        message.redeliveries += parcel.returns
+                    await self._send_back(feed, held)
+
+    async def _close(self) -> None:
+        try:
+            with suppress(BrokerUnavailable):
+                if any(feed.arrived for feed in self._feeds.values()):
+                    await self._link.call(self._give_back(), 1)
+        finally:
+            self._feeds = {}
+            if self._tidying is not None:
+                self._tidying.cancel()
+            await self._link.close()
+
+
+def _overran_text(timeout: float) -> str:
+    return (
+        f"it ran for longer than RabbitMQ's consumer_timeout of {timeout:g} s. Raise that setting, or give App a "
+        "store with results=, which lets a job run for any time"
+    )

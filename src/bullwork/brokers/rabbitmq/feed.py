@@ -1,0 +1,112 @@
+"""Takes a chosen number of messages from one AMQP queue."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection
+from itertools import takewhile
+from typing import NamedTuple
+
+from aiormq import Channel
+from aiormq.abc import DeliveredMessage
+from pamqp.commands import Basic
+
+from bullwork.bridge import wait_for_event
+
+# How long a message that was counted may take to come, before asking whether another consumer got it.
+_PATIENCE = 0.02
+
+
+class Parcel(NamedTuple):
+    """A message that is ours until it is acknowledged or its channel closes."""
+
+    feed: Feed
+    tag: int
+    body: bytes
+    #: How often RabbitMQ has had it back from a consumer.
+    returns: int
+
+
+class Feed:
+    """A standing subscription would take jobs that the worker has no slot for, and from the wrong queue, since a
+    quorum queue's prefetch can be neither shared nor changed. So each subscription is for one batch."""
+
+    def __init__(self, channel: Channel, name: str, on_change: Callable[[], None] = lambda: None) -> None:
+        self.channel = channel
+        self.name = name
+        self.arrived: deque[Parcel] = deque()
+        #: Why the server closed the channel.
+        self.error = ""
+        self._on_change = on_change
+        self._subscription: str | None = None
+        self._prefetch = 0
+        self._expected = 0
+        self._complete = asyncio.Event()
+        self._unacknowledged: dict[int, None] = {}
+        channel.closing.add_done_callback(self._closed)
+
+    async def count(self) -> int:
+        return (await self.channel.queue_declare(self.name, passive=True)).message_count or 0
+
+    async def fetch(self, count: int) -> None:
+        """Adds up to `count` messages to `arrived`: fewer only if the queue runs out."""
+        await self.unsubscribe()
+        if count == 1:
+            message = await self.channel.basic_get(self.name)
+            if isinstance(message.delivery, Basic.GetOk):
+                await self._receive(message)
+            return
+        self._expected = len(self.arrived) + count
+        self._complete.clear()
+        await self.subscribe(count)
+        seen = -1
+        while not await wait_for_event(self._complete, _PATIENCE):
+            if len(self.arrived) == seen and not await self.count():
+                break
+            seen = len(self.arrived)
+        await self.unsubscribe()
+
+    async def subscribe(self, prefetch: int) -> None:
+        if self._subscription in self.channel.consumers:
+            return
+        if prefetch != self._prefetch:
+            await self.channel.basic_qos(prefetch_count=prefetch)
+            self._prefetch = prefetch
+        self._subscription = (await self.channel.basic_consume(self.name, self._receive)).consumer_tag
+
+    async def unsubscribe(self) -> None:
+        subscription, self._subscription = self._subscription, None
+        if subscription is not None and subscription in self.channel.consumers:
+            await self.channel.basic_cancel(subscription)
+
+    async def acknowledge(self, tags: Collection[int]) -> None:
+        """One frame covers all that no unfinished delivery is older than."""
+        done = set(tags)
+        oldest = list(takewhile(done.__contains__, self._unacknowledged))
+        for tag in done:
+            del self._unacknowledged[tag]
+        if oldest:
+            await self.channel.basic_ack(oldest[-1], multiple=True, wait=False)
+        for tag in done.difference(oldest):
+            await self.channel.basic_ack(tag, wait=False)
+
+    async def reject(self, tag: int, *, requeue: bool) -> None:
+        del self._unacknowledged[tag]
+        await self.channel.basic_reject(tag, requeue=requeue, wait=False)
+
+    async def _receive(self, message: DeliveredMessage) -> None:
+        tag: int = message.delivery.delivery_tag  # type: ignore[union-attr, assignment]
+        returns = (message.header.properties.headers or {}).get("x-delivery-count")
+        self._unacknowledged[tag] = None
+        self.arrived.append(Parcel(self, tag, message.body, returns if isinstance(returns, int) else 0))
+        if len(self.arrived) >= self._expected:
+            self._expected = 0
+            self._complete.set()
+            self._on_change()
+
+    def _closed(self, closing: asyncio.Future[object]) -> None:
+        self.error = "" if closing.cancelled() else str(closing.exception() or "")
+        self.arrived.clear()
+        self._complete.set()
+        self._on_change()

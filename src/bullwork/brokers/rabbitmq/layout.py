@@ -1,0 +1,173 @@
+"""What bullwork declares in RabbitMQ, and the format of its messages. No I/O."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+from bullwork.message import NO_OPTIONS, ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, Record, State
+
+VERSION = 1
+
+_QUORUM: dict[str, Any] = {
+    "x-queue-type": "quorum",
+    # The worker decides when a job has been delivered too often. Without a limit, RabbitMQ 4 drops a message
+    # after 20 deliveries, and 3.10 returns messages to the back of the queue.
+    "x-delivery-limit": 2**31 - 1,
+}
+# Heeded from RabbitMQ 3.12 on. The default of 30 minutes would take long jobs from their workers.
+_PATIENT = {"x-consumer-timeout": 2**32 - 1}
+
+# A delay waits on rungs of 1/32 s, 1/16 s and so on up to 36 hours. All the messages of a rung have one TTL,
+# so none waits behind a longer one.
+_LOWEST_RUNG, _HIGHEST_RUNG = -5, 17
+_OVERSHOOT = 2.0**_LOWEST_RUNG
+
+
+class Spec(NamedTuple):
+    """One AMQP queue."""
+
+    name: str
+    arguments: dict[str, Any]
+    #: Its line in the registry, if it has one.
+    entry: bytes | None = None
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Says that a queue, or one rung of it, exists. AMQP cannot list queues."""
+
+    v: int
+    queue: str
+    rung: int | None = None
+
+
+class Layout:
+    def __init__(self, namespace: str) -> None:
+        # Without dots, no namespace is the start of another. RabbitMQ keeps "amq." for itself.
+        self._prefix = "#61mq" if namespace == "amq" else _escaped(namespace, 60).replace(".", "#2E")
+        self.registry = Spec(f"{self._prefix}.@queues", _QUORUM)
+
+    def main(self, queue: str) -> Spec:
+        return Spec(self._name(queue), _QUORUM | _PATIENT, msgspec.json.encode(Entry(VERSION, queue)))
+
+    def front(self, queue: str) -> Spec:
+        return Spec(f"{self._name(queue)}@front", _QUORUM | _PATIENT)
+
+    def pause(self, queue: str) -> Spec:
+        """Not empty while the queue is paused."""
+        return Spec(f"{self._name(queue)}@paused", _QUORUM)
+
+    def dead(self, queue: str) -> Spec:
+        return Spec(f"{self._name(queue)}@dead", self._leading_to(queue))
+
+    def rung(self, queue: str, rung: int) -> Spec:
+        ttl = math.ceil(2.0**rung * 1000)
+        entry = msgspec.json.encode(Entry(VERSION, queue, rung))
+        return Spec(f"{self._name(queue)}@delay.{ttl}", self._leading_to(queue) | {"x-message-ttl": ttl}, entry)
+
+    def exchange(self, channel: str) -> str:
+        return f"{self._prefix}.@{_escaped(channel, 50)}"
+
+    def _name(self, queue: str) -> str:
+        return f"{self._prefix}.{_escaped(queue, 120)}"
+
+    def _leading_to(self, queue: str) -> dict[str, Any]:
+        return _QUORUM | {
+            "x-dead-letter-exchange": "",
+            "x-dead-letter-routing-key": self._name(queue),
+            # Without both, RabbitMQ forgets a message before the next queue has confirmed it.
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",
+        }
+
+
+@functools.lru_cache(maxsize=1024)
+def _escaped(name: str, longest: int) -> str:
+    """In the characters and length that AMQP allows."""
+    text = quote(name, safe=":").replace("~", "%7E").replace("%", "#")
+    if len(text) > longest or len(text) + 2 * text.count(".") > longest:
+        return f"{text[:16]}#{hashlib.sha256(name.encode()).hexdigest()[:24]}"
+    return text
+
+
+def rung_for(wait: float) -> int:
+    """The longest rung that overshoots by next to nothing. The rest of the wait takes further rungs."""
+    return min(max(math.floor(math.log2(wait + _OVERSHOOT)), _LOWEST_RUNG), _HIGHEST_RUNG)
+
+
+class _Ending(msgspec.Struct, omit_defaults=True):
+    at: float
+    queue: str
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+
+
+class _Head(msgspec.Struct, omit_defaults=True, gc=False):
+    """The first line of a message's body. The rest is the job's data."""
+
+    v: int
+    id: str
+    task: str
+    enqueued_at: float
+    options: Options = NO_OPTIONS
+    eta: float | None = None
+    retries: int = 0
+    redeliveries: int = 0
+    requeues: int = 0
+    history: tuple[FailedAttempt, ...] | None = None
+    dead: _Ending | None = None
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(_Head).decode
+
+
+def encode(message: Message, death: Outcome | None = None, now: float = 0.0) -> bytes:
+    options = NO_OPTIONS if message.options == NO_OPTIONS else message.options
+    head = _Head(
+        VERSION, message.id, message.task, message.enqueued_at, options, message.eta, message.retries,
+        message.redeliveries, message.requeues, message.history or None,
+    )  # fmt: skip
+    if death is not None:
+        head.dead = _Ending(now, death.dead_letter or "", death.error, death.reason)
+    return b"\n".join((_encode(head), message.data))
+
+
+def decode(queue: str, body: bytes) -> Message:
+    """A message of a work queue. Never raises."""
+    message, dead = _read(queue, body)
+    if dead is None:
+        return message
+    # A replay moves a dead letter as it is, so that RabbitMQ can do it in one step.
+    if not message.task:
+        return _read(queue, message.data)[0]
+    options = msgspec.structs.replace(message.options, fault=None)
+    return Message(message.id, message.task, queue, message.data, message.enqueued_at, options)
+
+
+def decode_dead(queue: str, body: bytes) -> Record:
+    message, dead = _read(queue, body)
+    dead = dead or _Ending(0, "dead_letter", ErrorInfo("InvalidArguments", "not a dead letter"), Reason.INVALID_DATA)
+    return Record(message, State.FAILURE, None, dead.error, dead.reason, dead.queue, finished_at=dead.at)
+
+
+def _read(queue: str, body: bytes) -> tuple[Message, _Ending | None]:
+    line, _, data = body.partition(b"\n")
+    try:
+        head = _decode(line)
+        if head.v != VERSION:
+            raise ValueError(f"it has format {head.v}, and this bullwork knows only {VERSION}; upgrade, then replay")
+    except (ValueError, RecursionError) as error:
+        # The id depends on the bytes alone, so that a redelivery is the same job.
+        id, fault = f"unreadable-{hashlib.sha256(body).hexdigest()[:20]}", f"its message cannot be read: {error}"
+        return Message(id, "", queue, body, 0.0, Options(fault=fault)), None
+    message = Message(
+        head.id, head.task, queue, data, head.enqueued_at, head.options, "", head.eta, head.retries,
+        head.redeliveries, head.requeues, head.history or (),
+    )  # fmt: skip
+    return message, head.dead

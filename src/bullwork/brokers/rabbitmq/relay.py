@@ -1,0 +1,127 @@
+"""Lets a supervisor keep a worker's connection alive.
+
+Without a store, a worker's jobs are its own for as long as RabbitMQ hears its heartbeats, and those stop while a
+handler holds the GIL. So the worker connects through its supervisor, which adds heartbeats while it vouches for it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from bullwork.brokers.rabbitmq.address import Address
+from bullwork.brokers.rabbitmq.link import Dial, Streams, dial
+
+_VARIABLE = "BULLWORK_AMQP_RELAY"
+_HEARTBEAT = b"\x08\x00\x00\x00\x00\x00\x00\xce"
+_PROTOCOL_HEADER_SIZE, _FRAME_HEADER_SIZE = 8, 7
+_BEAT_INTERVAL = 0.4
+_CHUNK = 256 * 1024
+
+
+def route(address: Address, holder: str) -> Dial | None:
+    """The way through this process's supervisor, if it has one that relays to this server."""
+    label, _, path = os.environ.get(_VARIABLE, "").rpartition("\n")
+    if label != address.label:
+        return None
+
+    async def through_relay() -> Streams:
+        reader, writer = await asyncio.open_unix_connection(path)
+        writer.write(f"{holder}\n".encode())
+        if await reader.read(1):
+            return reader, writer
+        # The supervisor could not connect. Trying here gives the real error.
+        writer.close()
+        return await dial(address)
+
+    return through_relay
+
+
+@dataclass
+class _Passage:
+    server: asyncio.StreamWriter
+    vouched_until: float = 0.0
+
+
+class Relay:
+    """Runs on the supervisor's background loop."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._passages: dict[str, _Passage] = {}
+        self._listener: asyncio.Server | None = None
+        self._folder = ""
+
+    async def start(self) -> Mapping[str, str]:
+        if self._listener is None:
+            # Only this user may enter it: the relay holds the TLS identity.
+            self._folder = tempfile.mkdtemp(prefix="bullwork-")
+            self._listener = await asyncio.start_unix_server(self._serve, f"{self._folder}/amqp")
+        return {_VARIABLE: f"{self._address.label}\n{self._folder}/amqp"}
+
+    async def hold(self, holder: str, lease: float) -> None:
+        if (passage := self._passages.get(holder)) is not None:
+            # RabbitMQ waits about a lease after the last heartbeat, so vouching lasts only until the next call.
+            passage.vouched_until = time.monotonic() + lease / 3
+            if lease:
+                passage.server.write(_HEARTBEAT)
+            else:
+                passage.server.close()
+
+    async def close(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
+        for passage in self._passages.values():
+            passage.server.close()
+
+    async def _serve(self, from_worker: asyncio.StreamReader, to_worker: asyncio.StreamWriter) -> None:
+        try:
+            with suppress(OSError, EOFError):
+                holder = (await from_worker.readline()).decode().strip()
+                async with asyncio.timeout(4):
+                    from_server, to_server = await dial(self._address)
+                to_worker.write(b"+")
+                passage = self._passages[holder] = _Passage(to_server)
+                parts = (_pass_frames(from_worker, to_server), _pass_bytes(from_server, to_worker), _beat(passage))
+                tasks = [asyncio.create_task(part) for part in parts]
+                try:
+                    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    for task in tasks:
+                        task.cancel()
+                    to_server.close()
+                    if self._passages.get(holder) is passage:
+                        del self._passages[holder]
+        finally:
+            to_worker.close()
+
+
+async def _beat(passage: _Passage) -> None:
+    while True:
+        await asyncio.sleep(_BEAT_INTERVAL)
+        if time.monotonic() < passage.vouched_until:
+            passage.server.write(_HEARTBEAT)
+
+
+async def _pass_frames(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Whole frames only, so that a heartbeat can go in at any time."""
+    with suppress(OSError, EOFError):
+        writer.write(await reader.readexactly(_PROTOCOL_HEADER_SIZE))
+        while True:
+            header = await reader.readexactly(_FRAME_HEADER_SIZE)
+            writer.write(header + await reader.readexactly(int.from_bytes(header[3:]) + 1))
+            await writer.drain()
+
+
+async def _pass_bytes(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        while chunk := await reader.read(_CHUNK):
+            writer.write(chunk)
+            await writer.drain()

@@ -1,0 +1,39 @@
+"""A broker with a separate store, written once on the store's ledger and bus.
+
+A broker that keeps jobs by id stays in charge of them, and only their values move (`values`). For a courier, the
+store keeps each job's state, and a message is only a call to look at it (`book`).
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from bullwork.brokers.contracts import Backend, Courier, Feature
+from bullwork.brokers.split.book import Book
+from bullwork.brokers.split.broker import SplitBroker
+from bullwork.brokers.split.jobs import SplitJobs
+from bullwork.brokers.split.values import Values, ValuesBroker, ValuesJobs
+
+_FROM_THE_STORE = {Feature.STORE, Feature.RESULTS, Feature.NUMBERED, Feature.TIMED_LEASES}
+
+
+def with_store(backend: Backend, store: Backend) -> Backend:
+    ledger = store.need_ledger("Keeping results")
+    joined = dataclasses.replace(
+        backend,
+        label=f"{backend.label} with results in {store.label}",
+        features=backend.features | _FROM_THE_STORE,
+        ledger=ledger,
+        shared=backend.shared or store.shared,
+    )
+    if isinstance(backend.broker, Courier):
+        book = Book(backend.broker, ledger, store.bus)
+        jobs = SplitJobs(book)
+        # The store's bus keeps working while the broker blocks publishers.
+        return dataclasses.replace(joined, broker=SplitBroker(book, jobs, store.broker), jobs=jobs, bus=store.bus)
+    values = Values(ledger)
+    return dataclasses.replace(
+        joined,
+        broker=ValuesBroker(backend.broker, values, store.broker),
+        jobs=ValuesJobs(backend.need_jobs("A separate store"), values),
+    )

@@ -1,0 +1,138 @@
+"""What the store and the courier do together.
+
+The store always goes first. A job that needs a message is listed as unsent in the same step as its new state, and
+taken off that list once the broker has confirmed. Whatever a crash leaves on the list, a worker sends. So a job may
+have several messages, and that is harmless: only one of them can move it from waiting to started.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from bullwork import bridge
+from bullwork.brokers.contracts import MAX_BATCH, Bus, Courier, Ledger, Write
+from bullwork.brokers.split.entries import RECORD_PARTS, Change, Groups, encode, read_entry, to_record
+from bullwork.errors import BrokerUnavailable
+from bullwork.message import WAITING_STATES, Message, Options, Record, State
+
+T = TypeVar("T")
+
+#: A sender that is alive has usually finished by then.
+RESEND_AFTER = 3.0
+_MOST_TRIES = 200
+_RESEND_SLICE = 100
+
+_read_unsent = msgspec.json.Decoder(tuple[float, list[str] | None]).decode
+read_lease = msgspec.json.Decoder(dict[str, float]).decode
+
+
+def slices(items: Sequence[T], size: int = MAX_BATCH) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def ended_channel(queue: str) -> str:
+    return f"ended-1:{queue}"
+
+
+class Book:
+    def __init__(self, courier: Courier, ledger: Ledger, bus: Bus) -> None:
+        self.courier = courier
+        self.ledger = ledger
+        self.bus = bus
+
+    async def change(self, queue: str, work: Callable[[Change], Awaitable[T]]) -> tuple[Change, T]:
+        """Does the work again until it meets no other writer. It may find that its own first try was stored."""
+        for attempt in range(_MOST_TRIES):
+            change = Change(self.ledger, queue)
+            value = await work(change)
+            if await change.commit():
+                if change.ended:
+                    with suppress(BrokerUnavailable):
+                        await self.bus.publish(ended_channel(queue), encode(change.ended))
+                return change, value
+            await bridge.sleep(random.uniform(0, min(0.001 * attempt, 0.05)))
+        raise BrokerUnavailable(f"Other processes kept changing the same jobs of queue {queue!r} in the store.")
+
+    async def records(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
+        found, size = list[Record | None](), len(RECORD_PARTS)
+        for some in slices(ids):
+            values = await self.ledger.get(Groups(queue).jobs, *[f"{p}:{id}" for id in some for p in RECORD_PARTS])
+            found += [to_record(queue, id, parts) for id, parts in zip(some, slices(values, size), strict=True)]
+        return found
+
+    async def send(self, change: Change, messages: Sequence[Message], *, front: bool = False) -> None:
+        """Sends messages of jobs that the change lined up. Follow it with `sent`."""
+        stamps: dict[tuple[int, int], Options] = {}
+        stamped = []
+        for message in messages:
+            entry = change.entries[message.id]
+            if (options := stamps.get(key := (id(message.options), entry.generation))) is None:
+                options = stamps[key] = replace(message.options, native={"copy": (change.store, entry.generation)})
+            eta = None if entry.state is State.PENDING else entry.eta
+            stamped.append(replace(message, options=options, eta=eta))
+        if stamped:
+            await self.courier.send(stamped, front=front)
+
+    async def sent(self, change: Change) -> None:
+        if change.unsent:
+            # If this fails, they are sent once more.
+            with suppress(BrokerUnavailable):
+                await self.ledger.write([Write(change.groups.unsent, {change.unsent_key: None})])
+
+    async def dispatch(self, change: Change, *, front: bool) -> None:
+        """Sends the jobs that the change lined up. They are stored, so a failure only delays them."""
+        with suppress(BrokerUnavailable):
+            await self._send_stored(change, change.unsent, front=front)
+            await self.sent(change)
+
+    async def resend(self, queue: str) -> int:
+        """Sends what others have left unsent. Returns how many lists it is leaving to their senders for now."""
+        group, young = Groups(queue).unsent, 0
+        if not (lists := await self.ledger.items(group)):
+            return 0
+        now = await self.ledger.now()
+        for key, stored in sorted(lists.items(), key=lambda item: _read_unsent(item[1])[0]):
+            since, ids = _read_unsent(stored)
+            if now < since + RESEND_AFTER:
+                young += 1
+                continue
+            for some in slices(ids if ids is not None else await self.waiting_ids(queue)):
+                await (change := Change(self.ledger, queue)).load(some)
+                await self._send_stored(change, some, front=False)
+            await self.ledger.write([Write(group, {key: None}, {key: stored})])
+        return young
+
+    async def waiting_ids(self, queue: str) -> list[str]:
+        found: dict[str, float] = {}
+        cursor = None
+        while True:
+            page = await self.ledger.scan(Groups(queue).jobs, cursor, MAX_BATCH // 2)
+            entries = {key[2:]: read_entry(value) for key, value in page.items if key.startswith("s:")}
+            found.update({id: entry.enqueued_at for id, entry in entries.items() if entry.state in WAITING_STATES})
+            if (cursor := page.cursor) is None:
+                return sorted(found, key=found.__getitem__)
+
+    async def redeliver(self, queue: str, token: str, ids: Sequence[str]) -> None:
+        """Takes back those of the jobs that the token still owns."""
+
+        async def work(change: Change) -> None:
+            await change.load(ids)
+            for id in ids:
+                if (entry := change.entries.get(id)) and entry.state is State.STARTED and entry.token == token:
+                    change.line_up(id)
+                    entry.token, entry.redeliveries = "", entry.redeliveries + 1
+
+        change, _ = await self.change(queue, work)
+        await self.dispatch(change, front=True)
+
+    async def _send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
+        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.state in WAITING_STATES]
+        for some in slices(waiting, _RESEND_SLICE):
+            records = await self.records(change.queue, some)
+            await self.send(change, [record.message for record in records if record], front=front)

@@ -1,0 +1,207 @@
+"""The broker contract on a courier and a store."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, Write
+from bullwork.brokers.listing import Dated, Listing
+from bullwork.brokers.split.book import Book, read_lease, slices
+from bullwork.brokers.split.consumer import SplitConsumer
+from bullwork.brokers.split.entries import DEAD, QUEUES, SHARDS, Change, Ending, Groups, encode, read_counts
+from bullwork.brokers.split.jobs import SplitJobs
+from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State
+
+# A purge that has not ended by then is taken to have crashed.
+_PURGE_TIME = 60.0
+
+
+class SplitBroker(Broker):
+    def __init__(self, book: Book, jobs: SplitJobs, store: Broker) -> None:
+        self._book = book
+        self._ledger = book.ledger
+        self._courier = book.courier
+        self._jobs = jobs
+        self._store = store
+        self._dead_letters = Listing[tuple[str, bytes]]()
+
+    def check(self, options: Options) -> None:
+        self._courier.check(options)
+
+    async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
+        # First, so that an enqueue during an outage of the broker leaves no job behind.
+        await self._courier.prepare(queue := messages[0].queue)
+        change, (new, existing) = await self._book.change(queue, partial(_add, messages))
+        await self._book.send(change, new)
+        await self._book.sent(change)
+        return existing
+
+    async def take_numbers(self, queue: str, count: int) -> int:
+        while True:
+            [stored] = await self._ledger.get(QUEUES, queue)
+            last = int(stored or 0) + count
+            if await self._ledger.write([Write(QUEUES, {queue: b"%d" % last}, {queue: stored})]) != [None]:
+                return last
+
+    def consumer(self, subscriber: Subscriber) -> Consumer:
+        return SplitConsumer(self._book, subscriber)
+
+    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+        for queue in queues:
+            group = Groups(queue).leases
+            leases = await self._ledger.items(group)
+            if not (own := {token: value for token, value in leases.items() if token.startswith(f"{holder}:")}):
+                continue
+            until, writes = await self._ledger.now() + lease, []
+            for token, stored in own.items():
+                ids = list(read_lease(stored))
+                if not lease:
+                    await self._book.redeliver(queue, token, ids)
+                renewed = encode(dict.fromkeys(ids, until)) if lease else None
+                writes.append(Write(group, {token: renewed}, {token: stored}))
+            await self._ledger.write(writes)
+
+    async def queues(self, *, discover: bool = False) -> list[str]:
+        return list(await self._ledger.items(QUEUES))
+
+    async def status(self, queue: str) -> QueueStatus:
+        [[known], shards] = (await self._ledger.read([(QUEUES, [queue]), (Groups(queue).jobs, SHARDS)])).values
+        counts = Counter[str]()
+        for shard in filter(None, shards):
+            counts.update(read_counts(shard))
+        paused = known is not None and await self._courier.is_paused(queue)
+        return QueueStatus(queue, {state: counts[state] for state in State}, counts[DEAD], paused)
+
+    async def set_paused(self, queue: str, paused: bool) -> None:
+        await self._ledger.write([Write(QUEUES, {queue: b"0"}, keep_existing=True)])
+        await self._courier.set_paused(queue, paused)
+
+    async def purge(self, queue: str) -> int:
+        async def work(ids: Sequence[str], change: Change) -> int:
+            await change.load(ids)
+            waiting = [id for id, entry in change.entries.items() if entry.state in WAITING_STATES]
+            plain = [id for id in waiting if not change.entries[id].has_follow_up]
+            for id in set(waiting).difference(plain):
+                change.finish(id, State.REVOKED, encode(Ending(PURGED_ERROR, Reason.PURGED)))
+            await change.forget(plain)
+            change.ended += plain
+            return len(waiting)
+
+        # The broker goes first: a job whose message it drops is already in the store, where the scan finds it.
+        # If this process dies in between, the note makes a worker send all waiting jobs again.
+        unsent, note = Groups(queue).unsent, os.urandom(8).hex()
+        await self._ledger.write([Write(unsent, {note: encode((await self._ledger.now() + _PURGE_TIME, None))})])
+        await self._courier.purge(queue)
+        ids = await self._book.waiting_ids(queue)
+        total = sum([(await self._book.change(queue, partial(work, some)))[1] for some in slices(ids, 500)])
+        await self._ledger.write([Write(unsent, {note: None})])
+        return total
+
+    async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
+        group = Groups(queue).dead
+
+        async def read() -> list[Dated[tuple[str, bytes]]]:
+            return [(float(at), id, (id, at)) for id, at in (await self._ledger.items(group)).items()]
+
+        page = await self._dead_letters.page(queue, read, cursor, limit)
+        records = await self._book.records(queue, [id for id, _ in page.items])
+        dead = [record for record in records if record and record.dead_letter is not None]
+        await self._unlist(group, dict(page.items), keep={record.message.id for record in dead})
+        return Page(dead, page.cursor)
+
+    async def replay(self, queue: str, ids: Sequence[str]) -> int:
+        async def work(some: Sequence[str], change: Change) -> None:
+            dead = await _dead_among(some, change)
+            keys = {id: f"d:{key}" for id in dead if (key := change.entries[id].dedupe_key) is not None}
+            await _load_key_holders(change, list(keys.values()))
+            for id in dead:
+                if id in keys and _key_holder(change, keys[id]) is None:
+                    change.changes[keys[id]] = id.encode()
+                entry = change.line_up(id)
+                change.set_dead(entry, False)
+                entry.token, entry.eta, entry.started_at, entry.finished_at = "", change.now, None, None
+                entry.retries = entry.redeliveries = entry.requeues = 0
+                entry.owes_follow_up = False
+                change.changes.update({f"{part}:{id}": None for part in "hrp"})
+
+        total = 0
+        for some in slices(ids):
+            await self._courier.prepare(queue)
+            listed = await self._listed(queue, some)
+            change, _ = await self._book.change(queue, partial(work, some))
+            await self._book.dispatch(change, front=False)
+            await self._unlist(Groups(queue).dead, listed)
+            total += len(change.unsent)
+        return total
+
+    async def delete(self, queue: str, ids: Sequence[str]) -> int:
+        async def work(some: Sequence[str], change: Change) -> int:
+            await change.forget(dead := await _dead_among(some, change))
+            return len(dead)
+
+        total = 0
+        for some in slices(ids):
+            listed = await self._listed(queue, some)
+            total += (await self._book.change(queue, partial(work, some)))[1]
+            await self._unlist(Groups(queue).dead, listed)
+        return total
+
+    async def close(self) -> None:
+        await self._jobs.close()
+        await self._courier.close()
+        await self._store.close()
+
+    async def _listed(self, queue: str, ids: Sequence[str]) -> dict[str, bytes]:
+        times = await self._ledger.get(Groups(queue).dead, *ids)
+        return {id: at for id, at in zip(ids, times, strict=True) if at is not None}
+
+    async def _unlist(self, group: str, listed: Mapping[str, bytes], keep: set[str] | None = None) -> None:
+        """A job that has died again since is listed with another time, and stays."""
+        if writes := [Write(group, {id: None}, {id: at}) for id, at in listed.items() if id not in (keep or ())]:
+            await self._ledger.write(writes)
+
+
+async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Message], dict[str, str]]:
+    keys = list({f"d:{key}" for message in messages if (key := message.options.dedupe_key) is not None})
+    await change.load([message.id for message in messages], keys)
+    await _load_key_holders(change, keys)
+    new: dict[str, Message] = {}
+    existing: dict[str, str] = {}
+    for message in messages:
+        id, key = message.id, message.options.dedupe_key
+        if (entry := change.entries.get(id)) is not None:
+            # The same enqueue, whose first try was stored though its reply was lost.
+            if (entry.enqueued_at, entry.generation, entry.token) == (message.enqueued_at, 1, ""):
+                new.setdefault(id, message)
+        elif key is not None and (holder := _key_holder(change, f"d:{key}")) is not None:
+            existing[id] = holder
+        else:
+            change.add(message, State.PENDING if message.eta is None else State.SCHEDULED)
+            change.unsent.append(id)
+            new[id] = message
+            if key is not None:
+                change.changes[f"d:{key}"] = id.encode()
+    return list(new.values()), existing
+
+
+async def _load_key_holders(change: Change, keys: Sequence[str]) -> None:
+    await change.load((), keys)
+    await change.load({holder.decode() for key in keys if (holder := change.value(key))})
+
+
+def _key_holder(change: Change, key: str) -> str | None:
+    id = (change.value(key) or b"").decode()
+    if (entry := change.entries.get(id)) is None:
+        return None
+    if entry.holds_key(change.now):
+        return id
+    change.depend_on(id)
+    return None
+
+
+async def _dead_among(ids: Sequence[str], change: Change) -> list[str]:
+    await change.load(ids)
+    return [id for id in dict.fromkeys(ids) if (entry := change.entries.get(id)) and entry.dead]

@@ -1,0 +1,281 @@
+"""A worker's side of a courier and a store. The store decides who owns a job, so a job outlives the connection
+that brought it: its message may come again, and is then dropped."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber, Write
+from bullwork.brokers.split.book import Book, read_lease
+from bullwork.brokers.split.entries import QUEUES, Change, Ending, Groups, encode
+from bullwork.errors import BrokerUnavailable
+from bullwork.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+# One exchange drops at most this many batches of outdated messages.
+_MOST_ROUNDS = 10
+
+
+class SplitConsumer(Consumer):
+    def __init__(self, book: Book, subscriber: Subscriber) -> None:
+        self._book = book
+        self._ledger = book.ledger
+        self._subscriber = subscriber
+        self._courier = book.courier.consumer(replace(subscriber, native={"has_store": True}))
+        self.depth = self._courier.depth
+        self._claims = itertools.count()
+        #: By token, which one batch of one queue shares: each unsettled job's message as it came, by id.
+        self._held: dict[str, dict[str, Message]] = {}
+        #: Messages that came while the store could not be reached, under the token that was tried.
+        self._unclaimed: list[tuple[str, list[Message]]] = []
+        #: Since when each lease has been seen expired, by token and end.
+        self._suspects: dict[tuple[str, float], float] = {}
+
+    async def open(self) -> list[str]:
+        await self._ledger.write([Write(QUEUES, dict.fromkeys(self._subscriber.queues, b"0"), keep_existing=True)])
+        return await self._courier.open()
+
+    async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
+        refused: list[Outcome] = []
+        for queue, own in _grouped((outcome.message.queue, outcome) for outcome in outcomes).items():
+            refused += await self._settle(queue, own)
+        await self._acknowledge(outcomes)
+        deliveries: list[Message] = []
+        try:
+            for _ in range(_MOST_ROUNDS):
+                if len(deliveries) == want or not await self._claim(want, deliveries):
+                    break
+        except BrokerUnavailable:
+            # An outage of the broker must not make stored outcomes look unsaved. The next wait reports it.
+            if not (outcomes or deliveries):
+                raise
+        return Exchange(deliveries, refused)
+
+    async def wait(self, timeout: float) -> None:
+        if not self._unclaimed:
+            await self._courier.wait(timeout)
+
+    async def renew(self, deliveries: Sequence[Message]) -> Renewal:
+        renewal, writes = Renewal(), []
+        for queue, messages in _grouped((message.queue, message) for message in deliveries).items():
+            await (change := Change(self._ledger, queue)).load([message.id for message in messages])
+            tokens = list({message.token for message in messages})
+            stored = dict(zip(tokens, await self._ledger.get(change.groups.leases, *tokens), strict=True))
+            leases: dict[str, dict[str, float]] = {}
+            for message in messages:
+                entry, token = change.entries.get(message.id), message.token
+                if entry is None and message.enqueued_at > change.gone:
+                    continue  # The store has lost it. Its outcome will be taken all the same.
+                if entry is None or entry.token != token or entry.state is not State.STARTED:
+                    renewal.lost.append(message)
+                    continue
+                if entry.revoked:
+                    renewal.revoked.append(message)
+                if token not in leases:
+                    held = self._held.get(token, {})
+                    leases[token] = {id: end for id, end in read_lease(stored[token] or b"{}").items() if id in held}
+                leases[token][message.id] = change.store_time + self._subscriber.lease
+            # Compared, so that a lease that has just been given up is not written back.
+            writes += [Write(change.groups.leases, {t: encode(ends)}, {t: stored[t]}) for t, ends in leases.items()]
+        if writes:
+            await self._ledger.write(writes)
+        return renewal
+
+    async def recover(self, grace: float) -> int:
+        suspects: dict[tuple[str, float], float] = {}
+        watched = 0
+        for queue in self._subscriber.queues:
+            watched += await self._recover(queue, grace, suspects)
+        self._suspects = suspects
+        await self._courier.recover(grace)
+        return watched + sum([await self._book.resend(queue) for queue in self._subscriber.queues])
+
+    async def close(self) -> None:
+        await self._courier.close()
+
+    async def _recover(self, queue: str, grace: float, suspects: dict[tuple[str, float], float]) -> int:
+        group, watched = Groups(queue).leases, 0
+        if not (leases := await self._ledger.items(group)):
+            return 0
+        now = await self._ledger.now()
+        for token, stored in leases.items():
+            ends = read_lease(stored)
+            if not (expired := [id for id, end in ends.items() if end < now]):
+                continue
+            await (change := Change(self._ledger, queue)).load(expired)
+            owned = [id for id, each in change.entries.items() if (each.state, each.token) == (State.STARTED, token)]
+            key = (token, max(ends[id] for id in expired))
+            since = suspects[key] = self._suspects.get(key, time.monotonic())
+            if owned and (key not in self._suspects or time.monotonic() < since + grace):
+                watched += len(owned)
+                continue
+            await self._book.redeliver(queue, token, owned)
+            rest = {id: end for id, end in ends.items() if end >= now}
+            await self._ledger.write([Write(group, {token: encode(rest) if rest else None}, {token: stored})])
+        return watched
+
+    async def _claim(self, want: int, deliveries: list[Message]) -> bool:
+        """Adds to `deliveries`. True if it is worth asking for more."""
+        # Taken at once, since another exchange may run while this one waits for the store.
+        batches, self._unclaimed = self._unclaimed, []
+        left_over = bool(batches)
+        if not batches:
+            arrived = (await self._courier.exchange((), want - len(deliveries))).deliveries
+            for messages in _grouped((message.queue, message) for message in arrived).values():
+                batches.append((self._new_token(), messages))
+        outdated: list[Message] = []
+        try:
+            while batches and (room := want - len(deliveries)):
+                token, messages = batches[0]
+                if len(messages) > room:
+                    # If the first try was stored after all, its lease runs out and those jobs are recovered.
+                    batches[:1] = [(self._new_token(), messages[:room]), (self._new_token(), messages[room:])]
+                    continue
+                change, started = await self._book.change(messages[0].queue, partial(self._start, token, messages))
+                del batches[0]
+                if started:
+                    self._held[token] = started
+                    deliveries += _deliveries(change, token, started.values())
+                if len(started) < len(messages):
+                    outdated += [message for message in messages if started.get(message.id) is not message]
+        finally:
+            self._unclaimed += batches
+            if outdated:
+                await self._courier.exchange([Outcome(message, State.SUCCESS) for message in outdated], 0)
+        return left_over or bool(outdated)
+
+    def _new_token(self) -> str:
+        return f"{self._subscriber.holder}:{next(self._claims):x}"
+
+    async def _start(self, token: str, messages: Sequence[Message], change: Change) -> dict[str, Message]:
+        await change.load([message.id for message in messages])
+        started: dict[str, Message] = {}
+        for message in messages:
+            id, entry = message.id, change.entries.get(message.id)
+            store, generation = (message.options.native or {}).get("copy") or ("", 1)
+            if entry is not None and entry.enqueued_at < message.enqueued_at and entry.state in FINAL_STATES:
+                await change.forget([id], for_good=False)
+                entry = None
+            if entry is None:
+                if store == change.store and message.enqueued_at <= change.gone:
+                    continue
+                # Its producer has no store or another one, or this one has lost it. It is a job all the same.
+                entry = change.add(_unstamped(message), State.PENDING, generation)
+            if entry.enqueued_at != message.enqueued_at or generation < entry.generation or id in started:
+                continue
+            if entry.state in WAITING_STATES:
+                change.move(id, State.STARTED)
+                entry.token, entry.started_at, entry.generation = token, change.now, generation
+            if entry.token == token:
+                started[id] = message
+        if started:
+            ends = dict.fromkeys(started, change.store_time + self._subscriber.lease)
+            change.indexes.append(Write(change.groups.leases, {token: encode(ends)}))
+        return started
+
+    async def _settle(self, queue: str, outcomes: list[Outcome]) -> list[Outcome]:
+        change, refused = await self._book.change(queue, partial(_store, outcomes))
+        if change.unsent:
+            again = set(change.unsent)
+            lines = _grouped((each.front, each.message) for each in outcomes if each.message.id in again)
+            # The outcomes are stored. What the broker does not take now is sent when it can.
+            with suppress(BrokerUnavailable):
+                for front, messages in lines.items():
+                    await self._book.send(change, messages, front=front)
+                await self._book.sent(change)
+        return refused
+
+    async def _acknowledge(self, outcomes: Sequence[Outcome]) -> None:
+        """Only after the store has the outcomes. Whatever fails here, a later look mends."""
+        messages: list[Outcome] = []
+        leases: list[Write] = []
+        discarded: list[Message] = []
+        for outcome in outcomes:
+            message = outcome.message
+            if (held := self._held.get(message.token)) and (original := held.pop(message.id, None)):
+                messages.append(Outcome(original, State.SUCCESS))
+                if not held:
+                    del self._held[message.token]
+                    leases.append(Write(Groups(message.queue).leases, {message.token: None}))
+            if message.options.discard and outcome.state is State.SUCCESS:
+                discarded.append(message)
+        with suppress(BrokerUnavailable):
+            if messages:
+                await self._courier.exchange(messages, 0)
+            if leases:
+                await self._ledger.write(leases)
+            for queue, ids in _grouped((message.queue, message.id) for message in discarded).items():
+                await self._book.change(queue, partial(_discard, ids))
+
+
+async def _store(outcomes: Sequence[Outcome], change: Change) -> list[Outcome]:
+    """Returns those that are refused."""
+    await change.load([outcome.message.id for outcome in outcomes])
+    refused = []
+    for outcome in outcomes:
+        message, state = outcome.message, outcome.state
+        id, entry = message.id, change.entries.get(message.id)
+        if entry is None and message.enqueued_at > change.gone:
+            entry = change.add(message, State.STARTED)
+            entry.token = message.token
+        if entry is None or entry.token != message.token:
+            refused.append(outcome)
+            continue
+        if entry.state is not State.STARTED:
+            continue
+        entry.retries, entry.requeues = message.retries, message.requeues
+        if message.history:
+            change.changes[f"h:{id}"] = encode(message.history)
+        if state is State.SUCCESS:
+            change.finish(id, state, outcome.value)
+        elif state in FINAL_STATES:
+            ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
+            change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
+        elif state is not State.PENDING and outcome.delay > 0:
+            change.line_up(id, state).eta = change.now + outcome.delay
+        else:
+            change.line_up(id)
+    return refused
+
+
+async def _discard(ids: Sequence[str], change: Change) -> None:
+    await change.load(ids)
+    done = [id for id, entry in change.entries.items() if entry.state is State.SUCCESS and not entry.has_follow_up]
+    await change.forget([id for id in done if not change.entries[id].holds_key(change.now)], for_good=False)
+
+
+def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list[Message]:
+    deliveries = []
+    stamped, options = None, NO_OPTIONS
+    for message in messages:
+        entry = change.entries[message.id]
+        if message.options != stamped:
+            stamped, options = message.options, _unstamped(message).options
+        deliveries.append(
+            Message(
+                message.id, message.task, message.queue, message.data, message.enqueued_at, options, token, entry.eta,
+                entry.retries, entry.redeliveries, entry.requeues, message.history, entry.revoked,
+            )
+        )  # fmt: skip
+    return deliveries
+
+
+def _unstamped(message: Message) -> Message:
+    return replace(message, options=replace(message.options, native=None))
+
+
+def _grouped(pairs: Iterable[tuple[T, V]]) -> dict[T, list[V]]:
+    groups = defaultdict[T, list[V]](list)
+    for key, item in pairs:
+        groups[key].append(item)
+    return groups

@@ -1,0 +1,246 @@
+"""How the store keeps the jobs of a courier's queue, and the one way to change them.
+
+A queue's group `jobs-1:<queue>` holds:
+  s:<id>   the job's `Entry`, which every change must compare and set
+  m:<id>   its task and options as one line of JSON, then its data
+  h:<id>   its failed attempts      r:<id>   its value, or its `Ending`
+  p:<id>   its progress             l:<id>   its log lines
+  d:<key>  the id of the last job to take that dedupe key
+  n:<n>    counts by state, in shards that add up, so that writers seldom meet
+  store    a random name for this group, which its messages carry
+  gone     the latest enqueue time of any job that was deleted on purpose
+The other groups are indexes. A failed change may leave too much in them, never too little.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from bullwork.brokers.contracts import Ledger, Write
+from bullwork.brokers.split import expiry
+from bullwork.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+
+QUEUES = "queues-1"
+SHARDS = tuple(f"n:{shard}" for shard in range(32))
+#: Counted beside the states.
+DEAD = "dead"
+RECORD_PARTS = "smhrp"
+
+encode = msgspec.json.Encoder().encode
+
+
+class Groups:
+    def __init__(self, queue: str) -> None:
+        self.jobs = f"jobs-1:{queue}"
+        #: By token: when the lease of each of its jobs ends.
+        self.leases = f"leases-1:{queue}"
+        #: Jobs whose latest message may not have reached the broker.
+        self.unsent = f"unsent-1:{queue}"
+        self.ended = f"ended-1:{queue}"
+        self.dead = f"dead-1:{queue}"
+        self.follow_ups = f"follow-ups-1:{queue}"
+
+
+class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    state: State
+    #: Tells this job from an earlier one with its id.
+    enqueued_at: float
+    #: Goes up whenever a new message is sent for the job. Older messages are dropped.
+    generation: int = 1
+    #: Of the delivery that owns the job, or that settled it last.
+    token: str = ""
+    started_at: float | None = None
+    finished_at: float | None = None
+    eta: float | None = None
+    retries: int = 0
+    redeliveries: int = 0
+    requeues: int = 0
+    revoked: bool = False
+    dead: bool = False
+    has_follow_up: bool = False
+    owes_follow_up: bool = False
+    dedupe_key: str | None = None
+    #: Until when the key stays taken after the job has ended.
+    dedupe_until: float = 0.0
+
+    def holds_key(self, now: float) -> bool:
+        return self.state not in FINAL_STATES or now < self.dedupe_until
+
+
+class Ending(msgspec.Struct, omit_defaults=True):
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+    dead_letter: str | None = None
+
+
+read_entry = msgspec.json.Decoder(Entry).decode
+read_counts = msgspec.json.Decoder(dict[str, int]).decode
+_read_call = msgspec.json.Decoder(tuple[str, Options]).decode
+_read_history = msgspec.json.Decoder(tuple[FailedAttempt, ...]).decode
+
+
+def to_record(queue: str, id: str, parts: Sequence[bytes | None]) -> Record | None:
+    """From the values of `RECORD_PARTS`."""
+    stored, body, history, result, progress = parts
+    if stored is None or body is None:
+        return None
+    entry = read_entry(stored)
+    call, _, data = body.partition(b"\n")
+    task, options = _read_call(call)
+    message = Message(
+        id, task, queue, data, entry.enqueued_at, options, entry.token, entry.eta, entry.retries, entry.redeliveries,
+        entry.requeues, _read_history(history) if history else (), entry.revoked,
+    )  # fmt: skip
+    record = Record(message, entry.state, progress=progress, started_at=entry.started_at, finished_at=entry.finished_at)
+    if entry.state is State.SUCCESS:
+        record.value = result
+    elif result is not None:
+        record.error, record.reason, record.dead_letter = msgspec.structs.astuple(
+            msgspec.json.decode(result, type=Ending)
+        )
+    return record
+
+
+class Change:
+    """Reads some jobs of a queue, and then stores what was done to them: all of it, or none if any has changed."""
+
+    def __init__(self, ledger: Ledger, queue: str) -> None:
+        self._ledger = ledger
+        self.queue = queue
+        self.groups = Groups(queue)
+        self.entries: dict[str, Entry] = {}
+        #: The store's clock, for leases.
+        self.store_time = 0.0
+        self.now = time.time()
+        self.store = ""
+        self.gone = 0.0
+        self.changes: dict[str, bytes | None] = {}
+        self.indexes: list[Write] = []
+        #: The jobs that need a new message, and the key that says so until it is sent.
+        self.unsent: list[str] = []
+        self.unsent_key = os.urandom(8).hex()
+        #: The jobs whose waiters should look again.
+        self.ended: list[str] = []
+        self._expiring: list[str] = []
+        self._read: dict[str, bytes | None] = {}
+        self._expect: dict[str, bytes | None] = {}
+        self._touched: dict[str, Entry] = {}
+        self._counts = Counter[str]()
+        self._shard = random.choice(SHARDS)
+
+    async def load(self, ids: Iterable[str], keys: Sequence[str] = ()) -> None:
+        """Reads those jobs' entries into `entries`, and any other keys for `value`."""
+        ids = [id for id in ids if f"s:{id}" not in self._read]
+        own = () if self._read else ("store", "gone", self._shard)
+        wanted = [*[f"s:{id}" for id in ids], *own, *[key for key in keys if key not in self._read]]
+        if not wanted:
+            return
+        reading = await self._ledger.read([(self.groups.jobs, wanted)])
+        self._read.update(zip(wanted, reading.values[0], strict=True))
+        self.entries.update({id: read_entry(raw) for id, raw in zip(ids, reading.values[0], strict=False) if raw})
+        self.store_time, self.now = reading.now, time.time()
+        if own:
+            self.store = (self._read["store"] or b"").decode() or os.urandom(4).hex()
+            self.gone = float(self._read["gone"] or 0)
+
+    def value(self, key: str) -> bytes | None:
+        """The change will count only if this still holds."""
+        self._expect[key] = self._read[key]
+        return self.changes.get(key, self._read[key])
+
+    def depend_on(self, id: str) -> None:
+        self.value(f"s:{id}")
+
+    def add(self, message: Message, state: State, generation: int = 1) -> Entry:
+        id, options = message.id, message.options
+        entry = self.entries[id] = self._touched[id] = Entry(
+            state, message.enqueued_at, generation, "", None, None, message.eta, message.retries,
+            message.redeliveries, message.requeues,
+        )  # fmt: skip
+        entry.has_follow_up = options.follow_up is not None
+        if options.dedupe_key is not None:
+            entry.dedupe_key = options.dedupe_key
+            entry.dedupe_until = message.enqueued_at + options.dedupe_window if options.dedupe_window else 0.0
+        self.changes[f"m:{id}"] = b"\n".join((encode((message.task, options)), message.data))
+        self._counts[state] += 1
+        return entry
+
+    def move(self, id: str, state: State) -> Entry:
+        """Returns the entry, to which more may be done."""
+        entry = self._touched[id] = self.entries[id]
+        self._counts[entry.state] -= 1
+        self._counts[state] += 1
+        entry.state = state
+        return entry
+
+    def line_up(self, id: str, state: State = State.PENDING) -> Entry:
+        entry = self.move(id, state)
+        entry.generation += 1
+        self.unsent.append(id)
+        return entry
+
+    def finish(self, id: str, state: State, result: bytes, *, dead: bool = False) -> None:
+        entry = self.move(id, state)
+        entry.finished_at, entry.revoked = self.now, False
+        self.changes[f"r:{id}"] = result
+        self.ended.append(id)
+        if dead:
+            self.set_dead(entry, True)
+            self.indexes.append(Write(self.groups.dead, {id: b"%r" % self.now}))
+        else:
+            self._expiring.append(id)
+        if entry.has_follow_up:
+            entry.owes_follow_up = True
+            self.indexes.append(Write(self.groups.follow_ups, {id: b"%r" % self.now}))
+
+    def set_dead(self, entry: Entry, dead: bool) -> None:
+        self._counts[DEAD] += dead - entry.dead
+        entry.dead = dead
+
+    def expire_later(self, id: str) -> None:
+        self._expiring.append(id)
+
+    async def forget(self, ids: Sequence[str], *, for_good: bool = True) -> None:
+        """Deletes the jobs. `for_good` also drops any message of theirs that is still on its way."""
+        keys = {id: f"d:{key}" for id in ids if (key := self.entries[id].dedupe_key) is not None}
+        await self.load((), list(keys.values()))
+        for id in ids:
+            entry = self.entries.pop(id)
+            self._touched.pop(id, None)
+            self.depend_on(id)
+            self.set_dead(entry, False)
+            self._counts[entry.state] -= 1
+            self.changes.update({f"{part}:{id}": None for part in f"{RECORD_PARTS}l"})
+            if id in keys and self.value(keys[id]) == id.encode():
+                self.changes[keys[id]] = None
+            if for_good and entry.enqueued_at > self.gone:
+                self.value("gone")
+                self.gone = entry.enqueued_at
+                self.changes["gone"] = b"%r" % self.gone
+
+    async def commit(self) -> bool:
+        changes, expect, read = self.changes, self._expect, self._read
+        for id, entry in self._touched.items():
+            key = f"s:{id}"
+            changes[key], expect[key] = encode(entry), read[key]
+        writes = self.indexes
+        if self._expiring:
+            writes += expiry.noted(self.groups.ended, self._expiring, self.now)
+        if self.unsent:
+            writes.append(Write(self.groups.unsent, {self.unsent_key: encode((self.store_time, self.unsent))}))
+        if any(self._counts.values()):
+            self._counts.update(read_counts(self.value(self._shard) or b"{}"))
+            counts = {str(name): count for name, count in self._counts.items() if count}
+            changes[self._shard] = encode(counts) if counts else None
+        if changes and read["store"] is None:
+            expect["store"], changes["store"] = None, self.store.encode()
+            writes.append(Write(QUEUES, {self.queue: b"0"}, keep_existing=True))
+        if not (changes or writes):
+            return True
+        return (await self._ledger.write([*writes, Write(self.groups.jobs, changes, expect)]))[-1] is not None

@@ -1,0 +1,47 @@
+"""Finds what has finished long enough ago, on a ledger that has no order: one group for each minute."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Sequence
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
+
+_SPAN = 60
+
+
+def noted(index: str, keys: Sequence[str], at: float) -> list[Write]:
+    """Write these together with the change that they are about."""
+    minute, unique = int(at // _SPAN), os.urandom(6).hex()
+    return [
+        Write(index, {str(minute): unique.encode()}),
+        Write(f"{index}@{minute}", {f"{at:.3f}@{unique}": msgspec.json.encode(keys)}),
+    ]
+
+
+async def sweep(ledger: Ledger, index: str, before: float, expire: Callable[[list[str]], Awaitable[object]]) -> bool:
+    """Passes one slice of the keys noted before that time to `expire`, then forgets them. True if more may be due."""
+    minutes = await ledger.items(index)
+    for minute in sorted(minutes, key=int):
+        if int(minute) * _SPAN > before:
+            break
+        group, keys, notes, cursor = f"{index}@{minute}", list[str](), list[str](), None
+        while True:
+            page = await ledger.scan(group, cursor, 200)
+            for note, noted_keys in page.items:
+                if len(keys) < MAX_BATCH and float(note.partition("@")[0]) < before:
+                    keys += msgspec.json.decode(noted_keys, type=list[str])
+                    notes.append(note)
+            if (cursor := page.cursor) is None or len(keys) >= MAX_BATCH:
+                break
+        if keys:
+            await expire(list(dict.fromkeys(keys)))
+        [left] = await ledger.write([Write(group, dict.fromkeys(notes))])
+        if not left:
+            # Each note rewrites the minute's value, so this cannot drop a minute that has a new one.
+            await ledger.write([Write(index, {minute: None}, {minute: minutes[minute]})])
+        if len(keys) >= MAX_BATCH:
+            return True
+    return False

@@ -1,0 +1,199 @@
+"""Jobs by id, for a courier and a store."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import msgspec
+
+from bullwork.bridge import PerLoop, cancel_and_wait
+from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
+from bullwork.brokers.split import expiry
+from bullwork.brokers.split.book import Book, ended_channel, slices
+from bullwork.brokers.split.entries import Change, Ending, Groups, encode
+from bullwork.errors import BrokerUnavailable, Unsupported
+from bullwork.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
+
+_read_texts = msgspec.json.Decoder(list[str]).decode
+
+
+class SplitJobs(Jobs):
+    def __init__(self, book: Book) -> None:
+        self._book = book
+        self._ledger = book.ledger
+        self._watchers = PerLoop(partial(_Watcher, book.bus), _Watcher.close)
+
+    async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
+        return await self._book.records(queue, ids)
+
+    @contextmanager
+    def watch(self, queue: str, id: str) -> Iterator[Watch]:
+        with self._watchers.get().watching(queue, id) as watch:
+            yield watch
+
+    async def page(
+        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+    ) -> Page[Record]:
+        raise Unsupported("{} is not possible with this broker. {}".format(*Feature.LISTING.value))
+
+    async def revoke(self, queue: str, id: str) -> State | None:
+        async def work(change: Change) -> State | None:
+            await change.load([id])
+            if (entry := change.entries.get(id)) is None:
+                return None
+            before = entry.state
+            if before is State.STARTED:
+                change.move(id, before).revoked = True
+            elif before in WAITING_STATES:
+                change.finish(id, State.REVOKED, encode(Ending(REVOKED_ERROR, Reason.REVOKED)))
+            return before
+
+        return (await self._book.change(queue, work))[1]
+
+    async def run_now(self, queue: str, ids: Sequence[str]) -> int:
+        async def work(some: Sequence[str], change: Change) -> None:
+            await change.load(some)
+            for id in some:
+                if (entry := change.entries.get(id)) and entry.state in (State.SCHEDULED, State.RETRY):
+                    change.line_up(id).eta = change.now
+
+        total = 0
+        for some in slices(ids):
+            change, _ = await self._book.change(queue, partial(work, some))
+            await self._book.dispatch(change, front=True)
+            total += len(change.unsent)
+        return total
+
+    async def report(self, reports: Sequence[Report]) -> None:
+        async def work(own: Sequence[Report], change: Change) -> None:
+            await change.load([each.message.id for each in own], [f"l:{each.message.id}" for each in own if each.lines])
+            for report in own:
+                id = report.message.id
+                entry = change.entries.get(id)
+                if entry is None or (entry.state, entry.token) != (State.STARTED, report.message.token):
+                    continue
+                change.depend_on(id)
+                if report.progress is not None:
+                    change.changes[f"p:{id}"] = report.progress
+                if report.lines:
+                    lines = _read_texts(change.value(f"l:{id}") or b"[]") + report.lines
+                    change.changes[f"l:{id}"] = encode(lines[-MAX_LOG_LINES:])
+
+        for queue in {report.message.queue for report in reports}:
+            await self._book.change(queue, partial(work, [each for each in reports if each.message.queue == queue]))
+
+    async def logs(self, queue: str, id: str) -> list[str]:
+        [stored] = await self._ledger.get(Groups(queue).jobs, f"l:{id}")
+        return _read_texts(stored or b"[]")
+
+    async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
+        group, before, cursor = Groups(queue).follow_ups, time.time() - older_than, None
+        listed: dict[str, bytes] = {}
+        while len(listed) < limit:
+            page = await self._ledger.scan(group, cursor, limit)
+            listed.update([(id, at) for id, at in page.items if float(at) <= before][: limit - len(listed)])
+            if (cursor := page.cursor) is None:
+                break
+        if not listed:
+            return []
+        owed = await self._unlist_cleared(queue, listed)
+        return [record for record in await self.get(queue, owed) if record and record.state in FINAL_STATES]
+
+    async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
+        async def work(some: Sequence[tuple[str, State]], change: Change) -> None:
+            await change.load([id for id, _ in some])
+            for id, state in some:
+                if (entry := change.entries.get(id)) and entry.owes_follow_up and entry.state is state:
+                    change.move(id, state).owes_follow_up = False
+                    change.expire_later(id)
+
+        for some in slices(ended):
+            ids = [id for id, _ in some]
+            await self._book.change(queue, partial(work, some))
+            times = await self._ledger.get(Groups(queue).follow_ups, *ids)
+            await self._unlist_cleared(queue, {id: at for id, at in zip(ids, times, strict=True) if at})
+
+    async def sweep(self, queue: str, ttl: float) -> bool:
+        before = time.time() - ttl
+
+        async def work(ids: Sequence[str], change: Change) -> None:
+            await change.load(ids)
+            expired = []
+            for id, entry in change.entries.items():
+                if entry.finished_at is None or entry.dead or entry.owes_follow_up:
+                    continue
+                if entry.finished_at >= before or entry.holds_key(change.now):
+                    change.expire_later(id)
+                else:
+                    expired.append(id)
+            await change.forget(expired)
+
+        return await expiry.sweep(
+            self._ledger, Groups(queue).ended, before, lambda ids: self._book.change(queue, partial(work, ids))
+        )
+
+    async def close(self) -> None:
+        await self._watchers.close()
+
+    async def _unlist_cleared(self, queue: str, listed: dict[str, bytes]) -> list[str]:
+        """Returns those that still owe their follow-up. One that ends again is listed with a new time, and stays."""
+        await (change := Change(self._ledger, queue)).load(listed)
+        owed = {id: None for id, entry in change.entries.items() if entry.owes_follow_up}
+        group = change.groups.follow_ups
+        if writes := [Write(group, {id: None}, {id: at}) for id, at in listed.items() if id not in owed]:
+            await self._ledger.write(writes)
+        return list(owed)
+
+
+class _Watcher:
+    """Serves all of one loop's watches with one subscription for each queue."""
+
+    _LINGER = 5.0
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._watches = defaultdict[str, dict[str, set[Watch]]](dict)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    @contextmanager
+    def watching(self, queue: str, id: str) -> Iterator[Watch]:
+        watches = self._watches[queue]
+        watches.setdefault(id, set()).add(watch := Watch())
+        if queue not in self._tasks:
+            self._tasks[queue] = asyncio.create_task(self._listen(queue, watches))
+        try:
+            yield watch
+        finally:
+            watches[id].discard(watch)
+            if not watches[id]:
+                del watches[id]
+
+    async def close(self) -> None:
+        await cancel_and_wait(*self._tasks.values())
+
+    async def _listen(self, queue: str, watches: dict[str, set[Watch]]) -> None:
+        def wake(ids: Sequence[str]) -> None:
+            for id in ids:
+                for watch in watches.get(id, ()):
+                    watch.set()
+
+        try:
+            while watches:
+                try:
+                    async with self._bus.subscribe(ended_channel(queue)) as inbox:
+                        # Any of them may have finished before the subscription began.
+                        wake(list(watches))
+                        while watches:
+                            with suppress(TimeoutError):
+                                async with asyncio.timeout(self._LINGER):
+                                    while True:
+                                        wake(_read_texts(await inbox.get()))
+                except BrokerUnavailable:
+                    await asyncio.sleep(1)
+        finally:
+            del self._tasks[queue]
