@@ -98,7 +98,7 @@ class Dispatcher:
     def interrupt_from_afar(self, run: Run, why: Interruption) -> None:
         """From any thread. The flag is set at once, since a handler that blocks the loop may watch it."""
         if run.outcome is None:
-            run.revoked = True
+            run.told, run.revoked = run.told or why, True
             self._session.soon(self._executor.interrupt, run, why)
 
     def revoke_from_afar(self, queue: str, id: str) -> None:

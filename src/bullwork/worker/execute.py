@@ -67,8 +67,6 @@ class Executor:
         """Stops the handler as far as it can be stopped. The first reason stands."""
         if run.outcome is not None:
             return
-        if why in (Interruption.REVOKE, Interruption.LOST_LEASE):
-            run.revoked = True
         first, run.interruption = run.interruption is None, run.interruption or why
         if run.thread_call is not None:
             if why is Interruption.TIME_LIMIT:
@@ -106,9 +104,9 @@ class Executor:
             exception = error
         if run.timer is not None:
             run.timer.cancel()
-        if run.revoked and run.interruption is None:
-            # The handler saw the flag and returned before the interruption reached this loop.
-            run.interruption = Interruption.REVOKE
+        if run.revoked:
+            # The handler may have seen the flag and returned before the interruption reached this loop.
+            run.interruption = run.interruption or run.told
         if run.interruption is not None:
             outcome = self._policy.interrupted(run, exception)
         elif isinstance(exception, asyncio.CancelledError) and run.future and run.future.cancelling():

@@ -163,9 +163,11 @@ class Pump:
 
     async def _wait_for_work(self) -> None:
         await self._out_of_work.wait()
-        await self._consumer.wait(self._settings.reserve_timeout)
-        self._out_of_work.clear()
-        self.look_for_work()
+        try:
+            await self._consumer.wait(self._settings.reserve_timeout)
+        finally:
+            self._out_of_work.clear()
+            self.look_for_work()
 
 
 def _wake(waiters: list[asyncio.Future[None]]) -> None:

@@ -41,6 +41,8 @@ class Run(Current):
     has_slot = True
     has_reported = False
     interruption: Interruption | None = None
+    #: Why another thread set `revoked`.
+    told: Interruption | None = None
     #: While the handler runs.
     future: asyncio.Task[None] | None = None
     thread_call: ThreadCall | None = None
