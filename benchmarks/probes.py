@@ -3,6 +3,7 @@
 `finished` is polled during a drain, so it takes constant time. `stored` is exact and is asked after.
 """
 
+import json
 import sqlite3
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -37,6 +38,19 @@ class BullLayout:
             client.eval(self._COUNT_WITH_FIELD, 1, f"bull:default:{state}", field)
             for state, field in (("completed", "returnvalue"), ("failed", "failedReason"))
         )
+
+
+class BullworkResultStore:
+    """Beside RabbitMQ, bullwork keeps a queue's jobs in one hash, with sharded counts by state."""
+
+    _KEY = "bull:@bullwork:jobs-1:default:ledger"
+
+    def finished(self, client, loaded):
+        shards = client.hmget(self._KEY, [f"n:{shard}" for shard in range(32)])
+        return sum(json.loads(shard).get("success", 0) for shard in shards if shard)
+
+    def stored(self, client):
+        return sum(field.startswith(b"r:") for field in client.hkeys(self._KEY))
 
 
 class ResultKeys:

@@ -6,6 +6,7 @@ from functools import partial
 import aio_pika
 
 from benchmarks.figures import Beat, Measure, Row
+from benchmarks.probes import BullworkResultStore
 from benchmarks.trial import TrialFailed
 from benchmarks.watch import confirm_stored, time_drain
 from tests.support.servers import RabbitServer
@@ -21,11 +22,12 @@ QUEUES = {"bullwork": "bull.default", "celery": "celery", "dramatiq": "default"}
 def drain(rabbit, run, peer):
     with run.trial(peer, url=rabbit.url) as trial:
         redis, jobs = trial.start_redis(), run.job_count(peer, 2 / 3)
+        results = BullworkResultStore() if peer.name == "bullwork" else peer.redis
         producer = trial.start_producer()
         producer.request("load", count=jobs)
         worker = trial.start_worker()
-        rate = time_drain(worker, partial(peer.redis.finished, redis, jobs), jobs).jobs_a_second
-        confirm_stored(worker, partial(peer.redis.stored, redis), jobs)
+        rate = time_drain(worker, partial(results.finished, redis, jobs), jobs).jobs_a_second
+        confirm_stored(worker, partial(results.stored, redis), jobs)
         producer.request("check")
         # Whatever the worker had not acknowledged is back in the queue once it has gone.
         worker.signal()
