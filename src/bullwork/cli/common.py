@@ -19,11 +19,11 @@ __all__ = ["AppCommand", "json_option", "print_json", "print_table", "remark", "
 
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
-_APP_SHAPE = re.compile(r"[\w.]+:[^\W\d][\w.]*(\(\))?|.+\.py(:[\w.]+(\(\))?)?")
+_APP_SHAPE = re.compile(r"[\w.]+:[^\W\d][\w.]*|[^{]+\.py(:[\w.]+)?")
 _TAKES_APP = "bullwork.takes_app"
 _STORE_HELP = (
-    "APP is an import path such as tasks:app. Without it the store is --url, or else $BULLWORK_URL, "
-    "or else the file bullwork.db here."
+    "APP is an import path such as tasks:app. Without it or --url, the command uses $BULLWORK_APP, "
+    "or else $BULLWORK_URL, or else the file bullwork.db here."
 )
 
 
@@ -53,6 +53,8 @@ class AppCommand(click.Command):
         return [self._app_argument, *params] if ctx.meta.get(_TAKES_APP) else params
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if garbled := next((arg for arg in args if re.search("[\ud800-\udfff]", arg)), None):
+            ctx.fail(f"Argument {args.index(garbled) + 1} is not UTF-8 text.")
         ctx.meta[_TAKES_APP] = self._starts_with_app(args)
         return super().parse_args(ctx, args)
 
@@ -74,27 +76,38 @@ class AppCommand(click.Command):
         probe = click.Command(None, params=[*options, click.Argument(["words"], nargs=-1)], add_help_option=False)
         given = probe.make_context(None, list(args), resilient_parsing=True).params
         words: list[str] = list(given["words"] or ())
-        sizes = [each.nargs for each in self.params if isinstance(each, click.Argument)]
-        if -1 not in sizes and len(words) > sum(sizes):
-            return given["url"] is None or bool(_APP_SHAPE.fullmatch(words[0]))
-        return bool(words and given["url"] is None and _APP_SHAPE.fullmatch(words[0].strip()))
+        if not words:
+            return False
+        first, arguments = words[0].strip(), [each for each in self.params if isinstance(each, click.Argument)]
+        if re.match(r"[\w+]+://", first) and given["url"] is None:
+            raise click.UsageError("Put --url before the broker's URL.")
+        if len(words) > len(arguments) and all(each.nargs == 1 for each in arguments):
+            return given["url"] is None or bool(_APP_SHAPE.fullmatch(first))
+        if given["url"] is not None or not _APP_SHAPE.fullmatch(first):
+            return False
+        # Ids and names may hold a colon too. One is more likely than an app with a required argument left out.
+        others = sum(not word.lstrip().startswith("{") for word in words[1:])
+        return others >= sum(each.required for each in arguments) or first.endswith(("app", ".py"))
 
 
 def open_app(target: str | None, url: str | None, namespace: str | None, results: str | None) -> App:
-    if target is None:
-        return App(url, namespace=namespace, results=results)
-    if (url, namespace, results) != (None, None, None):
+    names_store = (url, namespace, results) != (None, None, None)
+    if target is not None and names_store:
         raise InvalidOption(
             "An app has its own URL, namespace and results. Give the app or --url, --namespace and --results, not both."
         )
-    from bullwork.loading import load_app
+    if target is None and not names_store:
+        target = os.environ.get("BULLWORK_APP", "").strip() or None
+    if target is None:
+        return App(url, namespace=namespace, results=results)
+    from bullwork.loading import AppNotLoaded, load_app
 
     try:
-        app = load_app(target)
-    except InvalidOption as error:
-        raise InvalidOption(f"{error}\nIf {target!r} is not meant as an app, name the store with --url.") from None
-    app.import_tasks()
-    return app
+        return load_app(target)
+    except AppNotLoaded as error:
+        if error.__cause__ is not None or "Did you mean" in str(error):
+            raise
+        raise AppNotLoaded(f"{error}\nTo work without an app, give the store's URL with --url.") from None
 
 
 def queue_hint(app: App, name: str) -> str | None:

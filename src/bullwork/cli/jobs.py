@@ -9,11 +9,12 @@ import click
 
 from bullwork import App, JobInfo, Queue, State
 from bullwork.cli.common import AppCommand, check_task_filter, existing_queue
-from bullwork.cli.output import data_text, json_option, print_json_array, print_table, remark, say
+from bullwork.cli.output import data_text, json_option, print_json_array, print_table, remark, say, screen_width
 from bullwork.cli.text import excerpt, relative
 from bullwork.queue import parse_state
 
 _PAGE = 200
+_ROOM_FOR_ALL = 100
 _ORDER = (State.STARTED, State.RETRY, State.PENDING, State.SCHEDULED, State.FAILURE, State.REVOKED, State.SUCCESS)
 
 limit_option = click.option(
@@ -48,7 +49,8 @@ def command(app: App, queue: str | None, states: tuple[str, ...], task: str | No
     if as_json:
         print_json_array(listing)
     elif rows := [_row(job) for job in listing]:
-        headers = [name for name in rows[0] if name != "QUEUE" or len(queues) > 1]
+        left_out = {"QUEUE": len(queues) == 1, "DATA": len(queues) > 1 and screen_width() < _ROOM_FOR_ALL}
+        headers = [name for name in rows[0] if not left_out.get(name)]
         print_table(headers, ([row[name] for name in headers] for row in rows), shorten=["TASK", "QUEUE", "DATA"])
     else:
         say("No jobs match." if queue or states or task else "No jobs.")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
+
+import msgspec
 
 from bullwork import InvalidArguments, codec
 from bullwork.cli.text import excerpt
@@ -39,22 +41,24 @@ def texts(source: IO[bytes]) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def parse(text: str, *, any_value: bool) -> Any:
-    """The value of one job's JSON, which must be an object unless `any_value`."""
+def parse(text: str, *, any_value: bool) -> msgspec.Raw:
+    """One job's JSON on one line, with its numbers as they were written. It must be an object unless `any_value`."""
     if len(text) > _LONGEST_TEXT:
         raise InvalidArguments("It is too long; the limit is 16 MiB. Store it elsewhere and pass a reference.")
     if _NOT_UTF8.search(text):
         raise InvalidArguments("It is not UTF-8 text. Save or convert it as UTF-8.")
     text = text.strip(_SPACE)
+    data = text.encode()
     try:
-        value = codec.decode(text.encode())
+        value = codec.decode(data)
     except codec.CodecError as error:
-        problem = str(error).removeprefix("JSON is malformed: ")
-        raise InvalidArguments(f"It is not valid JSON: {problem}.{_hint(text)}\n  {excerpt(text, 76)}") from None
+        problem = str(error).replace("JSON is malformed", "It is not valid JSON")
+        problem = problem.replace("Input data was truncated", "It is not valid JSON: it ends too soon")
+        raise InvalidArguments(f"{problem[0].upper()}{problem[1:]}.{_hint(text)}\n  {excerpt(text, 76)}") from None
     if not (any_value or isinstance(value, dict)):
         hint = _hint(text) or " If the task takes other JSON, give --raw."
         raise InvalidArguments(f'It must be an object of arguments, like {{"x": 2}}.{hint}\n  {excerpt(text, 76)}')
-    return value
+    return msgspec.Raw(msgspec.json.format(data, indent=-1))
 
 
 def _hint(text: str) -> str:

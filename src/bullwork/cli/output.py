@@ -50,6 +50,11 @@ def remark(text: str) -> None:
     click.echo(printable(text, lines=True), err=True)
 
 
+def screen_width() -> int:
+    """Output that is not for a terminal has no edge."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
 def print_table(
     headers: Sequence[str],
     rows: Iterable[Sequence[object]],
@@ -68,7 +73,7 @@ def print_table(
     columns = range(len(headers))
     numeric = [any(isinstance(row[column], int) for row in values) for column in columns]
     widths = [max(cell_len(row[column]) for row in cells) for column in columns]
-    screen = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    screen = screen_width()
     flexible = [column for column in columns if headers[column] in shorten]
     widths = [min(width, screen) if column in flexible else width for column, width in enumerate(widths)]
     while flexible and sum(widths) + len(_GAP) * (len(widths) - 1) > screen:

@@ -13,6 +13,7 @@ from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 import click
+import msgspec
 
 from bullwork import App, BrokerUnavailable, InvalidArguments, InvalidOption, Job, JobFailed, JobRevoked, JobTimeout
 from bullwork.brokers.contracts import Feature
@@ -111,8 +112,7 @@ class _Sending:
     jobs: list[Job[Any]] = field(default_factory=list)
 
     def send_one(self, text: str) -> None:
-        self._checked(text, "DATA")
-        self.jobs.append(self.app.send(self.task, json_lines.parse(text, any_value=True), **self.options))
+        self.jobs.append(self.app.send(self.task, msgspec.Raw(self._checked(text, "DATA")), **self.options))
 
     def send_lines(self, source: IO[bytes], *, may_be_empty: bool) -> None:
         with SpooledTemporaryFile(_BATCH_BYTES) as spool:
@@ -141,7 +141,7 @@ class _Sending:
         except InvalidArguments as error:
             raise InvalidArguments(f"Nothing was enqueued: see {where}. {error}") from None
 
-    def _send_batch(self, batch: list[tuple[int, Any]], total: int) -> None:
+    def _send_batch(self, batch: list[tuple[int, msgspec.Raw]], total: int) -> None:
         try:
             self.jobs += self.app.send_many(self.task, [data for _, data in batch], **self.options)
         except (BrokerUnavailable, KeyboardInterrupt) as error:
@@ -155,12 +155,12 @@ class _Sending:
             raise
 
 
-def _batches(spool: IO[bytes]) -> Iterator[list[tuple[int, Any]]]:
-    """The checked lines again, as their numbers and values."""
+def _batches(spool: IO[bytes]) -> Iterator[list[tuple[int, msgspec.Raw]]]:
+    """The checked lines again, as their numbers and data."""
     while lines := spool.readlines(_BATCH_BYTES):
         for start in range(0, len(lines), _BATCH_JOBS):
-            parts = (line.decode().split(" ", 1) for line in lines[start : start + _BATCH_JOBS])
-            yield [(int(number), json_lines.parse(text, any_value=True)) for number, text in parts]
+            parts = (line[:-1].split(b" ", 1) for line in lines[start : start + _BATCH_JOBS])
+            yield [(int(number), msgspec.Raw(data)) for number, data in parts]
 
 
 def _has_input() -> bool:
