@@ -52,7 +52,7 @@ class Queue:
     ) -> JobPage:
         """Waiting jobs in the order they will run, others newest first.
 
-        Each call does a bounded amount of work, so with `task` a page that is not the last can be short.
+        Each call does a bounded amount of work, so a page can be short without being the last.
         """
         return run_blocking(self.ajobs(state, task=task, limit=limit, cursor=cursor))
 

@@ -241,3 +241,11 @@ async def test_a_discarded_job_leaves_nothing_on_success_but_is_kept_on_failure(
     await taker.fail(fails)
     assert await bench.record("succeeds") is None
     assert [record.message.id for record in await bench.dead()] == ["fails"]
+
+
+async def test_a_page_of_large_jobs_ends_early(bench, needs):
+    needs(Feature.LISTING)
+    await bench.add("a", "b", "c", data=b'"%s"' % (b"x" * 3_000_000))
+    first = await bench.jobs.page("q", State.PENDING, None, 100)
+    second = await bench.jobs.page("q", State.PENDING, first.cursor, 100)
+    assert [[record.message.id for record in page.items] for page in (first, second)] == [["a"], ["b"]]

@@ -21,6 +21,7 @@ MESSAGE += "history, revoked"
 RECORD = f"{MESSAGE}, state, value, ending, progress, started_at, rank, position, key"
 
 _MAX_SCAN = 20_000
+_MAX_PAGE_BYTES = 2 * 1024 * 1024
 
 
 class Ending(msgspec.Struct, omit_defaults=True):
@@ -160,15 +161,15 @@ def page(
         f"ORDER BY rank {direction}, position {direction}, key {direction}",
         (queue[0], state.value, lowest_rank, *after),
     )
-    keys: list[int] = []
-    following = None
+    page, size = Page[Record]([]), 0
     for scanned, (name, *place) in enumerate(scan):
-        if len(keys) == limit or scanned == _MAX_SCAN:
-            following = json_list(after)
+        if len(page.items) == limit or scanned == _MAX_SCAN or size > _MAX_PAGE_BYTES:
+            page.cursor = json_list(after)
             break
         after = tuple(place)
         if task in (None, name):
-            keys.append(place[2])
+            [row] = db.execute(f"SELECT {RECORD} FROM bullwork_jobs WHERE key = ?", (place[2],)).fetchall()
+            page.items.append(to_record(queue[1], row))
+            size += sum(len(column) for column in row if isinstance(column, bytes))
     scan.close()
-    sql = f"SELECT {RECORD} FROM bullwork_jobs WHERE key = ?"
-    return Page([to_record(queue[1], db.execute(sql, (key,)).fetchall()[0]) for key in keys], following)
+    return page
