@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -47,6 +48,9 @@ class Subprocess:
         self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
         _private.update((self.socket, self._lifeline))
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        # Otherwise a file of the user's, such as queue.py, could take the place of a module that we import.
+        if Path(__file__).parents[1] != Path.cwd():
+            flags.append("-P")
         ends = (their_socket.fileno(), their_lifeline)
         # The child inherits the mask, so a Ctrl-C waits until it is ready for one.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -98,6 +102,11 @@ class Subprocess:
         while (code := self.exit_code) is None:
             await asyncio.sleep(pause := min(2 * pause, 0.05))
         return code
+
+    def hang_up(self) -> None:
+        """The child's `receive` returns None from now on. It can still send."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.socket.close()

@@ -4,41 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
+from bullwork import checks
+from bullwork.cli.text import printable
+from bullwork.cli.values import seconds
 from bullwork.subprocesses import usable_cores
 from bullwork.supervisor import logs
 from bullwork.supervisor.protocol import Plan
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _MOST_PROCESSES = 1024
-_NUMBER_AND_UNIT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
-_BYTES = {"": 1 << 20} | {
-    prefix + suffix: 1 << shift
-    for prefix, shift in (("k", 10), ("m", 20), ("g", 30))
-    for suffix in ("", "b", "i", "ib")
-}
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?)\s*(?:([kmg])i?b?)?")
+_UNITS = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
-def _quantity(text: str, units: dict[str, Any], examples: str) -> float:
-    found = _NUMBER_AND_UNIT.fullmatch(str(text).lower())
-    if not found or found[2] not in units or not math.isfinite(float(found[1])):
-        raise click.BadParameter(f"{text!r} is not {examples}.")
-    return float(float(found[1]) * units[found[2]])
+def count(text: str, least: int = 0) -> int:
+    return checks.count("It", int(text) if text.strip().isdecimal() else text, least=least)
 
 
-def seconds(text: str) -> float:
-    return _quantity(text, _SECONDS, "a duration such as 30, 0.5, 500ms, 2m or 1h")
+def positive(text: str) -> int:
+    return count(text, least=1)
+
+
+def timeout(text: str) -> float:
+    return checks.seconds("It", seconds(text))
 
 
 def size(text: str) -> int:
-    amount = int(_quantity(text, _BYTES, "a size such as 512 (megabytes), 512MB or 2GB"))
+    found = _SIZE.fullmatch(text.strip().lower())
+    amount = int(float(found[1]) * _UNITS[found[2] or "m"]) if found else 0
     if not 1 << 20 <= amount <= 1 << 44:
-        raise click.BadParameter(f"{text!r} is not between 1 MB and 16 TB. A plain number counts megabytes.")
+        raise click.BadParameter(f"{text!r} is not a size from 1 MB to 16 TB, such as 512 (megabytes), 512MB or 2GB.")
     return amount
 
 
@@ -58,8 +60,8 @@ def limiter(text: str) -> dict[str, int]:
     return {"max": int(most), "duration": round(1000 * seconds(f"1{period}" if period.isalpha() else period))}
 
 
-def _duration(*names: str, help: str, default: str | None = None) -> Any:
-    return click.option(*names, type=seconds, metavar="SECONDS", default=default, show_default=True, help=help)
+def _duration(*names: str, help: str, default: str | None = None) -> Callable[[F], F]:
+    return click.option(*names, type=timeout, metavar="SECONDS", default=default, show_default=True, help=help)
 
 
 @click.command("worker", short_help="Run an app's jobs.")
@@ -68,7 +70,13 @@ def _duration(*names: str, help: str, default: str | None = None) -> Any:
     "-q", "--queues", "--queue", multiple=True, metavar="NAMES",
     help="Queues to work on, with commas between. An earlier one is drained first.  [default: the app's]",
 )  # fmt: skip
-@click.option("-c", "--concurrency", type=int, metavar="N", help="Jobs in progress in each process.  [default: 1]")
+@click.option(
+    "-c",
+    "--concurrency",
+    type=positive,
+    metavar="N",
+    help="Jobs in progress in each process.  [default: 1]",
+)
 @click.option(
     "-p", "--processes", type=process_count, default="1", show_default=True, metavar="N|auto",
     help="Worker processes; auto is one for each core.",
@@ -76,7 +84,7 @@ def _duration(*names: str, help: str, default: str | None = None) -> Any:
 @click.option("--burst", is_flag=True, help="Exit once the queues are drained.")
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 @_duration("--shutdown-timeout", default="25", help="How long running jobs get after SIGTERM or Ctrl-C.")
-@click.option("--max-jobs", type=click.IntRange(1, 10**15), metavar="N", help="Replace a process after N jobs.")
+@click.option("--max-jobs", type=positive, metavar="N", help="Replace a process after N jobs.")
 @click.option("--max-memory", type=size, metavar="SIZE", help="Replace a process that grows past this, as in 512MB.")
 @click.option(
     "--log-level", type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
@@ -98,9 +106,9 @@ def _duration(*names: str, help: str, default: str | None = None) -> Any:
 @_duration("--heartbeat-interval", help="The time between heartbeats.  [default: 10]")
 @click.option("--dead-letter-queue", metavar="NAME", help="Where jobs that failed for good go.  [default: dead_letter]")
 @click.option("--no-dead-letter-queue", is_flag=True, help="Keep no dead letters.")
-@click.option("--max-requeues", type=int, metavar="N", help="Requeues before a job is dead-lettered.  [default: 10]")
+@click.option("--max-requeues", type=count, metavar="N", help="Requeues before a job is dead-lettered.  [default: 10]")
 @click.option(
-    "--max-redeliveries", type=int, metavar="N",
+    "--max-redeliveries", type=count, metavar="N",
     help="Deaths of its worker before a job is dead-lettered.  [default: 5]",
 )  # fmt: skip
 @_duration("--unknown-task-backoff", help="The first delay for a job of an unknown task.  [default: 1]")
@@ -110,7 +118,7 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
 
     SIGTERM or Ctrl-C lets running jobs finish. A second signal stops at once, and they are delivered again.
     """
-    from bullwork.supervisor.supervisor import Supervisor, WorkerFailed
+    from bullwork.supervisor.supervisor import Supervisor
 
     ours = {name: given.pop(name) for name in Plan.__struct_fields__ if name != "options"}
     options = {name: value for name, value in given.items() if value is not None}
@@ -126,11 +134,10 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
         raise click.UsageError("--frozen-after must be at least 1 second.")
     plan = Plan(options=options, **ours)
     logs.configure(plan.log_level, plan.log_format)
-    try:
-        code = asyncio.run(Supervisor(plan).run())
-    except WorkerFailed as error:
-        if plan.log_format != "json":
-            raise
-        logging.getLogger("bullwork.supervisor").critical("%s", error)
-        code = 1
+    supervisor = Supervisor(plan)
+    code = asyncio.run(supervisor.run())
+    if supervisor.error is not None and plan.log_format == "json":
+        logging.getLogger("bullwork.supervisor").critical("%s", supervisor.error)
+    elif supervisor.error is not None:
+        click.ClickException(printable(supervisor.error, lines=True)).show()
     raise SystemExit(code)

@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import io
 import logging
+import os
 import select
 import sys
 import threading
@@ -16,15 +17,16 @@ from collections.abc import Sequence
 import msgspec
 
 from bullwork.context import storable
-from bullwork.errors import BrokerUnavailable, BullworkError
+from bullwork.errors import BrokerUnavailable, BullworkError, InvalidOption
 from bullwork.loading import load_app, users_traceback
 from bullwork.subprocesses import Parent, on_stop_signals, run_steadily
 from bullwork.supervisor import logs
-from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Plan, Pulse, Stop, pulse_interval
+from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan, Pulse, Start, Stop, pulse_interval
 from bullwork.worker import Worker
 from bullwork.worker.background import Extension
 from bullwork.worker.run import Run
 from bullwork.worker.session import Session
+from bullwork.worker.stats import snapshot
 
 log = logging.getLogger("bullwork.worker")
 
@@ -44,7 +46,7 @@ class Supervised(Extension):
         self._was_online = False
         self._stops: list[float | None] = []
         self._jobs = 0
-        self._looped_at = time.monotonic()
+        self._looped_at = self._measured_at = time.monotonic()
         worker.extensions.append(self._join)
 
     async def work(self) -> Farewell:
@@ -60,6 +62,7 @@ class Supervised(Extension):
             is_finished = worker.was_drained or (worker.settings.burst and not self._stops)
             farewell = Farewell(Ending.FINISHED if is_finished else Ending.STOPPED)
         ticking.cancel()
+        self._send_metrics()
         farewell.holds_jobs = bool(self._session and self._session.pump.held)
         # Said now, because closing the loop and the interpreter waits for whatever threads handlers left.
         self._parent.send(farewell)
@@ -107,20 +110,29 @@ class Supervised(Extension):
                     return
                 self._stop(stop.timeout)
             self._send_pulse()
+            if time.monotonic() > self._measured_at + 1:
+                self._send_metrics()
+
+    def _send_metrics(self) -> None:
+        self._measured_at = time.monotonic()
+        if self._plan.health_port is not None:
+            self._parent.send(Metrics(snapshot(self._worker)))
 
     def _send_pulse(self) -> None:
         if self._was_online and self._session is not None:
-            renewed_at = self._session.leases._renewed_at
+            renewed_at = self._session.leases.renewed_at
             self._parent.send(Pulse(self._worker.is_ready, self._looped_at, renewed_at, self._jobs > 0))
 
 
 def _failure(error: BaseException, *, was_online: bool) -> Farewell:
     if was_online:
         log.error("The worker failed.", exc_info=error)
-        return Farewell(Ending.CRASHED)
+        return Farewell(Ending.CRASHED, "The worker ended with an error.")
     # The worker waits an outage out, so that one comes from a lifespan, and may mend.
     if isinstance(error, BullworkError) and type(error) is not BrokerUnavailable:
-        return Farewell(Ending.REFUSED, storable(str(error), 16_000))
+        # As for every other command.
+        code = 2 if isinstance(error, InvalidOption) else 3 if isinstance(error, BrokerUnavailable) else 1
+        return Farewell(Ending.REFUSED, storable(str(error), 16_000), exit_code=code)
     return Farewell(Ending.CRASHED, storable(f"The worker could not start:\n{users_traceback(error)}", 16_000))
 
 
@@ -156,6 +168,9 @@ def main() -> int:
     except Exception as error:
         parent.send(_failure(error, was_online=False))
         return 1
+    if not isinstance(start := parent.receive(msgspec.msgpack.Decoder(Start | Stop)), Start):
+        return 0
+    os.environ.update(start.environment)
     gc.freeze()
     if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
         gc.set_threshold(_YOUNG_OBJECTS)

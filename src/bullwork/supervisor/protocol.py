@@ -27,7 +27,14 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     frozen_after: float
 
 
-class Stop(msgspec.Struct):
+class Start(msgspec.Struct, tag=True):
+    """The answer to `Loaded`."""
+
+    #: From `Broker.stand_by`.
+    environment: dict[str, str]
+
+
+class Stop(msgspec.Struct, tag=True):
     #: None waits for running jobs however long they take.
     timeout: float | None
 
@@ -79,9 +86,15 @@ class Farewell(msgspec.Struct, tag=True):
     ending: Ending
     error: str = ""
     holds_jobs: bool = False
+    #: For the command, if this ends it.
+    exit_code: int = 1
 
 
-News: TypeAlias = Loaded | Pulse | Farewell
+class Metrics(msgspec.Struct, tag=True):
+    snapshot: bytes
+
+
+News: TypeAlias = Loaded | Pulse | Metrics | Farewell
 
 
 def pulse_interval(lease: float) -> float:

@@ -7,7 +7,7 @@ import logging
 from contextlib import suppress
 
 from bullwork import presence
-from bullwork.brokers import open_backend
+from bullwork.brokers import open_backend, urls
 from bullwork.brokers.contracts import Backend
 from bullwork.errors import BullworkError
 from bullwork.supervisor.protocol import Loaded
@@ -18,6 +18,17 @@ log = logging.getLogger("bullwork.supervisor")
 class StandIn:
     def __init__(self) -> None:
         self._backends: dict[object, Backend] = {}
+
+    async def prepare(self, worker: Loaded) -> dict[str, str]:
+        """What the worker needs in its environment for `renew` to work."""
+        # Only RabbitMQ needs anything, and opening a backend costs the memory of its client library.
+        if urls.family(worker.connection[0]) != "rabbitmq":
+            return {}
+        try:
+            return dict(await self.backend(worker).broker.stand_by())
+        except (BullworkError, OSError) as error:
+            log.warning("A handler that holds the GIL for longer than its lease may run twice: %s", error)
+            return {}
 
     async def renew(self, worker: Loaded) -> None:
         try:
@@ -33,7 +44,7 @@ class StandIn:
                 while True:
                     try:
                         await self._hold(worker, 0)
-                        return await presence.check_out(self._backend(worker), worker.holder)
+                        return await presence.check_out(self.backend(worker), worker.holder)
                     except BullworkError as error:
                         log.debug("Could not release the jobs of %s: %s", worker.id, error)
                         await asyncio.sleep(0.5)
@@ -48,9 +59,9 @@ class StandIn:
     async def _hold(self, worker: Loaded, lease: float) -> None:
         from bullwork.worker.leases import hold_for
 
-        await hold_for(self._backend(worker), worker.queues, worker.holder, lease)
+        await hold_for(self.backend(worker), worker.queues, worker.holder, lease)
 
-    def _backend(self, worker: Loaded) -> Backend:
+    def backend(self, worker: Loaded) -> Backend:
         if worker.connection not in self._backends:
             url, namespace, _ = worker.connection
             self._backends[worker.connection] = open_backend(url, namespace, worker.results)

@@ -9,16 +9,19 @@ import signal
 import sys
 import time
 from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from bullwork.bridge import cancel_and_wait, wait_for_event
-from bullwork.errors import BullworkError
 from bullwork.subprocesses import STOP_SIGNALS, describe_exit
 from bullwork.supervisor.logs import printable
-from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Plan
+from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan
 from bullwork.supervisor.stand_in import StandIn
 from bullwork.supervisor.ward import Ward
+
+if TYPE_CHECKING:
+    from bullwork.integrations.prometheus import SupervisorCollector
 
 log = logging.getLogger("bullwork.supervisor")
 
@@ -33,10 +36,6 @@ _HURRIED_CLEANUP_TIME = 1.0
 _TASKS_SHOWN = 12
 
 
-class WorkerFailed(BullworkError):
-    """A worker process could not start."""
-
-
 class Supervisor:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -49,7 +48,9 @@ class Supervisor:
         self._signalled_at: float | None = None
         self._has_greeted = False
         self._was_online = False
-        self._error: str | None = None
+        self._metrics: SupervisorCollector | None = None
+        #: Why no worker could start, if that ended the run.
+        self.error: str | None = None
         self._exit_code = 0
 
     @property
@@ -70,16 +71,15 @@ class Supervisor:
             if plan.health_port is not None:
                 from bullwork.supervisor.health import serving
 
-                stack.enter_context(serving(self, plan.health_host, plan.health_port))
+                self._metrics = stack.enter_context(serving(self, plan.health_host, plan.health_port))
             if plan.reload:
                 from bullwork.supervisor.reload import watching
 
                 await stack.enter_async_context(watching(plan.target, self._reload))
             await asyncio.gather(*map(self._keep_filled, range(plan.processes)))
             await cancel_and_wait(*self._releases)
-        if self._error is not None:
-            raise WorkerFailed(self._error)
-        log.info("Stopped.")
+        if self.error is None:
+            log.info("Stopped.")
         return self._exit_code
 
     async def _keep_filled(self, slot: int) -> None:
@@ -95,9 +95,12 @@ class Supervisor:
             if farewell.ending is Ending.STOPPED:
                 deaths = 0
             elif self._stopping.is_set():
-                self._exit_code = self._exit_code or 1
+                if self.error is None and farewell.error:
+                    log.error("%s", farewell.error)
+                    self._exit_code = self._exit_code or 1
             elif self._cannot_start(ward, farewell, code):
-                self._give_up(farewell.error or f"The worker process {describe_exit(code)} before it was ready.")
+                error = farewell.error or f"The worker process {describe_exit(code)} before it was ready."
+                self._give_up(error, farewell.exit_code)
                 await wake.wait()
             else:
                 deaths = 1 if ward.pulse and time.monotonic() > began + _STEADY_AFTER else deaths + 1
@@ -108,12 +111,14 @@ class Supervisor:
                 await wait_for_event(wake, delay)
 
     async def _run_one(self, plan: Plan) -> tuple[Ward, int]:
-        ward = Ward(plan, self._stand_in, self._greet)
+        ward = Ward(plan, self._stand_in, self._hear)
         self.wards.add(ward)
         try:
             code = await ward.watch()
         finally:
             self.wards.remove(ward)
+            if self._metrics is not None:
+                self._metrics.retire(ward)
         self._was_online |= ward.pulse is not None
         if ward.loaded and ward.may_hold_jobs:
             release = asyncio.create_task(self._stand_in.release(ward.loaded))
@@ -131,11 +136,11 @@ class Supervisor:
         was_killed = ward.farewell is None and -code in (signal.SIGKILL, *STOP_SIGNALS)
         return not (has_worked or was_killed)
 
-    def _give_up(self, error: str) -> None:
+    def _give_up(self, error: str, exit_code: int) -> None:
         if self._plan.reload:
             log.error("%s\nWaiting for the source to change.", error)
         else:
-            self._error = error
+            self.error, self._exit_code = error, exit_code
             self._stop()
 
     def _signalled(self, number: int) -> None:
@@ -167,10 +172,17 @@ class Supervisor:
         for ward in self.wards:
             ward.stop(self._plan.shutdown_timeout)
 
+    def _hear(self, ward: Ward, news: Loaded | Metrics) -> None:
+        if isinstance(news, Metrics):
+            if self._metrics is not None:
+                self._metrics.update(ward, news.snapshot)
+        elif not self._has_greeted:
+            self._has_greeted = True
+            self._greet(news)
+            if self._metrics is not None:
+                self._metrics.watch(self._stand_in.backend(news), news.queues)
+
     def _greet(self, worker: Loaded) -> None:
-        if self._has_greeted:
-            return
-        self._has_greeted = True
         plan, tasks = self._plan, list(worker.tasks)
         facts: dict[str, object] = {
             "store": worker.store,

@@ -15,7 +15,7 @@ import msgspec
 from bullwork.bridge import cancel_and_wait
 from bullwork.subprocesses import Subprocess
 from bullwork.supervisor import vitals
-from bullwork.supervisor.protocol import Farewell, Loaded, News, Plan, Pulse, Stop, pulse_interval
+from bullwork.supervisor.protocol import Farewell, Loaded, Metrics, News, Plan, Pulse, Start, Stop, pulse_interval
 from bullwork.supervisor.stand_in import StandIn
 
 log = logging.getLogger("bullwork.supervisor")
@@ -30,10 +30,10 @@ _BLOCKED_AFTER = 1.5
 
 
 class Ward:
-    def __init__(self, plan: Plan, stand_in: StandIn, on_loaded: Callable[[Loaded], None]) -> None:
+    def __init__(self, plan: Plan, stand_in: StandIn, on_news: Callable[[Ward, Loaded | Metrics], None]) -> None:
         self._plan = plan
         self._stand_in = stand_in
-        self._on_loaded = on_loaded
+        self._on_news = on_news
         self._process = Subprocess("bullwork.supervisor.child", plan.target)
         self.pid = self._process.pid
         self.loaded: Loaded | None = None
@@ -42,7 +42,7 @@ class Ward:
         self.farewell: Farewell | None = None
         self.was_told_to_stop = False
         self.is_frozen = False
-        self._orders: asyncio.Queue[Plan | Stop] = asyncio.Queue()
+        self._orders: asyncio.Queue[Plan | Start | Stop] = asyncio.Queue()
         self._orders.put_nowait(plan)
         self._stop_by = self._kill_at = math.inf
         self._activity = vitals.Activity(self.pid)
@@ -56,6 +56,7 @@ class Ward:
         return self.pulse is not None and (self.farewell is None or self.farewell.holds_jobs)
 
     def stop(self, timeout: float | None, cleanup_time: float = _CLEANUP_TIME) -> None:
+        """With no timeout, running jobs take as long as they need. A later call can only hasten the stop."""
         self.was_told_to_stop = True
         self._orders.put_nowait(Stop(timeout))
         if timeout is not None:
@@ -75,19 +76,22 @@ class Ward:
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             while (news := await self._process.receive(_NEWS)) is not None:
-                self._hear(news)
+                await self._hear(news)
             return await self._process.wait()
         finally:
             self._process.signal(signal.SIGKILL)
             await cancel_and_wait(*tasks)
             self._process.close()
 
-    def _hear(self, news: News) -> None:
+    async def _hear(self, news: News) -> None:
         if isinstance(news, Pulse):
             self.pulse = news
         elif isinstance(news, Loaded):
             self.loaded = news
-            self._on_loaded(news)
+            self._orders.put_nowait(Start(await self._stand_in.prepare(news)))
+            self._on_news(self, news)
+        elif isinstance(news, Metrics):
+            self._on_news(self, news)
         else:
             self.farewell = news
             patience = _HURRIED_EXIT_TIME if news.holds_jobs else _EXIT_TIME

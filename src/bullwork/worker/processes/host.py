@@ -1,0 +1,220 @@
+"""The program that each process of the pool runs."""
+
+from __future__ import annotations
+
+import asyncio
+import faulthandler
+import inspect
+import io
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from bullwork import wrapping
+from bullwork.app import App
+from bullwork.context import Current, running_job, storable
+from bullwork.errors import InvalidOption
+from bullwork.loading import users_traceback
+from bullwork.retry import Reject, Retry
+from bullwork.subprocesses import Parent, framed, on_stop_signals, run_steadily
+from bullwork.worker.journal import label_log_records
+from bullwork.worker.policy import describe, is_retryable
+from bullwork.worker.processes import protocol
+from bullwork.worker.processes.protocol import Assignment, News, Recipe, Verdict
+from bullwork.worker.processes.recipe import follow, named_loggers
+from bullwork.worker.threads import Threads
+from bullwork.worker.worker import enter_lifespan
+
+_MOST_UNSENT = 32 * 1024 * 1024
+_LONGEST_RECORD = 100_000
+
+
+class Outbox:
+    """Sends at once where it can, so that a crash loses nothing that came before it, and otherwise from a
+    thread, so that a handler does not wait for a worker whose loop is busy."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._unsent = bytearray()
+        self._changed = threading.Condition()
+        self._pid = os.getpid()
+        threading.Thread(target=self._send_rest, name="bullwork-outbox", daemon=True).start()
+
+    @property
+    def is_inherited(self) -> bool:
+        """In a process that a handler forked, which has no channel."""
+        return os.getpid() != self._pid
+
+    def put(self, news: News) -> None:
+        if self.is_inherited:
+            return
+        frame = framed(news)
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._unsent) < _MOST_UNSENT)
+            if not self._unsent:
+                with suppress(OSError):
+                    del frame[: self._channel.send(frame, socket.MSG_DONTWAIT)]
+            if frame:
+                self._unsent += frame
+                self._changed.notify_all()
+
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unsent)
+
+    def _send_rest(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent)
+                part = self._unsent[: 1 << 20]
+            with suppress(OSError):
+                self._channel.sendall(part)
+            with self._changed:
+                del self._unsent[: len(part)]
+                self._changed.notify_all()
+
+
+class LogForwarder(logging.Handler):
+    """Hands records to the worker, so that they go wherever its own logging goes."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        super().__init__()
+        self._outbox = outbox
+
+    def take_over(self, levels: dict[str, int]) -> None:
+        # The worker has imported the same code, so it has these handlers too.
+        for logger in named_loggers():
+            logger.handlers.clear()
+            logger.propagate = True
+        logging.root.handlers[:] = [self]
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if self._outbox.is_inherited:
+                print(self.format(record), file=sys.stderr)
+                return
+            fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
+            if record.exc_info:
+                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+            self._outbox.put(protocol.Logged({str(name): _plain(value) for name, value in fields.items()}))
+        except Exception:
+            self.handleError(record)
+
+
+def _plain(value: object) -> object:
+    if not isinstance(value, str):
+        with suppress(Exception):
+            return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=str))
+    return storable(str(value), _LONGEST_RECORD)
+
+
+class HostedJob(Current):
+    def __init__(self, assignment: Assignment, resources: object, outbox: Outbox) -> None:
+        self.message = assignment.message
+        self.soft_deadline = assignment.soft_deadline
+        self.resources = resources
+        self._number = assignment.job
+        self._outbox = outbox
+
+    def report_progress(self, value: bytes) -> None:
+        self._outbox.put(protocol.Progress(self._number, value))
+
+    def report_line(self, line: str) -> None:
+        self._outbox.put(protocol.Line(self._number, line))
+
+
+class Host:
+    """Runs handlers as a worker does: `async def` on the loop that entered the lifespan, `def` in a thread."""
+
+    def __init__(self, app: App, parent: Parent, outbox: Outbox) -> None:
+        self._app = app
+        self._parent = parent
+        self._outbox = outbox
+
+    async def serve(self, on_entered: Callable[[], None]) -> None:
+        self._threads = Threads()
+        receive = partial(self._parent.receive, msgspec.msgpack.Decoder(Assignment))
+        async with AsyncExitStack() as stack:
+            try:
+                resources = await stack.enter_async_context(enter_lifespan(self._app))
+            except (Exception, SystemExit) as error:
+                reason = f'The lifespan failed in a process for executor="process":\n{users_traceback(error)}'
+                return self._outbox.put(protocol.Unfit(storable(reason, 16_000)))
+            on_entered()
+            self._outbox.put(protocol.Ready())
+            while (assignment := await self._in_thread(receive)) is not None:
+                # In a task, so that one job's context variables do not reach the next.
+                job = HostedJob(assignment, resources, self._outbox)
+                self._outbox.put(await asyncio.create_task(self._perform(job)))
+                del job, assignment
+
+    async def _perform(self, job: HostedJob) -> Verdict:
+        running_job.set(job)
+        task = self._app.tasks[job.task]
+        try:
+            args, kwargs = task.parameters.decode(job.message.data)
+            handler = partial(task.function, *args, **kwargs)
+            managers = [middleware(job) for middleware in self._app.middlewares]
+            in_thread = [] if task.is_async else [manager for manager in managers if hasattr(manager, "__enter__")]
+            async with wrapping.aentered(manager for manager in managers if manager not in in_thread):
+                value = handler() if task.is_async else await self._in_thread(partial(_wrapped, in_thread, handler))
+                if inspect.iscoroutine(value):
+                    value = await value
+            return protocol.Returned(task.parameters.encode_result(value) if task.options.store_result else b"null")
+        except Reject as reject:
+            return protocol.Rejected(reject.requeue)
+        except Retry as retry:
+            return protocol.Retried(describe(retry.__cause__ or retry.__context__ or retry), retry.countdown)
+        except BaseException as error:
+            return protocol.Raised(describe(error), is_retryable(error, task))
+
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        call = self._threads.submit(function)
+        await call.done
+        if call.error is not None:
+            raise call.error
+        return call.value
+
+
+def _wrapped(managers: Sequence[Any], handler: Callable[[], Any]) -> Any:
+    with wrapping.entered(managers):
+        return handler()
+
+
+def main() -> None:
+    parent = Parent()
+    last_words = int(sys.argv[1])
+    os.set_inheritable(last_words, False)
+    faulthandler.enable(last_words, all_threads=False)
+    # systemd can signal every process of a service. When to end this one is the worker's decision.
+    on_stop_signals(lambda: None)
+    if (recipe := parent.receive(msgspec.msgpack.Decoder(Recipe))) is None:
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    outbox = Outbox(parent.socket)
+    take_over_logging = partial(LogForwarder(outbox).take_over, recipe.log_levels)
+    label_log_records()
+    take_over_logging()
+    try:
+        app = follow(recipe)
+    except InvalidOption as error:
+        outbox.put(protocol.Unfit(storable(str(error), 16_000)))
+    else:
+        take_over_logging()
+        run_steadily(Host(app, parent, outbox).serve(take_over_logging))
+    outbox.flush()
+
+
+if __name__ == "__main__":
+    main()

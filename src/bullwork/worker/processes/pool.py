@@ -1,0 +1,242 @@
+"""The worker's side of the process executor."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from bullwork.context import storable
+from bullwork.errors import BullworkError, InvalidOption, InvalidResult
+from bullwork.retry import Reject, Retry
+from bullwork.subprocesses import Subprocess, describe_exit, usable_cores
+from bullwork.worker.policy import DescribedError
+from bullwork.worker.processes import protocol
+from bullwork.worker.processes.protocol import Assignment, News, Recipe, Verdict
+from bullwork.worker.processes.recipe import recipe_for
+from bullwork.worker.run import Run
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+log = logging.getLogger("bullwork.worker")
+
+_NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
+# A process beyond one for each core ends when it has had no job for this long.
+_SPARE_LIFETIME = 60.0
+_EXIT_TIME = 1.5
+
+
+class ProcessDied(BullworkError):
+    """The process that was running a handler ended before the handler did."""
+
+
+class ProcessPool:
+    """One job at a time in each process. The worker's slots bound how many there are."""
+
+    def __init__(self, app: App, size: int) -> None:
+        self._app = app
+        self._warm = min(size, usable_cores())
+        self._members: set[_Member] = set()
+        #: The most recently used is last, and is used next.
+        self._idle: list[_Member] = []
+        self._recipe: Recipe | None = None
+        self._trimming: asyncio.TimerHandle | None = None
+
+    async def open(self) -> None:
+        """Raises if the app's tasks cannot run in another process."""
+        main = sys.modules["__main__"].__spec__ if "__main__" in sys.modules else None
+        if main is not None and main.name == protocol.PROGRAM:
+            raise InvalidOption("It starts a worker when it is imported, and so would each process of that worker.")
+        self._recipe = recipe_for(self._app)
+        self._idle += [self._start() for _ in range(self._warm)]
+        if (reason := await asyncio.shield(self._idle[-1].started)) is not None:
+            raise InvalidOption(reason)
+        self._trim()
+
+    async def close(self) -> None:
+        self._recipe = None
+        if self._trimming is not None:
+            self._trimming.cancel()
+        members = list(self._members)
+        try:
+            for member in members:
+                if member in self._idle:
+                    member.dismiss()
+                else:
+                    member.kill()
+            if members:
+                await asyncio.wait([member.listening for member in members])
+        finally:
+            for member in members:
+                member.kill()
+
+    async def call(self, run: Run, start_clock: Callable[[], None]) -> bytes:
+        """The handler's encoded result. Cancelling this kills the process that runs it."""
+        member = await self._take()
+        task = run.definition
+        try:
+            start_clock()
+            if task.options.soft_time_limit:
+                run.soft_deadline = time.monotonic() + task.options.soft_time_limit
+            verdict = await member.perform(run)
+        except BaseException:
+            member.kill()
+            # A retry must not overlap it.
+            await asyncio.wait([member.listening])
+            if self._recipe is not None and len(self._members) < self._warm:
+                self._idle.insert(0, self._start())
+            raise
+        member.idle_since = time.monotonic()
+        self._idle.append(member)
+        match verdict:
+            case protocol.Raised(error, retryable):
+                raise DescribedError(error, retryable=retryable)
+            case protocol.Retried(error, countdown):
+                raise Retry(countdown) from DescribedError(error, retryable=True)
+            case protocol.Rejected(requeue):
+                raise Reject(requeue)
+        with suppress(InvalidResult):
+            run.value = task.parameters.decode_result(verdict.value)
+        return verdict.value
+
+    async def _take(self) -> _Member:
+        while self._idle and not self._idle[-1].is_alive:
+            self._idle.pop()
+        member = self._idle.pop() if self._idle else self._start()
+        try:
+            reason = await asyncio.shield(member.started)
+        except asyncio.CancelledError:
+            self._idle.append(member)
+            raise
+        if reason is not None:
+            # Not the job's fault, and its handler has not run. The pause keeps it from using up its requeues
+            # in a moment.
+            log.error("%s", reason)
+            await asyncio.sleep(1)
+            raise Reject(requeue=True)
+        return member
+
+    def _start(self) -> _Member:
+        assert self._recipe is not None
+        member = _Member(self._recipe)
+        self._members.add(member)
+        member.listening.add_done_callback(lambda _: self._members.discard(member))
+        return member
+
+    def _trim(self) -> None:
+        spare = self._idle[: max(len(self._members) - self._warm, 0)]
+        for member in spare:
+            if time.monotonic() > member.idle_since + _SPARE_LIFETIME:
+                self._idle.remove(member)
+                member.dismiss()
+        self._trimming = asyncio.get_running_loop().call_later(_SPARE_LIFETIME / 2, self._trim)
+
+
+class _Member:
+    """One process. It leads a session of its own, so that whatever its handlers start can be killed with it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        loop = asyncio.get_running_loop()
+        # At a fatal signal the process writes its Python stack here.
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115
+        descriptor = self._last_words.fileno()
+        self._process = Subprocess(protocol.PROGRAM, str(descriptor), own_session=True, pass_fds=[descriptor])
+        #: None once it can take jobs, or the reason why it never will.
+        self.started: asyncio.Future[str | None] = loop.create_future()
+        self.listening = loop.create_task(self._listen(recipe))
+        self.idle_since = time.monotonic()
+        self._jobs = 0
+        self._run: Run | None = None
+        self._verdict: asyncio.Future[Verdict | ProcessDied] = loop.create_future()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.exit_code is None
+
+    async def perform(self, run: Run) -> Verdict:
+        self._jobs += 1
+        self._run, self._verdict = run, asyncio.get_running_loop().create_future()
+        try:
+            await self._process.send(Assignment(self._jobs, run.message, run.soft_deadline))
+            verdict = await self._verdict
+        finally:
+            self._run = None
+        if isinstance(verdict, ProcessDied):
+            raise verdict
+        return verdict
+
+    def dismiss(self) -> None:
+        """Lets an idle process leave its lifespan and exit."""
+        self._process.hang_up()
+        asyncio.get_running_loop().call_later(_EXIT_TIME if self.started.done() else 0, self.kill)
+
+    def kill(self) -> None:
+        if self.listening.done():
+            return
+        if self.is_alive:
+            import psutil
+
+            # These may have left its process group.
+            with suppress(psutil.Error):
+                for descendant in psutil.Process(self._process.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        descendant.kill()
+        self._kill_group()
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def _listen(self, recipe: Recipe) -> None:
+        try:
+            await self._process.send(recipe)
+            # A handler can write to any descriptor, ours included.
+            with suppress(msgspec.DecodeError):
+                while (news := await self._process.receive(_NEWS)) is not None:
+                    self._hear(news)
+        finally:
+            self._kill_group()
+            try:
+                self._mourn(await self._process.wait())
+            finally:
+                self._process.close()
+                self._last_words.close()
+
+    def _hear(self, news: News) -> None:
+        match news:
+            case protocol.Ready():
+                self.started.set_result(None)
+            case protocol.Unfit(reason):
+                self.started.set_result(reason)
+            case protocol.Progress(job, value):
+                if self._run is not None and job == self._jobs:
+                    self._run.report_progress(value)
+            case protocol.Line(job, text):
+                if self._run is not None and job == self._jobs:
+                    self._run.report_line(text)
+            case protocol.Logged(fields):
+                try:
+                    logging.getLogger(fields["name"]).handle(logging.makeLogRecord(fields))
+                except Exception:
+                    log.exception("A log filter failed on a record from a handler's process.")
+            case _:
+                if not self._verdict.done():
+                    self._verdict.set_result(news)
+
+    def _mourn(self, code: int) -> None:
+        stack = os.pread(self._last_words.fileno(), 8000, 0).decode(errors="replace").strip()
+        cause = storable(f"{describe_exit(code)}\n{stack}".strip(), 4000)
+        if not self.started.done():
+            self.started.set_result(f'A process for executor="process" did not start: it {cause}')
+        if not self._verdict.done():
+            self._verdict.set_result(ProcessDied(f"the handler's process {cause}"))
