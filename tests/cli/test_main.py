@@ -30,6 +30,7 @@ def test_the_worker_command_loads_no_other():
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
+        (["send", "--url", "memory://", "add"], "would be lost"),
         (["stats"], "Did you mean 'status'?"),
         (["status", "--jsn"], "--json"),
         (["status", "--url", "sqlit:///x.db"], "Did you mean 'sqlite'?"),
@@ -69,6 +70,11 @@ def test_a_missing_sqlite_file_is_not_created(cli, tmp_path, args):
     assert result.code == 2
     assert f"no SQLite file at {tmp_path}/bullwork.db" in result.err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_what_an_app_prints_on_import_stays_out_of_the_output(cli, shop, tmp_path):
+    (tmp_path / "noisy.py").write_text("from shop import app\nprint('loading')")
+    assert cli("send", "noisy:app", "shop.echo", "--id", "a", "--json").json == {"id": "a", "queue": "default"}
 
 
 def test_a_file_that_is_no_database_is_left_alone(cli, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import sys
 from typing import Any
@@ -54,6 +55,10 @@ class _Commands(click.Group):
         except BullworkError as error:
             click.echo(f"Error: {printable(str(error), lines=True)}", err=True)
             ctx.exit(next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1))
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise click.ClickException("There is no space left for the output or for a temporary file.") from None
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(_INTERRUPTED)

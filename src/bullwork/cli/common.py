@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from typing import Any
 
 import click
@@ -103,7 +104,9 @@ def open_app(target: str | None, url: str | None, namespace: str | None, results
     from bullwork.loading import AppNotLoaded, load_app
 
     try:
-        return load_app(target)
+        # What the app prints as it is imported must not get into a script's JSON.
+        with redirect_stdout(sys.stderr):
+            return load_app(target)
     except AppNotLoaded as error:
         if error.__cause__ is not None or "Did you mean" in str(error):
             raise

@@ -13,6 +13,9 @@ import msgspec
 from bullwork import codec
 from bullwork.cli.text import escaped_json, printable
 
+#: In place of a number.
+UNKNOWN = "-"
+
 _GAP = "  "
 _NARROWEST = 8
 
@@ -71,7 +74,7 @@ def print_table(
     values = list(rows)
     cells = [list(headers), *([_cell(value) for value in row] for row in values)]
     columns = range(len(headers))
-    numeric = [any(isinstance(row[column], int) for row in values) for column in columns]
+    numeric = [any(isinstance(row[column], int) or row[column] == UNKNOWN for row in values) for column in columns]
     widths = [max(cell_len(row[column]) for row in cells) for column in columns]
     screen = screen_width()
     flexible = [column for column in columns if headers[column] in shorten]

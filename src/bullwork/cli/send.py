@@ -78,6 +78,8 @@ def command(
     wait = wait or timeout is not None
     if task.startswith("{"):
         raise click.UsageError("Give the task's name before its data.")
+    if app.connection[0].startswith("memory://"):
+        raise InvalidOption("A job sent to memory:// would be lost as this command ends. Use SQLite or a server.")
     # Sending no jobs checks the name and the options, so that a mistake in them shows before any input is read.
     app.send_many(task, (), **options)
     if wait:
@@ -115,9 +117,10 @@ class _Sending:
         self.jobs.append(self.app.send(self.task, msgspec.Raw(self._checked(text, "DATA")), **self.options))
 
     def send_lines(self, source: IO[bytes], *, may_be_empty: bool) -> None:
+        shown = sys.stderr.isatty() and not source.isatty()
         with SpooledTemporaryFile(_BATCH_BYTES) as spool:
             total = 0
-            with _progress("Checking", None) as advance:
+            with _progress("Checking", None, shown) as advance:
                 for number, text in json_lines.texts(source):
                     spool.write(b"%d %s\n" % (number, self._checked(text, f"line {number}")))
                     total += 1
@@ -129,7 +132,7 @@ class _Sending:
             if total > 1 and self.options.keys() & {"id", "dedupe_key"}:
                 raise InvalidOption(f"--id and --dedupe-key are for one job, and there are {total:,}. None was sent.")
             spool.seek(0)
-            with _progress("Sending", total) as advance:
+            with _progress("Sending", total, shown) as advance:
                 for batch in _batches(spool):
                     self._send_batch(batch, total)
                     advance(len(batch))
@@ -183,8 +186,8 @@ def _check_spelling(app: App, task: str, queue: str | None) -> None:
 
 
 @contextmanager
-def _progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    if not sys.stderr.isatty() or sys.stdin.isatty():
+def _progress(label: str, total: int | None, shown: bool) -> Iterator[Callable[[int], None]]:
+    if not shown:
         yield lambda _: None
         return
     from rich.console import Console

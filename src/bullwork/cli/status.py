@@ -9,7 +9,7 @@ import click
 
 from bullwork import App, State, WorkerInfo
 from bullwork.cli.common import AppCommand, existing_queue
-from bullwork.cli.output import json_option, print_json, print_table, say
+from bullwork.cli.output import UNKNOWN, json_option, print_json, print_table, say
 from bullwork.cli.text import duration
 
 if TYPE_CHECKING:
@@ -35,7 +35,10 @@ def command(app: App, queue: str | None, as_json: bool) -> None:
     if statuses:
         print_table(
             ["QUEUE", *(state.upper() for state in State), "DEAD"],
-            [[each.name, *(each.counts.get(state, "-") for state in State), each.dead_letters] for each in statuses],
+            [
+                [each.name, *(each.counts.get(state, UNKNOWN) for state in State), each.dead_letters]
+                for each in statuses
+            ],
             notes=[_note(each, workers) for each in statuses],
         )
     else:
