@@ -5,6 +5,7 @@ It starts real worker processes on a SQLite file in a temporary folder. The task
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -28,6 +29,8 @@ INSTALLED_OR_CACHED = {b"site-packages", b"dist-packages", b"__pycache__"}
 @click.option("-p", "--processes", type=click.IntRange(1, 64), default=2, show_default=True, help="Worker processes.")
 @click.option("-o", "--output", type=click.File("wb", lazy=False), help="Write checksums, as sha256sum does, here.")
 def main(folder, processes, output):
+    # Like Ctrl-C, so that the workers and the temporary folder go too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     root = os.fsencode(os.path.abspath(folder or sysconfig.get_path("stdlib")))
     names, left_out, problems = find_files(root, skip=set() if folder else INSTALLED_OR_CACHED)
     click.echo(f"Measuring {len(names):,} files in {shown(root)}")

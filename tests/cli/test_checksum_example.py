@@ -56,3 +56,13 @@ def test_an_unreadable_file_is_reported_and_the_rest_counted(tmp_path):
         assert demo.wait(90) == 1, demo.output
     assert [summary(demo)[label] for label in ("Files", "Lines", "Unreadable")] == ["1", "2", "1"]
     assert f"{'f' * 250}: OSError" in demo.output
+
+
+def test_stopping_it_leaves_no_worker_and_no_file(tmp_path):
+    with Process(*EXAMPLE, env={"TMPDIR": tmp_path}) as demo:
+        demo.wait_until(lambda: len(demo.children(recursive=True)) > 2, "its workers")
+        workers = demo.children(recursive=True)
+        demo.signal()
+        assert demo.wait() == 1, demo.output
+        assert not any(worker.is_running() for worker in workers)
+    assert list(tmp_path.iterdir()) == []
