@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import click
@@ -27,7 +28,8 @@ def run_examples(page, folder, *flags):
 
 def parse(arguments):
     command, context = main, None
-    with contextlib.suppress(click.exceptions.Exit):  # From --help and --version.
+    # The files that an example names need not exist. --help and --version exit.
+    with mock.patch.object(click.File, "convert"), contextlib.suppress(click.exceptions.Exit):
         while isinstance(command, click.Group) and arguments and not arguments[0].startswith("-"):
             context = click.Context(command, context, **command.context_settings)
             _, command, arguments = command.resolve_command(context, arguments)
