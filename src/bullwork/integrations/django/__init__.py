@@ -1,0 +1,5 @@
+"""A backend for `django.tasks`, which needs Django 6."""
+
+from bullwork.integrations.django.backend import Backend, get_app
+
+__all__ = ["Backend", "get_app"]

@@ -1,0 +1,6 @@
+from django.apps import AppConfig
+
+
+class BullworkConfig(AppConfig):
+    name = "bullwork.integrations.django"
+    label = "bullwork"

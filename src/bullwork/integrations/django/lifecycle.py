@@ -1,0 +1,111 @@
+"""What Django expects around each unit of work: sound database connections, and a signal at the end."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.db import close_old_connections, connections, reset_queries
+from django.tasks.signals import task_finished
+
+from bullwork.message import Record
+from bullwork.worker.background import Extension, Trouble
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+    from bullwork.context import Current
+    from bullwork.integrations.django.project import Project
+    from bullwork.worker.run import Run
+    from bullwork.worker.session import Session
+
+_MOST_UNSIGNALLED = 1000
+
+
+def fresh_connections(app: App, job: Current) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
+    return _like_an_async_request() if app.tasks[job.task].is_async else _like_a_request()
+
+
+@contextmanager
+def _like_a_request() -> Iterator[None]:
+    reset_queries()
+    close_old_connections()
+    try:
+        yield
+    finally:
+        close_old_connections()
+
+
+@asynccontextmanager
+async def _like_an_async_request() -> AsyncIterator[None]:
+    # The job's queries get a thread of their own, so jobs share no transaction and don't wait for each other.
+    async with ThreadSensitiveContext():
+        try:
+            yield
+        finally:
+            # The thread ends with the job, so even a young connection would never be used again.
+            await sync_to_async(connections.close_all)()
+
+
+class FinishSignals(Extension):
+    """Sends `task_finished` once the outcome is stored: only then is it known to be final, and to count."""
+
+    def __init__(self, project: Project, session: Session) -> None:
+        self._project = project
+        self._pump = session.pump
+        self._finished: list[Run] = []
+        self._has_finished = asyncio.Event()
+        self._sending = False
+        self._holding_back = False
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        tasks = self._project.tasks
+        self._finished += [run for run in runs if run.outcome and run.outcome.state.is_final and run.task in tasks]
+        if self._finished:
+            self._has_finished.set()
+        if len(self._finished) > _MOST_UNSIGNALLED and not self._holding_back:
+            self._holding_back = True
+            self._pump.pause_claims()
+
+    def is_busy(self) -> bool:
+        return self._sending or bool(self._finished)
+
+    async def run(self) -> None:
+        await Trouble("send task_finished").repeat(self._send_batch)
+
+    async def _send_batch(self) -> None:
+        await self._has_finished.wait()
+        self._has_finished.clear()
+        runs, self._finished, self._sending = self._finished, [], True
+        if self._holding_back:
+            self._holding_back = False
+            self._pump.resume_claims()
+        try:
+            await asyncio.to_thread(self._send_all, runs)
+        finally:
+            self._sending = False
+
+    def _send_all(self, runs: Sequence[Run]) -> None:
+        with _like_a_request():
+            for run in runs:
+                if (error := run.exception) is None:
+                    self._send(run)
+                    continue
+                # Receivers, Django's own logger among them, read the error from sys.exc_info().
+                traceback = error.__traceback__
+                try:
+                    raise error
+                except BaseException:
+                    error.__traceback__ = traceback
+                    self._send(run)
+
+    def _send(self, run: Run) -> None:
+        outcome = run.outcome
+        assert outcome is not None
+        record = Record(outcome.message, outcome.state, outcome.value, outcome.error, outcome.reason)
+        record.started_at, record.finished_at = run.started_at, run.finished_at or time.time()
+        if (result := self._project.result_of(record)) is not None:
+            task_finished.send_robust(self._project.sender, task_result=result)

@@ -1,0 +1,111 @@
+"""Jobs in Django's terms."""
+
+from __future__ import annotations
+
+import builtins
+import re
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from django.conf import settings
+from django.tasks.base import TASK_MAX_PRIORITY, Task, TaskError, TaskResult, TaskResultStatus
+from django.utils import timezone
+
+from bullwork.info import as_datetime, plain
+from bullwork.message import ErrorInfo, Record, State
+
+_STATUSES = {
+    State.STARTED: TaskResultStatus.RUNNING,
+    State.SUCCESS: TaskResultStatus.SUCCESSFUL,
+    State.FAILURE: TaskResultStatus.FAILED,
+    State.REVOKED: TaskResultStatus.FAILED,
+}
+
+
+class Call(msgspec.Struct):
+    """The data of a Django task's job."""
+
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    run_after: datetime | None = None
+
+
+def to_bullwork_priority(priority: int) -> int:
+    """Even Django's default needs one, since a job with none would run after the negative ones."""
+    return TASK_MAX_PRIORITY + 1 - int(priority)
+
+
+def to_django_priority(priority: int) -> int:
+    return max(TASK_MAX_PRIORITY + 1 - priority, -TASK_MAX_PRIORITY) if priority else 0
+
+
+def just_enqueued(task: Task[Any, Any], id: str, call: Call, alias: str) -> TaskResult[Any, Any]:
+    return TaskResult(
+        task=task,
+        id=id,
+        status=TaskResultStatus.READY,
+        enqueued_at=timezone.now(),
+        started_at=None,
+        last_attempted_at=None,
+        finished_at=None,
+        args=call.args,
+        kwargs=call.kwargs,
+        backend=alias,
+        errors=[],
+        worker_ids=[],
+    )
+
+
+def stored(task: Task[..., Any], record: Record, call: Call, alias: str) -> TaskResult[..., Any]:
+    message, history = record.message, record.message.history
+    errors = [attempt.error for attempt in history]
+    if record.state.is_final and record.error is not None and errors[-1:] != [record.error]:
+        errors.append(record.error)
+    workers = [attempt.worker or "" for attempt in history]
+    starts = [attempt.started_at for attempt in history]
+    # An attempt that failed is in the history already.
+    if record.state in (State.STARTED, State.SUCCESS):
+        workers.append(message.token.partition(":")[0])
+        starts.append(record.started_at)
+    result = TaskResult(
+        task=task,
+        id=message.id,
+        status=_STATUSES.get(record.state, TaskResultStatus.READY),
+        enqueued_at=_moment(message.enqueued_at),
+        started_at=_moment(starts[0]) if starts else None,
+        last_attempted_at=_moment(starts[-1]) if starts else None,
+        finished_at=_moment(record.finished_at) if record.state.is_final else None,
+        args=call.args,
+        kwargs=call.kwargs,
+        backend=alias,
+        errors=[
+            TaskError(exception_class_path=_class_path(error), traceback=error.traceback or str(error))
+            for error in errors
+        ],
+        worker_ids=workers,
+    )
+    if record.state is State.SUCCESS:
+        object.__setattr__(result, "_return_value", plain(record.value))
+    return result
+
+
+def in_projects_zone(moment: datetime | None) -> datetime | None:
+    if moment is None or settings.USE_TZ or timezone.is_naive(moment):
+        return moment
+    return timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+def _moment(seconds: float | None) -> datetime | None:
+    return in_projects_zone(as_datetime(seconds))
+
+
+def _class_path(error: ErrorInfo) -> str:
+    """An error keeps only its class's bare name. The module is in the traceback's line for it."""
+    said = re.escape(f": {error.message[:1000]}") if error.message else "$"
+    lines = re.findall(rf"^(?:  \| )?((?:[\w<>]+\.)*{re.escape(error.type)}){said}", error.traceback, re.MULTILINE)
+    if lines and "." in lines[-1]:
+        return str(lines[-1])
+    if hasattr(builtins, error.type):
+        return f"builtins.{error.type}"
+    return "bullwork.errors.JobRevoked" if error.type == "JobRevoked" else "bullwork.errors.JobFailed"

@@ -1,0 +1,151 @@
+"""Runs a real worker until nothing is left, and moves each delayed job up when there is nothing else to do."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from bullwork.errors import JobFailed
+from bullwork.info import JobInfo, job_info
+from bullwork.message import WAITING_STATES, Record, State
+from bullwork.worker.background import Extension
+from bullwork.worker.worker import enter_lifespan
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+    from bullwork.worker.run import Run
+    from bullwork.worker.session import Session
+
+
+class Drain:
+    def __init__(self, app: App, queues: str | Sequence[str] | None, concurrency: int, max_runs: int) -> None:
+        self._app = app
+        self._queues = queues
+        self._concurrency = concurrency
+        self._max_runs = max_runs
+        self._runs: Counter[str] = Counter()
+        self.finished: list[JobInfo] = []
+        self._failures: list[tuple[JobInfo, BaseException | None]] = []
+
+    async def run(self) -> None:
+        app = self._app
+        app.import_tasks()
+        async with _in_process_and_unthrottled(app):
+            # A worker's queues are fixed, so a handler that uses a new one calls for another round.
+            while True:
+                worker = app.worker(queues=self._queues or await self._all(), concurrency=self._concurrency, burst=True)
+                worker.extensions.append(partial(_FastForward, self))
+                await worker.run()
+                if self.is_overrun:
+                    [(task, runs)] = self._runs.most_common(1)
+                    raise AssertionError(
+                        f"The queues were not empty after {self._max_runs:,} runs, {runs:,} of them of {task}. "
+                        "If it does not enqueue itself for ever, raise max_runs."
+                    )
+                if not await self._has_work(worker.settings.queues if self._queues else await self._all()):
+                    return
+
+    @property
+    def is_overrun(self) -> bool:
+        return self._runs.total() > self._max_runs
+
+    def note(self, run: Run) -> None:
+        self._runs[run.task] += 1
+        outcome = run.outcome
+        if outcome is not None and outcome.state.is_final:
+            record = Record(outcome.message, outcome.state, outcome.value, outcome.error, outcome.reason)
+            record.dead_letter = outcome.dead_letter
+            record.started_at, record.finished_at = run.started_at, run.finished_at
+            self.finished.append(info := job_info(self._app, record))
+            if outcome.state is State.FAILURE:
+                self._failures.append((info, run.exception))
+
+    def first_error(self) -> BaseException | None:
+        if not self._failures:
+            return None
+        (info, error), *others = self._failures
+        if error is None:
+            assert info.error is not None
+            error = JobFailed(info.error.type, info.error.message, info.error.traceback, info.id)
+        error.add_note(f"In job {info.id} of {info.task}, after {info.retries} retries.")
+        for other, _ in others[:10]:
+            error.add_note(f"Job {other.id} of {other.task} also failed: {other.error}")
+        return error
+
+    async def _all(self) -> list[str]:
+        return sorted({self._app.default_queue, *await self._app.backend.broker.queues()})
+
+    async def _has_work(self, queues: Sequence[str]) -> bool:
+        statuses = [await self._app.backend.broker.status(queue) for queue in queues]
+        return any(status.counts[state] for status in statuses if not status.paused for state in WAITING_STATES)
+
+
+class _FastForward(Extension):
+    def __init__(self, drain: Drain, session: Session) -> None:
+        self._drain = drain
+        self._session = session
+        self._may_be_delayed = asyncio.Event()
+        self._may_be_delayed.set()
+        self._looking = False
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            self._drain.note(run)
+        self._may_be_delayed.set()
+        if self._drain.is_overrun:
+            self._session.request_stop(None)
+
+    def is_busy(self) -> bool:
+        return (self._looking or self._may_be_delayed.is_set()) and not self._session.is_stopping
+
+    async def run(self) -> None:
+        session = self._session
+        others = [extension for extension in session.extensions if extension is not self]
+        while await self._may_be_delayed.wait():
+            await session.pump.until(lambda: session.pump.is_idle and not any(e.is_busy() for e in others), 0.002)
+            self._may_be_delayed.clear()
+            self._looking = True
+            if await self._release_earliest():
+                self._may_be_delayed.set()
+                session.pump.look_for_work()
+            self._looking = False
+
+    async def _release_earliest(self) -> bool:
+        jobs = self._session.backend.need_jobs("Draining")
+        firsts = [
+            record.message
+            for queue in self._session.settings.queues
+            for state in (State.SCHEDULED, State.RETRY)
+            for record in (await jobs.page(queue, state, None, 1)).items
+        ]
+        if not firsts:
+            return False
+        message = min(firsts, key=lambda message: message.eta or 0)
+        if (expires_at := message.options.expires_at) is not None and expires_at <= (message.eta or 0):
+            # It would have expired while it waited, so skipping the wait must not let it run.
+            await jobs.revoke(message.queue, message.id)
+        else:
+            await jobs.run_now(message.queue, [message.id])
+        return True
+
+
+@asynccontextmanager
+async def _in_process_and_unthrottled(app: App) -> AsyncIterator[None]:
+    """Another process would see neither the sandbox nor the test's mocks. The lifespan spans all rounds."""
+    lifespan, options = app.lifespan, {task: task.options for task in app.tasks.values()}
+    async with enter_lifespan(app) as resources:
+        try:
+            app.lifespan = nullcontext(resources)
+            for task in options:
+                task.options = replace(task.options, rate_limit=None, executor=None)
+            yield
+        finally:
+            app.lifespan = lifespan
+            for task, original in options.items():
+                task.options = original

@@ -1,0 +1,151 @@
+"""An app moved onto a queue in memory, for the length of a test."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import dataclasses
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Self
+
+from bullwork import checks
+from bullwork.brokers import open_backend
+from bullwork.brokers.contracts import Backend, Feature
+from bullwork.errors import InvalidOption
+from bullwork.info import JobInfo
+from bullwork.message import Message
+from bullwork.task import Task
+from bullwork.testing.drain import Drain
+from bullwork.testing.enqueued import Enqueued, Expected
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+
+class Sandbox:
+    """Inside `with Sandbox(app)`, the app's jobs go to an empty queue in memory and wait for `drain()`."""
+
+    def __init__(self, app: App) -> None:
+        self.app = app
+        self._real: Backend | None = None
+        self._messages: dict[tuple[str, str], Message] = {}
+
+    def __enter__(self) -> Self:
+        if self._real is not None:
+            raise InvalidOption("This sandbox is already in use. Make another with Sandbox(app).")
+        real, memory = self.app.backend, open_backend("memory://", self.app.namespace)
+        store = memory.broker.enqueue
+
+        async def enqueue(messages: Sequence[Message]) -> Mapping[str, str]:
+            duplicates = await store(messages)
+            for message in messages:
+                if message.id not in duplicates:
+                    self._messages.setdefault((message.queue, message.id), message)
+            return duplicates
+
+        memory.broker.enqueue = enqueue  # type: ignore[method-assign]
+        self._real, self._messages = real, {}
+        # What the real broker refuses, such as a priority on RabbitMQ, is refused here too.
+        self.app.backend = dataclasses.replace(memory, features=real.features | {Feature.STORE})
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._real is not None
+        try:
+            self.app.close()
+        finally:
+            self.app.backend, self._real = self._real, None
+
+    def enqueued(self, task: Task[..., Any] | str | None = None, /, *args: Any, **kwargs: Any) -> list[Enqueued]:
+        """The jobs enqueued so far, run or not, in order: all, or those of a task with these arguments."""
+        jobs = [Enqueued.of(self.app, message) for message in list(self._messages.values())]
+        return jobs if task is None else list(filter(Expected(self.app, task, args, kwargs).matches, jobs))
+
+    def clear(self) -> None:
+        """Forgets what was enqueued, and deletes the jobs that are waiting."""
+        self._require_open()
+        for queue in self.app.queues():
+            queue.purge()
+        self._messages.clear()
+
+    def assert_enqueued(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> Enqueued:
+        """Returns the first job of the task with these arguments. Those left out may be anything."""
+        __tracebackhide__ = True
+        return self._expect(Expected(self.app, task, args, kwargs), None)[0]
+
+    def assert_enqueued_once(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> Enqueued:
+        __tracebackhide__ = True
+        return self._expect(Expected(self.app, task, args, kwargs), 1)[0]
+
+    def assert_not_enqueued(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        self._expect(Expected(self.app, task, args, kwargs), 0)
+
+    def drain(
+        self,
+        *,
+        queues: str | Sequence[str] | None = None,
+        raise_errors: bool = True,
+        concurrency: int = 1,
+        max_runs: int = 10_000,
+    ) -> list[JobInfo]:
+        """Runs every job, and those that they enqueue, without waiting for delays, backoff or rate limits.
+
+        Returns the jobs in the order they finished. If any failed for good, raises the first one's own error.
+        """
+        __tracebackhide__ = True
+        drain = self._drain(queues, concurrency, max_runs)
+        _run_on_new_loop(drain)
+        return _result(drain, raise_errors)
+
+    async def adrain(
+        self,
+        *,
+        queues: str | Sequence[str] | None = None,
+        raise_errors: bool = True,
+        concurrency: int = 1,
+        max_runs: int = 10_000,
+    ) -> list[JobInfo]:
+        """Async handlers run on the caller's loop, so they can use the test's async fixtures."""
+        __tracebackhide__ = True
+        drain = self._drain(queues, concurrency, max_runs)
+        await drain.run()
+        return _result(drain, raise_errors)
+
+    def _drain(self, queues: str | Sequence[str] | None, concurrency: int, max_runs: int) -> Drain:
+        self._require_open()
+        return Drain(self.app, queues, concurrency, checks.count("max_runs", max_runs, least=1))
+
+    def _require_open(self) -> None:
+        if self._real is None:
+            raise InvalidOption("This would touch the app's real queues. Do it inside `with Sandbox(app) as sandbox:`.")
+
+    def _expect(self, expected: Expected, times: int | None) -> list[Enqueued]:
+        __tracebackhide__ = True
+        jobs = self.enqueued()
+        found = [job for job in jobs if expected.matches(job)]
+        if len(found) == times or (found and times is None):
+            return found
+        wanted = {None: "a job", 0: "no job", 1: "exactly one job"}[times]
+        raise AssertionError(f"Expected {wanted} of {expected}, found {len(found)}.\n{expected.compared_with(jobs)}")
+
+
+def _result(drain: Drain, raise_errors: bool) -> list[JobInfo]:
+    __tracebackhide__ = True
+    if raise_errors and (error := drain.first_error()) is not None:
+        raise error
+    return drain.finished
+
+
+def _run_on_new_loop(drain: Drain) -> None:
+    def run() -> None:
+        # With a factory, the thread's own event loop setting is left alone.
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            runner.run(drain.run())
+
+    if asyncio._get_running_loop() is None:
+        run()
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(contextvars.copy_context().run, run).result()

@@ -1,0 +1,81 @@
+"""Input for the type checkers, never run. Each must flag the lines marked `# wrong`, and no others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import assert_type
+
+from bullwork import App, Current, Job
+
+app = App()
+
+
+@dataclass
+class Order:
+    id: int
+
+
+@app.task
+def add(x: int, y: int = 0) -> int:
+    return x + y
+
+
+@app.task(retries=3, time_limit=30)
+async def describe(order: Order, *, short: bool = False) -> str:
+    return f"{order.id} {short}"
+
+
+@app.task
+async def ping() -> bytes:
+    return b"pong"
+
+
+@app.task("named")
+def named(text: str) -> list[str]:
+    return text.split()
+
+
+@app.middleware
+@contextmanager
+def middleware(job: Current) -> Iterator[None]:
+    assert_type(job.id, str)
+    yield
+
+
+async def right() -> None:
+    assert_type(add.delay(2, y=3), Job[int])
+    assert_type(add.delay(2).get(timeout=5), int)
+    assert_type(add.using(countdown=30).delay(2, 3).get(), int)
+    assert_type(await (await add.adelay(2, 3)).aget(), int)
+    assert_type(add.delay_many([(1, 2), {"x": 1}]), list[Job[int]])
+    assert_type(describe.delay(Order(1), short=True).get(), str)
+    assert_type(await describe.using(queue="q").using(priority=1).adelay(Order(1)), Job[str])
+    assert_type(ping.delay().get(), bytes)
+    assert_type(named.delay("a b").get(), list[str])
+    assert_type(add(2, 3), int)
+    assert_type(await describe(Order(1)), str)
+
+
+async def wrong_arguments() -> None:
+    add.delay("2", 3)  # wrong
+    add.delay()  # wrong
+    add.delay(2, z=3)  # wrong
+    add.using(countdown=30).delay(2, "3")  # wrong
+    await add.adelay(None)  # wrong
+    describe.delay(1)  # wrong
+    describe.delay(Order(1), True)  # wrong
+    await describe.using(queue="q").adelay(Order(1), short="yes")  # wrong
+    ping.delay(1)  # wrong
+    named.si(1)  # wrong
+    add("2")  # wrong
+    add.using(countdwon=30)  # wrong
+    add.using(priority="high")  # wrong
+
+
+async def wrong_results() -> None:
+    add.delay(2, 3).get().upper()  # wrong
+    add.using(countdown=30).delay(2, 3).get().upper()  # wrong
+    (await (await describe.adelay(Order(1))).aget()).bit_length()  # wrong
+    await describe.delay(Order(1)).get()  # wrong
+    add(describe.delay(Order(1)).get())  # wrong
+    add(add.delay(2, 3))  # wrong
