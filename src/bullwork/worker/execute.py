@@ -131,9 +131,10 @@ class Executor:
         if not self._middlewares:
             return await self._in_thread(run, handler)
         managers = [middleware(run) for middleware in self._middlewares]
-        if task.is_async:
+        # Under a plain decorator too, the body of an `async def` runs on the loop.
+        if task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function)):
             async with wrapping.aentered(managers):
-                return await handler()
+                return await (handler() if task.is_async else self._in_thread(run, handler))
         # Sync middleware goes with the handler, since what it opens may belong to the thread.
         in_thread = [manager for manager in managers if hasattr(manager, "__enter__")]
         async with wrapping.aentered(manager for manager in managers if manager not in in_thread):
