@@ -34,17 +34,21 @@ from bullwork.task import Task
 
 if TYPE_CHECKING:
     from bullwork.worker import Worker
-    from bullwork.workflow import chain, chord, group
+    from bullwork.workflow import Signature, Workflow, WorkflowInfo, chain, chord, group
 
 __all__ = [
     "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "ErrorInfo", "Event",
     "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult", "Job", "JobFailed", "JobInfo",
-    "JobNotFound", "JobRevoked", "JobTimeout", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry", "State",
-    "Task", "TimeLimitExceeded", "Unsupported", "Worker", "WorkerInfo", "chain", "chord", "current", "group",
+    "JobNotFound", "JobRevoked", "JobTimeout", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry", "Signature",
+    "State", "Task", "TimeLimitExceeded", "Unsupported", "Worker", "WorkerInfo", "Workflow", "WorkflowInfo",
+    "chain", "chord", "current", "group",
 ]  # fmt: skip
 
 # A process that only enqueues does not pay for importing these.
-_LAZY = {"Worker": "worker", "chain": "workflow", "chord": "workflow", "group": "workflow"}
+_LAZY = {
+    "Worker": "worker",
+    **dict.fromkeys(("Signature", "Workflow", "WorkflowInfo", "chain", "chord", "group"), "workflow"),
+}
 
 if not TYPE_CHECKING:
 

@@ -40,7 +40,9 @@ from bullwork.queue import Queue
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
+    from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords
     from bullwork.worker import Worker, WorkerKeywords
+    from bullwork.workflow import Part, Workflow, WorkflowInfo
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -95,6 +97,7 @@ class App:
         self._include = [include] if isinstance(include, str) else list(include)
         #: By name and by alias.
         self.tasks: dict[str, Task[..., Any]] = {}
+        self.declared_schedules: dict[str, Schedule] = {}
         self.middlewares: list[Middleware] = []
         self.enqueue_wrappers: list[EnqueueWrapper] = []
         self.worker_setups: list[Callable[[Worker], object]] = []
@@ -109,7 +112,10 @@ class App:
         """The storage behind this app. Its contracts are not a stable API."""
         if self._backend is None:
             with self._opening:
-                self._backend = self._backend or open_backend(self._url, self.namespace, self._results)
+                if self._backend is None:
+                    backend = open_backend(self._url, self.namespace, self._results)
+                    backend.broker.result_ttl = self.result_ttl
+                    self._backend = backend
         return self._backend
 
     @backend.setter
@@ -155,6 +161,12 @@ class App:
             return task
 
         return register if function is None else register(function)
+
+    def schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> Schedule:
+        """Declares a periodic job or workflow, by `cron` or `every`. This app's workers fire it."""
+        from bullwork.schedule import declare
+
+        return declare(self, name, call, options)
 
     def middleware(self, middleware: M) -> M:
         """Wraps every handler in the context manager that `middleware(current())` returns."""
@@ -217,6 +229,30 @@ class App:
         """A handle on a job. `queue` is needed only if several queues have this id."""
         return Job(self, str(id).strip(), None if queue is None else checks.queue_name(queue))
 
+    def workflow(self, id: str) -> Workflow[Any]:
+        """A handle on a workflow. Each of its jobs has the id as `JobInfo.follow_up`."""
+        from bullwork.workflow import Workflow
+
+        return Workflow(self, checks.name("A workflow id", id))
+
+    def workflows(self, *, limit: int = 50) -> list[WorkflowInfo]:
+        """Workflows that are running or can be resumed, newest first."""
+        return run_blocking(self.aworkflows(limit=limit))
+
+    async def aworkflows(self, *, limit: int = 50) -> list[WorkflowInfo]:
+        from bullwork.workflow.handle import open_workflows
+
+        return await open_workflows(self, checks.count("limit", limit, least=1, most=1000))
+
+    def schedules(self) -> list[ScheduleInfo]:
+        """The schedules that are stored or that this app declares, each with its last and next run."""
+        return run_blocking(self.aschedules())
+
+    async def aschedules(self) -> list[ScheduleInfo]:
+        from bullwork.schedule.state import list_schedules
+
+        return await list_schedules(self)
+
     def queue(self, name: str | None = None) -> Queue:
         return Queue(self, self.default_queue if name is None else checks.queue_name(name))
 
@@ -260,7 +296,7 @@ class App:
     async def adelete_dead_letters(
         self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
     ) -> int:
-        return await Selection.of(id, task, queue).apply(self.backend, self.backend.broker.delete)
+        return await Selection.of(id, task, queue).delete(self)
 
     def events(self) -> EventStream:
         return EventStream(self.backend)

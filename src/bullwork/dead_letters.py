@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from bullwork import checks
 from bullwork.brokers.contracts import Backend
+from bullwork.job import is_step
 from bullwork.message import Record
+
+if TYPE_CHECKING:
+    from bullwork.app import App
 
 _PAGE = 500
 
@@ -43,6 +48,19 @@ class Selection:
         for queue in await self._queues(backend):
             total += await action(queue, await self._ids(backend, queue))
         return total
+
+    async def delete(self, app: App) -> int:
+        """A failed workflow goes with its last dead letter."""
+
+        async def delete_from(queue: str, ids: Sequence[str]) -> int:
+            count = await app.backend.broker.delete(queue, ids)
+            if count and any(map(is_step, ids)):
+                from bullwork.workflow import steps
+
+                await steps.were_deleted(app, ids)
+            return count
+
+        return await self.apply(app.backend, delete_from)
 
     async def _ids(self, backend: Backend, queue: str) -> list[str]:
         """Oldest first."""

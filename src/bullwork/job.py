@@ -13,15 +13,19 @@ from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.checks import Duration
 from bullwork.errors import InvalidOption, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.info import JobInfo, job_info, result_value
-from bullwork.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Record, State
+from bullwork.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
 
 if TYPE_CHECKING:
     from bullwork.app import App
 
 R = TypeVar("R", covariant=True)
 
+WORKFLOW_PREFIX = "wf1-"
+
 # Notifications are hints, so a waiter also looks for itself this often.
 _RECHECK_INTERVAL = 5.0
+# A workflow's step that is skipped never had a job, so nothing announces its end.
+_RECHECK_WAITING_STEP = 0.5
 # Even a timeout of 0 leaves this long for one look at the store.
 _READ_ALLOWANCE = 1.0
 
@@ -91,15 +95,16 @@ class Job(Generic[R]):
 
     async def arevoke(self) -> bool:
         jobs = self._jobs("Revoking a job")
-        message = (await self._record(jobs)).message
-        before = await jobs.revoke(message.queue, self.id)
+        record = await self._record(jobs)
+        before = await revoke_job(self._app, record.message)
+        if is_step(self.id):
+            from bullwork.workflow import steps
+
+            if before is None and not (before := record.state).is_final:
+                await steps.revoke_waiting(self._app, self.id)
+            await steps.was_revoked(self._app, record.message.queue, self.id)
         if before is None:
             raise self._not_found()
-        if before is State.STARTED:
-            await events.command(self._app.backend, events.Command("revoke", message.queue, self.id))
-        elif before in WAITING_STATES:
-            event = events.Event("task_revoked", time.time(), None, self.id, message.task, message.queue)
-            await events.announce(self._app.backend, [event])
         return not before.is_final
 
     def run_now(self) -> bool:
@@ -124,14 +129,15 @@ class Job(Generic[R]):
                     while True:
                         watch.clear()
                         record = (await jobs.get(queue, (self.id,)))[0] or watch.announced
-                        if record is None:
+                        recheck = _RECHECK_INTERVAL if record else _RECHECK_WAITING_STEP
+                        if (record := record or await self._stand_in()) is None:
                             raise self._not_found()
                         if record.state.is_final:
                             return record
                         state, left = record.state, deadline - time.monotonic()
                         if left <= 0:
                             raise TimeoutError
-                        await wait_for_event(watch, min(left, _RECHECK_INTERVAL))
+                        await wait_for_event(watch, min(left, recheck))
         except TimeoutError:
             hint = f" Is a worker running on queue {self.queue!r}?" if state == State.PENDING else ""
             raise JobTimeout(f"Job {self.id!r} was still {state} after {timeout:g} s.{hint}") from None
@@ -139,10 +145,14 @@ class Job(Generic[R]):
     async def _record(self, jobs: Jobs) -> Record:
         if self.queue is not None:
             found = await self._look_in(jobs, [self.queue])
+        elif step := await self._stand_in():
+            found = [step]
         else:
             broker = self._app.backend.broker
             found = await self._look_in(jobs, known := await broker.queues())
             found = found or await self._look_in(jobs, [*set(await broker.queues(discover=True)) - set(known)])
+        if not found and (step := await self._stand_in()):
+            found = [step]
         if not found:
             raise self._not_found()
         if len(found) > 1:
@@ -150,6 +160,14 @@ class Job(Generic[R]):
             raise InvalidOption(f"The queues {queues} each have a job {self.id!r}. Say which with queue=.")
         self.queue = found[0].message.queue
         return found[0]
+
+    async def _stand_in(self) -> Record | None:
+        """A workflow answers for its steps, also for those that have no job."""
+        if not is_step(self.id):
+            return None
+        from bullwork.workflow import steps
+
+        return await steps.stand_in(self._app, self.id)
 
     async def _look_in(self, jobs: Jobs, queues: list[str]) -> list[Record]:
         return [record for queue in queues for record in await jobs.get(queue, (self.id,)) if record]
@@ -159,3 +177,20 @@ class Job(Generic[R]):
         return JobNotFound(
             f"There is no job {self.id!r}{where}. It never existed here, was purged, or its result has expired."
         )
+
+
+def is_step(job_id: str) -> bool:
+    """A quick test, which spares other jobs the import of workflows."""
+    return job_id.startswith(WORKFLOW_PREFIX)
+
+
+async def revoke_job(app: App, message: Message) -> State | None:
+    """Stores the revoke and tells whom it concerns. Returns the state that the job had, if it exists."""
+    backend = app.backend
+    before = await backend.need_jobs("Revoking a job").revoke(message.queue, message.id)
+    if before is State.STARTED:
+        await events.command(backend, events.Command("revoke", message.queue, message.id))
+    elif before in WAITING_STATES:
+        event = events.Event("task_revoked", time.time(), None, message.id, message.task, message.queue)
+        await events.announce(backend, [event])
+    return before

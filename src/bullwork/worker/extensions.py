@@ -6,13 +6,21 @@ from typing import TYPE_CHECKING
 
 from bullwork.worker.background import Extension
 from bullwork.worker.burst import Burst
+from bullwork.worker.follow_ups import FollowUps
+from bullwork.worker.scheduler import Scheduler
+from bullwork.worker.stats import Stats
 
 if TYPE_CHECKING:
     from bullwork.worker.session import Session
 
 
 def extensions_for(session: Session) -> list[Extension]:
-    extensions: list[Extension] = []
+    extensions: list[Extension] = [Stats(session)]
+    has_store = session.backend.ledger is not None
+    if has_store:
+        extensions.append(FollowUps(session))
     if session.settings.burst:
         extensions.append(Burst(session))
+    elif has_store or session.app.declared_schedules:
+        extensions.append(Scheduler(session))
     return extensions + [make(session) for make in session.worker.extensions]

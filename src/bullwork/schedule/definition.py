@@ -1,0 +1,98 @@
+"""A schedule as the code declares it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+import msgspec
+
+from bullwork import checks
+from bullwork.checks import Duration
+from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
+from bullwork.schedule.timing import Timing
+from bullwork.workflow.parts import Flow, Signature
+from bullwork.workflow.plan import Plan
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+_POLICIES = ("skip", "once", "all")
+# Without a bound, missed="all" could answer a long outage with millions of jobs.
+_DEFAULT_LATENESS_FOR_ALL = 86_400.0
+
+
+class ScheduleKeywords(TypedDict, total=False):
+    cron: str | None
+    every: Duration | None
+    tz: str | tzinfo | None
+    missed: Literal["skip", "once", "all"]
+    max_lateness: Duration | None
+    overlap: bool
+
+
+class Definition(msgspec.Struct, frozen=True):
+    """What is stored of a schedule. Workers whose definitions are equal share the firing of it."""
+
+    timing: Timing
+    missed: str
+    max_lateness: float | None
+    overlap: bool
+    #: Of a workflow, its first.
+    task: str
+    #: None for a workflow.
+    queue: str | None
+    #: Stands for the arguments and options, which are not stored.
+    digest: str
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    call: Signature[Any] | Flow[Any]
+    definition: Definition
+
+
+def declare(app: App, name: str, call: object, options: Mapping[str, Any]) -> Schedule:
+    name = checks.name("A schedule's name", name)
+    try:
+        schedule = _checked(app, name, call, options)
+    except (InvalidOption, InvalidArguments) as error:
+        raise type(error)(f"Schedule {name!r}: {error}") from None
+    if app.declared_schedules.get(name, schedule).definition != schedule.definition:
+        raise InvalidOption(f"There is already another schedule named {name!r}. Give each its own name.")
+    app.declared_schedules[name] = schedule
+    return schedule
+
+
+def _checked(app: App, name: str, call: object, options: Mapping[str, Any]) -> Schedule:
+    checks.keywords("app.schedule()", options, ScheduleKeywords.__annotations__)
+    timing = Timing.checked(options.get("cron"), options.get("every"), options.get("tz"))
+    missed = str(options.get("missed", "once")).strip().lower()
+    if missed not in _POLICIES:
+        hint = did_you_mean(missed, _POLICIES)
+        raise InvalidOption(f"missed must be 'skip', 'once' or 'all', not {options['missed']!r}.{hint}")
+    lateness = _DEFAULT_LATENESS_FOR_ALL if missed == "all" else None
+    if options.get("max_lateness") is not None:
+        lateness = checks.seconds("max_lateness", options["max_lateness"], positive=True)
+    if not isinstance(call, Signature | Flow):
+        raise InvalidOption(f"it needs a call such as task.s(...), or a workflow, not {call!r}.")
+    if call.app is not app:
+        raise InvalidOption("its call must be of this app's tasks.")
+    if isinstance(call, Signature):
+        given = call.task.call_options
+        if given.id or given.numbered or given.eta or given.expires_at:
+            raise InvalidOption(
+                "id, numbered, eta and a fixed expiry each fit one job only. "
+                "Remove them, or use countdown, or expires with a duration."
+            )
+        task, queue, content = call.task.name, call.task.route.queue, msgspec.msgpack.encode((call.data(), given))
+    else:
+        plan = Plan(call)
+        task, queue, content = plan.tasks[0], None, msgspec.msgpack.encode(plan.nodes)
+    overlap = checks.flag("overlap", options.get("overlap", True))
+    digest = hashlib.sha256(content).hexdigest()[:16]
+    return Schedule(name, call, Definition(timing, missed, lateness, overlap, task, queue, digest))

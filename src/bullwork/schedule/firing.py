@@ -1,0 +1,196 @@
+"""Fires schedules, from any number of workers at once.
+
+A worker claims ticks by compare-and-set, enqueues them under ids made from the tick, and then marks them
+paid. If it dies between, another pays them, and the ids keep that from making a second job. Only the store's
+clock is read.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from bullwork import producer
+from bullwork.brokers.contracts import Write
+from bullwork.errors import JobNotFound
+from bullwork.job import WORKFLOW_PREFIX
+from bullwork.schedule import state
+from bullwork.schedule.definition import Definition, Schedule
+from bullwork.schedule.state import Entry, LastRun
+from bullwork.workflow.parts import Signature
+from bullwork.workflow.starting import start
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+# All in milliseconds.
+#: How long a definition holds after the last worker that declares it has gone.
+DECLARED_FOR = 15_000
+LOOK_EVERY = DECLARED_FOR // 3
+#: A running worker that is later than this, through an outage or a suspend, has missed the tick.
+_ON_TIME = 60_000
+#: A new worker leaves the ticks before its time to the others for this long, before it calls them missed.
+_SETTLING_IN = 1000
+_CLAIM_OVERDUE = 3000
+_WAIT_FOR_RUN = 250
+
+_TICKS_AT_ONCE = 100
+_DEFINITIONS_REMEMBERED = 5
+
+
+class Firing:
+    """One worker's part."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._ledger = app.backend.need_ledger("A schedule")
+        #: When this worker first looked at each schedule.
+        self._since: dict[str, int] = {}
+
+    async def look(self) -> float:
+        """Fires what is due. Returns the seconds until the next look."""
+        schedules = list(self._app.declared_schedules.values())
+        reading = await self._ledger.read([(state.GROUP, [schedule.name for schedule in schedules])])
+        now = int(reading.now * 1000)
+        wake, errors = now + LOOK_EVERY, []
+        for schedule, value in zip(schedules, reading.values[0], strict=True):
+            try:
+                wake = min(wake, await self._attend(schedule, value, now))
+            except Exception as error:  # It must not hold up the other schedules.
+                error.add_note(f"In schedule {schedule.name!r}.")
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return max(wake - now, 0) / 1000
+
+    async def _attend(self, schedule: Schedule, value: bytes | None, now: int) -> int:
+        """Returns when to look again."""
+        name, definition = schedule.name, schedule.definition
+        before = state.decode(value) if value else None
+        entry = _adopted(before, definition, now, is_new=name not in self._since)
+        if entry is None:
+            self._since.setdefault(name, now)
+            return now + LOOK_EVERY
+        since = self._since.get(name, now)
+        if entry.declared_until - now <= DECLARED_FOR - LOOK_EVERY:
+            entry = replace(entry, declared_until=now + DECLARED_FOR)
+        upcoming = next(definition.timing.after(max(now, entry.through)), now + LOOK_EVERY)
+        wake, pay = upcoming, False
+        if entry.owed:
+            pay = not 0 <= now - entry.claimed_at < _CLAIM_OVERDUE
+            wake = min(upcoming, now + _WAIT_FOR_RUN)
+        elif now < (settled := min(since + _SETTLING_IN, next(definition.timing.after(since), since))):
+            wake = settled
+        else:
+            entry = await self._with_claims(entry, since, now)
+            pay = bool(entry.owed)
+            if next(definition.timing.between(entry.through, now), None):
+                wake = now if pay else now + _WAIT_FOR_RUN
+        if pay:
+            entry = replace(entry, claimed_at=now)
+        if entry != before and not await self._swap(name, before, entry):
+            # Another worker got there first. Look again soon, in case it dies with its claim unpaid.
+            return min(upcoming, now + _WAIT_FOR_RUN)
+        self._since[name] = since
+        if pay:
+            await self._pay(schedule, entry, now)
+        return wake
+
+    async def _with_claims(self, entry: Entry, since: int, now: int) -> Entry:
+        definition = entry.definition
+        if next(definition.timing.between(entry.through, now), None) is None:
+            return entry
+        ticks = due_ticks(definition, entry.through, max(since, now - _ON_TIME), now)
+        through = ticks[-1] if len(ticks) == _TICKS_AT_ONCE else now
+        if ticks and not definition.overlap:
+            is_going = entry.last is not None and await self._is_going(entry.last)
+            if definition.missed != "all":
+                ticks, through = [] if is_going else ticks[-1:], now
+            elif is_going:
+                return entry
+            else:
+                ticks, through = ticks[:1], ticks[0]
+        return replace(entry, through=through, owed=tuple(ticks))
+
+    async def _is_going(self, run: LastRun) -> bool:
+        try:
+            if run.queue is not None:
+                return not (await self._app.job(run.id, run.queue).ainfo()).state.is_final
+            info = await self._app.workflow(run.id).ainfo()
+        except JobNotFound:
+            return False
+        return info.done + info.failed + info.skipped < info.total
+
+    async def _pay(self, schedule: Schedule, entry: Entry, now: int) -> None:
+        lateness = schedule.definition.max_lateness
+        ticks = [tick for tick in entry.owed if lateness is None or now - tick <= lateness * 1000]
+        last = await self._enqueue(schedule, ticks) if ticks else entry.last
+        current: Entry | None = entry
+        while current and current.owed == entry.owed:
+            if await self._swap(schedule.name, current, replace(current, owed=(), last=last)):
+                return
+            [value] = await self._ledger.get(state.GROUP, schedule.name)
+            current = state.decode(value) if value else None
+
+    async def _enqueue(self, schedule: Schedule, ticks: Sequence[int]) -> LastRun:
+        call, digest = schedule.call, hashlib.sha256(schedule.name.encode()).hexdigest()[:18]
+        headers = [
+            {"schedule": schedule.name, "scheduled_for": datetime.fromtimestamp(tick / 1000, UTC).isoformat()}
+            for tick in ticks
+        ]
+        if not isinstance(call, Signature):
+            for tick, own in zip(ticks, headers, strict=True):
+                workflow = await start(call, f"{WORKFLOW_PREFIX}{tick:011x}{digest}", own)
+            return LastRun(ticks[-1], workflow.id, None)
+        messages = call.task.route.messages([call.data()] * len(ticks), [f"tick-{digest}-{tick}" for tick in ticks])
+        for message, own in zip(messages, headers, strict=True):
+            # Not discarded: its id is what stops a second enqueue.
+            message.options = replace(
+                message.options, discard=False, headers={**own, **(message.options.headers or {})}
+            )
+        existing, last = await producer.submit(self._app, messages), messages[-1]
+        return LastRun(ticks[-1], existing.get(last.id, last.id), last.queue)
+
+    async def _swap(self, name: str, old: Entry | None, new: Entry) -> bool:
+        expected = msgspec.json.encode(old) if old else None
+        write = Write(state.GROUP, {name: msgspec.json.encode(new)}, expect={name: expected})
+        return (await self._ledger.write([write]))[0] is not None
+
+
+def due_ticks(definition: Definition, through: int, missed_until: int, now: int) -> list[int]:
+    """The first ticks after `through` that should run now. Those up to `missed_until` were missed."""
+    timing, start = definition.timing, through
+    if definition.max_lateness is not None:
+        start = max(start, now - int(definition.max_lateness * 1000) - 1)
+    missed: list[int] = []
+    if definition.missed != "all" and start < missed_until:
+        if definition.missed == "once" and (latest := timing.latest(start, missed_until)):
+            missed = [latest]
+        start = missed_until
+    return list(islice(chain(missed, timing.between(start, now)), _TICKS_AT_ONCE))
+
+
+def _adopted(entry: Entry | None, definition: Definition, now: int, *, is_new: bool) -> Entry | None:
+    """The entry under this worker's definition, or None if another's holds.
+
+    A starting worker takes over with a definition that the schedule has not had before. Any other must wait
+    until no worker declares the present one. So old code never takes it back in mid-deploy, but a rollback does.
+    """
+    if entry is None:
+        return Entry(definition, through=now, declared_until=0)
+    if entry.definition == definition:
+        return entry
+    if entry.declared_until > now and not (is_new and definition not in entry.replaced):
+        return None
+    # New times apply from now on: they were not missed before they were declared.
+    through = entry.through if entry.definition.timing == definition.timing else max(entry.through, now)
+    replaced = (entry.definition, *(each for each in entry.replaced if each != definition))
+    return replace(
+        entry, definition=definition, through=through, declared_until=0, replaced=replaced[:_DEFINITIONS_REMEMBERED]
+    )

@@ -1,0 +1,107 @@
+"""When a schedule ticks. Moments are whole milliseconds since the epoch, so every worker finds the same."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime, tzinfo
+from itertools import count, takewhile
+from zoneinfo import ZoneInfo, available_timezones
+
+import msgspec
+
+from bullwork import checks
+from bullwork.errors import InvalidOption, did_you_mean
+
+_SHORTEST_INTERVAL = 0.01
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
+    cron: str | None = None
+    tz: str | None = None
+    #: Milliseconds.
+    every: int | None = None
+
+    @classmethod
+    def checked(cls, cron: object, every: object, tz: object) -> Timing:
+        if (cron is None) == (every is None):
+            raise InvalidOption("Give either cron= or every=, as in cron='0 3 * * *' or every=60.")
+        if every is None:
+            return cls(_checked_cron(cron), _checked_zone(tz))
+        if tz is not None:
+            raise InvalidOption("tz has no effect on every=, which counts real time. For a local time use cron=.")
+        if (seconds := checks.seconds("every", every, positive=True)) < _SHORTEST_INTERVAL:
+            raise InvalidOption(f"every must be at least {_SHORTEST_INTERVAL} seconds, not {every!r}.")
+        return cls(every=round(seconds * 1000))
+
+    def after(self, moment: int) -> Iterator[int]:
+        """The ticks later than the moment, in order."""
+        if self.every is not None:
+            yield from count((moment // self.every + 1) * self.every, self.every)
+            return
+        from cronsim import CronSim
+
+        assert self.cron is not None and self.tz is not None
+        for local in CronSim(self.cron, datetime.fromtimestamp(moment // 1000, _zone(self.tz))):
+            # From inside a repeated hour, cronsim offers a time of day that passed in the hour's first round.
+            if (tick := round(local.timestamp() * 1000)) > moment:
+                yield (moment := tick)
+
+    def between(self, start: int, end: int) -> Iterator[int]:
+        """The ticks later than `start`, up to and including `end`."""
+        return takewhile(lambda tick: tick <= end, self.after(start))
+
+    def latest(self, start: int, end: int) -> int | None:
+        """The last of `between`. It looks back in growing steps, so a long outage costs little."""
+        span = self.every or 60_000
+        while (tick := max(self.between(max(start, end - span), end), default=None)) is None and end - span > start:
+            span *= 4
+        return tick
+
+
+def _zone(name: str) -> tzinfo:
+    # UTC works on a machine without a zone database too.
+    return UTC if name == "UTC" else ZoneInfo(name)
+
+
+def _checked_cron(cron: object) -> str:
+    from cronsim import CronSim, CronSimError
+
+    text = checks.name("cron", " ".join(cron.split()) if isinstance(cron, str) else cron)
+    text = _NICKNAMES.get(text.lower(), text)
+    try:
+        first = next(CronSim(text, datetime.fromtimestamp(time.time(), UTC)), None)
+    except CronSimError as error:
+        raise InvalidOption(
+            f"cron={cron!r} is not valid: {str(error).lower()}. The fields are minute (0-59), hour (0-23), "
+            "day-of-month (1-31), month (1-12) and day-of-week (0-7), as in '30 3 * * mon-fri'."
+        ) from None
+    if first is None:
+        raise InvalidOption(f"cron={cron!r} never matches: check its day-of-month, month and day-of-week.")
+    return text
+
+
+def _checked_zone(tz: object) -> str:
+    if tz is None or tz is UTC:
+        return "UTC"
+    if not isinstance(name := tz.key if isinstance(tz, ZoneInfo) else tz, str):
+        raise InvalidOption(f"tz must be an IANA zone such as 'Europe/Berlin', by name or as a ZoneInfo, not {tz!r}.")
+    name = checks.name("tz", name)
+    try:
+        _zone(name)
+    except (KeyError, ValueError, OSError):
+        zones = {zone.lower(): zone for zone in available_timezones() | {"UTC"}}
+        if (known := zones.get(name.lower().replace(" ", "_"))) is not None:
+            return known
+        hint = did_you_mean(name, zones.values()) if len(zones) > 1 else " Install tzdata: no zones were found."
+        raise InvalidOption(f"tz={tz!r} is not an IANA zone such as 'Europe/Berlin'.{hint}") from None
+    return name

@@ -1,0 +1,88 @@
+"""How a workflow ends, and how its entries go afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bullwork.brokers.contracts import Write
+from bullwork.job import revoke_job
+from bullwork.workflow import status, store
+from bullwork.workflow.plan import Node
+from bullwork.workflow.store import End, Stored
+
+# Redis frees an expired hash while every client waits, so a worker deletes larger workflows instead.
+_LARGE = 5000
+_TIME_TO_DELETE_LARGE = 3600.0
+
+
+async def close(stored: Stored, *, succeeded: bool) -> None:
+    """Marks the end, and gives every entry its expiry. The index entries go last, as they ask for a repeat."""
+    id, header = stored.id, stored.header
+    end = stored.end = stored.end or End(stored.now, succeeded)
+    is_large = header.steps + header.joins > _LARGE
+    ttl = max(end.at + header.ttl - stored.now, 0.001) + (_TIME_TO_DELETE_LARGE if is_large else 0)
+    writes = [
+        Write(id, {store.ENDED: store.encode(end)}, keep_existing=True, ttl=ttl + _TIME_TO_DELETE_LARGE),
+        *(Write(group, ttl=ttl) for group in stored.groups()),
+        Write(store.OPEN, {id: None}),
+        Write(store.WATCHED, {id: b"1" if is_large else None}),
+    ]
+    for at in range(0, len(writes), store.SLICE):
+        await stored.ledger.write(writes[at : at + store.SLICE])
+    await stored.wake_waiters()
+
+
+async def review(stored: Stored) -> bool:
+    """Ends or deletes a watched workflow if its time has come. True if it did."""
+    if not await stored.load():
+        await delete(stored, [stored.done, stored.setbacks, stored.id])
+    elif stored.end is not None:
+        if stored.now >= stored.end.at + stored.header.ttl:
+            await delete(stored, stored.groups())
+        elif stored.header.steps + stored.header.joins <= _LARGE:
+            await close(stored, succeeded=stored.end.succeeded)
+        else:
+            return False
+    elif stored.revoked_at is not None:
+        if await revoke_all_jobs(stored):
+            return False
+        await close(stored, succeeded=False)
+    else:
+        return await _end_if_stuck(stored)
+    return True
+
+
+async def _end_if_stuck(stored: Stored) -> bool:
+    found: list[status.Blocker] = []
+    async for page in status.blockers(stored):
+        if any(blocker.setback.dead_letter for blocker in page):
+            return False
+        found += page
+    if not found or await stored.count_done() + len(found) + status.count_skipped(found) < stored.header.steps:
+        return False
+    if any(blocker.deleted for blocker in found):
+        await delete(stored, stored.groups())
+    else:
+        await close(stored, succeeded=False)
+    return True
+
+
+async def delete(stored: Stored, groups: list[str]) -> None:
+    for group in groups:
+        await stored.ledger.drop(group)
+    await stored.ledger.write([Write(index, {stored.id: None}) for index in (store.OPEN, store.WATCHED)])
+
+
+async def revoke_all_jobs(stored: Stored) -> int:
+    """Returns how many were unfinished."""
+    # Newest first: that is the end of the queue at which Redis starts its search.
+    keys = [str(number) for number in reversed(range(stored.header.steps))]
+    return sum([await revoke_jobs(stored, nodes) async for nodes in stored.nodes(keys)])
+
+
+async def revoke_jobs(stored: Stored, nodes: Mapping[str, Node]) -> int:
+    jobs = await status.jobs_of(stored, status.queues_of(nodes))
+    unfinished = [job.message for job in jobs.values() if not job.state.is_final]
+    for message in unfinished:
+        await revoke_job(stored.app, message)
+    return len(unfinished)

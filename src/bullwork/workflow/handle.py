@@ -1,0 +1,183 @@
+"""A handle on one workflow."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from bullwork import checks
+from bullwork.bridge import on_some_loop, run_blocking
+from bullwork.brokers.contracts import MAX_BATCH, Feature, Write
+from bullwork.checks import Duration
+from bullwork.errors import JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.info import plain
+from bullwork.message import State
+from bullwork.workflow import ending, snapshots, status, store
+from bullwork.workflow.parts import Flow, Group
+from bullwork.workflow.results import result_of
+from bullwork.workflow.snapshots import Graph, StepInfo, WorkflowInfo
+from bullwork.workflow.store import Stored
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+R = TypeVar("R", covariant=True)
+
+# Notifications are hints, so a waiter also looks for itself this often.
+_RECHECK_INTERVAL = 5.0
+
+
+class Workflow(Generic[R]):
+    """A started workflow. The handle holds no state: each method asks the store."""
+
+    def __init__(self, app: App, id: str) -> None:
+        self._app = app
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.id!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        return self.id == other.id if isinstance(other, Workflow) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def get(self, timeout: Duration | None = None) -> R:
+        """Waits for the result. Raises JobFailed or JobRevoked as soon as a step has ended that way."""
+        return run_blocking(self.aget(timeout))
+
+    async def aget(self, timeout: Duration | None = None) -> R:
+        limit = None if timeout is None else checks.seconds("timeout", timeout)
+        self._app.backend.require(Feature.RESULTS)
+        stored = await self._if_succeeded() or await on_some_loop(self._wait(limit))
+        if unstored := stored.header.unstored:
+            raise Unsupported(
+                f"Workflow {self.id!r} succeeded, but {unstored} has store_result=False. "
+                "Remove that option to read its results, or look at workflow.info().state."
+            )
+        value: R = await result_of(stored, stored.header.result, self._decode)
+        return value
+
+    def info(self) -> WorkflowInfo:
+        """Its state, and its progress as `done` out of `total`. Raises JobNotFound."""
+        return run_blocking(self.ainfo())
+
+    async def ainfo(self) -> WorkflowInfo:
+        return await snapshots.workflow_info(await self._load())
+
+    def steps(self, *, offset: int = 0, limit: int = 100) -> list[StepInfo]:
+        """A page of its steps, in the order they were written."""
+        return run_blocking(self.asteps(offset=offset, limit=limit))
+
+    async def asteps(self, *, offset: int = 0, limit: int = 100) -> list[StepInfo]:
+        end = checks.count("offset", offset) + checks.count("limit", limit, least=1, most=MAX_BATCH)
+        stored = await self._load()
+        keys = [str(number) for number in range(offset, min(end, stored.header.steps))]
+        return await snapshots.step_infos(stored, await stored.all_nodes(keys))
+
+    def graph(self, *, limit: int = 200) -> Graph:
+        """At most `limit` of its steps, and what waits for what."""
+        return run_blocking(self.agraph(limit=limit))
+
+    async def agraph(self, *, limit: int = 200) -> Graph:
+        return await snapshots.graph(await self._load(), checks.count("limit", limit, least=1, most=MAX_BATCH))
+
+    def revoke(self) -> bool:
+        """Revokes its unfinished jobs, and skips the steps still to come. False if it had already ended."""
+        return run_blocking(self.arevoke())
+
+    async def arevoke(self) -> bool:
+        stored = await self._load()
+        if stored.end is not None or stored.revoked_at is not None:
+            return False
+        mark = Write(self.id, {store.REVOKED: repr(stored.now).encode()}, {store.ENDED: None}, keep_existing=True)
+        # Watched in the same step, so that workers finish the revoke if this process dies.
+        if (await stored.ledger.write([mark, stored.watch()]))[0] is None:
+            return False
+        await stored.wake_waiters()
+        await ending.revoke_all_jobs(stored)
+        return True
+
+    async def _load(self) -> Stored:
+        stored = Stored(self._app, self.id)
+        if not await stored.load():
+            raise JobNotFound(
+                f"There is no workflow {self.id!r}. It never existed here, its result has expired, "
+                "or its dead letter was deleted."
+            )
+        return stored
+
+    async def _if_succeeded(self) -> Stored | None:
+        """None while it runs. Raises if it has ended in any other way."""
+        stored = await self._load()
+        if stored.end is not None and stored.end.succeeded:
+            return stored
+        if stored.revoked_at is not None:
+            raise JobRevoked(f"Workflow {self.id!r} has no result: it was revoked.")
+        async with aclosing(status.blockers(stored)) as pages:
+            if not (page := await anext(pages, None)):
+                return None
+        blocker = status.in_order_of_blame(page)[0]
+        if blocker.setback.state is State.REVOKED:
+            raise JobRevoked(f"Workflow {self.id!r} has no result: {status.describe(stored, blocker)}.")
+        error = blocker.setback.error
+        raise JobFailed(error.type, error.message, error.traceback, stored.job_id(blocker.key))
+
+    async def _wait(self, timeout: float | None) -> Stored:
+        channel = Stored(self._app, self.id).channel
+        try:
+            async with asyncio.timeout(timeout), self._app.backend.bus.subscribe(channel) as news:
+                while (stored := await self._if_succeeded()) is None:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_RECHECK_INTERVAL):
+                            await news.get()
+                return stored
+        except TimeoutError:
+            raise JobTimeout(
+                f"Workflow {self.id!r} was still running after {timeout:g} s. Does each of its queues have a worker?"
+            ) from None
+
+    def _decode(self, task_name: str, value: bytes) -> Any:
+        task = self._app.tasks.get(task_name)
+        return plain(value) if task is None else task.parameters.decode_result(value)
+
+
+class EmptyWorkflow(Workflow[Any]):
+    """Groups without members. With no task there is no app to store it in, and nothing to wait for."""
+
+    def __init__(self, flow: Flow[Any]) -> None:
+        self.id = store.PREFIX + "0"
+        self._flow = flow
+
+    async def aget(self, timeout: Duration | None = None) -> Any:
+        def result(flow: Any) -> Any:
+            return list(map(result, flow.parts)) if isinstance(flow, Group) else result(flow.parts[-1])
+
+        return result(self._flow)
+
+    async def ainfo(self) -> WorkflowInfo:
+        return WorkflowInfo(id=self.id, state=State.SUCCESS)
+
+    async def asteps(self, *, offset: int = 0, limit: int = 100) -> list[StepInfo]:
+        return []
+
+    async def agraph(self, *, limit: int = 200) -> Graph:
+        return Graph([], [], [])
+
+    async def arevoke(self) -> bool:
+        return False
+
+
+async def open_workflows(app: App, limit: int) -> list[WorkflowInfo]:
+    ledger, cursor = app.backend.need_ledger("Listing workflows"), None
+    ids: set[str] = set()
+    while len(ids) < MAX_BATCH:
+        page = await ledger.scan(store.OPEN, cursor, MAX_BATCH)
+        ids.update(id for id, _ in page.items)
+        if (cursor := page.cursor) is None:
+            break
+    # Ids start with the time.
+    newest = [Stored(app, id) for id in sorted(ids, reverse=True)[:limit]]
+    return [await snapshots.workflow_info(stored) for stored in newest if await stored.load()]

@@ -1,0 +1,176 @@
+"""What workflows are built from. Building does no I/O, and a part can be used any number of times."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from bullwork.bridge import run_blocking
+from bullwork.errors import InvalidArguments, InvalidOption
+from bullwork.task import Task
+from bullwork.workflow.arguments import Opening, other_arguments
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+    from bullwork.job import Job
+    from bullwork.workflow.handle import Workflow
+
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+
+MAX_STEPS = 1_000_000
+MAX_NESTING = 64
+
+
+class Part(Generic[R]):
+    """A call, a chain or a group, whose result is an R."""
+
+    __slots__ = ()
+    #: None if there is no step in it.
+    app: App | None
+    size = 1
+    depth = 0
+
+    def __or__(self, following: Part[T]) -> Flow[T]:
+        return Chain((self, following))
+
+
+class Signature(Part[R]):
+    """A call to run later."""
+
+    __slots__ = ("_args", "_complete", "_follower", "_kwargs", "app", "takes_previous", "task")
+    app: App
+
+    def __init__(
+        self, task: Task[..., R], args: Sequence[Any], kwargs: Mapping[str, Any], *, takes_previous: bool
+    ) -> None:
+        self.task, self.app, self.takes_previous = task, task.app, takes_previous
+        self._args, self._kwargs = args, kwargs
+        self._complete: bytes | None = None
+        self._follower: tuple[bytes, Opening] | None = None
+        # Whether a result will come first is not known yet, so either reading of the arguments will do. Both
+        # are encoded now, so that changing an argument afterwards does not change the call.
+        problems = []
+        try:
+            self._complete = self.data()
+        except InvalidArguments as error:
+            problems.append(error)
+        has_room = len(args) + len(kwargs) < len(task.parameters.names)
+        if takes_previous and (problems or has_room):
+            try:
+                self._follower = self.data_after_previous()
+            except InvalidArguments as error:
+                problems.append(error)
+        if not (self._complete or self._follower):
+            raise problems[-1 if has_room else 0]
+
+    def __repr__(self) -> str:
+        shown = [*map(reprlib.repr, self._args), *(f"{k}={reprlib.repr(v)}" for k, v in self._kwargs.items())]
+        return f"{self.task.name}.{'s' if self.takes_previous else 'si'}({', '.join(shown)})"
+
+    def delay(self) -> Job[R]:
+        """Enqueues the call on its own, as an ordinary job."""
+        return run_blocking(self.adelay())
+
+    async def adelay(self) -> Job[R]:
+        return (await self.task.route.enqueue((self.data(),)))[0]
+
+    def data(self) -> bytes:
+        """The job's data when no result comes before the arguments."""
+        return self._complete or self.task.parameters.encode(self._args, self._kwargs)
+
+    def data_after_previous(self) -> tuple[bytes, Opening]:
+        return self._follower or other_arguments(self.task).encode(self._args, self._kwargs)
+
+
+class Flow(Part[R]):
+    """A chain or a group, ready to be started or to be part of another."""
+
+    def __init__(self, parts: Iterable[object]) -> None:
+        self.parts: list[Part[Any]] = []
+        self.app, self.size, self.depth = None, 0, 1
+        for part in parts:
+            if not isinstance(part, Part):
+                raise _not_a_part(part)
+            if part.app is not None and part.app is not (self.app or part.app):
+                raise InvalidOption(f"All of a workflow's tasks must belong to one App, but {part!r} has another.")
+            self.app = self.app or part.app
+            self.size += part.size
+            self._add(part)
+            if max(self.size, len(self.parts)) > MAX_STEPS:
+                raise InvalidOption(f"A workflow can have at most {MAX_STEPS:,} steps. Give each step more to do.")
+        if self.depth > MAX_NESTING:
+            raise InvalidOption(f"Chains and groups can be nested at most {MAX_NESTING} levels deep.")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()} of {self.size:,} steps>"
+
+    def delay(self) -> Workflow[R]:
+        """Starts the workflow. When this returns, all of it is stored."""
+        return run_blocking(self.adelay())
+
+    async def adelay(self) -> Workflow[R]:
+        from bullwork.workflow.starting import start
+
+        return await start(self)
+
+    def _add(self, part: Part[Any]) -> None:
+        self.parts.append(part)
+        self.depth = max(self.depth, part.depth + 1)
+
+
+class Chain(Flow[R]):
+    def _add(self, part: Part[Any]) -> None:
+        # Flat, so that a chain that is grown in a loop is not a deep one.
+        if isinstance(part, Chain):
+            self.parts += part.parts
+            self.depth = max(self.depth, part.depth)
+        else:
+            super()._add(part)
+
+
+class Group(Flow[R]):
+    pass
+
+
+@overload
+def chain(parts: Iterable[Part[T]], /) -> Flow[T]: ...
+@overload
+def chain(*parts: *tuple[*tuple[Part[Any], ...], Part[T]]) -> Flow[T]: ...
+def chain(*parts: Any) -> Flow[Any]:  # type: ignore[misc]
+    """Runs the parts one after another, each with the result of the one before. Its result is the last one's."""
+    flow: Flow[Any] = Chain(_spread(parts))
+    if not flow.parts:
+        raise InvalidOption("A chain needs at least one part.")
+    return flow
+
+
+@overload
+def group(parts: Iterable[Part[T]], /) -> Flow[list[T]]: ...
+@overload
+def group(*parts: Part[T]) -> Flow[list[T]]: ...
+def group(*parts: Any) -> Flow[Any]:
+    """Runs the parts side by side. Its result is the list of theirs, in the order given."""
+    return Group(_spread(parts))
+
+
+def chord(parts: Iterable[Part[Any]] | Flow[list[Any]], callback: Part[T]) -> Flow[T]:
+    """Runs the parts side by side, and then the callback with the list of their results."""
+    return Chain((parts if isinstance(parts, Group) else Group(_spread((parts,))), callback))
+
+
+def _spread(given: Sequence[object]) -> Iterable[object]:
+    if len(given) == 1 and isinstance(given[0], Iterable) and not isinstance(given[0], str | bytes):
+        return given[0]
+    return given
+
+
+def _not_a_part(value: object) -> InvalidOption:
+    if isinstance(value, Task):
+        fix = f"Write {value.function.__name__}.s(...)."
+    elif isinstance(value, list | tuple):
+        fix = "Wrap a list of calls in group(...)."
+    else:
+        fix = "Write task.s(...) where you would call task(...) or task.delay(...)."
+    return InvalidOption(f"A workflow is made of calls, chains and groups, not {reprlib.repr(value)}. {fix}")

@@ -1,0 +1,44 @@
+"""Reads the result of a step, or puts together that of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw
+
+from bullwork import codec
+from bullwork.errors import JobNotFound
+from bullwork.workflow.store import Stored, unpack_result
+
+
+async def result_of(stored: Stored, key: str, read: Callable[[str, bytes], Any]) -> Any:
+    """`read` makes a step's value from its task's name and its JSON."""
+    return (await _results(stored, [key], read))[0]
+
+
+async def json_of(stored: Stored, key: str) -> bytes:
+    """Raises CodecError as soon as it is clear that no job's data could hold it."""
+    total = 0
+
+    def read(task: str, value: bytes) -> Raw:
+        nonlocal total
+        total += len(value)
+        if total > codec.MAX_BYTES:
+            raise codec.CodecError("they take over 16 MiB as JSON. Store them elsewhere and return references")
+        return Raw(value)
+
+    return codec.encode(await result_of(stored, key, read))
+
+
+async def _results(stored: Stored, keys: list[str], read: Callable[[str, bytes], Any]) -> list[Any]:
+    found: dict[str, Any] = {}
+    async for values in stored.values(stored.done, [key for key in keys if key.isdigit()]):
+        found.update((key, read(*unpack_result(value))) for key, value in values if value is not None)
+    # One level of nesting at a time, so that many small groups take few reads.
+    if joins := await stored.all_nodes([key for key in keys if not key.isdigit()]):
+        members = iter(await _results(stored, [key for join in joins.values() for key in join.members or ()], read))
+        found.update((key, [next(members) for _ in join.members or ()]) for key, join in joins.items())
+    if len(found) < len(keys):
+        raise JobNotFound(f"The results of workflow {stored.id!r} have expired.")
+    return [found[key] for key in keys]

@@ -1,0 +1,123 @@
+"""Works out the state of a workflow and of its steps, from the ledger and the jobs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from bullwork.message import ErrorInfo, Reason, Record, State
+from bullwork.workflow import store
+from bullwork.workflow.plan import Node
+from bullwork.workflow.store import Setback, Stored
+
+WORKFLOW_REVOKED = ErrorInfo("JobRevoked", "its workflow was revoked")
+
+
+class Blocker(NamedTuple):
+    """A setback that still holds."""
+
+    key: str
+    setback: Setback
+    #: It was a dead letter, and that has been deleted.
+    deleted: bool
+
+
+async def jobs_of(stored: Stored, queues: Mapping[str, str]) -> dict[str, Record]:
+    """The jobs that exist, for steps given with their queue."""
+    by_queue = defaultdict(list)
+    for key, queue in queues.items():
+        by_queue[queue].append(key)
+    found = {}
+    for queue, keys in by_queue.items():
+        records = await stored.jobs.get(queue, [stored.job_id(key) for key in keys])
+        found.update({key: record for key, record in zip(keys, records, strict=True) if record})
+    return found
+
+
+def queues_of(nodes: Mapping[str, Node]) -> dict[str, str]:
+    return {key: node.call.queue for key, node in nodes.items() if node.call}
+
+
+async def blockers(stored: Stored) -> AsyncGenerator[list[Blocker]]:
+    """In pages. A replay touches only the job, so each setback is checked against its job."""
+    cursor, seen = None, set()
+    while True:
+        page = await stored.ledger.scan(stored.setbacks, cursor, 100)
+        setbacks = {key: store.decode_setback(value) for key, value in page.items if key not in seen}
+        seen.update(setbacks)
+        jobs = await jobs_of(stored, {key: setback.queue for key, setback in setbacks.items()})
+        # A job does not expire before its success is in `done`, so reading in this order misses none.
+        gone = [key for key in setbacks if key not in jobs]
+        done = {key async for values in stored.values(stored.done, gone) for key, value in values if value}
+        holding = []
+        for key, setback in setbacks.items():
+            if (job := jobs.get(key)) is None:
+                if key not in done:
+                    holding.append(Blocker(key, replace(setback, dead_letter=None), bool(setback.dead_letter)))
+            elif job.state in (State.FAILURE, State.REVOKED):
+                error = job.error or setback.error
+                latest = replace(setback, state=job.state, error=error, reason=job.reason, dead_letter=job.dead_letter)
+                holding.append(Blocker(key, latest, False))
+        if holding:
+            yield holding
+        if (cursor := page.cursor) is None:
+            return
+
+
+async def all_blockers(stored: Stored) -> list[Blocker]:
+    return in_order_of_blame([blocker async for page in blockers(stored) for blocker in page])
+
+
+def in_order_of_blame(found: list[Blocker]) -> list[Blocker]:
+    return sorted(found, key=lambda each: (each.setback.state is not State.FAILURE, each.setback.at, int(each.key)))
+
+
+def count_skipped(found: Sequence[Blocker]) -> int:
+    """Steps that wait for a blocker, and are not one themselves."""
+    own = {int(blocker.key) for blocker in found}
+    count = reached = 0
+    for start, end in sorted({blocked for blocker in found for blocked in blocker.setback.blocks}):
+        fresh = range(max(start, reached), end)
+        count += len(fresh) - len(own.intersection(fresh))
+        reached = max(reached, end)
+    return count
+
+
+def describe(stored: Stored, blocker: Blocker) -> str:
+    setback = blocker.setback
+    how = f"failed with {setback.error}" if setback.state is State.FAILURE else f"ended: {setback.error.message}"
+    return f"{setback.task} (job {stored.job_id(blocker.key)}) {how}"
+
+
+async def step_records(stored: Stored, nodes: Mapping[str, Node]) -> dict[str, tuple[Record, bool]]:
+    """Each step's job, or a stand-in if it has none, and whether it is waiting for earlier steps."""
+    jobs = await jobs_of(stored, queues_of(nodes))
+    missing = [key for key in queues_of(nodes) if key not in jobs]
+    done = {key: value async for values in stored.values(stored.done, missing) for key, value in values if value}
+    found = await all_blockers(stored) if len(done) < len(missing) else []
+    own = {blocker.key: blocker.setback for blocker in found}
+    causes = {blocked: blocker for blocker in reversed(found) for blocked in blocker.setback.blocks}
+    records = {key: (job, False) for key, job in jobs.items()}
+    for key in missing:
+        call = nodes[key].call
+        assert call is not None
+        options = replace(call.options, follow_up=stored.id)
+        message = call.message(stored.job_id(key), nodes[key].data, stored.header.started_at, options)
+        message.eta = None
+        record = Record(message, State.REVOKED, reason=Reason.SKIPPED)
+        if key in done:
+            record = Record(message, State.SUCCESS, store.unpack_result(done[key])[1])
+        elif setback := own.get(key):
+            record = Record(message, setback.state, None, setback.error, setback.reason, finished_at=setback.at)
+        elif stored.revoked_at is not None:
+            record.error, record.finished_at = WORKFLOW_REVOKED, stored.revoked_at
+        elif cause := next((each for (start, end), each in causes.items() if start <= int(key) < end), None):
+            record.error = ErrorInfo("JobRevoked", f"it was skipped because {describe(stored, cause)}")
+            record.finished_at = cause.setback.at
+        else:
+            record = Record(message, State.SCHEDULED)
+        records[key] = record, record.state is State.SCHEDULED
+    return records
