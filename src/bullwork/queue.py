@@ -92,7 +92,11 @@ class Queue:
         return run_blocking(self.apurge())
 
     async def apurge(self) -> int:
-        return await self._app.backend.broker.purge(self.name)
+        from bullwork.workflow import steps
+
+        count = await self._app.backend.broker.purge(self.name)
+        await steps.were_purged(self._app, self.name)
+        return count
 
     async def _set_paused(self, paused: bool) -> None:
         await self._app.backend.broker.set_paused(self.name, paused)
