@@ -18,6 +18,8 @@ class Site:
 
     def start(self, *flags, ready=1, **env):
         worker = WorkerProcess("tasks:app", *flags, cwd=self.folder, env=self.env | env)
+        # pytest shows it if the test fails.
+        self._stack.callback(lambda: print(worker.output))
         self._stack.enter_context(worker)
         worker.wait_for_output("is ready", count=ready)
         return worker

@@ -122,7 +122,7 @@ def test_nothing_that_a_handler_spawns_stops_the_worker(site):
 def test_the_processes_are_lean(make_site, redis_server):
     site = make_site(redis_server.url)
     worker = site.start()
-    assert site.send("imported", names=["click", "rich", "psutil", "prometheus_client"]).get(30) == []
+    assert site.send("imported", names=["click", "rich", "watchfiles", "prometheus_client"]).get(30) == []
     [child] = worker.children()
     assert not any("redis://" in argument for argument in child.cmdline())
     if sys.platform == "linux":

@@ -4,12 +4,15 @@ import os
 import re
 import signal
 import sqlite3
+import sys
 from collections import Counter
 from contextlib import closing
 
 import psutil
+import pytest
 
 from tests.supervisor.helpers import is_gone
+from tests.support.processes import Process
 from tests.support.waiting import until
 
 
@@ -69,6 +72,18 @@ def stop_outside_a_transaction(site, pid):
         connection.execute("BEGIN IMMEDIATE")
         os.kill(pid, signal.SIGSTOP)
         until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has subreapers")
+def test_as_a_containers_first_process_it_leaves_no_zombies(site):
+    # PR_SET_CHILD_SUBREAPER gives it the orphans that process 1 would get.
+    as_init = "import ctypes, os, sys; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0); os.execv(sys.argv[1], sys.argv[1:])"
+    command = (sys.executable, "-c", as_init, sys.executable, "-m", "bullwork", "worker", "tasks")
+    with Process(*command, cwd=site.folder, env=site.env | {"SAMPLE_POOL": "1"}) as worker:
+        job, _ = site.begin(worker, "stuck")
+        job.revoke()
+        helpers = [int(pid) for pid in (site.folder / "job.helpers").read_text().split()]
+        worker.wait_until(lambda: not any(map(psutil.pid_exists, helpers)), "the helpers' reaping")
 
 
 def test_max_jobs_recycles_without_loss_or_redelivery(any_site):

@@ -9,8 +9,9 @@ from contextlib import suppress
 from bullwork import presence
 from bullwork.brokers import open_backend, urls
 from bullwork.brokers.contracts import Backend
-from bullwork.errors import BullworkError
+from bullwork.errors import BrokerUnavailable, BullworkError
 from bullwork.supervisor.protocol import Loaded
+from bullwork.worker.leases import hold_for
 
 log = logging.getLogger("bullwork.supervisor")
 
@@ -33,9 +34,11 @@ class StandIn:
     async def renew(self, worker: Loaded) -> None:
         try:
             await self._hold(worker, worker.lease)
-        except BullworkError as error:
+        except BrokerUnavailable as error:
             # In an outage the worker says so itself.
             log.debug("Could not renew the leases of %s: %s", worker.id, error)
+        except Exception:
+            log.exception("Could not renew the leases of %s.", worker.id)
 
     async def release(self, worker: Loaded) -> None:
         """Gives up a dead worker's jobs, permits and presence. Tries for as long as its leases would last."""
@@ -45,9 +48,12 @@ class StandIn:
                     try:
                         await self._hold(worker, 0)
                         return await presence.check_out(self.backend(worker), worker.holder)
-                    except BullworkError as error:
+                    except BrokerUnavailable as error:
                         log.debug("Could not release the jobs of %s: %s", worker.id, error)
                         await asyncio.sleep(0.5)
+                    except Exception:
+                        log.exception("Could not release the jobs of %s.", worker.id)
+                        return
         log.warning("Could not release the jobs of %s. They will run again when their leases have run out.", worker.id)
 
     async def close(self) -> None:
@@ -57,8 +63,6 @@ class StandIn:
                     await backend.broker.close()
 
     async def _hold(self, worker: Loaded, lease: float) -> None:
-        from bullwork.worker.leases import hold_for
-
         await hold_for(self.backend(worker), worker.queues, worker.holder, lease)
 
     def backend(self, worker: Loaded) -> Backend:

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -64,8 +64,10 @@ class Supervisor:
     async def run(self) -> int:
         """Returns the command's exit code."""
         plan = self._plan
+        loop = asyncio.get_running_loop()
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
+            loop.add_signal_handler(number, self._signalled, number)
+        loop.add_signal_handler(signal.SIGCHLD, self._reap_strays)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._stand_in.close)
             if plan.health_port is not None:
@@ -88,19 +90,27 @@ class Supervisor:
             plan = replace(plan, options={**plan.options, "id": f"{plan.options['id']}-{slot + 1}"})
         while not self._stopping.is_set():
             wake, began = self._wake, time.monotonic()
-            ward, code = await self._run_one(plan)
+            try:
+                ward = Ward(plan, self._stand_in, self._hear)
+            except OSError as error:
+                log.error("Could not start a worker process, and will keep trying: %s", error)
+                await wait_for_event(wake, _LONGEST_DELAY_AT_WORK)
+                continue
+            code = await self._look_after(ward)
             farewell = ward.farewell or Farewell(Ending.STOPPED if ward.was_told_to_stop else Ending.CRASHED)
             if farewell.ending is Ending.FINISHED:
                 return
             if farewell.ending is Ending.STOPPED:
                 deaths = 0
+                if ward.pulse and not (ward.farewell or ward.was_killed):
+                    log.warning("Worker process %d %s.", ward.pid, describe_exit(code))
             elif self._stopping.is_set():
                 if self.error is None and farewell.error:
                     log.error("%s", farewell.error)
                     self._exit_code = self._exit_code or 1
             elif self._cannot_start(ward, farewell, code):
-                error = farewell.error or f"The worker process {describe_exit(code)} before it was ready."
-                self._give_up(error, farewell.exit_code)
+                reason = farewell.error or f"The worker process {describe_exit(code)} before it was ready."
+                self._give_up(reason, farewell.exit_code)
                 await wake.wait()
             else:
                 deaths = 1 if ward.pulse and time.monotonic() > began + _STEADY_AFTER else deaths + 1
@@ -110,8 +120,7 @@ class Supervisor:
                 log.error("Worker process %d %s. Restarting in %.1f s.%s", ward.pid, describe_exit(code), delay, cause)
                 await wait_for_event(wake, delay)
 
-    async def _run_one(self, plan: Plan) -> tuple[Ward, int]:
-        ward = Ward(plan, self._stand_in, self._hear)
+    async def _look_after(self, ward: Ward) -> int:
         self.wards.add(ward)
         try:
             code = await ward.watch()
@@ -119,6 +128,7 @@ class Supervisor:
             self.wards.remove(ward)
             if self._metrics is not None:
                 self._metrics.retire(ward)
+        self._reap_strays()
         self._was_online |= ward.pulse is not None
         if ward.loaded and ward.may_hold_jobs:
             release = asyncio.create_task(self._stand_in.release(ward.loaded))
@@ -126,7 +136,16 @@ class Supervisor:
             release.add_done_callback(self._releases.discard)
             # Before a replacement starts, so that one in burst mode finds those jobs.
             await asyncio.wait([release], timeout=_RELEASE_PATIENCE)
-        return ward, code
+        return code
+
+    def _reap_strays(self) -> None:
+        """As a container's first process, this one inherits whatever its descendants leave behind."""
+        if sys.platform == "linux":
+            with suppress(ChildProcessError):
+                while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    if any(ward.pid == ended.si_pid for ward in self.wards):
+                        break
+                    os.waitpid(ended.si_pid, 0)
 
     def _cannot_start(self, ward: Ward, farewell: Farewell, code: int) -> bool:
         if farewell.ending is Ending.REFUSED:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
-# Not imported from there, which would bring the whole worker along.
+# Not imported from there, which would bring the pool along.
 _POOL_PROGRAM = "bullwork.worker.processes.host"
 # A process whose loop is blocked still spends a little on renewing its leases.
 _BUSY_SHARE = 0.1

@@ -41,6 +41,7 @@ class Ward:
         self.pulse: Pulse | None = None
         self.farewell: Farewell | None = None
         self.was_told_to_stop = False
+        self.was_killed = False
         self.is_frozen = False
         self._orders: asyncio.Queue[Plan | Start | Stop] = asyncio.Queue()
         self._orders.put_nowait(plan)
@@ -108,6 +109,7 @@ class Ward:
             await asyncio.sleep(0.1 if self._kill_at < math.inf else 0.5)
         if self.farewell is None:
             log.warning("Killing worker process %d, which did not stop in time.", self.pid)
+        self.was_killed = True
         self._process.signal(signal.SIGKILL)
 
     async def _keep_leases(self) -> None:
