@@ -1,0 +1,129 @@
+"""The ASGI app: every request passes the guard, then goes to the API or to a static file."""
+
+from __future__ import annotations
+
+import asyncio
+import mimetypes
+from collections.abc import Iterable
+from pathlib import Path
+
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Mount, Route, Router
+from starlette.staticfiles import StaticFiles
+from starlette.types import Message, Receive, Scope, Send
+
+from bullwork import App, BullworkError, InvalidOption, checks
+from bullwork.dashboard import actions, dead_letters, endpoints, flows, reads, stream
+from bullwork.dashboard.guard import SECURITY_HEADERS, Auth, Guard
+from bullwork.dashboard.masking import Masker
+from bullwork.dashboard.replies import Refusal, error_reply
+from bullwork.dashboard.site import Site
+
+_STATIC = Path(__file__).parent / "static"
+
+READS: dict[str, endpoints.Call] = {
+    "/api/meta": reads.meta,
+    "/api/queues": reads.queues,
+    "/api/stats": reads.stats,
+    "/api/jobs": reads.jobs,
+    "/api/job": reads.job,
+    "/api/dead": dead_letters.groups,
+    "/api/workers": reads.workers,
+    "/api/schedules": flows.schedules,
+    "/api/workflows": flows.workflows,
+    "/api/workflow": flows.workflow,
+    "/api/events": stream.events,
+}
+ACTIONS: dict[str, endpoints.Call] = {
+    "/api/enqueue": actions.enqueue,
+    "/api/job/retry": actions.retry,
+    "/api/job/revoke": actions.revoke,
+    "/api/job/run-now": actions.run_now,
+    "/api/queue/pause": actions.pause,
+    "/api/queue/resume": actions.resume,
+    "/api/queue/purge": actions.purge,
+    "/api/dead/replay": actions.replay_dead,
+    "/api/dead/delete": actions.delete_dead,
+    "/api/worker/drain": actions.drain,
+    "/api/workflow/revoke": flows.revoke_workflow,
+}
+
+
+class Dashboard:
+    """An ASGI app that shows and operates `app`'s queues. `auth` must be given:
+
+    - `BasicAuth(user, password)`;
+    - a function, sync or async, that takes the Starlette request and returns True to let it in;
+    - `"loopback"`: clients on this machine only;
+    - `"upstream"`: a proxy or middleware in front already authenticates every request.
+
+    `allowed_hosts` are the names it answers to besides localhost. `mask` adds words that mark an argument as secret.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        *,
+        auth: Auth | None = None,
+        allowed_hosts: Iterable[str] = (),
+        read_only: bool = False,
+        mask: Iterable[str] = (),
+    ) -> None:
+        if not isinstance(app, App):
+            raise InvalidOption(f"Dashboard() takes the bullwork App, not a {type(app).__name__}.")
+        self._guard = Guard(auth, allowed_hosts)
+        self._site = site = Site(app, Masker(mask), read_only=checks.flag("read_only", read_only))
+        # Browsers refuse a module served under another type, which some systems' tables give it.
+        mimetypes.add_type("text/javascript", ".js")
+        self._router = Router(
+            [
+                Route("/", _index),
+                Route("/metrics", self._metrics),
+                Mount("/static", StaticFiles(directory=_STATIC)),
+                *(endpoints.read(path, call, site) for path, call in READS.items()),
+                *(endpoints.action(path, call, site) for path, call in ACTIONS.items()),
+            ]
+        )
+
+    def close(self) -> None:
+        """Ends the open event streams, which a server would otherwise wait for when it stops."""
+        self._site.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._router(scope, receive, send)
+            return
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        is_page = scope["method"] in ("GET", "HEAD") and (path in ("", "/") or path.startswith("/static/"))
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                caching = "private, no-cache" if is_page else "no-store"
+                MutableHeaders(scope=message).update({**SECURITY_HEADERS, "cache-control": caching})
+            await send(message)
+
+        try:
+            await self._guard.check(Request(scope), is_page=is_page)
+            # Without the host application's exception handlers, which would answer our errors in its own way.
+            own = {key: value for key, value in scope.items() if key != "starlette.exception_handlers"}
+            await self._router({**own, "app": self}, receive, send_with_headers)
+        except HTTPException as error:
+            code = {401: "unauthenticated", 403: "forbidden", 404: "not_found"}.get(error.status_code, "invalid")
+            refusal = Refusal(error.status_code, code, str(error.detail), error.headers)
+            await error_reply(refusal)(scope, receive, send_with_headers)
+        except BullworkError as error:
+            await error_reply(error)(scope, receive, send_with_headers)
+
+    async def _metrics(self, request: Request) -> Response:
+        from bullwork.integrations import prometheus
+
+        await self._site.keep_discovering()
+        collector = prometheus.AppCollector(self._site.app, queues=self._site.discovered)
+        return Response(await asyncio.to_thread(prometheus.render, collector), media_type=prometheus.CONTENT_TYPE)
+
+
+async def _index(request: Request) -> Response:
+    return FileResponse(_STATIC / "index.html")

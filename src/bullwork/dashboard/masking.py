@@ -1,0 +1,152 @@
+"""Makes a job's contents fit to send: secrets masked, and size bounded."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any
+
+MASK = "********"
+
+_SECRET_NAME = (
+    r"passw(?:or)?d|passphrase|secret|credential|authorization|cookie|card_?number|session_?id|token(?!s|i[sz])"
+    r"|(?:api|private|access|signing|encryption|session|licen[cs]e)_?key|(?:api|access|refresh|auth)_?tokens"
+    r"|(?:^|_)(?:pwd|pass|auth|pin|otp|cvv|cvc|ssn|jwt|dsn)(?:$|_)"
+)
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+")
+# Each repeat here is bounded or cannot fail, so that no text makes the search slow.
+_SECRET_SHAPES = re.compile(
+    r"(?P<user>://[^\s:/@]{0,200}:)[^\s\"']{1,300}(?=@)"
+    r"|(?P<scheme>\b(?:Bearer|Basic) )(?=[a-z]{0,40}[A-Z0-9_.-])(?![A-Z][a-z]{0,40}\b)[\w.~+/=-]{8,}"
+    r"|\beyJ[\w-]{8,500}\.[\w.-]{8,}"
+    r"|\b(?:[sr]k_(?:live|test)_|sk-|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AKIA|AIza)[\w-]{16,}"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
+)
+_LABEL = re.compile(r"(?<![\w-])([\w-]{2,64}+)\\?[\"']?\s{0,3}[=:]\s{0,3}")
+_LABELLED_VALUE = re.compile(r"\"(?:[^\"\\\n]|\\.)*\"?|'(?:[^'\\\n]|\\.)*'?|(?:Bearer |Basic )?[^\s,;&)}]+")
+
+_MOST_SEARCHED = 20_000
+_MOST_SECRETS = 200
+_SHORTEST_SECRET, _LONGEST_SECRET = 4, 8000
+_DEEPEST = 40
+
+
+class Masker:
+    """Knows which names look like secrets. `words` adds to them."""
+
+    def __init__(self, words: Iterable[str] = ()) -> None:
+        given = [words] if isinstance(words, str) else words
+        extra = [re.escape(snake) for word in given if (snake := _snake_case(word).strip("_"))]
+        pattern = re.compile("|".join([_SECRET_NAME, *extra]))
+        cached = functools.lru_cache(4096)(lambda name: bool(pattern.search(_snake_case(name))))
+        self.is_secret: Callable[[str], bool] = lambda name: cached(name[:200])
+
+    def for_data(self, data: Any = None) -> Mask:
+        return Mask(self.is_secret, data)
+
+
+class Mask:
+    """Masks what belongs to one job. Its secret arguments are also hidden wherever they are repeated."""
+
+    def __init__(self, is_secret: Callable[[str], bool], data: Any) -> None:
+        self._is_secret = is_secret
+        self._secrets = sorted(self._find_secrets(data), key=len, reverse=True)
+        self._margin = max(600, len(self._secrets[0]) if self._secrets else 0)
+        self._room = 0
+        #: Whether the latest `value` left something out.
+        self.shortened = False
+
+    def text(self, text: str, limit: int) -> str:
+        # A secret that the cut would split is still whole within the margin.
+        seen = text[: limit + self._margin]
+        was_cut = len(seen) < len(text)
+        for secret in self._secrets:
+            seen = seen.replace(secret, MASK)
+        seen = self._mask_labelled(_SECRET_SHAPES.sub(lambda it: (it["user"] or it["scheme"] or "") + MASK, seen))
+        if was_cut:
+            # Masking shortens the text, which must not bring the margin's own split end into view.
+            limit = max(min(limit, len(seen) - self._margin), 0)
+        if was_cut or len(seen) > limit:
+            self.shortened = True
+            seen = seen[:limit] + "…"
+        return seen.encode("utf-8", "replace").decode()
+
+    def value(self, value: Any, room: int) -> Any:
+        """A copy of plain JSON values, of about `room` characters at most."""
+        self._room, self.shortened = room, False
+        return self._copy(value, 0)
+
+    def _copy(self, value: Any, depth: int) -> Any:
+        self._room -= 4
+        if isinstance(value, bytes):
+            value = value[: 4 * (max(self._room, 0) + _LONGEST_SECRET)].decode("utf-8", "backslashreplace")
+        if isinstance(value, str):
+            # One long string leaves room for what follows it.
+            shown = self.text(value, max(self._room // 2, 40))
+            self._room -= len(shown)
+            return shown
+        if not isinstance(value, dict | list | tuple):
+            return MASK if str(value) in self._secrets else value
+        if depth == _DEEPEST:
+            self.shortened = True
+            return "…"
+        if isinstance(value, dict):
+            members: dict[str, Any] = {}
+            for index, (key, item) in enumerate(value.items()):
+                if self._room <= 0:
+                    return {**members, "…": self._more(len(value) - index)}
+                name = self.text(str(key), 200)
+                self._room -= len(name)
+                members[name] = MASK if self._hides(str(key), item) else self._copy(item, depth + 1)
+            return members
+        items: list[Any] = []
+        for item in value:
+            if self._room <= 0:
+                return [*items, f"… {self._more(len(value) - len(items))}"]
+            items.append(self._copy(item, depth + 1))
+        return items
+
+    def _more(self, count: int) -> str:
+        self.shortened = True
+        return f"{count:,} more"
+
+    def _hides(self, name: str, value: Any) -> bool:
+        return not (value is None or isinstance(value, bool)) and self._is_secret(name)
+
+    def _mask_labelled(self, text: str) -> str:
+        """Masks the value in `password=x`, `"token": "x"` and the like."""
+        parts, done = [], 0
+        for label in _LABEL.finditer(text):
+            # "InvalidTokenError: why" is an error's line, and gives away nothing by its name.
+            is_heading = label[0].rstrip().endswith(":") and label[1].endswith(("Error", "Exception"))
+            wanted = label.start() >= done and not is_heading and self._is_secret(label[1])
+            if wanted and (value := _LABELLED_VALUE.match(text, label.end())):
+                parts += [text[done : label.end()], MASK]
+                done = value.end()
+        return "".join([*parts, text[done:]])
+
+    def _find_secrets(self, data: Any) -> set[str]:
+        """Breadth first, so that a huge argument cannot use up the search before its neighbours are seen."""
+        found: set[str] = set()
+        waiting, left = deque([(data, False)]), _MOST_SEARCHED
+        while waiting and len(found) < _MOST_SECRETS:
+            value, secret = waiting.popleft()
+            if isinstance(value, dict | list):
+                size = min(len(value), left // 2)
+                left -= size
+                if isinstance(value, dict):
+                    members = islice(value.items(), size)
+                    waiting.extend((item, secret or self._is_secret(name)) for name, item in members)
+                else:
+                    waiting.extend((item, secret) for item in value[:size])
+            elif secret and type(value) in (str, int) and len(text := str(value)[:_LONGEST_SECRET]) >= _SHORTEST_SECRET:
+                found.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
+        return found
+
+
+def _snake_case(name: str) -> str:
+    return _WORD_BREAK.sub("_", name).lower()

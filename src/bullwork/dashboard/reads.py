@@ -1,0 +1,94 @@
+"""The API's GET calls. Each keyword parameter is a query parameter."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import msgspec
+
+from bullwork import JobInfo, State, Unsupported, checks
+from bullwork import stats as statistics
+from bullwork.brokers.contracts import Feature
+from bullwork.dashboard import views
+from bullwork.dashboard.site import TIME_BUDGET, Site
+
+_MOST_LISTED = 200
+_RUNNING_PAGE = 100
+
+
+async def meta(site: Site) -> dict[str, Any]:
+    """Reads nothing from the broker, so the page can load while that is down."""
+    app = site.app
+    return {
+        "broker": app.backend.label,
+        "namespace": app.namespace,
+        "default_queue": app.default_queue,
+        "read_only": site.read_only,
+        "can_list": {Feature.LISTING, Feature.STORE} <= app.backend.features,
+        "has_store": Feature.STORE in app.backend.features,
+        "tasks": [
+            {
+                "name": name,
+                "queue": app.route(name) or task.options.queue or app.default_queue,
+                "parameters": None if task.options.raw else task.parameters.names,
+            }
+            for name, task in sorted(app.tasks.items())
+            if name == task.name
+        ],
+    }
+
+
+async def queues(site: Site) -> dict[str, Any]:
+    return {"now": time.time(), "queues": [await site.app.queue(name).astatus() for name in await site.queue_names()]}
+
+
+async def stats(site: Site, *, window: str = "hour", queue: str | None = None) -> dict[str, Any]:
+    span: Any = window
+    series = await statistics.aseries(site.app, span, queue=queue)
+    return {"step": series.step, "points": series.points, "tasks": await statistics.atasks(site.app, span, queue=queue)}
+
+
+async def jobs(
+    site: Site, *, queue: str, state: str, task: str | None = None, limit: int = 50, cursor: str | None = None
+) -> dict[str, Any]:
+    limit = checks.count("limit", limit, least=1, most=_MOST_LISTED)
+    deadline = time.monotonic() + TIME_BUDGET
+    found: list[dict[str, Any]] = []
+    while True:
+        page = await site.app.queue(queue).ajobs(state, task=task, limit=limit - len(found), cursor=cursor)
+        found += [views.job_summary(each, site.masker) for each in page]
+        cursor = page.cursor
+        if cursor is None or len(found) >= limit or time.monotonic() > deadline:
+            return {"jobs": found, "cursor": cursor}
+
+
+async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any]:
+    info = await site.find_job(id, queue)
+    detail = views.job_detail(info, await site.app.job(info.id, info.queue).alogs(), site.masker)
+    holders = {each.holder: each.id for each in await site.app.aworkers()} if info.holder else {}
+    return detail | {"worker": holders.get(info.holder or "")}
+
+
+async def workers(site: Site, *, jobs: bool = False) -> dict[str, Any]:
+    live = [msgspec.structs.asdict(each) for each in await site.app.aworkers()]
+    if not jobs:
+        return {"workers": live}
+    try:
+        running, partial = await _running_jobs(site)
+    except Unsupported:
+        return {"workers": live, "jobs": None, "partial": True}
+    return {"workers": live, "jobs": [views.job_summary(each, site.masker) for each in running], "partial": partial}
+
+
+async def _running_jobs(site: Site) -> tuple[list[JobInfo], bool]:
+    """The first page of each queue, for as long as the time budget lasts."""
+    names, running, partial = await site.queue_names(), list[JobInfo](), False
+    deadline = time.monotonic() + TIME_BUDGET
+    for name in names:
+        if time.monotonic() > deadline:
+            return running, True
+        page = await site.app.queue(name).ajobs(State.STARTED, limit=_RUNNING_PAGE)
+        running += page
+        partial = partial or page.cursor is not None
+    return running, partial

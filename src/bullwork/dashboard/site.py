@@ -1,0 +1,81 @@
+"""What all of one dashboard's requests share."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+
+from bullwork import App, BullworkError, InvalidOption, JobInfo, JobNotFound
+from bullwork.dashboard.masking import Masker
+from bullwork.dashboard.replies import Refusal
+
+log = logging.getLogger("bullwork.dashboard")
+
+#: A listing stops reading after this long, and says where to carry on.
+TIME_BUDGET = 0.06
+
+_FIRST_SEARCH_WAIT = 0.05
+_LEAST_REST = 10.0
+
+
+class Site:
+    def __init__(self, app: App, masker: Masker, *, read_only: bool) -> None:
+        self.app = app
+        self.masker = masker
+        self.read_only = read_only
+        self.closing = False
+        #: From the latest search of the whole server, which also finds the queues that only Node has used.
+        self.discovered: list[str] = []
+        self._search: asyncio.Task[None] | None = None
+        self._next_search = 0.0
+
+    async def queue_names(self) -> list[str]:
+        await self.keep_discovering()
+        return sorted({*(queue.name for queue in await self.app.aqueues(discover=False)), *self.discovered})
+
+    async def keep_discovering(self) -> None:
+        # Requests start the search, because a mounted app gets no lifespan in which to run a loop.
+        if time.monotonic() >= self._next_search and (self._search is None or self._search.done()):
+            is_first, self._search = self._search is None, asyncio.create_task(self._discover())
+            if is_first:
+                await asyncio.wait([self._search], timeout=_FIRST_SEARCH_WAIT)
+
+    async def find_job(self, id: str, queue: str | None) -> JobInfo:
+        """Unlike `app.job(id)`, a miss does not search the whole server."""
+        if not id.strip():
+            raise InvalidOption("Give the job's id.")
+        if queue is not None:
+            return await self.app.job(id, queue).ainfo()
+
+        async def look(name: str) -> JobInfo | None:
+            try:
+                return await self.app.job(id, name).ainfo()
+            except JobNotFound:
+                return None
+
+        names = await self.queue_names() or [self.app.default_queue]
+        # A workflow answers for its step whichever queue is asked, so one job can come several times.
+        found = list({job.queue: job for name in names if (job := await look(name))}.values())
+        if not found:
+            raise JobNotFound(f"No queue has a job {id.strip()!r}. It never existed here, was purged, or has expired.")
+        if len(found) > 1:
+            queues = [job.queue for job in found]
+            raise Refusal(409, "ambiguous", f"Several queues have a job {id.strip()!r}. Say which.", queues=queues)
+        return found[0]
+
+    def close(self) -> None:
+        self.closing = True
+        if self._search is not None:
+            self._search.cancel()
+
+    async def _discover(self) -> None:
+        began = time.monotonic()
+        try:
+            self.discovered = [queue.name for queue in await self.app.aqueues(discover=True)]
+        except BullworkError as error:
+            log.debug("Could not search for queues: %s", error)
+            self._next_search = time.monotonic() + _LEAST_REST
+        else:
+            # The search reads every key, so the larger the server, the rarer: at most 1% of the time.
+            self._next_search = time.monotonic() + max(_LEAST_REST, 100 * (time.monotonic() - began))

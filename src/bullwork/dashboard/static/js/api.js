@@ -1,0 +1,49 @@
+// The JSON API. Addresses are relative, so the dashboard works under any path.
+
+export class ApiError extends Error {
+  constructor(reply) {
+    super(reply.message);
+    this.reply = reply;
+    this.code = reply.error;
+  }
+}
+
+export function query(values = {}) {
+  const text = new URLSearchParams(Object.entries(values).filter(([, value]) => value != null && value !== ""));
+  return text.size ? `?${text}` : "";
+}
+
+export const link = (page, values) => `#/${page}${query(values)}`;
+
+// Built from the path alone, since fetch refuses an address that was typed with a password in it.
+export const address = (path, values) => `${location.origin}${location.pathname}api/${path}${query(values)}`;
+
+export const get = (path, values) => request(address(path, values), { signal: AbortSignal.timeout(15_000) });
+
+export const post = (path, body) =>
+  request(address(path), {
+    method: "POST",
+    headers: { "content-type": "application/json" },
+    body: JSON.stringify(body),
+  });
+
+// Keeps the digits of integers too large for a JavaScript number, such as 64-bit ids.
+export const parseExactly = (text) =>
+  JSON.parse(text, (_, value, context) =>
+    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && JSON.rawJSON
+      ? JSON.rawJSON(context.source)
+      : value,
+  );
+
+async function request(url, options) {
+  let response, reply;
+  try {
+    response = await fetch(url, options);
+    reply = parseExactly(await response.text());
+  } catch {
+    const message = response ? `It answered with status ${response.status}.` : "The request got no answer.";
+    throw new ApiError({ error: "unreachable", message });
+  }
+  if (!response.ok) throw new ApiError({ error: "error", message: `Status ${response.status}.`, ...reply });
+  return reply;
+}

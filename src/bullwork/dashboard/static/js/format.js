@@ -1,0 +1,59 @@
+// Numbers and times, for people. Times are seconds since the epoch.
+
+import { h } from "./dom.js";
+
+const whole = new Intl.NumberFormat("en");
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const moment = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
+let skew = 0;
+
+// Ages follow the server's clock, in case this machine's is wrong.
+export const setClock = (serverNow) => (skew = serverNow - Date.now() / 1000);
+export const now = () => Date.now() / 1000 + skew;
+
+export const number = (value) => whole.format(value);
+export const compact = (value) => short.format(value);
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const sum = (items, pick) => items.reduce((total, item) => total + (pick(item) ?? 0), 0);
+export const words = (name) => name.replaceAll("_", " ");
+
+export function percent(share) {
+  if (share > 0 && share < 0.001) return "<0.1%";
+  return `${Number((share * 100).toFixed(share < 0.1 ? 1 : 0))}%`;
+}
+
+export function duration(seconds) {
+  if (seconds == null) return "–";
+  if (seconds < 0.00095) return "<1 ms";
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  return seconds < 9.95 ? `${Number(seconds.toFixed(1))} s` : span(seconds);
+}
+
+export function span(seconds) {
+  const total = Math.max(Math.round(seconds), 0);
+  const pair = (size, unit, smallSize, smallUnit) => {
+    const [large, small] = [Math.floor(total / size), Math.floor((total % size) / smallSize)];
+    return small && large < 10 ? `${large} ${unit} ${small} ${smallUnit}` : `${number(large)} ${unit}`;
+  };
+  if (total < 60) return `${total} s`;
+  if (total < 3600) return pair(60, "min", 1, "s");
+  return total < 86_400 ? pair(3600, "h", 60, "min") : pair(86_400, "d", 3600, "h");
+}
+
+export function relative(time) {
+  const ahead = time - now();
+  if (Math.abs(ahead) < 1) return "just now";
+  return ahead > 0 ? `in ${span(ahead)}` : `${span(-ahead)} ago`;
+}
+
+export const absolute = (time) => moment.format(time * 1000);
+export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
+export const when = (time) => (time == null ? "–" : h("time", { title: absolute(time) }, relative(time)));
+
+// Arguments on one line: `to: "a@example.com", copies: 2`.
+export function inline(data) {
+  if (data?.constructor !== Object) return JSON.stringify(data);
+  return Object.entries(data)
+    .map(([name, value]) => `${name}: ${JSON.stringify(value)}`)
+    .join(", ");
+}

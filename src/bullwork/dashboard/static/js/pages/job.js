@@ -1,0 +1,167 @@
+import { action, jobActions } from "../actions.js";
+import { get, link, post } from "../api.js";
+import { toast } from "../dialogs.js";
+import { h } from "../dom.js";
+import { absolute, clock, counted, duration, now, relative, when, words } from "../format.js";
+import { badge, button, card, empty, header, notice, progress, stateBadge } from "../parts.js";
+import { go } from "../shared.js";
+
+const TOKEN = /("(?:[^"\\]|\\.)*")(:)?|-?\d[\d.e+-]*|true|false|null/g;
+
+export function open({ id, queue }) {
+  let job;
+  let choices;
+
+  return {
+    title: "Job",
+    section: "jobs",
+
+    async load(isPoll) {
+      if (isPoll && ["success", "revoked"].includes(job?.state)) return;
+      try {
+        job = await get("job", { id, queue });
+        queue = job.queue;
+        this.title = job.task;
+      } catch (error) {
+        if (error.code !== "ambiguous") throw error;
+        choices = error.reply.queues;
+      }
+    },
+
+    draw() {
+      if (!job) {
+        const links = choices.map((name) => h("a.block", { href: link("job", { id, queue: name }) }, name));
+        return [header("Job"), h("div.card", empty("search", `Several queues have a job ${id}`, links))];
+      }
+      const home = h("a", { href: link("jobs", { queue: job.queue, state: job.state }) }, job.queue);
+      return [
+        header(
+          [job.task, stateBadge(job.state), job.dead_letter_queue && badge("dead letter", "revoked")],
+          [h("span.mono", job.id), " in ", home],
+          jobActions(job, { follow: true }),
+          job.dead_letter_queue && deleteAction(job),
+        ),
+        job.error && notice(job.state, h("span.message", h("strong", job.error.type), `: ${job.error.message}`)),
+        h(
+          "div.job",
+          { "data-key": "job" },
+          h(
+            "div.column",
+            valueCard("Data", job, "data"),
+            job.state === "success" && valueCard("Result", job, "value"),
+            card("Timeline", h("ol.timeline", timeline(job))),
+            job.logs.length > 0 &&
+              card("Log", h("ol.log.mono", { tabindex: 0 }, job.logs.map((line) => h("li", line))), h("span.muted", counted(job.logs.length, "line"))),
+          ),
+          h("div.column", job.progress != null && progressCard(job), card("Details", facts(job))),
+        ),
+      ];
+    },
+  };
+}
+
+function deleteAction(job) {
+  return action("Delete", `job ${job.id}`, {
+    tone: "danger",
+    ask: { title: "Delete this dead letter?", text: `${job.task} (${job.id}) and its data are deleted for good.` },
+    async run() {
+      const { count } = await post("dead/delete", { queue: job.queue, ids: [job.id] });
+      go(link("dead"));
+      return `Deleted ${counted(count, "dead letter")}.`;
+    },
+  });
+}
+
+function highlighted(text) {
+  const parts = [];
+  let done = 0;
+  for (const match of text.matchAll(TOKEN)) {
+    const kind = match[2] ? "key" : match[1] === '"********"' ? "masked" : match[1] ? "string" : "literal";
+    parts.push(text.slice(done, match.index), h("span", { class: kind }, match[1] ?? match[0]), match[2]);
+    done = match.index + match[0].length;
+  }
+  return h("pre.json", { tabindex: 0 }, parts, text.slice(done));
+}
+
+// The clipboard exists only on HTTPS and localhost.
+const copy = (text, what) =>
+  navigator.clipboard &&
+  button("Copy", () => navigator.clipboard.writeText(text).then(() => toast("Copied.")), { class: "small", "aria-label": `Copy ${what}` });
+
+function valueCard(title, job, name) {
+  const text = JSON.stringify(job[name], null, 2);
+  const aside = job.shortened.includes(name) ? h("span.muted", "Shortened; bullwork show --json has all of it") : copy(text, title);
+  return card(title, highlighted(text), aside);
+}
+
+function progressCard(job) {
+  const isObject = typeof job.progress === "object";
+  const bar = progress(job.progress);
+  const hasBar = bar.matches(".progress");
+  return card("Progress", [hasBar && h("div.padded", bar), (isObject || !hasBar) && highlighted(JSON.stringify(job.progress, null, 2))]);
+}
+
+function facts(job) {
+  const rows = [
+    ["Workflow", job.workflow && h("a", { href: link("workflow", { id: job.workflow }) }, "Show the graph")],
+    ["Worker", job.worker && h("a", { href: link("workers") }, job.worker)],
+    ["Reason", job.reason && words(job.reason)],
+    ["Enqueued", when(job.enqueued_at)],
+    ["Due", job.eta && ["scheduled", "retry"].includes(job.state) && when(job.eta)],
+    ["Started", job.started_at && when(job.started_at)],
+    ["Finished", job.finished_at && when(job.finished_at)],
+    ["Expires", job.expires_at && when(job.expires_at)],
+    ["Priority", job.priority],
+    ["Retries", job.retries],
+    ["Redeliveries", job.redeliveries],
+    ["Requeues", job.requeues],
+  ];
+  return h("dl.facts", rows.filter(([, value]) => value || value === 0).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+}
+
+function timeline(job) {
+  const step = (key, tone, title, time, note, detail) =>
+    h(
+      "li",
+      { class: tone, "data-key": key },
+      h("div.step", h("strong", title), note && h("span.muted", note), time && h("time", { title: absolute(time) }, clock(time))),
+      detail,
+    );
+  const took = ({ started_at: start, finished_at: end }) => start && end && `after ${duration(end - start)}`;
+  const trace = (error, isOpen) => {
+    const line = `${error.type}: ${error.message}`;
+    if (!error.traceback) return h("p.mono.message", line);
+    return h("details", { open: isOpen }, h("summary.mono", line), h("pre.trace", { tabindex: 0 }, error.traceback.trimEnd()));
+  };
+  const { attempts, state, error } = job;
+  const last = attempts.at(-1);
+  // The error that ended the job is usually that of its last attempt.
+  const isRepeated = state === "failure" && last?.type === error?.type && last?.message === error?.message;
+  // Only the newest attempts are stored.
+  const first = Math.max(job.retries + (isRepeated ? 1 : 0) - attempts.length, 0) + 1;
+  const failed = attempts.map((attempt, index) =>
+    step(
+      `attempt ${first + index}`,
+      isRepeated && attempt === last ? "failure" : "retry",
+      `Attempt ${first + index} failed`,
+      attempt.finished_at,
+      [took(attempt), attempt.worker && `on ${attempt.worker}`].filter(Boolean).join(" "),
+      trace(attempt, attempt === last && state !== "success"),
+    ),
+  );
+  const ending = {
+    pending: () => ["Waiting for a worker"],
+    scheduled: () => ["Scheduled", job.eta, job.eta && `due ${relative(job.eta)}`],
+    retry: () => ["Will retry", job.eta, job.eta && relative(job.eta)],
+    started: () => ["Running", job.started_at, job.started_at && `for ${duration(now() - job.started_at)}`],
+    success: () => ["Succeeded", job.finished_at, took(job)],
+    revoked: () => ["Revoked", job.finished_at, error?.message],
+    failure: () => [
+      job.dead_letter_queue ? "Dead-lettered" : "Failed",
+      job.finished_at,
+      job.reason && words(job.reason),
+      error && !isRepeated && trace(error, true),
+    ],
+  };
+  return [step("enqueued", "pending", "Enqueued", job.enqueued_at), failed, step(state, state, ...ending[state]())];
+}

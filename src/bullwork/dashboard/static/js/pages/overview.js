@@ -1,0 +1,201 @@
+import { queueActions } from "../actions.js";
+import { get, link } from "../api.js";
+import { Chart } from "../chart.js";
+import { h } from "../dom.js";
+import { compact, counted, duration, now, number, percent, span, sum } from "../format.js";
+import { badge, card, count, empty, header, meter, notice, queueSelect, select, table } from "../parts.js";
+import { go, shared } from "../shared.js";
+
+const WINDOWS = { hour: "Last hour", day: "Last day" };
+const LONG_WAIT = 300;
+const ORDERS = {
+  runs: ["Most runs", (task) => task.runs],
+  failures: ["Highest failure rate", (task) => task.failure_rate],
+  slowest: ["Slowest", (task) => task.run?.p95 ?? 0],
+};
+const WHOLE_STEPS = [1, 10, 100, 1e3, 1e4, 1e5, 1e6, 1e7].flatMap((power) => [power, 2 * power, 5 * power]);
+const TIME_STEPS = [
+  0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 60, 120, 300, 600, 900, 3600, 7200, 21_600,
+  86_400, 604_800, 2_592_000,
+];
+
+const finished = (point) => point.success + point.failure;
+
+const CHARTS = [
+  {
+    title: "Throughput",
+    series: [{ label: "jobs a minute", tone: "accent", fill: true, pick: (point) => 60 * point.throughput }],
+    format: compact,
+    headline: (points) => [number(sum(points, finished)), "finished"],
+  },
+  {
+    title: "Failures",
+    series: [
+      { label: "retried", tone: "amber-mark", pick: (point) => point.retry },
+      { label: "failed", tone: "red-mark", pick: (point) => point.failure },
+    ],
+    format: compact,
+    bars: true,
+    steps: WHOLE_STEPS,
+    headline(points) {
+      const failed = sum(points, (point) => point.failure);
+      return [number(failed), failed ? `failed for good, ${percent(failed / sum(points, finished))}` : "failed for good"];
+    },
+  },
+  {
+    title: "Waiting time",
+    series: [
+      { label: "p95", tone: "violet", fill: true, pick: (point) => point.wait?.p95 ?? null },
+      { label: "median", tone: "teal", pick: (point) => point.wait?.p50 ?? null },
+    ],
+    format: duration,
+    steps: TIME_STEPS,
+    headline(points) {
+      const latest = points.findLast((point) => point.wait);
+      return latest ? [duration(latest.wait.p95), "latest p95"] : ["–", "no job started"];
+    },
+  },
+];
+
+export function open(params) {
+  const { queue, window = "hour", order = "runs" } = params;
+  const withParams = (changes) => link("", { ...params, ...changes });
+  const charts = [];
+  let stats;
+
+  return {
+    title: "Overview",
+    section: "",
+
+    async load() {
+      stats = shared.meta.has_store ? await get("stats", { window, queue }) : null;
+      // A few seconds make no rate, and would end every chart with a cliff or a spike.
+      if (stats?.points.at(-1).seconds < 10) {
+        const [before, last] = stats.points.slice(-2);
+        last.throughput = (finished(before) + finished(last)) / (before.seconds + last.seconds);
+      }
+    },
+
+    draw() {
+      const queues = shared.queues.filter((each) => !queue || each.name === queue);
+      const windows = Object.entries(WINDOWS).map(([key, label]) =>
+        h("a", { href: withParams({ window: key }), "aria-current": key === window && "true" }, label),
+      );
+      const filter = queueSelect(shared.queues, queue, (name) => go(withParams({ queue: name })));
+      if (!shared.queues.length) return [header("Overview"), h("div.card", nothingYet())];
+      const orders = Object.entries(ORDERS).map(([key, [label]]) => [key, label]);
+      return [
+        header("Overview", summary(queues), filter, stats && h("div.segments", windows)),
+        h("div.concerns", { "data-key": "concerns" }, concerns(queues)),
+        stats
+          ? h("div.charts", { "data-key": "charts" }, CHARTS.map((chart) => chartCard(chart, stats.points)))
+          : notice("", "Charts and task statistics need a store. Give the app one with results= or --results."),
+        card("Queues", queueTable(queues)),
+        stats &&
+          card(
+            "Tasks",
+            taskTable(stats.tasks, (ORDERS[order] ?? ORDERS.runs)[1], window),
+            select("Order of tasks", order, orders, (key) => go(withParams({ order: key }))),
+          ),
+      ];
+    },
+
+    drawn() {
+      document.querySelectorAll(".plot").forEach((box, index) => {
+        if (charts[index]?.box !== box) {
+          charts[index]?.close();
+          charts[index] = new Chart(box, CHARTS[index]);
+        }
+        const values = CHARTS[index].series.map(({ pick }) => stats.points.map(pick));
+        charts[index].show(stats.points.map((point) => point.start), values);
+      });
+    },
+
+    close: () => charts.forEach((chart) => chart.close()),
+  };
+}
+
+const workersOf = (queue) => shared.workers.filter((worker) => worker.queues.includes(queue.name));
+const age = (queue) => (queue.waiting_since ? now() - queue.waiting_since : 0);
+const jobsLink = (queue, state, task) => link("jobs", { queue, state, task });
+
+function summary(queues) {
+  const total = (state) => number(sum(queues, (queue) => queue.counts[state]));
+  const workers = new Set(queues.flatMap(workersOf)).size;
+  return `${total("pending")} pending · ${total("started")} running · ${counted(workers, "worker")}`;
+}
+
+function nothingYet() {
+  return empty(
+    "overview",
+    "No queues yet",
+    `Nothing has been enqueued in the namespace “${shared.meta.namespace}”. Send a job, and start a worker with `,
+    h("code", "bullwork worker tasks:app"),
+    ". If you expected jobs here, check the broker’s URL and the namespace.",
+  );
+}
+
+// What someone on call should look at first.
+function concerns(queues) {
+  const found = queues.flatMap((queue) => {
+    const pending = queue.counts.pending;
+    const say = (tone, text) => [[tone, jobsLink(queue.name, "pending"), h("strong", queue.name), text]];
+    if (queue.paused) return say("retry", ` is paused, with ${counted(pending ?? 0, "job")} pending`);
+    // Node's workers do not check in, so a queue that is moving is no concern.
+    if (pending && !workersOf(queue).length && !queue.counts.started && !(age(queue) > 0 && age(queue) < 10)) {
+      return say("failure", ` has ${counted(pending, "job")} pending and no known worker`);
+    }
+    return age(queue) > LONG_WAIT ? say("retry", ` has a job that has waited ${span(age(queue))}`) : [];
+  });
+  const dead = sum(queues, (queue) => queue.dead_letters);
+  if (dead) found.unshift(["failure", link("dead"), h("strong", counted(dead, "dead letter")), " to look at"]);
+  return found.slice(0, 6).map(([tone, href, ...text]) => h("a.concern", { href, class: tone }, h("span", text)));
+}
+
+function chartCard({ title, series, headline }, points) {
+  const [figure, caption] = headline(points);
+  return h(
+    "section.card.chart",
+    h("header", h("h2", title), h("div.legend", series.map(({ label, tone }) => h("span.swatch", { class: tone }, label)))),
+    h("p.figure", h("b", figure), caption),
+    h("div.plot", { "data-keep": true, role: "img", "aria-label": `${title} over time` }),
+  );
+}
+
+function queueTable(queues) {
+  const state = (title, name) => [title, (queue) => count(queue.counts[name], jobsLink(queue.name, name)), "figure"];
+  const name = (queue) => [h("a.name", { href: jobsLink(queue.name) }, queue.name), queue.paused && badge("paused", "retry")];
+  const oldest = (queue) =>
+    queue.waiting_since ? h("span", { class: age(queue) > LONG_WAIT ? "late" : null }, span(age(queue))) : count(null);
+  const columns = [
+    ["Queue", name, "lead"],
+    state("Pending", "pending"),
+    ["Oldest", oldest, "figure"],
+    state("Running", "started"),
+    state("Scheduled", "scheduled"),
+    state("Retrying", "retry"),
+    state("Succeeded", "success"),
+    ["Dead", (queue) => count(queue.dead_letters, link("dead", { queue: queue.name }), "bad"), "figure"],
+    ["Workers", (queue) => count(workersOf(queue).length, link("workers")), "figure"],
+    ["", queueActions, "actions"],
+  ];
+  return table(columns, queues, (queue) => queue.name);
+}
+
+function taskTable(tasks, weigh, window) {
+  if (!tasks.length) return empty("jobs", `No runs in the last ${window}`, "Figures appear a few seconds after a worker finishes a job.");
+  const listed = (task, state) => jobsLink(task.queues[0], state, task.task.startsWith("(") ? null : task.task);
+  const runTime = (name) => [`Run ${name}`, (task) => duration(task.run?.[name]), "figure"];
+  const rate = ({ failure_rate: share }) =>
+    h("span.rate", meter(share, 1, "Failure rate", share >= 0.1 ? "failure" : "retry"), h("span", percent(share)));
+  const columns = [
+    ["Task", (task) => h("a.name", { href: listed(task, "success") }, task.task), "lead"],
+    ["Runs", (task) => number(task.runs), "figure"],
+    ["Retried", (task) => count(task.retry, listed(task, "retry")), "figure"],
+    ["Failed", (task) => count(task.failure, listed(task, "failure"), "bad"), "figure"],
+    ["Failure rate", rate, "figure"],
+    ...["p50", "p95", "p99"].map(runTime),
+    ["Wait p95", (task) => duration(task.wait?.p95), "figure"],
+  ];
+  return table(columns, tasks.toSorted((a, b) => weigh(b) - weigh(a)), (task) => task.task);
+}

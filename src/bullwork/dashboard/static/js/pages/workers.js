@@ -1,0 +1,81 @@
+import { action } from "../actions.js";
+import { get, link, post } from "../api.js";
+import { h } from "../dom.js";
+import { counted, now, number, span, sum, when } from "../format.js";
+import { badge, card, empty, header, meter, notice, progress } from "../parts.js";
+
+const MOST_SHOWN = 8;
+
+export function open() {
+  let reply;
+
+  return {
+    title: "Workers",
+    section: "workers",
+
+    async load() {
+      reply = await get("workers", { jobs: true });
+    },
+
+    draw() {
+      const { workers, jobs, partial } = reply;
+      const held = (worker) => jobs?.filter((job) => job.holder === worker.holder) ?? [];
+      // A complete listing is newer than the worker's last heartbeat.
+      const busy = (worker) => (partial ? Math.max(worker.running, held(worker).length) : held(worker).length);
+      const strays = jobs?.filter((job) => !workers.some((worker) => worker.holder === job.holder)) ?? [];
+      const slots = sum(workers, (worker) => worker.concurrency);
+      return [
+        header("Workers", workers.length > 0 && `${counted(workers.length, "worker")} · ${number(sum(workers, busy))} of ${counted(slots, "slot")} busy`),
+        !jobs && workers.length > 0 && notice("", "This set-up cannot list jobs, so each worker shows only how many it is running."),
+        workers.length
+          ? h("div.workers", { "data-key": "workers" }, workers.map((worker) => workerCard(worker, held(worker), busy(worker))))
+          : h("div.card", empty("workers", "No workers are running", "Start one with ", h("code", "bullwork worker tasks:app"), ". Node’s workers do not check in, so they are not listed.")),
+        strays.length > 0 &&
+          card("Running elsewhere", running(strays, strays.length), h("span.muted", "On a Node worker, or on one that has just died")),
+      ];
+    },
+  };
+}
+
+function workerCard(worker, jobs, busy) {
+  const { id, holder, counters, concurrency } = worker;
+  const drain = action("Drain", id, {
+    tone: "danger",
+    ask: { title: `Drain ${id}?`, text: "It takes no more jobs, finishes those it is running, and stops." },
+    run: () => post("worker/drain", { id: holder }).then(() => `Asked ${id} to drain.`),
+  });
+  const fact = (name, value) => h("div", h("dt", name), h("dd", value));
+  return h(
+    "section.card.worker",
+    { "data-key": holder },
+    h("header", h("h2", id, worker.draining && badge("draining", "retry")), !worker.draining && drain),
+    h(
+      "p.about",
+      worker.queues.map((queue) => h("a.chip", { href: link("jobs", { queue, state: "started" }) }, queue)),
+      h("span.muted", `${worker.host} · pid ${worker.pid} · up ${span(now() - worker.started_at)}`),
+    ),
+    h(
+      "dl.counters",
+      fact("Succeeded", number(counters.success ?? 0)),
+      fact("Retried", number(counters.retry ?? 0)),
+      fact("Failed", number(counters.failure ?? 0)),
+      fact("Heartbeat", when(worker.seen_at)),
+    ),
+    h("div.slots", meter(busy, concurrency, "Busy slots"), h("span", `${number(busy)} of ${number(concurrency)} busy`)),
+    running(jobs, busy),
+  );
+}
+
+function running(jobs, total) {
+  const shown = jobs.toSorted((a, b) => a.started_at - b.started_at).slice(0, MOST_SHOWN);
+  const row = (job) =>
+    h(
+      "li",
+      { "data-key": `${job.queue} ${job.id}` },
+      h("a.clip", { href: link("job", { id: job.id, queue: job.queue }), title: job.id }, job.task),
+      progress(job.progress),
+      h("span.muted", job.started_at ? span(now() - job.started_at) : ""),
+    );
+  const more = total - shown.length;
+  return h("ul.running", shown.map(row), shown.length > 0 && more > 0 && h("li.muted", `and ${number(more)} more`), !total && h("li.muted", "Idle"));
+}

@@ -1,0 +1,11 @@
+// What every page may read. main.js keeps it fresh.
+
+export const shared = {
+  meta: null,
+  queues: [],
+  workers: [],
+  // Reads everything again, then draws.
+  refresh: async () => {},
+};
+
+export const go = (hash) => (location.hash = hash);

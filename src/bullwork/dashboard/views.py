@@ -1,0 +1,98 @@
+"""Jobs and events as the API shows them. Whatever a job's code wrote passes through a mask here."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from bullwork import Event, JobInfo, codec
+from bullwork.dashboard.masking import Mask, Masker
+
+_PREVIEW, _WHOLE = 200, 50_000
+_MESSAGE, _TRACEBACK, _LOG_LINE = 4000, 20_000, 2000
+_TEXT_FREE_DETAILS = ("runtime", "retries", "reason", "delay", "dead_letter_queue")
+
+
+def job_summary(job: JobInfo, masker: Masker) -> dict[str, Any]:
+    return _summary(job, masker.for_data(job.data))
+
+
+def job_detail(job: JobInfo, logs: list[str], masker: Masker) -> dict[str, Any]:
+    mask = masker.for_data(job.data)
+    detail, shortened = _summary(job, mask), []
+    for name, value in (("data", job.data), ("value", job.value), ("progress", job.progress)):
+        detail[name] = mask.value(_plain(value) if name == "value" else value, _WHOLE)
+        if mask.shortened:
+            shortened.append(name)
+
+    def error(type: str, message: str, traceback: str) -> dict[str, str]:
+        return {
+            "type": type[:200],
+            "message": mask.text(message, _MESSAGE),
+            "traceback": mask.text(traceback, _TRACEBACK),
+        }
+
+    return detail | {
+        "shortened": shortened,
+        "error": job.error and error(job.error.type, job.error.message, job.error.traceback),
+        "attempts": [
+            error(each.type, each.message, each.traceback)
+            | {"started_at": seconds(each.started_at), "finished_at": seconds(each.finished_at), "worker": each.worker}
+            for each in job.attempts
+        ],
+        "logs": [mask.text(line, _LOG_LINE) for line in logs],
+        "redeliveries": job.redeliveries,
+        "requeues": job.requeues,
+        "workflow": job.follow_up,
+        "expires_at": seconds(job.expires_at),
+    }
+
+
+def event_view(event: Event, masker: Masker) -> dict[str, Any]:
+    """An event comes without its job's arguments, so text that may repeat a secret one is left out."""
+    data = event.data
+    if event.id is not None:
+        data = {name: data[name] for name in _TEXT_FREE_DETAILS if name in data}
+        if "error" in event.data:
+            data["error_type"] = str(event.data["error"]).partition(":")[0][:200]
+        if "progress" in event.data:
+            data["progress"] = _numbers(event.data["progress"])
+    return msgspec.structs.asdict(event) | {"data": masker.for_data().value(data, 2000)}
+
+
+def seconds(moment: datetime | None) -> float | None:
+    return None if moment is None else moment.timestamp()
+
+
+def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
+    return {
+        "id": job.id,
+        "task": job.task[:500],
+        "queue": job.queue,
+        "state": job.state,
+        "data": mask.value(job.data, _PREVIEW),
+        "progress": mask.value(job.progress, _PREVIEW),
+        "error": job.error and {"type": job.error.type[:200], "message": mask.text(job.error.message, _PREVIEW)},
+        "reason": job.reason,
+        "dead_letter_queue": job.dead_letter_queue,
+        "priority": job.priority,
+        "retries": job.retries,
+        "holder": job.holder,
+        "enqueued_at": seconds(job.enqueued_at),
+        "eta": seconds(job.eta),
+        "started_at": seconds(job.started_at),
+        "finished_at": seconds(job.finished_at),
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A result comes in its task's return type, and the mask reads only plain values."""
+    return codec.decode(codec.encode(value))
+
+
+def _numbers(progress: Any) -> Any:
+    if isinstance(progress, dict):
+        return {name: value for name, value in progress.items() if isinstance(value, int | float)}
+    return progress if isinstance(progress, int | float) else None
