@@ -9,7 +9,7 @@ import click
 from bullwork import App
 from bullwork.cli.common import AppCommand
 from bullwork.cli.output import json_option, print_json, print_table, say
-from bullwork.cli.text import duration, local
+from bullwork.cli.text import duration, relative
 
 if TYPE_CHECKING:
     from bullwork.schedule import ScheduleInfo
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 @click.command(
     "schedules",
     cls=AppCommand,
-    creates=True,
     examples=["bullwork schedules tasks:app", "bullwork schedules --url redis://localhost --namespace shop --json"],
 )
 @json_option
@@ -43,8 +42,8 @@ def _row(schedule: ScheduleInfo) -> list[str]:
         schedule.name,
         schedule.task if schedule.queue else f"{schedule.task} (workflow)",
         f"every {_interval(schedule.every)}" if schedule.every else f"{schedule.cron} {schedule.tz}",
-        local(schedule.last_run) if schedule.last_run else "never",
-        local(schedule.next_run) if schedule.next_run else "-",
+        relative(schedule.last_run) or "never",
+        relative(schedule.next_run) or "-",
     ]
 
 

@@ -1,0 +1,185 @@
+"""Workers' firing, driven by hand against a store whose clock the test sets."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+
+from bullwork import BrokerUnavailable, chain
+from bullwork.schedule import state
+from bullwork.schedule.firing import Firing
+
+START = datetime(2030, 1, 1, tzinfo=UTC).timestamp()
+
+in_memory = pytest.mark.parametrize("setup", ["memory"], indirect=True)
+
+
+class Fleet:
+    """Times are seconds from a midnight."""
+
+    def __init__(self, make_app, setup, monkeypatch):
+        self._make = lambda: make_app(**setup)
+        self.app, self.now, self.sent = self._make(), 1, []
+        backend = self.app.backend
+        read, enqueue = backend.ledger.read, backend.broker.enqueue
+
+        async def read_at_our_time(requests):
+            reading = await read(requests)
+            reading.now = START + self.now
+            return reading
+
+        async def noted(messages):
+            existing = await enqueue(messages)
+            self.sent += messages
+            return existing
+
+        monkeypatch.setattr(backend.ledger, "read", read_at_our_time)
+        monkeypatch.setattr(backend.broker, "enqueue", noted)
+
+    def worker(self, version=1, workflow=False, **options):
+        app = self._make()
+        app.backend = self.app.backend
+
+        @app.task(name="tidy")
+        async def tidy(version: int) -> None: ...
+
+        app.schedule("tidy", chain(tidy.s(version), tidy.si(0)) if workflow else tidy.s(version), **options)
+        firing = Firing(app)
+        firing.app = app
+        return firing
+
+    async def look(self, at, *workers):
+        for self.now in at if isinstance(at, list | range) else [at]:
+            await asyncio.gather(*(worker.look() for worker in workers))
+
+    @property
+    def fired(self):
+        ticks = [datetime.fromisoformat(each.options.headers["scheduled_for"]) for each in self.sent]
+        return [round(tick.timestamp() - START) for tick in ticks]
+
+
+@pytest.fixture
+def fleet(make_app, setup, monkeypatch):
+    return Fleet(make_app, setup, monkeypatch)
+
+
+async def test_racing_workers_fire_each_tick_once(fleet):
+    await fleet.look([1, 9, 10, 10, 11, 20, 45], *(fleet.worker(every=10) for _ in range(5)))
+    assert fleet.fired == [10, 20, 30, 40]
+    [info] = await fleet.app.aschedules()
+    assert (info.name, info.task, info.every, info.active) == ("tidy", "tidy", 10, True)
+    assert (info.last_run.timestamp(), info.next_run.timestamp()) == (START + 40, START + 50)
+    assert (await fleet.app.job(info.last_id, info.queue).ainfo()).data == {"version": 1}
+
+
+@pytest.mark.parametrize("setup", ["memory", "redis"], indirect=True)
+@pytest.mark.parametrize("timing", [{"every": 60}, {"cron": "* * * * *"}], ids=["every", "cron"])
+@pytest.mark.parametrize(
+    ("policy", "caught_up"),
+    [
+        ({}, [300]),
+        ({"missed": "skip"}, []),
+        ({"missed": "all"}, [120, 180, 240, 300]),
+        ({"missed": "all", "max_lateness": 100}, [240, 300]),
+        ({"missed": "once", "max_lateness": 20}, []),
+    ],
+)
+async def test_ticks_missed_while_all_workers_were_down(fleet, timing, policy, caught_up):
+    await fleet.look([1, 60], fleet.worker(**timing, **policy))
+    await fleet.look([330, 332, 360], fleet.worker(**timing, **policy), fleet.worker(**timing, **policy))
+    assert fleet.fired == [60, *caught_up, 360]
+
+
+@in_memory
+async def test_a_long_outage_costs_little_and_all_is_bounded_by_default(fleet):
+    year = 365 * 86_400
+    await fleet.look(1, fleet.worker(cron="* * * * *"))
+    await fleet.look([year + 5, year + 7], fleet.worker(cron="* * * * *"))
+    assert fleet.fired == [year]
+    await fleet.look([2 * year + 5] + [2 * year + 7] * 20, fleet.worker(cron="* * * * *", missed="all"))
+    assert fleet.fired[1:] == list(range(2 * year - 86_340, 2 * year + 1, 60))
+
+
+@in_memory
+async def test_a_worker_that_was_cut_off_has_missed_its_ticks(fleet):
+    await fleet.look([1, 3600, 3 * 3600 + 600, 4 * 3600], fleet.worker(every=3600, missed="skip"))
+    assert fleet.fired == [3600, 4 * 3600]
+
+
+@in_memory
+async def test_a_starting_worker_does_not_skip_a_tick_that_another_is_about_to_fire(fleet):
+    old = fleet.worker(every=10, missed="skip")
+    await fleet.look([1, 9], old)
+    await fleet.look(10.01, fleet.worker(every=10, missed="skip"))
+    await fleet.look(10.02, old)
+    assert fleet.fired == [10]
+
+
+@pytest.mark.parametrize("workflow", [False, True], ids=["job", "workflow"])
+@pytest.mark.parametrize("stored", [False, True], ids=["before", "after"])
+async def test_a_tick_whose_worker_dies_around_the_enqueue_runs_once(fleet, stored, workflow):
+    dead, other = (fleet.worker(workflow=workflow, every=10) for _ in range(2))
+    await fleet.look(1, dead, other)
+    broker, enqueue = fleet.app.backend.broker, fleet.app.backend.broker.enqueue
+
+    async def fatal(messages):
+        if stored:
+            await enqueue(messages)
+        raise BrokerUnavailable("gone")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(BrokerUnavailable):
+        patch.setattr(broker, "enqueue", fatal)
+        await fleet.look(10, dead)
+    await fleet.look([11, 14, 15], other)
+    worker = other.app.worker(burst=True)
+    ran = []
+    worker.on_success(lambda message, result: ran.append(message.data))
+    await worker.run()
+    assert len(ran) == (2 if workflow else 1)
+    assert (await fleet.app.aschedules())[0].last_run.timestamp() == START + 10
+
+
+@in_memory
+@pytest.mark.parametrize("workflow", [False, True], ids=["job", "workflow"])
+@pytest.mark.parametrize(("missed", "expected"), [("once", [10, 40]), ("all", [10, 20])])
+async def test_runs_need_not_overlap(fleet, missed, expected, workflow):
+    worker = fleet.worker(workflow=workflow, every=10, overlap=False, missed=missed)
+    await fleet.look([1, 10, 20, 30], worker)
+    assert fleet.fired == [10]
+    await worker.app.worker(burst=True).run()
+    await fleet.look([35, 40], worker)
+    assert sorted(set(fleet.fired)) == expected
+
+
+async def test_in_a_rolling_deploy_the_new_definition_wins_and_a_rollback_restores_the_old(fleet):
+    old, new = fleet.worker(1, every=10), fleet.worker(2, every=15)
+    await fleet.look([1, 10], old)
+    await fleet.look(12, new)
+    await fleet.look(range(15, 31, 5), old, new)
+    restarted = fleet.worker(1, every=10)
+    await fleet.look(range(35, 46, 5), restarted, old, new)
+    assert fleet.fired == [10, 15, 30, 45]
+    await fleet.look(range(50, 81, 5), restarted, old)
+    assert fleet.fired[4:] == [70, 80]
+    assert [each.data[-2:-1] for each in fleet.sent] == [b"1", b"2", b"2", b"2", b"1", b"1"]
+
+
+@in_memory
+async def test_new_arguments_take_over_without_losing_or_repeating_a_tick(fleet):
+    old, new = fleet.worker(1, every=10), fleet.worker(2, every=10)
+    await fleet.look([1, 10, 19], old)
+    await fleet.look([20.5, 22, 30], new, old)
+    await fleet.look(range(35, 61, 5), old)
+    assert fleet.fired == [10, 20, 30, 40, 50, 60]
+
+
+@in_memory
+async def test_a_removed_schedule_stops_and_is_forgotten(fleet):
+    await fleet.look([1, 10], fleet.worker(every=10))
+    await fleet.look([20, 30, 40], Firing(fleet.app))
+    await state.forget_removed(fleet.app.backend.ledger)
+    [info] = await fleet.app.aschedules()
+    assert (fleet.fired, info.active, info.next_run) == ([10], False, None)
+    fleet.now = 31 * 86_400
+    await state.forget_removed(fleet.app.backend.ledger)
+    assert await fleet.app.aschedules() == []

@@ -1,0 +1,202 @@
+"""A death at any point leaves either nothing, or a workflow that others finish."""
+
+import asyncio
+import contextlib
+import itertools
+import signal
+from collections import Counter
+
+import pytest
+
+from bullwork import BrokerUnavailable, JobRevoked, State, chain, chord, group
+from bullwork.worker.follow_ups import FollowUps
+from bullwork.workflow import recovery, store
+from bullwork.workflow.progress import by_workflow, follow_up
+from tests.support.processes import WorkerProcess
+from tests.support.waiting import auntil, until
+
+
+class Death(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def dying(app, after):
+    """The calling task dies once it has made this many writes. Yields a list that is filled if it did."""
+    backend, writes, victim, died = app.backend, itertools.count(), asyncio.current_task(), []
+
+    def mortal(write):
+        async def call(*args):
+            if asyncio.current_task() is victim and next(writes) >= after:
+                raise Death
+            return await write(*args)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in (
+            (backend.ledger, "write"),
+            (backend.broker, "enqueue"),
+            (backend.jobs, "clear_follow_ups"),
+            (backend.jobs, "revoke"),
+        ):
+            patch.setattr(owner, name, mortal(getattr(owner, name)))
+        try:
+            yield died
+        except Death:
+            died.append(True)
+
+
+@pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+async def test_a_producer_that_dies_starts_all_or_nothing(app, t, start_worker, monkeypatch):
+    monkeypatch.setattr(store, "SLICE", 3)
+    for after in itertools.count():
+        with dying(app, after) as died:
+            await chord([t.add.s(n, 0) for n in range(7)], t.total.s()).adelay()
+        if not died:
+            break
+    stored = await app.aworkflows()
+    assert 3 < len(stored) < after
+    await start_worker(app, concurrency=4)
+    assert {await app.workflow(info.id).aget(30) for info in stored} == {21}
+    assert t.runs == {"add": 7 * len(stored), "total": len(stored)}
+
+
+@pytest.mark.parametrize("setup", ["memory"], indirect=True)
+async def test_a_start_that_the_broker_refuses_names_the_stored_workflow(app, t, start_worker):
+    async def unavailable(messages):
+        raise BrokerUnavailable("down")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(BrokerUnavailable) as raised:
+        patch.setattr(app.backend.broker, "enqueue", unavailable)
+        await group([t.add.s(1, 1)]).adelay()
+    await start_worker(app)
+    assert await raised.value.enqueued[0].aget(30) == [2]
+
+
+async def test_a_worker_may_die_between_any_two_writes(app, t, start_worker, monkeypatch):
+    """The test stands in for the workers' follow-ups, dying one write later each time it tries a step."""
+    monkeypatch.setattr(FollowUps, "settled", lambda self, runs: None)
+    monkeypatch.setattr(recovery, "OVERDUE", 3600)
+    await start_worker(app, concurrency=4)
+    flow = chain(t.add.s(1, 1), group(group(t.add.s(1), t.add.s(2)) | t.total.s(), t.add.s(3)), t.total.s())
+    workflow, deaths = await flow.adelay(), 0
+    for _ in range(flow.size):
+        [(id, records)] = by_workflow(await auntil(lambda: app.backend.jobs.follow_ups("default", 0, 1))).items()
+        for after in itertools.count():
+            with dying(app, after) as died:
+                await follow_up(app, id, records)
+            if not died:
+                break
+            deaths += 1
+    assert await workflow.aget(30) == 12
+    assert t.runs == {"add": 4, "total": 2}
+    assert deaths >= 2 * flow.size
+    assert await app.backend.jobs.follow_ups("default", 0, 10) == []
+
+
+async def test_a_member_that_arrives_twice_counts_once(app, t, start_worker):
+    await start_worker(app, concurrency=2)
+    workflow = await chord([t.add.s(1, 1), t.held.s(5)], t.total.s()).adelay()
+    await auntil(lambda: workflow.info().done == 1)
+    for _ in range(3):
+        await follow_up(app, workflow.id, await app.backend.jobs.get("default", [f"{workflow.id}.0"]))
+    assert workflow.steps()[2].waiting
+    t.gate.set()
+    assert await workflow.aget(30) == 7
+
+
+async def test_follow_ups_that_their_worker_never_did_are_recovered(app, t, start_worker, monkeypatch):
+    monkeypatch.setattr(FollowUps, "settled", lambda self, runs: None)
+    await start_worker(app)
+    assert await (await chain(t.add.s(1, 1), t.add.s(1)).adelay()).aget(30) == 3
+
+
+@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+async def test_workers_finish_a_revoke_that_was_cut_short(app, t, start_worker):
+    workflow = await group([t.add.using(queue="unserved").s(1, 1)] * 3).adelay()
+    with dying(app, after=2) as died:
+        await workflow.arevoke()
+    assert died
+    await start_worker(app)
+    await auntil(lambda: {step.state for step in workflow.steps()} == {State.REVOKED})
+
+
+@pytest.mark.parametrize("setup", ["memory"], indirect=True)
+async def test_a_revoke_that_overtakes_a_release_still_stops_the_step(app, t, start_worker, monkeypatch):
+    workflow = chain(t.add.s(1, 1), t.add.using(countdown=60).s(1)).delay()
+    enqueue = app.backend.broker.enqueue
+
+    async def overtaken(messages):
+        await workflow.arevoke()
+        return await enqueue(messages)
+
+    monkeypatch.setattr(recovery, "PATROL_INTERVAL", 3600)
+    monkeypatch.setattr(app.backend.broker, "enqueue", overtaken)
+    await start_worker(app)
+    with pytest.raises(JobRevoked):
+        await workflow.aget(30)
+    await auntil(lambda: app.queue().counts()[State.REVOKED] == 1)
+
+
+TASKS = """
+import asyncio
+from bullwork import App, current
+
+app = App(**{setup!r}, visibility_timeout=1)
+
+def note():
+    with open({log!r}, "a") as log:
+        log.write(f"{{current().task}} {{current().id}}\\n")
+
+@app.task(name="add")
+async def add(x: int, y: int) -> int:
+    note()
+    await asyncio.sleep(0.01)
+    return x + y
+
+@app.task(name="total")
+async def total(numbers: list[int]) -> int:
+    note()
+    return sum(numbers)
+
+@app.task(name="report")
+async def report(totals: list[int]) -> list[int]:
+    note()
+    return totals
+"""
+
+
+@pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq"], indirect=True)
+def test_workers_are_killed_throughout_a_workflow(setup, tmp_path):
+    log = tmp_path / "runs"
+    log.touch()
+    source = TASKS.format(setup=setup, log=str(log))
+    (tmp_path / "killed.py").write_text(source)
+    exec(source, module := {"__name__": "killed"})
+    app, add, total, report = (module[name] for name in ("app", "add", "total", "report"))
+    rows = [chord([add.s(row, n) | add.s(1) for n in range(30)], total.s()) for row in range(10)]
+    workflow = chord(rows, report.s()).delay()
+
+    def runs():
+        return log.read_text().splitlines()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(app.close)
+
+        def start():
+            flags = ("-c", "4", "--max-redeliveries", "100")
+            return stack.enter_context(WorkerProcess("killed:app", *flags, cwd=tmp_path))
+
+        for kill_at in (50, 200, 350, 500, 590):
+            worker = start()
+            until(lambda: len(runs()) >= kill_at, 60, interval=0.002, message=lambda: worker.output)  # noqa: B023
+            worker.signal_group(signal.SIGKILL)
+        start()
+        assert workflow.get(90) == [sum(row + n + 1 for n in range(30)) for row in range(10)]
+        counts = Counter(runs())
+        assert len(counts) == workflow.info().done == 611
+        # A job runs again only if it was redelivered, and never because it was released twice.
+        assert counts[f"report {workflow.id}.610"] == 1
+        for line, count in counts.items():
+            assert count == 1 or count <= 1 + app.job(line.split()[1], "default").info().redeliveries

@@ -1,0 +1,89 @@
+"""What a workflow stores lasts as long as it is needed, and no longer."""
+
+import contextlib
+
+import pytest
+import redis
+
+from bullwork import JobFailed, JobNotFound, JobRevoked, chain, chord, group
+from bullwork.message import Message, Record, State
+from bullwork.workflow import ending, recovery
+from bullwork.workflow.progress import follow_up
+from tests.support.waiting import auntil
+
+
+@pytest.fixture
+def app(make_app, setup):
+    return make_app(**setup, result_ttl=0.3)
+
+
+async def stored_job(app, id):
+    return (await app.backend.jobs.get("default", [id]))[0]
+
+
+async def test_results_outlive_their_jobs_and_a_late_release_runs_nothing_again(app, t, start_worker):
+    await start_worker(app, concurrency=2)
+    # The running worker keeps its short time for jobs; the workflow's own result stays to be read.
+    app.result_ttl = 3600
+    workflow = await chord([t.add.s(1, 1) | t.add.s(1), t.flaky.s(10)], t.total.s()).adelay()
+    first = Record(Message(f"{workflow.id}.0", "add", "default", b"{}", 0), State.SUCCESS, b"2")
+
+    async def have_expired():
+        return workflow.info().done == 2 and not await stored_job(app, f"{workflow.id}.1")
+
+    await auntil(have_expired)
+    await follow_up(app, workflow.id, [first])
+    assert await stored_job(app, f"{workflow.id}.1") is None
+
+    t.broken["is"] = False
+    await app.areplay_dead_letters()
+    assert await workflow.aget(30) == 13
+    await follow_up(app, workflow.id, [first])
+    assert t.runs == {"add": 2, "flaky": 2, "total": 1}
+
+
+@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+async def test_nothing_is_left_however_a_workflow_ends(app, t, setup, start_worker, monkeypatch):
+    monkeypatch.setattr(ending, "_LARGE", 10)
+    await start_worker(app, concurrency=4)
+    await start_worker(app, queues=["no-dead-letters"], dead_letter_queue=None)
+    failed = await chord([t.flaky.s(1), t.add.s(1, 1)], t.total.s()).adelay()
+    revoked = await chord([t.held.s(1), t.add.s(1, 1)], t.total.s()).adelay()
+    await revoked.arevoke()
+    for flow in (
+        chord([group(t.add.s(1, 1)), t.add.s(1, 1)], t.echo.s()),
+        chord([t.add.s(1, 1)] * 20, t.total.s()),
+        chord([t.refuse.s(), t.add.s(1, 1)], t.total.s()),
+        chain(t.flaky.using(queue="no-dead-letters").s(1), t.echo.s()),
+    ):
+        with contextlib.suppress(JobFailed, JobRevoked, JobNotFound):
+            await (await flow.adelay()).aget(30)
+
+    with redis.Redis.from_url(setup["url"], decode_responses=True) as client:
+
+        def left():
+            return client.keys(f"*{app.namespace}*wf1-*") + client.keys(f"*{app.namespace}*wf1:[osw]*")
+
+        await auntil(lambda: not [key for key in left() if "wf1-" in key and failed.id not in key], message=left)
+        with pytest.raises(JobFailed):
+            await failed.aget(0)
+        # As Bull's own tools would, without a word to the workflow.
+        assert await app.backend.broker.delete("default", [f"{failed.id}.0"]) == 1
+        await auntil(lambda: not left(), message=left)
+    with pytest.raises(JobNotFound):
+        await failed.aget(0)
+
+
+@pytest.mark.parametrize("setup", ["memory"], indirect=True)
+async def test_recovery_looks_only_at_queues_that_steps_have_used(app, t, start_worker, monkeypatch):
+    looked_at, turns = set(), []
+    follow_ups, take_turn = app.backend.jobs.follow_ups, recovery.Patrol.take_turn
+    monkeypatch.setattr(
+        app.backend.jobs, "follow_ups", lambda queue, *rest: looked_at.add(queue) or follow_ups(queue, *rest)
+    )
+    monkeypatch.setattr(recovery.Patrol, "take_turn", lambda self: turns.append(1) or take_turn(self))
+    await start_worker(app, queues=[f"q{n}" for n in range(100)])
+    await auntil(lambda: len(turns) > 2)
+    assert not looked_at
+    group([t.add.s(1, 1)]).delay()
+    assert await auntil(lambda: looked_at) == {"default"}
