@@ -18,7 +18,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from bullwork.errors import Unsupported
+from bullwork.errors import BrokerRefused, Unsupported
 from bullwork.message import Message, Options, Outcome, Record, State
 
 T = TypeVar("T")
@@ -130,6 +130,9 @@ class Consumer(ABC):
 class Broker(ABC):
     """Holds the jobs that have yet to finish, and the dead letters."""
 
+    #: The app's `result_ttl`, for a broker whose producers must expire results because foreign workers do not.
+    result_ttl: float | None = None
+
     def check(self, options: Options) -> None:  # noqa: B027
         """Raises if the broker cannot honour these options. Does no I/O."""
 
@@ -185,6 +188,10 @@ class Broker(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Drops connections. A later call opens them again."""
+
+
+class TooLarge(BrokerRefused):
+    """A courier's server will never take one of the messages. Those before it may have been stored."""
 
 
 class Courier(Broker):

@@ -17,8 +17,10 @@ from bullwork.brokers.rabbitmq.consumer import RabbitConsumer
 from bullwork.brokers.rabbitmq.feed import Parcel
 from bullwork.brokers.rabbitmq.layout import Entry, Spec
 from bullwork.brokers.rabbitmq.relay import Relay
-from bullwork.errors import Unsupported
+from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.message import Message, Record, State
+
+_REWRITE_AFTER = 100
 
 
 class RabbitBroker(Courier):
@@ -126,6 +128,13 @@ class RabbitBroker(Courier):
             for parcel in feed.arrived:
                 with suppress(msgspec.DecodeError):
                     entries.add(msgspec.json.decode(parcel.body, type=Entry))
+            # A quorum queue keeps its log from its oldest message on, and each reading adds to that log.
+            if any(parcel.returns >= _REWRITE_AFTER for parcel in feed.arrived):
+                with suppress(BrokerUnavailable):
+                    bodies = {parcel.body for parcel in feed.arrived}
+                    await self._client.tell(self._client.publish([(self._layout.registry, body) for body in bodies]))
+                    await feed.acknowledge([parcel.tag for parcel in feed.arrived])
+                    feed.arrived.clear()
         return entries
 
     async def _waiting_places(self, queue: str) -> dict[State, list[Spec]]:

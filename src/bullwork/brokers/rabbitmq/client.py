@@ -27,12 +27,13 @@ T = TypeVar("T")
 #: A worker trusts what it last read about a pause for this long.
 PAUSE_CACHE = 0.1
 _BROWSE_TIMEOUT = 120.0
+_PUBLISH_TRIES = 7
 
 
 class _Links:
     def __init__(self, address: Address) -> None:
         # Under a memory or disk alarm RabbitMQ stops reading from any connection that publishes.
-        self.publishing, self.asking = Link(address), Link(address)
+        self.publishing, self.asking = Link(address, heartbeat=30), Link(address)
         self.declared: set[str] = set()
         self.browsing = asyncio.Lock()
 
@@ -72,15 +73,9 @@ class Client:
         await self._links.close()
 
     async def check_unblocked(self) -> None:
-        connection = await self.publishing.connection()
-        try:
-            async with asyncio.timeout(1):
-                await connection.ready()
-        except TimeoutError:
-            raise BrokerUnavailable(
-                f"{self.address.label} is blocking publishers under a memory or disk alarm. Let the workers "
-                "drain its queues, or give it more room."
-            ) from None
+        await self.publishing.connection()
+        if self.publishing.is_blocked:
+            raise self.publishing.blocked_error()
 
     async def declare(self, link: Link, spec: Spec, *, again: bool = False) -> None:
         declared = self._links.get().declared
@@ -118,22 +113,30 @@ class Client:
             parcels.append((spec, layout.encode(message)))
         return parcels
 
-    async def publish(self, parcels: Sequence[tuple[Spec, bytes]], *, again: bool = False) -> None:
-        """In order. It is never repeated after a lost reply, which would make two jobs of one."""
+    async def publish(self, parcels: Sequence[tuple[Spec, bytes]]) -> None:
+        """In order. Only what RabbitMQ has turned down is sent again: after a lost reply that would make two jobs.
+
+        It returns a message whose queue was deleted, and refuses one whose queue another client is still creating.
+        """
         link = self.publishing
         await self.check_unblocked()
-        for spec in {spec.name: spec for spec, _ in parcels}.values():
-            await self.declare(link, spec, again=again)
-        async with link.borrowed() as channel:
-            sends = [_publish(channel, spec.name, body) for spec, body in parcels]
-            replies = await asyncio.gather(*sends, return_exceptions=True)
-            # These came back because someone has deleted their queue.
-            returned = [parcel for parcel, reply in zip(parcels, replies, strict=True) if _is_return(reply)]
-            for reply in replies:
-                if isinstance(reply, BaseException) and (again or not _is_return(reply)):
-                    raise reply
-        if returned:
-            await self.publish(returned, again=True)
+        for attempt in range(_PUBLISH_TRIES):
+            for spec in {spec.name: spec for spec, _ in parcels}.values():
+                await self.declare(link, spec, again=attempt > 0)
+            async with link.borrowed() as channel:
+                sends = [_publish(channel, spec.name, body) for spec, body in parcels]
+                replies = await asyncio.gather(*sends, return_exceptions=True)
+                for reply in replies:
+                    if isinstance(reply, BaseException) and not isinstance(reply, exceptions.DeliveryError):
+                        raise reply
+            parcels = [each for each, reply in zip(parcels, replies, strict=True) if isinstance(reply, Exception)]
+            if not parcels:
+                return
+            await asyncio.sleep(0.02 * 2**attempt)
+        raise BrokerUnavailable(
+            f"{self.address.label} refuses messages for {parcels[0][0].name!r}. A policy may limit the queue's "
+            "length, or most of its replicas may be down."
+        )
 
     @asynccontextmanager
     async def browse(self, spec: Spec) -> AsyncIterator[Feed]:
@@ -143,7 +146,7 @@ class Client:
         async with self._links.get().browsing:
             channel, lock = await self._lock(link, f"{spec.name}.lock")
             try:
-                feed = Feed(await link.channel(), spec.name)
+                feed = await link.feed(spec.name)
                 try:
                     while count := await feed.count():
                         await feed.fetch(min(count, MAX_BATCH))
@@ -176,7 +179,3 @@ class Client:
 def _publish(channel: Channel, queue: str, body: bytes) -> Coroutine[Any, Any, object]:
     properties = Basic.Properties(delivery_mode=2)
     return channel.basic_publish(body, routing_key=queue, properties=properties, mandatory=True, wait=False)
-
-
-def _is_return(reply: object) -> bool:
-    return isinstance(reply, exceptions.PublishError)

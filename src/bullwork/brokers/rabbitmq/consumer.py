@@ -7,7 +7,6 @@ import itertools
 import logging
 import re
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,12 +17,14 @@ from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber
 from bullwork.brokers.rabbitmq import layout, relay
 from bullwork.brokers.rabbitmq.client import PAUSE_CACHE, Client
 from bullwork.brokers.rabbitmq.feed import Feed, Parcel
-from bullwork.brokers.rabbitmq.layout import Spec
+from bullwork.brokers.rabbitmq.forwarder import Forwarder, Move
 from bullwork.brokers.rabbitmq.link import Link
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message, Outcome, State
 
 log = logging.getLogger("bullwork.worker")
+
+Taken = tuple[Parcel, Message]
 
 _PAUSED_POLL = 0.25
 # A message that ended a wait goes back if the worker has not asked for it within this time.
@@ -34,14 +35,13 @@ _ACK_TIMEOUT = re.compile(r"acknowledgement .* timed out.*?(\d+) ms", re.DOTALL)
 
 
 class RabbitConsumer(Consumer):
-    depth = 2
-
     def __init__(self, client: Client, subscriber: Subscriber) -> None:
         self._client = client
         self._subscriber = subscriber
         # RabbitMQ gives up on a silent connection after two to three heartbeats.
         heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
         self._link = Link(client.address, heartbeat, relay.route(client.address, subscriber.holder))
+        self._forwarder = Forwarder(client, self._link)
         #: In the order they are drained.
         self._sources = [
             (queue, spec)
@@ -88,7 +88,7 @@ class RabbitConsumer(Consumer):
     async def _exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         refused = await self._settle(outcomes) if outcomes else []
         try:
-            return Exchange(await self._link.call(self._claim(want)) if want else [], refused)
+            return Exchange(await self._deliveries(want) if want else [], refused)
         except BrokerUnavailable:
             if not outcomes:
                 raise
@@ -96,36 +96,26 @@ class RabbitConsumer(Consumer):
             return Exchange([], refused)
 
     async def _settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        now, refused, settled = time.time(), [], []
-        onward: list[tuple[Spec, bytes]] = []
+        now, refused, done, moves = time.time(), [], [], list[Move]()
         for outcome in outcomes:
             message, state = outcome.message, outcome.state
-            if (hold := self._held.get(message.token)) is None:
+            if (hold := self._held.pop(message.token, None)) is None:
                 continue
             if self._is_lost(*hold):
                 refused.append(outcome)
-                continue
-            settled.append(message.token)
-            if not state.is_final:
+            elif not state.is_final:
                 eta = now + outcome.delay if outcome.delay > 0 and state is not State.PENDING else None
-                onward += self._client.addressed([replace(message, eta=eta)], front=outcome.front)
+                [onward] = self._client.addressed([replace(message, eta=eta)], front=outcome.front)
+                moves.append((hold[0], message.queue, onward))
             elif outcome.dead_letter is not None:
-                onward.append((self._client.layout.dead(message.queue), layout.encode(message, outcome, now)))
-        if onward:
-            await self._client.tell(self._client.publish(onward))
-        for outcome in refused:
-            del self._held[outcome.message.token]
-        await self._acknowledge([self._held.pop(token)[0] for token in settled])
+                onward = (self._client.layout.dead(message.queue), layout.encode(message, outcome, now))
+                moves.append((hold[0], message.queue, onward))
+            else:
+                done.append(hold[0])
+        await self._forwarder.acknowledge(done)
+        if moves:
+            await self._forwarder.forward(moves)
         return refused
-
-    async def _acknowledge(self, parcels: Sequence[Parcel]) -> None:
-        tags = defaultdict[Feed, list[int]](list)
-        for parcel in parcels:
-            tags[parcel.feed].append(parcel.tag)
-        for feed, own in tags.items():
-            # If the channel has just closed, they are delivered again, as when an acknowledgement is lost.
-            with suppress(BrokerUnavailable):
-                await self._link.call(feed.acknowledge(own))
 
     def _is_lost(self, parcel: Parcel, id: str, since: float) -> bool:
         if not parcel.feed.channel.is_closed:
@@ -143,7 +133,7 @@ class RabbitConsumer(Consumer):
             feed = self._feeds.get(spec.name)
             if feed is None or feed.channel.is_closed:
                 await self._client.declare(self._link, spec, again=feed is not None)
-                self._feeds[spec.name] = Feed(await self._link.channel(), spec.name, self._on_change)
+                self._feeds[spec.name] = await self._link.feed(spec.name, self._on_change)
 
     async def _is_paused(self, queue: str) -> bool:
         now = time.monotonic()
@@ -152,56 +142,55 @@ class RabbitConsumer(Consumer):
             self._pauses[queue] = (now, paused := await self._client.is_paused(self._link, queue))
         return paused
 
-    async def _claim(self, want: int) -> list[Message]:
+    async def _deliveries(self, want: int) -> list[Message]:
+        taken: list[Taken] = []
+        for _ in range(_MOST_HOPS):
+            early: list[Taken] = []
+            try:
+                self._forwarder.check_room()
+                await self._link.call(self._claim(want, taken, early))
+            except BrokerUnavailable:
+                if not taken:
+                    raise
+                break
+            finally:
+                await self._send_back(early)
+            if not early or len(taken) == want:
+                break
+        holder, now, deliveries = self._subscriber.holder, time.monotonic(), []
+        for parcel, message in taken:
+            # RabbitMQ has already taken back those whose channel has closed.
+            if not parcel.feed.channel.is_closed:
+                message.token = f"{holder}:{next(self._tokens):x}"
+                self._held[message.token] = (parcel, message.id, now)
+                if self._overran and (timeout := self._overran.pop(message.id, None)):
+                    message.options = replace(message.options, fault=_overran_text(timeout))
+                deliveries.append(message)
+        return deliveries
+
+    async def _claim(self, want: int, taken: list[Taken], early: list[Taken]) -> None:
+        """Stops at a queue that gave messages that are not due, since it may have more behind them."""
         async with self._claiming:
             await self._open_feeds()
-            taken: list[tuple[Parcel, Message]] = []
-            try:
-                for queue, spec in self._sources:
-                    if len(taken) < want and not await self._is_paused(queue):
-                        await self._take(queue, self._feeds[spec.name], taken, want)
-                # A subscription left by a wait would refill on each acknowledgement, whatever the free slots.
-                for feed in self._feeds.values() if taken else ():
-                    await feed.unsubscribe()
-            except BaseException:
-                for parcel, _ in reversed(taken):
-                    if not parcel.feed.channel.is_closed:
-                        parcel.feed.arrived.appendleft(parcel)
-                self._on_change()
-                raise
-        holder, now = self._subscriber.holder, time.monotonic()
-        for parcel, message in taken:
-            message.token = f"{holder}:{next(self._tokens):x}"
-            self._held[message.token] = (parcel, message.id, now)
-            if self._overran and (timeout := self._overran.pop(message.id, None)):
-                message.options = replace(message.options, fault=_overran_text(timeout))
-        return [message for _, message in taken]
+            for queue, spec in self._sources:
+                if early or len(taken) == want or await self._is_paused(queue):
+                    continue
+                feed, room = self._feeds[spec.name], want - len(taken)
+                if room > len(feed.arrived) and (ready := await feed.count()) and room > len(feed.arrived):
+                    await feed.fetch(min(ready, room - len(feed.arrived)))
+                now = time.time()
+                for each in _unpacked(queue, feed, room):
+                    (early if (each[1].eta or 0) > now else taken).append(each)
+            # A subscription left by a wait would refill on each acknowledgement, whatever the free slots.
+            for feed in self._feeds.values() if taken or early else ():
+                await feed.unsubscribe()
 
-    async def _take(self, queue: str, feed: Feed, taken: list[tuple[Parcel, Message]], want: int) -> None:
-        for _ in range(_MOST_HOPS):
-            short = want - len(taken) - len(feed.arrived)
-            if short > 0 and (ready := await feed.count()):
-                await feed.fetch(min(ready, short))
-            now, early = time.time(), list[tuple[Parcel, Message]]()
-            while feed.arrived and len(taken) + len(early) < want:
-                parcel = feed.arrived.popleft()
-                message = layout.decode(queue, parcel.body)
-                message.redeliveries += parcel.returns
-                (early if message.eta and message.eta > now else taken).append((parcel, message))
-            if not early:
-                return
-            await self._send_back(feed, early)
-
-    async def _send_back(self, feed: Feed, held: Sequence[tuple[Parcel, Message]]) -> None:
-        """Those that are not due go to their next rung. A plain requeue would count as a redelivery."""
-        try:
-            await feed.unsubscribe()
-            await self._client.publish(self._client.addressed([message for _, message in held], front=True))
-        except BaseException:
-            if not feed.channel.is_closed:
-                feed.arrived.extend(parcel for parcel, _ in held)
-            raise
-        await feed.acknowledge([parcel.tag for parcel, _ in held])
+    async def _send_back(self, unwanted: Sequence[Taken]) -> None:
+        """To the front, or to its next rung if it is not due. A plain requeue would count as a redelivery."""
+        if unwanted:
+            onward = self._client.addressed([message for _, message in unwanted], front=True)
+            pairs = zip(unwanted, onward, strict=True)
+            await self._forwarder.forward([(parcel, message.queue, to) for (parcel, message), to in pairs])
 
     async def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -235,32 +224,40 @@ class RabbitConsumer(Consumer):
         while waiting := {(feed, parcel.tag) for feed in self._feeds.values() for parcel in feed.arrived}:
             await asyncio.sleep(_KEEP_UNCLAIMED)
             with suppress(BrokerUnavailable):
-                await self._link.call(self._give_back(waiting))
+                await self._send_back(await self._link.call(self._unclaimed(waiting)))
 
-    async def _give_back(self, only: set[tuple[Feed, int]] | None = None) -> None:
+    async def _unclaimed(self, only: set[tuple[Feed, int]] | None = None) -> list[Taken]:
+        unclaimed = []
         async with self._claiming:
             for queue, spec in self._sources:
-                if (feed := self._feeds.get(spec.name)) is None:
-                    continue
-                if only is None:
+                feed = self._feeds.get(spec.name)
+                if feed and feed.arrived and (only is None or (feed, feed.arrived[0].tag) in only):
                     await feed.unsubscribe()
-                if feed.arrived and (only is None or (feed, feed.arrived[0].tag) in only):
-                    held = [(parcel, layout.decode(queue, parcel.body)) for parcel in feed.arrived]
-                    feed.arrived.clear()
-                    for parcel, message in held:
-                        message.redeliveries += parcel.returns
-                    await self._send_back(feed, held)
+                    unclaimed += _unpacked(queue, feed, len(feed.arrived))
+        return unclaimed
 
     async def _close(self) -> None:
         try:
-            with suppress(BrokerUnavailable):
+            with suppress(BrokerUnavailable, TimeoutError):
                 if any(feed.arrived for feed in self._feeds.values()):
-                    await self._link.call(self._give_back(), 1)
+                    async with asyncio.timeout(1):
+                        await self._send_back(await self._link.call(self._unclaimed()))
         finally:
             self._feeds = {}
+            self._forwarder.close()
             if self._tidying is not None:
                 self._tidying.cancel()
             await self._link.close()
+
+
+def _unpacked(queue: str, feed: Feed, most: int) -> list[Taken]:
+    unpacked = []
+    for _ in range(min(most, len(feed.arrived))):
+        parcel = feed.arrived.popleft()
+        message = layout.decode(queue, parcel.body)
+        message.redeliveries += parcel.returns
+        unpacked.append((parcel, message))
+    return unpacked
 
 
 def _overran_text(timeout: float) -> str:

@@ -13,6 +13,7 @@ from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
 from bullwork.bridge import wait_for_event
+from bullwork.brokers.rabbitmq.sieve import returns_of
 
 # How long a message that was counted may take to come, before asking whether another consumer got it.
 _PATIENCE = 0.02
@@ -32,7 +33,7 @@ class Feed:
     """A standing subscription would take jobs that the worker has no slot for, and from the wrong queue, since a
     quorum queue's prefetch can be neither shared nor changed. So each subscription is for one batch."""
 
-    def __init__(self, channel: Channel, name: str, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, channel: Channel, name: str, on_change: Callable[[], None]) -> None:
         self.channel = channel
         self.name = name
         self.arrived: deque[Parcel] = deque()
@@ -55,7 +56,7 @@ class Feed:
         if count == 1:
             message = await self.channel.basic_get(self.name)
             if isinstance(message.delivery, Basic.GetOk):
-                await self._receive(message)
+                self.receive(message.delivery.delivery_tag or 0, message.body, returns_of(message.header))
             return
         self._expected = len(self.arrived) + count
         self._complete.clear()
@@ -65,6 +66,7 @@ class Feed:
             if len(self.arrived) == seen and not await self.count():
                 break
             seen = len(self.arrived)
+        self._expected = 0
         await self.unsubscribe()
 
     async def subscribe(self, prefetch: int) -> None:
@@ -73,7 +75,7 @@ class Feed:
         if prefetch != self._prefetch:
             await self.channel.basic_qos(prefetch_count=prefetch)
             self._prefetch = prefetch
-        self._subscription = (await self.channel.basic_consume(self.name, self._receive)).consumer_tag
+        self._subscription = (await self.channel.basic_consume(self.name, _sifted_out)).consumer_tag
 
     async def unsubscribe(self) -> None:
         subscription, self._subscription = self._subscription, None
@@ -95,11 +97,9 @@ class Feed:
         del self._unacknowledged[tag]
         await self.channel.basic_reject(tag, requeue=requeue, wait=False)
 
-    async def _receive(self, message: DeliveredMessage) -> None:
-        tag: int = message.delivery.delivery_tag  # type: ignore[union-attr, assignment]
-        returns = (message.header.properties.headers or {}).get("x-delivery-count")
+    def receive(self, tag: int, body: bytes, returns: int) -> None:
         self._unacknowledged[tag] = None
-        self.arrived.append(Parcel(self, tag, message.body, returns if isinstance(returns, int) else 0))
+        self.arrived.append(Parcel(self, tag, body, returns))
         if len(self.arrived) >= self._expected:
             self._expected = 0
             self._complete.set()
@@ -110,3 +110,7 @@ class Feed:
         self.arrived.clear()
         self._complete.set()
         self._on_change()
+
+
+async def _sifted_out(message: DeliveredMessage) -> None:
+    """Never called: the sieve takes deliveries before the library sees them."""

@@ -123,6 +123,8 @@ class _Head(msgspec.Struct, omit_defaults=True, gc=False):
     dead: _Ending | None = None
 
 
+_OUTGROWN = ErrorInfo("TooLarge", "with its error added, the job was larger than RabbitMQ's max_message_size")
+
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(_Head).decode
 
@@ -152,7 +154,7 @@ def decode(queue: str, body: bytes) -> Message:
 
 def decode_dead(queue: str, body: bytes) -> Record:
     message, dead = _read(queue, body)
-    dead = dead or _Ending(0, "dead_letter", ErrorInfo("InvalidArguments", "not a dead letter"), Reason.INVALID_DATA)
+    dead = dead or _Ending(0, "dead_letter", _OUTGROWN, Reason.INVALID_DATA)
     return Record(message, State.FAILURE, None, dead.error, dead.reason, dead.queue, finished_at=dead.at)
 
 
@@ -161,7 +163,7 @@ def _read(queue: str, body: bytes) -> tuple[Message, _Ending | None]:
     try:
         head = _decode(line)
         if head.v != VERSION:
-            raise ValueError(f"it has format {head.v}, and this bullwork knows only {VERSION}; upgrade, then replay")
+            raise ValueError(f"it has format {head.v}, and this bullwork knows only {VERSION}")
     except (ValueError, RecursionError) as error:
         # The id depends on the bytes alone, so that a redelivery is the same job.
         id, fault = f"unreadable-{hashlib.sha256(body).hexdigest()[:20]}", f"its message cannot be read: {error}"

@@ -8,41 +8,22 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, cast
 
-import aio_pika
-import aiormq
 from aiormq import Channel, exceptions
 from aiormq.abc import AbstractConnection
-from aiormq.connection import TransportFactory
-from yarl import URL
 
+from bullwork.brokers.contracts import TooLarge
 from bullwork.brokers.rabbitmq.address import Address
+from bullwork.brokers.rabbitmq.feed import Feed
+from bullwork.brokers.rabbitmq.transport import Connection, Dial, Socket, dial
 from bullwork.errors import BrokerRefused, BrokerUnavailable, BullworkError
 
 T = TypeVar("T")
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-Dial = Callable[[], Coroutine[Any, Any, Streams]]
 
 TIMEOUT = 10.0
 _CONNECT_TIMEOUT = 5.0
-_TICK = 1.0
+_TICK = 0.5
+_NOT_ALLOWED = 530
 _FAILURES = (exceptions.AMQPError, exceptions.ChannelInvalidStateError, OSError, EOFError, RuntimeError)
-
-
-async def dial(address: Address) -> Streams:
-    return await asyncio.open_connection(address.host, address.port, ssl=address.tls)
-
-
-class _Socket(TransportFactory):
-    """Hands the library its streams, and keeps them so that a connection that hangs can be cut."""
-
-    def __init__(self, streams: Streams) -> None:
-        self.streams = streams
-
-    async def create(self, url: URL, **kwargs: Any) -> Streams:
-        return self.streams
-
-    def cut(self) -> None:
-        self.streams[1].transport.abort()
 
 
 class Link:
@@ -53,27 +34,36 @@ class Link:
         self._url = address.url.update_query(heartbeat=heartbeat)
         self._dial = route or (lambda: dial(address))
         self._connecting: asyncio.Task[AbstractConnection] | None = None
-        self._open: tuple[aio_pika.Connection, AbstractConnection, _Socket] | None = None
+        self._open: Connection | None = None
         self._spare: list[Channel] = []
         self._calls: set[asyncio.Task[Any]] = set()
 
-    async def call(self, work: Coroutine[Any, Any, T], timeout: float = TIMEOUT) -> T:
+    @property
+    def is_blocked(self) -> bool:
+        return self._open is not None and self._open.socket.sieve.is_blocked and self._open.is_usable
+
+    def blocked_error(self) -> BrokerUnavailable:
+        return BrokerUnavailable(
+            f"{self._address.label} is blocking publishers under a memory or disk alarm. Let the workers drain its "
+            "queues, or give it more room."
+        )
+
+    async def call(self, work: Coroutine[Any, Any, T], timeout: float = TIMEOUT, *, outlast_alarm: bool = False) -> T:
         """Bounds the work and translates its errors. Cancelling the caller leaves the work to finish, since the
         library closes a channel whose request is cancelled, and all its jobs would be delivered again."""
         self._calls.add(task := asyncio.create_task(work))
         task.add_done_callback(self._forget)
         # Counted in ticks, so that time in which this process could not run is not blamed on the server.
-        for _ in range(round(timeout / _TICK)):
-            await asyncio.wait([task], timeout=_TICK)
-            if task.done():
-                break
-        else:
-            task.cancel()
-            self.cut()
-            raise BrokerUnavailable(
-                f"{self._address.label} did not answer within {timeout:g} s. It may be unreachable, or be blocking "
-                "publishers under a memory or disk alarm."
-            )
+        ticks = round(timeout / _TICK)
+        while not (await asyncio.wait([task], timeout=_TICK))[0]:
+            if self.is_blocked:
+                # The connection stays, so that later calls know of the alarm before they send anything.
+                if not outlast_alarm:
+                    raise self.blocked_error()
+            elif (ticks := ticks - 1) <= 0:
+                task.cancel()
+                self.cut()
+                raise BrokerUnavailable(f"{self._address.label} did not answer within {timeout:g} s.")
         if task.cancelled():
             raise BrokerUnavailable(f"The connection to {self._address.label} was closed.")
         error = task.exception()
@@ -85,8 +75,8 @@ class Link:
         raise error
 
     async def connection(self) -> AbstractConnection:
-        if self._open is not None and not self._open[2].streams[1].is_closing() and self._open[1].is_opened:
-            return self._open[1]
+        if self._open is not None and self._open.is_usable:
+            return self._open.protocol
         if self._connecting is None or self._connecting.done():
             self.cut()
             self._connecting = asyncio.create_task(self._connect())
@@ -96,6 +86,21 @@ class Link:
     async def channel(self, *, confirms: bool = False) -> Channel:
         connection = await self.connection()
         return cast(Channel, await connection.channel(publisher_confirms=confirms, frame_buffer_size=0))
+
+    async def feed(self, queue: str, on_change: Callable[[], None] = lambda: None) -> Feed:
+        channel = await self.channel()
+        if self._open is None or self._open.protocol is not channel.connection:
+            raise ConnectionError("the connection was closed")
+        feed, receivers = Feed(channel, queue, on_change), self._open.socket.sieve.receivers
+        receiver = receivers[channel.number] = feed.receive
+
+        def forget(_: object) -> None:
+            # The number may have passed to another channel by now.
+            if receivers.get(channel.number) is receiver:
+                del receivers[channel.number]
+
+        channel.closing.add_done_callback(forget)
+        return feed
 
     @asynccontextmanager
     async def borrowed(self) -> AsyncIterator[Channel]:
@@ -112,7 +117,7 @@ class Link:
 
     def cut(self) -> None:
         if self._open is not None:
-            self._open[2].cut()
+            self._open.socket.cut()
             self._open = None
 
     async def close(self) -> None:
@@ -121,36 +126,31 @@ class Link:
         opened, self._open, self._connecting = self._open, None, None
         if opened is not None:
             # The handshake makes sure that the server has read the last acknowledgements.
-            self._calls.add(closing := asyncio.create_task(opened[0].close()))
+            self._calls.add(closing := asyncio.create_task(opened.close()))
             closing.add_done_callback(self._forget)
             try:
                 await asyncio.wait([closing], timeout=1)
             finally:
-                opened[2].cut()
+                opened.socket.cut()
 
     async def _connect(self) -> AbstractConnection:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
-                socket = _Socket(await self._dial())
-                connection = aio_pika.Connection(self._url, client_properties={"product": "bullwork"})
-                connection.kwargs["transport_factory"] = socket
+                connection = Connection(self._url, socket := Socket(await self._dial()))
                 try:
                     await connection.connect()
                 except BaseException:
                     socket.cut()
-                    raise
+                    if socket.sieve.close_code != _NOT_ALLOWED:
+                        raise
+                    raise BrokerRefused(
+                        f"{self._address.label} refused the virtual host. Check that it exists, that this user has "
+                        "permissions on it, and that its connection limit is not reached."
+                    ) from None
         except TimeoutError:
             raise BrokerUnavailable(f"{self._address.label} did not answer within {_CONNECT_TIMEOUT:g} s.") from None
-        except (exceptions.InvalidFrameError, exceptions.ConnectionNotAllowed) as error:
-            if "Connection.OpenOk" not in str(error) and "NOT_ALLOWED" not in str(error):
-                raise
-            raise BrokerRefused(
-                f"{self._address.label} refused the virtual host. Check that it exists, that this user has "
-                "permissions on it, and that its connection limit is not reached."
-            ) from None
-        assert connection.transport is not None
-        self._open = (connection, connection.transport.connection, socket)
-        return connection.transport.connection
+        self._open = connection
+        return connection.protocol
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._calls.discard(task)
@@ -168,7 +168,5 @@ class Link:
         if isinstance(error, exceptions.ChannelPreconditionFailed) and "inequivalent" in text:
             return BrokerRefused(f"{label}: {text}. Another program declared that name; use another namespace.")
         if isinstance(error, exceptions.ChannelPreconditionFailed) and "message size" in text:
-            return BrokerRefused(f"{label}: {text}. Send less data, or raise the server's max_message_size.")
-        if isinstance(error, aiormq.DeliveryError):
-            return BrokerUnavailable(f"{label} did not take the message. A length limit on the queue may be reached.")
+            return TooLarge(f"{label}: {text}. Send less data, or raise the server's max_message_size.")
         return BrokerUnavailable(f"Cannot reach {label}: {text}")

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from bullwork.brokers.rabbitmq.address import Address
-from bullwork.brokers.rabbitmq.link import Dial, Streams, dial
+from bullwork.brokers.rabbitmq.transport import Dial, Streams, dial
 
 _VARIABLE = "BULLWORK_AMQP_RELAY"
 _HEARTBEAT = b"\x08\x00\x00\x00\x00\x00\x00\xce"

@@ -10,16 +10,18 @@ from __future__ import annotations
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from bullwork import bridge
-from bullwork.brokers.contracts import MAX_BATCH, Bus, Courier, Ledger, Write
-from bullwork.brokers.split.entries import RECORD_PARTS, Change, Groups, encode, read_entry, to_record
+from bullwork.brokers.contracts import MAX_BATCH, Bus, Courier, Ledger, TooLarge, Write
+from bullwork.brokers.split.entries import RECORD_PARTS, Change, Ending, Groups, encode, read_entry, to_record
+from bullwork.checks import DEAD_LETTER_QUEUE
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import WAITING_STATES, Message, Options, Record, State
+from bullwork.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, Record, State
 
 T = TypeVar("T")
 
@@ -134,5 +136,20 @@ class Book:
     async def _send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
         waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.state in WAITING_STATES]
         for some in slices(waiting, _RESEND_SLICE):
-            records = await self.records(change.queue, some)
-            await self.send(change, [record.message for record in records if record], front=front)
+            messages = [record.message for record in await self.records(change.queue, some) if record]
+            while True:
+                try:
+                    await self.send(change, messages, front=front)
+                    break
+                except TooLarge as error:
+                    largest = max(messages, key=lambda each: len(each.data) + len(encode((each.history, each.options))))
+                    await self.change(change.queue, partial(_give_up, largest.id, error))
+                    messages.remove(largest)
+
+
+async def _give_up(id: str, error: TooLarge, change: Change) -> None:
+    """For a job whose failed attempts have made it outgrow the broker's limit."""
+    await change.load([id])
+    if (entry := change.entries.get(id)) and entry.state in WAITING_STATES:
+        ending = Ending(ErrorInfo("TooLarge", str(error)), Reason.INVALID_DATA, DEAD_LETTER_QUEUE)
+        change.finish(id, State.FAILURE, encode(ending), dead=True)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, Write
+from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, TooLarge, Write
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.split.book import Book, read_lease, slices
 from bullwork.brokers.split.consumer import SplitConsumer
@@ -35,7 +35,11 @@ class SplitBroker(Broker):
         # First, so that an enqueue during an outage of the broker leaves no job behind.
         await self._courier.prepare(queue := messages[0].queue)
         change, (new, existing) = await self._book.change(queue, partial(_add, messages))
-        await self._book.send(change, new)
+        try:
+            await self._book.send(change, new)
+        except TooLarge:
+            await self._book.change(queue, partial(_withdraw, [message.id for message in new]))
+            raise
         await self._book.sent(change)
         return existing
 
@@ -185,6 +189,11 @@ async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Messag
             if key is not None:
                 change.changes[f"d:{key}"] = id.encode()
     return list(new.values()), existing
+
+
+async def _withdraw(ids: Sequence[str], change: Change) -> None:
+    await change.load(ids)
+    await change.forget([id for id, entry in change.entries.items() if entry.started_at is None])
 
 
 async def _load_key_holders(change: Change, keys: Sequence[str]) -> None:

@@ -162,7 +162,7 @@ class SplitConsumer(Consumer):
         started: dict[str, Message] = {}
         for message in messages:
             id, entry = message.id, change.entries.get(message.id)
-            store, generation = (message.options.native or {}).get("copy") or ("", 1)
+            store, generation = _stamp(message)
             if entry is not None and entry.enqueued_at < message.enqueued_at and entry.state in FINAL_STATES:
                 await change.forget([id], for_good=False)
                 entry = None
@@ -268,6 +268,14 @@ def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list
             )
         )  # fmt: skip
     return deliveries
+
+
+def _stamp(message: Message) -> tuple[str, int]:
+    """The store that sent the message, if one did, and its generation."""
+    match (message.options.native or {}).get("copy"):
+        case [str(store), int(generation)]:
+            return store, generation
+    return "", 1
 
 
 def _unstamped(message: Message) -> Message:

@@ -172,6 +172,14 @@ class ValuesBroker(Broker):
         self._values = values
         self._store = store
 
+    @property
+    def result_ttl(self) -> float | None:
+        return self._inner.result_ttl
+
+    @result_ttl.setter
+    def result_ttl(self, seconds: float | None) -> None:
+        self._inner.result_ttl = seconds
+
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return ValuesConsumer(self._inner.consumer(subscriber), self._values)
 

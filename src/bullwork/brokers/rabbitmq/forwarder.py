@@ -1,0 +1,80 @@
+"""Moves a worker's messages to other queues: publishes, and acknowledges only after the confirm.
+
+It never makes the worker wait for a server that is blocking publishers, since only workers can end such an alarm.
+Until then the messages stay unacknowledged, so a crash loses none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from bullwork.brokers.contracts import MAX_BATCH, TooLarge
+from bullwork.brokers.rabbitmq.client import Client
+from bullwork.brokers.rabbitmq.feed import Feed, Parcel
+from bullwork.brokers.rabbitmq.layout import Spec
+from bullwork.brokers.rabbitmq.link import Link
+from bullwork.errors import BrokerUnavailable
+
+#: A message as it came, its job's queue, and the AMQP queue and body that it goes on with.
+Move = tuple[Parcel, str, tuple[Spec, bytes]]
+
+_MOST_WAITING = 10 * MAX_BATCH
+
+
+class Forwarder:
+    def __init__(self, client: Client, link: Link) -> None:
+        self._client = client
+        self._link = link
+        self._waiting: list[Move] = []
+        self._task: asyncio.Task[None] | None = None
+        self._error: BrokerUnavailable | None = None
+
+    def check_room(self) -> None:
+        if len(self._waiting) >= _MOST_WAITING:
+            raise self._error or self._client.publishing.blocked_error()
+
+    async def forward(self, moves: Iterable[Move]) -> None:
+        self._waiting += moves
+        if self._waiting and (self._task is None or self._task.done()):
+            self._error, self._task = None, asyncio.create_task(self._run())
+        while self._task and not (self._task.done() or self._error or self._client.publishing.is_blocked):
+            await asyncio.wait([self._task], timeout=0.1)
+
+    async def acknowledge(self, parcels: Sequence[Parcel]) -> None:
+        tags = defaultdict[Feed, list[int]](list)
+        for parcel in parcels:
+            tags[parcel.feed].append(parcel.tag)
+        for feed, own in tags.items():
+            # If the channel has just closed, they are delivered again, as when an acknowledgement is lost.
+            with suppress(BrokerUnavailable):
+                await self._link.call(feed.acknowledge(own))
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        while True:
+            # RabbitMQ has already taken back those whose channel has closed.
+            self._waiting = [move for move in self._waiting if not move[0].feed.channel.is_closed]
+            if not (batch := self._waiting[:MAX_BATCH]):
+                return
+            try:
+                publishing = self._client.publish([onward for _, _, onward in batch])
+                await self._client.publishing.call(publishing, outlast_alarm=True)
+            except TooLarge:
+                # Its failed attempts have made it outgrow the server's limit. It becomes a dead letter as it came.
+                index = max(range(len(batch)), key=lambda index: len(batch[index][2][1]))
+                parcel, queue, (_, body) = batch[index]
+                self._waiting[index] = (parcel, queue, (self._client.layout.dead(queue), parcel.body))
+                await asyncio.sleep(0.5 if body is parcel.body else 0)
+            except BrokerUnavailable as error:
+                self._error = error
+                await asyncio.sleep(0.5)
+            else:
+                self._error = None
+                del self._waiting[: len(batch)]
+                await self.acknowledge([parcel for parcel, _, _ in batch])

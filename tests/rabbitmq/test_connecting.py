@@ -1,0 +1,137 @@
+"""URLs, virtual hosts, TLS and logins."""
+
+import logging
+import traceback
+
+import pytest
+
+from bullwork import BrokerUnavailable, InvalidOption
+from bullwork.brokers.rabbitmq.address import Address
+from bullwork.errors import BrokerRefused
+from tests.support.ports import free_port
+from tests.support.servers import RabbitServer
+from tests.support.tls import make_certificate
+from tests.support.waiting import auntil
+
+PASSWORD = "p@ss/w#rd:?"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    certificate, port = make_certificate(tmp_path_factory.mktemp("tls")), free_port()
+    config = {
+        "listeners.ssl.default": f"127.0.0.1:{port}",
+        "ssl_options.cacertfile": certificate.ca,
+        "ssl_options.certfile": certificate.cert,
+        "ssl_options.keyfile": certificate.key,
+        "ssl_options.verify": "verify_peer",
+        "ssl_options.fail_if_no_peer_cert": "true",
+        "default_user": "app",
+        "default_pass": "s3cret@/x",
+        "default_vhost": "a/b c",
+        "max_message_size": 100_000,
+    }
+    with RabbitServer(config) as server:
+        server.certificate, server.tls_port = certificate, port
+        server.url = f"amqp://app:s3cret@/x@127.0.0.1:{server.port}/a%2Fb%20c"
+        yield server
+
+
+async def round_trip(app, start_worker):
+    @app.task
+    async def double(n: int) -> int:
+        return 2 * n
+
+    await start_worker(app)
+    return await (await double.adelay(21)).aget(30)
+
+
+async def test_a_virtual_host_and_a_password_with_odd_characters(make_app, start_worker, server):
+    assert await round_trip(make_app(server.url, results="memory://"), start_worker) == 42
+
+
+async def test_tls_with_a_client_certificate(make_app, start_worker, server):
+    url = server.url.replace("amqp:", "AMQPS:").replace(str(server.port), str(server.tls_port))
+    cert, key, ca = server.certificate
+    app = make_app(f"{url}?cafile={ca}&certfile={cert}&keyfile={key}", results="memory://")
+    assert await round_trip(app, start_worker) == 42
+    with pytest.raises(BrokerRefused, match="cafile"):
+        await make_app(url).asend("t")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "says"), [("app:", "nobody:", "refused the login"), ("a%2Fb", "x", "virtual host")]
+)
+async def test_a_refusal_names_its_cause_and_no_password(make_app, server, caplog, old, new, says):
+    caplog.set_level(logging.DEBUG)
+    app = make_app(server.url.replace(old, new))
+    for attempt in (app.asend("t"), app.worker().run()):
+        with pytest.raises(BrokerRefused, match=says) as caught:
+            await attempt
+        assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + caplog.text + repr(app.backend)
+
+
+def test_a_message_over_the_servers_limit_is_refused_and_the_next_is_not(make_app, server):
+    app = make_app(server.url)
+    with pytest.raises(BrokerRefused, match="max_message_size"):
+        app.send("t", "x" * 200_000)
+    app.send("t", "x")
+    assert app.queue().counts()["pending"] == 1
+
+
+def test_a_job_that_the_server_refuses_is_not_left_in_the_store(make_app, server):
+    app = make_app(server.url, results="memory://")
+    with pytest.raises(BrokerRefused, match="max_message_size"):
+        app.send("t", "x" * 200_000, id="big")
+    assert not any(app.queue().counts().values())
+
+
+@pytest.mark.parametrize("results", [None, "memory://"])
+async def test_a_job_that_outgrows_the_servers_limit_is_a_dead_letter(make_app, start_worker, server, results):
+    app = make_app(server.url, results=results)
+
+    @app.task(retries=5)
+    async def fails(text: str):
+        raise ValueError("e" * 4000)
+
+    job = await fails.adelay("x" * 97_000)
+    await start_worker(app, visibility_timeout=1)
+    [letter] = await auntil(app.adead_letters)
+    assert (letter.id, len(letter.data["text"])) == (job.id, 97_000)
+    assert "max_message_size" in letter.error.message
+
+
+def test_an_enqueue_with_no_server_raises_and_leaves_no_job(make_app):
+    app = make_app(f"amqp://127.0.0.1:{free_port()}", results="memory://")
+    with pytest.raises(BrokerUnavailable, match="Cannot reach RabbitMQ"):
+        app.send("t")
+    assert not any(app.queue().counts().values())
+
+
+@pytest.mark.parametrize(
+    ("url", "label", "password"),
+    [
+        ("amqp://", "RabbitMQ localhost:5672", "guest"),
+        ("amqps://h//", "RabbitMQ h:5671", "guest"),
+        ("amqp://u:a%40b@h/%2f", "RabbitMQ h:5672", "a@b"),
+        (f"amqp://u:{PASSWORD}@h:1/v", "RabbitMQ h:1/v", PASSWORD),
+    ],
+)
+def test_urls_as_people_write_them(url, label, password):
+    address = Address.parse(url)
+    assert (address.label, address.url.password) == (label, password)
+
+
+@pytest.mark.parametrize(
+    ("url", "says"),
+    [
+        ("amqp://u:secret@h:port", "valid host and port"),
+        ("amqps://h?ca_file=x", "Did you mean 'cafile'"),
+        ("amqp://h?cafile=x", "amqps://"),
+        ("amqps://h?cafile=missing.pem", "missing.pem"),
+    ],
+)
+def test_a_bad_url_names_its_fault(url, says):
+    with pytest.raises(InvalidOption, match=says) as caught:
+        Address.parse(url)
+    assert "secret" not in str(caught.value)

@@ -1,0 +1,260 @@
+"""A crash or a lost reply at every single step between the broker and the store."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import time
+
+import pytest
+
+from bullwork import BrokerUnavailable
+from bullwork.bridge import on_io_loop
+from bullwork.brokers import open_backend
+from bullwork.brokers.contracts import Subscriber
+from bullwork.brokers.split import book, broker, with_store
+from bullwork.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from tests.support.waiting import auntil
+
+LEASE = 0.05
+
+
+class Crash(BaseException):
+    """Nothing catches it, so nothing tidies up."""
+
+
+class Fuse:
+    """Counts the calls that change something, and fails one: before it, or after it has taken effect."""
+
+    def __init__(self, error):
+        self.error, self.at, self.steps, self.blown = error, None, 0, False
+
+    def guard(self, target, *names):
+        for name in names:
+            setattr(target, name, self._guarded(getattr(target, name)))
+        return target
+
+    def _guarded(self, call):
+        async def guarded(*args, **options):
+            self._step()
+            result = await call(*args, **options)
+            self._step()
+            return result
+
+        return guarded
+
+    def _step(self):
+        if self.blown and self.error is Crash:
+            raise Crash
+        if self.at is not None:
+            self.steps += 1
+            if self.steps == self.at:
+                self.blown = True
+                raise self.error("the fuse blew")
+
+    def arm(self, at):
+        self.at, self.steps, self.blown = at, 0, False
+
+
+class Scene:
+    """One process that fails at a chosen step, and one that survives it."""
+
+    def __init__(self, setup, error):
+        self.fuse = fuse = Fuse(error)
+        self.sound = open_backend(setup["url"], setup["namespace"], setup["results"])
+        carrier, store = (open_backend(setup[role], setup["namespace"]) for role in ("url", "results"))
+        make = carrier.broker.consumer
+        carrier.broker.consumer = lambda subscriber: fuse.guard(make(subscriber), "exchange")
+        fuse.guard(carrier.broker, *({"send", "purge", "replay"} & set(dir(carrier.broker))))
+        self.doomed = with_store(carrier, dataclasses.replace(store, ledger=fuse.guard(store.ledger, "write")))
+        self._holders = itertools.count()
+
+    async def consumer(self, backend, lease):
+        consumer = backend.broker.consumer(Subscriber(("q",), f"h{next(self._holders)}", lease, 10))
+        await consumer.open()
+        return consumer
+
+    async def at_every_step(self, prepare, act, check):
+        self.survivor = await self.consumer(self.sound, 60)
+        try:
+            for step in itertools.count(1):
+                id = f"job{step}"
+                self.fuse.arm(None)
+                self.victim = await self.consumer(self.doomed, LEASE)
+                prepared = await prepare(id)
+                self.fuse.arm(step)
+                try:
+                    await act(id, prepared)
+                except (Crash, BrokerUnavailable):
+                    assert self.fuse.blown
+                await self.victim.close()
+                await check(id)
+                if not self.fuse.blown:
+                    assert step > 2
+                    return
+        finally:
+            await self.survivor.close()
+
+    async def add(self, id, backend=None, delay=None, **options):
+        message = Message(id, "t", "q", b"{}", time.time(), Options(**options), eta=delay and time.time() + delay)
+        return await (backend or self.sound).broker.enqueue([message])
+
+    async def claim(self, consumer):
+        async def claimed():
+            return (await consumer.exchange([], 1)).deliveries
+
+        return (await auntil(claimed))[0]
+
+    async def record(self, id):
+        return (await self.sound.jobs.get("q", [id]))[0]
+
+    async def finish(self, id):
+        """Lets the survivor work until the job has ended and nothing is left. Returns what it had to run."""
+        ran = []
+
+        async def work():
+            watched = await on_io_loop(self.survivor.recover(0))
+            deliveries = (await self.survivor.exchange([], 10)).deliveries
+            ran.extend(deliveries)
+            outcomes = [Outcome(each, State.SUCCESS, b'"survivor"') for each in deliveries]
+            assert not (await self.survivor.exchange(outcomes, 0)).refused
+            record = await self.record(id)
+            return not (watched or deliveries) and (record is None or record.state.is_final)
+
+        await auntil(work, interval=0.005)
+        assert {each.id for each in ran} <= {id}
+        counts = (await self.sound.broker.status("q")).counts
+        assert not any(counts[state] for state in State if not state.is_final)
+        return ran
+
+
+@pytest.fixture(params=[Crash, BrokerUnavailable])
+async def scene(setup, request, monkeypatch):
+    monkeypatch.setattr(book, "RESEND_AFTER", 0)
+    monkeypatch.setattr(broker, "_PURGE_TIME", 0)
+    scene = Scene(setup, request.param)
+    yield scene
+    await scene.doomed.broker.close()
+    await scene.sound.broker.close()
+
+
+both = pytest.mark.parametrize("setup", ["rabbitmq", "split"], indirect=True)
+courier = pytest.mark.parametrize("setup", ["rabbitmq"], indirect=True)
+
+
+async def nothing(id):
+    pass
+
+
+@courier
+async def test_an_enqueue_that_failed_blocks_no_later_one_and_the_job_runs_once(scene):
+    async def check(id):
+        await scene.add(id, dedupe_key=id)
+        assert len(await scene.finish(id)) == 1
+
+    await scene.at_every_step(nothing, lambda id, _: scene.add(id, scene.doomed, dedupe_key=id), check)
+
+
+@courier
+async def test_an_enqueue_that_failed_leaves_no_job_or_one_that_runs(scene):
+    async def check(id):
+        stored = await scene.record(id) is not None
+        assert len(await scene.finish(id)) == stored
+
+    await scene.at_every_step(nothing, lambda id, _: scene.add(id, scene.doomed), check)
+
+
+@both
+async def test_a_claim_that_was_cut_short_loses_no_job(scene):
+    async def check(id):
+        assert len(await scene.finish(id)) == 1
+
+    await scene.at_every_step(scene.add, lambda id, _: scene.victim.exchange([], 1), check)
+
+
+@both
+async def test_a_job_whose_success_was_stored_is_not_run_again(scene):
+    async def prepare(id):
+        await scene.add(id)
+        return await scene.claim(scene.victim)
+
+    async def check(id):
+        ran = await scene.finish(id)
+        # The first step is the write to the store.
+        expected = (1, b'"survivor"') if scene.fuse.at == 1 else (0, b'"victim"')
+        assert (len(ran), (await scene.record(id)).value) == expected
+
+    await scene.at_every_step(
+        prepare, lambda id, message: scene.victim.exchange([Outcome(message, State.SUCCESS, b'"victim"')], 0), check
+    )
+
+
+@both
+async def test_a_retry_that_was_cut_short_runs_once(scene):
+    async def prepare(id):
+        await scene.add(id)
+        return await scene.claim(scene.victim)
+
+    async def act(id, message):
+        message.retries = 1
+        await scene.victim.exchange([Outcome(message, State.RETRY, delay=0.02)], 0)
+
+    async def check(id):
+        [again] = await scene.finish(id)
+        assert (again.retries, again.redeliveries) == ((0, 1) if scene.fuse.at == 1 else (1, 0))
+
+    await scene.at_every_step(prepare, act, check)
+
+
+@both
+async def test_a_replay_that_was_cut_short_and_repeated_runs_once(scene):
+    async def prepare(id):
+        await scene.add(id)
+        message, error = await scene.claim(scene.survivor), ErrorInfo("E", "m")
+        await scene.survivor.exchange([Outcome(message, State.FAILURE, b"", error, Reason.ERROR, "dead_letter")], 0)
+
+    async def check(id):
+        await scene.sound.broker.replay("q", [id])
+        assert len(await scene.finish(id)) == 1
+        assert (await scene.sound.broker.dead_letters("q", None, 10)).items == []
+
+    await scene.at_every_step(prepare, lambda id, _: scene.doomed.broker.replay("q", [id]), check)
+
+
+@courier
+async def test_a_wake_up_that_was_cut_short_and_repeated_runs_once(scene):
+    async def check(id):
+        await scene.sound.jobs.run_now("q", [id])
+        assert len(await scene.finish(id)) == 1
+
+    await scene.at_every_step(
+        lambda id: scene.add(id, delay=600), lambda id, _: scene.doomed.jobs.run_now("q", [id]), check
+    )
+
+
+@courier
+async def test_a_purge_that_was_cut_short_strands_no_job(scene):
+    async def check(id):
+        stored = await scene.record(id) is not None
+        assert len(await scene.finish(id)) == stored
+
+    await scene.at_every_step(scene.add, lambda id, _: scene.doomed.broker.purge("q"), check)
+
+
+@courier
+async def test_a_recovery_that_was_cut_short_is_finished_by_the_next(scene):
+    async def prepare(id):
+        await scene.add(id)
+        await scene.claim(scene.victim)
+        await asyncio.sleep(2 * LEASE)
+        await on_io_loop(scene.victim.recover(0))
+
+    async def check(id):
+        [again] = await scene.finish(id)
+        assert again.redeliveries == 1
+
+    async def recover():
+        with contextlib.suppress(Crash):
+            await scene.victim.recover(0)
+
+    await scene.at_every_step(prepare, lambda id, _: on_io_loop(recover()), check)

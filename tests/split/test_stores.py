@@ -1,0 +1,170 @@
+"""What is kept where, and what happens when the two sides disagree."""
+
+import asyncio
+
+import pytest
+from redis import Redis
+
+from bullwork import InvalidOption, JobNotFound, Unsupported
+from tests.support.servers import RedisServer
+from tests.support.waiting import auntil
+
+
+def declare(app, ran=None):
+    @app.task(name="echo")
+    async def echo(text: str) -> str:
+        if ran is not None:
+            ran.append(text)
+        return text.upper()
+
+    return echo
+
+
+@pytest.fixture
+def stores(redis_server, rabbit_server, tmp_path):
+    return {
+        "redis": redis_server.url,
+        "rabbitmq": rabbit_server.url,
+        "sqlite": f"sqlite:///{tmp_path}/jobs.db",
+        "other sqlite": f"sqlite:///{tmp_path}/results.db",
+        "memory": "memory://",
+    }
+
+
+@pytest.mark.parametrize(
+    ("broker", "store"),
+    [
+        ("rabbitmq", "sqlite"),
+        ("rabbitmq", "memory"),
+        ("sqlite", "redis"),
+        ("sqlite", "other sqlite"),
+        ("redis", "memory"),
+    ],
+)
+async def test_any_broker_works_with_any_store(make_app, start_worker, stores, broker, store):
+    app = make_app(stores[broker], results=stores[store])
+    echo = declare(app)
+    await start_worker(app, concurrency=10)
+    jobs = await echo.adelay_many((f"é{n}",) for n in range(30))
+    assert [await job.aget(30) for job in jobs] == [f"É{n}" for n in range(30)]
+    assert await asyncio.to_thread(lambda: echo.delay("sync").get(30)) == "SYNC"
+    assert (await app.queue().acounts())["success"] == 31
+
+
+def test_rabbitmq_is_no_store(make_app, stores):
+    with pytest.raises(InvalidOption, match="cannot keep results"):
+        make_app(stores["sqlite"], results=stores["rabbitmq"]).send("t")
+
+
+@pytest.mark.parametrize("broker", ["memory", "sqlite", "redis", "rabbitmq"])
+async def test_results_false_is_fire_and_forget(make_app, start_worker, stores, broker):
+    app, ran = make_app(stores[broker], results=False), []
+    job = await declare(app, ran).adelay("a")
+    worker = await start_worker(app)
+    await auntil(lambda: ran == ["a"])
+    await worker.stop()
+    assert not any((await app.queue().acounts()).values())
+    with pytest.raises(Unsupported, match="results="):
+        await job.aget(1)
+
+
+async def test_a_value_is_in_the_store_and_not_in_the_broker(make_app, start_worker, stores, tmp_path):
+    app = make_app(stores["sqlite"], results=stores["other sqlite"])
+    await start_worker(app)
+    assert await (await declare(app).adelay("needle")).aget(30) == "NEEDLE"
+
+    def holds_it(name):
+        return any(b"NEEDLE" in file.read_bytes() for file in tmp_path.glob(f"{name}.db*") if "shm" not in file.name)
+
+    assert await asyncio.to_thread(lambda: (holds_it("results"), holds_it("jobs"))) == (True, False)
+
+
+@pytest.mark.parametrize("broker", ["sqlite", "rabbitmq"])
+async def test_the_store_levels_off_after_the_result_ttl(make_app, start_worker, stores, namespace, broker):
+    app = make_app(stores[broker], results=stores["redis"], result_ttl=0.2)
+    echo = declare(app)
+    await start_worker(app, concurrency=50)
+    jobs = await echo.adelay_many([("a",)] * 1500)
+    jobs.append(await echo.using(dedupe_key="k", dedupe_window=0.5).adelay("b"))
+
+    async def all_gone():
+        return not any(await app.backend.jobs.get("default", [job.id for job in jobs]))
+
+    def left():
+        groups = [key for key in redis.scan_iter(f"{namespace}:*-1:default*") if b"stats" not in key]
+        fields = {field for key in groups for field in redis.hkeys(key)}
+        return {field for field in fields if not field.startswith(b"n:")} - {b"store", b"gone"}
+
+    await auntil(all_gone, interval=0.1)
+    with Redis.from_url(stores["redis"]) as redis:
+        await auntil(lambda: not left(), message=lambda: str(left()))
+    assert not any((await app.queue().acounts()).values())
+    with pytest.raises(JobNotFound):
+        await jobs[0].aget(1)
+
+
+async def test_a_store_that_lost_its_data_loses_no_job(make_app, start_worker, rabbit_server):
+    with RedisServer() as store, Redis.from_url(store.url) as redis:
+        app, go_on, ran = make_app(rabbit_server.url, results=store.url), asyncio.Event(), []
+
+        @app.task
+        async def work(n: int) -> int:
+            ran.append(n)
+            await go_on.wait()
+            return n
+
+        jobs = await work.adelay_many([(0,), (1,)])
+        jobs.append(await work.using(countdown=0.3).adelay(2))
+        worker = await start_worker(app)
+        await auntil(lambda: ran)
+        redis.flushall()
+        go_on.set()
+        await auntil(lambda: len(ran) == 3)
+        assert [await job.aget(30) for job in jobs] == ran == [0, 1, 2]
+        await worker.stop()
+
+
+async def test_a_job_from_a_producer_without_the_store_runs(make_app, start_worker, stores):
+    app = make_app(stores["rabbitmq"], results=stores["redis"])
+    echo = declare(app, ran := [])
+    jobs = [
+        await make_app(stores["rabbitmq"], results=other).asend("echo", {"text": "a"}) for other in (None, "memory://")
+    ]
+    # This moves the mark for jobs that were deleted on purpose past theirs.
+    await (await echo.using(countdown=600).adelay("later")).arevoke()
+    await asyncio.sleep(0.01)
+    await app.backend.jobs.sweep("default", 0.001)
+    await start_worker(app)
+    await auntil(lambda: len(ran) == 2)
+    assert [await app.job(job.id).aget(30) for job in jobs] == ["A", "A"]
+
+
+async def test_a_revoked_job_stays_revoked_after_its_record_has_expired(make_app, start_worker, stores):
+    app, ran = make_app(stores["rabbitmq"], results=stores["redis"]), []
+    echo = declare(app, ran)
+    revoked = await echo.adelay("revoked")
+    await revoked.arevoke()
+    await asyncio.sleep(0.01)
+    await app.backend.jobs.sweep("default", 0.001)
+    with pytest.raises(JobNotFound):
+        await revoked.ainfo()
+    await start_worker(app)
+    await (await echo.adelay("next")).aget(30)
+    assert ran == ["next"]
+
+
+async def test_dead_letters_come_in_pages_newest_first(make_app, start_worker, stores):
+    app = make_app(stores["rabbitmq"], results=stores["redis"])
+
+    @app.task
+    async def broken(n: int):
+        raise ValueError(n)
+
+    await broken.adelay_many((n,) for n in range(7))
+    await app.worker(burst=True).run()
+    seen, cursor = [], None
+    for _ in range(3):
+        # Each page comes from another app, as from another process.
+        page = await make_app(stores["rabbitmq"], results=stores["redis"]).queue().adead_letters(limit=3, cursor=cursor)
+        seen, cursor = seen + [info.data["n"] for info in page], page.cursor
+    assert (seen, cursor) == ([6, 5, 4, 3, 2, 1, 0], None)
