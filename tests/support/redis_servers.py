@@ -107,6 +107,16 @@ class SentinelGroup(ServerGroup):
         self.primary, self.replica = self.replica, self.primary
         self.start()
 
+    def hand_over(self):
+        """Have the live primary demote itself once the replica has caught up, then tell the sentinels."""
+        self.primary.command("FAILOVER")
+        until(lambda: self.primary.command("INFO")["master_failover_state"] == "no-failover", 60)
+        self.primary, self.replica = self.replica, self.primary
+        # By themselves the sentinels would take over 20 s to doubt a primary that calls itself a replica.
+        for sentinel in self.sentinels:
+            sentinel.command("SENTINEL", "REMOVE", self.service)
+            sentinel.command("SENTINEL", "MONITOR", self.service, HOST, self.primary.port, 2)
+
     def _force_failover(self):
         if self._primary_port(self.sentinels[0]) == self.replica.port:
             return True
@@ -133,9 +143,7 @@ class RedisCluster(ServerGroup):
     def __init__(self, *extra_args, binary=None):
         # Before Redis 7 the cluster bus is always 10000 above the client port.
         self.nodes = self.members = [
-            RedisServer(
-                "--cluster-enabled", "yes", *extra_args, binary=binary, port=free_port(and_offset=10000)
-            )
+            RedisServer("--cluster-enabled", "yes", *extra_args, binary=binary, port=free_port(and_offset=10000))
             for _ in range(3)
         ]
         self.port = self.nodes[0].port

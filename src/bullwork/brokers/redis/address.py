@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -41,8 +42,10 @@ def parse(url: str) -> Address:
     except ValueError as error:
         # The library's own messages can quote a piece of the password.
         problem = error if isinstance(error, InvalidOption) else "its host, port or database cannot be read."
+        # Any parameter may be a misspelt password.
+        shown = re.sub(r"=[^&]*", "=***", urls.masked(url))
         raise InvalidOption(
-            f"{urls.masked(url)!r} is not a usable Redis URL: {problem} The form is "
+            f"{shown!r} is not a usable Redis URL: {problem} The form is "
             "redis://[user:password@]host[:port][/db], with special characters in the password %-escaped."
         ) from None
 

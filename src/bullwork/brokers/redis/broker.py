@@ -21,8 +21,6 @@ from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Rea
 
 
 class RedisBroker(Broker):
-    result_ttl: float | None = None
-
     def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions], watches: Watches) -> None:
         self._client = client
         self._subscriptions = subscriptions

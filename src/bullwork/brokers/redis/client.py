@@ -93,14 +93,20 @@ class Client:
             return BrokerRefused(f"{where} refused us: {text}. Check the URL's user and password, and the ACL.")
         if isinstance(error, exceptions.MovedError | exceptions.ClusterCrossSlotError) and not self.address.mode:
             return BrokerRefused(f"{where} is part of a cluster. Use the scheme redis+cluster://.")
-        if any(sign in text for sign in ("DB index", "cluster support", "no service", "CERTIFICATE_VERIFY")):
+        if any(
+            sign in text
+            for sign in ("DB index", "cluster support", "no service", "not a sentinel", "CERTIFICATE_VERIFY")
+        ):
             return BrokerRefused(f"{where} cannot be used: {text}. Check the URL.")
         if isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in text:
             return BrokerUnavailable(f"{where} is at its maxmemory. Raise that, or shorten result_ttl.")
         if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
             return BrokerUnavailable(f"{where} is still migrating this queue's slot. Let the migration finish.")
         if _is_passing(error):
-            return BrokerUnavailable(f"{where} is unavailable: {text}. Check that it is running and reachable.")
+            # A server that speaks TLS just hangs up on a client that does not.
+            hung_up = not self.address.tls and ("reset by peer" in text or "closed by server" in text)
+            hint = " If it uses TLS, the scheme is rediss://." if hung_up else ""
+            return BrokerUnavailable(f"{where} is unavailable: {text}. Check that it is running and reachable.{hint}")
         return BrokerUnavailable(f"{where} answered with an error: {text}.")
 
     async def close(self) -> None:

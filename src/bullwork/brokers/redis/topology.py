@@ -55,7 +55,9 @@ class Sentinel(Topology):
                 if found is None:
                     raise redis.ResponseError(f"the sentinels know no service named {self._service!r}")
                 self._primary = Node(found[0].decode(), int(found[1]))
-            except redis.RedisError:
+            except redis.RedisError as error:
+                if str(error).startswith("unknown command"):
+                    raise redis.ResponseError("it is not a sentinel") from None
                 if self._primary is None:
                     raise
                 self._asked_at = time.monotonic() + 10 * self._TRUST

@@ -193,8 +193,11 @@ if want > 0 then
   end
 end
 if want > 0 then
-  for _, batch in ipairs(successes) do
-    if heard(batch[1], 'drained') then publish(batch[1] .. 'drained', '') end
+  local worked = {}
+  for _, batch in ipairs(successes) do worked[batch[1]] = true end
+  for _, outcome in ipairs(others) do worked[outcome.base] = true end
+  for base in pairs(worked) do
+    if heard(base, 'drained') then publish(base .. 'drained', '') end
   end
 end
 return {refused, claims, next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1}

@@ -1,8 +1,8 @@
 -- needs: line ending states
--- One page of the jobs in a state, or of the dead letters. Looks at a bounded number of ids.
+-- One page of the jobs in a state, or of the dead letters. Looks at a bounded number of ids and bytes.
 -- Input: base, state or "dead", cursor, limit, task or false. Returns the next cursor, or false, and the jobs.
 local base, wanted, cursor, limit, task = unpack(input)
-local MOST_SCANNED = 2000
+local MOST_SCANNED, MOST_BYTES = 2000, 2 * 1024 * 1024
 
 local sources = {
   started = 'active', scheduled = 'delayed', retry = 'bw:retry', success = 'completed', failure = 'failed',
@@ -16,10 +16,12 @@ local function matches(id)
   return wanted == 'pending' or wanted == 'started' or state_of(base, id) == wanted
 end
 
-local jobs = {}
+local jobs, bytes = {}, 0
 local function take(id)
   local job = matches(id) and read_job(base, id)
-  if job then jobs[#jobs + 1] = job end
+  if not job then return end
+  jobs[#jobs + 1] = job
+  for _, part in ipairs(job[3]) do bytes = bytes + #part end
 end
 
 if is_set(key) then
@@ -40,7 +42,9 @@ while true do
   local ids = ids_from(offset, math.max(limit + 1, 200))
   if #ids == 0 then return {false, jobs} end
   for _, id in ipairs(ids) do
-    if #jobs == limit or offset - cursor == MOST_SCANNED then return {digits(offset), jobs} end
+    if #jobs == limit or offset - cursor == MOST_SCANNED or bytes > MOST_BYTES then
+      return {digits(offset), jobs}
+    end
     take(id)
     offset = offset + 1
   end

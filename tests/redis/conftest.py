@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from bullwork import current
+
+
+@pytest.fixture
+def runs():
+    """The id of each job that `work` started."""
+    return []
+
+
+@pytest.fixture
+def app_at(make_app, runs):
+    def app_at(url, **options):
+        app = make_app(url, **options)
+
+        @app.task(name="work")
+        async def work(value: int = 0, sleep: float = 0, fail: bool = False) -> int:
+            runs.append(current().id)
+            if sleep:
+                await asyncio.sleep(sleep)
+            if fail:
+                raise RuntimeError("as asked")
+            return value
+
+        return app
+
+    return app_at
+
+
+@pytest.fixture
+def assert_works(start_worker):
+    """Sync and async calls, a woken worker, a result and the worker's presence: every kind of connection."""
+
+    async def assert_works(app):
+        worker = await start_worker(app)
+        assert await (await app.asend("work", {"value": 1})).aget(20) == 1
+        assert await asyncio.to_thread(lambda: app.send("work", {"value": 2}, countdown=0.02).get(20)) == 2
+        assert [each.id for each in await app.aworkers()] == [worker.id]
+        await worker.stop()
+
+    return assert_works
