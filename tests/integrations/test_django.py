@@ -41,8 +41,9 @@ def test_the_backend_under_djangos_test_runner(project):
 @pytest.mark.parametrize("store", ["default", "redis"])
 def test_the_management_command_runs_a_supervised_worker(project, store, request):
     env = {"BULLWORK_URL": request.getfixturevalue("redis_server").url} if store == "redis" else {}
-    manage(project, "migrate", "--run-syncdb")
     enqueue = """
+from django.core.management import call_command
+call_command("migrate", run_syncdb=True, verbosity=0)
 from shop import reports, tasks
 from bullwork.integrations.django import get_app
 get_app().send("shop.script.run", {"args": [], "kwargs": {}})

@@ -175,6 +175,8 @@ async def test_storage_levels_off_and_old_buckets_leave_the_window(make_app, mon
     assert sizes[1] <= sizes[0] * 1.01 < 40_000
     assert 14 <= await successes(app, "hour") <= 16
     assert 359 <= await successes(app, "day") <= 364
+    runs = stats.tasks(app, "day")[0].runs
+    assert 359 <= runs <= 375 and stats.tasks(app, "day")[0].runs == runs
     assert (await store.read_totals(ledger))["default", "t"].success == 1800
 
 

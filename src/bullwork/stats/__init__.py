@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import msgspec
@@ -97,14 +99,28 @@ async def atasks(app: App, window: Window = "hour", *, queue: str | None = None)
     _, buckets = await store.read_ring(app.backend.need_ledger("Reading statistics"), ring)
     tallies: defaultdict[str, Tally] = defaultdict(Tally)
     queues: defaultdict[str, set[str]] = defaultdict(set)
-    for bucket in buckets:
-        for row, stored in bucket.rows.items():
+    for rows in (_sum_of_past(msgspec.msgpack.encode(buckets[:-1])), _sum(buckets[-1:])):
+        for row, tally in rows.items():
             home, task = store.queue_and_task(row)
             if wanted is None or home == wanted:
-                tallies[task].add(store.decode_tally(stored))
+                tallies[task].add(tally)
                 queues[task].add(home)
     found = [_task_stats(task, sorted(queues[task]), tally) for task, tally in tallies.items()]
     return sorted(found, key=lambda each: (-each.runs, each.task))
+
+
+@functools.lru_cache(maxsize=4)
+def _sum_of_past(buckets: bytes) -> Mapping[str, Tally]:
+    """A dashboard asks every few seconds, and in between only the last bucket changes."""
+    return _sum(msgspec.msgpack.decode(buckets, type=list[store.Bucket]))
+
+
+def _sum(buckets: list[store.Bucket]) -> Mapping[str, Tally]:
+    tallies: defaultdict[str, Tally] = defaultdict(Tally)
+    for bucket in buckets:
+        for row, stored in bucket.rows.items():
+            tallies[row].add(store.decode_tally(stored))
+    return tallies
 
 
 def _task_stats(task: str, queues: list[str], tally: Tally) -> TaskStats:

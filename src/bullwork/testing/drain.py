@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -35,13 +35,13 @@ class Drain:
 
     async def run(self) -> None:
         app = self._app
-        app.import_tasks()
-        async with _in_process_and_unthrottled(app):
+        async with _one_lifespan(app):
             # A worker's queues are fixed, so a handler that uses a new one calls for another round.
             while True:
                 worker = app.worker(queues=self._queues or await self._all(), concurrency=self._concurrency, burst=True)
                 worker.extensions.append(partial(_FastForward, self))
-                await worker.run()
+                with _in_process_and_unthrottled(app):
+                    await worker.run()
                 if self.is_overrun:
                     [(task, runs)] = self._runs.most_common(1)
                     raise AssertionError(
@@ -129,23 +129,31 @@ class _FastForward(Extension):
         message = min(firsts, key=lambda message: message.eta or 0)
         if (expires_at := message.options.expires_at) is not None and expires_at <= (message.eta or 0):
             # It would have expired while it waited, so skipping the wait must not let it run.
-            await jobs.revoke(message.queue, message.id)
+            await self._session.app.job(message.id, message.queue).arevoke()
         else:
             await jobs.run_now(message.queue, [message.id])
         return True
 
 
 @asynccontextmanager
-async def _in_process_and_unthrottled(app: App) -> AsyncIterator[None]:
-    """Another process would see neither the sandbox nor the test's mocks. The lifespan spans all rounds."""
-    lifespan, options = app.lifespan, {task: task.options for task in app.tasks.values()}
+async def _one_lifespan(app: App) -> AsyncIterator[None]:
+    lifespan = app.lifespan
     async with enter_lifespan(app) as resources:
+        app.lifespan = nullcontext(resources)
         try:
-            app.lifespan = nullcontext(resources)
-            for task in options:
-                task.options = replace(task.options, rate_limit=None, executor=None)
             yield
         finally:
             app.lifespan = lifespan
-            for task, original in options.items():
-                task.options = original
+
+
+@contextmanager
+def _in_process_and_unthrottled(app: App) -> Iterator[None]:
+    """Another process would see neither the sandbox nor the test's mocks."""
+    options = {task: task.options for task in app.tasks.values()}
+    for task in options:
+        task.options = replace(task.options, rate_limit=None, executor=None)
+    try:
+        yield
+    finally:
+        for task, original in options.items():
+            task.options = original

@@ -113,7 +113,5 @@ def get_backend(alias: str) -> Backend:
 
 
 def get_app(alias: str = "default") -> App:
-    """The bullwork app behind a backend, with all the project's tasks. Call it once Django is set up."""
-    project = get_backend(alias).project
-    project.discover()
-    return project.app
+    """The bullwork app behind a backend. It imports no tasks, so any module may call it as it loads."""
+    return get_backend(alias).project.app

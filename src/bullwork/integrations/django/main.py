@@ -4,7 +4,9 @@ import os
 
 import django
 
-from bullwork.integrations.django.backend import get_app
+from bullwork.integrations.django.backend import get_backend
 
 django.setup()
-app = get_app(os.environ.get("BULLWORK_DJANGO_BACKEND", "default"))
+_project = get_backend(os.environ.get("BULLWORK_DJANGO_BACKEND", "default")).project
+_project.discover()
+app = _project.app

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from django.conf import settings
@@ -21,11 +21,14 @@ from django.utils.json import normalize_json
 from bullwork import checks
 from bullwork.app import App
 from bullwork.context import current
-from bullwork.errors import InvalidOption
+from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.integrations.django import discovery, results
 from bullwork.integrations.django.lifecycle import FinishSignals, fresh_connections
 from bullwork.message import Record, State
 from bullwork.options import TaskOptions
+
+if TYPE_CHECKING:
+    from bullwork.worker import Worker
 
 _APP_OPTIONS = ("url", "namespace", "results", "lifespan", "visibility_timeout", "result_ttl", "include")
 _TASK_OPTIONS = ("retries", "retry_on", "backoff", "time_limit", "soft_time_limit", "rate_limit", "max_concurrency")
@@ -51,7 +54,7 @@ class Project:
         self.tasks: dict[str, Task[..., Any]] = {}
         self._has_discovered = False
         self.app.middleware(partial(fresh_connections, self.app))
-        self.app.on_worker(lambda worker: worker.extensions.append(partial(FinishSignals, self)))
+        self.app.on_worker(self._prepare)
 
     def discover(self) -> None:
         if not self._has_discovered:
@@ -102,6 +105,13 @@ class Project:
         except InvalidTask:
             pass  # Its queue has left the settings since. That is no reason to fail the job.
         return results.stored(task, record, call, self._alias)
+
+    def _prepare(self, worker: Worker) -> None:
+        self.discover()
+        for path in self._task_options.keys() - {"*", *self.tasks}:
+            hint = did_you_mean(path, self.tasks)
+            raise InvalidOption(f"TASKS[{self._alias!r}] has task_options for {path!r}, which is not a task.{hint}")
+        worker.extensions.append(partial(FinishSignals, self))
 
     def _running(self) -> TaskResult[..., Any]:
         result = self.result_of(Record(current().message, State.STARTED, started_at=time.time()))

@@ -11,7 +11,7 @@ from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskRes
 from django.test import TransactionTestCase, override_settings
 from django.utils import timezone
 
-from bullwork import JobFailed, JobRevoked, TimeLimitExceeded
+from bullwork import InvalidOption, JobFailed, JobRevoked, TimeLimitExceeded
 from bullwork.integrations.django import Backend, get_app
 from bullwork.testing import Sandbox
 from shop import tasks
@@ -39,6 +39,11 @@ class BackendTests(TransactionTestCase):
         assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
         assert tasks.add.get_result(result.id) == result
         self.assertRaises(TaskResultMismatch, tasks.write.get_result, result.id)
+
+    def test_a_view_enqueues(self):
+        id = self.client.get("/add/").text
+        self.sandbox.drain()
+        assert tasks.add.get_result(id).return_value == 5
 
     def test_ids_that_are_no_results(self):
         for id in ("nothing", "", "wait", "x" * 999, get_app().send("not.django").id):
@@ -145,6 +150,11 @@ class BackendTests(TransactionTestCase):
         self.assertRaisesRegex(JobFailed, "UnknownTask", self.sandbox.drain)
         self.assertRaises(TaskResultDoesNotExist, default_task_backend.get_result, job.id)
         assert "shop.script" not in sys.modules
+
+    def test_options_for_a_misspelt_task_stop_the_worker(self):
+        options = {"url": "memory://", "task_options": {"shop.tasks.ad": {"retries": 1}}}
+        with override_settings(TASKS={"default": {"BACKEND": BACKEND, "OPTIONS": options}}):
+            self.assertRaisesRegex(InvalidOption, "Did you mean 'shop.tasks.add'", get_app().worker)
 
     def test_settings_are_checked(self):
         for options, text in (

@@ -3,8 +3,11 @@ import asyncio
 from django.db import connection
 from django.tasks import task
 
+from bullwork.integrations.django import get_app
 from shop.models import Note
 
+# Asked for while this module loads, and the URLs import this module.
+app = get_app()
 connections_used = []
 
 

@@ -4,6 +4,7 @@ from bullwork import Backoff
 
 BASE_DIR = Path(__file__).resolve().parent.parent
 SECRET_KEY = "for tests"
+ROOT_URLCONF = "site_config.urls"
 INSTALLED_APPS = ["bullwork.integrations.django", "shop"]
 DATABASES = {
     "default": {
