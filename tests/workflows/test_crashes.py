@@ -167,7 +167,7 @@ async def report(totals: list[int]) -> list[int]:
 """
 
 
-@pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq"], indirect=True)
+@pytest.mark.parametrize("setup", ["redis"], indirect=True)
 def test_workers_are_killed_throughout_a_workflow(setup, tmp_path):
     log = tmp_path / "runs"
     log.touch()

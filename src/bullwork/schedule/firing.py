@@ -52,6 +52,8 @@ class Firing:
         self._ledger = app.backend.need_ledger("A schedule")
         #: When this worker first looked at each schedule.
         self._since: dict[str, int] = {}
+        #: Those whose definition has had its one chance to take over.
+        self._offered: set[str] = set()
 
     async def look(self) -> float:
         """Fires what is due. Returns the seconds until the next look."""
@@ -73,11 +75,12 @@ class Firing:
         """Returns when to look again."""
         name, definition = schedule.name, schedule.definition
         before = state.decode(value) if value else None
-        entry = _adopted(before, definition, now, is_new=name not in self._since)
+        since = self._since.setdefault(name, now)
+        entry = _adopted(before, definition, now, is_new=name not in self._offered)
+        if entry is None or (before and before.definition == definition):
+            self._offered.add(name)
         if entry is None:
-            self._since.setdefault(name, now)
             return now + LOOK_EVERY
-        since = self._since.get(name, now)
         if entry.declared_until - now <= DECLARED_FOR - LOOK_EVERY:
             entry = replace(entry, declared_until=now + DECLARED_FOR)
         upcoming = next(definition.timing.after(max(now, entry.through)), now + LOOK_EVERY)
@@ -97,7 +100,7 @@ class Firing:
         if entry != before and not await self._swap(name, before, entry):
             # Another worker got there first. Look again soon, in case it dies with its claim unpaid.
             return min(upcoming, now + _WAIT_FOR_RUN)
-        self._since[name] = since
+        self._offered.add(name)
         if pay:
             await self._pay(schedule, entry, now)
         return wake

@@ -45,8 +45,8 @@ class OtherArguments:
     def __init__(self, task: Task[..., Any]) -> None:
         self._name = task.name
         signature = inspect.signature(task.function)
-        first, *others = signature.parameters.values() or [None]
-        if first is None or first.kind in (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD):
+        every = list(signature.parameters.values())
+        if not every or (first := every[0]).kind in (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD):
             raise InvalidArguments(
                 f"{task.name} has no positional parameter to take the previous result. Use .si(...) to ignore it."
             )
@@ -55,7 +55,7 @@ class OtherArguments:
 
         def remainder() -> None: ...
 
-        remainder.__signature__ = signature if self._opening.is_list else signature.replace(parameters=others)  # type: ignore[attr-defined]
+        remainder.__signature__ = signature if self._opening.is_list else signature.replace(parameters=every[1:])  # type: ignore[attr-defined]
         remainder.__annotations__ = typing.get_type_hints(task.function, include_extras=True)
         self._parameters = Parameters(task.name, remainder, raw=False)
 

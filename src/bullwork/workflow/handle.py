@@ -26,6 +26,8 @@ R = TypeVar("R", covariant=True)
 
 # Notifications are hints, so a waiter also looks for itself this often.
 _RECHECK_INTERVAL = 5.0
+# Even a timeout of 0 leaves this long for one look at the store.
+_READ_ALLOWANCE = 2.0
 
 
 class Workflow(Generic[R]):
@@ -51,7 +53,7 @@ class Workflow(Generic[R]):
     async def aget(self, timeout: Duration | None = None) -> R:
         limit = None if timeout is None else checks.seconds("timeout", timeout)
         self._app.backend.require(Feature.RESULTS)
-        stored = await self._if_succeeded() or await on_some_loop(self._wait(limit))
+        stored = await on_some_loop(self._wait(limit))
         if unstored := stored.header.unstored:
             raise Unsupported(
                 f"Workflow {self.id!r} succeeded, but {unstored} has store_result=False. "
@@ -127,8 +129,12 @@ class Workflow(Generic[R]):
 
     async def _wait(self, timeout: float | None) -> Stored:
         channel = Stored(self._app, self.id).channel
+        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
         try:
-            async with asyncio.timeout(timeout), self._app.backend.bus.subscribe(channel) as news:
+            async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
+                if (stored := await self._if_succeeded()) is not None:
+                    return stored
+            async with asyncio.timeout_at(deadline), self._app.backend.bus.subscribe(channel) as news:
                 while (stored := await self._if_succeeded()) is None:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_RECHECK_INTERVAL):

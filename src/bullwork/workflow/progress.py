@@ -33,7 +33,7 @@ async def follow_up(app: App, workflow: str, records: Sequence[Record]) -> None:
     """Does all that the ends of these jobs call for, and then takes them off the follow-up list."""
     stored = Stored(app, workflow)
     if await stored.load():
-        await Progress(stored, {}).ended(records)
+        await Progress(stored).ended(records)
     by_queue = defaultdict(list)
     for record in records:
         by_queue[record.message.queue].append((record.message.id, record.state))
@@ -52,10 +52,10 @@ def by_workflow(records: Iterable[Record]) -> dict[str, list[Record]]:
 
 
 class Progress:
-    def __init__(self, stored: Stored, headers: Mapping[str, str]) -> None:
+    def __init__(self, stored: Stored) -> None:
         self._stored = stored
         #: What the steps that are released take over from the workflow's start, such as its trace.
-        self._headers = headers
+        self._headers = stored.header.headers
         #: Results that need not be read back.
         self._at_hand: dict[str, bytes] = {}
 

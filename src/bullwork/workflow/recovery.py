@@ -75,7 +75,7 @@ class Patrol:
     async def _begin(self, id: str) -> None:
         stored = Stored(self._app, id)
         if await stored.load():
-            await Progress(stored, {}).begin()
+            await Progress(stored).begin()
         else:
             await self._ledger.write([Write(store.STARTING, {id: None})])
 

@@ -29,9 +29,9 @@ async def start(flow: Flow[Any], id: str | None = None, headers: Mapping[str, st
     plan = Plan(flow)
     workflow: Workflow[Any] = Workflow(flow.app, stored.id)
     if not await stored.load():
-        await _write(stored, plan)
+        await _write(stored, plan, dict(headers or {}))
     try:
-        await Progress(stored, headers or {}).begin()
+        await Progress(stored).begin()
     except BrokerUnavailable as error:
         error.enqueued = [workflow]
         error.add_note(f"Workflow {stored.id} is stored, and workers will start it.")
@@ -39,11 +39,18 @@ async def start(flow: Flow[Any], id: str | None = None, headers: Mapping[str, st
     return workflow
 
 
-async def _write(stored: Stored, plan: Plan) -> None:
+async def _write(stored: Stored, plan: Plan, headers: dict[str, str]) -> None:
     """The workflow exists from the last write on, which also tells workers to see its start through."""
     id, absent = stored.id, {store.HEADER: None}
     stored.header = Header(
-        plan.steps, plan.joins, plan.result, plan.unstored, plan.tasks[:_TASKS_NAMED], stored.now, stored.app.result_ttl
+        steps=plan.steps,
+        joins=plan.joins,
+        result=plan.result,
+        unstored=plan.unstored,
+        tasks=plan.tasks[:_TASKS_NAMED],
+        started_at=stored.now,
+        ttl=stored.app.result_ttl,
+        headers=headers,
     )
     encoded = ((key, store.encode(node)) for key, node in plan.nodes.items())
     last: dict[str, bytes] = {}

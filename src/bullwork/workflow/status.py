@@ -43,7 +43,7 @@ def queues_of(nodes: Mapping[str, Node]) -> dict[str, str]:
 
 async def blockers(stored: Stored) -> AsyncGenerator[list[Blocker]]:
     """In pages. A replay touches only the job, so each setback is checked against its job."""
-    cursor, seen = None, set()
+    cursor, seen = None, set[str]()
     while True:
         page = await stored.ledger.scan(stored.setbacks, cursor, 100)
         setbacks = {key: store.decode_setback(value) for key, value in page.items if key not in seen}

@@ -31,7 +31,7 @@ async def revoke_waiting(app: App, job_id: str) -> None:
         assert node.call is not None
         task, queue = node.call.task, node.call.queue
         setback = Setback(task, queue, State.REVOKED, REVOKED_ERROR, Reason.REVOKED, stored.now, node.blocks)
-        await Progress(stored, {}).set_back({key: setback})
+        await Progress(stored).set_back({key: setback})
         await ending.revoke_jobs(stored, {key: node})
 
 

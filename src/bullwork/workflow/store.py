@@ -8,7 +8,7 @@
     wf1:starting    those whose first steps may not all be enqueued, and since when
     wf1:watched     those whose end takes a review: they had a setback, were revoked, or are large
     wf1:queues      the queues that steps have used
-    wf1:patrol      whose turn it is to recover, and how far the reviews have come
+    wf1:patrol      that workflows are in use, when recovery last took a turn, and how far its reviews are
 
 An id is `wf1-<hex>`, and a step's job has the id `<id>.<number>`.
 """
@@ -56,6 +56,8 @@ class Header(msgspec.Struct):
     tasks: list[str]
     started_at: float
     ttl: float
+    #: For the first steps. Later ones get theirs from the job before.
+    headers: dict[str, str]
 
 
 class End(msgspec.Struct):
