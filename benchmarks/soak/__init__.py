@@ -1,0 +1,1 @@
+"""A bounded, seeded soak: `python -m benchmarks.soak`."""

@@ -1,0 +1,66 @@
+"""Runs jobs while workers are killed, frozen and cut off and servers restart, then checks that none was lost,
+stranded or given two outcomes. Exits with 1 on any breach."""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks.soak.fleet import LEASE
+from benchmarks.soak.run import WORKERS, Result, Size, soak
+
+FULL = {
+    "sqlite": Size(jobs=100_000, seconds=150, faults=100, restarts=0),
+    "redis": Size(jobs=1_000_000, seconds=130, faults=100, restarts=3),
+    "rabbitmq": Size(jobs=100_000, seconds=140, faults=100, restarts=4),
+}
+QUICK = {
+    "sqlite": Size(jobs=5_000, seconds=8, faults=12, restarts=0),
+    "redis": Size(jobs=20_000, seconds=8, faults=12, restarts=1),
+    "rabbitmq": Size(jobs=3_000, seconds=8, faults=12, restarts=2),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("brokers", nargs="*", type=str.lower, metavar="BROKER", help=f"of {', '.join(FULL)}; else all")
+    parser.add_argument("--quick", action="store_true", help="about a minute for all three, not three for each")
+    parser.add_argument("--seed", type=int, default=1, help="decides the faults (default: 1)")
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the workers' output here")
+    given = parser.parse_args()
+    if unknown := set(given.brokers) - set(FULL):
+        parser.error(f"{min(unknown)!r} is not one of {', '.join(FULL)}")
+    failed = False
+    for broker in given.brokers or FULL:
+        print(f"{broker}: seed {given.seed}, {WORKERS} workers, {LEASE:g} s leases", flush=True)
+        result = soak(broker, (QUICK if given.quick else FULL)[broker], given.seed, given.logs)
+        print(report(result), flush=True)
+        failed |= bool(result.breaches)
+    return int(failed)
+
+
+def report(result: Result) -> str:
+    found = result.findings
+    kinds = ", ".join(f"{count} {kind}" for kind, count in result.faults.most_common())
+    rows = [
+        ("jobs", f"{result.jobs:,} in {result.seconds:.0f} s"),
+        ("faults", f"{result.faults.total()}: {kinds}"),
+        ("lost", len(found.lost)),
+        ("stranded", len(found.stranded)),
+        ("two outcomes", len(found.two_outcomes)),
+        ("re-runs", f"{found.reruns:,}"),
+        ("kill to re-run", _spread(found.after_kills)),
+        ("server back to next outcome", _spread(found.after_restarts)),
+        ("worker and supervisor memory", "{:.1f} MiB, then {:.1f}".format(*(size / 2**20 for size in result.memory))),
+        ("their sockets and files", "{:.0f}, then {:.0f}".format(*result.descriptors)),
+        *(("BREACH", breach) for breach in result.breaches),
+    ]
+    return "\n".join(f"  {name:<30}{value}" for name, value in rows)
+
+
+def _spread(seconds: list[float]) -> str:
+    return f"median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s" if seconds else "none"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

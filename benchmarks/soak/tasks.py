@@ -1,0 +1,34 @@
+"""The app of the soak's workers."""
+
+import asyncio
+import itertools
+import json
+import os
+from pathlib import Path
+
+from benchmarks.soak import ledger
+from bullwork import App, Retry, current
+
+_SETTINGS = json.loads(os.environ["SOAK_SETTINGS"])
+_pen = ledger.Pen(Path(_SETTINGS.pop("folder")))
+_runs = itertools.count()
+
+app = App(**_SETTINGS)
+
+
+@app.task("work", retries=1)
+async def work(number: int) -> int:
+    run = ledger.new_run(next(_runs))
+    if number % 199 == 0 and not current().retries:
+        _pen.write(ledger.RETRYING, number, run)
+        raise Retry(countdown=0.2)
+    _pen.write(ledger.STARTED, number, run)
+    if number % 101 == 0:
+        # So that every fault finds jobs in progress.
+        await asyncio.sleep(0.3)
+    return run
+
+
+@app.on_worker
+def record_outcomes(worker):
+    worker.on_success(lambda message, result: _pen.write(ledger.RECORDED, message.data["number"], result.value))

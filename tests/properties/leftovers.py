@@ -1,0 +1,47 @@
+"""What a store still holds, read without bullwork."""
+
+import sqlite3
+from contextlib import closing
+
+import redis
+
+from bullwork.brokers import urls
+
+_JOB_TABLES = ("jobs", "logs", "follow_ups", "dedupe")
+
+
+def everything_stored(url, namespace):
+    """One line of text for each key, member and row."""
+    if urls.family(url) == "redis":
+        return _in_redis(url, namespace)
+    return _in_sqlite(url.removeprefix("sqlite:///"), namespace) if url.startswith("sqlite") else []
+
+
+def _in_sqlite(path, namespace):
+    with closing(sqlite3.connect(path)) as db:
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'bullwork_jobs'").fetchall():
+            return []
+        rows = [(table, row) for table in _JOB_TABLES for row in db.execute(f"SELECT * FROM bullwork_{table}")]
+        rows += db.execute(
+            "SELECT name, entry.key, value FROM bullwork_groups AS owner "
+            "LEFT JOIN bullwork_entries AS entry ON grp = owner.key WHERE namespace = ?",
+            (namespace,),
+        )
+    return [repr(row) for row in rows]
+
+
+def _in_redis(url, namespace):
+    lines = []
+    with redis.Redis.from_url(url) as client:
+        readers = {
+            b"string": lambda key: [client.get(key)],
+            b"hash": lambda key: client.hgetall(key).items(),
+            b"list": lambda key: client.lrange(key, 0, -1),
+            b"set": client.smembers,
+            b"zset": lambda key: client.zrange(key, 0, -1),
+        }
+        for key in client.scan_iter(f"{namespace}:*", count=10_000):
+            # What expires by itself is no leak.
+            if client.pttl(key) == -1:
+                lines += [f"{key} {member}" for member in readers[client.type(key)](key)]
+    return lines

@@ -1,0 +1,197 @@
+"""Jobs that were stored damaged, or by another program, put before a real worker.
+
+Whatever they hold, the jobs beside them run, each of them leaves the line, and all can still be looked at.
+"""
+
+import asyncio
+import itertools
+import json
+import logging
+import sqlite3
+import threading
+import time
+from contextlib import closing, suppress
+
+import aio_pika
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from bullwork import JobNotFound, State, current
+from bullwork.bridge import on_io_loop, run_blocking
+from bullwork.brokers.rabbitmq import layout
+from tests.chaos.rig import sized
+from tests.properties.strategies import any_bytes, as_json, json_values, objects_with, own_options, scalars
+from tests.support.waiting import until
+
+# A worker that a job has stalled would fail every smaller example too, so there is no shrinking.
+through_a_worker = settings(
+    max_examples=sized(1000, 40), phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
+pytestmark = pytest.mark.timeout(sized(1800, 180))
+
+
+class Trial:
+    def __init__(self, app, errors):
+        self.app, self._errors = app, errors
+        self.ids = (f"id{number}" for number in itertools.count())
+        self._ran = set()
+
+        @app.task("works")
+        async def works(name: str = ""):
+            self._ran.add(name)
+
+        @app.task("fails")
+        async def fails(name: str = ""):
+            current().log("a line")
+            raise ValueError(name)
+
+    def check(self, ids=()):
+        """Call it once the damaged jobs are in line."""
+        app = self.app
+        app.send("works", {"name": (last := next(self.ids))})
+        until(lambda: last in self._ran or self._errors, 20, interval=0.002)
+        until(lambda: self._errors or not app.queue().counts().get(State.STARTED), 20, interval=0.002)
+        assert not self._errors
+        for id in ids:
+            with suppress(JobNotFound):
+                app.job(id, "default").info()
+        app.dead_letters()
+        app.delete_dead_letters()
+        app.queue().purge()
+
+
+@pytest.fixture
+def trial(make_app, setup):
+    class Errors(logging.Handler):
+        def emit(self, record):
+            if "will keep trying" in record.msg or record.exc_info:
+                errors.append(self.format(record))
+
+    errors = []
+    trial = Trial(make_app(**setup, visibility_timeout=600), errors)
+    worker, loop = trial.app.worker(concurrency=20, max_requeues=0, reserve_timeout=0.05), asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_until_complete, args=[worker.run()], daemon=True)
+    logger, handler = logging.getLogger("bullwork"), Errors()
+    logger.addHandler(handler)
+    logger.propagate = False
+    thread.start()
+    until(lambda: worker.is_ready)
+    yield trial
+    assert thread.is_alive()
+    asyncio.run_coroutine_threadsafe(worker.stop(timeout=0), loop)
+    thread.join(30)
+    loop.close()
+    logger.removeHandler(handler)
+    logger.propagate = True
+
+
+def only(*names):
+    return pytest.mark.parametrize("setup", names, indirect=True)
+
+
+def batches(jobs):
+    return st.lists(st.tuples(st.sampled_from(["works", "fails"]), jobs), min_size=4, max_size=8)
+
+
+bull_options = objects_with(
+    "attempts", "backoff", "delay", "timeout", "priority", "lifo", "removeOnComplete", "removeOnFail", "repeat",
+    "debounce", "stackTraceLimit", "jobId", "foreign",
+    values=scalars | objects_with("type", "delay", "count", "age", "every", "cron", "tz", "id", "ttl", values=scalars),
+)  # fmt: skip
+HASH_FIELDS = [
+    "name", "data", "opts", "timestamp", "delay", "priority", "attemptsMade", "stalledCounter", "stacktrace",
+    "progress", "returnvalue", "failedReason", "finishedOn", "processedOn", "retriedOn", "attempts", "backoff",
+    "backoffDelay", "deid", "bw", "bw:by", "bw:end", "bw:ended", "bw:requeues", "bw:due", "bw:attempts", "bw:until",
+    "bw:revoke", "foreign",
+]  # fmt: skip
+hashes = st.one_of(
+    st.dictionaries(st.sampled_from(HASH_FIELDS), any_bytes | as_json(scalars), min_size=1, max_size=4),
+    st.fixed_dictionaries({"opts": as_json(bull_options)}),
+    st.fixed_dictionaries({"bw": as_json(own_options.map(lambda options: {"v": 1, **options}))}),
+    st.sampled_from(["SET", "LPUSH", "SADD"]),
+)
+
+
+@only("redis")
+@through_a_worker
+@given(jobs=batches(hashes), prefix=st.sampled_from([b"", b"repeat:a:", b"\xff", b"a b\n"]))
+def test_any_redis_job_hash(trial, redis_server, jobs, prefix):
+    base, ids = f"{trial.app.namespace}:default:".encode(), [prefix + next(trial.ids).encode() for _ in jobs]
+    with redis_server.client() as client, client.pipeline() as pipeline:
+        for id, (task, damage) in zip(ids, jobs, strict=True):
+            if isinstance(damage, str):
+                pipeline.execute_command(damage, base + id, "not a hash")
+            else:
+                sound = {"name": task, "data": "{}", "opts": "{}", "timestamp": int(time.time() * 1000)}
+                pipeline.hset(base + id, mapping=sound | damage)
+        pipeline.lpush(base + b"wait", *ids).execute()
+    trial.check([id.decode("utf-8", "surrogateescape") for id in ids])
+
+
+COLUMNS = [
+    "task", "data", "options", "history", "ending", "progress", "value", "enqueued_at", "eta", "started_at",
+    "retries", "redeliveries", "requeues", "revoked", "token", "priority",
+]  # fmt: skip
+cells = st.one_of(
+    any_bytes, st.text(max_size=8), st.integers(-(2**63), 2**63 - 1), st.just(2**63 - 1), st.floats(allow_nan=False)
+)
+rows = st.dictionaries(st.sampled_from(COLUMNS), cells, min_size=1, max_size=2) | st.fixed_dictionaries(
+    {"options": as_json(own_options)}
+)
+
+
+@only("sqlite")
+@through_a_worker
+@given(jobs=batches(rows))
+def test_any_sqlite_row(trial, setup, jobs):
+    app = trial.app
+    ids = [app.send(task, {}, countdown=3600).id for task, _ in jobs]
+    with closing(sqlite3.connect(setup["url"].removeprefix("sqlite:///"), timeout=30)) as db, db:
+        for id, (_, damage) in zip(ids, jobs, strict=True):
+            for column, cell in damage.items():
+                db.execute(f"UPDATE bullwork_jobs SET {column} = ? WHERE id = ?", (cell, id))
+    run_blocking(app.backend.jobs.run_now("default", ids))
+    trial.check(ids)
+
+
+heads = objects_with(
+    "v", "id", "task", "enqueued_at", "eta", "retries", "redeliveries", "requeues", "history", "dead", "foreign",
+    values=scalars | json_values,
+) | st.fixed_dictionaries({"options": own_options})  # fmt: skip
+
+
+def message_body(id, task, damage):
+    if isinstance(damage, bytes):
+        return damage
+    return json.dumps({"v": 1, "id": id, "task": task, "enqueued_at": time.time()} | damage).encode() + b"\n{}"
+
+
+@settings(max_examples=300)
+@given(damage=any_bytes | heads)
+def test_any_rabbitmq_message_is_read_and_can_be_written_again(damage):
+    body = message_body("id", "works", damage)
+    message = layout.decode("q", body)
+    assert message.data in (body, b"{}")
+    assert layout.decode("q", layout.encode(message)).data == message.data
+    assert layout.decode_dead("q", body).state is State.FAILURE
+
+
+@only("rabbitmq")
+@pytest.mark.parametrize("has_store", [True, False])
+@settings(through_a_worker, max_examples=sized(300, 10))
+@given(jobs=batches(any_bytes | heads))
+def test_any_rabbitmq_message(request, setup, has_store, jobs):
+    if not has_store:
+        setup.pop("results", None)
+    trial = request.getfixturevalue("trial")
+
+    async def publish():
+        async with await aio_pika.connect(setup["url"]) as connection:
+            exchange = (await connection.channel()).default_exchange
+            for task, damage in jobs:
+                body = message_body(next(trial.ids), task, damage)
+                await exchange.publish(aio_pika.Message(body), layout.Layout(setup["namespace"]).main("default").name)
+
+    run_blocking(on_io_loop(publish()))
+    trial.check()
