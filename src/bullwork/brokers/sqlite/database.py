@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -168,6 +169,8 @@ class Database:
 
     def _connect(self, lane: _Lane) -> sqlite3.Connection:
         db = sqlite3.connect(self.path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False)
+        # By default, one cell that is not UTF-8 fails the whole query.
+        db.text_factory = partial(str, encoding="utf-8", errors="replace")
         try:
             # The version comes first, so that a newer file is refused before anything in it changes.
             is_new = self._is_new(db)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,7 +18,11 @@ NO_PRIORITY = 2**31
 
 MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retries, redeliveries, requeues, "
 MESSAGE += "history, revoked"
-RECORD = f"{MESSAGE}, state, value, ending, progress, started_at, rank, position, key"
+RECORD = f"{MESSAGE}, state, CAST(value AS BLOB), CAST(ending AS BLOB), CAST(progress AS BLOB), "
+RECORD += "CAST(started_at AS REAL), rank, position, key"
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_MessageCells = tuple[str, str, bytes, float, Any, str, float | None, _Count, _Count, _Count, bytes | None, Any]
 
 _MAX_SCAN = 20_000
 _MAX_PAGE_BYTES = 2 * 1024 * 1024
@@ -61,7 +65,13 @@ def read_options(stored: bytes) -> Options:
 
 
 def to_message(queue: str, row: Sequence[Any]) -> Message:
-    history = msgspec.json.decode(row[10], type=tuple[FailedAttempt, ...]) if row[10] else ()
+    """Never raises. SQLite lets any column hold any type, and one damaged row must not stall its queue."""
+    try:
+        cells = msgspec.convert(row[:12], _MessageCells, builtin_types=(bytes,))
+        history = msgspec.json.decode(cells[10], type=tuple[FailedAttempt, ...]) if cells[10] else ()
+    except (ValueError, RecursionError) as error:
+        options = msgspec.structs.replace(read_options(row[4]), fault=f"its row cannot be read: {error}")
+        return Message(row[0], str(row[1]), queue, row[2], 0.0, options, str(row[5]))
     return Message(
         row[0], row[1], queue, row[2], row[3], read_options(row[4]), row[5], row[6], row[7], row[8], row[9],
         history, row[11] == 1,
@@ -70,7 +80,10 @@ def to_message(queue: str, row: Sequence[Any]) -> Message:
 
 def to_record(queue: str, row: Sequence[Any]) -> Record:
     state, value, stored_ending, progress, started_at, _, position, _ = row[12:]
-    ending = msgspec.json.decode(stored_ending, type=Ending) if stored_ending else Ending()
+    try:
+        ending = msgspec.json.decode(stored_ending, type=Ending) if stored_ending else Ending()
+    except (ValueError, RecursionError):
+        ending = Ending()
     finished_at = position if state in FINAL_STATES else None
     return Record(
         to_message(queue, row), State(state), value, ending.error, ending.reason, ending.dead_letter,
