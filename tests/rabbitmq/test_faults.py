@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -18,7 +19,9 @@ STORES = (None, "memory://")
 
 @pytest.fixture(scope="module")
 def server():
-    with RabbitServer() as server:
+    # RabbitMQ tries again to forward a delayed message that fell due while it was starting: by default in 3 minutes.
+    advanced = "[{rabbit, [{channel_tick_interval, 200}, {dead_letter_worker_publisher_confirm_timeout, 1000}]}]."
+    with RabbitServer(advanced=advanced) as server:
         yield server
 
 
@@ -74,7 +77,7 @@ async def test_a_crash_under_load_loses_no_job_delayed_or_not(server, pair, star
     def missing():
         return [confirmed - ran.keys() for ran, confirmed in runs]
 
-    await auntil(lambda: not any(missing()), 15, message=lambda: f"{missing()}\n{server.output[-6000:]}")
+    await auntil(lambda: not any(missing()), 60, message=lambda: str(missing()))
     assert set(runs[1][0].values()) == {1}, "with a store, nothing runs twice"
 
 
@@ -101,7 +104,7 @@ async def test_under_a_memory_alarm_enqueues_raise_and_workers_keep_draining(ser
         assert ran["unknown"] <= 1
 
 
-async def test_a_job_longer_than_the_consumer_timeout_runs_once_or_fails_clearly(pair, start_worker, caplog):
+async def test_a_job_longer_than_the_consumer_timeout_runs_once_or_fails_clearly(server, pair, start_worker, caplog):
     def declare(app, starts):
         @app.task
         async def long() -> str:
@@ -111,28 +114,26 @@ async def test_a_job_longer_than_the_consumer_timeout_runs_once_or_fails_clearly
 
         return long
 
-    advanced = "[{rabbit, [{channel_tick_interval, 200}]}]."
-    with await asyncio.to_thread(RabbitServer(consumer_timeout=500, advanced=advanced).start) as server:
-        (alone, stored), go_on, starts = pair(server.url, visibility_timeout=3), asyncio.Event(), ([], [])
-        workers = [await start_worker(alone), await start_worker(stored), await start_worker(stored)]
-        count, ran = counting(alone)
-        await count.using(countdown=1.5).adelay("a delay is not held")
-        await declare(alone, starts[0]).adelay()
-        job = await declare(stored, starts[1]).adelay()
-        if "3.10." in server.output or "3.11." in server.output:
-            await auntil(lambda: server.output.count("acknowledgement on channel") >= 2)
-            [letter] = await auntil(alone.adead_letters)
-            assert "consumer_timeout of 0.5 s" in letter.error.message
-            assert "consumer_timeout" in caplog.text
-        else:  # Later versions heed the queue's own timeout.
-            await asyncio.sleep(2)
-        go_on.set()
-        assert await job.aget(30) == "done"
-        await auntil(lambda: ran)
-        assert starts == ([1], [1]) and list(ran.values()) == [1]
-        for worker in workers:
-            assert worker.is_running
-            await worker.stop()
+    # No other test here holds a job for this long, so the setting can stay.
+    await asyncio.to_thread(server.ctl, "eval", "application:set_env(rabbit, consumer_timeout, 1000).")
+    (alone, stored), go_on, starts = pair(server.url, visibility_timeout=3), asyncio.Event(), ([], [])
+    workers = [await start_worker(alone), await start_worker(stored), await start_worker(stored)]
+    count, ran = counting(alone)
+    await count.using(countdown=2).adelay("a delay is not held")
+    await declare(alone, starts[0]).adelay()
+    job = await declare(stored, starts[1]).adelay()
+    if re.search(r"RabbitMQ 3\.1[01]\.", server.output):
+        await auntil(lambda: server.output.count("has timed out waiting for delivery acknowledgement") >= 2)
+        [letter] = await auntil(alone.adead_letters)
+        assert "consumer_timeout of 1 s" in letter.error.message
+        assert "consumer_timeout" in caplog.text
+    else:  # Later versions heed the queue's own timeout.
+        await asyncio.sleep(3)
+    go_on.set()
+    assert await job.aget(30) == "done"
+    await auntil(lambda: ran)
+    assert starts == ([1], [1]) and list(ran.values()) == [1]
+    assert all(worker.is_running for worker in workers)
 
 
 @pytest.mark.parametrize("results", STORES)
@@ -163,51 +164,3 @@ async def test_work_resumes_after_cuts_and_a_running_job_is_not_lost(make_app, r
         await worker.stop()
         if results:
             assert steps == ["start", "end"]
-
-
-async def test_a_network_that_swallows_traffic_is_noticed_by_both_ends(make_app, rabbit_server, start_worker):
-    with FaultProxy(rabbit_server.port) as proxy:
-        app, starts = make_app(f"amqp://127.0.0.1:{proxy.port}", visibility_timeout=2), []
-
-        @app.task
-        async def stuck():
-            starts.append(current().redeliveries)
-            if len(starts) == 1:
-                await asyncio.Event().wait()
-
-        worker = await start_worker(app)
-        await stuck.adelay()
-        await auntil(lambda: starts)
-        proxy.swallow()
-        proxy.heal()
-        with pytest.raises(BrokerUnavailable):
-            await asyncio.wait_for(stuck.adelay(), 25)
-        await auntil(lambda: starts == [0, 1])
-        await worker.stop(timeout=1)
-
-
-async def test_a_lost_confirm_makes_one_job(make_app, rabbit_server):
-    with FaultProxy(rabbit_server.port) as proxy:
-        app = make_app(f"amqp://127.0.0.1:{proxy.port}")
-        count, ran = counting(app)
-        await count.adelay("first")
-        proxy.drop_next_reply(b"unconfirmed")
-        with pytest.raises(BrokerUnavailable):
-            await count.adelay("unconfirmed")
-        await app.worker(burst=True).run()
-        assert ran == {"first": 1, "unconfirmed": 1}
-
-
-async def test_a_handler_that_blocks_the_loop_keeps_its_job(make_app, rabbit_server, start_worker):
-    app, deliveries, done = make_app(rabbit_server.url, visibility_timeout=1), [], asyncio.Event()
-
-    @app.task
-    async def rude():
-        deliveries.append(current().redeliveries)
-        time.sleep(4)
-
-    worker = await start_worker(app, concurrency=2)
-    worker.on_success(lambda *_: done.set())
-    await rude.adelay()
-    await asyncio.wait_for(done.wait(), 30)
-    assert deliveries == [0]

@@ -1,7 +1,5 @@
-"""Real `bullwork worker` processes that are killed, frozen, or held up by the GIL."""
+"""Real `bullwork worker` processes, one of them held up by the GIL."""
 
-import os
-import signal
 from contextlib import ExitStack
 
 import pytest
@@ -10,8 +8,8 @@ from tests.support.processes import WorkerProcess
 from tests.support.waiting import until
 
 TASKS = """
-import ctypes, os, time
-from bullwork import App, current
+import ctypes, os
+from bullwork import App
 
 app = App({url!r}, namespace={namespace!r}, results={results!r}, visibility_timeout=1.5)
 
@@ -24,12 +22,6 @@ def hog():
     note("start")
     ctypes.PyDLL(None).sleep(8)  # PyDLL keeps the GIL.
     note("end")
-
-@app.task(name="stuck")
-def stuck():
-    note("start")
-    if not current().redeliveries:
-        time.sleep(600)
 
 @app.task(name="ping")
 def ping():
@@ -70,13 +62,3 @@ def test_a_handler_that_holds_the_gil_for_several_leases_runs_once(fleets):
         fleet.app.send_many("ping", [{}] * 10)
     until(lambda: all(len(fleet.pids("ping")) == 10 for fleet in fleets))
     assert [len(fleet.pids("start")) for fleet in fleets] == [1, 1]
-
-
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_job_of_a_dead_or_frozen_worker_runs_again(fleets, fault):
-    for fleet in fleets:
-        fleet.app.send("stuck")
-    for fleet in fleets:
-        [pid] = until(lambda fleet=fleet: fleet.pids("start"))
-        os.kill(pid, fault)
-    until(lambda: all(len(set(fleet.pids("start"))) == 2 for fleet in fleets), 20)

@@ -184,6 +184,7 @@ async def test_events_presence_and_control_cross_connections(app, note, make_app
     observer, types = make_app(rabbit_server.url), []
     assert not await app.backend.bus.has_listeners("events")
     worker = await start_worker(app, id="w1")
+    await auntil(lambda: worker.is_ready)
     assert [each.id for each in await observer.aworkers()] == ["w1"]
     async with observer.events() as events, asyncio.timeout(30):
         await note.adelay(1)
@@ -245,7 +246,7 @@ async def test_a_queue_that_was_deleted_is_declared_again(app, note, ran, start_
     async with await aio_pika.connect(rabbit_server.url) as connection:
         await (await connection.channel()).queue_delete(f"{namespace}.default")
     await note.adelay(2)
-    await auntil(lambda: ran == [1, 2])
+    await auntil(lambda: ran == [1, 2], 12, message=lambda: str(ran))
 
 
 async def test_the_registry_keeps_its_names_when_it_is_rewritten(app, note, monkeypatch):

@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from aiormq import Channel, exceptions
-from pamqp.commands import Basic
 
 from bullwork.bridge import PerLoop, on_io_loop
 from bullwork.brokers.contracts import MAX_BATCH
@@ -123,13 +122,8 @@ class Client:
         for attempt in range(_PUBLISH_TRIES):
             for spec in {spec.name: spec for spec, _ in parcels}.values():
                 await self.declare(link, spec, again=attempt > 0)
-            async with link.borrowed() as channel:
-                sends = [_publish(channel, spec.name, body) for spec, body in parcels]
-                replies = await asyncio.gather(*sends, return_exceptions=True)
-                for reply in replies:
-                    if isinstance(reply, BaseException) and not isinstance(reply, exceptions.DeliveryError):
-                        raise reply
-            parcels = [each for each, reply in zip(parcels, replies, strict=True) if isinstance(reply, Exception)]
+            refused = await link.publish([(spec.name, body) for spec, body in parcels])
+            parcels = [parcels[index] for index in refused]
             if not parcels:
                 return
             await asyncio.sleep(0.02 * 2**attempt)
@@ -174,8 +168,3 @@ class Client:
                 await asyncio.sleep(random.uniform(0.02, 0.1))
             else:
                 return channel, name
-
-
-def _publish(channel: Channel, queue: str, body: bytes) -> Coroutine[Any, Any, object]:
-    properties = Basic.Properties(delivery_mode=2)
-    return channel.basic_publish(body, routing_key=queue, properties=properties, mandatory=True, wait=False)

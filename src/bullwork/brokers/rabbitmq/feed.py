@@ -46,6 +46,8 @@ class Feed:
         self._complete = asyncio.Event()
         self._unacknowledged: dict[int, None] = {}
         channel.closing.add_done_callback(self._closed)
+        # The server cancels a subscription whose queue is deleted.
+        channel.on_consumer_cancel_callbacks.add(lambda _: on_change())
 
     async def count(self) -> int:
         return (await self.channel.queue_declare(self.name, passive=True)).message_count or 0

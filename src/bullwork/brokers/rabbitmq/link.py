@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, cast
 
@@ -13,7 +13,9 @@ from aiormq.abc import AbstractConnection
 
 from bullwork.brokers.contracts import TooLarge
 from bullwork.brokers.rabbitmq.address import Address
+from bullwork.brokers.rabbitmq.batch import publish_batch
 from bullwork.brokers.rabbitmq.feed import Feed
+from bullwork.brokers.rabbitmq.sieve import Sieve
 from bullwork.brokers.rabbitmq.transport import Connection, Dial, Socket, dial
 from bullwork.errors import BrokerRefused, BrokerUnavailable, BullworkError
 
@@ -89,9 +91,7 @@ class Link:
 
     async def feed(self, queue: str, on_change: Callable[[], None] = lambda: None) -> Feed:
         channel = await self.channel()
-        if self._open is None or self._open.protocol is not channel.connection:
-            raise ConnectionError("the connection was closed")
-        feed, receivers = Feed(channel, queue, on_change), self._open.socket.sieve.receivers
+        feed, receivers = Feed(channel, queue, on_change), self._sieve(channel).receivers
         receiver = receivers[channel.number] = feed.receive
 
         def forget(_: object) -> None:
@@ -114,6 +114,11 @@ class Link:
             await channel.close()
             raise
         self._spare.append(channel)
+
+    async def publish(self, messages: Sequence[tuple[str, bytes]]) -> list[int]:
+        """Returns the indexes of the (queue, body) pairs that RabbitMQ turned down."""
+        async with self.borrowed() as channel:
+            return await publish_batch(channel, self._sieve(channel), messages)
 
     def cut(self) -> None:
         if self._open is not None:
@@ -151,6 +156,11 @@ class Link:
             raise BrokerUnavailable(f"{self._address.label} did not answer within {_CONNECT_TIMEOUT:g} s.") from None
         self._open = connection
         return connection.protocol
+
+    def _sieve(self, channel: Channel) -> Sieve:
+        if self._open is None or self._open.protocol is not channel.connection:
+            raise ConnectionError("the connection was closed")
+        return self._open.socket.sieve
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._calls.discard(task)

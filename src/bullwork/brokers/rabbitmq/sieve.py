@@ -1,4 +1,4 @@
-"""Takes deliveries out of a connection's byte stream, and leaves every other frame to the client library.
+"""Takes deliveries and confirms out of a connection's bytes, and leaves the other frames to the client library.
 
 The library starts a task for each delivery and parses it field by field, which costs more than all the rest of a
 no-op job.
@@ -15,6 +15,8 @@ from pamqp.header import ContentHeader
 
 #: Takes a delivery's tag, its body, and how often RabbitMQ has had it back from a consumer.
 Receiver = Callable[[int, bytes, int], None]
+#: Takes a confirm's tag, whether it covers all earlier tags, and whether the messages were taken.
+Confirmer = Callable[[int, bool, bool], None]
 
 _METHOD, _HEADER, _BODY, _HEARTBEAT = 1, 2, 3, 8
 _FRAME = struct.Struct(">BHI").unpack_from
@@ -22,6 +24,7 @@ _CONTENT = struct.Struct(">4xQH").unpack_from
 _TAG = struct.Struct(">Q").unpack_from
 _FRAME_HEADER_SIZE = 7
 _BASIC_DELIVER = b"\x00\x3c\x00\x3c"
+_RETURN, _ACK, _NACK = b"\x00\x3c\x00\x32", b"\x00\x3c\x00\x50", b"\x00\x3c\x00\x78"
 _CLOSE, _BLOCKED, _UNBLOCKED = b"\x00\x0a\x00\x32", b"\x00\x0a\x00\x3c", b"\x00\x0a\x00\x3d"
 _HAS_HEADERS = 0x2000
 _CHUNK = 256 * 1024
@@ -45,6 +48,8 @@ class Sieve:
     def __init__(self) -> None:
         #: By channel number.
         self.receivers: dict[int, Receiver] = {}
+        #: By channel number, with the receiver of returned messages.
+        self.publishers: dict[int, tuple[Confirmer, Receiver]] = {}
         #: What the library reads.
         self.rest = asyncio.StreamReader()
         #: What the library does not tell: whether the server is blocking publishers, and why it hung up.
@@ -75,6 +80,12 @@ class Sieve:
             if kind == _METHOD and channel in self.receivers and data.startswith(_BASIC_DELIVER, start):
                 # The delivery tag follows the consumer tag, which starts with its length.
                 self._partials[channel] = _Partial(self.receivers[channel], _TAG(data, start + 5 + data[start + 4])[0])
+            elif kind == _METHOD and channel in self.publishers and data.startswith((_ACK, _NACK, _RETURN), start):
+                confirm, take_back = self.publishers[channel]
+                if data.startswith(_RETURN, start):
+                    self._partials[channel] = _Partial(take_back, 0)
+                else:
+                    confirm(_TAG(data, start + 4)[0], bool(data[start + 12] & 1), data.startswith(_ACK, start))
             elif kind != _METHOD and (partial := self._partials.get(channel)) is not None:
                 if kind == _HEADER:
                     partial.missing, flags = _CONTENT(data, start)
