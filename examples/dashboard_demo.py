@@ -69,7 +69,7 @@ async def make_trouble(shop):
     for order_id in range(53 * 900, 53 * 906, 53):
         await shop.charge.adelay(order_id, 4990, f"tok_{secrets.token_hex(8)}")
     await shop.sales_report("europe", "antarctica", "asia", pages=2).adelay()
-    await shop.sales_report("europe", "americas", "asia", pages=30).adelay()
+    await shop.sales_report("europe", "americas", "asia").adelay()
 
 
 async def make_up_history(app):

@@ -53,7 +53,7 @@ async def deliver(url: str, event: dict[str, int | str], headers: dict[str, str]
 
 
 @app.task(name="reports.export", queue="reports")
-async def export(region: str, pages: int = 12) -> int:
+async def export(region: str, pages: int = 45) -> int:
     for page in range(1, pages + 1):
         await work(0.8)
         current().progress({"done": page, "total": pages})
@@ -85,7 +85,7 @@ async def reindex(sku: str) -> None:
     await work(0.05)
 
 
-def sales_report(*regions, pages=12):
+def sales_report(*regions, pages=45):
     return chain(close_books.si(), chord([export.si(region, pages) for region in regions], merge.s()), publish.s())
 
 

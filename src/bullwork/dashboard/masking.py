@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import json
 import re
-from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 MASK = "********"
@@ -20,7 +20,7 @@ _SECRET_NAME = (
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+")
 # Each repeat here is bounded or cannot fail, so that no text makes the search slow.
 _SECRET_SHAPES = re.compile(
-    r"(?P<user>://[^\s:/@]{0,200}:)[^\s\"']{1,300}(?=@)"
+    r"(?P<user>://[^\s:/@]{0,200}:)(?!\d{1,5}[/?#])[^\s\"']{1,300}(?=@)"
     r"|(?P<scheme>\b(?:Bearer|Basic) )(?=[a-z]{0,40}[A-Z0-9_.-])(?![A-Z][a-z]{0,40}\b)[\w.~+/=-]{8,}"
     r"|\beyJ[\w-]{8,500}\.[\w.-]{8,}"
     r"|\b(?:[sr]k_(?:live|test)_|sk-|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AKIA|AIza)[\w-]{16,}"
@@ -130,21 +130,22 @@ class Mask:
         return "".join([*parts, text[done:]])
 
     def _find_secrets(self, data: Any) -> set[str]:
-        """Breadth first, so that a huge argument cannot use up the search before its neighbours are seen."""
+        """Small containers first, so that a huge argument cannot use up the search before its neighbours."""
         found: set[str] = set()
-        waiting, left = deque([(data, False)]), _MOST_SEARCHED
-        while waiting and len(found) < _MOST_SECRETS:
-            value, secret = waiting.popleft()
-            if isinstance(value, dict | list):
-                size = min(len(value), left // 2)
-                left -= size
-                if isinstance(value, dict):
-                    members = islice(value.items(), size)
-                    waiting.extend((item, secret or self._is_secret(name)) for name, item in members)
-                else:
-                    waiting.extend((item, secret) for item in value[:size])
-            elif secret and type(value) in (str, int) and len(text := str(value)[:_LONGEST_SECRET]) >= _SHORTEST_SECRET:
-                found.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
+        left = _MOST_SEARCHED
+        waiting: list[tuple[int, int, Any, bool]] = [(1, left, [data], False)]
+        while waiting and left and len(found) < _MOST_SECRETS:
+            _, _, container, inside_secret = heapq.heappop(waiting)
+            members = container.items() if isinstance(container, dict) else zip(repeat(""), container)
+            for name, value in islice(members, left):
+                left -= 1
+                secret = inside_secret or self._is_secret(name)
+                if isinstance(value, dict | list):
+                    heapq.heappush(waiting, (len(value), left, value, secret))
+                elif secret and type(value) in (str, int) and len(found) < _MOST_SECRETS:
+                    text = str(value)[:_LONGEST_SECRET]
+                    if len(text) >= _SHORTEST_SECRET:
+                        found.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
         return found
 
 

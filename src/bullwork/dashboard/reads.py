@@ -25,7 +25,6 @@ async def meta(site: Site) -> dict[str, Any]:
         "namespace": app.namespace,
         "default_queue": app.default_queue,
         "read_only": site.read_only,
-        "can_list": {Feature.LISTING, Feature.STORE} <= app.backend.features,
         "has_store": Feature.STORE in app.backend.features,
         "tasks": [
             {

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from bullwork import Event, JobInfo, codec
+from bullwork import ErrorInfo, Event, JobInfo, Reason, codec
 from bullwork.dashboard.masking import Mask, Masker
 
 _PREVIEW, _WHOLE = 200, 50_000
@@ -36,7 +36,7 @@ def job_detail(job: JobInfo, logs: list[str], masker: Masker) -> dict[str, Any]:
 
     return detail | {
         "shortened": shortened,
-        "error": job.error and error(job.error.type, job.error.message, job.error.traceback),
+        "error": (own := own_error(job)) and error(own.type, own.message, own.traceback),
         "attempts": [
             error(each.type, each.message, each.traceback)
             | {"started_at": seconds(each.started_at), "finished_at": seconds(each.finished_at), "worker": each.worker}
@@ -62,6 +62,13 @@ def event_view(event: Event, masker: Masker) -> dict[str, Any]:
     return msgspec.structs.asdict(event) | {"data": masker.for_data().value(data, 2000)}
 
 
+def own_error(job: JobInfo) -> ErrorInfo | None:
+    """A skipped step's error quotes that of another job, whose secrets this job's mask does not know."""
+    if job.error is not None and job.reason is Reason.SKIPPED:
+        return ErrorInfo(job.error.type, "the step was skipped, because its workflow failed or was revoked")
+    return job.error
+
+
 def seconds(moment: datetime | None) -> float | None:
     return None if moment is None else moment.timestamp()
 
@@ -74,7 +81,7 @@ def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
         "state": job.state,
         "data": mask.value(job.data, _PREVIEW),
         "progress": mask.value(job.progress, _PREVIEW),
-        "error": job.error and {"type": job.error.type[:200], "message": mask.text(job.error.message, _PREVIEW)},
+        "error": (own := own_error(job)) and {"type": own.type[:200], "message": mask.text(own.message, _PREVIEW)},
         "reason": job.reason,
         "dead_letter_queue": job.dead_letter_queue,
         "priority": job.priority,

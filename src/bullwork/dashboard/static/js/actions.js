@@ -56,14 +56,14 @@ export function jobActions(job, { follow = false } = {}) {
   return [again];
 }
 
-export function queueActions({ name, paused, counts }) {
+export function queueActions({ name, paused, counts }, suffix = "") {
   const waiting = sum(["pending", "scheduled", "retry"], (state) => counts[state]);
   const call = (path) => post(`queue/${path}`, { queue: name });
   return [
     paused
-      ? action("Resume", name, { run: () => call("resume").then(() => `Resumed ${name}.`) })
-      : action("Pause", name, { run: () => call("pause").then(() => `Paused ${name}. Running jobs will finish.`) }),
-    action("Purge", name, {
+      ? action(`Resume${suffix}`, name, { run: () => call("resume").then(() => `Resumed ${name}.`) })
+      : action(`Pause${suffix}`, name, { run: () => call("pause").then(() => `Paused ${name}. Running jobs will finish.`) }),
+    action(`Purge${suffix}`, name, {
       tone: "danger",
       ask: {
         title: `Purge ${name}?`,

@@ -46,7 +46,11 @@ export class Chart {
       padding: [8, 14, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false, y: false }, points: { show: false } },
-      scales: { y: { range: (_, low, high) => [0, high > 0 ? high * 1.12 : 1] } },
+      scales: {
+        // Room for the outer halves of the first and last columns.
+        x: { range: (_, first, last) => [first - (bars ? (last - first) / 120 : 0), last + (bars ? (last - first) / 120 : 0)] },
+        y: { range: (_, low, high) => [0, high > 0 ? high * 1.12 : 1] },
+      },
       axes: [
         { ...axis, size: 24, space: 62, grid: { show: false }, values: (_, times) => times.map(hour) },
         {

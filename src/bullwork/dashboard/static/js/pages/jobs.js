@@ -42,7 +42,7 @@ export function open(params) {
       const tab = (each) =>
         h(
           "a",
-          { href: here({ state: each }), "aria-current": each === state && "true", class: each },
+          { href: here({ state: each }), "aria-current": each === state && "true", class: counts[each] ? each : null },
           label(each),
           h("span.tally", { title: number(counts[each] ?? 0) }, compact(counts[each] ?? 0)),
         );
@@ -52,7 +52,7 @@ export function open(params) {
           ["pending", "scheduled", "retry"].includes(state) ? "In the order they will run" : "Newest first",
           queueSelect(shared.queues, queue, (name) => go(here({ queue: name })), null),
           taskFilter(task, (name) => go(here({ task: name }))),
-          status() && queueActions(status()),
+          status() && queueActions(status(), " queue"),
         ),
         h(
           "section.card",

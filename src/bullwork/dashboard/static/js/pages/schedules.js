@@ -3,7 +3,7 @@ import { h } from "../dom.js";
 import { absolute, span, when } from "../format.js";
 import { badge, empty, header, table } from "../parts.js";
 
-const MISSED = { skip: "Skipped", once: "One makes up", all: "All run" };
+const MISSED = { skip: "Skip them", once: "Run once", all: "Run them all" };
 
 const stack = (first, second) => h("div.stack", first, second && h("span.muted", second));
 
@@ -18,7 +18,7 @@ const COLUMNS = [
   ["When", (each) => (each.cron ? stack(h("span.mono", each.cron), each.tz) : `Every ${span(each.every)}`), "half"],
   ["Next run", ({ next_run: time }) => (time ? stack(h("b", when(time)), absolute(time)) : "–"), "half"],
   ["Last run", lastRun, "half"],
-  ["Missed runs", (each) => MISSED[each.missed] ?? each.missed, "half"],
+  ["After missed runs", (each) => MISSED[each.missed] ?? each.missed, "half"],
 ];
 
 export function open() {

@@ -1,0 +1,86 @@
+"""Secrets stay on the server."""
+
+import json
+
+import pytest
+
+from bullwork import chain
+from bullwork.dashboard.masking import MASK, Masker
+
+SECRET = "correct-horse"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["password", "newPassword", "DB_PASSWD", "api-key", "apiKey", "X-Api-Key", "Authorization", "client_secret",
+     "access_token", "refreshTokens", "privateKey", "cookies", "pin", "card_number", "auth", "IBAN"],
+)  # fmt: skip
+def test_names_that_are_masked(name):
+    data = {"rows": [{name: {"inner": SECRET}}], "copy": f"see {SECRET}"}
+    assert Masker([" iban "]).for_data(data).value(data, 1000) == {"rows": [{name: MASK}], "copy": f"see {MASK}"}
+
+
+@pytest.mark.parametrize("name", ["author", "key", "max_tokens", "tokenizer", "shipping", "passenger", "spinner"])
+def test_names_that_are_not(name):
+    assert Masker().for_data().value({name: "plain"}, 1000) == {name: "plain"}
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("postgres://ada:p@ss/word@db.test/x", f"postgres://ada:{MASK}@db.test/x"),
+        ("redis://:hunter2@cache", f"redis://:{MASK}@cache"),
+        ("https://a.test/?id=1&access_token=abc&b=2", f"https://a.test/?id=1&access_token={MASK}&b=2"),
+        ("sent Bearer abc123def456", f"sent Bearer {MASK}"),
+        ('{"user": "ada", "password": "two words"}', f'{{"user": "ada", "password": {MASK}}}'),
+        ("key " + "sk_live_" + "a1" * 10, f"key {MASK}"),
+        ("-----BEGIN PRIVATE KEY-----\nabc\n-----END PRIVATE KEY----- end", f"{MASK} end"),
+        ("InvalidTokenError: expired", None),
+        ("Basic Authentication failed", None),
+        ("https://a.test:8443/users/ada@example.com", None),
+        ("https://a.test/b at 12:30", None),
+    ],
+)
+def test_secrets_in_text(text, shown):
+    assert Masker().for_data().text(text, 1000) == (shown or text)
+
+
+def test_a_cut_never_shows_part_of_a_secret():
+    secret = "S3" * 400
+    mask = Masker().for_data({"token": secret})
+    for before in range(0, 1200, 37):
+        for repeats in (1, 2, 5):
+            assert "S3" not in mask.text("." * before + secret * repeats + "." * 2000, 100)
+
+
+def test_a_secret_beside_a_huge_argument_is_found():
+    data = {"rows": [{"n": n} for n in range(100_000)], "options": {"db": {"password": "it's\n" + SECRET}}}
+    mask = Masker().for_data(data)
+    assert SECRET not in mask.text(repr([data["options"]["db"]["password"]]), 200)
+
+
+def test_bytes_that_are_not_json():
+    assert Masker().for_data().value(b'\xff{"token": "abc', 200) == f'\\xff{{"token": {MASK}'
+
+
+@pytest.mark.parametrize("url", ["sqlite", "redis"], indirect=True)
+async def test_no_reply_holds_a_secret_argument(app, tasks, drain, api):
+    failed = await tasks.login.using(retries=1).adelay("ada", SECRET)
+    done = await tasks.login.adelay("ada", SECRET, works=True)
+    flow = await chain(tasks.login.s("ada", SECRET), tasks.add.si(1, 2)).adelay()
+    await drain()
+    waiting = await tasks.login.adelay("ada", SECRET)
+    app.schedule("nightly", tasks.login.s("ada", SECRET), every=3600)
+    steps = (await api.get("workflow", id=flow.id))["steps"]
+    replies = [
+        *[await api.get("job", id=id) for id in (failed.id, done.id, waiting.id, *(step["id"] for step in steps))],
+        *[await api.get("jobs", queue="default", state=state) for state in ("pending", "success", "failure")],
+        *[await api.get(path) for path in ("meta", "workflows", "schedules", "stats")],
+        await api.get("dead", queue="default"),
+        await api.get("workflow", id=flow.id),
+    ]
+    assert SECRET not in json.dumps(replies)
+    assert replies[0]["data"] == {"user": "ada", "password": MASK}
+    assert replies[0]["error"]["message"] == f"ada cannot use {MASK}"
+    assert replies[0]["logs"][0] == f"trying {MASK}"
+    assert replies[1]["value"] == {"used": MASK}

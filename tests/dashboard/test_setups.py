@@ -1,0 +1,49 @@
+"""Queues of Node's, a broker that is down, and a broker without a store."""
+
+import json
+
+from bullwork.dashboard import endpoints
+from tests.dashboard.support import declare_tasks
+from tests.support.proxy import FaultProxy
+from tests.support.waiting import auntil
+
+
+async def test_queues_that_only_node_used(make_app, redis_server, namespace, api_of):
+    base = f"{namespace}:video"
+    redis_server.command("SET", f"{base}:id", 1)
+    redis_server.command("HSET", f"{base}:1", "name", "encode", "data", '{"a":1}', "opts", "{}", "timestamp", 1000)
+    redis_server.command("LPUSH", f"{base}:wait", 1)
+    api = api_of(make_app(redis_server.url))
+
+    async def queues():
+        return (await api.get("queues"))["queues"]
+
+    assert [(each["name"], each["counts"]["pending"]) for each in await auntil(queues)] == [("video", 1)]
+    job = await api.get("job", id="1")
+    assert (job["task"], job["data"]) == ("encode", {"a": 1})
+
+
+async def test_a_silent_broker(make_app, redis_server, api_of, monkeypatch):
+    with FaultProxy(redis_server.port) as proxy:
+        api = api_of(make_app(f"redis://default:hunter22@127.0.0.1:{proxy.port}"))
+        proxy.swallow()
+        monkeypatch.setattr(endpoints, "READ_TIMEOUT", 0.2)
+        reply = await api.get("queues", 503)
+        assert reply["error"] == "broker_unavailable"
+        assert "hunter22" not in json.dumps([reply, await api.get("meta")])
+
+
+async def test_rabbitmq_without_a_store(make_app, rabbit_server, api_of):
+    app = make_app(rabbit_server.url)
+    tasks, api = declare_tasks(app), api_of(app)
+    await tasks.fail.adelay("no")
+    await app.worker(burst=True).run()
+    await api.post("enqueue", task="add", data={"x": 1, "y": 2})
+    assert (await api.get("meta"))["has_store"] is False
+    [queue] = (await api.get("queues"))["queues"]
+    assert (queue["counts"]["pending"], queue["dead_letters"]) == (1, 1)
+    [group] = (await api.get("dead", queue="default"))["groups"]
+    assert await api.post("dead/replay", queue="default", ids=group["ids"]) == {"count": 1}
+    assert (await api.get("workers", jobs="true"))["jobs"] is None
+    for path, params in [("jobs", {"queue": "default", "state": "pending"}), ("stats", {}), ("job", {"id": "1"})]:
+        assert (await api.get(path, 501, **params))["error"] == "unsupported"
