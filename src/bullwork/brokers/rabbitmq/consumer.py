@@ -38,9 +38,10 @@ class RabbitConsumer(Consumer):
     def __init__(self, client: Client, subscriber: Subscriber) -> None:
         self._client = client
         self._subscriber = subscriber
+        self._has_store = "has_store" in (subscriber.native or {})
         # RabbitMQ gives up on a silent connection after two to three heartbeats.
-        heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
-        self._link = Link(client.address, heartbeat, relay.route(client.address, subscriber.holder))
+        self._heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
+        self._link = Link(client.address, self._heartbeat, relay.route(client.address, subscriber.holder))
         self._forwarder = Forwarder(client, self._link)
         #: In the order they are drained.
         self._sources = [
@@ -96,12 +97,13 @@ class RabbitConsumer(Consumer):
             return Exchange([], refused)
 
     async def _settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        dead = () if self._has_store else await self._dead_feeds(outcomes)
         now, refused, done, moves = time.time(), [], [], list[Move]()
         for outcome in outcomes:
             message, state = outcome.message, outcome.state
             if (hold := self._held.pop(message.token, None)) is None:
                 continue
-            if self._is_lost(*hold):
+            if self._is_lost(*hold) or hold[0].feed in dead:
                 refused.append(outcome)
             elif not state.is_final:
                 eta = now + outcome.delay if outcome.delay > 0 and state is not State.PENDING else None
@@ -117,11 +119,23 @@ class RabbitConsumer(Consumer):
             await self._forwarder.forward(moves)
         return refused
 
+    async def _dead_feeds(self, outcomes: Sequence[Outcome]) -> set[Feed]:
+        """A worker that was frozen or cut off may not know yet that RabbitMQ has given its jobs to another, and an
+        acknowledgement has no reply that would tell it."""
+        dead = set()
+        for feed in {hold[0].feed for outcome in outcomes if (hold := self._held.get(outcome.message.token))}:
+            if not 0 <= time.time() - feed.open_at < self._heartbeat:
+                try:
+                    await self._link.call(feed.count())
+                except BrokerUnavailable:
+                    dead.add(feed)
+        return dead
+
     def _is_lost(self, parcel: Parcel, id: str, since: float) -> bool:
         if not parcel.feed.channel.is_closed:
             return False
         # With a store, a job outlives its channel.
-        if not self._subscriber.native and (timed_out := _ACK_TIMEOUT.search(parcel.feed.error)):
+        if not self._has_store and (timed_out := _ACK_TIMEOUT.search(parcel.feed.error)):
             timeout = int(timed_out[1]) / 1000
             if time.monotonic() - since > timeout and id not in self._overran:
                 self._overran = {**dict(list(self._overran.items())[-1000:]), id: timeout}

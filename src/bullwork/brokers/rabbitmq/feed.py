@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from itertools import takewhile
@@ -39,6 +40,8 @@ class Feed:
         self.arrived: deque[Parcel] = deque()
         #: Why the server closed the channel.
         self.error = ""
+        #: When the server last proved that it had the channel open, on a clock that a suspend does not stop.
+        self.open_at = 0.0
         self._on_change = on_change
         self._subscription: str | None = None
         self._prefetch = 0
@@ -50,7 +53,10 @@ class Feed:
         channel.on_consumer_cancel_callbacks.add(lambda _: on_change())
 
     async def count(self) -> int:
-        return (await self.channel.queue_declare(self.name, passive=True)).message_count or 0
+        asked_at = time.time()
+        reply = await self.channel.queue_declare(self.name, passive=True)
+        self.open_at = asked_at
+        return reply.message_count or 0
 
     async def fetch(self, count: int) -> None:
         """Adds up to `count` messages to `arrived`: fewer only if the queue runs out."""

@@ -7,6 +7,7 @@ Until then the messages stay unacknowledged, so a crash loses none.
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -21,6 +22,8 @@ from bullwork.errors import BrokerUnavailable
 #: A message as it came, its job's queue, and the AMQP queue and body that it goes on with.
 Move = tuple[Parcel, str, tuple[Spec, bytes]]
 
+log = logging.getLogger("bullwork.worker")
+
 _MOST_WAITING = 10 * MAX_BATCH
 
 
@@ -30,6 +33,7 @@ class Forwarder:
         self._link = link
         self._waiting: list[Move] = []
         self._task: asyncio.Task[None] | None = None
+        self._warned_of: asyncio.Task[None] | None = None
         self._error: BrokerUnavailable | None = None
 
     def check_room(self) -> None:
@@ -42,6 +46,9 @@ class Forwarder:
             self._error, self._task = None, asyncio.create_task(self._run())
         while self._task and not (self._task.done() or self._error or self._client.publishing.is_blocked):
             await asyncio.wait([self._task], timeout=0.1)
+        if self._waiting and self._warned_of is not self._task:
+            self._warned_of, error = self._task, self._error or self._client.publishing.blocked_error()
+            log.warning("Retries, delays and dead letters are waiting to be sent: %s", error)
 
     async def acknowledge(self, parcels: Sequence[Parcel]) -> None:
         tags = defaultdict[Feed, list[int]](list)

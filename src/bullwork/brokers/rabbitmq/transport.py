@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -19,6 +20,11 @@ from bullwork.brokers.rabbitmq.sieve import Sieve
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Dial = Callable[[], Coroutine[Any, Any, Streams]]
+
+# The library logs tracebacks for each broken connection, which bullwork reports in one line. An application's own
+# use of it is on other threads, and is left alone.
+for _name in ("aiormq.connection", "aiormq.channel"):
+    logging.getLogger(_name).addFilter(lambda record: record.threadName != "bullwork-io")
 
 
 async def dial(address: Address) -> Streams:

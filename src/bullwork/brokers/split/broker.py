@@ -11,7 +11,17 @@ from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subs
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.split.book import Book, read_lease, slices
 from bullwork.brokers.split.consumer import SplitConsumer
-from bullwork.brokers.split.entries import DEAD, QUEUES, SHARDS, Change, Ending, Groups, encode, read_counts
+from bullwork.brokers.split.entries import (
+    DEAD,
+    EVEN_IF_FULL,
+    QUEUES,
+    SHARDS,
+    Change,
+    Ending,
+    Groups,
+    encode,
+    read_counts,
+)
 from bullwork.brokers.split.jobs import SplitJobs
 from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State
 
@@ -59,7 +69,7 @@ class SplitBroker(Broker):
             leases = await self._ledger.items(group)
             if not (own := {token: value for token, value in leases.items() if token.startswith(f"{holder}:")}):
                 continue
-            until, writes = await self._ledger.now() + lease, []
+            until, writes = await self._ledger.now() + lease, [EVEN_IF_FULL]
             for token, stored in own.items():
                 ids = list(read_lease(stored))
                 if not lease:
@@ -80,7 +90,7 @@ class SplitBroker(Broker):
         return QueueStatus(queue, {state: counts[state] for state in State}, counts[DEAD], paused)
 
     async def set_paused(self, queue: str, paused: bool) -> None:
-        await self._ledger.write([Write(QUEUES, {queue: b"0"}, keep_existing=True)])
+        await self._ledger.write([EVEN_IF_FULL, Write(QUEUES, {queue: b"0"}, keep_existing=True)])
         await self._courier.set_paused(queue, paused)
 
     async def purge(self, queue: str) -> int:
@@ -97,7 +107,8 @@ class SplitBroker(Broker):
         # The broker goes first: a job whose message it drops is already in the store, where the scan finds it.
         # If this process dies in between, the note makes a worker send all waiting jobs again.
         unsent, note = Groups(queue).unsent, os.urandom(8).hex()
-        await self._ledger.write([Write(unsent, {note: encode((await self._ledger.now() + _PURGE_TIME, None))})])
+        everything = encode((await self._ledger.now() + _PURGE_TIME, None))
+        await self._ledger.write([EVEN_IF_FULL, Write(unsent, {note: everything})])
         await self._courier.purge(queue)
         ids = await self._book.waiting_ids(queue)
         total = sum([(await self._book.change(queue, partial(work, some)))[1] for some in slices(ids, 500)])
@@ -169,6 +180,7 @@ class SplitBroker(Broker):
 
 
 async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Message], dict[str, str]]:
+    change.needs_room = True
     keys = list({f"d:{key}" for message in messages if (key := message.options.dedupe_key) is not None})
     await change.load([message.id for message in messages], keys)
     await _load_key_holders(change, keys)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber, Write
 from bullwork.brokers.split.book import Book, read_lease
-from bullwork.brokers.split.entries import QUEUES, Change, Ending, Groups, encode
+from bullwork.brokers.split.entries import EVEN_IF_FULL, QUEUES, Change, Ending, Groups, encode
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
 
@@ -42,7 +42,8 @@ class SplitConsumer(Consumer):
         self._suspects: dict[tuple[str, float], float] = {}
 
     async def open(self) -> list[str]:
-        await self._ledger.write([Write(QUEUES, dict.fromkeys(self._subscriber.queues, b"0"), keep_existing=True)])
+        known = Write(QUEUES, dict.fromkeys(self._subscriber.queues, b"0"), keep_existing=True)
+        await self._ledger.write([EVEN_IF_FULL, known])
         return await self._courier.open()
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
@@ -88,7 +89,7 @@ class SplitConsumer(Consumer):
             # Compared, so that a lease that has just been given up is not written back.
             writes += [Write(change.groups.leases, {t: encode(ends)}, {t: stored[t]}) for t, ends in leases.items()]
         if writes:
-            await self._ledger.write(writes)
+            await self._ledger.write([EVEN_IF_FULL, *writes])
         return renewal
 
     async def recover(self, grace: float) -> int:
@@ -121,7 +122,8 @@ class SplitConsumer(Consumer):
                 continue
             await self._book.redeliver(queue, token, owned)
             rest = {id: end for id, end in ends.items() if end >= now}
-            await self._ledger.write([Write(group, {token: encode(rest) if rest else None}, {token: stored})])
+            lease = Write(group, {token: encode(rest) if rest else None}, {token: stored})
+            await self._ledger.write([EVEN_IF_FULL, lease])
         return watched
 
     async def _claim(self, want: int, deliveries: list[Message]) -> bool:

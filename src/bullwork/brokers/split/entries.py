@@ -31,6 +31,9 @@ SHARDS = tuple(f"n:{shard}" for shard in range(32))
 #: Counted beside the states.
 DEAD = "dead"
 RECORD_PARTS = "smhrp"
+#: Leads the writes that must work in a full store, since only workers can make room. Redis at its maxmemory lets a
+#: script go on if its first write is a deletion.
+EVEN_IF_FULL = Write("room-1", {"-": None})
 
 encode = msgspec.json.Encoder().encode
 
@@ -120,6 +123,8 @@ class Change:
         self.now = time.time()
         self.store = ""
         self.gone = 0.0
+        #: Only new jobs may be refused by a full store.
+        self.needs_room = False
         self.changes: dict[str, bytes | None] = {}
         self.indexes: list[Write] = []
         #: The jobs that need a new message, and the key that says so until it is sent.
@@ -243,4 +248,6 @@ class Change:
             writes.append(Write(QUEUES, {self.queue: b"0"}, keep_existing=True))
         if not (changes or writes):
             return True
+        if not self.needs_room:
+            writes.insert(0, EVEN_IF_FULL)
         return (await self._ledger.write([*writes, Write(self.groups.jobs, changes, expect)]))[-1] is not None

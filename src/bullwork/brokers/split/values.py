@@ -29,6 +29,7 @@ from bullwork.brokers.contracts import (
     Write,
 )
 from bullwork.brokers.split import expiry
+from bullwork.brokers.split.entries import EVEN_IF_FULL
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message, Options, Outcome, Record, State
 
@@ -74,7 +75,7 @@ class Values:
         for queue, own in values.items():
             writes += expiry.noted(f"values-ended-1:{queue}", list(own), time.time())
         if writes:
-            await self._ledger.write(writes)
+            await self._ledger.write([EVEN_IF_FULL, *writes])
         return pointing
 
     async def take_back(self, refused: Sequence[Outcome]) -> None:
