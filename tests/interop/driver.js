@@ -24,7 +24,8 @@ const scope = {
 
   open(name, options) {
     const queue = new Queue(name, options);
-    queue.on('error', record);
+    const ownErrors = errors;
+    queue.on('error', (error) => ownErrors.push(String(error.stack)));
     closers.push(() => queue.close(true));
     return queue;
   },
@@ -36,6 +37,14 @@ const scope = {
     if (data.sleep) await sleep(data.sleep * 1000);
     if (job.attemptsMade < (data.failures || 0)) throw new Error(data.message || `failure ${job.attemptsMade + 1}`);
     return data.value;
+  },
+
+  // Resolves once Redis has the subscriptions, which Bull 3 asks for only when the queue is ready.
+  async listen(events, listener) {
+    const q = scope.q;
+    for (const event of events) q.on('global:' + event, (...values) => listener(event, ...values));
+    while (!events.every((event) => q.registeredEvents && q.registeredEvents[event])) await sleep(1);
+    await Promise.all(Object.values(q.registeredEvents));
   },
 
   // What Bull's API says of a job, without what differs from run to run.
@@ -56,9 +65,10 @@ const scope = {
 
   // Closes what a test opened, and returns the errors that Bull raised meanwhile.
   async reset() {
-    const raised = errors;
+    const raised = [...errors];
     errors = [];
-    await Promise.race([Promise.allSettled(closers.map((close) => close())), sleep(1000)]);
+    // Bull stops taking jobs at once, but needs up to a second to close its connections.
+    await Promise.race([Promise.allSettled(closers.map((close) => close())), sleep(20)]);
     closers = [];
     scope.seen = [];
     return raised;

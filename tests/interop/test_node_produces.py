@@ -193,10 +193,8 @@ async def test_global_events_and_counts(node, worker):
     await node(
         """
         globalThis.heard = [];
-        for (const event of ['active', 'completed', 'failed', 'drained']) {
-          q.on('global:' + event, (id, value) => heard.push([event, id, value]));
-        }
-        await Promise.all(Object.values(q.registeredEvents));
+        const events = ['active', 'completed', 'failed', 'drained'];
+        await listen(events, (event, id, value) => heard.push([event, id, value]));
         """
     )
     ok, bad = await node.add({"value": {"a": 1}}), await node.add({"failures": 2}, attempts=2)
@@ -223,9 +221,7 @@ async def test_progress_logs_and_workers(node, app, start_worker):
         current().progress({"done": 50})
         current().log('a "line" é')
 
-    await node(
-        "q.on('global:progress', (...event) => seen.push(event)); await Promise.all(Object.values(q.registeredEvents))"
-    )
+    await node("await listen(['progress'], (_, ...event) => seen.push(event))")
     id = await node.add({}, "reports")
     await start_worker(app)
     await node.until_state(id, "completed")

@@ -130,7 +130,7 @@ async def test_debounce_and_dedupe_keys_are_shared_with_node(node4, app):
 
 
 async def test_no_option_of_ours_breaks_node(node, app):
-    await node("for (const event of ['waiting', 'active', 'completed', 'failed']) q.on('global:' + event, () => {})")
+    await node("await listen(['waiting', 'active', 'completed', 'failed'], () => {})")
     year = timedelta(days=365)
     every_option = [
         {}, {"retries": 0}, {"retries": 1, "backoff": Backoff.exponential(0.001, cap=1, jitter=False)},

@@ -161,3 +161,14 @@ async def test_results_of_a_schedule_that_python_started_expire(node4, app):
     await auntil(lambda: time.monotonic() > finished + 0.01)
     await app.backend.jobs.sweep("default", 0.001)
     assert (await node4.counts())["completed"] == 0
+
+
+@pytest.mark.parametrize("repeat", [{"every": 1e300}, {"every": -5}, {"cron": "nonsense"}, {"cron": 5}, "daily"])
+async def test_an_unreadable_repeat_ends_its_schedule_and_harms_no_job(app, start_worker, redis, base, caplog, repeat):
+    id = "repeat:abc:1000"
+    redis.hset(base + id, mapping={"name": "work", "data": '{"value":1}', "opts": json.dumps({"repeat": repeat})})
+    redis.lpush(base + "wait", id)
+    await start_worker(app)
+    assert await app.job(id, "default").aget(20) == 1
+    assert await (await app.asend("work", {"value": 2})).aget(20) == 2
+    assert "its repeat cannot be read" in caplog.text

@@ -196,13 +196,7 @@ async def test_queues_with_braces_on_a_cluster(node, redis_cluster, make_app, st
 
 
 async def test_node_hears_our_adds_pauses_and_recoveries(node, app):
-    await node(
-        """
-        const events = ['waiting', 'paused', 'resumed', 'stalled'];
-        for (const event of events) q.on('global:' + event, () => seen.push(event));
-        await Promise.all(Object.values(q.registeredEvents));
-        """
-    )
+    await node("await listen(['waiting', 'paused', 'resumed', 'stalled'], (event) => seen.push(event))")
     broker = app.backend.broker
     await app.asend("work")
     await app.queue().apause()

@@ -15,7 +15,7 @@ from tests.support.servers import RedisServer, free_port, make_certificate
 PASSWORD = "s3cret/@:#?%é"
 ESCAPED = quote(PASSWORD, safe="")
 #: As in docs/redis.md.
-LEAST_RIGHTS = "+@read +@write +@scripting +@pubsub +@connection -@dangerous +info +time"
+LEAST_RIGHTS = "+@read +@write +@scripting +@pubsub +@connection -@dangerous +info +time +client|setname"
 
 
 @pytest.fixture(scope="module")

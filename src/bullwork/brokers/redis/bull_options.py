@@ -16,7 +16,7 @@ from bullwork.retry import Backoff
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**50)]
-_Moment = Annotated[int, msgspec.Meta(ge=1, le=2**47)] | Annotated[datetime, msgspec.Meta(tz=True)]
+_Moment = Annotated[int, msgspec.Meta(ge=1, le=2**46)] | Annotated[datetime, msgspec.Meta(tz=True)]
 _Milliseconds = Annotated[int, msgspec.Meta(ge=1, le=2**41)]
 
 #: Node's timers fire at once when given more.

@@ -16,6 +16,7 @@ from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.turns import Turn
 from bullwork.brokers.redis.waiting import Lookout
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message, Outcome
@@ -42,6 +43,7 @@ class RedisConsumer(Consumer):
         by_slot = itertools.groupby(subscriber.queues, lambda queue: client.topology.slot(self._bases[queue]))
         self._groups = [list(queues) for _, queues in by_slot]
         self._claims = itertools.count()
+        self._turns: dict[str, Turn] = {}
         self._lookout: Lookout | None = None
         limiter = (subscriber.native or {}).get("limiter")
         self._limiter = limiter is not None and read_limiter(limiter)
@@ -102,9 +104,14 @@ class RedisConsumer(Consumer):
                 others.append(layout.other_outcome(self._bases[message.queue], outcome))
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
-        refusals, claims, due_in = await self._client.run(
-            "exchange", bases[0], token, self._lease, want, bases, list(successes.values()), others, self._limiter
-        )
+        request = (token, self._lease, want, bases, list(successes.values()), others, self._limiter)
+        turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
+        try:
+            refusals, claims, due_in, served_at = await self._client.run("exchange", bases[0], *request)
+            if claims:
+                await turn.wait(served_at)
+        finally:
+            turn.end()
         deliveries = [
             layout.read_message(queues[index], id, job, token)
             for index, ids, jobs in claims

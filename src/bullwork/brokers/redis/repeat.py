@@ -22,6 +22,7 @@ from bullwork.message import Message, Options
 log = logging.getLogger("bullwork.worker")
 
 _MADE_BY_PRODUCER = re.compile("[0-9a-f]{29}")
+_LATEST = 2**48
 
 
 def first_occurrence(messages: Sequence[Message]) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def next_occurrence(message: Message, stored: Sequence[Any]) -> dict[str, Any] |
         if not opts.get("repeat"):
             return None
         stem, _, own_time = message.id.rpartition(":")
-        now, previous = int(time.time() * 1000), int(opts.get("prevMillis") or own_time)
+        now, previous = int(time.time() * 1000), max(int(opts.get("prevMillis") or own_time), 0)
         occurrence = _occurrence(message.task, stored[1] or b"{}", opts, stem + ":", max(now, previous), now)
     except (ValueError, TypeError, AttributeError, KeyError, ArithmeticError, RecursionError) as error:
         log.error("The schedule of %s %s ends here, as its repeat cannot be read: %s.", message.task, message.id, error)
@@ -70,6 +71,8 @@ def _occurrence(name: str, data: bytes, opts: dict[str, Any], stem: str, after: 
     count, due = int(repeat.get("count") or 0) + 1, _next_time(repeat, after, now)
     if due is None or (repeat.get("limit") is not None and count > float(repeat["limit"])):
         return None
+    if not after < due < _LATEST:
+        raise ValueError("its next time is out of range")
     id, delay = f"{stem}{due}", max(due - now, 0)
     opts = opts | {
         "repeat": repeat | {"count": count},

@@ -4,7 +4,7 @@
 --   successes: for each queue {base, ids, tokens, values}; plain successes, stored together.
 --   others: base, id, token, fields (for HSET), then either `ending` (see finish) or delay, retry, front.
 -- Returns the refused outcomes (base, id, token, ...), the claims ({queue's index, ids, jobs} for each
--- queue), and if fewer than `want` were claimed, the milliseconds until a delayed job is due, or -1.
+-- queue), the milliseconds until a delayed job is due or -1, and the time of the claim in microseconds.
 local token, lease, want, bases, successes, others, limiter = unpack(input)
 local refused, next_due = {}, nil
 
@@ -200,4 +200,4 @@ if want > 0 then
     if heard(base, 'drained') then publish(base .. 'drained', '') end
   end
 end
-return {refused, claims, next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1}
+return {refused, claims, next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1, microseconds or 0}

@@ -6,11 +6,11 @@
 local call = redis.call
 local input = cmsgpack.unpack(ARGV[1])
 
-local clock
+local clock, microseconds
 local function now()
   if not clock then
     local time = call('TIME')
-    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+    clock, microseconds = time[1] * 1000 + math.floor(time[2] / 1000), time[1] * 1000000 + time[2]
   end
   return clock
 end
