@@ -16,6 +16,9 @@ from tests.support.servers import RabbitServer, RedisServer
 
 LEASE = 2.0
 CONCURRENCY = 100
+# A delayed message that falls due while RabbitMQ boots is kept, but forwarded only at the server's next retry.
+# By default that is after 180 s, which is longer than the run.
+_PROMPT_FORWARDING = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 1000}]}]."
 
 
 class Site:
@@ -28,7 +31,7 @@ class Site:
             redis = stack.enter_context(RedisServer("--appendfsync", "always"))
             self.servers["url" if broker == "redis" else "results"] = redis
         if broker == "rabbitmq":
-            self.servers["url"] = stack.enter_context(RabbitServer())
+            self.servers["url"] = stack.enter_context(RabbitServer(advanced=_PROMPT_FORWARDING))
         urls = {role: server.url for role, server in self.servers.items()}
         self.settings = {"url": f"sqlite:///{folder / 'jobs.db'}", **urls, "namespace": "soak"}
 

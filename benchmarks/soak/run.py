@@ -151,7 +151,7 @@ def _crashes(seats: list[Seat], samples: list[tuple[int, int, int]]) -> list[str
     for seat in seats:
         _, found, rest = seat.output.partition("Traceback (most recent call last)")
         if found:
-            crashes.append(f"a worker logged an unexpected error: {found}{rest[:3000]}")
+            crashes.append(f"a worker logged an unexpected error: {found}{rest[:1500]}")
     return crashes
 
 

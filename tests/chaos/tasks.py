@@ -76,8 +76,10 @@ async def blocking(name: str, seconds: float) -> int:
 
 
 @app.task("poison")
-async def poison(name: str) -> None:
+async def poison(name: str, waits: bool = False) -> None:
     note("started", name)
+    if waits:
+        await gate_opens()
     os.kill(os.getpid(), signal.SIGKILL)
 
 

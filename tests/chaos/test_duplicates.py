@@ -4,7 +4,10 @@ import signal
 import time
 from collections import Counter
 
+from bullwork.brokers.contracts import Subscriber
+from bullwork.message import Outcome, State
 from tests.chaos.rig import LONG_LEASE, SHORT_LEASE, STEADY_LEASE, on
+from tests.support.waiting import auntil
 
 
 def test_a_delay_longer_than_the_lease_waits_unleased_and_runs_once_on_three_workers(rig):
@@ -78,6 +81,45 @@ def test_a_job_that_kills_its_process_among_19_healthy_ones_is_dead_lettered_alo
         assert not rig.tally("recorded") - Counter(healthy)
     else:
         rig.until(lambda: set(rig.tally("recorded")) == set(healthy))
+
+
+async def at_its_last_chance(rig):
+    """A healthy job that was beside five deaths, as a few poison jobs in a row bring about. It is due in an hour."""
+    broker, job = rig.app.backend.broker, rig.send("quick", "innocent")
+    consumer = broker.consumer(Subscriber(("default",), "doomed", LONG_LEASE))
+
+    async def claim():
+        return (await consumer.exchange([], 1)).deliveries
+
+    for _ in range(5):
+        await auntil(claim)
+        await broker.hold(["default"], "doomed", 0)
+    [message] = await auntil(claim)
+    await consumer.exchange([Outcome(message, State.SCHEDULED, delay=3600)], 0)
+    await consumer.close()
+    return job
+
+
+@on("sqlite")
+async def test_a_job_at_its_last_chance_is_not_blamed_for_a_poison_job_that_was_claimed_with_it(rig):
+    innocent = await at_its_last_chance(rig)
+    rig.send("poison")
+    innocent.run_now()
+    rig.supervised("-c", "4", ready=False)
+    assert innocent.get(45)
+
+
+@on("sqlite")
+async def test_a_job_at_its_last_chance_is_not_blamed_for_a_poison_job_that_was_already_running(rig):
+    innocent = await at_its_last_chance(rig)
+    claimed_at = innocent.info().started_at
+    rig.supervised("-c", "4", ready=False)
+    rig.send("poison", waits=True)
+    rig.wait_for("started")
+    innocent.run_now()
+    rig.until(lambda: (info := innocent.info()).started_at != claimed_at and info.state != "started")
+    rig.open_gate()
+    assert innocent.get(45)
 
 
 @on("rabbitmq-alone")

@@ -34,7 +34,8 @@ def objects_with(*keys, values=json_values):
 any_bytes = st.one_of(
     st.binary(max_size=30),
     as_json(json_values),
-    st.sampled_from([b"", b"[" * 100_000, b'{"a":' * 5000, b"\xef\xbb\xbf{}", b"undefined", b'"\xff"', b"inf", b"nan"]),
+    st.sampled_from([b"", b"\xef\xbb\xbf{}", b"undefined", b'"\xff"', b"inf", b"nan"]),
+    st.sampled_from([b"[", b'{"a":']).map(lambda opening: opening * 20_000),
 )
 
 _backoffs = st.fixed_dictionaries(

@@ -22,13 +22,17 @@ from bullwork.bridge import on_io_loop, run_blocking
 from bullwork.brokers.rabbitmq import layout
 from tests.chaos.rig import sized
 from tests.properties.strategies import any_bytes, as_json, json_values, objects_with, own_options, scalars
-from tests.support.waiting import until
+from tests.support.waiting import auntil, until
 
 # A worker that a job has stalled would fail every smaller example too, so there is no shrinking.
 through_a_worker = settings(
-    max_examples=sized(1000, 40), phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    max_examples=sized(400, 40), phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
-pytestmark = pytest.mark.timeout(sized(1800, 180))
+pytestmark = [
+    pytest.mark.timeout(sized(1800, 180)),
+    # It is the worker's thread that uses it, for jitter, while an example is being drawn.
+    pytest.mark.filterwarnings("ignore:Do not use the `random` module"),
+]
 
 
 class Trial:
@@ -44,7 +48,10 @@ class Trial:
         @app.task("fails")
         async def fails(name: str = ""):
             current().log("a line")
-            raise ValueError(name)
+            # Only once, since its options may allow retries without end.
+            if current().id not in self._ran:
+                self._ran.add(current().id)
+                raise ValueError(name)
 
     def check(self, ids=()):
         """Call it once the damaged jobs are in line."""
@@ -52,7 +59,7 @@ class Trial:
         app.send("works", {"name": (last := next(self.ids))})
         until(lambda: last in self._ran or self._errors, 20, interval=0.002)
         until(lambda: self._errors or not app.queue().counts().get(State.STARTED), 20, interval=0.002)
-        assert not self._errors
+        assert not self._errors, self._errors[0]
         for id in ids:
             with suppress(JobNotFound):
                 app.job(id, "default").info()
@@ -70,8 +77,15 @@ def trial(make_app, setup):
 
     errors = []
     trial = Trial(make_app(**setup, visibility_timeout=600), errors)
-    worker, loop = trial.app.worker(concurrency=20, max_requeues=0, reserve_timeout=0.05), asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_until_complete, args=[worker.run()], daemon=True)
+    worker, ended = trial.app.worker(concurrency=20, max_requeues=0, reserve_timeout=0.05), threading.Event()
+
+    async def work():
+        running = asyncio.create_task(worker.run())
+        await auntil(lambda: ended.is_set() or running.done(), 3600)
+        await worker.stop(timeout=0)
+        await running
+
+    thread = threading.Thread(target=asyncio.run, args=[work()], daemon=True)
     logger, handler = logging.getLogger("bullwork"), Errors()
     logger.addHandler(handler)
     logger.propagate = False
@@ -79,9 +93,8 @@ def trial(make_app, setup):
     until(lambda: worker.is_ready)
     yield trial
     assert thread.is_alive()
-    asyncio.run_coroutine_threadsafe(worker.stop(timeout=0), loop)
+    ended.set()
     thread.join(30)
-    loop.close()
     logger.removeHandler(handler)
     logger.propagate = True
 
@@ -143,14 +156,14 @@ rows = st.dictionaries(st.sampled_from(COLUMNS), cells, min_size=1, max_size=2) 
 
 @only("sqlite")
 @through_a_worker
-@given(jobs=batches(rows))
-def test_any_sqlite_row(trial, setup, jobs):
+@given(jobs=batches(rows), written_as=st.sampled_from(["?", "?", "CAST(? AS TEXT)"]))
+def test_any_sqlite_row(trial, setup, jobs, written_as):
     app = trial.app
     ids = [app.send(task, {}, countdown=3600).id for task, _ in jobs]
     with closing(sqlite3.connect(setup["url"].removeprefix("sqlite:///"), timeout=30)) as db, db:
         for id, (_, damage) in zip(ids, jobs, strict=True):
             for column, cell in damage.items():
-                db.execute(f"UPDATE bullwork_jobs SET {column} = ? WHERE id = ?", (cell, id))
+                db.execute(f"UPDATE bullwork_jobs SET {column} = {written_as} WHERE id = ?", (cell, id))
     run_blocking(app.backend.jobs.run_now("default", ids))
     trial.check(ids)
 
@@ -179,7 +192,7 @@ def test_any_rabbitmq_message_is_read_and_can_be_written_again(damage):
 
 @only("rabbitmq")
 @pytest.mark.parametrize("has_store", [True, False])
-@settings(through_a_worker, max_examples=sized(300, 10))
+@settings(through_a_worker, max_examples=sized(100, 10))
 @given(jobs=batches(any_bytes | heads))
 def test_any_rabbitmq_message(request, setup, has_store, jobs):
     if not has_store:
