@@ -58,7 +58,11 @@ class Dispatcher:
                 self._suspects.take(run)
             else:
                 admitted.append(run)
-        self._throttle(admitted)
+        if self._suspects.bars_company(runs):
+            for run in admitted:
+                pump.finish(run, _hand_back(run))
+        else:
+            self._throttle(admitted)
 
     def _throttle(self, runs: list[Run]) -> None:
         unlimited = []

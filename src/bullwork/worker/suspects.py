@@ -18,6 +18,8 @@ from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
 
 _SUSPECT_FROM = 2
+# How long a job at its last chance is left to the worker that is clearing the way for it.
+_CLEARING_TIME = 10.0
 
 
 class Suspects(Extension):
@@ -44,6 +46,12 @@ class Suspects(Extension):
             self._pump.finish(run, Outcome(run.message, State.SCHEDULED, delay=delay))
             self._turned_away[run.queue, run.id] = None
 
+    def bars_company(self, arrivals: list[Run]) -> bool:
+        """Whether these must go back unstarted, lest a job at its last chance share the blame for one of them."""
+        if self._current is None:
+            return False
+        return any(run.redeliveries >= self._last_chance for run in (self._current, *arrivals))
+
     async def run(self) -> None:
         await Trouble("run suspect jobs apart").repeat(self._try_one)
 
@@ -65,6 +73,8 @@ class Suspects(Extension):
         pump, alone = self._pump, run.redeliveries >= self._last_chance
         pump.pause_claims()
         try:
+            if alone and self._jobs and any(other is not run and other.outcome is None for other in pump.held):
+                return await self._clear_the_way(run, self._jobs)
             await pump.until(lambda: not pump.in_flight and (len(pump.held) <= 1 if alone else not pump.unsaved))
             self._proceed(run)
             if alone:
@@ -74,3 +84,9 @@ class Suspects(Extension):
         # A long job must not keep all the others waiting. Each further death buys it more time by itself.
         deadline = asyncio.get_running_loop().time() + 2 * 5 ** min(max(run.redeliveries - _SUSPECT_FROM, 0), 3)
         await pump.until(lambda: run not in pump.held or asyncio.get_running_loop().time() > deadline)
+
+    async def _clear_the_way(self, run: Run, jobs: Jobs) -> None:
+        """Any of the running jobs may kill this worker, so it waits for their end in the broker."""
+        self._pump.finish(run, Outcome(run.message, State.SCHEDULED, delay=_CLEARING_TIME))
+        await self._pump.until(lambda: not (self._pump.held or self._pump.in_flight))
+        await jobs.run_now(run.queue, [run.id])
