@@ -1,7 +1,7 @@
 """A death at any point leaves either nothing, or a workflow that others finish."""
 
-import asyncio
 import contextlib
+import contextvars
 import itertools
 import signal
 from collections import Counter
@@ -22,12 +22,14 @@ class Death(BaseException):
 
 @contextlib.contextmanager
 def dying(app, after):
-    """The calling task dies once it has made this many writes. Yields a list that is filled if it did."""
-    backend, writes, victim, died = app.backend, itertools.count(), asyncio.current_task(), []
+    """The caller dies once it has made this many writes. Yields a list that is filled if it did."""
+    backend, writes, died = app.backend, itertools.count(), []
+    is_mortal = contextvars.ContextVar("is_mortal", default=False)
+    is_mortal.set(True)
 
     def mortal(write):
         async def call(*args):
-            if asyncio.current_task() is victim and next(writes) >= after:
+            if is_mortal.get() and next(writes) >= after:
                 raise Death
             return await write(*args)
 

@@ -87,6 +87,17 @@ async def test_a_chord_larger_than_a_slice(app, t, start_worker):
 
 
 @in_memory
+async def test_steps_that_end_together_are_released_together(app, t, start_worker):
+    batches = []
+    app.enqueue_wrappers.append(lambda messages: contextlib.nullcontext(batches.append(len(messages))))
+    workflow = group(chord([t.add.s(n, 0) | t.add.s(1)], t.total.s()) for n in range(200)).delay()
+    await start_worker(app, concurrency=100)
+    assert await workflow.aget(60) == list(range(1, 201))
+    assert sum(batches) == 600
+    assert len(batches) < 60
+
+
+@in_memory
 async def test_values_arrive_in_their_types(app, start_worker):
     @app.task
     def visit(year: int) -> Visit:

@@ -122,10 +122,16 @@ async def test_results_too_large_for_a_callback_fail_it_but_can_be_read(app, t, 
     def large() -> str:
         return "x" * 9_000_000
 
-    await start_worker(app)
+    @app.task
+    def length(items: list[str]) -> int:
+        return len(items)
+
+    await start_worker(app, concurrency=2)
     both = group(large.s(), large.s())
     with pytest.raises(JobFailed, match=r"echo cannot be given.*16 MiB"):
         await chord(both, t.echo.s()).delay().aget(30)
+    one = group(large.s()) | length.s()
+    assert await group(group([]) | length.s(), one, one).delay().aget(30) == [0, 1, 1]
     assert await chord(both, t.echo.si(1)).delay().aget(30) == 1
     assert list(map(len, await both.delay().aget(30))) == [9_000_000] * 2
 

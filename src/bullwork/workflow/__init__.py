@@ -1,7 +1,7 @@
 """Workflows: jobs that wait for other jobs.
 
 `parts` is what users build. `plan` compiles it to a graph of steps and joins, which `store` keeps in the
-ledger. A step becomes a job only once its input is ready (`progress`), so one that was skipped has no job,
+ledger. A step becomes a job only once its input is ready (`progress`, `release`), so a skipped one has no job,
 its state is worked out when asked for (`status`), and a replay has nothing to undo.
 
 Every action can be repeated, and something stored asks for it until it is complete: the follow-up list for

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
+from bullwork.bridge import on_some_loop
 from bullwork.brokers.contracts import Write
 from bullwork.job import revoke_job
+from bullwork.message import Message
 from bullwork.workflow import status, store
 from bullwork.workflow.plan import Node
 from bullwork.workflow.store import End, Stored
 
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+# Writes that are in flight together can share a commit.
+_REVOKES_AT_ONCE = 50
 # Redis frees an expired hash while every client waits, so a worker deletes larger workflows instead.
 _LARGE = 5000
 _TIME_TO_DELETE_LARGE = 3600.0
@@ -83,6 +92,10 @@ async def revoke_all_jobs(stored: Stored) -> int:
 async def revoke_jobs(stored: Stored, nodes: Mapping[str, Node]) -> int:
     jobs = await status.jobs_of(stored, status.queues_of(nodes))
     unfinished = [job.message for job in jobs.values() if not job.state.is_final]
-    for message in unfinished:
-        await revoke_job(stored.app, message)
+    for at in range(0, len(unfinished), _REVOKES_AT_ONCE):
+        await on_some_loop(_revoke_together(stored.app, unfinished[at : at + _REVOKES_AT_ONCE]))
     return len(unfinished)
+
+
+async def _revoke_together(app: App, messages: list[Message]) -> None:
+    await asyncio.gather(*(revoke_job(app, message) for message in messages))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from msgspec import Raw
@@ -17,8 +17,8 @@ async def result_of(stored: Stored, key: str, read: Callable[[str, bytes], Any])
     return (await _results(stored, [key], read))[0]
 
 
-async def json_of(stored: Stored, key: str) -> bytes:
-    """Raises CodecError as soon as it is clear that no job's data could hold it."""
+async def as_json(stored: Stored, keys: list[str]) -> AsyncIterator[dict[str, bytes | codec.CodecError]]:
+    """The nodes' results, up to 16 MiB of them at a time. An error stands for one that no job's data could hold."""
     total = 0
 
     def read(task: str, value: bytes) -> Raw:
@@ -28,7 +28,16 @@ async def json_of(stored: Stored, key: str) -> bytes:
             raise codec.CodecError("they take over 16 MiB as JSON. Store them elsewhere and return references")
         return Raw(value)
 
-    return codec.encode(await result_of(stored, key, read))
+    left = [keys] if keys else []
+    while left:
+        some, total = left.pop(), 0
+        try:
+            yield dict(zip(some, map(codec.encode, await _results(stored, some, read)), strict=True))
+        except codec.CodecError as error:
+            if len(some) == 1:
+                yield {some[0]: error}
+            else:
+                left += [some[len(some) // 2 :], some[: len(some) // 2]]
 
 
 async def _results(stored: Stored, keys: list[str], read: Callable[[str, bytes], Any]) -> list[Any]:

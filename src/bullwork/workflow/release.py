@@ -1,0 +1,106 @@
+"""Turns steps whose input is ready into jobs, many at a time.
+
+A step's job has a fixed id, so it is enqueued once while the job exists. The job does not expire before its
+end is in the ledger, which stops a release that comes later still.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from bullwork import producer
+from bullwork.brokers.contracts import Write
+from bullwork.codec import CodecError
+from bullwork.message import ErrorInfo, Message, Options, Reason, State
+from bullwork.workflow import ending, status, store
+from bullwork.workflow.plan import START, Call, Node
+from bullwork.workflow.results import as_json
+from bullwork.workflow.store import Setback, Stored
+
+# A long start says this often that it is still under way, so that workers do not take it over.
+_SIGN_OF_LIFE = 1.0
+
+
+class Releaser:
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        #: What the steps take over from the workflow's start, such as its trace.
+        self.headers = stored.header.headers
+        #: Steps' results that need not be read back.
+        self.at_hand: dict[str, bytes] = {}
+        self._last_read: Mapping[str, bytes | CodecError] = {}
+        self._refused: dict[str, Setback] = {}
+
+    async def release(self, sources: Mapping[str, str]) -> None:
+        """`sources` maps each step to the node whose result it has waited for."""
+        stored, alive_at = self._stored, self._stored.now
+        async for nodes in stored.nodes(list(sources)):
+            keys = list(nodes)
+            marks = [(stored.id, [store.REVOKED]), (stored.setbacks, keys)]
+            reading = await stored.ledger.read([*marks, (stored.done, keys)])
+            [revoked], setbacks, done = reading.values
+            if keys and sources[keys[0]] == START and reading.now > alive_at + _SIGN_OF_LIFE:
+                alive_at = reading.now
+                await stored.ledger.write([Write(store.STARTING, {stored.id: repr(alive_at).encode()})])
+            due = {key: nodes[key] for key, *ends in zip(keys, setbacks, done, strict=True) if not any(ends)}
+            if due and not revoked:
+                await self._with_results(due, sources)
+                # A revoke that came meanwhile may have looked for these jobs too early.
+                [revoked], setbacks = (await stored.ledger.read(marks)).values
+            unwanted = {
+                key: nodes[key]
+                for key, setback in zip(keys, setbacks, strict=True)
+                if revoked or (setback and store.decode_setback(setback).state is State.REVOKED)
+            }
+            await ending.revoke_jobs(stored, unwanted)
+
+    def take_refused(self) -> dict[str, Setback]:
+        """The steps that could not be made into jobs."""
+        refused, self._refused = self._refused, {}
+        return refused
+
+    async def _with_results(self, nodes: Mapping[str, Node], sources: Mapping[str, str]) -> None:
+        ready: dict[str, bytes | CodecError] = {}
+        unread = defaultdict(list)
+        for key, node in nodes.items():
+            source = sources[key]
+            previous = (self.at_hand.get(source) or self._last_read.get(source)) if node.opening else b""
+            if previous is not None:
+                ready[key] = previous
+            else:
+                unread[source].append(key)
+        await self._enqueue(nodes, ready)
+        async for results in as_json(self._stored, list(unread)):
+            self._last_read = results
+            await self._enqueue(nodes, {key: results[source] for source in results for key in unread[source]})
+
+    async def _enqueue(self, nodes: Mapping[str, Node], previous: Mapping[str, bytes | CodecError]) -> None:
+        by_queue = defaultdict(list)
+        for key, queue in status.queues_of({key: nodes[key] for key in previous}).items():
+            by_queue[queue].append((key, nodes[key], previous[key]))
+        for steps in by_queue.values():
+            for batch in store.sliced((message, len(message.data)) for message in self._messages(steps)):
+                await producer.submit(self._stored.app, batch)
+
+    def _messages(self, steps: list[tuple[str, Node, bytes | CodecError]]) -> Iterator[Message]:
+        now = time.time()
+        # Brokers store a run of jobs faster when it shares one Options object.
+        shared: tuple[Call, Options] | None = None
+        for key, node, previous in steps:
+            call = node.call
+            assert call is not None
+            try:
+                if isinstance(previous, CodecError):
+                    raise previous
+                data = node.opening.fill(node.data, previous) if node.opening else node.data
+            except CodecError as problem:
+                error = ErrorInfo("InvalidArguments", f"{call.task} cannot be given the results before it: {problem}.")
+                self._refused[key] = Setback(
+                    call.task, call.queue, State.FAILURE, error, Reason.INVALID_DATA, now, node.blocks
+                )
+                continue
+            if shared is None or shared[0] != call:
+                shared = call, call.options_at(now, self._stored.id, self.headers)
+            yield call.message(self._stored.job_id(key), data, now, shared[1])
