@@ -6,6 +6,7 @@ import itertools
 import signal
 from collections import Counter
 
+import msgspec
 import pytest
 
 from bullwork import BrokerUnavailable, JobRevoked, State, chain, chord, group
@@ -65,15 +66,23 @@ async def test_a_producer_that_dies_starts_all_or_nothing(app, t, start_worker, 
 
 
 @pytest.mark.parametrize("setup", ["memory"], indirect=True)
-async def test_a_start_that_the_broker_refuses_names_the_stored_workflow(app, t, start_worker):
+async def test_a_start_that_the_broker_refuses_is_completed_with_its_headers(app, t, start_worker):
     async def unavailable(messages):
         raise BrokerUnavailable("down")
 
+    def add_trace(messages):
+        messages[0].options = msgspec.structs.replace(messages[0].options, headers={"traceparent": "abc"})
+        return contextlib.nullcontext()
+
     with pytest.MonkeyPatch.context() as patch, pytest.raises(BrokerUnavailable) as raised:
+        patch.setattr(app, "enqueue_wrappers", [add_trace])
         patch.setattr(app.backend.broker, "enqueue", unavailable)
         await group([t.add.s(1, 1)]).adelay()
     await start_worker(app)
-    assert await raised.value.enqueued[0].aget(30) == [2]
+    [workflow] = raised.value.enqueued
+    assert await workflow.aget(30) == [2]
+    [job] = await app.backend.jobs.get("default", [f"{workflow.id}.0"])
+    assert job.message.options.headers == {"traceparent": "abc"}
 
 
 async def test_a_worker_may_die_between_any_two_writes(app, t, start_worker, monkeypatch):

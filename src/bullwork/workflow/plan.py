@@ -65,6 +65,11 @@ class Node(msgspec.Struct, array_like=True, gc=False):
     #: The join that this node is a member of, and how many members that has.
     into: tuple[str, int] | None = None
 
+    def passed_on(self, message: Message) -> dict[str, str]:
+        """The headers of this step's job that are not the step's own."""
+        own = (self.call.options.headers if self.call else None) or {}
+        return {name: value for name, value in (message.options.headers or {}).items() if name not in own}
+
 
 class _Ends(NamedTuple):
     heads: list[str]

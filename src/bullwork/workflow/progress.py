@@ -7,7 +7,7 @@ that arrives twice counts once.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from bullwork.brokers.contracts import Write
@@ -51,8 +51,9 @@ class Progress:
         self._stored = stored
         self._releaser = Releaser(stored)
 
-    async def begin(self) -> None:
+    async def begin(self, enqueued: Collection[str] = ()) -> None:
         stored = self._stored
+        self._releaser.enqueued = enqueued
         if stored.end is None:
             await self._pass_on(await stored.all_nodes([START]))
         await stored.ledger.write([Write(store.STARTING, {stored.id: None})])
@@ -85,10 +86,6 @@ class Progress:
                     message.task, message.queue, record.state, error, record.reason, at, node.blocks, record.dead_letter
                 )
         if results:
-            first = next(iter(results))
-            own = (call.options.headers if (call := nodes[first].call) else None) or {}
-            carried = records[first].message.options.headers or {}
-            self._releaser.headers = {name: value for name, value in carried.items() if name not in own}
             writes = [Write(stored.done, results, keep_existing=True), Write(stored.setbacks, dict.fromkeys(results))]
             await self._pass_on({key: nodes[key] for key in results}, writes)
         if setbacks:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from bullwork import producer
 from bullwork.brokers.contracts import Write
@@ -26,8 +26,8 @@ _SIGN_OF_LIFE = 1.0
 class Releaser:
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
-        #: What the steps take over from the workflow's start, such as its trace.
-        self.headers = stored.header.headers
+        #: Steps that this process has enqueued already.
+        self.enqueued: Collection[str] = ()
         #: Steps' results that need not be read back.
         self.at_hand: dict[str, bytes] = {}
         self._last_read: Mapping[str, bytes | CodecError] = {}
@@ -44,7 +44,8 @@ class Releaser:
             if keys and sources[keys[0]] == START and reading.now > alive_at + _SIGN_OF_LIFE:
                 alive_at = reading.now
                 await stored.ledger.write([Write(store.STARTING, {stored.id: repr(alive_at).encode()})])
-            due = {key: nodes[key] for key, *ends in zip(keys, setbacks, done, strict=True) if not any(ends)}
+            unended = (key for key, *ends in zip(keys, setbacks, done, strict=True) if not any(ends))
+            due = {key: nodes[key] for key in unended if key not in self.enqueued}
             if due and not revoked:
                 await self._with_results(due, sources)
                 # A revoke that came meanwhile may have looked for these jobs too early.
@@ -102,5 +103,5 @@ class Releaser:
                 )
                 continue
             if shared is None or shared[0] != call:
-                shared = call, call.options_at(now, self._stored.id, self.headers)
+                shared = call, call.options_at(now, self._stored.id, self._stored.header.headers)
             yield call.message(self._stored.job_id(key), data, now, shared[1])

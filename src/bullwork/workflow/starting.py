@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from bullwork.brokers.contracts import Write
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import new_ids
+from bullwork.message import Message, new_ids
 from bullwork.workflow import store
 from bullwork.workflow.handle import EmptyWorkflow, Workflow
 from bullwork.workflow.parts import Flow
-from bullwork.workflow.plan import Plan
+from bullwork.workflow.plan import START, Plan
 from bullwork.workflow.progress import Progress
 from bullwork.workflow.store import Header, Stored
+from bullwork.wrapping import entered
 
 # How long the nodes of a workflow that never got its header are kept.
 _ABANDONED_AFTER = 3600.0
@@ -28,15 +31,37 @@ async def start(flow: Flow[Any], id: str | None = None, headers: Mapping[str, st
     stored = Stored(flow.app, id or store.PREFIX + new_ids(1)[0])
     plan = Plan(flow)
     workflow: Workflow[Any] = Workflow(flow.app, stored.id)
-    if not await stored.load():
-        await _write(stored, plan, dict(headers or {}))
+    is_stored = await stored.load()
+    first = {} if is_stored else _first_batch(stored, plan, headers or {})
     try:
-        await Progress(stored).begin()
+        if not is_stored:
+            batch = list(first.values())
+            # Stored inside the wrappers, so that the headers they add reach steps that another process releases.
+            with entered(wrapper(batch) for wrapper in flow.app.enqueue_wrappers if batch):
+                carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
+                await _write(stored, plan, dict(carried))
+                is_stored = True
+                if batch:
+                    await flow.app.backend.broker.enqueue(batch)
+        await Progress(stored).begin(enqueued=first.keys())
     except BrokerUnavailable as error:
-        error.enqueued = [workflow]
-        error.add_note(f"Workflow {stored.id} is stored, and workers will start it.")
+        if is_stored:
+            error.enqueued = [workflow]
+            error.add_note(f"Workflow {stored.id} is stored, and workers will start it.")
         raise
     return workflow
+
+
+def _first_batch(stored: Stored, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
+    """The first steps, by key, for as long as they share their task and options."""
+    heads = [key for key in (plan.nodes[START].next or ())[: store.SLICE] if key.isdigit()]
+    if not heads or (call := plan.nodes[heads[0]].call) is None:
+        return {}
+    now = time.time()
+    options = call.options_at(now, stored.id, headers)
+    alike = takewhile(lambda key: plan.nodes[key].call == call, heads)
+    keys = next(store.sliced((key, len(plan.nodes[key].data)) for key in alike))
+    return {key: call.message(stored.job_id(key), plan.nodes[key].data, now, options) for key in keys}
 
 
 async def _write(stored: Stored, plan: Plan, headers: dict[str, str]) -> None:

@@ -56,7 +56,7 @@ class Header(msgspec.Struct):
     tasks: list[str]
     started_at: float
     ttl: float
-    #: For the first steps. Later ones get theirs from the job before.
+    #: Those of its start, such as a trace. Every step carries them.
     headers: dict[str, str]
 
 
