@@ -49,7 +49,7 @@ def report(result: Result) -> str:
         ("stranded", len(found.stranded)),
         ("two outcomes", len(found.two_outcomes)),
         ("re-runs", f"{found.reruns:,}"),
-        ("kill to re-run", _spread(found.after_kills)),
+        ("kill to re-run, servers up", _spread(found.after_kills)),
         ("server back to next outcome", _spread(found.after_restarts)),
         ("worker and supervisor memory", "{:.1f} MiB, then {:.1f}".format(*(size / 2**20 for size in result.memory))),
         ("their sockets and files", "{:.0f}, then {:.0f}".format(*result.descriptors)),

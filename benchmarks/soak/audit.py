@@ -15,17 +15,17 @@ class Findings:
     stranded: set[int] = field(default_factory=set)
     two_outcomes: set[int] = field(default_factory=set)
     reruns: int = 0
-    #: Seconds from a kill to the next run, for each job that it interrupted.
+    #: Seconds from a kill to the next run, for each job that it interrupted, less any time that a server was down.
     after_kills: list[float] = field(default_factory=list)
     #: Seconds from a server's return to the next outcome.
-    after_restarts: list[float] = field(default_factory=list)
+    after_outages: list[tuple[float, float]] = field(default_factory=list)
 
 
 def audit(
     lines: Iterable[tuple[int, int, int, float]],
     stored: Iterable[tuple[int, str | None, int | None]],
     killed: dict[int, float],
-    restarts: list[float],
+    outages: list[tuple[float, float]],
 ) -> Findings:
     """`stored` has the number, state and result of each job whose enqueue returned."""
     findings = Findings()
@@ -58,9 +58,10 @@ def audit(
         runs = sorted([first[number], *later])
         for (_, run), (again_at, _) in zip(runs, runs[1:]):  # noqa: B905, RUF007
             if again_at > (killed_at := killed.get(ledger.pid_of(run), again_at)):
-                findings.after_kills.append(again_at - killed_at)
+                down = sum(max(min(back_at, again_at) - max(down_at, killed_at), 0) for down_at, back_at in outages)
+                findings.after_kills.append(again_at - killed_at - down)
     recorded_at.sort()
-    for back_at in restarts:
+    for _, back_at in outages:
         if (index := bisect(recorded_at, back_at)) < len(recorded_at):
             findings.after_restarts.append(recorded_at[index] - back_at)
     return findings

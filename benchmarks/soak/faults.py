@@ -48,16 +48,17 @@ def hurt_seat(site: Site, seat: Seat, plan: list[Fault], began: float) -> Counte
     return Counter(fault.kind for fault in plan)
 
 
-def hurt_servers(site: Site, plan: list[Fault], began: float) -> list[float]:
-    """Returns when each was serving again."""
-    servers, back_at = [site.servers[role] for role in sorted(site.servers, reverse=True)], []
+def hurt_servers(site: Site, plan: list[Fault], began: float) -> list[tuple[float, float]]:
+    """Returns when each went down, and when it was serving again."""
+    servers, outages = [site.servers[role] for role in sorted(site.servers, reverse=True)], []
     for fault in plan:
         time.sleep(max(began + fault.at - time.time(), 0))
         server = servers[fault.server % len(servers)]
+        down_at = time.time()
         server.kill()
         server.start()
-        back_at.append(time.time())
-    return back_at
+        outages.append((down_at, time.time()))
+    return outages
 
 
 def _inflict(site: Site, seat: Seat, fault: Fault) -> None:

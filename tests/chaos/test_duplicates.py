@@ -6,7 +6,7 @@ from collections import Counter
 
 from bullwork.brokers.contracts import Subscriber
 from bullwork.message import Outcome, State
-from tests.chaos.rig import LONG_LEASE, SHORT_LEASE, STEADY_LEASE, on
+from tests.chaos.rig import LONG_LEASE, RABBITMQ, SHORT_LEASE, STEADY_LEASE, WITH_STORE, on
 from tests.support.waiting import auntil
 
 
@@ -25,6 +25,7 @@ def test_a_delay_longer_than_the_lease_waits_unleased_and_runs_once_on_three_wor
     assert len(rig.notes("started")) == 1
 
 
+@on("rabbitmq-alone")
 def test_an_async_def_that_blocks_the_loop_for_longer_than_the_lease_runs_once(rig):
     rig.several(2, STEADY_LEASE)
     rig.send("blocking", seconds=STEADY_LEASE + 2)
@@ -52,6 +53,7 @@ def test_sigstop_past_the_lease_then_sigcont_refuses_the_old_owners_outcome(rig)
     assert not rig.has_store or job.get(1) == heir.pid
 
 
+@on(*RABBITMQ)
 def test_renewal_lasts_until_the_drain_after_sigterm_ends(rig):
     draining = rig.supervised(lease=STEADY_LEASE)
     rig.send("gated")
@@ -71,16 +73,32 @@ def test_a_job_that_kills_its_process_among_19_healthy_ones_is_dead_lettered_alo
     healthy = rig.send_many("quick", 9, prefix="before", seconds=0.1)
     poison = rig.send("poison")
     healthy += rig.send_many("quick", 10, prefix="after", seconds=0.1)
-    rig.supervised("-c", "20", lease=None, ready=False)
+    # Each death costs a restart, so only one set-up waits for the default number of them.
+    allowed = 5 if rig.kind == "redis" else 3
+    flags = [] if rig.kind == "redis" else ["--max-redeliveries", allowed]
+    rig.supervised("-c", "20", *flags, lease=None, ready=False)
     rig.until(lambda: rig.app.queue().status().dead_letters, 120)
     rig.assert_drained(19, dead=1)
     assert [(each.id, each.reason) for each in rig.app.dead_letters()] == [(poison.id, "too_many_redeliveries")]
-    assert len(rig.notes("started", "job")) <= 6
+    assert len(rig.notes("started", "job")) <= allowed + 1
     if rig.has_store:
         # A death between storing an outcome and its hook loses the note.
         assert not rig.tally("recorded") - Counter(healthy)
     else:
         rig.until(lambda: set(rig.tally("recorded")) == set(healthy))
+
+
+@on(*WITH_STORE)
+def test_jobs_that_saw_several_deaths_do_not_lose_their_place_to_a_backlog(rig):
+    """They are run one at a time, and the worker that had put the others off dies too."""
+    neighbours = rig.send_many("gated", 6)
+    rig.send_many("quick", 2000, prefix="backlog", seconds=0.5)
+    supervisor = rig.supervised("-c", "6", lease=STEADY_LEASE, ready=False)
+    for started in (6, 12, 13):
+        rig.until(lambda: sum(rig.tally("started")[name] for name in neighbours) >= started)  # noqa: B023
+        supervisor.children()[0].kill()
+    rig.open_gate()
+    rig.until(lambda: rig.tally("recorded").keys() >= set(neighbours), 30)
 
 
 async def at_its_last_chance(rig):

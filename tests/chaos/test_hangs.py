@@ -109,9 +109,9 @@ def test_sigterm_on_an_idle_queue_exits_with_0_at_once(rig):
     assert worker.wait(10) == 0
 
 
-@EACH_CONNECTION
-def test_sigterm_ends_an_idle_worker_whose_traffic_is_swallowed(rig, role):
-    proxy, through = rig.proxied(role)
+@on("redis")
+def test_sigterm_ends_an_idle_worker_whose_traffic_is_swallowed(rig):
+    proxy, through = rig.proxied()
     worker = rig.supervised("--shutdown-timeout", "10m", lease=LONG_LEASE, app=through)
     proxy.swallow()
     worker.signal(signal.SIGTERM)

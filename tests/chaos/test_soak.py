@@ -30,6 +30,6 @@ def test_the_audit_finds_each_kind_of_breach():
         *[(1, "success", 10), (2, "success", 21), (3, "success", 31), (4, "success", 41)],
         *[(5, None, None), (6, "failure", None), (7, "success", 70), (8, "started", None)],
     ]
-    found = audit(lines, stored, {77: 2}, [4.5])
+    found = audit(lines, stored, {77: 2}, [(4, 4.5)])
     assert (found.lost, found.stranded, found.two_outcomes) == ({5, 6, 7}, {8}, {3, 4})
-    assert (found.reruns, found.after_kills, found.after_restarts) == (3, [3], [1.5])
+    assert (found.reruns, found.after_kills, found.after_restarts) == (3, [2.5], [1.5])

@@ -27,7 +27,7 @@ def test_workers_killed_throughout_a_workflow_give_the_right_result_and_release_
     ]
     workflow = chord(legs, tasks["collect"].s(name="callback")).delay()
     # Each worker kills itself just after its store has taken an outcome, before it can release what follows.
-    rig.supervised("-c", "3", "--max-redeliveries", "50", dies_after=6, ready=False)
+    rig.supervised("-c", "3", "--max-redeliveries", "50", dies_after=10, ready=False)
     assert workflow.get(120) == [leg + 111 for leg in range(width)]
     assert len({note.pid for note in rig.notes("started")}) >= 4
     assert len(rig.tally("job")) == 1

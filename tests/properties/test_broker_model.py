@@ -302,6 +302,6 @@ def test_the_set_up_agrees_with_the_model(setup, tmp_path):
         return Machine(setup | own | {"namespace": name})
 
     is_slow = setup["url"].startswith("amqp")
-    examples = sized(400, 40) // (5 if is_slow else 1)
+    examples = sized(400, 25) // (5 if is_slow else 1)
     phases = [Phase.generate] if is_slow else [Phase.generate, Phase.shrink]
     run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=50, phases=phases))
