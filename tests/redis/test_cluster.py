@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from bullwork import InvalidOption, JobFailed
+from bullwork import BrokerUnavailable, InvalidOption, JobFailed
+from bullwork.brokers.redis.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
 from tests.redis.test_deployments import LEAST_RIGHTS
 from tests.support.servers import RedisCluster
@@ -91,6 +92,16 @@ async def test_a_migration_held_half_way_under_load_loses_and_doubles_nothing(cl
     await asyncio.gather(*(job.aget(30) for job in jobs))
     assert sorted(runs) == sorted(job.id for job in jobs)
     assert migration.source.command("CLUSTER", "COUNTKEYSINSLOT", slot) == 0
+
+
+def test_an_enqueue_gives_up_on_a_migration_that_does_not_end(cluster, app_at, monkeypatch):
+    app = app_at(cluster.url, default_queue="stuck")
+    app.send("work")
+    with monkeypatch.context() as patch, cluster.migrate_slot(cluster.slot_of("{stuck}")):
+        patch.setitem(RETRY_WINDOW, "cluster", 0.1)
+        with pytest.raises(BrokerUnavailable, match="migrating"):
+            app.send("work")
+    assert app.queue().counts()["pending"] == 1
 
 
 @pytest.mark.parametrize("tag", ["idle", "@bullwork"])

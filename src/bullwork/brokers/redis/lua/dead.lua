@@ -6,15 +6,15 @@ local count, back = 0, {}
 for _, id in ipairs(ids) do
   if is_dead_letter(base, id) then
     local key = base .. id
-    local job = fields(key, 'data', 'deid', 'timestamp')
+    local exists, dedupe_key = is_job(key), fields(key, 'deid')[1]
     remove_member(base .. 'failed', id)
     forget_ending(base, id)
-    if job[1] or job[3] then count = count + 1 end
-    if replay and (job[1] or job[3]) then
+    if exists then count = count + 1 end
+    if replay and exists then
       call('HDEL', key, 'finishedOn', 'processedOn', 'failedReason', 'stacktrace', 'stalledCounter', 'progress',
         'bw:by', 'bw:end', 'bw:ended', 'bw:revoke', 'bw:attempts', 'bw:requeues')
       call('HSET', key, 'attemptsMade', '0', 'retriedOn', digits(now()), 'bw:due', digits(now()))
-      if job[2] then call('SET', base .. 'de:' .. job[2], id, 'NX') end
+      if dedupe_key then call('SET', base .. 'de:' .. dedupe_key, id, 'NX') end
       back[#back + 1] = id
     else
       release_dedupe_key(base, id, false)

@@ -3,7 +3,7 @@
 -- Returns the state it had, or false.
 local base, id, ending = unpack(input)
 
-if not read_job(base, id) then return false end
+if not is_job(base .. id) then return false end
 local state = state_of(base, id)
 if state == 'success' or state == 'failure' or state == 'revoked' then return state end
 local removed = call('ZREM', base .. 'delayed', id) + call('ZREM', base .. 'bw:retry', id)

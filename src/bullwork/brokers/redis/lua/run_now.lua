@@ -4,7 +4,7 @@ local base, ids = unpack(input)
 
 local delayed = {}
 for _, id in ipairs(ids) do
-  if call('ZREM', base .. 'delayed', id) == 1 and fields(base .. id, 'data')[1] then
+  if call('ZREM', base .. 'delayed', id) == 1 and is_job(base .. id) then
     delayed[#delayed + 1] = id
     -- A claim reads `bw:due` only for a job with a count of attempts.
     call('HSETNX', base .. id, 'attemptsMade', '0')

@@ -34,6 +34,11 @@ local function heard(base, channel)
   return patterns ~= 0 or (channel ~= nil and redis.pcall('PUBSUB', 'NUMSUB', base .. channel)[2] ~= 0)
 end
 
+-- Asks without reading `data`, which can be megabytes.
+local function is_job(key)
+  return redis.pcall('HEXISTS', key, 'data') == 1 or redis.pcall('HEXISTS', key, 'timestamp') == 1
+end
+
 -- Nothing for a key that is missing or is no hash.
 local function fields(key, ...)
   local values = redis.pcall('HMGET', key, ...)

@@ -8,9 +8,9 @@ local function redeliver(base, ids)
     call('HDEL', base .. 'bw:suspects', id)
     call('SREM', base .. 'stalled', id)
     call('LREM', base .. 'active', -1, id)
-    local job = fields(base .. id, 'stalledCounter', 'data', 'timestamp')
-    if job[2] or job[3] then
-      call('HSET', base .. id, 'stalledCounter', digits((tonumber(job[1]) or 0) + 1))
+    if is_job(base .. id) then
+      local stalls = tonumber(fields(base .. id, 'stalledCounter')[1]) or 0
+      call('HSET', base .. id, 'stalledCounter', digits(stalls + 1))
       publish(base .. 'stalled@', id)
       back[#back + 1] = id
     end

@@ -19,9 +19,8 @@ end
 
 -- False, or {id, state, hash, score in `delayed`, whether it is a dead letter}.
 local function read_job(base, id)
-  local hash = redis.pcall('HGETALL', base .. id)
-  local job = fields(base .. id, 'data', 'timestamp')
-  if not (job[1] or job[2]) then return false end
+  if not is_job(base .. id) then return false end
+  local hash = call('HGETALL', base .. id)
   local state = state_of(base, id)
   local due = (state == 'scheduled' or state == 'retry') and call('ZSCORE', base .. 'delayed', id)
   return {id, state, hash, due, state == 'failure' and not is_marked(base, 'bw:dropped', id)}
