@@ -29,7 +29,7 @@ class Dispatcher:
         self._pump = session.pump
         self._executor = session.executor
         backend = session.backend
-        self._suspects = Suspects(session.settings, self._pump, backend.jobs, lambda run: self._throttle([run]))
+        self._suspects = Suspects(session.settings, self._pump, backend, lambda run: self._throttle([run]))
         session.extensions.append(self._suspects)
         self._limits: Limits | None = None
         for task in session.app.tasks.values():

@@ -10,12 +10,13 @@ import asyncio
 import math
 from collections.abc import Callable
 
-from bullwork.brokers.contracts import Jobs
-from bullwork.message import Outcome, State
+from bullwork.bridge import wait_for_event
+from bullwork.brokers.contracts import Backend, Jobs
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
+from bullwork.worker.waiting_room import WaitingRoom
 
 _SUSPECT_FROM = 2
 # How long a job at its last chance is left to the worker that is clearing the way for it.
@@ -23,28 +24,25 @@ _CLEARING_TIME = 10.0
 
 
 class Suspects(Extension):
-    def __init__(self, settings: Settings, pump: Pump, jobs: Jobs | None, proceed: Callable[[Run], None]) -> None:
+    def __init__(self, settings: Settings, pump: Pump, backend: Backend, proceed: Callable[[Run], None]) -> None:
         self._last_chance = settings.max_redeliveries
         #: Redeliveries that make a job a suspect.
         self.threshold = max(min(_SUSPECT_FROM, settings.max_redeliveries), 1) if settings.concurrency > 1 else math.inf
         self._pump = pump
-        self._jobs = jobs
+        self._jobs = backend.jobs
         self._proceed = proceed
         self._current: Run | None = None
         self._arrived = asyncio.Event()
-        #: The suspects that were sent back to wait, in order.
-        self._turned_away: dict[tuple[str, str], None] = {}
+        self._waiting_room = WaitingRoom(backend, pump, settings.queues)
+        self._look_every = settings.upkeep_interval
 
     def take(self, run: Run) -> None:
-        self._turned_away.pop((run.queue, run.id), None)
         if self._current is None:
             self._current = run
             self._arrived.set()
         else:
             # It must wait in the broker: held here, it would share the blame for the next death.
-            delay = 1 + 0.05 * len(self._turned_away)
-            self._pump.finish(run, Outcome(run.message, State.SCHEDULED, delay=delay))
-            self._turned_away[run.queue, run.id] = None
+            self._waiting_room.send_in(run)
 
     def bars_company(self, arrivals: list[Run]) -> bool:
         """Whether these must go back unstarted, lest a job at its last chance share the blame for one of them."""
@@ -53,21 +51,21 @@ class Suspects(Extension):
         return any(run.redeliveries >= self._last_chance for run in (self._current, *arrivals))
 
     async def run(self) -> None:
-        await Trouble("run suspect jobs apart").repeat(self._try_one)
+        await asyncio.gather(
+            Trouble("run suspect jobs apart").repeat(self._try_one),
+            Trouble("note waiting suspects").repeat(self._waiting_room.write_notes),
+        )
 
     async def _try_one(self) -> None:
-        await self._arrived.wait()
-        self._arrived.clear()
-        assert self._current is not None
-        try:
-            await self._run_apart(self._current)
-        finally:
-            self._current = None
-        while self._turned_away and self._current is None:
-            queue, id = next(iter(self._turned_away))
-            del self._turned_away[queue, id]
-            if self._jobs is None or await self._jobs.run_now(queue, [id]):
-                return
+        if self._current is None:
+            await self._waiting_room.call_next()
+        if await wait_for_event(self._arrived, self._look_every):
+            self._arrived.clear()
+            assert self._current is not None
+            try:
+                await self._run_apart(self._current)
+            finally:
+                self._current = None
 
     async def _run_apart(self, run: Run) -> None:
         pump, alone = self._pump, run.redeliveries >= self._last_chance
@@ -76,6 +74,7 @@ class Suspects(Extension):
             if alone and self._jobs and any(other is not run and other.outcome is None for other in pump.held):
                 return await self._clear_the_way(run, self._jobs)
             await pump.until(lambda: not pump.in_flight and (len(pump.held) <= 1 if alone else not pump.unsaved))
+            await pump.until(lambda: not self._waiting_room.is_noting, 0.005)
             self._proceed(run)
             if alone:
                 await pump.until(lambda: run not in pump.held)
@@ -87,6 +86,6 @@ class Suspects(Extension):
 
     async def _clear_the_way(self, run: Run, jobs: Jobs) -> None:
         """Any of the running jobs may kill this worker, so it waits for their end in the broker."""
-        self._pump.finish(run, Outcome(run.message, State.SCHEDULED, delay=_CLEARING_TIME))
+        self._waiting_room.send_in(run, _CLEARING_TIME)
         await self._pump.until(lambda: not (self._pump.held or self._pump.in_flight))
         await jobs.run_now(run.queue, [run.id])
