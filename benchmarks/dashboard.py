@@ -122,8 +122,10 @@ def measure(url, redis, total, rounds):
             times, cpu = [], sum(process.cpu_times()[:2])
             for _ in range(rounds):
                 began = time.perf_counter()
-                client.get(path).raise_for_status()
+                reply = client.get(path)
                 times.append(1000 * (time.perf_counter() - began))
+                if reply.status_code != (404 if path == "job?id=absent" else 200):
+                    sys.exit(f"{path} answered {reply.status_code}: {reply.text}")
             cpu = 1000 * (sum(process.cpu_times()[:2]) - cpu) / rounds
             median, held = statistics.median(times), longest_command(redis) if redis else ""
             missed += median > TARGET_MS

@@ -30,7 +30,7 @@ WORKERS = {
     "checkout-1": (["payments", "orders"], 8),
     "checkout-2": (["payments", "orders"], 8),
     "outbound-1": (["emails", "webhooks", "search"], 16),
-    "reports-1": (["reports"], 4),
+    "reports-1": (["reports"], 8),
 }
 
 

@@ -89,6 +89,7 @@ def test_jobs_in_pages_and_their_actions(app, tasks, served, visit, page):
     page.get_by_role("link", name="Show every task").click()
     assert rare.info().state == "revoked"
     expect(rows).to_have_count(50)
+    expect(page.get_by_label("Task")).to_have_value("")
     page.get_by_role("link", name="Scheduled").click()
     press(page, f"Run now job {late.id}")
     until(lambda: late.info().state == "pending")
@@ -206,8 +207,15 @@ def test_a_workflow_is_drawn_as_a_graph(app, tasks, served, visit, page):
     page.get_by_role("link", name="Show the graph").click()
     expect(main.locator("h1")).to_contain_text("Workflow")
 
-    waiting = chain(tasks.add.s(1, 2), tasks.add.s(3)).delay()
+    # The short branch's edge has a row of its own, and does not pass behind the long branch.
+    uneven = chord([tasks.add.si(0, 0), chain(tasks.echo.si(1), tasks.fail.si("x"))], tasks.total.s()).delay()
+    visit(f"workflow?id={uneven.id}", "running")
+    rows = {name: main.locator(".node", has_text=name).bounding_box()["y"] for name in ("add", "echo", "fail")}
+    assert rows["add"] < rows["echo"] == rows["fail"]
+
+    waiting = chain(*[tasks.add.si(1, 2)] * 150).delay()
     visit(f"workflow?id={waiting.id}", "running")
+    expect(main.locator(".note")).to_have_text("30 more steps")
     press(page, "Revoke workflow")
     answer(page, "Revoke")
     expect(main.locator("h1")).to_contain_text("revoked")
@@ -305,7 +313,7 @@ def test_mounted_with_a_password_and_read_only(app, tasks, serve, page):
 
 
 def test_a_broker_that_goes_down_and_comes_back(make_app, redis_server, serve, page, monkeypatch):
-    monkeypatch.setattr(endpoints, "READ_TIMEOUT", 1)
+    monkeypatch.setattr(endpoints, "READ_TIMEOUT", 0.5)
     with FaultProxy(redis_server.port) as proxy:
         app = make_app(f"redis://127.0.0.1:{proxy.port}")
         app.send("ping", queue="mail")

@@ -45,6 +45,18 @@ def test_secrets_in_text(text, shown):
     assert Masker().for_data().text(text, 1000) == (shown or text)
 
 
+def test_a_name_that_stands_beside_its_value():
+    def data(secret):
+        return {
+            "env": [{"name": "DB_PASSWORD", "value": secret}, {"name": "HOME", "value": "/root"}],
+            "headers": [["X-Api-Key", secret], ["Accept", "*/*"]],
+            "argv": ["dump", "--password", secret, f"--token={secret}", "--all"],
+            "columns": ["user", "password", "email"],
+        }
+
+    assert Masker().for_data().value(data(SECRET), 1000) == data(MASK)
+
+
 def test_a_cut_never_shows_part_of_a_secret():
     secret = "S3" * 400
     mask = Masker().for_data({"token": secret})

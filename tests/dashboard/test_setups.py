@@ -23,6 +23,23 @@ async def test_queues_that_only_node_used(make_app, redis_server, namespace, api
     assert (job["task"], job["data"]) == ("encode", {"a": 1})
 
 
+async def test_a_garbled_job_spoils_no_listing(make_app, redis_server, namespace, api_of):
+    app = make_app(redis_server.url)
+    good, api = await app.asend("fine"), api_of(app)
+    datas = [b"\xff{", b"9" * 5000, b'{"pin": ' + b"9" * 5000 + b"}", b'"\\ud800"', b"[" * 500 + b"]" * 500, b"1e999"]
+    with redis_server.client() as client:
+        for number, data in enumerate(datas):
+            fields = {"name": b"bad\xff", "data": data, "progress": data, "returnvalue": data, "timestamp": 1000}
+            for id, state in ((b"p\xff%d" % number, "wait"), (b"s%d" % number, "completed")):
+                client.hset(f"{namespace}:default:".encode() + id, mapping=fields)
+                key = f"{namespace}:default:{state}"
+                client.lpush(key, id) if state == "wait" else client.zadd(key, {id: 1000})
+    pending = (await api.get("jobs", queue="default", state="pending"))["jobs"]
+    assert (len(pending), pending[0]["id"]) == (1 + len(datas), good.id)
+    for number in range(len(datas)):
+        assert (await api.get("job", id=f"s{number}"))["state"] == "success"
+
+
 async def test_a_silent_broker(make_app, redis_server, api_of, monkeypatch):
     with FaultProxy(redis_server.port) as proxy:
         api = api_of(make_app(f"redis://default:hunter22@127.0.0.1:{proxy.port}"))

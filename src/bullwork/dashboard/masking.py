@@ -6,8 +6,8 @@ import functools
 import heapq
 import json
 import re
-from collections.abc import Callable, Iterable
-from itertools import islice, repeat
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 MASK = "********"
@@ -89,25 +89,25 @@ class Mask:
             shown = self.text(value, max(self._room // 2, 40))
             self._room -= len(shown)
             return shown
-        if not isinstance(value, dict | list | tuple):
+        if not isinstance(value, dict | list):
             return MASK if str(value) in self._secrets else value
         if depth == _DEEPEST:
             self.shortened = True
             return "…"
         if isinstance(value, dict):
             members: dict[str, Any] = {}
-            for index, (key, item) in enumerate(value.items()):
+            for index, (key, (label, item)) in enumerate(zip(value, _labelled(value), strict=True)):
                 if self._room <= 0:
                     return {**members, "…": self._more(len(value) - index)}
                 name = self.text(str(key), 200)
                 self._room -= len(name)
-                members[name] = MASK if self._hides(str(key), item) else self._copy(item, depth + 1)
+                members[name] = MASK if self._hides(label, item) else self._copy(item, depth + 1)
             return members
         items: list[Any] = []
-        for item in value:
+        for label, item in _labelled(value):
             if self._room <= 0:
                 return [*items, f"… {self._more(len(value) - len(items))}"]
-            items.append(self._copy(item, depth + 1))
+            items.append(MASK if self._hides(label, item) else self._copy(item, depth + 1))
         return items
 
     def _more(self, count: int) -> str:
@@ -136,8 +136,7 @@ class Mask:
         waiting: list[tuple[int, int, Any, bool]] = [(1, left, [data], False)]
         while waiting and left and len(found) < _MOST_SECRETS:
             _, _, container, inside_secret = heapq.heappop(waiting)
-            members = container.items() if isinstance(container, dict) else zip(repeat(""), container)
-            for name, value in islice(members, left):
+            for name, value in islice(_labelled(container), left):
                 left -= 1
                 secret = inside_secret or self._is_secret(name)
                 if isinstance(value, dict | list):
@@ -147,6 +146,20 @@ class Mask:
                     if len(text) >= _SHORTEST_SECRET:
                         found.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
         return found
+
+
+def _labelled(container: dict[str, Any] | list[Any]) -> Iterator[tuple[str, Any]]:
+    """Each value with its name, which may stand beside it: {"name": n, "value": v}, [n, v] or [..., "--n", v]."""
+    if isinstance(container, dict):
+        beside = container.get("name", container.get("key"))
+        for key, value in container.items():
+            yield beside if key == "value" and isinstance(beside, str) else key, value
+    else:
+        before = None
+        for value in container:
+            is_name = isinstance(before, str) and "=" not in before and (len(container) == 2 or before[:2] == "--")
+            yield str(before) if is_name else "", value
+            before = value
 
 
 def _snake_case(name: str) -> str:

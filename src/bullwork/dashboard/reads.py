@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import time
 from typing import Any
 
 import msgspec
 
-from bullwork import JobInfo, State, Unsupported, checks
+from bullwork import JobInfo, State, Task, Unsupported, checks
 from bullwork import stats as statistics
-from bullwork.brokers.contracts import Feature
+from bullwork.brokers.contracts import Feature, QueueStatus
 from bullwork.dashboard import views
 from bullwork.dashboard.site import TIME_BUDGET, Site
 
 _MOST_LISTED = 200
 _RUNNING_PAGE = 100
+_QUEUES_AT_ONCE = 8
 
 
 async def meta(site: Site) -> dict[str, Any]:
@@ -30,7 +33,7 @@ async def meta(site: Site) -> dict[str, Any]:
             {
                 "name": name,
                 "queue": app.route(name) or task.options.queue or app.default_queue,
-                "parameters": None if task.options.raw else task.parameters.names,
+                "parameters": _required_parameters(task),
             }
             for name, task in sorted(app.tasks.items())
             if name == task.name
@@ -39,7 +42,12 @@ async def meta(site: Site) -> dict[str, Any]:
 
 
 async def queues(site: Site) -> dict[str, Any]:
-    return {"now": time.time(), "queues": [await site.app.queue(name).astatus() for name in await site.queue_names()]}
+    names, statuses = await site.queue_names(), list[QueueStatus]()
+    for start in range(0, len(names), _QUEUES_AT_ONCE):
+        statuses += await asyncio.gather(
+            *(site.app.queue(name).astatus() for name in names[start : start + _QUEUES_AT_ONCE])
+        )
+    return {"now": time.time(), "queues": statuses}
 
 
 async def stats(site: Site, *, window: str = "hour", queue: str | None = None) -> dict[str, Any]:
@@ -64,7 +72,9 @@ async def jobs(
 
 async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any]:
     info = await site.find_job(id, queue)
-    detail = views.job_detail(info, await site.app.job(info.id, info.queue).alogs(), site.masker)
+    # `Job.logs` would first read the job again, and that can be 16 MiB.
+    logs = await site.app.backend.need_jobs("Reading a job's log").logs(info.queue, info.id)
+    detail = views.job_detail(info, logs, site.masker)
     holders = {each.holder: each.id for each in await site.app.aworkers()} if info.holder else {}
     return detail | {"worker": holders.get(info.holder or "")}
 
@@ -78,6 +88,14 @@ async def workers(site: Site, *, jobs: bool = False) -> dict[str, Any]:
     except Unsupported:
         return {"workers": live, "jobs": None, "partial": True}
     return {"workers": live, "jobs": [views.job_summary(each, site.masker) for each in running], "partial": partial}
+
+
+def _required_parameters(task: Task[..., Any]) -> list[str] | None:
+    if task.options.raw:
+        return None
+    parameters = inspect.signature(task.function).parameters.values()
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return [each.name for each in named if each.default is each.empty]
 
 
 async def _running_jobs(site: Site) -> tuple[list[JobInfo], bool]:

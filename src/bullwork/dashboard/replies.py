@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 
 import msgspec
@@ -38,7 +39,9 @@ class Refusal(BullworkError):
 
 
 def json_reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+    # Unlike msgspec, json escapes the lone surrogates that stand for bytes in a name that is not UTF-8.
+    body = json.dumps(msgspec.to_builtins(content), separators=(",", ":"))
+    return Response(body, status, headers, "application/json")
 
 
 def error_reply(error: BullworkError) -> Response:

@@ -96,7 +96,11 @@ def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     """A result comes in its task's return type, and the mask reads only plain values."""
-    return codec.decode(codec.encode(value))
+    try:
+        return value if isinstance(value, bytes) else codec.decode(codec.encode(value))
+    except codec.CodecError:
+        # Past our limits, so Node wrote it, and it is plain already.
+        return value
 
 
 def _numbers(progress: Any) -> Any:

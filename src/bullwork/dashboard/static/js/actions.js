@@ -43,10 +43,17 @@ export function jobActions(job, { follow = false } = {}) {
   if (job.state === "scheduled" || job.state === "retry") return [runNow, revoke];
   if (job.state === "pending" || job.state === "started") return [revoke];
   if (job.dead_letter_queue) {
-    return [action("Retry", about, { run: () => post("job/retry", target).then(() => "The job is back in its queue.") })];
+    return [
+      action("Retry", about, { run: () => post("job/retry", target).then(() => "The job is back in its queue.") }),
+    ];
   }
+  if (job.reason === "skipped") return [];
   const again = action("Run again", about, {
-    ask: { title: "Run this job again?", text: `This enqueues a new ${job.task} job with the same data.`, danger: false },
+    ask: {
+      title: "Run this job again?",
+      text: `This enqueues a new ${job.task} job with the same data.`,
+      danger: false,
+    },
     async run() {
       const copy = await post("job/retry", target);
       if (follow) go(link("job", copy));
@@ -62,12 +69,14 @@ export function queueActions({ name, paused, counts }, suffix = "") {
   return [
     paused
       ? action(`Resume${suffix}`, name, { run: () => call("resume").then(() => `Resumed ${name}.`) })
-      : action(`Pause${suffix}`, name, { run: () => call("pause").then(() => `Paused ${name}. Running jobs will finish.`) }),
+      : action(`Pause${suffix}`, name, {
+          run: () => call("pause").then(() => `Paused ${name}. Running jobs will finish.`),
+        }),
     action(`Purge${suffix}`, name, {
       tone: "danger",
       ask: {
         title: `Purge ${name}?`,
-        text: `This deletes every pending, scheduled and retrying job in the queue for good: ${counted(waiting, "job")} now. Running jobs and dead letters stay.`,
+        text: `This deletes every pending, scheduled and retrying job for good (${counted(waiting, "job")} at the moment). Running jobs and dead letters stay.`,
       },
       run: () => call("purge").then((reply) => `Purged ${counted(reply.count, "job")} from ${name}.`),
     }),

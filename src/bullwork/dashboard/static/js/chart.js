@@ -48,7 +48,12 @@ export class Chart {
       cursor: { y: false, drag: { x: false, y: false }, points: { show: false } },
       scales: {
         // Room for the outer halves of the first and last columns.
-        x: { range: (_, first, last) => [first - (bars ? (last - first) / 120 : 0), last + (bars ? (last - first) / 120 : 0)] },
+        x: {
+          range: (_, first, last) => [
+            first - (bars ? (last - first) / 120 : 0),
+            last + (bars ? (last - first) / 120 : 0),
+          ],
+        },
         y: { range: (_, low, high) => [0, high > 0 ? high * 1.12 : 1] },
       },
       axes: [
@@ -75,7 +80,8 @@ export class Chart {
   show(times, values) {
     Object.assign(this, { times, values });
     // Columns stack: each is drawn as high as itself and all that will cover it.
-    const stacked = (own, index) => own.map((_, at) => values.slice(index).reduce((total, each) => total + each[at], 0));
+    const stacked = (own, index) =>
+      own.map((_, at) => values.slice(index).reduce((total, each) => total + each[at], 0));
     this.plot.setData([times, ...(this.bars ? values.map(stacked) : values)]);
   }
 

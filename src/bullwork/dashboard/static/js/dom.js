@@ -69,10 +69,13 @@ function update(old, fresh) {
   }
   // Whether a <details> is open is the reader's choice.
   const ours = (name) => name !== "open";
+  const hasNewValue = old.getAttribute("value") !== fresh.getAttribute("value");
   for (const name of old.getAttributeNames().filter(ours)) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const name of fresh.getAttributeNames().filter(ours)) {
     if (old.getAttribute(name) !== fresh.getAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
   }
   for (const name of HANDLERS) old[name] = fresh[name];
   if (!old.hasAttribute("data-keep")) patch(old, [...fresh.childNodes]);
+  // A field that someone has touched ignores its attributes.
+  if (hasNewValue && old.matches("input, select")) old.value = fresh.getAttribute("value") ?? "";
 }

@@ -11,7 +11,12 @@ export function openEnqueue() {
   const names = new Set([...meta.tasks.map((task) => task.name), ...workers.flatMap((worker) => worker.tasks)]);
   const field = (label, tag, attributes) =>
     h("label", label, h(tag, { autocomplete: "off", spellcheck: "false", ...attributes }));
-  const suggestions = (id, values) => h("datalist", { id }, [...values].sort().map((value) => h("option", { value })));
+  const suggestions = (id, values) =>
+    h(
+      "datalist",
+      { id },
+      [...values].sort().map((value) => h("option", { value })),
+    );
   const problem = h("p.problem", { role: "alert" });
   const submit = h("button.primary", "Enqueue");
   let template = "";
@@ -63,9 +68,16 @@ export function openEnqueue() {
       field("Priority", "input", { name: "priority", type: "number", min: 1, placeholder: "1 is first" }),
     ),
     suggestions("task-names", names),
-    suggestions("queue-names", queues.map((queue) => queue.name)),
+    suggestions(
+      "queue-names",
+      queues.map((queue) => queue.name),
+    ),
     problem,
-    h("footer", button("Cancel", () => dialog.close()), submit),
+    h(
+      "footer",
+      button("Cancel", () => dialog.close()),
+      submit,
+    ),
   );
   const dialog = openDialog("Enqueue a job", form);
 }

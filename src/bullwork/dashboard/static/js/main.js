@@ -4,6 +4,7 @@
 //   title, section   for the browser's tab and the navigation
 //   load(isPoll)     reads from the API
 //   draw()           the page's elements, from what was last loaded
+//   isCostly         optional: true while it reads so much that it should be refreshed rarely
 //   drawn(), close() optional, for what lives outside those elements
 
 import { get } from "./api.js";
@@ -22,8 +23,10 @@ import { empty, header, notice } from "./parts.js";
 import { shared } from "./shared.js";
 import { drawShell, listen } from "./shell.js";
 
-const PAGES = new Map(Object.entries({ "": overview, jobs, job, dead, workers, schedules, workflows, workflow, events }));
-const POLL_MS = 2000;
+const PAGES = new Map(
+  Object.entries({ "": overview, jobs, job, dead, workers, schedules, workflows, workflow, events }),
+);
+const [POLL_MS, RARE_POLL_MS] = [2000, 15_000];
 const OUTAGES = {
   broker_unavailable: "The broker is not answering",
   unreachable: "The dashboard’s server is not answering",
@@ -79,7 +82,8 @@ async function refresh(isPoll = false) {
   }
   if (mine !== turn) return;
   // A slow store is asked less often.
-  const pause = Math.min(Math.max(POLL_MS, 5 * (performance.now() - began)), 5 * POLL_MS);
+  const paced = Math.min(Math.max(POLL_MS, 5 * (performance.now() - began)), RARE_POLL_MS);
+  const pause = current.page.isCostly ? RARE_POLL_MS : paced;
   timer = setTimeout(() => document.hidden || refresh(true), error ? POLL_MS : pause);
   current.error = error;
   if (!error) current.loadedAt = now();

@@ -33,7 +33,8 @@ export const stateBadge = (state) => badge(stateName(state), state);
 export const jobLink = (job, text = job.id) =>
   h("a.mono", { href: link("job", { id: job.id, queue: job.queue }) }, text);
 
-export const button = (label, onclick, attributes = {}) => h("button", { type: "button", onclick, ...attributes }, label);
+export const button = (label, onclick, attributes = {}) =>
+  h("button", { type: "button", onclick, ...attributes }, label);
 
 export const header = (title, note, ...controls) =>
   h("header.head", { "data-key": "head" }, h("div", h("h1", title), note && h("p", note)), h("div.controls", controls));
@@ -51,7 +52,7 @@ export const count = (value, href, tone) =>
 
 export function select(label, value, choices, onchange) {
   const options = choices.map(([key, text]) => h("option", { value: key, selected: key === value }, text));
-  return h("select", { "aria-label": label, onchange: (event) => onchange(event.target.value) }, options);
+  return h("select", { "aria-label": label, value, onchange: (event) => onchange(event.target.value) }, options);
 }
 
 export function queueSelect(queues, value, onchange, all = "All queues") {
@@ -65,8 +66,16 @@ export function table(columns, rows, keyOf) {
   const heading = ([title, , kind]) => h("th", { class: kind, scope: "col" }, title || h("span.unseen", "Actions"));
   const cells = (row) => columns.map(([title, cell, kind]) => h("td", { class: kind, "data-label": title }, cell(row)));
   const body = rows.map((row) => h("tr", { "data-key": keyOf(row) }, cells(row)));
-  return h("div.scroll", { "data-key": "table" }, h("table", h("thead", h("tr", columns.map(heading))), h("tbody", body)));
+  return h(
+    "div.scroll",
+    { "data-key": "table" },
+    h("table", h("thead", h("tr", columns.map(heading))), h("tbody", body)),
+  );
 }
+
+// Rows should hold still under a pointer. A touch screen's hover sticks, so it does not count.
+export const isPointingAtRows = () =>
+  matchMedia("(hover: hover)").matches && Boolean(document.querySelector("tbody:hover"));
 
 export const meter = (value, max, label, tone) => h("progress", { value, max, class: tone, "aria-label": label });
 
@@ -75,6 +84,7 @@ export function progress(value) {
   if (value == null) return null;
   const share = typeof value === "number" ? value : (100 * (value.done ?? value.current)) / value.total;
   if (!(share >= 0 && share <= 100)) return h("span.mono.clip", inline(value));
-  const text = typeof value === "number" ? `${Number(share.toFixed(1))}%` : `${value.done ?? value.current}/${value.total}`;
+  const text =
+    typeof value === "number" ? `${Number(share.toFixed(1))}%` : `${value.done ?? value.current}/${value.total}`;
   return h("span.progress", meter(share, 100, "Progress"), text);
 }

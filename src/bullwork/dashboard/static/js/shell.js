@@ -35,14 +35,18 @@ export function drawShell(section, isConnected) {
     );
   patch(byId("nav"), SECTIONS.map(entry));
   patch(byId("tools"), [
-    canAct() && button([icon("plus"), h("span", "Enqueue")], openEnqueue, { class: "primary", "aria-label": "Enqueue a job" }),
+    canAct() &&
+      button([icon("plus"), h("span", "Enqueue")], openEnqueue, { class: "primary", "aria-label": "Enqueue a job" }),
     meta?.read_only && badge("read-only", "revoked"),
     button(icon("theme"), switchTheme, { class: "square", "aria-label": "Switch theme", title: "Switch theme" }),
     button("?", showKeys, { class: "square keys", "aria-label": "Keyboard shortcuts", title: "Keyboard shortcuts" }),
   ]);
   patch(byId("where"), [
     h("strong", { class: isConnected ? "success" : "failure" }, isConnected ? "Connected" : "Not connected"),
-    meta && [h("span", { title: meta.broker }, meta.broker.replace(/^SQLite .*\//, "SQLite ")), h("span", `namespace ${meta.namespace}`)],
+    meta && [
+      h("span", { title: meta.broker }, meta.broker.replace(/^SQLite .*\//, "SQLite ")),
+      h("span", `namespace ${meta.namespace}`),
+    ],
   ]);
 }
 
@@ -56,7 +60,13 @@ function switchTheme() {
 }
 
 function showKeys() {
-  const row = (keys, meaning) => [h("dt", keys.map((key) => h("kbd", key))), h("dd", meaning)];
+  const row = (keys, meaning) => [
+    h(
+      "dt",
+      keys.map((key) => h("kbd", key)),
+    ),
+    h("dd", meaning),
+  ];
   const dialog = openDialog("Keyboard shortcuts", [
     h(
       "dl.shortcuts",
@@ -65,7 +75,10 @@ function showKeys() {
       row(["j", "k"], "Next or previous row"),
       SECTIONS.map(([, label, , key]) => row(["g", key], label)),
     ),
-    h("footer", button("Close", () => dialog.close())),
+    h(
+      "footer",
+      button("Close", () => dialog.close()),
+    ),
   ]);
 }
 

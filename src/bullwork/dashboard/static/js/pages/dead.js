@@ -25,7 +25,7 @@ export function open({ queue }, repaint) {
   // Takes the queues in turn, so that a flooded one cannot hide the others.
   async function read(into, amount, afterSlice) {
     const untouched = () => into.unread.some(({ cursor }) => !cursor);
-    for (let seen = 0; into.unread.length && !isClosed && (seen < amount || untouched()); ) {
+    for (let seen = 0; into.unread.length && !isClosed && (seen < amount || untouched());) {
       const [place] = into.unread;
       const slice = await get("dead", place);
       into.unread.shift();
@@ -73,25 +73,41 @@ export function open({ queue }, repaint) {
       return [
         header(
           "Dead letters",
-          groups.length ? `${counted(total(), "job")} failed for good, grouped by task and error` : "Jobs that failed for good",
+          groups.length
+            ? `${counted(total(), "job")} failed for good, grouped by task and error`
+            : "Jobs that failed for good",
           queueSelect(shared.queues, queue, (name) => go(link("dead", { queue: name }))),
-          total() > 0 && bulkActions(" all", "dead letters", `all ${counted(total(), "dead letter")} ${where}`, everything),
+          total() > 0 &&
+            bulkActions(" all", "dead letters", `all ${counted(total(), "dead letter")} ${where}`, everything),
         ),
         isPartial &&
           notice(
             "retry",
-            h("span", h("strong", "This grouping is partial. "), `It covers the newest ${number(grouped())} of ${number(total())}, and a group’s buttons act on those alone.`),
+            h(
+              "span",
+              h("strong", "This grouping is partial. "),
+              `It covers the newest ${number(grouped())} of ${number(total())}, and a group’s buttons act on those alone.`,
+            ),
             button(isReading ? "Reading…" : "Group more", readMore),
           ),
         scan.total !== total() &&
-          notice("", h("span", `The total has gone from ${number(scan.total)} to ${number(total())} since this was grouped.`), button("Group again", shared.refresh)),
+          notice(
+            "",
+            h("span", `The total has gone from ${number(scan.total)} to ${number(total())} since this was grouped.`),
+            button("Group again", shared.refresh),
+          ),
         h(
           "section.card",
           { "data-key": "groups" },
           groups.length
             ? table(columns(isPartial), groups.slice(0, MOST_SHOWN), (group) => group.key)
-            : empty("done", "No dead letters", "A job that runs out of retries is kept here until you replay or delete it."),
-          groups.length > MOST_SHOWN && h("footer.pager.muted", `The largest ${MOST_SHOWN} of ${number(groups.length)} groups`),
+            : empty(
+                "done",
+                "No dead letters",
+                "A job that runs out of retries is kept here until you replay or delete it.",
+              ),
+          groups.length > MOST_SHOWN &&
+            h("footer.pager.muted", `The largest ${MOST_SHOWN} of ${number(groups.length)} groups`),
         ),
       ];
     },
@@ -116,20 +132,30 @@ function bulkActions(suffix, about, what, apply) {
 
 function groupActions({ ids, queue, task, type }) {
   const oldestFirst = [...ids].reverse();
-  return bulkActions("", `${task} ${type}`, `${counted(ids.size, `${task} job`)} that failed with ${type}`, async (verb) => {
-    let count = 0;
-    for (let at = 0; at < oldestFirst.length; at += BATCH) {
-      count += (await post(`dead/${verb}`, { queue, ids: oldestFirst.slice(at, at + BATCH) })).count;
-    }
-    return count;
-  });
+  return bulkActions(
+    "",
+    `${task} ${type}`,
+    `${counted(ids.size, `${task} job`)} that failed with ${type}`,
+    async (verb) => {
+      let count = 0;
+      for (let at = 0; at < oldestFirst.length; at += BATCH) {
+        count += (await post(`dead/${verb}`, { queue, ids: oldestFirst.slice(at, at + BATCH) })).count;
+      }
+      return count;
+    },
+  );
 }
 
 function columns(isPartial) {
   const error = ({ newest, type, ids, queue }) =>
     h(
       "div.stack",
-      h("a.error.clip.two", { href: link("job", { id: newest.id, queue }) }, h("b", type), ` ${newest.error?.message ?? ""}`),
+      h(
+        "a.error.clip.two",
+        { href: link("job", { id: newest.id, queue }) },
+        h("b", type),
+        ` ${newest.error?.message ?? ""}`,
+      ),
       h("span.mono.muted.clip", inline(newest.data)),
       ids.size > 1 &&
         h(
@@ -139,7 +165,11 @@ function columns(isPartial) {
         ),
     );
   const task = ({ task, queue }) =>
-    h("div.stack", h("a.name", { href: link("jobs", { queue, state: "failure", task }) }, task), h("span.muted", queue));
+    h(
+      "div.stack",
+      h("a.name", { href: link("jobs", { queue, state: "failure", task }) }, task),
+      h("span.muted", queue),
+    );
   return [
     ["Task", task, "lead"],
     ["Newest error", error, "wide"],

@@ -79,7 +79,9 @@ export function open({ queue, kind = "outcomes" }, repaint) {
         ),
         h(
           "section.card.dense",
-          events.length ? table(COLUMNS, events, (event) => event.serial) : empty("events", "Nothing yet", "Events appear here as they happen."),
+          events.length
+            ? table(COLUMNS, events, (event) => event.serial)
+            : empty("events", "Nothing yet", "Events appear here as they happen."),
         ),
       ];
     },
@@ -107,7 +109,14 @@ const COLUMNS = [
   ["Time", (event) => h("span.muted", clock(event.time)), "time"],
   ["Event", (event) => badge(words(event.type.replace(/^task_/, "")), TONES[event.type] ?? "revoked")],
   ["Queue", (event) => event.queue ?? "–"],
-  ["Task", (event) => (event.id == null ? "–" : h("a.name", { href: link("job", { id: event.id, queue: event.queue }), title: event.id }, event.task)), "lead"],
+  [
+    "Task",
+    (event) =>
+      event.id == null
+        ? "–"
+        : h("a.name", { href: link("job", { id: event.id, queue: event.queue }), title: event.id }, event.task),
+    "lead",
+  ],
   ["Detail", (event) => h("span.clip", detail(event)), "wide"],
   ["Worker", (event) => h("span.muted", event.worker ?? "–"), "time"],
 ];

@@ -22,6 +22,7 @@ export function open({ id, queue }) {
         job = await get("job", { id, queue });
         queue = job.queue;
         this.title = job.task;
+        this.isCostly = job.shortened.length > 0;
       } catch (error) {
         if (error.code !== "ambiguous") throw error;
         choices = error.reply.queues;
@@ -51,7 +52,15 @@ export function open({ id, queue }) {
             job.state === "success" && valueCard("Result", job, "value"),
             card("Timeline", h("ol.timeline", timeline(job))),
             job.logs.length > 0 &&
-              card("Log", h("ol.log.mono", { tabindex: 0 }, job.logs.map((line) => h("li", line))), h("span.muted", counted(job.logs.length, "line"))),
+              card(
+                "Log",
+                h(
+                  "ol.log.mono",
+                  { tabindex: 0 },
+                  job.logs.map((line) => h("li", line)),
+                ),
+                h("span.muted", counted(job.logs.length, "line")),
+              ),
           ),
           h("div.column", job.progress != null && progressCard(job), card("Details", facts(job))),
         ),
@@ -86,11 +95,16 @@ function highlighted(text) {
 // The clipboard exists only on HTTPS and localhost.
 const copy = (text, what) =>
   navigator.clipboard &&
-  button("Copy", () => navigator.clipboard.writeText(text).then(() => toast("Copied.")), { class: "small", "aria-label": `Copy ${what}` });
+  button("Copy", () => navigator.clipboard.writeText(text).then(() => toast("Copied.")), {
+    class: "small",
+    "aria-label": `Copy ${what}`,
+  });
 
 function valueCard(title, job, name) {
   const text = JSON.stringify(job[name], null, 2);
-  const aside = job.shortened.includes(name) ? h("span.muted", "Shortened; bullwork show --json has all of it") : copy(text, title);
+  const aside = job.shortened.includes(name)
+    ? h("span.muted", "Shortened; bullwork show --json has all of it")
+    : copy(text, title);
   return card(title, highlighted(text), aside);
 }
 
@@ -98,7 +112,10 @@ function progressCard(job) {
   const isObject = typeof job.progress === "object";
   const bar = progress(job.progress);
   const hasBar = bar.matches(".progress");
-  return card("Progress", [hasBar && h("div.padded", bar), (isObject || !hasBar) && highlighted(JSON.stringify(job.progress, null, 2))]);
+  return card("Progress", [
+    hasBar && h("div.padded", bar),
+    (isObject || !hasBar) && highlighted(JSON.stringify(job.progress, null, 2)),
+  ]);
 }
 
 function facts(job) {
@@ -116,7 +133,10 @@ function facts(job) {
     ["Redeliveries", job.redeliveries],
     ["Requeues", job.requeues],
   ];
-  return h("dl.facts", rows.filter(([, value]) => value || value === 0).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    rows.filter(([, value]) => value || value === 0).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 function timeline(job) {
@@ -124,14 +144,24 @@ function timeline(job) {
     h(
       "li",
       { class: tone, "data-key": key },
-      h("div.step", h("strong", title), note && h("span.muted", note), time && h("time", { title: absolute(time) }, clock(time))),
+      h(
+        "div.step",
+        h("strong", title),
+        note && h("span.muted", note),
+        time && h("time", { title: absolute(time) }, clock(time)),
+      ),
       detail,
     );
   const took = ({ started_at: start, finished_at: end }) => start && end && `after ${duration(end - start)}`;
   const trace = (error, isOpen) => {
     const line = `${error.type}: ${error.message}`;
     if (!error.traceback) return h("p.mono.message", line);
-    return h("details", { open: isOpen }, h("summary.mono", line), h("pre.trace", { tabindex: 0 }, error.traceback.trimEnd()));
+    return h(
+      "details",
+      { open: isOpen },
+      h("summary.mono", line),
+      h("pre.trace", { tabindex: 0 }, error.traceback.trimEnd()),
+    );
   };
   const { attempts, state, error } = job;
   const last = attempts.at(-1);

@@ -2,12 +2,25 @@ import { jobActions, queueActions } from "../actions.js";
 import { get, link } from "../api.js";
 import { h } from "../dom.js";
 import { compact, counted, duration, inline, number, when, words } from "../format.js";
-import { STATES, badge, button, empty, header, jobLink, progress, queueSelect, stateName, table } from "../parts.js";
+import {
+  STATES,
+  badge,
+  button,
+  empty,
+  header,
+  isPointingAtRows,
+  jobLink,
+  progress,
+  queueSelect,
+  stateName,
+  table,
+} from "../parts.js";
 import { go, shared } from "../shared.js";
 
 const label = (state) => stateName(state).replace(/./, (first) => first.toUpperCase());
 // With no state chosen, the first of these that has jobs.
 const PREFERRED = ["pending", "started", "retry", "success", "failure", "scheduled", "revoked"];
+const PAGE_SIZE = 50;
 // One search for a rare task makes at most this many calls.
 const MOST_CALLS = 10;
 // The cursor of the page before each page that was reached from here.
@@ -25,16 +38,23 @@ export function open(params) {
     section: "jobs",
 
     async load(isPoll) {
-      // Rows hold still under the pointer, and a search is not repeated by itself.
-      if (isPoll && (page.searched || document.querySelector("tbody:hover"))) return;
-      const busiest = shared.queues.find((each) => (state ? each.counts[state] : each.name === shared.meta.default_queue));
+      // A long search is not repeated by itself.
+      if (isPoll && (page.searched || isPointingAtRows())) return;
+      const busiest = shared.queues.find((each) =>
+        state ? each.counts[state] : each.name === shared.meta.default_queue,
+      );
       queue ??= (busiest ?? shared.queues[0])?.name ?? shared.meta.default_queue;
       state ??= PREFERRED.find((each) => status()?.counts[each]) ?? "pending";
-      let found = await get("jobs", { queue, state, task, cursor });
+      let found = await get("jobs", { queue, state, task, limit: PAGE_SIZE, cursor });
       for (let calls = 1; !found.jobs.length && found.cursor && calls < MOST_CALLS; calls++) {
-        found = { ...(await get("jobs", { queue, state, task, cursor: found.cursor })), searched: true };
+        found = {
+          ...(await get("jobs", { queue, state, task, limit: PAGE_SIZE, cursor: found.cursor })),
+          searched: true,
+        };
       }
       page = found;
+      // The server ends a page early when its jobs are large, or rare.
+      this.isCostly = Boolean(page.cursor) && page.jobs.length < PAGE_SIZE;
     },
 
     draw() {
@@ -66,9 +86,15 @@ export function open(params) {
 
   function nothing() {
     const kind = `${stateName(state)} ${task ? `${task} ` : ""}jobs`;
-    if (page.cursor) return empty("search", "None so far", `The part of ${queue} searched has no ${kind}. Next searches on.`);
+    if (page.cursor)
+      return empty("search", "None so far", `The part of ${queue} searched has no ${kind}. Next searches on.`);
     const clear = task && [" ", h("a", { href: here({ task: null }) }, "Show every task")];
-    return empty("jobs", cursor ? "No more jobs" : "No jobs here", `${queue} has no ${cursor ? "more " : ""}${kind}.`, clear);
+    return empty(
+      "jobs",
+      cursor ? "No more jobs" : "No jobs here",
+      `${queue} has no ${cursor ? "more " : ""}${kind}.`,
+      clear,
+    );
   }
 
   function pager() {
@@ -81,14 +107,19 @@ export function open(params) {
       "footer.pager",
       h("span.muted", `${counted(page.jobs.length, "job")} on this page`),
       button("First", () => go(here()), { disabled: !cursor }),
-      button("Previous", () => go(here({ cursor: earlier.get(here({ cursor })) })), { disabled: !earlier.has(here({ cursor })) }),
+      button("Previous", () => go(here({ cursor: earlier.get(here({ cursor })) })), {
+        disabled: !earlier.has(here({ cursor })),
+      }),
       button("Next", next, { disabled: !page.cursor }),
     );
   }
 }
 
 function taskFilter(task, onChoice) {
-  const names = new Set([...shared.meta.tasks.map((each) => each.name), ...shared.workers.flatMap((each) => each.tasks)]);
+  const names = new Set([
+    ...shared.meta.tasks.map((each) => each.name),
+    ...shared.workers.flatMap((each) => each.tasks),
+  ]);
   const byLowerCase = new Map([...names].map((name) => [name.toLowerCase(), name]));
   const onchange = ({ target }) => {
     const typed = target.value.trim();
@@ -96,9 +127,12 @@ function taskFilter(task, onChoice) {
   };
   const attributes = { type: "search", list: "known-tasks", placeholder: "Any task", "aria-label": "Task" };
   return [
-    // The key makes a new field when the address changes the filter, in place of one with stale typing.
-    h("input", { ...attributes, value: task, onchange, "data-key": `task ${task}` }),
-    h("datalist", { id: "known-tasks" }, [...names].sort().map((value) => h("option", { value }))),
+    h("input", { ...attributes, value: task, onchange }),
+    h(
+      "datalist",
+      { id: "known-tasks" },
+      [...names].sort().map((value) => h("option", { value })),
+    ),
   ];
 }
 

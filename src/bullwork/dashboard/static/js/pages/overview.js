@@ -39,7 +39,10 @@ const CHARTS = [
     steps: WHOLE_STEPS,
     headline(points) {
       const failed = sum(points, (point) => point.failure);
-      return [number(failed), failed ? `failed for good, ${percent(failed / sum(points, finished))}` : "failed for good"];
+      return [
+        number(failed),
+        failed ? `failed for good, ${percent(failed / sum(points, finished))}` : "failed for good",
+      ];
     },
   },
   {
@@ -88,7 +91,11 @@ export function open(params) {
         header("Overview", summary(queues), filter, stats && h("div.segments", windows)),
         h("div.concerns", { "data-key": "concerns" }, concerns(queues)),
         stats
-          ? h("div.charts", { "data-key": "charts" }, CHARTS.map((chart) => chartCard(chart, stats.points)))
+          ? h(
+              "div.charts",
+              { "data-key": "charts" },
+              CHARTS.map((chart) => chartCard(chart, stats.points)),
+            )
           : notice("", "Charts and task statistics need a store. Give the app one with results= or --results."),
         card("Queues", queueTable(queues)),
         stats &&
@@ -107,7 +114,10 @@ export function open(params) {
           charts[index] = new Chart(box, CHARTS[index]);
         }
         const values = CHARTS[index].series.map(({ pick }) => stats.points.map(pick));
-        charts[index].show(stats.points.map((point) => point.start), values);
+        charts[index].show(
+          stats.points.map((point) => point.start),
+          values,
+        );
       });
     },
 
@@ -156,7 +166,14 @@ function chartCard({ title, series, headline }, points) {
   const [figure, caption] = headline(points);
   return h(
     "section.card.chart",
-    h("header", h("h2", title), h("div.legend", series.map(({ label, tone }) => h("span.swatch", { class: tone }, label)))),
+    h(
+      "header",
+      h("h2", title),
+      h(
+        "div.legend",
+        series.map(({ label, tone }) => h("span.swatch", { class: tone }, label)),
+      ),
+    ),
     h("p.figure", h("b", figure), caption),
     h("div.plot", { "data-keep": true, role: "img", "aria-label": `${title} over time` }),
   );
@@ -164,7 +181,10 @@ function chartCard({ title, series, headline }, points) {
 
 function queueTable(queues) {
   const state = (title, name) => [title, (queue) => count(queue.counts[name], jobsLink(queue.name, name)), "figure"];
-  const name = (queue) => [h("a.name", { href: jobsLink(queue.name) }, queue.name), queue.paused && badge("paused", "retry")];
+  const name = (queue) => [
+    h("a.name", { href: jobsLink(queue.name) }, queue.name),
+    queue.paused && badge("paused", "retry"),
+  ];
   const oldest = (queue) =>
     queue.waiting_since ? h("span", { class: age(queue) > LONG_WAIT ? "late" : null }, span(age(queue))) : count(null);
   const columns = [
@@ -183,7 +203,12 @@ function queueTable(queues) {
 }
 
 function taskTable(tasks, weigh, window) {
-  if (!tasks.length) return empty("jobs", `No runs in the last ${window}`, "Figures appear a few seconds after a worker finishes a job.");
+  if (!tasks.length)
+    return empty(
+      "jobs",
+      `No runs in the last ${window}`,
+      "Figures appear a few seconds after a worker finishes a job.",
+    );
   const listed = (task, state) => jobsLink(task.queues[0], state, task.task.startsWith("(") ? null : task.task);
   const runTime = (name) => [`Run ${name}`, (task) => duration(task.run?.[name]), "figure"];
   const rate = ({ failure_rate: share }) =>
@@ -197,5 +222,9 @@ function taskTable(tasks, weigh, window) {
     ...["p50", "p95", "p99"].map(runTime),
     ["Wait p95", (task) => duration(task.wait?.p95), "figure"],
   ];
-  return table(columns, tasks.toSorted((a, b) => weigh(b) - weigh(a)), (task) => task.task);
+  return table(
+    columns,
+    tasks.toSorted((a, b) => weigh(b) - weigh(a)),
+    (task) => task.task,
+  );
 }

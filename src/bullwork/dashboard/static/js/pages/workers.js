@@ -25,13 +25,36 @@ export function open() {
       const strays = jobs?.filter((job) => !workers.some((worker) => worker.holder === job.holder)) ?? [];
       const slots = sum(workers, (worker) => worker.concurrency);
       return [
-        header("Workers", workers.length > 0 && `${counted(workers.length, "worker")} · ${number(sum(workers, busy))} of ${counted(slots, "slot")} busy`),
-        !jobs && workers.length > 0 && notice("", "This set-up cannot list jobs, so each worker shows only how many it is running."),
+        header(
+          "Workers",
+          workers.length > 0 &&
+            `${counted(workers.length, "worker")} · ${number(sum(workers, busy))} of ${counted(slots, "slot")} busy`,
+        ),
+        !jobs &&
+          workers.length > 0 &&
+          notice("", "This set-up cannot list jobs, so each worker shows only how many it is running."),
         workers.length
-          ? h("div.workers", { "data-key": "workers" }, workers.map((worker) => workerCard(worker, held(worker), busy(worker))))
-          : h("div.card", empty("workers", "No workers are running", "Start one with ", h("code", "bullwork worker tasks:app"), ". Node’s workers do not check in, so they are not listed.")),
+          ? h(
+              "div.workers",
+              { "data-key": "workers" },
+              workers.map((worker) => workerCard(worker, held(worker), busy(worker))),
+            )
+          : h(
+              "div.card",
+              empty(
+                "workers",
+                "No workers are running",
+                "Start one with ",
+                h("code", "bullwork worker tasks:app"),
+                ". Node’s workers do not check in, so they are not listed.",
+              ),
+            ),
         strays.length > 0 &&
-          card("Running elsewhere", running(strays, strays.length), h("span.muted", "On a Node worker, or on one that has just died")),
+          card(
+            "Running elsewhere",
+            running(strays, strays.length),
+            h("span.muted", "On a Node worker, or on one that has just died"),
+          ),
       ];
     },
   };
@@ -77,5 +100,10 @@ function running(jobs, total) {
       h("span.muted", job.started_at ? span(now() - job.started_at) : ""),
     );
   const more = total - shown.length;
-  return h("ul.running", shown.map(row), shown.length > 0 && more > 0 && h("li.muted", `and ${number(more)} more`), !total && h("li.muted", "Idle"));
+  return h(
+    "ul.running",
+    shown.map(row),
+    shown.length > 0 && more > 0 && h("li.muted", `and ${number(more)} more`),
+    !total && h("li.muted", "Idle"),
+  );
 }

@@ -1,7 +1,7 @@
 import { get, link } from "../api.js";
 import { h } from "../dom.js";
 import { when } from "../format.js";
-import { empty, header, progress, stateBadge, table } from "../parts.js";
+import { empty, header, isPointingAtRows, progress, stateBadge, table } from "../parts.js";
 
 const COLUMNS = [
   [
@@ -24,7 +24,7 @@ export function open() {
     section: "workflows",
 
     async load(isPoll) {
-      if (!(isPoll && document.querySelector("tbody:hover"))) reply = await get("workflows");
+      if (!(isPoll && isPointingAtRows())) reply = await get("workflows");
     },
 
     draw() {
@@ -36,7 +36,8 @@ export function open() {
           workflows.length
             ? table(COLUMNS, workflows, (each) => each.id)
             : empty("workflows", "No open workflows", "To see one that has succeeded, open any of its jobs."),
-          partial && h("footer.pager.muted", `Only ${workflows.length} are listed. Open any job to reach its workflow.`),
+          partial &&
+            h("footer.pager.muted", `Only ${workflows.length} are listed. Open any job to reach its workflow.`),
         ),
       ];
     },
