@@ -10,9 +10,10 @@ from redis import exceptions
 
 from bullwork import bridge
 from bullwork.brokers.redis.address import Address, Node
-from bullwork.brokers.redis.connections import Command, Connections
+from bullwork.brokers.redis.connections import Connections
 from bullwork.brokers.redis.scripts import pack, script
 from bullwork.brokers.redis.topology import topology_of
+from bullwork.brokers.redis.wire import Command
 from bullwork.errors import BrokerRefused, BrokerUnavailable, InvalidOption
 
 #: A call is not tried again after this long. Sentinel and Cluster get time to fail over.
@@ -71,7 +72,7 @@ class Client:
         for tries in range(1_000_000):
             try:
                 node = await self.topology.node_for(key) if isinstance(key, str) else key
-                return await self.connections.send(node, (command,))
+                return await self.connections.send(node, command)
             except exceptions.NoScriptError:
                 raise
             except (redis.RedisError, OSError) as error:

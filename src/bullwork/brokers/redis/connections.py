@@ -1,4 +1,4 @@
-"""Pools of redis-py connections, for sync callers and for each event loop.
+"""Pools of connections, for sync callers and for each event loop.
 
 These are bare connections: redis-py's client retries on its own, which can run a script twice, and costs
 a third more for each call.
@@ -8,39 +8,30 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
-import hiredis
 import redis
 import redis.asyncio
 
 from bullwork.bridge import PerLoop, fork_count, is_blocking
 from bullwork.brokers.redis.address import Node
+from bullwork.brokers.redis.wire import REPLY_TIMEOUT, Command, Wire, pack_command
 
-Command: TypeAlias = tuple[str | bytes | int | float, ...]
-AsyncConnection: TypeAlias = redis.asyncio.connection.AbstractConnection
-
-pack_command: Callable[[Any], bytes] = hiredis.pack_command
-
-#: The longest wait for a connection or a reply.
-REPLY_TIMEOUT = 4.0
 _CALLS_PER_LOOP = 32
 
 
 class _LoopPool:
     def __init__(self) -> None:
-        self.idle: defaultdict[Node, list[AsyncConnection]] = defaultdict(list)
+        self.idle: defaultdict[Node, list[Wire]] = defaultdict(list)
         self.turns = asyncio.Semaphore(_CALLS_PER_LOOP)
         self.failures = 0
         self.closed = False
 
     async def close(self) -> None:
         self.closed = True
-        for idle in list(self.idle.values()):
+        for idle in self.idle.values():
             while idle:
-                await idle.pop().disconnect(nowait=True)
+                idle.pop().close()
 
 
 class Connections:
@@ -52,35 +43,37 @@ class Connections:
         self._forks = fork_count()
         self._loops = PerLoop(_LoopPool, _LoopPool.close)
 
-    async def send(self, node: Node, commands: Sequence[Command]) -> Any:
-        """One try. Returns the reply to the last command, or raises redis-py's error."""
+    async def send(self, node: Node, command: Command) -> Any:
+        """One try. Returns the reply, or raises redis-py's error."""
         if is_blocking():
-            return self._send_blocking(node, commands)
+            return self._send_blocking(node, command)
         pool = self._loops.get()
-        failures = pool.failures
-        async with pool.turns:
+        failures, idle, wire = pool.failures, pool.idle[node], None
+        await pool.turns.acquire()
+        try:
             # Otherwise a crowd of callers would each wait out a dead server, 32 at a time.
             if pool.failures != failures:
                 raise redis.TimeoutError("no reply")
-            idle = pool.idle[node]
-            connection = idle.pop() if idle else self.dedicated(node)
             try:
-                return await ask(connection, commands)
-            except redis.TimeoutError:
-                pool.failures += 1
+                wire = idle.pop() if idle else await self.dedicated(node)
+                return await wire.ask(command)
+            except (redis.TimeoutError, redis.ConnectionError) as error:
+                pool.failures += isinstance(error, redis.TimeoutError)
+                # What cut this connection has probably cut its neighbours.
+                while idle:
+                    idle.pop().close()
                 raise
-            finally:
-                if pool.closed or not connection.is_connected:
-                    # What cut this connection has probably cut its neighbours.
-                    for stale in [connection, *(idle.pop() for _ in range(len(idle)))]:
-                        await stale.disconnect(nowait=True)
+        finally:
+            pool.turns.release()
+            if wire is not None:
+                if wire.is_free and not pool.closed:
+                    idle.append(wire)
                 else:
-                    idle.append(connection)
+                    wire.close()
 
-    def dedicated(self, node: Node, name: str | None = None) -> AsyncConnection:
-        """For blocking and subscribing. It connects on first use; the caller disconnects it."""
-        connection: AsyncConnection = self._make(redis.asyncio, node, socket_timeout=None, client_name=name)
-        return connection
+    async def dedicated(self, node: Node) -> Wire:
+        """For blocking and subscribing. The caller closes it."""
+        return await Wire.open(self._make(redis.asyncio, node, socket_timeout=None))
 
     async def close(self) -> None:
         self._idle.clear()
@@ -93,7 +86,7 @@ class Connections:
         kind = module.SSLConnection if self._tls else module.Connection
         return kind(host=node.host, port=node.port, socket_keepalive=True, **settings)
 
-    def _send_blocking(self, node: Node, commands: Sequence[Command]) -> Any:
+    def _send_blocking(self, node: Node, command: Command) -> Any:
         if self._forks != fork_count():
             self._idle, self._forks = defaultdict(list), fork_count()
         idle = self._idle[node]
@@ -102,43 +95,14 @@ class Connections:
         except IndexError:
             connection = self._make(redis, node, socket_timeout=REPLY_TIMEOUT)
         try:
-            connection.send_packed_command(list(map(pack_command, commands)), False)  # type: ignore[no-untyped-call]
-            for _ in commands:
-                reply = connection.read_response()
-        except BaseException as error:
-            if isinstance(error, redis.ResponseError) and len(commands) == 1:
-                idle.append(connection)
-            else:
-                connection.disconnect()  # type: ignore[no-untyped-call]
-                idle.clear()
+            connection.send_packed_command([pack_command(command)], False)  # type: ignore[no-untyped-call]
+            reply = connection.read_response()
+        except redis.ResponseError:
+            idle.append(connection)
+            raise
+        except BaseException:
+            connection.disconnect()  # type: ignore[no-untyped-call]
+            idle.clear()
             raise
         idle.append(connection)
         return reply
-
-
-async def ask(connection: AsyncConnection, commands: Sequence[Command], patience: float = 0.0) -> Any:
-    """Sends the commands and reads their replies, within a deadline of our own: a silent network would
-    otherwise hang the call. The connection is closed if it is left in doubt."""
-    loop = asyncio.get_running_loop()
-    try:
-        async with asyncio.timeout(None) as deadline:
-            # In two steps, because a handler may have blocked the loop while the reply was arriving.
-            timer = loop.call_later(patience + REPLY_TIMEOUT, _expire_soon, deadline)
-            try:
-                await connection.send_packed_command(list(map(pack_command, commands)), False)
-                for _ in commands:
-                    reply = await connection.read_response()
-            finally:
-                timer.cancel()
-    except BaseException as error:
-        if not (isinstance(error, redis.ResponseError) and len(commands) == 1):
-            with suppress(redis.RedisError):
-                await connection.disconnect(nowait=True)
-        if isinstance(error, TimeoutError):
-            raise redis.TimeoutError("no reply") from None
-        raise
-    return reply
-
-
-def _expire_soon(deadline: asyncio.Timeout) -> None:
-    deadline.reschedule(asyncio.get_running_loop().time() + 0.25)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TypeAlias
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import redis
 
 from bullwork.bridge import cancel_and_wait, wait_for_event
 from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.connections import REPLY_TIMEOUT, AsyncConnection, ask, pack_command
+from bullwork.brokers.redis.wire import REPLY_TIMEOUT, Wire
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 
 #: Gets each payload, and None whenever the subscription starts: anything before that was missed.
@@ -30,6 +29,7 @@ class Subscriptions:
         self._confirmed: set[bytes] = set()
         self._changed = asyncio.Event()
         self._heard = False
+        self._refusal: Exception | None = None
         self._error: BrokerUnavailable | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -75,17 +75,15 @@ class Subscriptions:
         """Returns when nobody listens any more, or the primary has changed."""
         client = self._client
         node = await client.topology.node_for(client.shared)
-        connection = client.connections.dedicated(node)
-        await ask(connection, [("PING",)])
-        reader = asyncio.create_task(self._read(connection))
-        reader.add_done_callback(lambda _: self._changed.set())
+        wire = await client.connections.dedicated(node)
+        wire.on_push, wire.on_close = self._hear, self._changed.set
         try:
             self._heard = True
-            while not reader.done():
+            while wire.is_open and self._refusal is None:
                 self._changed.clear()
                 if new := self._listeners.keys() - self._requested:
                     self._requested |= new
-                    await _send(connection, b"SUBSCRIBE", *new)
+                    wire.tell(("SUBSCRIBE", *new))
                 if await wait_for_event(self._changed, _PING_INTERVAL):
                     continue
                 if not self._heard:
@@ -93,43 +91,37 @@ class Subscriptions:
                     await asyncio.sleep(0.25)
                 if not self._heard:
                     raise redis.TimeoutError("no reply")
-                await self._drop_unused(connection)
+                self._drop_unused(wire)
                 if not self._listeners or node != await client.topology.node_for(client.shared):
                     return
                 self._heard = False
-                await _send(connection, b"PING")
-            reader.result()
+                wire.tell(("PING",))
+            raise self._refusal or redis.ConnectionError("the subscription was cut")
         finally:
+            self._refusal = None
             self._requested.clear()
             self._confirmed.clear()
-            await cancel_and_wait(reader)
-            with suppress(redis.RedisError):
-                await connection.disconnect(nowait=True)
+            wire.close()
 
-    async def _drop_unused(self, connection: AsyncConnection) -> None:
+    def _drop_unused(self, wire: Wire) -> None:
         if unused := {name for name, listeners in self._listeners.items() if not listeners}:
             self._listeners = {name: each for name, each in self._listeners.items() if each}
             self._requested -= unused
             self._confirmed -= unused
-            await _send(connection, b"UNSUBSCRIBE", *unused)
+            wire.tell(("UNSUBSCRIBE", *unused))
 
-    async def _read(self, connection: AsyncConnection) -> None:
-        while True:
-            reply = await connection.read_response(timeout=math.inf)
-            self._heard = True
-            if reply[0] == b"message":
-                payload = reply[2]
-            elif reply[0] == b"subscribe":
-                self._confirmed.add(reply[1])
-                payload, self._error = None, None
-            else:
-                continue
-            for listener in tuple(self._listeners.get(reply[1], ())):
-                listener(payload)
-
-
-async def _send(connection: AsyncConnection, *command: bytes) -> None:
-    # redis-py would reconnect by itself here, to a connection with no subscriptions.
-    if not connection.is_connected:
-        raise redis.ConnectionError("the subscription was cut")
-    await connection.send_packed_command([pack_command(command)], False)
+    def _hear(self, reply: Any) -> None:
+        self._heard = True
+        if isinstance(reply, Exception):
+            self._refusal = reply
+            self._changed.set()
+            return
+        if reply[0] == b"message":
+            payload = reply[2]
+        elif reply[0] == b"subscribe":
+            self._confirmed.add(reply[1])
+            payload, self._error = None, None
+        else:
+            return
+        for listener in tuple(self._listeners.get(reply[1], ())):
+            listener(payload)

@@ -111,7 +111,7 @@ async def _ask_any(connections: Connections, nodes: list[Node], command: tuple[s
     """A node that does not answer moves to the end of the list, so the one that did is first."""
     for tried, node in enumerate(list(nodes), start=1):
         try:
-            return await connections.send(node, [command])
+            return await connections.send(node, command)
         except (redis.ConnectionError, redis.TimeoutError) as error:
             nodes[:] = sorted(nodes, key=node.__eq__)
             if tried >= len(nodes) or isinstance(error, redis.TimeoutError):

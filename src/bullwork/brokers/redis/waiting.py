@@ -14,7 +14,6 @@ import redis
 
 from bullwork.bridge import cancel_and_wait
 from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.connections import ask
 from bullwork.brokers.redis.subscriptions import Subscriptions
 
 _LONGEST_BLOCK = 5.0
@@ -98,18 +97,18 @@ class Lookout:
         bull_name = base.removeprefix(f"{client.namespace}:")[:-1]
         name = f"{client.namespace}:{base64.b64encode(bull_name.encode()).decode()}"
         node = await client.topology.node_for(key)
-        connection = client.connections.dedicated(node)
+        wire = await client.connections.dedicated(node)
         try:
             with suppress(redis.ResponseError):
-                await ask(connection, [("CLIENT", "SETNAME", name)])
+                await wire.ask(("CLIENT", "SETNAME", name))
             while node == await client.topology.node_for(key):
                 await self._wanted.wait()
                 if self._courtesy > 0.001:
                     await asyncio.sleep(random.uniform(0, self._courtesy))
                 command = ("BLMOVE", key, key, "RIGHT", "RIGHT", _LONGEST_BLOCK)
-                if await ask(connection, [command], _LONGEST_BLOCK) is not None:
+                if await wire.ask(command, _LONGEST_BLOCK) is not None:
                     self._woken_by_list = True
                     self._wanted.clear()
                     self._news.set()
         finally:
-            await connection.disconnect(nowait=True)
+            wire.close()
