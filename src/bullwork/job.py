@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from bullwork import checks, events
 from bullwork.bridge import on_some_loop, run_blocking, wait_for_event
@@ -28,15 +28,26 @@ _RECHECK_INTERVAL = 5.0
 _RECHECK_WAITING_STEP = 0.5
 # Even a timeout of 0 leaves this long for one look at the store.
 _READ_ALLOWANCE = 1.0
+# A job that was enqueued this recently is likelier to be announced than to be found finished.
+_JUST_ENQUEUED = 0.002
+
+
+class Origin(NamedTuple):
+    """Known of a job whose id this process made up. No other job has that id, so its announcement can be trusted."""
+
+    task: str
+    #: On the monotonic clock.
+    enqueued_at: float
 
 
 class Job(Generic[R]):
     """One call of a task. The handle holds no state: each method asks the store."""
 
-    __slots__ = ("_app", "id", "queue")
+    __slots__ = ("_app", "_origin", "id", "queue")
 
-    def __init__(self, app: App, id: str, queue: str | None = None) -> None:
+    def __init__(self, app: App, id: str, queue: str | None = None, origin: Origin | None = None) -> None:
         self._app = app
+        self._origin = origin
         self.id = id
         #: None until the job has been looked up, if it was asked for by id alone.
         self.queue = queue
@@ -126,7 +137,12 @@ class Job(Generic[R]):
             async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
                 queue = self.queue or (await self._record(jobs)).message.queue
                 with jobs.watch(queue, self.id) as watch:
+                    if self._origin and time.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED < deadline:
+                        await wait_for_event(watch, _JUST_ENQUEUED)
                     while True:
+                        if self._origin and watch.announced and watch.announced.state is State.SUCCESS:
+                            watch.announced.message.task = self._origin.task
+                            return watch.announced
                         watch.clear()
                         record = (await jobs.get(queue, (self.id,)))[0] or watch.announced
                         recheck = _RECHECK_INTERVAL if record else _RECHECK_WAITING_STEP

@@ -11,7 +11,7 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature
 from bullwork.errors import BrokerUnavailable, InvalidOption
-from bullwork.job import Job
+from bullwork.job import Job, Origin
 from bullwork.message import Message, Options, new_ids
 from bullwork.options import CallOptions, TaskOptions
 from bullwork.wrapping import entered
@@ -48,6 +48,7 @@ class Route:
             headers=call.headers,
             native=call.bull,
         )
+        self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
         for asked, feature, what in (
             (call.lifo, Feature.LIFO, None),
@@ -85,7 +86,8 @@ class Route:
                 else:
                     ids = [self._call.id] if self._call.id else new_ids(len(batch))
                 existing = await submit(app, self.messages(batch, ids))
-                jobs += [Job(app, existing.get(id, id), queue) for id in ids]
+                origin = Origin(self._name, time.monotonic()) if self._has_own_ids else None
+                jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
         except BrokerUnavailable as error:
             error.enqueued = jobs
             raise
