@@ -50,7 +50,7 @@ class Registry:
         for node in await client.topology.primaries():
             cursor = None
             while cursor != b"0":
-                command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000, "TYPE", "string")
+                command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000, "TYPE", "string")
                 cursor, keys = await client.call(node, command)
                 for key in map(text, keys):
                     name = key.removeprefix(prefix).removesuffix(":id")
