@@ -254,3 +254,9 @@ async def test_the_registry_keeps_its_names_when_it_is_rewritten(app, note, monk
     await note.adelay(1)
     for _ in range(7):
         assert [queue.name for queue in await app.aqueues()] == ["default"]
+
+
+async def test_channels_that_the_server_closes_do_not_end_the_connection(app, note):
+    # Looking for a queue that does not exist yet closes a channel, while others are being opened.
+    await asyncio.gather(*(note.using(queue=f"q{n % 8}").adelay(n) for n in range(40)))
+    assert [(await queue.acounts())["pending"] for queue in await app.aqueues()] == [5] * 8

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
@@ -34,6 +35,7 @@ class _Links:
         # Under a memory or disk alarm RabbitMQ stops reading from any connection that publishes.
         self.publishing, self.asking = Link(address, heartbeat=30), Link(address)
         self.declared: set[str] = set()
+        self.declaring = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self.browsing = asyncio.Lock()
 
     async def close(self) -> None:
@@ -77,15 +79,28 @@ class Client:
             raise self.publishing.blocked_error()
 
     async def declare(self, link: Link, spec: Spec, *, again: bool = False) -> None:
-        declared = self._links.get().declared
-        if spec.name in declared and not again:
-            return
-        if spec.entry is not None and await self.count(link, spec) is None:
+        links = self._links.get()
+        if again:
+            links.declared.discard(spec.name)
+        if spec.name not in links.declared:
+            async with links.declaring[spec.name]:
+                if spec.name not in links.declared:
+                    await self._declare(link, spec)
+                    links.declared.add(spec.name)
+
+    async def _declare(self, link: Link, spec: Spec) -> None:
+        is_new = await self.count(link, spec) is None
+        if is_new and spec.entry is not None:
             # First, so that no crash leaves a queue that nobody can find.
             await self.publish([(self.layout.registry, spec.entry)])
         async with link.borrowed() as channel:
             await channel.queue_declare(spec.name, durable=True, arguments=spec.arguments)
-        declared.add(spec.name)
+            if is_new:
+                # RabbitMQ 3.10 keeps its note of the newest quorum queue in memory for a moment. Killed then, it
+                # comes back with that queue empty, confirmed messages and all. Making another writes the note out.
+                scratch = self.layout.scratch()
+                await channel.queue_declare(scratch.name, durable=True, arguments=scratch.arguments)
+                await channel.queue_delete(scratch.name)
 
     async def count(self, link: Link, spec: Spec) -> int | None:
         """The messages that are ready. None if there is no such queue."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+import os
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -69,6 +70,9 @@ class Layout:
         ttl = math.ceil(2.0**rung * 1000)
         entry = msgspec.json.encode(Entry(VERSION, queue, rung))
         return Spec(f"{self._name(queue)}@delay.{ttl}", self._leading_to(queue) | {"x-message-ttl": ttl}, entry)
+
+    def scratch(self) -> Spec:
+        return Spec(f"{self._prefix}.@scratch.{os.urandom(6).hex()}", _QUORUM | {"x-expires": 60_000})
 
     def exchange(self, channel: str) -> str:
         return f"{self._prefix}.@{_escaped(channel, 50)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -37,6 +38,7 @@ class Link:
         self._dial = route or (lambda: dial(address))
         self._connecting: asyncio.Task[AbstractConnection] | None = None
         self._open: Connection | None = None
+        self._numbers = itertools.count()
         self._spare: list[Channel] = []
         self._calls: set[asyncio.Task[Any]] = set()
 
@@ -87,7 +89,13 @@ class Link:
 
     async def channel(self, *, confirms: bool = False) -> Channel:
         connection = await self.connection()
-        return cast(Channel, await connection.channel(publisher_confirms=confirms, frame_buffer_size=0))
+        # The library would reuse the number of a channel that the server has closed before it has answered that
+        # close, which ends the connection. So the numbers go round.
+        most = connection.connection_tune.channel_max or 65_535
+        numbers = (next(self._numbers) % most + 1 for _ in range(most))
+        if (number := next((each for each in numbers if each not in connection.channels), None)) is None:
+            raise BrokerUnavailable(f"All {most} channels of a connection to {self._address.label} are in use.")
+        return cast(Channel, await connection.channel(number, publisher_confirms=confirms, frame_buffer_size=0))
 
     async def feed(self, queue: str, on_change: Callable[[], None] = lambda: None) -> Feed:
         channel = await self.channel()
