@@ -33,6 +33,8 @@ class Lookout:
         self._wanted = asyncio.Event()
         self._due = math.inf
         self._courtesy = 0.0
+        # A block is renewed only to notice a dead connection, so many queues each do it less often.
+        self._longest_block = min(_LONGEST_BLOCK * math.ceil(len(queues) / 5), 60)
         self._woken_by_list = False
         self._listening = ExitStack()
         for queue in queues:
@@ -105,8 +107,8 @@ class Lookout:
                 await self._wanted.wait()
                 if self._courtesy > 0.001:
                     await asyncio.sleep(random.uniform(0, self._courtesy))
-                command = ("BLMOVE", key, key, "RIGHT", "RIGHT", _LONGEST_BLOCK)
-                if await wire.ask(command, _LONGEST_BLOCK) is not None:
+                command = ("BLMOVE", key, key, "RIGHT", "RIGHT", self._longest_block)
+                if await wire.ask(command, self._longest_block) is not None:
                     self._woken_by_list = True
                     self._wanted.clear()
                     self._news.set()

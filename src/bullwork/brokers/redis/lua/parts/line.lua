@@ -10,25 +10,27 @@ local function reversed(items)
   return result
 end
 
--- Inserts ids, first to run first, with `ahead` entries still to their right.
+-- Lifts `count` entries off one end of the list, pushes the ids there, and puts the entries back.
+local function insert_under(list, pop, push, count, ids)
+  local lifted = count > 0 and reversed(call(pop, list, count)) or {}
+  call(push, list, unpack(ids))
+  for first = 1, #lifted, 4000 do call(push, list, unpack(lifted, first, math.min(first + 3999, #lifted))) end
+end
+
+-- Inserts ids, first to run first, with `ahead` entries still to their right. It goes in from the cheaper
+-- side, so a few urgent jobs never pay for a long plain backlog.
 local function insert(list, ids, ahead)
-  local length = call('LLEN', list)
-  if ahead >= length then return call('LPUSH', list, unpack(ids)) end
-  -- LINSERT searches from the left, through the plain backlog, but it is far quicker for each entry.
-  if ahead > 5000 or ahead * 40 > length * #ids then
-    local pivot = call('LINDEX', list, -ahead - 1)
-    if #ids <= 4 or length - ahead > 5000 then
-      for _, id in ipairs(ids) do call('LINSERT', list, 'AFTER', pivot, id) end
-    else
-      local behind = reversed(call('LPOP', list, length - ahead))
-      call('LPUSH', list, unpack(ids))
-      call('LPUSH', list, unpack(behind))
-    end
-    return
+  local behind = math.max(call('LLEN', list) - ahead, 0)
+  -- LINSERT passes over about this many entries in the time that it takes to lift one and put it back.
+  local LIFT = 30
+  if behind > 0 and behind * #ids < LIFT * math.min(ahead, behind) then
+    local pivot = call('LINDEX', list, behind - 1)
+    for _, id in ipairs(ids) do call('LINSERT', list, 'AFTER', pivot, id) end
+  elseif behind <= ahead then
+    insert_under(list, 'LPOP', 'LPUSH', behind, ids)
+  else
+    insert_under(list, 'RPOP', 'RPUSH', ahead, reversed(ids))
   end
-  local lifted = ahead > 0 and reversed(call('RPOP', list, ahead))
-  call('RPUSH', list, unpack(reversed(ids)))
-  if lifted then call('RPUSH', list, unpack(lifted)) end
 end
 
 -- Lines up ids of one priority in the order given. The right end of the list stays exactly the members of
