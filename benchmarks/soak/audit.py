@@ -18,7 +18,7 @@ class Findings:
     #: Seconds from a kill to the next run, for each job that it interrupted, less any time that a server was down.
     after_kills: list[float] = field(default_factory=list)
     #: Seconds from a server's return to the next outcome.
-    after_outages: list[tuple[float, float]] = field(default_factory=list)
+    after_restarts: list[float] = field(default_factory=list)
 
 
 def audit(
