@@ -239,14 +239,15 @@ async def test_large_jobs_and_odd_names_arrive_whole(make_app, rabbit_server, st
     assert (await neighbour.queue("a.b").acounts())["pending"] == 1
 
 
-async def test_a_queue_that_was_deleted_is_declared_again(app, note, ran, start_worker, rabbit_server, namespace):
-    await start_worker(app)
+async def test_a_deleted_queue_is_declared_again(app, note, ran, start_worker, rabbit_server, namespace, monkeypatch):
+    monkeypatch.setattr("bullwork.brokers.rabbitmq.consumer._CHANNEL_AGE", 1)
+    await start_worker(app, reserve_timeout=0.5)
     await note.adelay(1)
     await auntil(lambda: ran == [1])
     async with await aio_pika.connect(rabbit_server.url) as connection:
         await (await connection.channel()).queue_delete(f"{namespace}.default")
     await note.adelay(2)
-    await auntil(lambda: ran == [1, 2], 12, message=lambda: str(ran))
+    await auntil(lambda: ran == [1, 2], message=lambda: str(ran))
 
 
 async def test_the_registry_keeps_its_names_when_it_is_rewritten(app, note, monkeypatch):

@@ -31,6 +31,9 @@ _PAUSED_POLL = 0.25
 _KEEP_UNCLAIMED = 0.5
 # One claim moves at most this many batches of messages that are not due yet to their next rung.
 _MOST_HOPS = 5
+# If a queue is deleted and declared again under a subscription, RabbitMQ 3.10 can assign that subscription a
+# message and never deliver it. Closing the channel frees the message.
+_CHANNEL_AGE = 60.0
 _ACK_TIMEOUT = re.compile(r"acknowledgement .* timed out.*?(\d+) ms", re.DOTALL)
 
 
@@ -220,6 +223,8 @@ class RabbitConsumer(Consumer):
     async def _look_out(self) -> tuple[bool, bool]:
         """Subscribes for one message of each queue. Says whether one is here, and whether any queue is paused."""
         async with self._claiming:
+            for feed in self._feeds.values():
+                await feed.retire(_CHANNEL_AGE)
             await self._open_feeds()
             running = [self._feeds[spec.name] for queue, spec in self._sources if not await self._is_paused(queue)]
             for feed in running:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection
@@ -42,6 +43,7 @@ class Feed:
         self.error = ""
         #: When the server last proved that it had the channel open, on a clock that a suspend does not stop.
         self.open_at = 0.0
+        self._created_at = time.monotonic()
         self._on_change = on_change
         self._subscription: str | None = None
         self._prefetch = 0
@@ -49,8 +51,7 @@ class Feed:
         self._complete = asyncio.Event()
         self._unacknowledged: dict[int, None] = {}
         channel.closing.add_done_callback(self._closed)
-        # The server cancels a subscription whose queue is deleted.
-        channel.on_consumer_cancel_callbacks.add(lambda _: on_change())
+        channel.on_consumer_cancel_callbacks.add(self._cancelled)
 
     async def count(self) -> int:
         asked_at = time.time()
@@ -90,6 +91,13 @@ class Feed:
         if subscription is not None and subscription in self.channel.consumers:
             await self.channel.basic_cancel(subscription)
 
+    async def retire(self, age: float) -> None:
+        """Closes the channel if it is that old and holds nothing."""
+        if not (self._unacknowledged or self.channel.is_closed) and time.monotonic() > self._created_at + age:
+            await self.unsubscribe()
+            if not self._unacknowledged:
+                await self.channel.close()
+
     async def acknowledge(self, tags: Collection[int]) -> None:
         """One frame covers all that no unfinished delivery is older than."""
         done = set(tags)
@@ -112,6 +120,11 @@ class Feed:
             self._expected = 0
             self._complete.set()
             self._on_change()
+
+    def _cancelled(self, _: object) -> None:
+        """The queue was deleted, so this channel should be retired at once."""
+        self._created_at = -math.inf
+        self._on_change()
 
     def _closed(self, closing: asyncio.Future[object]) -> None:
         self.error = "" if closing.cancelled() else str(closing.exception() or "")
