@@ -237,6 +237,10 @@ class Jobs(ABC):
     async def revoke(self, queue: str, id: str) -> State | None:
         """Ends a waiting job as revoked, or marks a started one. Returns the state it had."""
 
+    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+        """`revoke` for each id. A store that pays for each commit does them in one."""
+        return [await self.revoke(queue, id) for id in ids]
+
     @abstractmethod
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
         """Moves those that are `scheduled` or `retry` to the front of the queue, the first id foremost."""

@@ -42,18 +42,23 @@ class SplitJobs(Jobs):
         raise Unsupported("{} is not possible with this broker. {}".format(*Feature.LISTING.value))
 
     async def revoke(self, queue: str, id: str) -> State | None:
-        async def work(change: Change) -> State | None:
-            await change.load([id])
-            if (entry := change.entries.get(id)) is None:
-                return None
-            before = entry.state
-            if before is State.STARTED:
-                change.move(id, before).revoked = True
-            elif before in WAITING_STATES:
-                change.finish(id, State.REVOKED, encode(Ending(REVOKED_ERROR, Reason.REVOKED)))
-            return before
+        return (await self.revoke_many(queue, [id]))[0]
 
-        return (await self._book.change(queue, work))[1]
+    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+        async def work(some: Sequence[str], change: Change) -> list[State | None]:
+            await change.load(some)
+            states = []
+            for id in some:
+                states.append(before := entry.state if (entry := change.entries.get(id)) else None)
+                if before is State.STARTED:
+                    change.move(id, before).revoked = True
+                elif before in WAITING_STATES:
+                    change.finish(id, State.REVOKED, encode(Ending(REVOKED_ERROR, Reason.REVOKED)))
+            return states
+
+        return [
+            state for some in slices(ids, 500) for state in (await self._book.change(queue, partial(work, some)))[1]
+        ]
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
         async def work(some: Sequence[str], change: Change) -> None:

@@ -263,6 +263,9 @@ class ValuesJobs(Jobs):
     async def revoke(self, queue: str, id: str) -> State | None:
         return await self._inner.revoke(queue, id)
 
+    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+        return await self._inner.revoke_many(queue, ids)
+
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
         return await self._inner.run_now(queue, ids)
 
