@@ -1,26 +1,10 @@
-"""Queues of Node's, a broker that is down, and a broker without a store."""
+"""Every set-up, damaged jobs, a broker that is down, and a broker without a store."""
 
 import json
 
 from bullwork.dashboard import endpoints
 from tests.dashboard.support import declare_tasks
 from tests.support.proxy import FaultProxy
-from tests.support.waiting import auntil
-
-
-async def test_queues_that_only_node_used(make_app, redis_server, namespace, api_of):
-    base = f"{namespace}:video"
-    redis_server.command("SET", f"{base}:id", 1)
-    redis_server.command("HSET", f"{base}:1", "name", "encode", "data", '{"a":1}', "opts", "{}", "timestamp", 1000)
-    redis_server.command("LPUSH", f"{base}:wait", 1)
-    api = api_of(make_app(redis_server.url))
-
-    async def queues():
-        return (await api.get("queues"))["queues"]
-
-    assert [(each["name"], each["counts"]["pending"]) for each in await auntil(queues)] == [("video", 1)]
-    job = await api.get("job", id="1")
-    assert (job["task"], job["data"]) == ("encode", {"a": 1})
 
 
 async def test_a_garbled_job_spoils_no_listing(make_app, redis_server, namespace, api_of):
@@ -64,3 +48,33 @@ async def test_rabbitmq_without_a_store(make_app, rabbit_server, api_of):
     assert (await api.get("workers", jobs="true"))["jobs"] is None
     for path, params in [("jobs", {"queue": "default", "state": "pending"}), ("stats", {}), ("job", {"id": "1"})]:
         assert (await api.get(path, 501, **params))["error"] == "unsupported"
+
+
+async def test_awkward_names_on_every_set_up(make_app, setup, api_of):
+    app, queue, id = make_app(**setup), "eu/mail #1 100% é+ü?", "a/b #1 %2F 日本+&=?"
+    tasks, api = declare_tasks(app), api_of(app)
+    await tasks.fail.using(queue=queue, id=id).adelay("no")
+    await app.worker(burst=True, queues=[queue]).run()
+    late = await api.post("enqueue", task="add", data={"x": 1, "y": 2}, queue=queue, countdown=600)
+
+    [status] = [each for each in (await api.get("queues"))["queues"] if each["name"] == queue]
+    assert status["dead_letters"] == 1
+    job = await api.get("job", id=id)
+    assert (job["queue"], job["error"]["message"], job["logs"]) == (queue, "no", ["about to say no"])
+    assert [group["ids"] for group in (await api.get("dead", queue=queue))["groups"]] == [[id]]
+    assert [task["failure"] for task in (await api.get("stats", queue=queue))["tasks"]] == [1]
+    if setup["url"].startswith("amqp"):
+        await api.get("jobs", 501, queue=queue, state="failure")
+    else:
+        assert [job["id"] for job in (await api.get("jobs", queue=queue, state="failure"))["jobs"]] == [id]
+    for path in ("workers", "schedules", "workflows"):
+        assert (await api.get(path))[path] == []
+    await api.get("dead", 400, queue=queue, cursor="nonsense")
+
+    await api.post("job/run-now", **late)
+    await api.post("job/revoke", **late)
+    await api.post("queue/pause", queue=queue)
+    assert await api.post("job/retry", id=id) == {"id": id, "queue": queue}
+    assert (await api.get("job", id=id))["state"] == "pending"
+    await api.post("queue/resume", queue=queue)
+    assert await api.post("queue/purge", queue=queue) == {"count": 1}

@@ -47,7 +47,7 @@ async def queues(site: Site) -> dict[str, Any]:
         statuses += await asyncio.gather(
             *(site.app.queue(name).astatus() for name in names[start : start + _QUEUES_AT_ONCE])
         )
-    return {"now": time.time(), "queues": statuses}
+    return {"now": time.time(), "queues": statuses, "unusable": site.unusable_names()}
 
 
 async def stats(site: Site, *, window: str = "hour", queue: str | None = None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 
-from bullwork import App, BullworkError, InvalidOption, JobInfo, JobNotFound
+from bullwork import App, BullworkError, InvalidOption, JobInfo, JobNotFound, checks
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal
 
@@ -32,7 +32,11 @@ class Site:
 
     async def queue_names(self) -> list[str]:
         await self.keep_discovering()
-        return sorted({*(queue.name for queue in await self.app.aqueues(discover=False)), *self.discovered})
+        names = {*(queue.name for queue in await self.app.aqueues(discover=False)), *self.discovered}
+        return sorted(filter(_is_usable, names))
+
+    def unusable_names(self) -> list[str]:
+        return [name for name in self.discovered if not _is_usable(name)]
 
     async def keep_discovering(self) -> None:
         # Requests start the search, because a mounted app gets no lifespan in which to run a loop.
@@ -79,3 +83,11 @@ class Site:
         else:
             # The search reads every key, so the larger the server, the rarer: at most 1% of the time.
             self._next_search = time.monotonic() + max(_LEAST_REST, 100 * (time.monotonic() - began))
+
+
+def _is_usable(queue: str) -> bool:
+    """Node allows names that we refuse, or would trim into another queue's."""
+    try:
+        return checks.queue_name(queue) == queue
+    except InvalidOption:
+        return False

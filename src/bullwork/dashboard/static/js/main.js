@@ -67,7 +67,7 @@ async function loadShared() {
   shared.meta ??= await get("meta");
   const [status, live] = await Promise.all([get("queues"), get("workers")]);
   setClock(status.now);
-  Object.assign(shared, { queues: status.queues, workers: live.workers });
+  Object.assign(shared, { queues: status.queues, unusable: status.unusable, workers: live.workers });
 }
 
 async function refresh(isPoll = false) {

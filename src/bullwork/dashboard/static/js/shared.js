@@ -3,6 +3,7 @@
 export const shared = {
   meta: null,
   queues: [],
+  unusable: [],
   workers: [],
   // Reads everything again, then draws.
   refresh: async () => {},

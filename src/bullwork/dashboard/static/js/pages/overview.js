@@ -85,7 +85,7 @@ export function open(params) {
         h("a", { href: withParams({ window: key }), "aria-current": key === window && "true" }, label),
       );
       const filter = queueSelect(shared.queues, queue, (name) => go(withParams({ queue: name })));
-      if (!shared.queues.length) return [header("Overview"), h("div.card", nothingYet())];
+      if (!shared.queues.length) return [header("Overview"), leftOut(), h("div.card", nothingYet())];
       const orders = Object.entries(ORDERS).map(([key, [label]]) => [key, label]);
       return [
         header("Overview", summary(queues), filter, stats && h("div.segments", windows)),
@@ -98,6 +98,7 @@ export function open(params) {
             )
           : notice("", "Charts and task statistics need a store. Give the app one with results= or --results."),
         card("Queues", queueTable(queues)),
+        leftOut(),
         stats &&
           card(
             "Tasks",
@@ -143,6 +144,12 @@ function nothingYet() {
     h("code", "bullwork worker tasks:app"),
     ". If you expected jobs here, check the broker’s URL and the namespace.",
   );
+}
+
+function leftOut() {
+  const names = shared.unusable.slice(0, 10).map((name) => JSON.stringify(name.slice(0, 60)));
+  const text = `Not shown: ${counted(shared.unusable.length, "queue")} whose name bullwork cannot use`;
+  return names.length > 0 && notice("", h("span", `${text} (${names.join(", ")}).`));
 }
 
 // What someone on call should look at first.
