@@ -1,7 +1,11 @@
 """What is refused before anything is stored."""
 
 import dataclasses
+import enum
+from datetime import datetime
+from typing import Annotated, Any, NoReturn, TypedDict
 
+import msgspec
 import pytest
 
 from bullwork import InvalidArguments, InvalidOption, JobNotFound, State, Unsupported, chain, chord, group
@@ -39,6 +43,59 @@ def test_a_call_must_fit_its_place_or_nothing_starts(app, t):
             flow.delay()
     assert not any(app.queue().counts().values())
     assert app.workflows() == []
+
+
+class Tree(TypedDict):
+    branches: list["Tree"]
+
+
+class Stamped(TypedDict):
+    at: datetime
+
+
+@dataclasses.dataclass
+class Order:
+    number: int
+
+
+@pytest.mark.parametrize(
+    ("returns", "takes", "grouped", "is_refused"),
+    [
+        (datetime, Any, False, True),
+        (Order | None, object, False, True),
+        (tuple[int, int], Any, False, True),
+        (enum.Enum("Colour", "RED"), Any, False, True),
+        (dict[int, str], dict, False, True),
+        (list[bytes], list | None, False, True),
+        (Stamped, dict[str, Any], False, True),
+        (Order, list, True, True),
+        (Order, Any, True, True),
+        (datetime, datetime, False, False),
+        (Order, list[Order], True, False),
+        (Order, tuple[Order, Any], True, False),
+        (Order, dict, False, False),
+        (dict[str, int], dict, False, False),
+        (dict[str, Order], dict, False, True),
+        (dict[str, list[float | None]], Any, True, False),
+        (Annotated[int, msgspec.Meta(gt=0, title="n")], Any, False, False),
+        (enum.StrEnum("Size", "S"), Any, False, False),
+        (Tree, Any, False, False),
+        (NoReturn, Any, False, False),
+    ],
+)
+def test_a_result_arrives_equal_or_nothing_starts(app, returns, takes, grouped, is_refused):
+    @app.task
+    def give() -> returns: ...
+
+    @app.task
+    def take(value: takes): ...
+
+    first = group(give.s(), give.s()) if grouped else give.s()
+    if is_refused:
+        with pytest.raises(InvalidArguments, match=r"give would reach .*take as plain JSON.*`value: "):
+            chain(first, take.s()).delay()
+        assert app.workflows() == []
+    chain(first, give.si() if is_refused else take.s()).delay()
 
 
 def test_only_parts_of_one_app_make_a_workflow(t, make_app, define):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.message import Message, Options
+from bullwork.workflow import handover
 from bullwork.workflow.arguments import Opening
 from bullwork.workflow.parts import Chain, Flow, Part, Signature
 
@@ -76,18 +77,20 @@ class _Ends(NamedTuple):
     tail: str
     #: A task whose result is part of the tail's, but is not stored.
     unstored: str | None
+    sources: frozenset[handover.Source]
 
 
 class Plan:
     def __init__(self, flow: Flow[Any]) -> None:
         self.nodes: dict[str, Node] = {}
         self.steps = self.joins = 0
-        self._calls: dict[Task[..., Any], Call] = {}
+        self.calls: dict[Task[..., Any], Call] = {}
+        self._checked: set[object] = set()
         ends = self._add(flow, None, ())
         self.nodes[START] = Node(next=ends.heads)
         self.result, self.unstored = ends.tail, ends.unstored
-        self.queues = {call.queue for call in self._calls.values()}
-        self.tasks = list(dict.fromkeys(call.task for call in self._calls.values()))
+        self.queues = {call.queue for call in self.calls.values()}
+        self.tasks = list(dict.fromkeys(call.task for call in self.calls.values()))
 
     def _add(self, part: Part[Any], previous: _Ends | None, blocks: Ranges) -> _Ends:
         if isinstance(part, Signature):
@@ -97,9 +100,9 @@ class Plan:
 
     def _add_step(self, signature: Signature[Any], previous: _Ends | None, blocks: Ranges) -> _Ends:
         key, task = str(self.steps), signature.task
-        if task not in self._calls:
-            self._calls[task] = _call_of(task)
-        node = self.nodes[key] = Node(self._calls[task], blocks=blocks)
+        if task not in self.calls:
+            self.calls[task] = _call_of(task)
+        node = self.nodes[key] = Node(self.calls[task], blocks=blocks)
         try:
             if previous is None or not signature.takes_previous:
                 node.data = signature.data()
@@ -110,10 +113,14 @@ class Plan:
                 )
             else:
                 node.data, node.opening = signature.data_after_previous()
+                if (pair := (previous.sources, task.function)) not in self._checked:
+                    handover.check(previous.sources, task)
+                    self._checked.add(pair)
         except InvalidArguments as error:
             raise InvalidArguments(f"Nothing was started: see step {key}, {signature!r}. {error}") from None
         self.steps += 1
-        return _Ends([key], key, None if task.options.store_result else task.name)
+        source = handover.Source(task.name, task.function)
+        return _Ends([key], key, None if task.options.store_result else task.name, frozenset([source]))
 
     def _add_chain(self, chain: Flow[Any], previous: _Ends | None, blocks: Ranges) -> _Ends:
         end, heads = self.steps + chain.size, None
@@ -126,21 +133,24 @@ class Plan:
                 self.nodes[previous.tail].next = ends.heads
             previous = ends
         assert heads is not None and previous is not None
-        return _Ends(heads, previous.tail, previous.unstored)
+        return previous._replace(heads=heads)
 
     def _add_group(self, group: Flow[Any], previous: _Ends | None, blocks: Ranges) -> _Ends:
         key, members, heads, unstored = f"j{self.joins}", [], [], None
         self.joins += 1
         into = (key, len(group.parts))
+        sources: set[handover.Source] = set()
         for part in group.parts:
             ends = self._add(part, previous, blocks)
             self.nodes[ends.tail].into = into
             members.append(ends.tail)
             heads += ends.heads
             unstored = unstored or ends.unstored
+            sources |= ends.sources
         self.nodes[key] = Node(members=members)
+        listed = frozenset(source._replace(depth=source.depth + 1) for source in sources)
         # The join of an empty group is complete as soon as it is reached.
-        return _Ends(heads or [key], key, unstored)
+        return _Ends(heads or [key], key, unstored, listed)
 
 
 def _call_of(task: Task[..., Any]) -> Call:

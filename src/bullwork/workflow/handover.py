@@ -1,0 +1,98 @@
+"""Refuses a hand-over in which a result would arrive changed, and nothing would say so.
+
+A result travels as JSON, and only the annotation of the parameter that takes it can restore its type. Any
+mismatch but a missing annotation is either what the user asked for or fails the step with its own message.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import inspect as types
+
+from bullwork.errors import InvalidArguments
+
+if TYPE_CHECKING:
+    from bullwork.task import Task
+
+_SCALARS = (types.NoneType, types.BoolType, types.IntType, types.FloatType, types.StrType, types.LiteralType)
+
+
+class Source(NamedTuple):
+    """A task whose results are part of a node's."""
+
+    task: str
+    function: Callable[..., Any]
+    #: How many groups' lists are around them.
+    depth: int = 0
+
+
+def check(sources: Iterable[Source], task: Task[..., Any]) -> None:
+    parameter = next(iter(inspect.signature(task.function).parameters))
+    taken = types.type_info(typing.get_type_hints(task.function).get(parameter, Any))
+    for source in sorted(sources, key=lambda each: (each.task, each.depth)):
+        returns = typing.get_type_hints(source.function).get("return", Any)
+        if returns in (typing.NoReturn, typing.Never):
+            continue
+        sent = types.type_info(returns)
+        for _ in range(source.depth):
+            sent = types.ListType(sent)
+        if _is_changed(sent, taken):
+            wanted = f"{'list[' * source.depth}{inspect.formatannotation(returns)}{']' * source.depth}"
+            raise InvalidArguments(
+                f"The result of {source.task} would reach {task.name} as plain JSON, and so not arrive equal. "
+                f"Annotate its parameter {parameter!r} with the exact type, as in `{parameter}: {wanted}`, "
+                "or use .si(...)."
+            )
+
+
+def _is_changed(sent: types.Type, taken: types.Type) -> bool:
+    if isinstance(sent, types.UnionType):
+        return any(_is_changed(each, taken) for each in sent.types)
+    if isinstance(taken, types.UnionType):
+        return any(_is_changed(sent, each) for each in taken.types)
+    if _is_any(taken):
+        return not _is_plain(sent)
+    if isinstance(sent, types.CollectionType) and isinstance(taken, types.CollectionType):
+        return _is_changed(sent.item_type, taken.item_type)
+    if isinstance(sent, types.TupleType) and isinstance(taken, types.CollectionType):
+        return any(_is_changed(each, taken.item_type) for each in sent.item_types)
+    if isinstance(sent, types.TupleType) and isinstance(taken, types.TupleType):
+        return any(_is_changed(*pair) for pair in zip(sent.item_types, taken.item_types, strict=False))
+    if isinstance(sent, types.DictType) and isinstance(taken, types.DictType):
+        keys_become_text = _is_any(taken.key_type) and not _is_text(sent.key_type)
+        return keys_become_text or _is_changed(sent.value_type, taken.value_type)
+    if isinstance(sent, types.TypedDictType) and isinstance(taken, types.DictType):
+        return _is_any(taken.value_type) and not _is_plain(sent)
+    return False
+
+
+def _is_plain(sent: types.Type, seen: frozenset[int] = frozenset()) -> bool:
+    """Its values equal what their JSON decodes to."""
+    if isinstance(sent, types.UnionType):
+        return all(_is_plain(each, seen) for each in sent.types)
+    if isinstance(sent, types.ListType):
+        return _is_plain(sent.item_type, seen)
+    if isinstance(sent, types.DictType):
+        return _is_text(sent.key_type) and _is_plain(sent.value_type, seen)
+    if isinstance(sent, types.TypedDictType):
+        # It may contain itself.
+        return id(sent) in seen or all(_is_plain(field.type, seen | {id(sent)}) for field in sent.fields)
+    if isinstance(sent, types.EnumType):
+        return issubclass(sent.cls, str | int)
+    return _is_any(sent) or isinstance(sent, (*_SCALARS, types.RawType))
+
+
+def _is_text(key: types.Type) -> bool:
+    if isinstance(key, types.LiteralType):
+        return all(isinstance(value, str) for value in key.values)
+    return (
+        _is_any(key) or isinstance(key, types.StrType) or (isinstance(key, types.EnumType) and issubclass(key.cls, str))
+    )
+
+
+def _is_any(kind: types.Type) -> bool:
+    return isinstance(kind, types.AnyType) or (isinstance(kind, types.CustomType) and kind.cls is object)
