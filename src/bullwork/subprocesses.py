@@ -44,7 +44,12 @@ class Subprocess:
 
     def __init__(self, module: str, *arguments: str, own_session: bool = False, pass_fds: Sequence[int] = ()) -> None:
         self.socket, their_socket = socket.socketpair()
-        their_lifeline, lifeline = os.pipe()
+        try:
+            their_lifeline, lifeline = os.pipe()
+        except OSError:
+            self.socket.close()
+            their_socket.close()
+            raise
         self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
         _private.update((self.socket, self._lifeline))
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]

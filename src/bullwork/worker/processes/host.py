@@ -165,7 +165,9 @@ class Host:
             args, kwargs = task.parameters.decode(job.message.data)
             handler = partial(task.function, *args, **kwargs)
             managers = [middleware(job) for middleware in self._app.middlewares]
-            in_thread = [] if task.is_async else [manager for manager in managers if hasattr(manager, "__enter__")]
+            # Under a plain decorator too, the body of an `async def` runs on the loop.
+            on_loop = task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
+            in_thread = [] if on_loop else [manager for manager in managers if hasattr(manager, "__enter__")]
             async with wrapping.aentered(manager for manager in managers if manager not in in_thread):
                 value = handler() if task.is_async else await self._in_thread(partial(_wrapped, in_thread, handler))
                 if inspect.iscoroutine(value):

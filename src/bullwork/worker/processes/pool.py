@@ -34,6 +34,9 @@ _NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 # A process beyond one for each core ends when it has had no job for this long.
 _SPARE_LIFETIME = 60.0
 _EXIT_TIME = 1.5
+# A job that no process can be started for goes back to its queue after these pauses. They let a short fault,
+# such as a database that the lifespan needs, pass without using up the job's requeues.
+_START_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
 
 
 class ProcessDied(BullworkError):
@@ -58,7 +61,12 @@ class ProcessPool:
         if main is not None and main.name == protocol.PROGRAM:
             raise InvalidOption("It starts a worker when it is imported, and so would each process of that worker.")
         self._recipe = recipe_for(self._app)
-        self._idle += [self._start() for _ in range(self._warm)]
+        try:
+            while len(self._idle) < self._warm:
+                self._idle.append(self._start())
+        except OSError as error:
+            if not self._idle:
+                raise BullworkError(_did_not_start(error)) from None
         if (reason := await asyncio.shield(self._idle[-1].started)) is not None:
             raise InvalidOption(reason)
         self._trim()
@@ -94,7 +102,9 @@ class ProcessPool:
             # A retry must not overlap it.
             await asyncio.wait([member.listening])
             if self._recipe is not None and len(self._members) < self._warm:
-                self._idle.insert(0, self._start())
+                # The next job tries again, and reports it.
+                with suppress(OSError):
+                    self._idle.insert(0, self._start())
             raise
         member.idle_since = time.monotonic()
         self._idle.append(member)
@@ -110,21 +120,27 @@ class ProcessPool:
         return verdict.value
 
     async def _take(self) -> _Member:
+        for pause in _START_PAUSES:
+            if isinstance(found := await self._try_to_take(), _Member):
+                return found
+            log.error("%s", found)
+            await asyncio.sleep(pause)
+        # Not the job's fault, and its handler has not run. Another worker may do better.
+        raise Reject(requeue=True)
+
+    async def _try_to_take(self) -> _Member | str:
+        """A process that is ready, or the reason why there is none."""
         while self._idle and not self._idle[-1].is_alive:
             self._idle.pop()
-        member = self._idle.pop() if self._idle else self._start()
         try:
-            reason = await asyncio.shield(member.started)
+            member = self._idle.pop() if self._idle else self._start()
+        except OSError as error:
+            return _did_not_start(error)
+        try:
+            return await asyncio.shield(member.started) or member
         except asyncio.CancelledError:
             self._idle.append(member)
             raise
-        if reason is not None:
-            # Not the job's fault, and its handler has not run. The pause keeps it from using up its requeues
-            # in a moment.
-            log.error("%s", reason)
-            await asyncio.sleep(1)
-            raise Reject(requeue=True)
-        return member
 
     def _start(self) -> _Member:
         assert self._recipe is not None
@@ -134,12 +150,17 @@ class ProcessPool:
         return member
 
     def _trim(self) -> None:
-        spare = self._idle[: max(len(self._members) - self._warm, 0)]
+        staying = sum(not member.is_dismissed for member in self._members)
+        spare = self._idle[: max(staying - self._warm, 0)]
         for member in spare:
             if time.monotonic() > member.idle_since + _SPARE_LIFETIME:
                 self._idle.remove(member)
                 member.dismiss()
         self._trimming = asyncio.get_running_loop().call_later(_SPARE_LIFETIME / 2, self._trim)
+
+
+def _did_not_start(why: object) -> str:
+    return f'A process for executor="process" did not start: {why}'
 
 
 class _Member:
@@ -150,11 +171,16 @@ class _Member:
         # At a fatal signal the process writes its Python stack here.
         self._last_words = tempfile.TemporaryFile()  # noqa: SIM115
         descriptor = self._last_words.fileno()
-        self._process = Subprocess(protocol.PROGRAM, str(descriptor), own_session=True, pass_fds=[descriptor])
+        try:
+            self._process = Subprocess(protocol.PROGRAM, str(descriptor), own_session=True, pass_fds=[descriptor])
+        except BaseException:
+            self._last_words.close()
+            raise
         #: None once it can take jobs, or the reason why it never will.
         self.started: asyncio.Future[str | None] = loop.create_future()
         self.listening = loop.create_task(self._listen(recipe))
         self.idle_since = time.monotonic()
+        self.is_dismissed = False
         self._jobs = 0
         self._run: Run | None = None
         self._verdict: asyncio.Future[Verdict | ProcessDied] = loop.create_future()
@@ -177,6 +203,7 @@ class _Member:
 
     def dismiss(self) -> None:
         """Lets an idle process leave its lifespan and exit."""
+        self.is_dismissed = True
         self._process.hang_up()
         asyncio.get_running_loop().call_later(_EXIT_TIME if self.started.done() else 0, self.kill)
 
@@ -237,6 +264,6 @@ class _Member:
         stack = os.pread(self._last_words.fileno(), 8000, 0).decode(errors="replace").strip()
         cause = storable(f"{describe_exit(code)}\n{stack}".strip(), 4000)
         if not self.started.done():
-            self.started.set_result(f'A process for executor="process" did not start: it {cause}')
+            self.started.set_result(_did_not_start(f"it {cause}"))
         if not self._verdict.done():
             self._verdict.set_result(ProcessDied(f"the handler's process {cause}"))

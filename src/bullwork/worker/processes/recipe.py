@@ -8,11 +8,12 @@ import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
+from typing import NoReturn
 
 from bullwork import loading
 from bullwork.app import App
 from bullwork.brokers import open_backend
-from bullwork.errors import InvalidOption
+from bullwork.errors import InvalidOption, Unsupported
 from bullwork.worker.processes.protocol import Recipe
 
 log = logging.getLogger("bullwork.worker")
@@ -72,7 +73,16 @@ def follow(recipe: Recipe) -> App:
     if app.connection != recipe.connection:
         url, namespace, results = recipe.connection
         app.backend = open_backend(url, namespace, False if isinstance(results, bool) else results)
+    if recipe.connection[0].startswith("memory:"):
+        app.enqueue_wrappers.append(_refuse_enqueue)
     return app
+
+
+def _refuse_enqueue(_: object) -> NoReturn:
+    raise Unsupported(
+        'A handler with executor="process" cannot enqueue on memory://, which its process does not share with the '
+        "worker. Use sqlite:///bullwork.db."
+    )
 
 
 def not_importable(tasks: list[str], why: str) -> InvalidOption:

@@ -1,0 +1,60 @@
+"""An app for workers that run in the test's own process. Their pools import it."""
+
+import contextlib
+import functools
+import os
+import resource
+import time
+from contextvars import ContextVar
+from pathlib import Path
+
+from bullwork import App
+
+app = App("memory://")
+is_wrapped = ContextVar("is_wrapped", default=False)
+
+
+@app.middleware
+@contextlib.contextmanager
+def marking(job):
+    token = is_wrapped.set(True)
+    yield
+    is_wrapped.reset(token)
+
+
+def plain_decorator(function):
+    return functools.wraps(function)(lambda: function())
+
+
+@app.task(executor="process")
+@plain_decorator
+async def decorated():
+    return is_wrapped.get()
+
+
+@app.task(executor="process")
+def meet(folder: str, others: int):
+    Path(folder, str(os.getpid())).touch()
+    while len(os.listdir(folder)) <= others:
+        time.sleep(0.01)
+    return os.getpid()
+
+
+@app.task(executor="process")
+def die():
+    os._exit(7)
+
+
+@app.task(executor="process")
+def exhaust_memory():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (8 << 30, before[1]))
+    try:
+        bytearray(16 << 30)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@app.task(executor="process")
+def enqueue_another():
+    die.delay()

@@ -1,0 +1,52 @@
+"""The pool's own housekeeping, with real processes under a worker in this one."""
+
+import errno
+import os
+
+import pytest
+
+from bullwork import JobFailed
+from bullwork.worker.processes import pool
+from tests.supervisor import pooled_tasks as tasks
+from tests.supervisor.helpers import is_gone
+from tests.support.waiting import auntil
+
+
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    monkeypatch.setattr(pool, "usable_cores", lambda: 1)
+
+
+async def test_a_spawn_that_fails_costs_no_job_and_hides_no_cause(start_worker, monkeypatch, tmp_path, caplog):
+    await start_worker(tasks.app)
+    real, refusals = pool.Subprocess, [OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) for _ in range(3)]
+
+    def spawn(*args, **kwargs):
+        if refusals:
+            raise refusals.pop()
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(pool, "Subprocess", spawn)
+    with pytest.raises(JobFailed, match="exited with code 7"):
+        await tasks.die.delay().aget(30)
+    job = tasks.meet.delay(str(tmp_path), 0)
+    assert await job.aget(30) != os.getpid()
+    assert (job.info().retries, refusals) == (0, [])
+    assert f"did not start: [Errno {errno.EAGAIN}]" in caplog.text
+
+
+async def test_spare_processes_end_and_a_warm_one_stays(start_worker, monkeypatch, tmp_path):
+    monkeypatch.setattr(pool, "_SPARE_LIFETIME", 0.2)
+    await start_worker(tasks.app, concurrency=3)
+    pids = [await job.aget(30) for job in tasks.meet.delay_many([(str(tmp_path), 2)] * 3)]
+    await auntil(lambda: sum(map(is_gone, pids)) == 2)
+    assert await tasks.meet.delay(str(tmp_path), 0).aget(30) in pids
+
+
+async def test_middleware_memory_errors_and_enqueues_that_would_be_lost(start_worker):
+    await start_worker(tasks.app)
+    assert await tasks.decorated.delay().aget(30) is True
+    with pytest.raises(JobFailed, match="MemoryError"):
+        await tasks.exhaust_memory.delay().aget(30)
+    with pytest.raises(JobFailed, match="cannot enqueue on memory://"):
+        await tasks.enqueue_another.delay().aget(30)
