@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bullwork import chain
+from bullwork import chain, current
 from bullwork.dashboard.masking import MASK, Masker
 
 SECRET = "correct-horse"
@@ -35,6 +35,19 @@ def test_names_that_are_not(name):
         ('{"user": "ada", "password": "two words"}', f'{{"user": "ada", "password": {MASK}}}'),
         ("key " + "sk_live_" + "a1" * 10, f"key {MASK}"),
         ("-----BEGIN PRIVATE KEY-----\nabc\n-----END PRIVATE KEY----- end", f"{MASK} end"),
+        ("Authorization: Token abc123 sent", f"Authorization: {MASK} sent"),
+        ("authorization: bearer abc123", f"authorization: {MASK}"),
+        ("Cookie: theme=dark; sid=abc\nHost: a", f"Cookie: {MASK}\nHost: a"),
+        ("login(password=b'two words')", f"login(password={MASK})"),
+        (r'"{\"password\": \"two words\", \"n\": 1}"', rf'"{{\"password\": {MASK}, \"n\": 1}}"'),
+        ("user[password]=abc&b=2", f"user[password]={MASK}&b=2"),
+        ("{ password => 'abc' }", f"{{ password => {MASK} }}"),
+        ("{'api_key': ['abc', 'def'], 'n': 1}", f"{{'api_key': {MASK}, 'n': 1}}"),
+        ("{'credentials': {'id': 'abc', 'key': 'def'}} sent", f"{{'credentials': {MASK}}} sent"),
+        ("dump --password abc --all", f"dump --password {MASK} --all"),
+        ("Command '['dump', '--password', 'abc']' failed", f"Command '['dump', '--password', {MASK}]' failed"),
+        ("dump --no-password --all", None),
+        ("the password was wrong", None),
         ("InvalidTokenError: expired", None),
         ("Basic Authentication failed", None),
         ("https://a.test:8443/users/ada@example.com", None),
@@ -69,6 +82,26 @@ def test_a_secret_beside_a_huge_argument_is_found():
     data = {"rows": [{"n": n} for n in range(100_000)], "options": {"db": {"password": "it's\n" + SECRET}}}
     mask = Masker().for_data(data)
     assert SECRET not in mask.text(repr([data["options"]["db"]["password"]]), 200)
+
+
+@pytest.mark.parametrize("url", ["memory"], indirect=True)
+async def test_a_secret_in_the_result_is_masked_in_the_log(app, drain, api):
+    @app.task
+    async def issue() -> dict[str, str]:
+        current().log(f"issued {SECRET}")
+        current().progress(f"made {SECRET}")
+        return {"access_token": SECRET}
+
+    job = await issue.adelay()
+    await drain()
+    replies = [await api.get("job", id=job.id), await api.get("jobs", queue="default", state="success")]
+    assert replies[0]["logs"] == [f"issued {MASK}"]
+    assert SECRET not in json.dumps(replies)
+
+
+def test_the_token_of_a_header_is_masked_by_itself():
+    mask = Masker().for_data({"headers": {"Authorization": f"Bearer {SECRET}"}})
+    assert mask.text(f"{SECRET} has expired", 200) == f"{MASK} has expired"
 
 
 def test_bytes_that_are_not_json():

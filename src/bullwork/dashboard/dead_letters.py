@@ -24,7 +24,7 @@ async def groups(site: Site, *, queue: str, cursor: str | None = None) -> dict[s
         page = await site.app.queue(queue).adead_letters(limit=_PAGE, cursor=cursor)
         for job in page:
             error = job.error or _NO_ERROR
-            message = site.masker.for_data(job.data).text(error.message, 200)
+            message = views.mask_of(job, site.masker).text(error.message, 200)
             key = (job.task[:500], error.type[:200], pattern_of(message))
             if key not in found:
                 found[key] = {

@@ -26,8 +26,17 @@ _SECRET_SHAPES = re.compile(
     r"|\b(?:[sr]k_(?:live|test)_|sk-|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AKIA|AIza)[\w-]{16,}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
 )
-_LABEL = re.compile(r"(?<![\w-])([\w-]{2,64}+)\\?[\"']?\s{0,3}[=:]\s{0,3}")
-_LABELLED_VALUE = re.compile(r"\"(?:[^\"\\\n]|\\.)*\"?|'(?:[^'\\\n]|\\.)*'?|(?:Bearer |Basic )?[^\s,;&)}]+")
+_SCHEME = re.compile(r"(?i:bearer|basic|token|apikey|api-key|bot) +")
+_LABEL = re.compile(
+    r"(?<![\w-])(?P<name>(?P<flag>--)?[\w-]{2,64}+)\\?[\"']?\]?"
+    r"(?:\s{0,3}(?:=>|[=:])\s{0,3}|(?(flag),? (?![\"']?--)|(?!)))"
+)
+_LABELLED_VALUE = re.compile(
+    r"b?\"(?:[^\"\\\n]|\\.)*\"?|b?'(?:[^'\\\n]|\\.)*'?"
+    r"|\\\".*?(?:\\\"|(?=\n)|\Z)"  # In JSON that is itself inside a string.
+    r"|\[[^\]\n]*\]?|\{[^}\n]*\}?"
+    rf"|(?:{_SCHEME.pattern})?(?:[^\s,;&)}}]+(?:; (?=[\w.-]{{1,64}}=))?)+"  # Cookies run on after a semicolon.
+)
 
 _MOST_SEARCHED = 20_000
 _MOST_SECRETS = 200
@@ -50,7 +59,7 @@ class Masker:
 
 
 class Mask:
-    """Masks what belongs to one job. Its secret arguments are also hidden wherever they are repeated."""
+    """Masks what belongs to one job. The secrets in `data` are also hidden wherever they are repeated."""
 
     def __init__(self, is_secret: Callable[[str], bool], data: Any) -> None:
         self._is_secret = is_secret
@@ -122,8 +131,8 @@ class Mask:
         parts, done = [], 0
         for label in _LABEL.finditer(text):
             # "InvalidTokenError: why" is an error's line, and gives away nothing by its name.
-            is_heading = label[0].rstrip().endswith(":") and label[1].endswith(("Error", "Exception"))
-            wanted = label.start() >= done and not is_heading and self._is_secret(label[1])
+            is_heading = label[0].rstrip().endswith(":") and label["name"].endswith(("Error", "Exception"))
+            wanted = label.start() >= done and not is_heading and self._is_secret(label["name"])
             if wanted and (value := _LABELLED_VALUE.match(text, label.end())):
                 parts += [text[done : label.end()], MASK]
                 done = value.end()
@@ -143,6 +152,8 @@ class Mask:
                     heapq.heappush(waiting, (len(value), left, value, secret))
                 elif secret and type(value) in (str, int) and len(found) < _MOST_SECRETS:
                     text = str(value)[:_LONGEST_SECRET]
+                    # A service that refuses "Bearer x" quotes x alone.
+                    text = text[scheme.end() :] if (scheme := _SCHEME.match(text)) else text
                     if len(text) >= _SHORTEST_SECRET:
                         found.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
         return found

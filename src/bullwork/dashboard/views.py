@@ -16,14 +16,15 @@ _TEXT_FREE_DETAILS = ("runtime", "retries", "reason", "delay", "dead_letter_queu
 
 
 def job_summary(job: JobInfo, masker: Masker) -> dict[str, Any]:
-    return _summary(job, masker.for_data(job.data))
+    return _summary(job, mask_of(job, masker))
 
 
 def job_detail(job: JobInfo, logs: list[str], masker: Masker) -> dict[str, Any]:
-    mask = masker.for_data(job.data)
+    result = _plain(job.value)
+    mask = mask_of(job, masker, result)
     detail, shortened = _summary(job, mask), []
-    for name, value in (("data", job.data), ("value", job.value), ("progress", job.progress)):
-        detail[name] = mask.value(_plain(value) if name == "value" else value, _WHOLE)
+    for name, value in (("data", job.data), ("value", result), ("progress", job.progress)):
+        detail[name] = mask.value(value, _WHOLE)
         if mask.shortened:
             shortened.append(name)
 
@@ -36,7 +37,7 @@ def job_detail(job: JobInfo, logs: list[str], masker: Masker) -> dict[str, Any]:
 
     return detail | {
         "shortened": shortened,
-        "error": (own := own_error(job)) and error(own.type, own.message, own.traceback),
+        "error": (own := _own_error(job)) and error(own.type, own.message, own.traceback),
         "attempts": [
             error(each.type, each.message, each.traceback)
             | {"started_at": seconds(each.started_at), "finished_at": seconds(each.finished_at), "worker": each.worker}
@@ -62,7 +63,14 @@ def event_view(event: Event, masker: Masker) -> dict[str, Any]:
     return msgspec.structs.asdict(event) | {"data": masker.for_data().value(data, 2000)}
 
 
-def own_error(job: JobInfo) -> ErrorInfo | None:
+def mask_of(job: JobInfo, masker: Masker, result: Any = None) -> Mask:
+    # Only progress could repeat the result in a summary, so most listings need not convert it.
+    if result is None and job.progress is not None:
+        result = _plain(job.value)
+    return masker.for_data({"data": job.data, "progress": job.progress, "result": result})
+
+
+def _own_error(job: JobInfo) -> ErrorInfo | None:
     """A skipped step's error quotes that of another job, whose secrets this job's mask does not know."""
     if job.error is not None and job.reason is Reason.SKIPPED:
         return ErrorInfo(job.error.type, "the step was skipped, because its workflow failed or was revoked")
@@ -81,7 +89,7 @@ def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
         "state": job.state,
         "data": mask.value(job.data, _PREVIEW),
         "progress": mask.value(job.progress, _PREVIEW),
-        "error": (own := own_error(job)) and {"type": own.type[:200], "message": mask.text(own.message, _PREVIEW)},
+        "error": (own := _own_error(job)) and {"type": own.type[:200], "message": mask.text(own.message, _PREVIEW)},
         "reason": job.reason,
         "dead_letter_queue": job.dead_letter_queue,
         "priority": job.priority,
