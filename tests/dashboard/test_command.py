@@ -67,6 +67,14 @@ def test_other_addresses_need_a_password(host, monkeypatch):
     assert "password is empty" in invoke("--host", host, env={dashboard.PASSWORD_VARIABLE: " "}).output
 
 
+def test_a_password_file_that_nobody_could_sign_in_with(tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it tried to listen"))
+    for content, problem in [("sesame".encode("utf-16"), "not UTF-8"), (b"admin\r\nsesame\r\n", "several lines")]:
+        (tmp_path / "secret").write_bytes(content)
+        result = invoke("--password-file", tmp_path / "secret")
+        assert (result.exit_code, problem in result.output, "sesame" in result.output) == (2, True, False)
+
+
 def test_a_taken_port_and_a_missing_extra_are_plain_errors(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another with --host or --port" in invoke("--port", taken.getsockname()[1]).output

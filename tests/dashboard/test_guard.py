@@ -96,6 +96,17 @@ async def test_origin(app, tasks, connect):
         assert (await client.post("/api/enqueue", json=body, headers=headers)).status_code == 200
 
 
+async def test_websockets_are_refused_before_any_route(app):
+    sent = []
+
+    async def send(message):
+        sent.append(message["type"])
+
+    scope = {"type": "websocket", "path": "/static/logo.svg", "headers": []}
+    await Dashboard(app, auth="upstream")(scope, None, send)
+    assert sent == ["websocket.close"]
+
+
 async def test_every_reply_has_the_policy(app, connect):
     client = connect(Dashboard(app, auth="loopback"))
     for path in ("/", "/static/logo.svg", "/api/meta", "/api/job", "/nothing", "/static/%2e%2e/guard.py"):

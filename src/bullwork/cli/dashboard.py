@@ -57,7 +57,7 @@ def command(
     from bullwork.dashboard.server import Server
 
     host = host.strip().lower().strip("[]")
-    password = password_file.read() if password_file else os.environ.get(PASSWORD_VARIABLE)
+    password = _read_password(password_file) if password_file else os.environ.get(PASSWORD_VARIABLE)
     dashboard = Dashboard(
         app,
         auth=_auth(host, user, password, behind_proxy),
@@ -72,6 +72,16 @@ def command(
     remark(f"Dashboard{' (read-only)' if read_only else ''} for {where}: {server.url}")
     with suppress(KeyboardInterrupt):
         server.run()
+
+
+def _read_password(file: IO[str]) -> str:
+    try:
+        password = file.read()
+    except UnicodeDecodeError:
+        raise InvalidOption(f"The password file {file.name!r} is not UTF-8 text. Save it as UTF-8.") from None
+    if "\n" in password.strip():
+        raise InvalidOption(f"The password file {file.name!r} has several lines. Leave only the password in it.")
+    return password
 
 
 def _auth(host: str, user: str, password: str | None, behind_proxy: bool) -> Auth:

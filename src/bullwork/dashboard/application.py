@@ -93,7 +93,10 @@ class Dashboard:
         self._site.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+            return
+        if scope["type"] == "lifespan":
             await self._router(scope, receive, send)
             return
         path = scope["path"].removeprefix(scope.get("root_path", ""))

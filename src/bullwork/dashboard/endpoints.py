@@ -58,7 +58,7 @@ def action(path: str, call: Call, site: Site) -> Route:
         except (ValueError, RecursionError) as error:
             raise InvalidOption(f"Invalid request body: {error}.") from None
         result = await call(site, **arguments)
-        target = {name: arguments[name] for name in ("task", "queue", "id") if arguments.get(name)}
+        target = {name: arguments[name] for name in ("task", "queue", "id", "all") if arguments.get(name)}
         log.info("%s asked for %s %.500r: %r", request.client and request.client.host, path, target, result)
         return json_reply(result)
 
