@@ -105,10 +105,26 @@ def test_a_bad_call_or_a_taken_name_is_refused(app, task):
         app.schedule("a", task, every=1)
     with pytest.raises(InvalidOption, match="one job only"):
         app.schedule("a", task.using(id="fixed").s(1), every=1)
+    for fixed in ("eta", "expires"):
+        with pytest.raises(InvalidOption, match="one job only"):
+            app.schedule("a", task.si(1) | task.using(**{fixed: datetime(2100, 1, 1, tzinfo=UTC)}).si(1), every=1)
     for _ in range(2):
         app.schedule("a", task.s(1), every=1)
     with pytest.raises(InvalidOption, match="already"):
         app.schedule("a", task.s(2), every=1)
+
+
+def test_the_order_in_which_a_process_writes_a_set_is_not_an_edit(app):
+    @app.task
+    def tag(numbers: set[int]): ...
+
+    one, other = {0, 8}, set([8, 0])  # noqa: C405
+    assert list(one) != list(other)
+    for name, build in (("call", tag.si), ("flow", lambda numbers: tag.si(numbers) | tag.si(numbers))):
+        app.schedule(name, build(one), every=1)
+        app.schedule(name, build(other), every=1)
+        with pytest.raises(InvalidOption, match="already another"):
+            app.schedule(name, build({0, 9}), every=1)
 
 
 def test_input_as_people_type_it():

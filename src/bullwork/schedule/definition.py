@@ -9,6 +9,8 @@ from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
 
 from bullwork import checks
 from bullwork.checks import Duration
@@ -84,15 +86,30 @@ def _checked(app: App, name: str, call: object, options: Mapping[str, Any]) -> S
         raise InvalidOption("its call must be of this app's tasks.")
     if isinstance(call, Signature):
         given = call.task.call_options
-        if given.id or given.numbered or given.eta or given.expires_at:
-            raise InvalidOption(
-                "id, numbered, eta and a fixed expiry each fit one job only. "
-                "Remove them, or use countdown, or expires with a duration."
-            )
-        task, queue, content = call.task.name, call.task.route.queue, msgspec.msgpack.encode((call.data(), given))
+        is_for_one_job = bool(given.id or given.numbered or given.eta or given.expires_at)
+        task, queue = call.task.name, call.task.route.queue
+        content: object = (_in_fixed_order(call.data()), given)
     else:
         plan = Plan(call)
-        task, queue, content = plan.tasks[0], None, msgspec.msgpack.encode(plan.nodes)
+        is_for_one_job = any(each.eta or each.options.expires_at for each in plan.calls.values())
+        task, queue = plan.tasks[0], None
+        content = {key: replace(node, data=_in_fixed_order(node.data)) for key, node in plan.nodes.items()}
+    if is_for_one_job:
+        raise InvalidOption(
+            "id, numbered, eta and a fixed expiry each fit one job only. "
+            "Remove them, or use countdown, or expires with a duration."
+        )
     overlap = checks.flag("overlap", options.get("overlap", True))
-    digest = hashlib.sha256(content).hexdigest()[:16]
+    digest = hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest()[:16]
     return Schedule(name, call, Definition(timing, missed, lateness, overlap, task, queue, digest))
+
+
+def _in_fixed_order(data: bytes) -> bytes:
+    """A set is written in another order by each process, and that must not look like an edit."""
+    if data.startswith(b"["):
+        items = msgspec.json.decode(data, type=list[Raw])
+        return b"[%s]" % b",".join(sorted(_in_fixed_order(bytes(item)) for item in items))
+    if data.startswith(b"{"):
+        fields = msgspec.json.decode(data, type=dict[str, Raw])
+        return msgspec.json.encode({name: Raw(_in_fixed_order(bytes(fields[name]))) for name in sorted(fields)})
+    return data
