@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from unittest.mock import ANY
 
 import pytest
@@ -147,7 +147,7 @@ def test_a_failure_skips_the_backoff_and_raises_the_real_error(sandbox, app, mai
 def test_delayed_jobs_run_in_the_order_they_are_due(sandbox, mail):
     for countdown in (3000, 0, 1000, 2000):
         mail.using(countdown=countdown, queue=f"q{countdown}").delay(str(countdown))
-    stale = mail.using(countdown=500, expires=100).delay("stale")
+    stale = mail.using(countdown=500, expires=datetime.now(UTC) + timedelta(seconds=100)).delay("stale")
     assert [info.data["to"] for info in sandbox.drain()] == ["0", "1000", "2000", "3000"]
     assert stale.info().state == "revoked"
 
@@ -275,3 +275,30 @@ def test_each_test_starts_empty(bullwork_sandbox, round):
     assert "3 passed" in run("-o", "bullwork_app=tasks:app")
     assert not (tmp_path / "bullwork.db").exists()
     assert "Say which app to test" in run()
+
+
+def test_a_step_whose_data_fits_no_call_is_still_listed(app, sandbox):
+    @app.task
+    def word() -> str:
+        return "one"
+
+    @app.task
+    def double(number: int) -> int: ...
+
+    (word.s() | double.s()).delay()
+    sandbox.drain(raise_errors=False)
+    step = sandbox.assert_enqueued_once(double)
+    assert (step.arguments, step.data) == ({}, {"number": "one"})
+
+
+def test_a_step_that_fails_before_it_has_a_job_fails_the_drain(app, sandbox):
+    @app.task
+    def large() -> str:
+        return "x" * 9_000_000
+
+    @app.task
+    def join(parts: list[str]): ...
+
+    bullwork.chord([large.s(), large.s()], join.s()).delay()
+    with pytest.raises(JobFailed, match="16 MiB"):
+        sandbox.drain()

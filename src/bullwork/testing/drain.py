@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bullwork.errors import JobFailed
+from bullwork.errors import JobFailed, JobNotFound
 from bullwork.info import JobInfo, job_info
 from bullwork.message import WAITING_STATES, Record, State
 from bullwork.worker.background import Extension
@@ -49,7 +49,7 @@ class Drain:
                         "If it does not enqueue itself for ever, raise max_runs."
                     )
                 if not await self._has_work(worker.settings.queues if self._queues else await self._all()):
-                    return
+                    return await self._note_refused_steps()
 
     @property
     def is_overrun(self) -> bool:
@@ -77,6 +77,17 @@ class Drain:
         for other, _ in others[:10]:
             error.add_note(f"Job {other.id} of {other.task} also failed: {other.error}")
         return error
+
+    async def _note_refused_steps(self) -> None:
+        """A step that could not be given its input fails without a job, so no worker has seen it."""
+        seen = {info.id for info in self.finished}
+        for workflow in dict.fromkeys(info.follow_up for info in self.finished if info.follow_up):
+            with suppress(JobNotFound):
+                flow = await self._app.workflow(workflow).ainfo()
+                if flow.state is State.FAILURE and flow.failed_job and flow.failed_job not in seen:
+                    step = await self._app.job(flow.failed_job).ainfo()
+                    if step.started_at is None:
+                        self._failures.append((step, None))
 
     async def _all(self) -> list[str]:
         return sorted({self._app.default_queue, *await self._app.backend.broker.queues()})

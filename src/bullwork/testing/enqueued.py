@@ -43,7 +43,10 @@ class Enqueued:
         if task is None:
             arguments = data if isinstance(data, dict) else {}
         else:
-            arguments = _by_name(task, *task.parameters.decode(message.data))
+            try:
+                arguments = _by_name(task, *task.parameters.decode(message.data))
+            except InvalidArguments:
+                arguments = {}
         return cls(
             job=Job(app, message.id, message.queue),
             task=task.name if task else message.task,
