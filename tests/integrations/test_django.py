@@ -46,7 +46,7 @@ from django.core.management import call_command
 call_command("migrate", run_syncdb=True, verbosity=0)
 from shop import reports, tasks
 from bullwork.integrations.django import get_app
-get_app().send("shop.script.run", {"args": [], "kwargs": {}})
+get_app().send("shop.script.run", {"args": {}, "kwargs": {}})
 results = [tasks.write.enqueue("a"), reports.report.enqueue("q1"), tasks.elsewhere.using(backend="default").enqueue()]
 print(json.dumps([result.id for result in [*results, tasks.awrite.enqueue("b"), tasks.sell_out.enqueue()]]))
 """

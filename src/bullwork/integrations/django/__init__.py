@@ -1,5 +1,5 @@
 """A backend for `django.tasks`, which needs Django 6."""
 
-from bullwork.integrations.django.backend import Backend, get_app
+from bullwork.integrations.django.backend import Backend, get_app, signature
 
-__all__ = ["Backend", "get_app"]
+__all__ = ["Backend", "get_app", "signature"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
 from django.tasks import task_backends
@@ -12,9 +12,8 @@ from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.base import Task, TaskResult
 from django.tasks.exceptions import TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued
-from django.utils import timezone
-from django.utils.json import normalize_json
 
+import bullwork
 from bullwork import checks
 from bullwork.app import App
 from bullwork.bridge import run_blocking
@@ -23,6 +22,9 @@ from bullwork.errors import InvalidOption
 from bullwork.integrations.django import results
 from bullwork.integrations.django.project import Project
 from bullwork.message import Record
+
+if TYPE_CHECKING:
+    from bullwork.workflow import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,16 +81,19 @@ class Backend(BaseTaskBackend):
         return result
 
     async def _enqueue(self, task: Task[P, R], args: Sequence[Any], kwargs: dict[str, Any]) -> TaskResult[P, R]:
-        self.validate_task(task)
-        run_after = task.run_after
-        if run_after is not None and timezone.is_naive(run_after):
-            run_after = timezone.make_aware(run_after, timezone.get_default_timezone())
-        plain: Any = normalize_json([args, kwargs])
-        call = results.Call(plain[0], plain[1], run_after)
-        priority = results.to_bullwork_priority(task.priority) if self.supports_priority else None
-        routed = self.project.app.tasks[task.module_path].using(queue=task.queue_name, eta=run_after, priority=priority)
-        job = await routed.adelay(call.args, call.kwargs, *([run_after] if run_after else []))
+        call = results.Call.of(task, args, kwargs)
+        job = await self._routed(task, call).adelay(*call.as_arguments())
         return results.just_enqueued(task, job.id, call, self.alias)
+
+    def signature(self, task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Signature[Any]:
+        call = results.Call.of(task, args, kwargs)
+        return self._routed(task, call).si(*call.as_arguments())
+
+    def _routed(self, task: Task[..., Any], call: results.Call) -> bullwork.Task[..., Any]:
+        self.validate_task(task)
+        priority = results.to_bullwork_priority(task.priority) if self.supports_priority else None
+        registered = self.project.app.tasks[task.module_path]
+        return registered.using(queue=task.queue_name, eta=call.run_after, priority=priority)
 
     async def _record(self, id: str) -> Record | None:
         try:
@@ -115,3 +120,8 @@ def get_backend(alias: str) -> Backend:
 def get_app(alias: str = "default") -> App:
     """The bullwork app behind a backend. It imports no tasks, so any module may call it as it loads."""
     return get_backend(alias).project.app
+
+
+def signature(task: Task[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Signature[Any]:
+    """A call of a Django task, for a schedule or a workflow. It ignores the previous result, like `si`."""
+    return get_backend(task.backend).signature(task, args, kwargs)

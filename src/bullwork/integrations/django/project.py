@@ -69,15 +69,15 @@ class Project:
         if name in self.tasks and self.tasks[name].func is task.func:
             return
 
-        def run(args: list[Any], kwargs: dict[str, Any], run_after: datetime | None = None) -> Any:
+        def run(args: dict[str, Any], kwargs: dict[str, Any], run_after: datetime | None = None) -> Any:
             result = self._running()
             task_started.send_robust(self.sender, task_result=result)
-            return normalize_json(task.func(*_context_for(result), *args, **kwargs))
+            return normalize_json(task.func(*_context_for(result), *result.args, **kwargs))
 
-        async def arun(args: list[Any], kwargs: dict[str, Any], run_after: datetime | None = None) -> Any:
+        async def arun(args: dict[str, Any], kwargs: dict[str, Any], run_after: datetime | None = None) -> Any:
             result = self._running()
             await task_started.asend_robust(self.sender, task_result=result)
-            return normalize_json(await task.func(*_context_for(result), *args, **kwargs))
+            return normalize_json(await task.func(*_context_for(result), *result.args, **kwargs))
 
         options = {**self._task_options.get("*", {}), **self._task_options.get(name, {})}
         # A module that is imported again defines its tasks again.

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import builtins
+import inspect
 import re
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import count, islice
 from typing import Any
 
 import msgspec
 from django.conf import settings
 from django.tasks.base import TASK_MAX_PRIORITY, Task, TaskError, TaskResult, TaskResultStatus
 from django.utils import timezone
+from django.utils.json import normalize_json
 
 from bullwork.info import as_datetime, plain
 from bullwork.message import ErrorInfo, Record, State
@@ -26,9 +30,38 @@ _STATUSES = {
 class Call(msgspec.Struct):
     """The data of a Django task's job."""
 
-    args: list[Any] = []
+    #: The positional arguments, in order. They have their parameters' names so that secrets can be masked.
+    args: dict[str, Any] = {}
     kwargs: dict[str, Any] = {}
     run_after: datetime | None = None
+
+    @classmethod
+    def of(cls, task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        run_after = task.run_after
+        if run_after is not None and timezone.is_naive(run_after):
+            run_after = timezone.make_aware(run_after, timezone.get_default_timezone())
+        plain: Any = normalize_json([args, kwargs])
+        return cls(dict(zip(_positional_names(task), plain[0], strict=False)), plain[1], run_after)
+
+    def as_arguments(self) -> tuple[Any, ...]:
+        """For the bullwork task that runs it."""
+        return (self.args, self.kwargs, self.run_after) if self.run_after else (self.args, self.kwargs)
+
+    def positional(self, task: Task[..., Any]) -> list[Any]:
+        """By name, since data written by hand has any order. In order if a parameter has been renamed since."""
+        names = list(islice(_positional_names(task), len(self.args)))
+        return [self.args[name] for name in (names if self.args.keys() == set(names) else self.args)]
+
+
+def _positional_names(task: Task[..., Any]) -> Iterator[str]:
+    """Without end: those past the named parameters are numbered."""
+    rest = "args"
+    for index, each in enumerate(inspect.signature(task.func).parameters.values()):
+        if each.kind is each.VAR_POSITIONAL:
+            rest = each.name
+        elif each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) and (index or not task.takes_context):
+            yield each.name
+    yield from (f"{rest}[{number}]" for number in count())
 
 
 def to_bullwork_priority(priority: int) -> int:
@@ -49,7 +82,7 @@ def just_enqueued(task: Task[Any, Any], id: str, call: Call, alias: str) -> Task
         started_at=None,
         last_attempted_at=None,
         finished_at=None,
-        args=call.args,
+        args=call.positional(task),
         kwargs=call.kwargs,
         backend=alias,
         errors=[],
@@ -76,7 +109,7 @@ def stored(task: Task[..., Any], record: Record, call: Call, alias: str) -> Task
         started_at=_moment(starts[0]) if starts else None,
         last_attempted_at=_moment(starts[-1]) if starts else None,
         finished_at=_moment(record.finished_at) if record.state.is_final else None,
-        args=call.args,
+        args=call.positional(task),
         kwargs=call.kwargs,
         backend=alias,
         errors=[

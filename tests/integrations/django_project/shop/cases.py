@@ -11,8 +11,8 @@ from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskRes
 from django.test import TransactionTestCase, override_settings
 from django.utils import timezone
 
-from bullwork import InvalidOption, JobFailed, JobRevoked, TimeLimitExceeded
-from bullwork.integrations.django import Backend, get_app
+from bullwork import InvalidOption, JobFailed, JobRevoked, TimeLimitExceeded, group
+from bullwork.integrations.django import Backend, get_app, signature
 from bullwork.testing import Sandbox
 from shop import tasks
 from shop.models import Note
@@ -39,6 +39,22 @@ class BackendTests(TransactionTestCase):
         assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
         assert tasks.add.get_result(result.id) == result
         self.assertRaises(TaskResultMismatch, tasks.write.get_result, result.id)
+
+    def test_positional_arguments_are_stored_by_name_so_that_secrets_can_be_masked(self):
+        result = tasks.log_in.enqueue("ada", "hunter22", "k1", "k2")
+        [job] = self.sandbox.enqueued()
+        assert job.data["args"] == {"user": "ada", "password": "hunter22", "tokens[0]": "k1", "tokens[1]": "k2"}
+        for names in (("y", "x"), ("old_x", "old_y")):
+            get_app().send(tasks.add.module_path, {"args": dict(zip(names, "ab", strict=True)), "kwargs": {}})
+        assert [info.value for info in self.sandbox.drain()] == [result.args, "ba", "ab"]
+
+    def test_a_task_in_a_schedule_and_in_a_workflow(self):
+        self.addCleanup(get_app().declared_schedules.clear)
+        get_app().schedule("nightly", signature(tasks.add, 2, y=3), cron="0 3 * * *")
+        assert [each.task for each in get_app().schedules()] == [tasks.add.module_path]
+        workflow = group(signature(tasks.add, 2, y=3), signature(tasks.add.using(priority=5), 1, 1)).delay()
+        assert [info.value for info in self.sandbox.drain()] == [2, 5]
+        assert workflow.get(0) == [5, 2]
 
     def test_a_view_enqueues(self):
         id = self.client.get("/add/").text
@@ -72,7 +88,7 @@ class BackendTests(TransactionTestCase):
     def test_naive_times_are_in_the_projects_zone(self):
         later = datetime.now() + timedelta(hours=1)  # noqa: DTZ005
         result = tasks.add.get_result(tasks.add.using(run_after=later).enqueue(1, 2).id)
-        assert 3500 < self.sandbox.assert_enqueued(tasks.add.module_path, args=[1, 2]).countdown <= 3600
+        assert 3500 < self.sandbox.assert_enqueued(tasks.add.module_path, args={"x": 1, "y": 2}).countdown <= 3600
         assert result.task.run_after == later
         assert abs(result.enqueued_at - timezone.now()) < timedelta(minutes=1)
 
@@ -146,7 +162,7 @@ class BackendTests(TransactionTestCase):
         self.assertRaisesRegex(sqlite3.ProgrammingError, "closed", second.execute, "SELECT 1")
 
     def test_a_name_from_the_queue_is_never_imported(self):
-        job = get_app().send("shop.script.run", {"args": [], "kwargs": {}})
+        job = get_app().send("shop.script.run", {"args": {}, "kwargs": {}})
         self.assertRaisesRegex(JobFailed, "UnknownTask", self.sandbox.drain)
         self.assertRaises(TaskResultDoesNotExist, default_task_backend.get_result, job.id)
         assert "shop.script" not in sys.modules

@@ -55,3 +55,8 @@ def write(text, leave_a_transaction_open=False):
 async def awrite(context, text):
     note = await Note.objects.acreate(text=text)
     return note.text, context.attempt
+
+
+@task(takes_context=True)
+def log_in(context, user, password, *tokens):
+    return [user, password, *tokens]
