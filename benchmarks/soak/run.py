@@ -18,10 +18,12 @@ from bullwork import App, BrokerUnavailable
 from bullwork.bridge import run_blocking
 
 WORKERS = 4
-# A leak of 40 bytes a job would pass this in the Redis run, and of one socket a fault the other.
+# How much the spared worker may gain between the second quarter of the run and the last.
 MEMORY_SLACK = 10 * 2**20
 DESCRIPTOR_SLACK = 6
 _DRAIN_PATIENCE = 60.0
+# Some jobs are slow, so that a fault finds about this many in progress over all the workers.
+_IN_PROGRESS, _SLOW_SECONDS = 30, 0.3
 
 
 @dataclass(frozen=True)
@@ -102,12 +104,14 @@ def _produce(app: App, size: Size, began: float) -> dict[int, str]:
     """
     ids: dict[int, str] = {}
     batch, number, failing_since = min(max(round(size.jobs / size.seconds / 20), 1), 1000), 0, None
+    slow_every = max(round(size.jobs / size.seconds * _SLOW_SECONDS / _IN_PROGRESS), 1)
     while len(ids) < size.jobs:
         time.sleep(max(began + size.seconds * len(ids) / size.jobs - time.time(), 0))
         numbers = range(number, number := number + min(batch, size.jobs - len(ids)))
         options = {"countdown": 0.5} if number // batch % 20 == 0 else {}
+        datas = [{"number": each, "seconds": 0 if each % slow_every else _SLOW_SECONDS} for each in numbers]
         try:
-            jobs = app.send_many("work", [{"number": each} for each in numbers], **options)
+            jobs = app.send_many("work", datas, **options)
         except BrokerUnavailable:
             failing_since = failing_since or time.time()
             if time.time() > failing_since + 180:

@@ -17,15 +17,14 @@ app = App(**_SETTINGS)
 
 
 @app.task("work", retries=1)
-async def work(number: int) -> int:
+async def work(number: int, seconds: float = 0) -> int:
     run = ledger.new_run(next(_runs))
     if number % 199 == 0 and not current().retries:
         _pen.write(ledger.RETRYING, number, run)
         raise Retry(countdown=0.2)
     _pen.write(ledger.STARTED, number, run)
-    if number % 101 == 0:
-        # So that every fault finds jobs in progress.
-        await asyncio.sleep(0.3)
+    if seconds:
+        await asyncio.sleep(seconds)
     return run
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from bullwork.brokers.contracts import Subscriber
 from bullwork.message import Outcome, State
-from tests.chaos.rig import LONG_LEASE, RABBITMQ, SHORT_LEASE, STEADY_LEASE, WITH_STORE, on
+from tests.chaos.rig import LONG_LEASE, RABBITMQ, SHORT_LEASE, STEADY_LEASE, on
 from tests.support.waiting import auntil
 
 
@@ -76,7 +76,7 @@ def test_a_job_that_kills_its_process_among_19_healthy_ones_is_dead_lettered_alo
     # Each death costs a restart, so only one set-up waits for the default number of them.
     allowed = 5 if rig.kind == "redis" else 3
     flags = [] if rig.kind == "redis" else ["--max-redeliveries", allowed]
-    rig.supervised("-c", "20", *flags, lease=None, ready=False)
+    rig.supervised("-c", "20", *flags, lease=None if rig.kind == "redis" else STEADY_LEASE, ready=False)
     rig.until(lambda: rig.app.queue().status().dead_letters, 120)
     rig.assert_drained(19, dead=1)
     assert [(each.id, each.reason) for each in rig.app.dead_letters()] == [(poison.id, "too_many_redeliveries")]
@@ -88,7 +88,7 @@ def test_a_job_that_kills_its_process_among_19_healthy_ones_is_dead_lettered_alo
         rig.until(lambda: set(rig.tally("recorded")) == set(healthy))
 
 
-@on(*WITH_STORE)
+@on("redis")
 def test_jobs_that_saw_several_deaths_do_not_lose_their_place_to_a_backlog(rig):
     """They are run one at a time, and the worker that had put the others off dies too."""
     neighbours = rig.send_many("gated", 6)

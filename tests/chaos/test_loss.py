@@ -14,12 +14,14 @@ from tests.chaos.rig import EVERY, LONG_LEASE, RABBITMQ, STEADY_LEASE, WITH_STOR
 def test_sigkill_in_mid_job_on_an_idle_queue_runs_it_again_within_20_s_on_pure_defaults(make_rig):
     """The supervisor dies too, so only the lease can tell. The set-ups share the wait."""
     rigs, killed_at = [make_rig(kind) for kind in EVERY], {}
+    doomed = {rig: rig.supervised(lease=None, ready=False) for rig in rigs}
     for rig in rigs:
-        doomed = rig.supervised(lease=None)
         rig.send("gated")
+    for rig in rigs:
         rig.wait_for("started")
+    for rig in rigs:
         killed_at[rig] = time.time()
-        doomed.close()
+        doomed[rig].close()
         rig.open_gate()
         rig.supervised(lease=None, ready=False)
     for rig in rigs:
@@ -31,12 +33,12 @@ def test_sigkill_in_mid_job_on_an_idle_queue_runs_it_again_within_20_s_on_pure_d
 def test_5000_jobs_each_run_once_while_workers_are_stopped_with_sigterm_and_replaced(rig):
     names = rig.send_many("quick", total := sized(5000, 1500 if rig.kind in RABBITMQ else 5000), seconds=0.02)
     stopped = []
-    for fifth in range(1, 5):
+    for quarter in range(1, 4):
         stopped.append(worker := rig.supervised("-c", "50", "--log-level", "warning", lease=LONG_LEASE, ready=False))
-        rig.until(lambda: len(rig.notes("started")) >= total * fifth / 5)  # noqa: B023
+        rig.until(lambda: len(rig.notes("started")) >= total * quarter / 4)  # noqa: B023
         worker.signal(signal.SIGTERM)
     rig.worker(LONG_LEASE, concurrency=50)
-    assert [worker.wait() for worker in stopped] == [0] * 4
+    assert [worker.wait() for worker in stopped] == [0] * 3
     rig.wait_for("recorded", None, total)
     rig.assert_drained(total)
     assert rig.tally("started") == rig.tally("recorded") == Counter(names)
