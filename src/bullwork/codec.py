@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 import reprlib
-from collections.abc import Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import accumulate
 from pathlib import PurePath
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import msgspec
 
@@ -33,6 +34,10 @@ def _encode_other(value: Any) -> Any:
     for plain in (str, int, float):
         if isinstance(value, plain):
             return plain(value)
+    if hasattr(value, "__get_pydantic_core_schema__"):
+        from pydantic import TypeAdapter
+
+        return msgspec.Raw(TypeAdapter(type(value)).dump_json(value))
     raise TypeError(
         f"a {type(value).__qualname__} cannot be stored as JSON. "
         "Use plain data, a dataclass or a model, or pass an id that the task can look up"
@@ -46,10 +51,20 @@ def _decode_other(expected: Any, value: Any) -> Any:
         return expected(value)
     if expected is object:
         return value
+    kind, parts = get_origin(expected) or expected, get_args(expected) or (Any, Any)
+    if kind is Iterable:
+        return _convert(value, list[parts[0]])  # type: ignore[valid-type]
+    if kind in (Counter, OrderedDict):
+        return kind(_convert(value, dict[parts[0], int if kind is Counter else parts[1]]))  # type: ignore[misc,valid-type]
     raise TypeError(f"Expected `{getattr(expected, '__name__', expected)}`, got `{type(value).__name__}`")
 
 
+def _convert(value: Any, annotation: Any) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value), type=annotation, dec_hook=_decode_other)
+
+
 _encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
+encode_sorted = msgspec.json.Encoder(enc_hook=_encode_other, order="deterministic").encode
 
 
 def decoder(annotation: Any) -> msgspec.json.Decoder[Any]:

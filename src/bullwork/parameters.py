@@ -11,9 +11,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from bullwork import codec
+from bullwork import codec, pydantic_types
 from bullwork.codec import CodecError
 from bullwork.errors import InvalidArguments, InvalidOption, InvalidResult, did_you_mean
+from bullwork.options import CallKeywords
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -38,12 +39,15 @@ class Parameters:
         if raw and not (len(every) == 1 and every[0].kind in _POSITIONAL):
             raise InvalidOption(f"Task {task!r} has raw=True, so it must take exactly one parameter.")
         try:
+            hints = {name: pydantic_types.adapted(hint) for name, hint in hints.items()}
             self._data = codec.decoder(hints.get(self.names[0], Any) if raw else self._struct(hints))
             self._rest_value = codec.decoder(hints.get(self._rest.name, Any) if self._rest else Any)
             returns = hints.get("return", Any)
             self._result = codec.decoder(None if returns in (typing.NoReturn, typing.Never) else returns)
         except TypeError as error:
-            raise InvalidOption(f"Task {task!r} has an annotation that JSON cannot restore: {error}") from None
+            raise InvalidOption(
+                f"Task {task!r} has an annotation that JSON cannot restore: {error}. Annotate with one exact type."
+            ) from None
         # Values of these types always come back equal, so results of theirs skip the proof.
         self._safe_results = {kind for kind in (type(None), bool, int, str) if returns in (Any, kind)}
 
@@ -97,10 +101,19 @@ class Parameters:
                 args.extend(values.pop(each.name))
         return args, values
 
-    def value_of(self, call: Call, name: str) -> Any:
-        """One argument of a decoded call, by its parameter's name."""
-        args, kwargs = call
-        return kwargs[name] if name in kwargs else args[self.names.index(name)]
+    def key_of(self, call: Call, name: str) -> bytes:
+        """One argument of a decoded call, as bytes that are the same in every process for equal values."""
+        (args, kwargs), index = call, self.names.index(name)
+        kind = self._named[index].kind
+        if kind is Parameter.KEYWORD_ONLY:
+            value = kwargs[name]
+        else:
+            value = args[index:] if kind is Parameter.VAR_POSITIONAL else args[index]
+        try:
+            return codec.encode_sorted(value)
+        except TypeError:
+            # Not everything can be sorted, and a default need not be JSON at all, since it never travels.
+            return b"default" if value is self._named[index].default else codec.encode(value)
 
     def encode_result(self, value: Any) -> bytes:
         try:
@@ -135,8 +148,10 @@ class Parameters:
         except TypeError as error:
             unknown = [name for name in kwargs if name not in self.names and not self._rest]
             if unknown:
-                problem = f"it has no parameter {unknown[0]!r}"
-                raise self._invalid(problem, did_you_mean(str(unknown[0]), self.names)) from None
+                hint = did_you_mean(str(unknown[0]), self.names)
+                if unknown[0] in CallKeywords.__annotations__:
+                    hint = f" Options go in using(), as in task.using({unknown[0]}=...).delay(...)."
+                raise self._invalid(f"it has no parameter {unknown[0]!r}", hint) from None
             raise self._invalid(error) from None
         if self._raw:
             bound.apply_defaults()

@@ -4,6 +4,8 @@ import dataclasses
 import enum
 import math
 import uuid
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -252,3 +254,40 @@ def test_an_annotation_may_be_defined_after_its_task_but_must_exist(app):
 def test_an_annotation_that_json_cannot_restore_fails_at_definition(app):
     with pytest.raises(InvalidOption, match="annotation that JSON cannot restore"):
         echo_of(app, str | bytes)
+
+
+class Cat(pydantic.BaseModel):
+    lives: int
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Cat | Customer, CUSTOMER),
+        (list[Cat | str | None], [Cat(lives=9), "stray", None]),
+        (pydantic.HttpUrl, pydantic.HttpUrl("https://example.com/a")),
+        (pydantic.PositiveInt | None, 3),
+        (Iterable[datetime], [NOW]),
+        (Counter[str], Counter("aab")),
+        (OrderedDict[int, datetime], OrderedDict({2: NOW, 1: NOW})),
+    ],
+)
+async def test_pydantics_annotations_and_common_collections_arrive_as_themselves(app, start_worker, annotation, value):
+    echo = echo_of(app, annotation)
+    await start_worker(app)
+    arrived = await (await echo.adelay(value)).aget(10)
+    assert (type(arrived), arrived) == (type(value), value)
+
+
+@pytest.mark.parametrize("annotation", [pydantic.PositiveInt, Annotated[int, pydantic.Field(gt=0)] | None])
+def test_pydantics_constraints_on_a_parameter_hold(app, annotation):
+    echo = echo_of(app, annotation)
+    with pytest.raises(InvalidArguments, match="greater than 0"):
+        echo.delay(-1)
+    with pytest.raises(InvalidArguments, match="greater than 0"):
+        app.send("echo", {"value": -1})
+
+
+def test_an_option_given_as_an_argument_is_pointed_to_using(app):
+    with pytest.raises(InvalidArguments, match=r"using\(countdown="):
+        echo_of(app, int).delay(1, countdown=5)

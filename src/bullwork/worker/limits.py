@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from bullwork import codec
 from bullwork.bridge import on_io_loop
 from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
 from bullwork.message import Outcome, State
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
 
 # A job that arrives just before its turn waits here for those ahead, which another worker is admitting.
 _PATIENCE = 0.1
+_MAX_LOOK_AHEAD_BYTES = 8 * 1024 * 1024
 
 
 @dataclass
@@ -62,7 +62,11 @@ class Limits(Extension):
     def admit(self, run: Run) -> None:
         task, key = run.definition, ""
         if task.options.limit_key:
-            value = codec.encode(task.parameters.value_of(run.call, task.options.limit_key))
+            try:
+                value = task.parameters.key_of(run.call, task.options.limit_key)
+            except Exception as error:  # Encoding runs users' serializers.
+                self._session.pump.finish(run, self._session.policy.invalid(run, error))
+                return
             key = value.decode() if len(value) <= 64 else hashlib.sha256(value).hexdigest()
         name = self._gate_of[run] = GateName(task.name, key)
         self._visits[name].append(run)
@@ -241,7 +245,8 @@ class Limits(Extension):
         if any(verdicts.no_slot for verdicts in done):
             pump.look_ahead = 0
         elif parked > sum(len(verdicts.start) for verdicts in done):
-            pump.look_ahead = min(4 * parked, MAX_BATCH)
+            size = sum(len(run.message.data) for verdicts in done for run in verdicts.parked)
+            pump.look_ahead = min(4 * parked, MAX_BATCH, _MAX_LOOK_AHEAD_BYTES * parked // (size + 1))
 
 
 def _line_of(run: Run) -> str:

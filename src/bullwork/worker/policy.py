@@ -45,7 +45,7 @@ class Policy:
         message = run.message
         options = message.options
         if options.fault is not None:
-            return self._invalid(run, InvalidArguments(f"The job cannot be run: {options.fault}."))
+            return self.invalid(run, InvalidArguments(f"The job cannot be run: {options.fault}."))
         task = self._tasks.get(message.task)
         if task is None:
             return self._unknown(message)
@@ -60,13 +60,13 @@ class Policy:
         try:
             run.call = task.parameters.decode(message.data)
         except BaseException as error:  # Decoding runs users' validators, which can raise anything.
-            return self._invalid(run, error)
+            return self.invalid(run, error)
         run.definition = task
         return None
 
     def raised(self, run: Run, exception: BaseException) -> Outcome:
         message, task = run.message, run.definition
-        run.exception = exception
+        run.exception = exception = unwrapped(exception)
         if isinstance(exception, Reject):
             if exception.requeue:
                 return self.requeued(message, "rejected")
@@ -75,9 +75,11 @@ class Policy:
         # `raise Retry()` in an except block says nothing itself: the error that it handled does.
         cause = isinstance(exception, Retry) and (exception.__cause__ or exception.__context__)
         error = describe(cause or exception)
+        allowed = task.options.retries if message.options.max_retries is None else message.options.max_retries
+        if isinstance(exception, Retry) and not (cause or allowed):
+            error = replace(error, message=f"{error.message}, but the job has none. Give its task retries=")
         attempt = FailedAttempt(error, run.started_at, time.time(), self._settings.id)
         message = replace(message, history=(*message.history[1 - MAX_HISTORY :], attempt))
-        allowed = task.options.retries if message.options.max_retries is None else message.options.max_retries
         if not (is_retryable(exception, task) and allowed):
             return self._failure(message, error, Reason.ERROR)
         if message.retries >= allowed:
@@ -110,7 +112,7 @@ class Policy:
         requeued = replace(message, requeues=message.requeues + 1)
         return Outcome(requeued, State.SCHEDULED, reason=Reason.UNKNOWN_TASK, delay=delay)
 
-    def _invalid(self, run: Run, exception: BaseException) -> Outcome:
+    def invalid(self, run: Run, exception: BaseException) -> Outcome:
         run.exception = exception
         return self._failure(run.message, describe(exception), Reason.INVALID_DATA)
 
@@ -132,9 +134,20 @@ def time_limit(run: Run) -> float | None:
     return run.message.options.time_limit or run.definition.options.time_limit
 
 
+def unwrapped(exception: BaseException) -> BaseException:
+    """A task group wraps whatever is raised inside it, and that must not hide a `Retry` or `Reject`."""
+    if isinstance(exception, BaseExceptionGroup):
+        inner = [unwrapped(each) for each in exception.exceptions]
+        if all(isinstance(each, Retry | Reject) for each in inner):
+            return inner[0]
+    return exception
+
+
 def is_retryable(exception: BaseException, task: Task[..., Any]) -> bool:
     if isinstance(exception, DescribedError):
         return exception.retryable
+    if isinstance(exception, BaseExceptionGroup) and all(is_retryable(each, task) for each in exception.exceptions):
+        return True
     # A handler whose result cannot be stored has done its work, and would fail the same way again.
     return isinstance(exception, (Retry, *task.options.retry_on)) and not isinstance(exception, InvalidResult)
 
