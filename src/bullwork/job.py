@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import math
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from bullwork import checks, events
@@ -65,7 +67,13 @@ class Job(Generic[R]):
 
     def get(self, timeout: Duration | None = None) -> R:
         """Waits for the job's value. Raises JobFailed, JobRevoked, JobNotFound or TimeoutError."""
-        return run_blocking(self.aget(timeout))
+        try:
+            return run_blocking(self.aget(timeout))
+        except JobTimeout as error:
+            with suppress(RuntimeError):
+                asyncio.get_running_loop()
+                error.add_note("get() held up this thread's event loop, and any worker on it. Use `await job.aget()`.")
+            raise
 
     async def aget(self, timeout: Duration | None = None) -> R:
         self._app.backend.require(Feature.RESULTS)
@@ -202,11 +210,18 @@ def is_step(job_id: str) -> bool:
 
 async def revoke_job(app: App, message: Message) -> State | None:
     """Stores the revoke and tells whom it concerns. Returns the state that the job had, if it exists."""
-    backend = app.backend
-    before = await backend.need_jobs("Revoking a job").revoke(message.queue, message.id)
-    if before is State.STARTED:
-        await events.command(backend, events.Command("revoke", message.queue, message.id))
-    elif before in WAITING_STATES:
-        event = events.Event("task_revoked", time.time(), None, message.id, message.task, message.queue)
-        await events.announce(backend, [event])
+    before = await app.backend.need_jobs("Revoking a job").revoke(message.queue, message.id)
+    await tell_of_revokes(app, [(message, before)])
     return before
+
+
+async def tell_of_revokes(app: App, revoked: Iterable[tuple[Message, State | None]]) -> None:
+    """Each job comes with the state that it had."""
+    ended = []
+    for message, before in revoked:
+        if before is State.STARTED:
+            await events.command(app.backend, events.Command("revoke", message.queue, message.id))
+        elif before in WAITING_STATES:
+            ended.append(events.Event("task_revoked", time.time(), None, message.id, message.task, message.queue))
+    if ended:
+        await events.announce(app.backend, ended)

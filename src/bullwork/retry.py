@@ -15,6 +15,9 @@ from bullwork.errors import BullworkError
 class Retry(BullworkError):
     """Raise in a handler to try the job again, spending one retry. `countdown` replaces the backoff."""
 
+    # On the class too, for subclasses with an `__init__` of their own.
+    countdown: float | None = None
+
     def __init__(self, countdown: Duration | None = None) -> None:
         super().__init__(countdown)
         self.countdown = None if countdown is None else checks.seconds("countdown", countdown)
@@ -25,6 +28,8 @@ class Retry(BullworkError):
 
 class Reject(BullworkError):
     """Raise in a handler to drop the job, or with `requeue=True` to put it back without spending a retry."""
+
+    requeue = False
 
     def __init__(self, requeue: bool = False) -> None:
         super().__init__(requeue)

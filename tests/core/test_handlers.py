@@ -5,12 +5,14 @@ import contextlib
 import contextvars
 import functools
 import logging
+import subprocess
+import sys
 import threading
 import time
 
 import pytest
 
-from bullwork import Backoff, JobFailed, Reason, Retry, current
+from bullwork import Backoff, InvalidOption, JobFailed, Reason, Reject, Retry, current
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
 
@@ -249,3 +251,105 @@ async def test_a_shared_server_without_a_namespace_gets_a_warning(
         with caplog.at_level(logging.WARNING):
             await make_app(url=url, namespace=namespace).worker(burst=True).run()
         assert ("No namespace is set" in caplog.text) is expected
+
+
+@pytest.mark.parametrize(("base", "state"), [(Retry, "failure"), (Reject, "revoked")])
+async def test_a_subclass_with_its_own_init_still_steers_the_job(app, start_worker, base, state):
+    class Mine(base):
+        def __init__(self, why):
+            self.why = why
+
+    @app.task(retries=1, backoff=Backoff.none())
+    async def steer():
+        raise Mine("because")
+
+    await start_worker(app)
+    assert (await reaches(await steer.adelay(), state)).retries == (base is Retry)
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "retries"),
+    [(Reject(), "revoked", 0), (Retry(0), "failure", 1), (ConnectionError(), "failure", 1), (KeyError(), "failure", 0)],
+)
+async def test_a_task_group_hides_nothing_that_is_raised_in_it(app, start_worker, error, state, retries):
+    @app.task(retries=1, retry_on=ConnectionError, backoff=Backoff.none())
+    async def grouped():
+        async with asyncio.TaskGroup():
+            raise error
+
+    await start_worker(app)
+    assert (await reaches(await grouped.adelay(), state)).retries == retries
+
+
+async def test_asking_for_a_retry_without_any_names_the_option(app, start_worker):
+    @app.task
+    async def again():
+        raise Retry()
+
+    await start_worker(app)
+    with pytest.raises(JobFailed, match="retries="):
+        await (await again.adelay()).aget(10)
+
+
+async def test_a_hook_that_raises_cancellederror_is_logged_and_the_next_one_fires(app, start_worker, caplog):
+    worker, fired = await start_worker(app), []
+
+    @worker.on_success
+    async def first(message, result):
+        raise asyncio.CancelledError
+
+    worker.on_success(lambda message, result: fired.append(result.value))
+    await app.task(name="one")(lambda: 1).adelay()
+    await auntil(lambda: fired == [1])
+    assert "The hook" in caplog.text
+
+
+@pytest.mark.parametrize("decorate", [lambda function: function, contextlib.contextmanager])
+async def test_a_lifespan_of_the_wrong_kind_names_the_fix(make_app, decorate):
+    def lifespan():
+        yield
+
+    with pytest.raises(InvalidOption, match="asynccontextmanager"):
+        await make_app(url="memory://", lifespan=decorate(lifespan)).worker().run()
+
+
+async def test_any_parameter_can_be_a_limit_key(app, start_worker):
+    unset = object()
+
+    @app.task(max_concurrency=1, limit_key="who")
+    async def defaulted(who=unset):
+        return who is unset
+
+    @app.task(max_concurrency=1, limit_key="who")
+    async def starred(*who: str):
+        return len(who)
+
+    await start_worker(app)
+    assert await (await defaulted.adelay()).aget(10) is True
+    assert await (await starred.adelay()).aget(10) == 0
+
+
+async def test_a_sync_wait_that_held_up_the_workers_loop_says_so(app, start_worker):
+    await start_worker(app)
+    with pytest.raises(TimeoutError, match="aget"):
+        app.task(name="one")(lambda: 1).delay().get(0.01)
+
+
+def test_a_worker_that_is_stopped_as_it_starts_leaves_no_warning():
+    program = """
+import asyncio, bullwork
+app = bullwork.App("memory://")
+app.task(name="limited", max_concurrency=1)(lambda: 1)
+
+async def main():
+    for steps in range(30):
+        worker = app.worker()
+        running = asyncio.create_task(worker.run())
+        for _ in range(steps):
+            await asyncio.sleep(0.0002)
+        await worker.stop()
+        await running
+
+asyncio.run(main())
+"""
+    assert subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True).stderr == b""

@@ -119,5 +119,7 @@ async def _fire(hooks: Sequence[Hook], run: Run, outcome: Outcome) -> None:
         try:
             if inspect.isawaitable(returned := hook(message, result)):
                 await returned
-        except (Exception, SystemExit):
+        except (Exception, SystemExit, asyncio.CancelledError):
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             log.exception("The hook %r raised for %s %s.", hook, stored.task, stored.id)

@@ -138,8 +138,8 @@ class Session:
         commands = connecting.result()
         self.is_online = True
         self.announcer.emit("worker_online", msgspec.to_builtins(self.describe()))
-        for background in (self.leases.run(), self._upkeep.run(commands), self.reporter.run()):
-            self._spawn(on_io_loop(background))
+        for background in (self.leases.run, partial(self._upkeep.run, commands), self.reporter.run):
+            self._spawn(_in_background(background))
         for loop in (*self.pump.loops(self.dispatcher), *(extension.run() for extension in self.extensions)):
             self._spawn(loop)
         return True
@@ -236,3 +236,8 @@ class Session:
         """Calls back on the worker's loop, from any thread."""
         with suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(callback, *args)
+
+
+async def _in_background(part: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Makes the coroutine only once its task runs, so that an early stop leaves none unawaited."""
+    await on_io_loop(part())

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from bullwork import checks
 from bullwork.checks import Duration
 from bullwork.context import running_job
+from bullwork.errors import InvalidOption
 from bullwork.message import State
 from bullwork.worker.background import Extension
 from bullwork.worker.hooks import HookList, HookPoint, in_hook
@@ -113,6 +114,13 @@ def enter_lifespan(app: App) -> AbstractAsyncContextManager[Any]:
     lifespan: Any = app.lifespan or nullcontext()
     if not hasattr(type(lifespan), "__aenter__"):
         lifespan = lifespan(app) if inspect.signature(lifespan).parameters else lifespan()
+    if not hasattr(type(lifespan), "__aenter__"):
+        if inspect.iscoroutine(lifespan):
+            lifespan.close()
+        raise InvalidOption(
+            f"lifespan returned a {type(lifespan).__name__}, not an async context manager. "
+            "Write it as an `async def` that yields, under @contextlib.asynccontextmanager."
+        )
     manager: AbstractAsyncContextManager[Any] = lifespan
     return manager
 
