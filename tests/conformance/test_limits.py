@@ -138,3 +138,22 @@ async def test_a_dedupe_key_returns_the_unfinished_job(app, start_worker):
 
     await (await auntil(another)).aget(30)
     assert runs == [1, 3]
+
+
+async def test_expired_jobs_in_a_line_hold_up_nobody(app, start_worker):
+    release = asyncio.Event()
+
+    @app.task(max_concurrency=1)
+    async def call(n: int):
+        await release.wait()
+
+    await start_worker(app, concurrency=4)
+    await reaches(await call.adelay(0), "started")
+    stale = await call.using(expires=2).adelay_many((n,) for n in range(100))
+    fresh = await call.adelay(0)
+    await reaches(fresh, "scheduled")
+    expiry = (await stale[-1].ainfo()).expires_at.timestamp()
+    await auntil(lambda: time.time() > expiry)
+    release.set()
+    await fresh.aget(30)
+    assert (await reaches(stale[-1], "revoked")).reason == "expired"

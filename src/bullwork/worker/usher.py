@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
-from bullwork.message import State
+from bullwork.message import Record, State
 from bullwork.options import TaskOptions
 from bullwork.worker.background import Trouble
 from bullwork.worker.gate import Gate, holder_group
@@ -93,19 +94,23 @@ class Usher:
     async def _first_in_line(
         self, name: GateName, gate: Gate, line_name: str, count: int
     ) -> tuple[list[str], list[State | None]]:
-        """Their ids, and their states: None for a job that was revoked, purged or otherwise ended."""
+        """Their ids, and their states: None for a job that was revoked, purged or otherwise ended, or has expired."""
         line = gate.lines[line_name]
         tickets = range(line.head, min(line.tail, line.head + count))
         stored = await self._ledger.get(name.group, *(f"t:{line_name}:{ticket}" for ticket in tickets))
         ids = [id.decode() for id in takewhile(bool, stored) if id]
         records = await self._jobs.get(line.queue, ids)
-        return ids, [None if record is None or record.state.is_final else record.state for record in records]
+        return ids, [record.state if record and _may_still_run(record) else None for record in records]
 
     async def _drop_departed(self, name: GateName, stored: bytes, gate: Gate, line_name: str) -> None:
         ids, states = await self._first_in_line(name, gate, line_name, MAX_BATCH // 2)
         line = gate.lines[line_name]
         changes: dict[str, bytes | None] = {}
-        for id, _ in takewhile(lambda job: job[1] is None, zip(ids, states, strict=True)):
+        departed = [id for id, _ in takewhile(lambda job: job[1] is None, zip(ids, states, strict=True))]
+        # Those that have expired need no turn, only a worker to record it.
+        if departed and await self._jobs.run_now(line.queue, departed):
+            self._session.pump.look_for_work()
+        for id in departed:
             changes |= {f"t:{line_name}:{line.head}": None, f"j:{line_name}:{id}": None}
             line.head += 1
         if line.head == line.tail:
@@ -144,3 +149,8 @@ class Usher:
 
     def _limits(self, name: GateName) -> TaskOptions:
         return self._session.app.tasks[name.task].options
+
+
+def _may_still_run(record: Record) -> bool:
+    expires_at = record.message.options.expires_at
+    return not record.state.is_final and (expires_at is None or expires_at > time.time())
