@@ -88,6 +88,8 @@ class App:
         self.namespace_is_set = namespace is not None
         self.namespace = DEFAULT_NAMESPACE if namespace is None else checks.name("namespace", namespace)
         self.default_queue = checks.queue_name(default_queue)
+        if not isinstance(routes, Mapping | None):
+            raise InvalidOption(f"routes must map task-name globs or regexes to queues, not be {routes!r}.")
         self._routes = [(_pattern(key), checks.queue_name(queue)) for key, queue in (routes or {}).items()]
         if not (lifespan is None or callable(lifespan) or hasattr(lifespan, "__aenter__")):
             raise InvalidOption(f"lifespan must be an async context manager or return one, not {lifespan!r}.")
@@ -207,7 +209,8 @@ class App:
         return run_blocking(self.asend_many(name, datas, **options))
 
     async def asend_many(self, name: str, datas: Iterable[Any], **options: Unpack[CallKeywords]) -> list[Job[Any]]:
-        return await self._route_for(name, options).enqueue([self.encode_data(name, data) for data in datas])
+        route = self._route_for(name, options)
+        return await route.enqueue([self.encode_data(name, data) for data in checks.several("datas", datas)])
 
     def encode_data(self, name: str, data: Any) -> bytes:
         """The JSON that `send` would store. Raises InvalidArguments where `send` would."""
@@ -227,7 +230,7 @@ class App:
 
     def job(self, id: str, queue: str | None = None) -> Job[Any]:
         """A handle on a job. `queue` is needed only if several queues have this id."""
-        return Job(self, str(id).strip(), None if queue is None else checks.queue_name(queue))
+        return Job(self, checks.wanted_id(id), None if queue is None else checks.queue_name(queue))
 
     def workflow(self, id: str) -> Workflow[Any]:
         """A handle on a workflow. Each of its jobs has the id as `JobInfo.follow_up`."""

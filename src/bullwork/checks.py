@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from bullwork.errors import InvalidOption, did_you_mean
 
 Duration: TypeAlias = float | timedelta
+T = TypeVar("T")
 
 MAX_NAME_LENGTH = 200
 MAX_DURATION = 100 * 365 * 86_400
@@ -96,6 +97,25 @@ def job_id(value: object) -> str:
     if '"' in text or "\\" in text:
         raise InvalidOption(f"A job id must not contain quotes or backslashes: {text!r}.")
     return text
+
+
+def task_name(value: object) -> str:
+    """Takes a task, or its name."""
+    return name("A task name", value if isinstance(value, str) else getattr(value, "name", value))
+
+
+def wanted_id(value: object) -> str:
+    """An id to look for. Any object has a str(), which would quietly match nothing."""
+    if hasattr(value, "id"):
+        raise InvalidOption(f"Give the job's id, not the {type(value).__name__} itself.")
+    return str(value).strip()
+
+
+def several(what: str, value: Iterable[T]) -> Iterable[T]:
+    """A string or a mapping can be iterated too, but not with the meaning that was intended."""
+    if isinstance(value, str | bytes | Mapping) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
+        raise InvalidOption(f"{what} must be a list or another iterable of items, not a {type(value).__name__}.")
+    return value
 
 
 def keywords(where: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -27,10 +27,10 @@ class Selection:
 
     @classmethod
     def of(cls, id: str | Iterable[str] | None, task: str | None, queue: str | None) -> Selection:
-        ids = None if id is None else [id] if isinstance(id, str | int) else id
+        ids = None if id is None else id if isinstance(id, Iterable) and not isinstance(id, str) else [id]
         return cls(
-            None if ids is None else frozenset(str(each).strip() for each in ids),
-            None if task is None else checks.name("A task name", getattr(task, "name", task)),
+            None if ids is None else frozenset(map(checks.wanted_id, ids)),
+            None if task is None else checks.task_name(task),
             None if queue is None else checks.queue_name(queue),
         )
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from bullwork import checks
+from bullwork import checks, codec
 from bullwork.checks import Duration
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.retry import DEFAULT_BACKOFF, Backoff
@@ -188,9 +188,13 @@ def _check(key: str, value: Any) -> Any:
             return executor
         case "headers" | "bull":
             try:
-                return msgspec.convert(value, dict[str, str] if key == "headers" else dict[str, Any])
+                mapping = msgspec.convert(value, dict[str, str] if key == "headers" else dict[str, Any])
+                codec.encode(mapping)
             except msgspec.ValidationError as error:
                 raise InvalidOption(f"{key} must be a mapping with string keys: {error}.") from None
+            except codec.CodecError as error:
+                raise InvalidOption(f"{key} cannot be stored: {error}.") from None
+            return mapping
         case _:
             return checks.flag(key, value)
 

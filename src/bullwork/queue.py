@@ -62,6 +62,7 @@ class Queue:
         backend = self._app.backend
         backend.require(Feature.LISTING)
         limit = checks.count("limit", limit, least=1, most=MAX_BATCH)
+        task = None if task is None else checks.task_name(task)
         page = await backend.need_jobs("Listing jobs").page(self.name, parse_state(state), cursor, limit, task)
         return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -51,6 +50,8 @@ class Task(Generic[P, R]):
                 f"Task {self.name!r} cannot use executor={options.executor!r}: "
                 "`async def` runs on the loop and `def` in a thread."
             )
+        if self.is_async and sys.version_info >= (3, 12):
+            inspect.markcoroutinefunction(self)
         self._route: Route | None = None
         # Shared with the copies that using() makes. Empty while an annotation cannot be resolved yet.
         self._parameters: list[Parameters] = []
@@ -59,11 +60,15 @@ class Task(Generic[P, R]):
         except NameError:
             return
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         return self.function(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
+
+    def __reduce__(self) -> str:
+        """By name, like the function that it replaced, so that a process pool can still be given it."""
+        return self.function.__qualname__
 
     @property
     def parameters(self) -> Parameters:
@@ -86,7 +91,8 @@ class Task(Generic[P, R]):
 
     def using(self, **options: Unpack[CallKeywords]) -> Self:
         """The same task, with these options for the calls made through it."""
-        task = copy.copy(self)
+        task = object.__new__(type(self))
+        vars(task).update(vars(self))
         task.call_options = self.call_options.updated("using()", options)
         task._route = None
         return task
@@ -120,7 +126,7 @@ class Task(Generic[P, R]):
     def _encode_all(self, calls: Iterable[object]) -> list[bytes]:
         encode = self.parameters.encode
         datas: list[bytes] = []
-        for call in calls:
+        for call in checks.several("calls", calls):
             try:
                 if isinstance(call, tuple):
                     datas.append(encode(call, _NO_KEYWORDS))
@@ -145,15 +151,16 @@ class Task(Generic[P, R]):
 
 
 class SyncTask(Task[P, R]):
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         value: R = self.function(*args, **kwargs)
         return value
 
 
 class AsyncTask(Task[P, R]):
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
-        coroutine: Coroutine[Any, Any, R] = self.function(*args, **kwargs)
-        return coroutine
+    # Frameworks look at how this is defined, to decide whether to await the call.
+    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        value: R = await self.function(*args, **kwargs)
+        return value
 
 
 def _default_name(function: Callable[..., Any]) -> str:

@@ -217,3 +217,21 @@ def test_importing_loads_no_client_library():
     program = "import sys, bullwork; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True, env=os.environ).split()
     assert not {"redis", "sqlite3", "rich", "click", "aio_pika", "cronsim", "bullwork.worker"} & set(loaded)
+
+
+def test_jobs_can_be_listed_by_the_task_itself(app):
+    task = app.task(name="one")(lambda: 1)
+    job = task.delay()
+    assert [info.id for info in app.queue().jobs("pending", task=task)] == [job.id]
+
+
+def test_pools_and_frameworks_can_take_a_task_for_its_function(tmp_path):
+    program = """
+import bullwork, inspect, pickle, sys
+@bullwork.App("memory://").task
+async def add(self): return self
+assert pickle.loads(pickle.dumps(add)) is add
+assert inspect.iscoroutinefunction(add if sys.version_info >= (3, 12) else add.__call__)
+add(self=1).close()
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -78,6 +78,8 @@ def _check(key: str, value: Any) -> Any:
     match key:
         case "queues":
             names = [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+            if not isinstance(names, Iterable) or (isinstance(names, set | frozenset) and len(names) > 1):
+                raise InvalidOption(f"queues must be a list of names, the most urgent first, not {value!r}.")
             if not (queues := tuple(dict.fromkeys(map(checks.queue_name, names)))):
                 raise InvalidOption("queues must name at least one queue.")
             return queues
