@@ -114,3 +114,21 @@ def test_named_memory_stores_are_shared_and_bare_ones_are_private(make_app):
         one, two = make_app(url=url), make_app(url=url)
         one.send("t")
         assert two.queue().counts()["pending"] == expected
+
+
+def test_a_worker_in_a_thread_outlives_the_main_thread(tmp_path):
+    program = """
+import asyncio, threading, bullwork
+app = bullwork.App()
+one = app.task(name="one")(lambda: 1)
+
+async def work():
+    threading.main_thread().join()
+    job = await one.adelay()
+    await app.worker(burst=True).run()
+    print(await job.aget(10))
+
+app.queue().counts()
+threading.Thread(target=lambda: asyncio.run(work())).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=60) == b"1\n"

@@ -32,7 +32,7 @@ def command(app: App, as_json: bool) -> None:
         print_table(
             ["NAME", "TASK", "WHEN", "LAST RUN", "NEXT RUN"],
             list(map(_row, schedules)),
-            shorten=["TASK"],
+            shorten=["NAME", "TASK", "WHEN"],
             notes=["" if each.active else "no running worker declares it" for each in schedules],
         )
 

@@ -135,8 +135,12 @@ class Database:
         deadline = time.monotonic() + LOCK_TIMEOUT
         if not is_blocking():
             if self.path:
-                loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(lane.thread, self._retry, lane, begin, work, signal, deadline)
+                try:
+                    future = lane.thread.submit(self._retry, lane, begin, work, signal, deadline)
+                except RuntimeError:
+                    pass  # Pools refuse work once the main thread has ended, though other threads carry on.
+                else:
+                    return await asyncio.wrap_future(future)
             await asyncio.sleep(0)
         return self._retry(lane, begin, work, signal, deadline)
 

@@ -51,20 +51,23 @@ class SqliteJobs(Jobs):
         )
 
     async def revoke(self, queue: str, id: str) -> State | None:
-        def work(db: Connection) -> State | None:
-            key = self._queues.find(db, queue)
-            row = db.execute(_BY_ID, (key, id)).fetchone()
-            if row is None:
-                return None
-            record, job = rows.to_record(queue, row), row[-1]
-            if record.state is State.STARTED:
-                db.execute("UPDATE bullwork_jobs SET revoked = 1 WHERE key = ?", (job,))
-            elif record.state in WAITING_STATES:
-                ending = rows.Ending(REVOKED_ERROR, Reason.REVOKED)
-                rows.finish(db, key, job, record.message, State.REVOKED, ending, time.time())
-            return record.state
+        return (await self.revoke_many(queue, [id]))[0]
 
-        return await self._database.write(work)
+    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+        return await self._database.write(lambda db: [self._revoke(db, queue, id) for id in ids])
+
+    def _revoke(self, db: Connection, queue: str, id: str) -> State | None:
+        key = self._queues.find(db, queue)
+        row = db.execute(_BY_ID, (key, id)).fetchone()
+        if row is None:
+            return None
+        record, job = rows.to_record(queue, row), row[-1]
+        if record.state is State.STARTED:
+            db.execute("UPDATE bullwork_jobs SET revoked = 1 WHERE key = ?", (job,))
+        elif record.state in WAITING_STATES:
+            ending = rows.Ending(REVOKED_ERROR, Reason.REVOKED)
+            rows.finish(db, key, job, record.message, State.REVOKED, ending, time.time())
+        return record.state
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
         def work(db: Connection) -> int:
