@@ -132,3 +132,14 @@ app.queue().counts()
 threading.Thread(target=lambda: asyncio.run(work())).start()
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=60) == b"1\n"
+
+
+@pytest.mark.parametrize("pattern", ["*.db*", "*.db"])
+async def test_a_deleted_file_is_made_anew_and_not_written_to(app, make_app, path, start_worker, pattern):
+    one = app.task(name="one")(lambda: 1)
+    await start_worker(app, visibility_timeout=1)
+    assert await (await one.adelay()).aget(10) == 1
+    for file in path.parent.glob(pattern):
+        file.unlink()
+    job = await one.adelay()
+    assert await make_app(url=f"sqlite:///{path}").job(job.id).aget(30) == 1

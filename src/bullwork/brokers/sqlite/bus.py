@@ -66,7 +66,8 @@ class SqliteBus(Bus):
             seen = database.broadcasts.count
             try:
                 if time.monotonic() > registered + _KEEP / 3:
-                    await self._register(name)
+                    # Keys start again in a file that was made anew.
+                    last = min(last, await self._register(name))
                     registered = time.monotonic()
                 for key, payload in database.peek(partial(_after, name, last), None) or ():
                     last = key

@@ -68,6 +68,8 @@ class _Lane:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.connection: sqlite3.Connection | None = None
+        #: Of the file that the connection has open.
+        self.inode: int | None = None
         self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
 
     def disconnect(self) -> None:
@@ -145,6 +147,7 @@ class Database:
         return self._retry(lane, begin, work, signal, deadline)
 
     def _retry(self, lane: _Lane, begin: str, work: Work[T], signal: Signal | None, deadline: float) -> T:
+        self._let_go_of_deleted_file()
         # SQLite's own busy handler backs off to 100 ms, which starves a process that competes with busy ones.
         while True:
             try:
@@ -157,6 +160,13 @@ class Database:
                 if code not in _BUSY or time.monotonic() > deadline:
                     raise self._unavailable(code, error) from error
             time.sleep(random.uniform(0.0002, 0.002))
+
+    def _let_go_of_deleted_file(self) -> None:
+        """An open connection would carry on in a file that nobody else can reach, and lose what it wrote there."""
+        if self.path:
+            inode = _inode(self.path)
+            if any(lane.connection is not None and lane.inode != inode for lane in self._lanes):
+                self.close()
 
     def _transact(self, db: sqlite3.Connection, begin: str, work: Work[T], signal: Signal | None) -> T:
         before = db.total_changes
@@ -187,7 +197,7 @@ class Database:
             db.close()
             raise
         self._connections_made += 1
-        lane.connection = db
+        lane.inode, lane.connection = _inode(self.path) if self.path else None, db
         return db
 
     def _is_new(self, db: sqlite3.Connection) -> bool:
@@ -220,6 +230,13 @@ class Database:
                 "or have left a transaction open."
             )
         return BrokerUnavailable(f"Cannot write {self.path}: {error}. Check the disk and its free space.")
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
 
 
 # SQLite keeps its file locks in process memory. A child that inherited an open connection would believe it
