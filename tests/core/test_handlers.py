@@ -353,3 +353,24 @@ async def main():
 asyncio.run(main())
 """
     assert subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True).stderr == b""
+
+
+def test_a_process_task_can_be_declared_while_its_worker_runs(tmp_path):
+    (tmp_path / "shop.py").write_text("import bullwork\napp = bullwork.App()")
+    (tmp_path / "late.py").write_text("from shop import app\n@app.task(executor='process')\ndef one(): return 1")
+    program = """
+import asyncio
+from shop import app
+
+async def main():
+    worker = app.worker()
+    running = asyncio.create_task(worker.run())
+    while not worker.is_ready:
+        await asyncio.sleep(0.01)
+    from late import one
+    print(await (await one.adelay()).aget(60))
+    await worker.stop()
+
+asyncio.run(main())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"1\n"

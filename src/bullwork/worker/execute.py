@@ -32,16 +32,14 @@ _MOST_STUCK = 100
 class Executor:
     def __init__(self, app: App, concurrency: int, policy: Policy, pump: Pump) -> None:
         self._loop = asyncio.get_running_loop()
+        self._app = app
         self._middlewares = app.middlewares
         self._concurrency = concurrency
         self._policy = policy
         self._pump = pump
         self._threads = Threads()
         self._processes: ProcessPool | None = None
-        if any(task.options.executor == "process" for task in app.tasks.values()):
-            from bullwork.worker.processes import ProcessPool
-
-            self._processes = ProcessPool(app, concurrency)
+        self._opening = asyncio.Lock()
         self.free_slots = concurrency
         self.resources: Any = None
         self._stuck = 0
@@ -49,8 +47,23 @@ class Executor:
         self.on_limited_exit: Callable[[Run], None] = lambda run: None
 
     async def open(self) -> None:
-        if self._processes is not None:
-            await self._processes.open()
+        if any(task.options.executor == "process" for task in self._app.tasks.values()):
+            await self._pool()
+
+    async def _pool(self) -> ProcessPool:
+        """Opened with the worker, or else by the first job of a task that was declared later."""
+        async with self._opening:
+            if self._processes is None:
+                from bullwork.worker.processes import ProcessPool
+
+                pool = ProcessPool(self._app, self._concurrency)
+                try:
+                    await pool.open()
+                except BaseException:
+                    await pool.close()
+                    raise
+                self._processes = pool
+            return self._processes
 
     async def close(self) -> None:
         self._threads.close()
@@ -88,9 +101,8 @@ class Executor:
                 if options.soft_time_limit:
                     run.soft_deadline = time.monotonic() + options.soft_time_limit
                 if options.executor == "process":
-                    assert self._processes is not None
                     # The pool starts the clock, once a process is ready for the job.
-                    value = await self._processes.call(run, partial(self._start_clock, run))
+                    value = await (await self._pool()).call(run, partial(self._start_clock, run))
                 else:
                     if options.time_limit or run.message.options.time_limit:
                         self._start_clock(run)
