@@ -1,8 +1,12 @@
+import asyncio
 import os
 import signal
 
 import pytest
 
+from bullwork.bridge import cancel_and_wait
+from bullwork.supervisor.protocol import Loaded
+from bullwork.supervisor.stand_in import StandIn
 from tests.supervisor.helpers import is_gone
 from tests.support.waiting import until
 
@@ -53,11 +57,21 @@ def test_a_second_signal_stops_at_once(site, task, data):
     job, pid = site.begin(worker, task, **data)
     worker.signal()
     worker.wait_for_output("Got SIGTERM")
-    # Two signals in the same instant count as one.
-    until(lambda: "second signal. Stopping" in worker.output or worker.signal(), interval=0.2)
-    assert worker.wait(15) == 128 + signal.SIGTERM
+    # Two signals in the same instant count as one, and any after the second change nothing.
+    until(lambda: not worker.is_running or worker.signal(), 15, interval=0.002)
+    assert worker.wait() == 128 + signal.SIGTERM
+    assert worker.output.count("second signal. Stopping") == 1
     assert is_gone(pid)
     assert job.info().state == "pending"
+
+
+async def test_a_release_that_the_exit_cuts_short_is_reported(monkeypatch, caplog):
+    monkeypatch.setattr(StandIn, "_hold", lambda *_: asyncio.Event().wait())
+    worker = Loaded("box", "holder", ("memory://", "shop", None), "memory", ("default",), (), 1, 600)
+    release = asyncio.create_task(StandIn().release(worker))
+    await asyncio.sleep(0)
+    await cancel_and_wait(release)
+    assert "Could not release the jobs of box" in caplog.text
 
 
 def test_a_killed_supervisor_leaves_no_orphan_even_if_it_holds_the_gil(site):

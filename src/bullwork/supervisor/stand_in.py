@@ -42,7 +42,8 @@ class StandIn:
 
     async def release(self, worker: Loaded) -> None:
         """Gives up a dead worker's jobs, permits and presence. Tries for as long as its leases would last."""
-        with suppress(TimeoutError):
+        # Cancelled when the supervisor exits, which must not keep this quiet.
+        with suppress(TimeoutError, asyncio.CancelledError):
             async with asyncio.timeout(max(worker.lease, 5)):
                 while True:
                     try:

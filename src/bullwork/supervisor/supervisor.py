@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import sys
@@ -62,13 +63,17 @@ class Supervisor:
         return not self._stopping.is_set() and any(ward.is_ready for ward in self.wards.copy())
 
     async def run(self) -> int:
-        """Returns the command's exit code."""
+        """Returns the command's exit code. Stop signals are ignored from then on."""
         plan = self._plan
         loop = asyncio.get_running_loop()
         for number in STOP_SIGNALS:
-            loop.add_signal_handler(number, self._signalled, number)
+            # Not the loop's own handlers: as it closes it restores the defaults, and one more Ctrl-C would
+            # end the exit with a traceback and another code.
+            signal.signal(number, lambda number, _: loop.call_soon_threadsafe(self._signalled, number))
         loop.add_signal_handler(signal.SIGCHLD, self._reap_strays)
         async with AsyncExitStack() as stack:
+            for number in STOP_SIGNALS:
+                stack.callback(signal.signal, number, signal.SIG_IGN)
             stack.push_async_callback(self._stand_in.close)
             if plan.health_port is not None:
                 from bullwork.supervisor.health import serving
@@ -170,6 +175,7 @@ class Supervisor:
             log.info(text, name, self._plan.shutdown_timeout)
             self._stop()
         elif now > self._signalled_at + _SAME_SIGNAL_WITHIN:
+            self._signalled_at = math.inf
             log.warning("Got a second signal. Stopping at once; running jobs will be delivered again.")
             self._exit_code = 128 + number
             for ward in self.wards:
