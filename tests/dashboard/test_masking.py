@@ -1,6 +1,7 @@
 """Secrets stay on the server."""
 
 import json
+import threading
 
 import pytest
 
@@ -97,6 +98,17 @@ async def test_a_secret_in_the_result_is_masked_in_the_log(app, drain, api):
     replies = [await api.get("job", id=job.id), await api.get("jobs", queue="default", state="success")]
     assert replies[0]["logs"] == [f"issued {MASK}"]
     assert SECRET not in json.dumps(replies)
+
+
+@pytest.mark.parametrize("url", ["memory"], indirect=True)
+async def test_masking_never_holds_up_the_event_loop(tasks, drain, api, monkeypatch):
+    job, threads, for_data = await tasks.fail.adelay("no"), set(), Masker.for_data
+    await drain()
+    monkeypatch.setattr(Masker, "for_data", lambda *args: threads.add(threading.current_thread()) or for_data(*args))
+    await api.get("job", id=job.id)
+    await api.get("jobs", queue="default", state="failure")
+    await api.get("dead", queue="default")
+    assert threads and threading.current_thread() not in threads
 
 
 def test_the_token_of_a_header_is_masked_by_itself():

@@ -64,7 +64,7 @@ async def jobs(
     found: list[dict[str, Any]] = []
     while True:
         page = await site.app.queue(queue).ajobs(state, task=task, limit=limit - len(found), cursor=cursor)
-        found += [views.job_summary(each, site.masker) for each in page]
+        found += await views.job_summaries(page, site.masker)
         cursor = page.cursor
         if cursor is None or len(found) >= limit or time.monotonic() > deadline:
             return {"jobs": found, "cursor": cursor}
@@ -74,7 +74,7 @@ async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any
     info = await site.find_job(id, queue)
     # `Job.logs` would first read the job again, and that can be 16 MiB.
     logs = await site.app.backend.need_jobs("Reading a job's log").logs(info.queue, info.id)
-    detail = views.job_detail(info, logs, site.masker)
+    detail = await asyncio.to_thread(views.job_detail, info, logs, site.masker)
     holders = {each.holder: each.id for each in await site.app.aworkers()} if info.holder else {}
     return detail | {"worker": holders.get(info.holder or "")}
 
@@ -87,7 +87,7 @@ async def workers(site: Site, *, jobs: bool = False) -> dict[str, Any]:
         running, partial = await _running_jobs(site)
     except Unsupported:
         return {"workers": live, "jobs": None, "partial": True}
-    return {"workers": live, "jobs": [views.job_summary(each, site.masker) for each in running], "partial": partial}
+    return {"workers": live, "jobs": await views.job_summaries(running, site.masker), "partial": partial}
 
 
 def _required_parameters(task: Task[..., Any]) -> list[str] | None:

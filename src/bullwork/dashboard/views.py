@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +14,11 @@ from bullwork.dashboard.masking import Mask, Masker
 _PREVIEW, _WHOLE = 200, 50_000
 _MESSAGE, _TRACEBACK, _LOG_LINE = 4000, 20_000, 2000
 _TEXT_FREE_DETAILS = ("runtime", "retries", "reason", "delay", "dead_letter_queue")
+
+
+async def job_summaries(jobs: list[JobInfo], masker: Masker) -> list[dict[str, Any]]:
+    # Searching a page of large jobs for secrets would hold up the loop, which may be the user's web app's.
+    return await asyncio.to_thread(lambda: [job_summary(job, masker) for job in jobs]) if jobs else []
 
 
 def job_summary(job: JobInfo, masker: Masker) -> dict[str, Any]:
