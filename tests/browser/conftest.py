@@ -3,10 +3,12 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.dashboard.support import declare_tasks, serving
+from tests.dashboard import conftest as shared
 from tests.support.server_base import find_program
 
 expect.set_options(timeout=30_000)
+
+serve, tasks = shared.serve, shared.tasks
 
 
 # Not for the session: while Playwright is open it holds the thread's event loop, which async tests need.
@@ -22,17 +24,6 @@ def browser():
 @pytest.fixture
 def app(make_app, tmp_path):
     return make_app(f"sqlite:///{tmp_path}/jobs.db")
-
-
-@pytest.fixture
-def tasks(app):
-    return declare_tasks(app)
-
-
-@pytest.fixture
-def serve(make_app):
-    with serving() as start:
-        yield start
 
 
 @pytest.fixture

@@ -71,6 +71,58 @@ def test_overview_and_queue_actions(app, tasks, served, visit, page):
     assert app.queue("later").counts()["pending"] == 0
 
 
+def test_the_overview_hides_no_trouble(app, tasks, served, visit, page):
+    for name in "abcdefg":
+        app.queue(name).pause()
+    tasks.fail.using(queue="z").delay("no")
+    served.drain(queues=["z"])
+    tasks.add.using(queue="z").delay(1, 2)
+
+    def edit(path, change):
+        def answer_with(route):
+            reply = route.fetch().json()
+            change(reply)
+            route.fulfill(json=reply)
+
+        page.route(f"**/api/{path}*", answer_with)
+
+    def a_minute_has_just_begun(stats):
+        *_, before, last = stats["points"]
+        before["wait"], last["wait"], last["seconds"] = {"p50": 1, "p95": 2}, {"p50": 0, "p95": 0}, 1
+
+    def an_hour_has_passed(reply):
+        reply.update(now=reply["now"] + 3600, unusable=["a,b"])
+
+    edit("stats", a_minute_has_just_begun)
+    edit("queues", an_hour_has_passed)
+    main = visit("", "Overview")
+    expect(main.locator(".concern").nth(1)).to_have_text("z has 1 job pending and no known worker")
+    expect(main.locator(".concerns")).to_contain_text("and 3 more")
+    expect(main.locator(".chart .figure").last).to_have_text("2 slatest p95")
+    expect(main).to_contain_text('Not shown: 1 queue whose name bullwork cannot use ("a,b")')
+    page.get_by_label("Queue", exact=True).select_option("z")
+    expect(main.locator(".concern").first).to_have_attribute("href", "#/dead?queue=z")
+    page.unroute_all(behavior="wait")
+
+
+def test_a_slow_action_held_rows_and_another_days_time_are_marked(app, tasks, served, visit, page):
+    job, requests = tasks.add.using(countdown=3 * 86_400).delay(1, 2), []
+    page.clock.install()
+    main = visit("jobs?state=scheduled", "Jobs")
+    row(page, job.id).hover()
+    page.clock.fast_forward(15_000)
+    expect(main.locator(".head")).to_contain_text("not refreshed while you point at the rows")
+
+    page.route("**/api/queue/pause", lambda route: requests.append(route))
+    press(page, "Pause queue")
+    expect(page.get_by_role("button", name="Pause queue")).to_be_disabled()
+    until(lambda: page.title() and requests)[0].continue_()
+    expect(page.get_by_role("button", name="Resume queue")).to_be_enabled()
+
+    visit(f"job?id={job.id}", "add")
+    expect(main.locator(".step time").last).to_contain_text(str(job.info().eta.astimezone().year))
+
+
 def test_jobs_in_pages_and_their_actions(app, tasks, served, visit, page):
     jobs = tasks.add.delay_many([(number, 0) for number in range(60)])
     rare, late = tasks.fail.delay("rare"), tasks.add.using(countdown=600).delay(1, 1)

@@ -12,9 +12,10 @@ const underWay = new Set();
 export function action(label, about, { ask, run, tone }) {
   if (shared.meta.read_only) return null;
   const name = `${label} ${about}`;
-  const onclick = async () => {
+  const onclick = async ({ currentTarget }) => {
     if (underWay.has(name) || (ask && !(await confirm({ verb: label, ...ask })))) return;
     underWay.add(name);
+    currentTarget.ariaDisabled = "true";
     try {
       toast(await run());
     } catch (error) {
@@ -22,8 +23,10 @@ export function action(label, about, { ask, run, tone }) {
     }
     await shared.refresh();
     underWay.delete(name);
+    currentTarget.ariaDisabled = null;
   };
-  return button(label, onclick, { class: tone, "aria-label": name, "data-key": label });
+  const isBusy = underWay.has(name) && "true";
+  return button(label, onclick, { class: tone, "aria-label": name, "aria-disabled": isBusy, "data-key": label });
 }
 
 export function jobActions(job, { follow = false } = {}) {

@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 const whole = new Intl.NumberFormat("en");
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const moment = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
+const day = new Intl.DateTimeFormat();
 let skew = 0;
 
 // Ages follow the server's clock, in case this machine's is wrong.
@@ -48,6 +49,7 @@ export function relative(time) {
 
 export const absolute = (time) => moment.format(time * 1000);
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
+export const stamp = (time) => (day.format(time * 1000) === day.format(now() * 1000) ? clock(time) : absolute(time));
 export const when = (time) => (time == null ? "–" : h("time", { title: absolute(time) }, relative(time)));
 
 // Arguments on one line: `to: "a@example.com", copies: 2`.

@@ -77,6 +77,9 @@ export function table(columns, rows, keyOf) {
 export const isPointingAtRows = () =>
   matchMedia("(hover: hover)").matches && Boolean(document.querySelector("tbody:hover"));
 
+// Otherwise rows that are held still would pass for live ones.
+export const heldNote = (isHeld) => isHeld && " · not refreshed while you point at the rows";
+
 export const meter = (value, max, label, tone) => h("progress", { value, max, class: tone, "aria-label": label });
 
 // Progress can be any JSON. A number from 0 to 100 is a percentage, as in Bull; so is {done, total}.

@@ -2,7 +2,7 @@ import { action, jobActions } from "../actions.js";
 import { get, link, post } from "../api.js";
 import { toast } from "../dialogs.js";
 import { h } from "../dom.js";
-import { absolute, clock, counted, duration, now, relative, when, words } from "../format.js";
+import { absolute, counted, duration, now, relative, stamp, when, words } from "../format.js";
 import { badge, button, card, empty, header, notice, progress, stateBadge } from "../parts.js";
 import { go } from "../shared.js";
 
@@ -148,7 +148,7 @@ function timeline(job) {
         "div.step",
         h("strong", title),
         note && h("span.muted", note),
-        time && h("time", { title: absolute(time) }, clock(time)),
+        time && h("time", { title: absolute(time) }, stamp(time)),
       ),
       detail,
     );

@@ -8,6 +8,7 @@ import {
   button,
   empty,
   header,
+  heldNote,
   isPointingAtRows,
   jobLink,
   progress,
@@ -32,14 +33,16 @@ export function open(params) {
   const here = (changes) => link("jobs", { queue, state, task, ...changes });
   const status = () => shared.queues.find((each) => each.name === queue);
   let page;
+  let isHeld = false;
 
   return {
     title: "Jobs",
     section: "jobs",
 
     async load(isPoll) {
+      isHeld = isPoll && isPointingAtRows();
       // A long search is not repeated by itself.
-      if (isPoll && (page.searched || isPointingAtRows())) return;
+      if (isHeld || (isPoll && page.searched)) return;
       const busiest = shared.queues.find((each) =>
         state ? each.counts[state] : each.name === shared.meta.default_queue,
       );
@@ -69,7 +72,10 @@ export function open(params) {
       return [
         header(
           ["Jobs", status()?.paused && badge("queue paused", "retry")],
-          ["pending", "scheduled", "retry"].includes(state) ? "In the order they will run" : "Newest first",
+          [
+            ["pending", "scheduled", "retry"].includes(state) ? "In the order they will run" : "Newest first",
+            page.searched ? " · reload to search again" : heldNote(isHeld),
+          ],
           queueSelect(shared.queues, queue, (name) => go(here({ queue: name })), null),
           taskFilter(task, (name) => go(here({ task: name }))),
           status() && queueActions(status(), " queue"),

@@ -8,6 +8,9 @@ import { go, shared } from "../shared.js";
 
 const WINDOWS = { hour: "Last hour", day: "Last day" };
 const LONG_WAIT = 300;
+const MOST_CONCERNS = 6;
+// The newest point is still filling, and says little until it covers this many seconds.
+const SETTLED = 10;
 const ORDERS = {
   runs: ["Most runs", (task) => task.runs],
   failures: ["Highest failure rate", (task) => task.failure_rate],
@@ -54,7 +57,8 @@ const CHARTS = [
     format: duration,
     steps: TIME_STEPS,
     headline(points) {
-      const latest = points.findLast((point) => point.wait);
+      const measured = points.filter((point) => point.wait);
+      const latest = measured.findLast((point) => point.seconds >= SETTLED) ?? measured[0];
       return latest ? [duration(latest.wait.p95), "latest p95"] : ["–", "no job started"];
     },
   },
@@ -73,7 +77,7 @@ export function open(params) {
     async load() {
       stats = shared.meta.has_store ? await get("stats", { window, queue }) : null;
       // A few seconds make no rate, and would end every chart with a cliff or a spike.
-      if (stats?.points.at(-1).seconds < 10) {
+      if (stats?.points.at(-1).seconds < SETTLED) {
         const [before, last] = stats.points.slice(-2);
         last.throughput = (finished(before) + finished(last)) / (before.seconds + last.seconds);
       }
@@ -89,7 +93,7 @@ export function open(params) {
       const orders = Object.entries(ORDERS).map(([key, [label]]) => [key, label]);
       return [
         header("Overview", summary(queues), filter, stats && h("div.segments", windows)),
-        h("div.concerns", { "data-key": "concerns" }, concerns(queues)),
+        h("div.concerns", { "data-key": "concerns" }, concerns(queues, queue)),
         stats
           ? h(
               "div.charts",
@@ -153,7 +157,7 @@ function leftOut() {
 }
 
 // What someone on call should look at first.
-function concerns(queues) {
+function concerns(queues, chosen) {
   const found = queues.flatMap((queue) => {
     const pending = queue.counts.pending;
     const say = (tone, text) => [[tone, jobsLink(queue.name, "pending"), h("strong", queue.name), text]];
@@ -165,8 +169,12 @@ function concerns(queues) {
     return age(queue) > LONG_WAIT ? say("retry", ` has a job that has waited ${span(age(queue))}`) : [];
   });
   const dead = sum(queues, (queue) => queue.dead_letters);
-  if (dead) found.unshift(["failure", link("dead"), h("strong", counted(dead, "dead letter")), " to look at"]);
-  return found.slice(0, 6).map(([tone, href, ...text]) => h("a.concern", { href, class: tone }, h("span", text)));
+  const deadLink = link("dead", { queue: chosen });
+  if (dead) found.unshift(["failure", deadLink, h("strong", counted(dead, "dead letter")), " to look at"]);
+  found.sort(([a], [b]) => (b === "failure") - (a === "failure"));
+  const concern = ([tone, href, ...text]) => h("a.concern", { href, class: tone }, h("span", text));
+  const more = found.length - MOST_CONCERNS;
+  return [found.slice(0, MOST_CONCERNS).map(concern), more > 0 && h("span.muted", `and ${number(more)} more`)];
 }
 
 function chartCard({ title, series, headline }, points) {
@@ -214,7 +222,7 @@ function taskTable(tasks, weigh, window) {
     return empty(
       "jobs",
       `No runs in the last ${window}`,
-      "Figures appear a few seconds after a worker finishes a job.",
+      "Figures appear a few seconds after a worker finishes a job. Runs on Node’s workers are not counted.",
     );
   const listed = (task, state) => jobsLink(task.queues[0], state, task.task.startsWith("(") ? null : task.task);
   const runTime = (name) => [`Run ${name}`, (task) => duration(task.run?.[name]), "figure"];

@@ -1,7 +1,7 @@
 import { get, link } from "../api.js";
 import { h } from "../dom.js";
 import { when } from "../format.js";
-import { empty, header, isPointingAtRows, progress, stateBadge, table } from "../parts.js";
+import { empty, header, heldNote, isPointingAtRows, progress, stateBadge, table } from "../parts.js";
 
 const COLUMNS = [
   [
@@ -18,19 +18,21 @@ const COLUMNS = [
 
 export function open() {
   let reply;
+  let isHeld = false;
 
   return {
     title: "Workflows",
     section: "workflows",
 
     async load(isPoll) {
-      if (!(isPoll && isPointingAtRows())) reply = await get("workflows");
+      isHeld = isPoll && isPointingAtRows();
+      if (!isHeld) reply = await get("workflows");
     },
 
     draw() {
       const { workflows, partial } = reply;
       return [
-        header("Workflows", "Those that are running, or that failed and can resume"),
+        header("Workflows", ["Those that are running, or that failed and can resume", heldNote(isHeld)]),
         h(
           "section.card",
           workflows.length
