@@ -8,7 +8,7 @@ import aio_pika
 from benchmarks.figures import Beat, Measure, Row
 from benchmarks.probes import BullworkResultStore
 from benchmarks.trial import TrialFailed
-from benchmarks.watch import confirm_stored, time_drain
+from benchmarks.watch import confirm_stored, time_drain, wait_for_count
 from tests.support.servers import RabbitServer
 
 DRAIN = Measure(
@@ -29,6 +29,8 @@ def drain(rabbit, run, peer):
         rate = time_drain(worker, partial(results.finished, redis, jobs), jobs).jobs_a_second
         confirm_stored(worker, partial(results.stored, redis), jobs)
         producer.request("check")
+        # Celery stores a result first and acknowledges on a later turn of its loop, which a stop would cut off.
+        wait_for_count(worker, lambda: jobs - _unacknowledged(rabbit), jobs)
         # Whatever the worker had not acknowledged is back in the queue once it has gone.
         worker.signal()
         worker.wait()
@@ -36,6 +38,11 @@ def drain(rabbit, run, peer):
             raise TrialFailed(f"{left} of {jobs} messages were never acknowledged")
         run.note_rate(peer, rate)
         return {DRAIN: rate}
+
+
+def _unacknowledged(rabbit):
+    """Channels answer as of now. A quorum queue's own figures are up to 5 s old."""
+    return sum(map(int, rabbit.ctl("list_channels", "--no-table-headers", "messages_unacknowledged").split()))
 
 
 async def _length(url, name):
