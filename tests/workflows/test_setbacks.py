@@ -116,6 +116,16 @@ async def test_revoke_covers_running_waiting_and_future_steps(app, t, start_work
     assert (workflow.info().state, t.runs) == (State.REVOKED, {"held": 1})
 
 
+async def test_a_large_group_is_revoked_in_batches(app, t, monkeypatch):
+    workflow = await group(t.echo.using(queue="ab"[n % 2]).s(n) for n in range(120)).adelay()
+    jobs, batches = app.backend.jobs, []
+    revoke_many = jobs.revoke_many
+    monkeypatch.setattr(jobs, "revoke_many", lambda queue, ids: batches.append(ids) or revoke_many(queue, ids))
+    assert await workflow.arevoke()
+    assert {step.reason for step in workflow.steps(limit=120)} == {Reason.REVOKED}
+    assert 0 < len(batches) < 12
+
+
 @in_memory
 async def test_results_too_large_for_a_callback_fail_it_but_can_be_read(app, t, start_worker):
     @app.task

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from bullwork.bridge import on_some_loop
 from bullwork.brokers.contracts import Write
-from bullwork.job import revoke_job
+from bullwork.job import tell_of_revokes
 from bullwork.message import Message
 from bullwork.workflow import status, store
 from bullwork.workflow.plan import Node
 from bullwork.workflow.store import End, Stored
 
-if TYPE_CHECKING:
-    from bullwork.app import App
-
-# Writes that are in flight together can share a commit.
-_REVOKES_AT_ONCE = 50
+# A batch shares a commit, and the batches of a slice share the wait for the network.
+_REVOKE_BATCH = 25
 # Redis frees an expired hash while every client waits, so a worker deletes larger workflows instead.
 _LARGE = 5000
 _TIME_TO_DELETE_LARGE = 3600.0
@@ -92,10 +89,21 @@ async def revoke_all_jobs(stored: Stored) -> int:
 async def revoke_jobs(stored: Stored, nodes: Mapping[str, Node]) -> int:
     jobs = await status.jobs_of(stored, status.queues_of(nodes))
     unfinished = [job.message for job in jobs.values() if not job.state.is_final]
-    for at in range(0, len(unfinished), _REVOKES_AT_ONCE):
-        await on_some_loop(_revoke_together(stored.app, unfinished[at : at + _REVOKES_AT_ONCE]))
+    if unfinished:
+        await on_some_loop(_revoke_together(stored, unfinished))
     return len(unfinished)
 
 
-async def _revoke_together(app: App, messages: list[Message]) -> None:
-    await asyncio.gather(*(revoke_job(app, message) for message in messages))
+async def _revoke_together(stored: Stored, messages: list[Message]) -> None:
+    by_queue = defaultdict(list)
+    for message in messages:
+        by_queue[message.queue].append(message)
+    batches = [
+        alike[at : at + _REVOKE_BATCH] for alike in by_queue.values() for at in range(0, len(alike), _REVOKE_BATCH)
+    ]
+
+    async def revoke(batch: list[Message]) -> None:
+        states = await stored.jobs.revoke_many(batch[0].queue, [message.id for message in batch])
+        await tell_of_revokes(stored.app, zip(batch, states, strict=True))
+
+    await asyncio.gather(*map(revoke, batches))
