@@ -13,6 +13,7 @@ from bullwork.bridge import on_io_loop
 from bullwork.brokers import open_backend
 from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.split import book, broker, with_store
+from bullwork.brokers.split.entries import Groups
 from bullwork.message import ErrorInfo, Message, Options, Outcome, Reason, State
 from tests.support.waiting import auntil
 
@@ -258,3 +259,38 @@ async def test_a_recovery_that_was_cut_short_is_finished_by_the_next(scene):
             await scene.victim.recover(0)
 
     await scene.at_every_step(prepare, lambda id, _: on_io_loop(recover()), check)
+
+
+async def park_a_backlog(scene):
+    """Puts off more jobs in one exchange than the worker has slots, as when it skips throttled ones."""
+    ids, claimed = [f"job{n}" for n in range(30)], []
+    await scene.sound.broker.enqueue([Message(id, "t", "q", b"{}", time.time(), Options()) for id in ids])
+    parker = await scene.consumer(scene.sound, 60)
+    while len(claimed) < len(ids):
+        claimed += (await parker.exchange([], len(ids))).deliveries
+    await parker.exchange([Outcome(each, State.SCHEDULED, delay=600) for each in claimed], 0)
+    await parker.close()
+    return ids
+
+
+@courier
+@pytest.mark.parametrize("scene", [Crash], indirect=True)
+async def test_a_parked_backlog_outlives_its_worker_and_others_send_it_once(scene, setup, monkeypatch):
+    async def delayed():
+        return (await carrier.status("q")).counts[State.SCHEDULED]
+
+    carrier = open_backend(setup["url"], setup["namespace"]).broker
+    ids = await park_a_backlog(scene)
+    assert await delayed() == 0, "the worker did not stop to publish"
+    assert {record.state for record in await scene.sound.jobs.get("q", ids)} == {State.SCHEDULED}
+    others = [await scene.consumer(scene.sound, 60) for _ in range(3)]
+    monkeypatch.setattr(book, "RESEND_AFTER", 1)
+
+    async def all_sent():
+        watched = await asyncio.gather(*(on_io_loop(other.recover(0)) for other in others))
+        assert not any(watched), "it holds up no burst worker"
+        return not await scene.sound.ledger.items(Groups("q").unsent)
+
+    await auntil(all_sent)
+    assert await delayed() == len(ids)
+    await asyncio.gather(carrier.close(), *(other.close() for other in others))

@@ -8,6 +8,7 @@ have several messages, and that is harmless: only one of them can move it from w
 from __future__ import annotations
 
 import random
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,7 +19,16 @@ from msgspec.structs import replace
 
 from bullwork import bridge
 from bullwork.brokers.contracts import MAX_BATCH, Bus, Courier, Ledger, TooLarge, Write
-from bullwork.brokers.split.entries import RECORD_PARTS, Change, Ending, Groups, encode, read_entry, to_record
+from bullwork.brokers.split.entries import (
+    EVEN_IF_FULL,
+    RECORD_PARTS,
+    Change,
+    Ending,
+    Groups,
+    encode,
+    read_entry,
+    to_record,
+)
 from bullwork.checks import DEAD_LETTER_QUEUE
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, Record, State
@@ -27,8 +37,12 @@ T = TypeVar("T")
 
 #: A sender that is alive has usually finished by then.
 RESEND_AFTER = 3.0
+#: Ends the key of an unsent list that its writer leaves to `Book.resend`.
+PARKED = ":parked"
 _MOST_TRIES = 200
 _RESEND_SLICE = 100
+# The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
+_RESEND_TURN = 1.0
 
 _read_unsent = msgspec.json.Decoder(tuple[float, list[str] | None]).decode
 read_lease = msgspec.json.Decoder(dict[str, float]).decode
@@ -94,21 +108,25 @@ class Book:
             await self.sent(change)
 
     async def resend(self, queue: str) -> int:
-        """Sends what others have left unsent. Returns how many lists it is leaving to their senders for now."""
-        group, young = Groups(queue).unsent, 0
+        """Sends what has been left unsent. Returns how many lists it is leaving for later, other than parked ones."""
+        group, left = Groups(queue).unsent, 0
         if not (lists := await self.ledger.items(group)):
             return 0
-        now = await self.ledger.now()
+        now, began = await self.ledger.now(), time.monotonic()
         for key, stored in sorted(lists.items(), key=lambda item: _read_unsent(item[1])[0]):
             since, ids = _read_unsent(stored)
-            if now < since + RESEND_AFTER:
-                young += 1
+            spent = time.monotonic() - began
+            # Dated anew, so that the other workers leave this list alone.
+            taken = encode((now + spent, ids))
+            is_due = now >= since + RESEND_AFTER and spent < _RESEND_TURN
+            if not is_due or None in await self.ledger.write([EVEN_IF_FULL, Write(group, {key: taken}, {key: stored})]):
+                left += not key.endswith(PARKED)
                 continue
             for some in slices(ids if ids is not None else await self.waiting_ids(queue)):
                 await (change := Change(self.ledger, queue)).load(some)
                 await self._send_stored(change, some, front=False)
-            await self.ledger.write([Write(group, {key: None}, {key: stored})])
-        return young
+            await self.ledger.write([Write(group, {key: None}, {key: taken})])
+        return left
 
     async def waiting_ids(self, queue: str) -> list[str]:
         found: dict[str, float] = {}

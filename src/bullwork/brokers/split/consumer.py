@@ -14,7 +14,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber, Write
-from bullwork.brokers.split.book import Book, read_lease
+from bullwork.brokers.split.book import PARKED, Book, read_lease
 from bullwork.brokers.split.entries import EVEN_IF_FULL, QUEUES, Change, Ending, Groups, encode
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
@@ -186,8 +186,18 @@ class SplitConsumer(Consumer):
         return started
 
     async def _settle(self, queue: str, outcomes: list[Outcome]) -> list[Outcome]:
-        change, refused = await self._book.change(queue, partial(_store, outcomes))
-        if change.unsent:
+        async def work(change: Change) -> list[Outcome]:
+            refused = await _store(outcomes, change)
+            # More jobs put off than there are slots: the worker is skipping a throttled backlog to reach what is
+            # behind it. Those jobs are woken by id, so nobody is waiting for their messages.
+            if len(change.unsent) > self._subscriber.concurrency and all(
+                outcome.state is State.SCHEDULED for outcome in outcomes if not outcome.state.is_final
+            ):
+                change.unsent_key += PARKED
+            return refused
+
+        change, refused = await self._book.change(queue, work)
+        if change.unsent and not change.unsent_key.endswith(PARKED):
             again = set(change.unsent)
             lines = _grouped((each.front, each.message) for each in outcomes if each.message.id in again)
             # The outcomes are stored. What the broker does not take now is sent when it can.
