@@ -12,7 +12,8 @@ from bullwork.brokers.contracts import Backend, Courier, Feature
 from bullwork.brokers.split.book import Book
 from bullwork.brokers.split.broker import SplitBroker
 from bullwork.brokers.split.jobs import SplitJobs
-from bullwork.brokers.split.values import Values, ValuesBroker, ValuesJobs
+from bullwork.brokers.split.pointing import ValuesBroker, ValuesJobs
+from bullwork.brokers.split.values import Values
 
 _FROM_THE_STORE = {Feature.STORE, Feature.RESULTS, Feature.NUMBERED, Feature.TIMED_LEASES}
 

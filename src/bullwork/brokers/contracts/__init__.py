@@ -1,0 +1,46 @@
+"""What bullwork asks of storage. Brokers store; every decision is the caller's. Not a stable API.
+
+Each coroutine here may be called from any thread or event loop, and under `bridge.run_blocking`, unless it
+says that it needs a loop. Each ends in bounded time, raising `BrokerUnavailable` if it must. Each is safe
+to repeat after a lost reply.
+"""
+
+from bullwork.brokers.contracts.backend import Backend, Feature
+from bullwork.brokers.contracts.batches import MAX_BATCH, Page
+from bullwork.brokers.contracts.broker import (
+    Broker,
+    Consumer,
+    Courier,
+    Exchange,
+    QueueStatus,
+    Renewal,
+    Subscriber,
+    TooLarge,
+)
+from bullwork.brokers.contracts.bus import Bus, Inbox
+from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
+from bullwork.brokers.contracts.ledger import Ledger, Reading, Write
+
+__all__ = [
+    "MAX_BATCH",
+    "MAX_LOG_LINES",
+    "Backend",
+    "Broker",
+    "Bus",
+    "Consumer",
+    "Courier",
+    "Exchange",
+    "Feature",
+    "Inbox",
+    "Jobs",
+    "Ledger",
+    "Page",
+    "QueueStatus",
+    "Reading",
+    "Renewal",
+    "Report",
+    "Subscriber",
+    "TooLarge",
+    "Watch",
+    "Write",
+]

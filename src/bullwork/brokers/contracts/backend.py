@@ -1,0 +1,56 @@
+"""The contracts of one set-up together, and what it can do."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from bullwork.brokers.contracts.broker import Broker
+from bullwork.brokers.contracts.bus import Bus
+from bullwork.brokers.contracts.jobs import Jobs
+from bullwork.brokers.contracts.ledger import Ledger
+from bullwork.errors import Unsupported
+
+
+class Feature(enum.Enum):
+    """Something that not every set-up can do. The value says what, and how to get it."""
+
+    LIFO = "LIFO order", "Use Redis or SQLite as the broker."
+    PRIORITY = "Job priority", "Use an urgent queue ahead of the others, or Redis or SQLite as the broker."
+    LISTING = "Listing jobs", "Use Redis or SQLite as the broker."
+    NUMBERED = "A numbered id", "Give App a store with results='redis://...' or 'sqlite:///...'."
+    RESULTS = "Reading a result", "Give App a store with results='redis://...' or 'sqlite:///...'."
+    STORE = "This", "Give App a store with results='redis://...' or 'sqlite:///...'."
+    TIMED_LEASES = "A lease that lapses while its worker stays connected", "Use Redis or SQLite as the broker."
+    BULL = "An option of Bull's", "Use Redis as the broker."
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One set-up: a broker and whatever store goes with it."""
+
+    #: Where it is, fit for a log: no password.
+    label: str
+    broker: Broker
+    bus: Bus
+    features: frozenset[Feature]
+    #: Both are there exactly when the features include STORE.
+    jobs: Jobs | None = None
+    ledger: Ledger | None = None
+    #: Other applications may be using the same server.
+    shared: bool = False
+
+    def require(self, feature: Feature, what: str | None = None) -> None:
+        if feature not in self.features:
+            subject, fix = feature.value
+            raise Unsupported(f"{what or subject} is not possible with this set-up ({self.label}). {fix}")
+
+    def need_jobs(self, what: str) -> Jobs:
+        self.require(Feature.STORE, what)
+        assert self.jobs is not None
+        return self.jobs
+
+    def need_ledger(self, what: str) -> Ledger:
+        self.require(Feature.STORE, what)
+        assert self.ledger is not None
+        return self.ledger

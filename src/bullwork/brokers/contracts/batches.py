@@ -1,0 +1,18 @@
+"""The sizes and pages that all the contracts share."""
+
+from __future__ import annotations
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+#: Callers pass at most this many jobs to one `enqueue` or `exchange`.
+MAX_BATCH = 1000
+
+
+class Page(msgspec.Struct, Generic[T]):
+    items: list[T]
+    #: Pass it back for the next page; None after the last. A page that is not the last may be empty.
+    cursor: str | None = None

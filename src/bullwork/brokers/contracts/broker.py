@@ -1,0 +1,166 @@
+"""Carrying jobs: the one contract that every set-up has."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from bullwork.brokers.contracts.batches import Page
+from bullwork.errors import BrokerRefused
+from bullwork.message import Message, Options, Outcome, Record, State
+
+
+class QueueStatus(msgspec.Struct):
+    name: str
+    #: Jobs by state. A state that the broker cannot count is left out.
+    counts: dict[State, int]
+    dead_letters: int = 0
+    paused: bool = False
+    #: Since when the longest-waiting ready job has been ready, in seconds since the epoch.
+    waiting_since: float | None = None
+
+
+class Exchange(msgspec.Struct):
+    deliveries: list[Message]
+    #: Outcomes that were not stored because their delivery no longer owns the job.
+    refused: Sequence[Outcome] = ()
+
+
+class Renewal(msgspec.Struct):
+    lost: list[Message] = []
+    revoked: list[Message] = []
+
+
+class Subscriber(msgspec.Struct, frozen=True):
+    """Who consumes what."""
+
+    queues: tuple[str, ...]
+    #: Unique to one run of one worker, without a colon. Every token it is given starts `<holder>:`.
+    holder: str
+    lease: float
+    concurrency: int = 1
+    #: Settings that only the broker acts on, such as Bull's queue limiter.
+    native: Mapping[str, object] | None = None
+
+
+class Consumer(ABC):
+    """One worker's side of the broker. `exchange`, `wait` and `close` run on the worker's loop, and
+    `renew` and `recover` on the background loop."""
+
+    #: How many exchanges are worth having in flight at once.
+    depth = 1
+
+    @abstractmethod
+    async def open(self) -> list[str]:
+        """Checks that the queues can be used. Returns warnings for the operator."""
+
+    @abstractmethod
+    async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
+        """Stores the outcomes, then leases up to `want` due jobs, from earlier queues first. Never waits.
+
+        An outcome counts only while its token owns the job. A token owns it until the job is settled or
+        recovered, even past the lease. Repeating an outcome that was stored changes and refuses nothing.
+        """
+
+    @abstractmethod
+    async def wait(self, timeout: float) -> None:
+        """Returns when a job may have become claimable, or after `timeout`. Safe to cancel. It may
+        overlap an exchange."""
+
+    @abstractmethod
+    async def renew(self, deliveries: Sequence[Message]) -> Renewal:
+        """Extends the leases, and says which are lost and which have a stored revoke."""
+
+    @abstractmethod
+    async def recover(self, grace: float) -> int:
+        """Puts back, at the front and with one more redelivery, jobs whose lease was already seen expired
+        `grace` seconds ago. That spares owners who could not renew during an outage. Returns how many
+        expired leases it is still watching."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class Broker(ABC):
+    """Holds the jobs that have yet to finish, and the dead letters."""
+
+    #: The app's `result_ttl`, for a broker whose producers must expire results because foreign workers do not.
+    result_ttl: float | None = None
+
+    def check(self, options: Options) -> None:  # noqa: B027
+        """Raises if the broker cannot honour these options. Does no I/O."""
+
+    @abstractmethod
+    async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
+        """Stores jobs of one queue, in order. An id that the queue already has changes nothing.
+
+        A job whose dedupe key is taken is not stored; the result maps its id to that of the key's job.
+        """
+
+    @abstractmethod
+    async def take_numbers(self, queue: str, count: int) -> int:
+        """Raises the queue's counter by `count`, and returns its new value."""
+
+    @abstractmethod
+    def consumer(self, subscriber: Subscriber) -> Consumer: ...
+
+    @abstractmethod
+    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+        """Renews every lease of a holder, on its behalf. A lease of 0 recovers its jobs at once."""
+
+    async def stand_by(self) -> Mapping[str, str]:
+        """Prepares this process to `hold` for workers that it will start. They need the result in their
+        environment. It lasts until `close`."""
+        return {}
+
+    @abstractmethod
+    async def queues(self, *, discover: bool = False) -> list[str]:
+        """The queues that bullwork has used. `discover` also searches for those of other clients."""
+
+    @abstractmethod
+    async def status(self, queue: str) -> QueueStatus: ...
+
+    @abstractmethod
+    async def set_paused(self, queue: str, paused: bool) -> None: ...
+
+    @abstractmethod
+    async def purge(self, queue: str) -> int:
+        """Deletes the waiting jobs, in slices. One with a follow-up is revoked instead."""
+
+    @abstractmethod
+    async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
+        """The dead letters whose home is this queue."""
+
+    @abstractmethod
+    async def replay(self, queue: str, ids: Sequence[str]) -> int:
+        """Makes those that are dead letters pending again, with counters and history reset."""
+
+    @abstractmethod
+    async def delete(self, queue: str, ids: Sequence[str]) -> int:
+        """Deletes those that are dead letters."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Drops connections. A later call opens them again."""
+
+
+class TooLarge(BrokerRefused):
+    """A courier's server will never take one of the messages. Those before it may have been stored."""
+
+
+class Courier(Broker):
+    """A broker that only carries messages, and cannot find one by its id. So `enqueue` stores an id again,
+    and a lease lasts as long as the consumer's connection. A separate store makes up for both."""
+
+    @abstractmethod
+    async def prepare(self, queue: str) -> None:
+        """Raises if it is already known that the queue would not take a message now."""
+
+    @abstractmethod
+    async def send(self, messages: Sequence[Message], *, front: bool) -> None:
+        """As `enqueue`. With `front`, those that are due go ahead of all that were sent without it."""
+
+    @abstractmethod
+    async def is_paused(self, queue: str) -> bool: ...

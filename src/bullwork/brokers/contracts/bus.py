@@ -1,0 +1,41 @@
+"""Broadcasts between processes."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import AbstractAsyncContextManager
+
+
+class Inbox:
+    """What a subscription has received. A slow reader loses the oldest."""
+
+    def __init__(self) -> None:
+        self._payloads: deque[bytes] = deque(maxlen=10_000)
+        self._arrived = asyncio.Event()
+
+    def put(self, payload: bytes) -> None:
+        self._payloads.append(payload)
+        self._arrived.set()
+
+    async def get(self) -> bytes:
+        while not self._payloads:
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._payloads.popleft()
+
+
+class Bus(ABC):
+    """Lossy broadcast, for events and control. Nothing correct may depend on it."""
+
+    @abstractmethod
+    async def publish(self, channel: str, payload: bytes) -> None: ...
+
+    @abstractmethod
+    async def has_listeners(self, channel: str) -> bool:
+        """May say True when unsure."""
+
+    @abstractmethod
+    def subscribe(self, channel: str) -> AbstractAsyncContextManager[Inbox]:
+        """Needs a loop. Listening once entered, and reconnects by itself from then on."""

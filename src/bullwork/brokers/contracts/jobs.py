@@ -1,0 +1,83 @@
+"""Finding a job by its id, which needs a store."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import msgspec
+
+from bullwork.brokers.contracts.batches import Page
+from bullwork.message import Message, Record, State
+
+#: A job keeps its newest log lines.
+MAX_LOG_LINES = 1000
+
+
+class Report(msgspec.Struct):
+    """What a running handler has said since its last report."""
+
+    message: Message
+    progress: bytes | None
+    lines: list[str]
+
+
+class Watch(asyncio.Event):
+    """Set whenever the watched job may have finished."""
+
+    #: The outcome as it was announced, for a job that is deleted as it finishes.
+    announced: Record | None = None
+
+
+class Jobs(ABC):
+    """Each job's state and result, by id."""
+
+    @abstractmethod
+    async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]: ...
+
+    @abstractmethod
+    def watch(self, queue: str, id: str) -> AbstractContextManager[Watch]:
+        """Needs a loop. Enter it before reading the job, and no finish is missed."""
+
+    @abstractmethod
+    async def page(
+        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+    ) -> Page[Record]:
+        """Waiting jobs in the order they will run; others newest first. Does a bounded amount of work."""
+
+    @abstractmethod
+    async def revoke(self, queue: str, id: str) -> State | None:
+        """Ends a waiting job as revoked, or marks a started one. Returns the state it had."""
+
+    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+        """`revoke` for each id. A store that pays for each commit does them in one."""
+        return [await self.revoke(queue, id) for id in ids]
+
+    @abstractmethod
+    async def run_now(self, queue: str, ids: Sequence[str]) -> int:
+        """Moves those that are `scheduled` or `retry` to the front of the queue, the first id foremost."""
+
+    @abstractmethod
+    async def report(self, reports: Sequence[Report]) -> None:
+        """Stores progress and log lines of deliveries that still own their job."""
+
+    @abstractmethod
+    async def logs(self, queue: str, id: str) -> list[str]: ...
+
+    @abstractmethod
+    async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
+        """Finished jobs with a follow-up that nobody has cleared for `older_than` seconds.
+
+        A job joins this list in the same step as its final state, and does not expire while on it.
+        """
+
+    @abstractmethod
+    async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
+        """Takes each id off the list, unless its job has since ended in another state."""
+
+    @abstractmethod
+    async def sweep(self, queue: str, ttl: float) -> bool:
+        """Deletes one slice of the jobs that finished over `ttl` seconds ago, other than dead letters.
+        True if there may be more."""

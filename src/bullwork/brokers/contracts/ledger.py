@@ -1,0 +1,68 @@
+"""Shared state with compare-and-set, which needs a store."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from bullwork.brokers.contracts.batches import MAX_BATCH, Page
+
+
+class Write(msgspec.Struct):
+    """One atomic change to one group of the ledger."""
+
+    group: str
+    #: None deletes the key.
+    changes: Mapping[str, bytes | None] = {}
+    #: Change nothing unless these keys hold these values. None means absent.
+    expect: Mapping[str, bytes | None] = {}
+    #: Leave keys that exist as they are.
+    keep_existing: bool = False
+    #: The whole group expires this many seconds from now. Infinity clears an expiry; None leaves it.
+    ttl: float | None = None
+
+
+class Reading(msgspec.Struct):
+    #: The store's clock, which every process agrees on.
+    now: float
+    values: list[list[bytes | None]]
+
+
+class Ledger(ABC):
+    """Named groups of keys and values, with compare-and-set. Limits, workflows, schedules, statistics and
+    separate results are all written once, on top of it. A group without keys does not exist.
+
+    After a lost reply, a write with `expect` may report a conflict with its own first try.
+    """
+
+    @abstractmethod
+    async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
+        """The values of each (group, keys)."""
+
+    @abstractmethod
+    async def write(self, writes: Sequence[Write]) -> list[int | None]:
+        """Applies the writes in order, in one step. For each: the group's size after it, or None if `expect`
+        failed, which does not stop the others."""
+
+    @abstractmethod
+    async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
+        """About `limit` entries, in no order. One may come twice."""
+
+    @abstractmethod
+    async def drop(self, group: str) -> None: ...
+
+    async def now(self) -> float:
+        return (await self.read(())).now
+
+    async def get(self, group: str, *keys: str) -> list[bytes | None]:
+        return (await self.read([(group, keys)])).values[0]
+
+    async def items(self, group: str) -> dict[str, bytes]:
+        page = await self.scan(group, None, MAX_BATCH)
+        found = dict(page.items)
+        while page.cursor is not None:
+            page = await self.scan(group, page.cursor, MAX_BATCH)
+            found.update(page.items)
+        return found
