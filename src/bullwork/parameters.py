@@ -41,7 +41,7 @@ class Parameters:
         try:
             hints = {name: pydantic_types.adapted(hint) for name, hint in hints.items()}
             self._data = codec.decoder(hints.get(self.names[0], Any) if raw else self._struct(hints))
-            self._rest_value = codec.decoder(hints.get(self._rest.name, Any) if self._rest else Any)
+            self._keywords = codec.decoder(_keywords_type(hints.get(self._rest.name, Any) if self._rest else Any))
             returns = hints.get("return", Any)
             self._result = codec.decoder(None if returns in (typing.NoReturn, typing.Never) else returns)
         except TypeError as error:
@@ -65,7 +65,7 @@ class Parameters:
                 arrived = self._by_name(data)
             except CodecError as error:
                 raise codec.explained(error, sent) from None
-            codec.require_equal(sent, {name: arrived[name] for name in sent})
+            codec.require_equal(sent, {name: arrived[name] for name in sent if name in arrived})
         except CodecError as error:
             raise self._invalid(error) from None
         return data
@@ -164,11 +164,15 @@ class Parameters:
     def _by_name(self, data: bytes) -> dict[str, Any]:
         values = dict(zip(self.names, astuple(codec.decode(data, self._data)), strict=True))
         if self._rest:
-            for name, raw in codec.decode(data, _BY_NAME).items():
-                if name not in values:
-                    values[name] = codec.decode(raw, self._rest_value)
+            rest = {name: raw for name, raw in codec.decode(data, _BY_NAME).items() if name not in values}
+            values |= codec.decode(msgspec.json.encode(rest), self._keywords)
         return values
 
     def _invalid(self, problem: object, hint: str = "") -> InvalidArguments:
         takes = ", ".join(map(str, self._signature.parameters.values()))
         return InvalidArguments(f"Invalid arguments for {self._task}({takes}): {problem}.{hint}")
+
+
+def _keywords_type(hint: Any) -> Any:
+    """The type of the whole of `**kwargs`, given its annotation."""
+    return typing.get_args(hint)[0] if typing.get_origin(hint) is typing.Unpack else dict[str, hint]

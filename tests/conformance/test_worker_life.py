@@ -165,3 +165,12 @@ async def test_results_go_after_result_ttl(make_app, setup, start_worker):
     await auntil(gone)
     with pytest.raises(JobNotFound):
         await job.aget()
+
+
+async def test_a_long_wait_for_work_delays_neither_a_job_nor_a_stop(app, start_worker):
+    one = app.task(name="one")(lambda: 1)
+    worker = await start_worker(app, reserve_timeout=600)
+    for _ in range(2):
+        assert await (await one.adelay()).aget(30) == 1
+    await asyncio.wait_for(worker.stop(), 30)
+    assert not worker.is_running

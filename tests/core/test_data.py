@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, Unpack
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -291,3 +291,18 @@ def test_pydantics_constraints_on_a_parameter_hold(app, annotation):
 def test_an_option_given_as_an_argument_is_pointed_to_using(app):
     with pytest.raises(InvalidArguments, match=r"using\(countdown="):
         echo_of(app, int).delay(1, countdown=5)
+
+
+class Extras(TypedDict, total=False):
+    when: datetime
+
+
+async def test_keywords_can_be_typed_one_by_one(app, start_worker):
+    @app.task
+    def year(**extras: Unpack[Extras]) -> int:
+        return extras["when"].year
+
+    with pytest.raises(InvalidArguments):
+        await year.adelay(wen=1)
+    await start_worker(app)
+    assert await (await year.adelay(when=NOW)).aget(10) == 2027
