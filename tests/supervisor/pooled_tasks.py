@@ -8,7 +8,7 @@ import time
 from contextvars import ContextVar
 from pathlib import Path
 
-from bullwork import App
+from bullwork import App, Reject
 
 app = App("memory://")
 is_wrapped = ContextVar("is_wrapped", default=False)
@@ -58,3 +58,8 @@ def exhaust_memory():
 @app.task(executor="process")
 def enqueue_another():
     die.delay()
+
+
+@app.task(executor="process")
+def reject_in_a_group():
+    raise BaseExceptionGroup("as a task group would", [Reject()])

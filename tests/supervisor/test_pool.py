@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from bullwork import JobFailed
+from bullwork import JobFailed, JobRevoked
 from bullwork.worker.processes import pool
 from tests.supervisor import pooled_tasks as tasks
 from tests.supervisor.helpers import is_gone
@@ -43,9 +43,11 @@ async def test_spare_processes_end_and_a_warm_one_stays(start_worker, monkeypatc
     assert await tasks.meet.delay(str(tmp_path), 0).aget(30) in pids
 
 
-async def test_middleware_memory_errors_and_enqueues_that_would_be_lost(start_worker):
+async def test_middleware_and_unusual_errors(start_worker):
     await start_worker(tasks.app)
     assert await tasks.decorated.delay().aget(30) is True
+    with pytest.raises(JobRevoked):
+        await tasks.reject_in_a_group.delay().aget(30)
     with pytest.raises(JobFailed, match="MemoryError"):
         await tasks.exhaust_memory.delay().aget(30)
     with pytest.raises(JobFailed, match="cannot enqueue on memory://"):

@@ -26,7 +26,7 @@ from bullwork.loading import users_traceback
 from bullwork.retry import Reject, Retry
 from bullwork.subprocesses import Parent, framed, on_stop_signals, run_steadily
 from bullwork.worker.journal import label_log_records
-from bullwork.worker.policy import describe, is_retryable
+from bullwork.worker.policy import describe, is_retryable, unwrapped
 from bullwork.worker.processes import protocol
 from bullwork.worker.processes.protocol import Assignment, News, Recipe, Verdict
 from bullwork.worker.processes.recipe import follow, named_loggers
@@ -173,11 +173,12 @@ class Host:
                 if inspect.iscoroutine(value):
                     value = await value
             return protocol.Returned(task.parameters.encode_result(value) if task.options.store_result else b"null")
-        except Reject as reject:
-            return protocol.Rejected(reject.requeue)
-        except Retry as retry:
-            return protocol.Retried(describe(retry.__cause__ or retry.__context__ or retry), retry.countdown)
-        except BaseException as error:
+        except BaseException as raised:
+            error = unwrapped(raised)
+            if isinstance(error, Reject):
+                return protocol.Rejected(error.requeue)
+            if isinstance(error, Retry):
+                return protocol.Retried(describe(error.__cause__ or error.__context__ or error), error.countdown)
             return protocol.Raised(describe(error), is_retryable(error, task))
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
