@@ -95,7 +95,8 @@ class SqliteBroker(Broker):
                 return found[0][0] if found else None
 
             count = "SELECT count(*) FROM bullwork_jobs WHERE queue = ? AND state = ?"
-            counts = {state: one(count, state.value) for state in State}
+            succeeded = one("SELECT succeeded FROM bullwork_queues WHERE key = ?") or 0
+            counts = {state: succeeded if state is State.SUCCESS else one(count, state.value) for state in State}
             since = "SELECT coalesce(eta, enqueued_at) FROM bullwork_jobs WHERE queue = ? AND state = 'pending'"
             # The oldest is next in line, or first among those without a priority, or under a pile of LIFO.
             candidates = (

@@ -81,6 +81,7 @@ class SqliteConsumer(Consumer):
             "WHERE queue = ? AND id = ? AND token = ? AND +state = 'started'",
             [(now, outcome.value, queue, outcome.message.id, outcome.message.token) for outcome in plain],
         ).rowcount
+        rows.count_successes(db, queue, stored)
         if stored == len(outcomes):
             return []
         refused: list[Outcome] = []

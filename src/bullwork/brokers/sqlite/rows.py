@@ -124,10 +124,17 @@ def finish(db: Connection, queue: int, key: int, message: Message, state: State,
         "UPDATE bullwork_jobs SET state = ?, rank = ?, position = ?, ending = ?, revoked = 0 WHERE key = ?",
         (state.value, end.dead_letter is not None, now, msgspec.json.encode(end), key),
     )
+    if state is State.SUCCESS:
+        count_successes(db, queue, 1)
     window = message.options.dedupe_window
     release_dedupe_key(db, queue, message, message.enqueued_at + window if window else 0, now)
     if message.options.follow_up is not None:
         db.execute("INSERT OR REPLACE INTO bullwork_follow_ups VALUES (?, ?, ?)", (key, queue, now))
+
+
+def count_successes(db: Connection, queue: int, count: int) -> None:
+    if count:
+        db.execute("UPDATE bullwork_queues SET succeeded = succeeded + ? WHERE key = ?", (count, queue))
 
 
 def release_dedupe_key(db: Connection, queue: int, message: Message, free_at: float, now: float) -> None:

@@ -9,6 +9,8 @@ CREATE TABLE bullwork_queues (
     paused INTEGER NOT NULL DEFAULT 0,
     last_number INTEGER NOT NULL DEFAULT 0,
     last_position INTEGER NOT NULL DEFAULT 0,
+    -- Its jobs in the state `success`, of which a day's worth takes too long to count.
+    succeeded INTEGER NOT NULL DEFAULT 0,
     UNIQUE (namespace, name)
 );
 
@@ -49,6 +51,9 @@ CREATE TABLE bullwork_jobs (
     UNIQUE (queue, id)
 );
 CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
+-- A settle adds to the count once for its whole batch. Deletions are counted here, so that those by hand are too.
+CREATE TRIGGER bullwork_result_deleted AFTER DELETE ON bullwork_jobs WHEN old.state = 'success'
+BEGIN UPDATE bullwork_queues SET succeeded = succeeded - 1 WHERE key = old.queue; END;
 
 CREATE TABLE bullwork_logs (
     key INTEGER PRIMARY KEY,
