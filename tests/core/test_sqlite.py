@@ -143,3 +143,26 @@ async def test_a_deleted_file_is_made_anew_and_not_written_to(app, make_app, pat
         file.unlink()
     job = await one.adelay()
     assert await make_app(url=f"sqlite:///{path}").job(job.id).aget(30) == 1
+
+
+async def test_the_kept_count_of_results_follows_every_way_in_and_out(app, make_app, path):
+    one = app.task(name="one")(lambda: 1)
+    await one.adelay_many([()] * 3)
+    await one.using(dedupe_key="key").adelay()
+    await make_app(url=f"sqlite:///{path}", results=False).asend("one")
+    await app.worker(burst=True, concurrency=10).run()
+    assert (await app.queue().acounts())["success"] == 4
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute("DELETE FROM bullwork_jobs WHERE key = 1")
+    assert (await app.queue().acounts())["success"] == 3
+    await app.backend.jobs.sweep("default", 0)
+    assert (await app.queue().acounts())["success"] == 0
+
+
+async def test_an_idle_worker_stops_without_waiting_out_an_unanswered_claim(app, path, start_worker):
+    worker = await start_worker(app, reserve_timeout=0.01)
+    await auntil(lambda: worker.is_ready)
+    with contextlib.closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        await auntil(lambda: worker._session.pump.in_flight)
+        await asyncio.wait_for(worker.stop(), database.LOCK_TIMEOUT / 2)

@@ -40,6 +40,8 @@ log = logging.getLogger("bullwork.worker")
 
 # How long a stop waits for the store, after the handlers are done, if it has no timeout of its own.
 _SAVE_PATIENCE = 30.0
+# How long an idle worker's stop waits for a claim. Giving up on one can cost its jobs a redelivery.
+_CLAIM_PATIENCE = 1.0
 
 
 class Session:
@@ -191,6 +193,12 @@ class Session:
             # A claim in flight may bring jobs to hand back, unless the broker is not answering anyway.
             return not pump.unsaved and (self.is_cut_off or not (pump.in_flight or self.is_busy()))
 
+        give_up_at = time.monotonic() + _CLAIM_PATIENCE
+        await pump.until(lambda: overdue() or pump.held or not pump.in_flight or time.monotonic() > give_up_at, 0.02)
+        if time.monotonic() > give_up_at and pump.in_flight and not (pump.held or self.is_busy()):
+            log.warning("Stopping without an answer to the last claim. Any jobs that it took will be delivered again.")
+            pump.trouble.failing = True
+            return
         await pump.until(lambda: overdue() or all(run.outcome for run in pump.held), 0.02)
         self.request_stop(_SAVE_PATIENCE if self._stop_deadline == math.inf else None)
         await pump.until(lambda: overdue() or (saved() and all(run.outcome for run in pump.held)), 0.02)
