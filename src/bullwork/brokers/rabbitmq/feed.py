@@ -102,16 +102,17 @@ class Feed:
         """One frame covers all that no unfinished delivery is older than."""
         done = set(tags)
         oldest = list(takewhile(done.__contains__, self._unacknowledged))
-        for tag in done:
-            del self._unacknowledged[tag]
         if oldest:
             await self.channel.basic_ack(oldest[-1], multiple=True, wait=False)
         for tag in done.difference(oldest):
             await self.channel.basic_ack(tag, wait=False)
+        # Only now: another call's frame could otherwise cover these first, and a second ack closes the channel.
+        for tag in done:
+            del self._unacknowledged[tag]
 
     async def reject(self, tag: int, *, requeue: bool) -> None:
-        del self._unacknowledged[tag]
         await self.channel.basic_reject(tag, requeue=requeue, wait=False)
+        del self._unacknowledged[tag]
 
     def receive(self, tag: int, body: bytes, returns: int) -> None:
         self._unacknowledged[tag] = None

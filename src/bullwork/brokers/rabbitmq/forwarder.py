@@ -72,12 +72,15 @@ class Forwarder:
             try:
                 publishing = self._client.publish([onward for _, _, onward in batch])
                 await self._client.publishing.call(publishing, outlast_alarm=True)
-            except TooLarge:
+            except TooLarge as error:
                 # Its failed attempts have made it outgrow the server's limit. It becomes a dead letter as it came.
                 index = max(range(len(batch)), key=lambda index: len(batch[index][2][1]))
                 parcel, queue, (_, body) = batch[index]
                 self._waiting[index] = (parcel, queue, (self._client.layout.dead(queue), parcel.body))
-                await asyncio.sleep(0.5 if body is parcel.body else 0)
+                if body is parcel.body:
+                    # The limit has been lowered since it was sent. The worker must not wait for that to change.
+                    self._error = error
+                    await asyncio.sleep(0.5)
             except BrokerUnavailable as error:
                 self._error = error
                 await asyncio.sleep(0.5)
