@@ -26,6 +26,8 @@ class Exchange(msgspec.Struct):
     deliveries: list[Message]
     #: Outcomes that were not stored because their delivery no longer owns the job.
     refused: Sequence[Outcome] = ()
+    #: It stopped short to bound its work, so fewer deliveries than were wanted do not mean empty queues.
+    more: bool = False
 
 
 class Renewal(msgspec.Struct):

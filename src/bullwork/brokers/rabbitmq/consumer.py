@@ -19,6 +19,7 @@ from bullwork.brokers.rabbitmq.client import PAUSE_CACHE, Client
 from bullwork.brokers.rabbitmq.feed import Feed, Parcel
 from bullwork.brokers.rabbitmq.forwarder import Forwarder, Move
 from bullwork.brokers.rabbitmq.link import Link
+from bullwork.brokers.stride import Stride
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message, Outcome, State
 
@@ -56,6 +57,7 @@ class RabbitConsumer(Consumer):
         #: By token: the delivery, its job's id, and when it was claimed.
         self._held: dict[str, tuple[Parcel, str, float]] = {}
         self._tokens = itertools.count()
+        self._stride = Stride()
         self._pauses: dict[str, tuple[float, bool]] = {}
         #: Jobs that RabbitMQ took back for running too long, with its timeout.
         self._overran: dict[str, float] = {}
@@ -92,7 +94,8 @@ class RabbitConsumer(Consumer):
     async def _exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         refused = await self._settle(outcomes) if outcomes else []
         try:
-            return Exchange(await self._deliveries(want) if want else [], refused)
+            deliveries, more = await self._deliveries(want) if want else ([], False)
+            return Exchange(deliveries, refused, more)
         except BrokerUnavailable:
             if not outcomes:
                 raise
@@ -159,7 +162,8 @@ class RabbitConsumer(Consumer):
             self._pauses[queue] = (now, paused := await self._client.is_paused(self._link, queue))
         return paused
 
-    async def _deliveries(self, want: int) -> list[Message]:
+    async def _deliveries(self, want: int) -> tuple[list[Message], bool]:
+        """Also says whether it stopped in a run of messages that are not due."""
         taken: list[Taken] = []
         for _ in range(_MOST_HOPS):
             early: list[Taken] = []
@@ -172,6 +176,7 @@ class RabbitConsumer(Consumer):
                 break
             finally:
                 await self._send_back(early)
+            self._stride.note([message for _, message in early], found_job=bool(taken))
             if not early or len(taken) == want:
                 break
         holder, now, deliveries = self._subscriber.holder, time.monotonic(), []
@@ -183,7 +188,7 @@ class RabbitConsumer(Consumer):
                 if self._overran and (timeout := self._overran.pop(message.id, None)):
                     message.options = replace(message.options, fault=_overran_text(timeout))
                 deliveries.append(message)
-        return deliveries
+        return deliveries, bool(early)
 
     async def _claim(self, want: int, taken: list[Taken], early: list[Taken]) -> None:
         """Stops at a queue that gave messages that are not due, since it may have more behind them."""
@@ -194,10 +199,13 @@ class RabbitConsumer(Consumer):
                     continue
                 feed, room = self._feeds[spec.name], want - len(taken)
                 if room > len(feed.arrived) and (ready := await feed.count()) and room > len(feed.arrived):
-                    await feed.fetch(min(ready, room - len(feed.arrived)))
+                    await feed.fetch(min(ready, self._stride.widened(room) - len(feed.arrived)))
                 now = time.time()
-                for each in _unpacked(queue, feed, room):
+                while feed.arrived and len(taken) < want:
+                    each = _unpack_next(queue, feed)
                     (early if (each[1].eta or 0) > now else taken).append(each)
+                if feed.arrived:
+                    self._on_change()
             # A subscription left by a wait would refill on each acknowledgement, whatever the free slots.
             for feed in self._feeds.values() if taken or early else ():
                 await feed.unsubscribe()
@@ -252,7 +260,7 @@ class RabbitConsumer(Consumer):
                 feed = self._feeds.get(spec.name)
                 if feed and feed.arrived and (only is None or (feed, feed.arrived[0].tag) in only):
                     await feed.unsubscribe()
-                    unclaimed += _unpacked(queue, feed, len(feed.arrived))
+                    unclaimed += [_unpack_next(queue, feed) for _ in range(len(feed.arrived))]
         return unclaimed
 
     async def _close(self) -> None:
@@ -269,14 +277,11 @@ class RabbitConsumer(Consumer):
             await self._link.close()
 
 
-def _unpacked(queue: str, feed: Feed, most: int) -> list[Taken]:
-    unpacked = []
-    for _ in range(min(most, len(feed.arrived))):
-        parcel = feed.arrived.popleft()
-        message = layout.decode(queue, parcel.body)
-        message.redeliveries += parcel.returns
-        unpacked.append((parcel, message))
-    return unpacked
+def _unpack_next(queue: str, feed: Feed) -> Taken:
+    parcel = feed.arrived.popleft()
+    message = layout.decode(queue, parcel.body)
+    message.redeliveries += parcel.returns
+    return parcel, message
 
 
 def _overran_text(timeout: float) -> str:

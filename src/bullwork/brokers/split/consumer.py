@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber, Write
 from bullwork.brokers.split.book import PARKED, Book, read_lease
 from bullwork.brokers.split.entries import EVEN_IF_FULL, QUEUES, Change, Ending, Groups, encode
+from bullwork.brokers.stride import Stride
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
 
@@ -34,6 +35,7 @@ class SplitConsumer(Consumer):
         self._courier = book.courier.consumer(replace(subscriber, native={"has_store": True}))
         self.depth = self._courier.depth
         self._claims = itertools.count()
+        self._stride = Stride()
         #: By token, which one batch of one queue shares: each unsettled job's message as it came, by id.
         self._held: dict[str, dict[str, Message]] = {}
         #: Messages that came while the store could not be reached, under the token that was tried.
@@ -52,15 +54,16 @@ class SplitConsumer(Consumer):
             refused += await self._settle(queue, own)
         await self._acknowledge(outcomes)
         deliveries: list[Message] = []
+        more = False
         try:
             for _ in range(_MOST_ROUNDS):
-                if len(deliveries) == want or not await self._claim(want, deliveries):
+                if not (more := len(deliveries) < want and await self._claim(want, deliveries)):
                     break
         except BrokerUnavailable:
             # An outage of the broker must not make stored outcomes look unsaved. The next wait reports it.
             if not (outcomes or deliveries):
                 raise
-        return Exchange(deliveries, refused)
+        return Exchange(deliveries, refused, more)
 
     async def wait(self, timeout: float) -> None:
         if not self._unclaimed:
@@ -130,9 +133,13 @@ class SplitConsumer(Consumer):
         """Adds to `deliveries`. True if it is worth asking for more."""
         # Taken at once, since another exchange may run while this one waits for the store.
         batches, self._unclaimed = self._unclaimed, []
-        left_over = bool(batches)
+        more, had = bool(batches), len(deliveries)
+        dropped: list[Message] = []
         if not batches:
-            arrived = (await self._courier.exchange((), want - len(deliveries))).deliveries
+            brought = await self._courier.exchange((), self._stride.widened(want - had))
+            arrived, more = brought.deliveries, brought.more
+            if len(arrived) > want - had:
+                arrived, dropped = await self._thin_out(arrived, want - had)
             for messages in _grouped((message.queue, message) for message in arrived).values():
                 batches.append((self._new_token(), messages))
         outdated: list[Message] = []
@@ -154,7 +161,24 @@ class SplitConsumer(Consumer):
             self._unclaimed += batches
             if outdated:
                 await self._courier.exchange([Outcome(message, State.SUCCESS) for message in outdated], 0)
-        return left_over or bool(outdated)
+        self._stride.note(dropped + outdated, found_job=len(deliveries) > had)
+        return more or bool(dropped or outdated)
+
+    async def _thin_out(self, arrived: list[Message], room: int) -> tuple[list[Message], list[Message]]:
+        """Drops the outdated messages, and gives back what there is no room for. Returns the kept and the dropped."""
+        kept: list[Message] = []
+        dropped: list[Message] = []
+        try:
+            for queue, messages in _grouped((message.queue, message) for message in arrived).items():
+                await (change := Change(self._ledger, queue)).load([message.id for message in messages])
+                dropped += [message for message in messages if _is_outdated(change, message)]
+            gone = {message.token for message in dropped}
+            kept = [message for message in arrived if message.token not in gone][:room]
+        finally:
+            dealt_with = {message.token for message in kept + dropped}
+            back = [Outcome(each, State.PENDING, front=True) for each in arrived if each.token not in dealt_with]
+            await self._courier.exchange([*(Outcome(message, State.SUCCESS) for message in dropped), *back], 0)
+        return kept, dropped
 
     def _new_token(self) -> str:
         return f"{self._subscriber.holder}:{next(self._claims):x}"
@@ -163,17 +187,16 @@ class SplitConsumer(Consumer):
         await change.load([message.id for message in messages])
         started: dict[str, Message] = {}
         for message in messages:
-            id, entry = message.id, change.entries.get(message.id)
-            store, generation = _stamp(message)
+            id, entry, generation = message.id, change.entries.get(message.id), _stamp(message)[1]
             if entry is not None and entry.enqueued_at < message.enqueued_at and entry.state in FINAL_STATES:
                 await change.forget([id], for_good=False)
                 entry = None
+            if _is_outdated(change, message):
+                continue
             if entry is None:
-                if store == change.store and message.enqueued_at <= change.gone:
-                    continue
                 # Its producer has no store or another one, or this one has lost it. It is a job all the same.
                 entry = change.add(_unstamped(message), State.PENDING, generation)
-            if entry.enqueued_at != message.enqueued_at or generation < entry.generation or id in started:
+            if entry.enqueued_at != message.enqueued_at or id in started:
                 continue
             if entry.state in WAITING_STATES:
                 change.move(id, State.STARTED)
@@ -280,6 +303,14 @@ def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list
             )
         )  # fmt: skip
     return deliveries
+
+
+def _is_outdated(change: Change, message: Message) -> bool:
+    """Whether the message can never start its job. Once true, that stays true."""
+    store, generation = _stamp(message)
+    if (entry := change.entries.get(message.id)) is None:
+        return store == change.store and message.enqueued_at <= change.gone
+    return entry.enqueued_at == message.enqueued_at and (generation < entry.generation or entry.state in FINAL_STATES)
 
 
 def _stamp(message: Message) -> tuple[str, int]:
