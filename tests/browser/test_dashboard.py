@@ -57,6 +57,11 @@ def test_overview_and_queue_actions(app, tasks, served, visit, page):
     expect(main.locator(".segments [aria-current]")).to_have_text("Last day")
     expect(main.locator(".chart canvas")).to_have_count(3)
 
+    # Where only two charts fit in a row, the third fills the next.
+    page.set_viewport_size({"width": 1100, "height": 800})
+    first, _, third = (chart.bounding_box() for chart in main.locator(".chart").all())
+    assert third["width"] > 2 * first["width"]
+
     press(page, "Pause later")
     expect(main).to_contain_text("later is paused, with 2 jobs pending")
     press(page, "Resume later")
@@ -237,9 +242,10 @@ def test_workers_schedules_and_events(app, tasks, served, visit, page):
     visit("workers", "Workers")
     expect(main.locator(".worker")).to_contain_text("1 of 8 busy")
     expect(main.locator(".running li")).to_contain_text("hang3/4")
-    job.revoke()
     press(page, "Drain alpha")
     answer(page, "Drain")
+    expect(main.locator(".worker h2")).to_contain_text("drain")
+    job.revoke()
     until(lambda: not worker.is_running)
 
 

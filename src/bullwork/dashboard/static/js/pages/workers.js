@@ -5,6 +5,8 @@ import { counted, now, number, span, sum, when } from "../format.js";
 import { badge, card, empty, header, meter, notice, progress } from "../parts.js";
 
 const MOST_SHOWN = 8;
+// A worker confirms only with its next heartbeat. Its button stays until then, since the request can be lost.
+const askedToDrain = new Set();
 
 export function open() {
   let reply;
@@ -65,13 +67,18 @@ function workerCard(worker, jobs, busy) {
   const drain = action("Drain", id, {
     tone: "danger",
     ask: { title: `Drain ${id}?`, text: "It takes no more jobs, finishes those it is running, and stops." },
-    run: () => post("worker/drain", { id: holder }).then(() => `Asked ${id} to drain.`),
+    async run() {
+      await post("worker/drain", { id: holder });
+      askedToDrain.add(holder);
+      return `Asked ${id} to drain.`;
+    },
   });
+  const status = worker.draining ? "draining" : askedToDrain.has(holder) && "asked to drain";
   const fact = (name, value) => h("div", h("dt", name), h("dd", value));
   return h(
     "section.card.worker",
     { "data-key": holder },
-    h("header", h("h2", id, worker.draining && badge("draining", "retry")), !worker.draining && drain),
+    h("header", h("h2", id, status && badge(status, "retry")), !worker.draining && drain),
     h(
       "p.about",
       worker.queues.map((queue) => h("a.chip", { href: link("jobs", { queue, state: "started" }) }, queue)),
