@@ -74,8 +74,12 @@ async def test_too_many_redeliveries_dead_letter_a_job_unrun(app, bench, start_w
     job = await app.task(name="t")(lambda: runs.append(current().redeliveries)).adelay()
     for _ in range(deaths):
         await abandon(bench)
-    await start_worker(app, max_redeliveries=1, visibility_timeout=1)
+    failures = []
+    app.on_worker(lambda worker: worker.on_failure(lambda message, result: failures.append(message)))
+    worker = await start_worker(app, max_redeliveries=1, visibility_timeout=1)
     info = await reaches(job, state)
+    await worker.stop()
+    assert failures == []
     assert (info.redeliveries, info.retries) == (deaths, 0)
     assert (runs, info.reason) == (([1], None) if deaths == 1 else ([], Reason.TOO_MANY_REDELIVERIES))
 

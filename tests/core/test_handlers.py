@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -374,3 +375,28 @@ async def main():
 asyncio.run(main())
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"1\n"
+
+
+async def test_a_handler_that_stops_another_worker_waits_for_it(app, make_app, start_worker):
+    other = await start_worker(make_app(url="memory://"))
+
+    @app.task
+    async def stop_other() -> bool:
+        await other.stop()
+        return other.is_running
+
+    await start_worker(app)
+    assert await (await stop_other.adelay()).aget(10) is False
+
+
+async def test_a_handlers_forked_child_can_log_without_hanging(app, start_worker):
+    @app.task
+    def parent() -> int | None:
+        child = multiprocessing.get_context("fork").Process(target=current().log, args=("line",), daemon=True)
+        with current()._reporter._lock:
+            child.start()
+        child.join(20)
+        return child.exitcode
+
+    await start_worker(app)
+    assert await (await parent.adelay()).aget(30) is not None

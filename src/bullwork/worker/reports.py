@@ -6,7 +6,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 
-from bullwork.bridge import io_loop
+from bullwork.bridge import fork_count, io_loop
 from bullwork.brokers.contracts import MAX_LOG_LINES, Jobs, Report
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message
@@ -20,6 +20,7 @@ class Reporter:
         self._jobs = jobs
         self._on_progress = on_progress
         self._pending: dict[tuple[str, str, str], Report] = {}
+        self._forks = fork_count()
         self._lock = threading.Lock()
         self._flushing = asyncio.Lock()
         self._waiting = asyncio.Event()
@@ -27,6 +28,9 @@ class Reporter:
 
     def add(self, message: Message, progress: bytes | None = None, line: str | None = None) -> None:
         """From any thread."""
+        # A handler's forked child has no loop to carry this, and may have inherited the lock while it was held.
+        if fork_count() != self._forks:
+            return
         with self._lock:
             if not self._pending:
                 io_loop().call_soon_threadsafe(self._waiting.set)

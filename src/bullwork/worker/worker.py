@@ -105,8 +105,8 @@ class Worker:
         if session.loop is asyncio.get_running_loop():
             session.request_stop(None)
         self.request_stop(timeout)
-        # The stop waits for handlers and hooks, so they cannot wait for it.
-        if running_job.get() is None and not in_hook.get():
+        # The stop waits for its own handlers and hooks, so they cannot wait for it.
+        if running_job.get() not in session.pump.held and not in_hook.get():
             await asyncio.wrap_future(stopped)
 
 
