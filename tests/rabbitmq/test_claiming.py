@@ -84,13 +84,18 @@ def test_a_stride_over_large_messages_is_short():
 
 
 async def test_overlapping_acknowledgements_do_not_close_the_channel(client):
-    async def work():
+    async def work(head_start):
         await client.publish([(spec := client.layout.main("q"), b"")] * 200)
         feed = await client.asking.feed(spec.name)
         while len(feed.arrived) < 200:
             await feed.fetch(200 - len(feed.arrived))
         first, *middle, last = (parcel.tag for parcel in feed.arrived)
-        await asyncio.gather(feed.acknowledge(middle), feed.acknowledge([first, last]))
+        one_by_one = asyncio.create_task(feed.acknowledge(middle))
+        for _ in range(head_start):
+            await asyncio.sleep(0)
+        await feed.acknowledge([first, last])
+        await one_by_one
         return await feed.count()
 
-    assert await client.ask(work()) == 0
+    for head_start in range(1, 6):
+        assert await client.ask(work(head_start)) == 0
