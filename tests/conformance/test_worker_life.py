@@ -174,3 +174,22 @@ async def test_a_long_wait_for_work_delays_neither_a_job_nor_a_stop(app, start_w
         assert await (await one.adelay()).aget(30) == 1
     await asyncio.wait_for(worker.stop(), 30)
     assert not worker.is_running
+
+
+async def test_a_draining_worker_says_so_before_its_next_heartbeat(app, start_worker):
+    release = asyncio.Event()
+
+    @app.task
+    async def held():
+        await release.wait()
+
+    async def is_draining():
+        return [each.draining for each in await app.aworkers()] == [True]
+
+    worker = await start_worker(app, heartbeat_interval=600)
+    await reaches(await held.adelay(), "started")
+    worker.request_stop()
+    await auntil(is_draining)
+    release.set()
+    await worker.stop()
+    assert await app.aworkers() == []

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any
 
+from bullwork.bridge import on_io_loop
 from bullwork.errors import BullworkError
 
 if TYPE_CHECKING:
@@ -50,6 +51,11 @@ class Trouble:
             else:
                 self.worked()
                 await asyncio.sleep(interval)
+
+
+async def in_background(part: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """On the background loop. The coroutine is made only once this runs, so an early stop leaves none unawaited."""
+    await on_io_loop(part())
 
 
 class Extension:

@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from bullwork.bridge import on_io_loop
 from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
 from bullwork.message import Outcome, State
 from bullwork.options import TaskOptions
-from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.background import Extension, Trouble, in_background
 from bullwork.worker.gate import Gate, Line, vouch
 from bullwork.worker.policy import handed_back
 from bullwork.worker.run import Run
@@ -99,7 +98,7 @@ class Limits(Extension):
         await asyncio.gather(
             Trouble("check limits").repeat(self._visit_all),
             Trouble("check limits").repeat(self._restate_permits, interval),
-            on_io_loop(Trouble("renew permits").repeat(self._vouch, interval)),
+            in_background(lambda: Trouble("renew permits").repeat(self._vouch, interval)),
             self._usher.run(),
         )
 

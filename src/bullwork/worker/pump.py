@@ -146,7 +146,7 @@ class Pump:
         self._occupied -= freed
         self.held.difference_update(runs)
         if want:
-            self._may_have_work = len(result.deliveries) == want or hints != self._hints
+            self._may_have_work = len(result.deliveries) == want or result.more or hints != self._hints
             if not self._may_have_work:
                 self.look_ahead = 0
                 self._out_of_work.set()

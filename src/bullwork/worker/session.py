@@ -20,7 +20,7 @@ from bullwork.bridge import cancel_and_wait, on_io_loop
 from bullwork.brokers.contracts import Feature, Inbox, Subscriber
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.worker.announce import Announcer
-from bullwork.worker.background import ERROR_PAUSE, Extension, Trouble
+from bullwork.worker.background import ERROR_PAUSE, Extension, Trouble, in_background
 from bullwork.worker.dispatch import Dispatcher
 from bullwork.worker.execute import UNWIND_TIME, Executor
 from bullwork.worker.extensions import extensions_for
@@ -141,7 +141,7 @@ class Session:
         self.is_online = True
         self.announcer.emit("worker_online", msgspec.to_builtins(self.describe()))
         for background in (self.leases.run, partial(self._upkeep.run, commands), self.reporter.run):
-            self._spawn(_in_background(background))
+            self._spawn(in_background(background))
         for loop in (*self.pump.loops(self.dispatcher), *(extension.run() for extension in self.extensions)):
             self._spawn(loop)
         return True
@@ -193,6 +193,7 @@ class Session:
             # A claim in flight may bring jobs to hand back, unless the broker is not answering anyway.
             return not pump.unsaved and (self.is_cut_off or not (pump.in_flight or self.is_busy()))
 
+        self._spawn(self._say_draining())
         give_up_at = time.monotonic() + _CLAIM_PATIENCE
         await pump.until(lambda: overdue() or pump.held or not pump.in_flight or time.monotonic() > give_up_at, 0.02)
         if time.monotonic() > give_up_at and pump.in_flight and not (pump.held or self.is_busy()):
@@ -217,6 +218,12 @@ class Session:
                     await pump.until(condition, 0.02)
         if pump.held:
             log.warning("Stopping with %d jobs unacknowledged. They will be delivered again.", len(pump.held))
+
+    async def _say_draining(self) -> None:
+        """Only if the drain takes a while, so that in a quick stop this write cannot land after the check-out."""
+        await asyncio.sleep(0.25)
+        with suppress(BrokerUnavailable):
+            await self._upkeep.check_in()
 
     async def _go_offline(self, subscription: AsyncExitStack) -> None:
         patience = 0.15 if self.is_cut_off or not self.is_online else 2.0
@@ -244,8 +251,3 @@ class Session:
         """Calls back on the worker's loop, from any thread."""
         with suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(callback, *args)
-
-
-async def _in_background(part: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Makes the coroutine only once its task runs, so that an early stop leaves none unawaited."""
-    await on_io_loop(part())
