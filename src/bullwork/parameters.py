@@ -24,7 +24,7 @@ _BY_NAME = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Parameters:
-    """Raises NameError while an annotation names something that is not defined yet."""
+    """Raises NameError or AttributeError while an annotation names something that is not defined yet."""
 
     def __init__(self, task: str, function: Callable[..., Any], *, raw: bool) -> None:
         self._task = task

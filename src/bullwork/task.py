@@ -57,7 +57,7 @@ class Task(Generic[P, R]):
         self._parameters: list[Parameters] = []
         try:
             self._resolve()
-        except NameError:
+        except (NameError, AttributeError):  # The latter is from a module that is still being imported.
             return
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -75,7 +75,7 @@ class Task(Generic[P, R]):
         if not self._parameters:
             try:
                 self._resolve()
-            except NameError as error:
+            except (NameError, AttributeError) as error:
                 raise InvalidOption(
                     f"An annotation of task {self.name!r} cannot be resolved: {error}. The type must be "
                     "defined or imported at the module's top level, and not only under TYPE_CHECKING."

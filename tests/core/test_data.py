@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import types
 import uuid
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -306,3 +307,13 @@ async def test_keywords_can_be_typed_one_by_one(app, start_worker):
         await year.adelay(wen=1)
     await start_worker(app)
     assert await (await year.adelay(when=NOW)).aget(10) == 2027
+
+
+def test_an_annotation_may_name_a_module_that_is_still_being_imported(app, monkeypatch):
+    models = types.ModuleType("models")
+    monkeypatch.setitem(globals(), "models", models)
+    echo = echo_of(app, "models.Point")
+    with pytest.raises(InvalidOption, match="cannot be resolved"):
+        echo.delay(Point(1, NOW))
+    models.Point = Point
+    assert echo.delay(Point(1, NOW)).info().data["value"]["x"] == 1
