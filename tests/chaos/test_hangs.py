@@ -115,7 +115,7 @@ def test_sigterm_ends_an_idle_worker_whose_traffic_is_swallowed(rig):
     worker = rig.supervised("--shutdown-timeout", "10m", lease=LONG_LEASE, app=through)
     proxy.swallow()
     worker.signal(signal.SIGTERM)
-    assert worker.wait(25) == 0
+    assert worker.wait(10) == 0
 
 
 @on(*RABBITMQ)
