@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from bullwork import wrapping
 from bullwork.context import running_job
 from bullwork.message import Outcome, State
+from bullwork.worker.calling import call_handler
 from bullwork.worker.policy import Policy, time_limit
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Interruption, Run
@@ -109,7 +108,7 @@ class Executor:
                     if task.is_async and not self._middlewares:
                         run.value = await task.function(*run.call[0], **run.call[1])
                     else:
-                        run.value = await self._call(run)
+                        run.value = await call_handler(task, run.call, run, partial(self._in_thread, run))
                     value = task.parameters.encode_result(run.value) if options.store_result else b"null"
                 outcome = Outcome(run.message, State.SUCCESS, value)
         except BaseException as error:
@@ -137,29 +136,13 @@ class Executor:
             run.finished_at = time.time()
             self._pump.finish(run, outcome)
 
-    async def _call(self, run: Run) -> Any:
-        task = run.definition
-        handler = partial(task.function, *run.call[0], **run.call[1])
-        if not self._middlewares:
-            return await self._in_thread(run, handler)
-        managers = [middleware(run) for middleware in self._middlewares]
-        # Under a plain decorator too, the body of an `async def` runs on the loop.
-        if task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function)):
-            async with wrapping.aentered(managers):
-                return await (handler() if task.is_async else self._in_thread(run, handler))
-        # Sync middleware goes with the handler, since what it opens may belong to the thread.
-        in_thread = [manager for manager in managers if hasattr(manager, "__enter__")]
-        async with wrapping.aentered(manager for manager in managers if manager not in in_thread):
-            return await self._in_thread(run, partial(_wrapped, in_thread, handler))
-
     async def _in_thread(self, run: Run, handler: Callable[[], Any]) -> Any:
         call = run.thread_call = self._threads.submit(handler)
         await call.done
         run.thread_call = None
         if call.error is not None:
             raise call.error
-        # A plain decorator around an `async def` hides what it is until it is called.
-        return await call.value if inspect.iscoroutine(call.value) else call.value
+        return call.value
 
     def _start_clock(self, run: Run) -> None:
         if limit := time_limit(run):
@@ -183,8 +166,3 @@ class Executor:
         if outcome.state.is_final:
             run.finished_at = time.time()
             self._pump.finish(run, outcome)
-
-
-def _wrapped(managers: Sequence[Any], handler: Callable[[], Any]) -> Any:
-    with wrapping.entered(managers):
-        return handler()

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import faulthandler
-import inspect
 import io
 import logging
 import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from bullwork import wrapping
 from bullwork.app import App
 from bullwork.context import Current, running_job, storable
 from bullwork.errors import InvalidOption
 from bullwork.loading import users_traceback
 from bullwork.retry import Reject, Retry
 from bullwork.subprocesses import Parent, framed, on_stop_signals, run_steadily
+from bullwork.worker.calling import call_handler
 from bullwork.worker.journal import label_log_records
 from bullwork.worker.policy import describe, is_retryable, unwrapped
 from bullwork.worker.processes import protocol
@@ -162,16 +161,7 @@ class Host:
         running_job.set(job)
         task = self._app.tasks[job.task]
         try:
-            args, kwargs = task.parameters.decode(job.message.data)
-            handler = partial(task.function, *args, **kwargs)
-            managers = [middleware(job) for middleware in self._app.middlewares]
-            # Under a plain decorator too, the body of an `async def` runs on the loop.
-            on_loop = task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
-            in_thread = [] if on_loop else [manager for manager in managers if hasattr(manager, "__enter__")]
-            async with wrapping.aentered(manager for manager in managers if manager not in in_thread):
-                value = handler() if task.is_async else await self._in_thread(partial(_wrapped, in_thread, handler))
-                if inspect.iscoroutine(value):
-                    value = await value
+            value = await call_handler(task, task.parameters.decode(job.message.data), job, self._in_thread)
             return protocol.Returned(task.parameters.encode_result(value) if task.options.store_result else b"null")
         except BaseException as raised:
             error = unwrapped(raised)
@@ -187,11 +177,6 @@ class Host:
         if call.error is not None:
             raise call.error
         return call.value
-
-
-def _wrapped(managers: Sequence[Any], handler: Callable[[], Any]) -> Any:
-    with wrapping.entered(managers):
-        return handler()
 
 
 def main() -> None:
