@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import reprlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import accumulate
-from pathlib import PurePath
 from typing import Any, get_args, get_origin
 
 import msgspec
@@ -29,8 +29,8 @@ class CodecError(ValueError):
 def _encode_other(value: Any) -> Any:
     if hasattr(value, "model_dump_json"):
         return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True).encode())
-    if isinstance(value, PurePath):
-        return str(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
     for plain in (str, int, float):
         if isinstance(value, plain):
             return plain(value)
@@ -47,8 +47,8 @@ def _encode_other(value: Any) -> Any:
 def _decode_other(expected: Any, value: Any) -> Any:
     if hasattr(expected, "model_validate_json"):
         return expected.model_validate_json(msgspec.json.encode(value))
-    if isinstance(expected, type) and issubclass(expected, PurePath) and isinstance(value, str):
-        return expected(value)
+    if isinstance(expected, type) and issubclass(expected, os.PathLike) and isinstance(value, str):
+        return expected(value)  # type: ignore[call-arg]
     if expected is object:
         return value
     kind, parts = get_origin(expected) or expected, get_args(expected) or (Any, Any)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from bullwork import checks
 from bullwork.brokers.contracts import Backend
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
 _PAGE = 500
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(msgspec.Struct, frozen=True):
     """Dead letters that match everything given. With nothing given, all of them."""
 
     ids: frozenset[str] | None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from bullwork import checks
@@ -176,10 +176,9 @@ def importable_name(module_name: str) -> str:
         return module.__spec__.name
     if not getattr(module, "__file__", None):
         return "__main__"
-    path = Path(str(module.__file__)).absolute()
-    parts = [path.stem]
-    for folder in path.parents:
-        if not (folder / "__init__.py").exists():
-            break
-        parts.insert(0, folder.name)
-    return ".".join(parts)
+    # Not pathlib, which would add a twentieth to the time that importing bullwork takes.
+    folder, name = os.path.split(os.path.splitext(os.path.abspath(str(module.__file__)))[0])
+    while os.path.basename(folder) and os.path.exists(os.path.join(folder, "__init__.py")):
+        folder, package = os.path.split(folder)
+        name = f"{package}.{name}"
+    return name
