@@ -18,7 +18,8 @@ from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
 from bullwork.worker.waiting_room import WaitingRoom
 
-_SUSPECT_FROM = 2
+# Two deaths in a row happen to whole batches of healthy jobs, which should not then have to run one at a time.
+_SUSPECT_FROM = 3
 # How long a job at its last chance is left to the worker that is clearing the way for it.
 _CLEARING_TIME = 10.0
 
@@ -27,7 +28,9 @@ class Suspects(Extension):
     def __init__(self, settings: Settings, pump: Pump, backend: Backend, proceed: Callable[[Run], None]) -> None:
         self._last_chance = settings.max_redeliveries
         #: Redeliveries that make a job a suspect.
-        self.threshold = max(min(_SUSPECT_FROM, settings.max_redeliveries), 1) if settings.concurrency > 1 else math.inf
+        self.threshold: float = max(min(_SUSPECT_FROM, settings.max_redeliveries - 1), 1)
+        if settings.concurrency == 1:
+            self.threshold = math.inf
         self._pump = pump
         self._jobs = backend.jobs
         self._proceed = proceed
@@ -81,7 +84,7 @@ class Suspects(Extension):
         finally:
             pump.resume_claims()
         # A long job must not keep all the others waiting. Each further death buys it more time by itself.
-        deadline = asyncio.get_running_loop().time() + 2 * 5 ** min(max(run.redeliveries - _SUSPECT_FROM, 0), 3)
+        deadline = asyncio.get_running_loop().time() + 2 * 5 ** min(run.redeliveries - self.threshold, 3)
         await pump.until(lambda: run not in pump.held or asyncio.get_running_loop().time() > deadline)
 
     async def _clear_the_way(self, run: Run, jobs: Jobs) -> None:
