@@ -94,7 +94,7 @@ def test_jobs_that_saw_several_deaths_do_not_lose_their_place_to_a_backlog(rig):
     neighbours = rig.send_many("gated", 6)
     rig.send_many("quick", 2000, prefix="backlog", seconds=0.5)
     supervisor = rig.supervised("-c", "6", lease=STEADY_LEASE, ready=False)
-    for started in (6, 12, 13):
+    for started in (6, 12, 18, 19):
         rig.until(lambda: sum(rig.tally("started")[name] for name in neighbours) >= started)  # noqa: B023
         supervisor.children()[0].kill()
     rig.open_gate()
