@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from bullwork.context import Current, running_job
+from bullwork.context import Current, running_job, storable
 from bullwork.message import Outcome, Reason, State
 from bullwork.worker.background import Extension
 from bullwork.worker.run import Run
@@ -82,7 +82,9 @@ def _log_setback(run: Run, outcome: Outcome) -> None:
         level, text = logging.DEBUG, f"was put back as {outcome.state}"
     else:
         return
-    log.log(level, "%s %s %s", run.task, run.id, text, extra=_fields(run))
+    # The id of an undecodable job may not be valid text.
+    id = storable(run.id, 1000)
+    log.log(level, "%s %s %s", run.task, id, text, extra=_fields(run) | {"job_id": id})
 
 
 def _fields(run: Current) -> dict[str, object]:

@@ -203,7 +203,13 @@ def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Messa
     enqueued_at = _number(job[3]) / 1000
     name = job[0].decode("utf-8", "replace") if job[0] else UNNAMED
     data = b"{}" if job[1] is None else job[1] if job[4] else javascript.well_formed(job[1])
-    message = Message(text(id), name, queue, data, enqueued_at, options, token)
+    try:
+        message = Message(id.decode(), name, queue, data, enqueued_at, options, token)
+    except UnicodeDecodeError:
+        # Such an id could be put in no event, limit or workflow.
+        message = Message(
+            text(id), name, queue, data, enqueued_at, replace(options, fault="its id is not UTF-8"), token
+        )
     if delay:
         message.eta = enqueued_at + delay
     if len(job) > 7:
