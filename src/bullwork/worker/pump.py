@@ -38,6 +38,7 @@ class Pump:
         # run, or later, so the store never shows more started jobs than `concurrency`.
         self._occupied = 0
         self._may_have_work = True
+        self._has_backlog = False
         self._hints = 0
         self._pauses = 0
         self._sleepers: list[asyncio.Future[None]] = []
@@ -98,7 +99,9 @@ class Pump:
     async def _lane(self, receiver: Receiver) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            if self._finished or (self._may_have_work and self._want(0)):
+            # Without a backlog, a second claim beside the first would only find nothing, and delay it.
+            may_claim = self._may_have_work and (self._has_backlog or not self.in_flight)
+            if self._finished or (may_claim and self._want(0)):
                 try:
                     await self._exchange(receiver)
                 except Exception as error:
@@ -146,10 +149,10 @@ class Pump:
         self._occupied -= freed
         self.held.difference_update(runs)
         if want:
-            self._may_have_work = len(result.deliveries) == want or result.more or hints != self._hints
+            self._has_backlog = len(result.deliveries) == want
+            self._may_have_work = self._has_backlog or result.more or hints != self._hints
             if not self._may_have_work:
                 self.look_ahead = 0
-                self._out_of_work.set()
         elif runs:
             self._may_have_work = True
         if runs:
@@ -158,6 +161,9 @@ class Pump:
             receiver.settled([run for run in runs if run not in refused] if lost else runs, refused)
         if result.deliveries:
             receiver.delivered(result.deliveries)
+        if not self._may_have_work:
+            # Last, so that a quick job's outcome goes out ahead of the next wait for work.
+            self._out_of_work.set()
         _wake(self._sleepers)
         _wake(self._watchers)
 
