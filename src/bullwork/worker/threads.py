@@ -55,7 +55,10 @@ class Threads:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._calls: SimpleQueue[ThreadCall | None] = SimpleQueue()
+        self._calls: deque[ThreadCall] = deque()
+        #: True wakes one idle thread, and False ends one.
+        self._alarms: SimpleQueue[bool] = SimpleQueue()
+        self._waking = False
         self._ended: deque[ThreadCall] = deque()
         self._collecting = False
         self._threads = 0
@@ -67,23 +70,37 @@ class Threads:
             self._threads += 1
         self._busy += 1
         call = ThreadCall(function, self._loop.create_future())
-        self._calls.put(call)
+        self._calls.append(call)
+        self._wake_one()
         return call
 
     def close(self) -> None:
         for _ in range(self._threads):
-            self._calls.put(None)
+            self._alarms.put(False)
+
+    def _wake_one(self) -> None:
+        """Each thread wakes the next before it starts a call. So no call waits behind a slow one, and a batch of
+        quick ones does not wake a thread for each."""
+        if self._calls and not self._waking:
+            self._waking = True
+            self._alarms.put(True)
 
     def _work(self) -> None:
-        while (call := self._calls.get()) is not None:
-            call.run()
-            self._ended.append(call)
-            del call
-            # One wake-up of the loop collects every call that has ended by then.
-            if not self._collecting:
-                self._collecting = True
-                with suppress(RuntimeError):  # The loop has closed.
-                    self._loop.call_soon_threadsafe(self._collect)
+        while self._alarms.get():
+            self._waking = False
+            with suppress(IndexError):  # No call is left.
+                while True:
+                    self._run(self._calls.popleft())
+
+    def _run(self, call: ThreadCall) -> None:
+        self._wake_one()
+        call.run()
+        self._ended.append(call)
+        # One wake-up of the loop collects every call that has ended by then.
+        if not self._collecting:
+            self._collecting = True
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._collect)
 
     def _collect(self) -> None:
         self._collecting = False
