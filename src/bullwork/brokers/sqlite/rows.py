@@ -22,10 +22,25 @@ RECORD = f"{MESSAGE}, state, CAST(value AS BLOB), CAST(ending AS BLOB), CAST(pro
 RECORD += "CAST(started_at AS REAL), rank, position, key"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-_MessageCells = tuple[str, str, bytes, float, Any, str, float | None, _Count, _Count, _Count, bytes | None, Any]
 
 _MAX_SCAN = 20_000
 _MAX_PAGE_BYTES = 2 * 1024 * 1024
+
+
+class _Cells(msgspec.Struct, array_like=True, gc=False):
+    """The columns of MESSAGE."""
+
+    id: str
+    task: str
+    data: bytes
+    enqueued_at: float
+    options: Any
+    token: str
+    eta: float | None
+    retries: _Count
+    redeliveries: _Count
+    requeues: _Count
+    history: bytes | None
 
 
 class Ending(msgspec.Struct, omit_defaults=True):
@@ -67,8 +82,8 @@ def read_options(stored: bytes) -> Options:
 def to_message(queue: str, row: Sequence[Any]) -> Message:
     """Never raises. SQLite lets any column hold any type, and one damaged row must not stall its queue."""
     try:
-        cells = msgspec.convert(row[:12], _MessageCells, builtin_types=(bytes,))
-        history = msgspec.json.decode(cells[10], type=tuple[FailedAttempt, ...]) if cells[10] else ()
+        cells = msgspec.convert(row, _Cells, builtin_types=(bytes,))
+        history = msgspec.json.decode(cells.history, type=tuple[FailedAttempt, ...]) if cells.history else ()
     except (ValueError, RecursionError) as error:
         options = msgspec.structs.replace(read_options(row[4]), fault=f"its row cannot be read: {error}")
         return Message(row[0], str(row[1]), queue, row[2], 0.0, options, str(row[5]))
