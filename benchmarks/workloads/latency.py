@@ -5,7 +5,7 @@ from statistics import median, quantiles
 from benchmarks.catalog import ON_REDIS, PYTHON_PEERS
 from benchmarks.figures import Beat, Measure, Row
 
-_LEVEL = (Beat(1, PYTHON_PEERS, "the best Python peer"),)
+_LEVEL = (Beat(1, ("ardiq",), "ardiq"), Beat(1, PYTHON_PEERS, "the best Python peer"))
 P50 = Measure("Idle worker, enqueue to result, p50", "ms", _LEVEL)
 P99 = Measure("Idle worker, enqueue to result, p99", "ms", _LEVEL)
 
