@@ -70,7 +70,8 @@ def _backlogs(run, stack, sizes=None, **settings):
 def _compare(run, title, backlogs, rate):
     small, large = backlogs
     measure = Measure(title, "jobs/s", (Beat(0.8, (small.name,), "the smaller size", subject=large.name),))
-    for _ in range(run.rounds):
+    # More rounds than elsewhere: these drains are short, and the first ones also pay for Redis's growth.
+    for _ in range(3 * run.rounds):
         for backlog in backlogs:
             run.record(measure, backlog.name, rate(backlog))
 
