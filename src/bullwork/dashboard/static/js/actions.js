@@ -4,7 +4,7 @@ import { link, post } from "./api.js";
 import { confirm, toast } from "./dialogs.js";
 import { counted, sum } from "./format.js";
 import { button, jobLink } from "./parts.js";
-import { go, shared } from "./shared.js";
+import { go, shared } from "./state.js";
 
 const underWay = new Set();
 

@@ -4,7 +4,7 @@ import { link, parseExactly, post } from "./api.js";
 import { openDialog, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { button } from "./parts.js";
-import { go, shared } from "./shared.js";
+import { go, shared } from "./state.js";
 
 export function openEnqueue() {
   const { meta, workers, queues } = shared;

@@ -20,7 +20,7 @@ import * as workers from "./pages/workers.js";
 import * as workflow from "./pages/workflow.js";
 import * as workflows from "./pages/workflows.js";
 import { empty, header, notice } from "./parts.js";
-import { shared } from "./shared.js";
+import { shared } from "./state.js";
 import { drawShell, listen } from "./shell.js";
 
 const PAGES = new Map(

@@ -6,7 +6,7 @@ import { h, patch } from "./dom.js";
 import { openEnqueue } from "./enqueue.js";
 import { compact, sum } from "./format.js";
 import { badge, button, icon } from "./parts.js";
-import { go, shared } from "./shared.js";
+import { go, shared } from "./state.js";
 
 // Route, label, icon, and the key that follows "g".
 const SECTIONS = [

@@ -6,7 +6,7 @@ import { get, link, post } from "../api.js";
 import { h } from "../dom.js";
 import { counted, inline, number, sum, when } from "../format.js";
 import { button, empty, header, jobLink, notice, queueSelect, table } from "../parts.js";
-import { go, shared } from "../shared.js";
+import { go, shared } from "../state.js";
 
 const FIRST_READ = 2000;
 const FURTHER_READ = 20_000;

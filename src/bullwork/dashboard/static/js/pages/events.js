@@ -4,7 +4,7 @@ import { address, link } from "../api.js";
 import { h } from "../dom.js";
 import { clock, counted, duration, inline, words } from "../format.js";
 import { badge, button, empty, header, queueSelect, select, table } from "../parts.js";
-import { go, shared } from "../shared.js";
+import { go, shared } from "../state.js";
 
 const KEPT = 200;
 // A server that is stopping waits for open streams, so each one ends soon and the browser opens the next.

@@ -4,7 +4,7 @@ import { toast } from "../dialogs.js";
 import { h } from "../dom.js";
 import { absolute, counted, duration, now, relative, stamp, when, words } from "../format.js";
 import { badge, button, card, empty, header, notice, progress, stateBadge } from "../parts.js";
-import { go } from "../shared.js";
+import { go } from "../state.js";
 
 const TOKEN = /("(?:[^"\\]|\\.)*")(:)?|-?\d[\d.e+-]*|true|false|null/g;
 

@@ -16,7 +16,7 @@ import {
   stateName,
   table,
 } from "../parts.js";
-import { go, shared } from "../shared.js";
+import { go, shared } from "../state.js";
 
 const label = (state) => stateName(state).replace(/./, (first) => first.toUpperCase());
 // With no state chosen, the first of these that has jobs.

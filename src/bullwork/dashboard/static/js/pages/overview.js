@@ -4,7 +4,7 @@ import { Chart } from "../chart.js";
 import { h } from "../dom.js";
 import { compact, counted, duration, now, number, percent, span, sum } from "../format.js";
 import { badge, card, count, empty, header, meter, notice, queueSelect, select, table } from "../parts.js";
-import { go, shared } from "../shared.js";
+import { go, shared } from "../state.js";
 
 const WINDOWS = { hour: "Last hour", day: "Last day" };
 const LONG_WAIT = 300;
