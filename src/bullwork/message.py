@@ -136,6 +136,14 @@ class Outcome(msgspec.Struct, gc=False):
     front: bool = False
 
 
+def is_plain_success(outcome: Outcome) -> bool:
+    """True if storing it takes only the value, so that a broker can settle many such outcomes together."""
+    options = outcome.message.options
+    return outcome.state is State.SUCCESS and not (
+        options.native or options.discard or options.dedupe_key or options.follow_up
+    )
+
+
 class Record(msgspec.Struct):
     """All that is stored about a job."""
 

@@ -19,7 +19,7 @@ from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.turns import Turn
 from bullwork.brokers.redis.waiting import Lookout
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import Message, Outcome
+from bullwork.message import Message, Outcome, is_plain_success
 
 
 class RedisConsumer(Consumer):
@@ -93,7 +93,7 @@ class RedisConsumer(Consumer):
         others: list[dict[str, Any]] = []
         for outcome in outcomes:
             message = outcome.message
-            if layout.is_plain_success(outcome):
+            if is_plain_success(outcome):
                 batch = successes.get(message.queue)
                 if batch is None:
                     batch = successes[message.queue] = (self._bases[message.queue], [], [], [])

@@ -101,13 +101,6 @@ def add_run(first: Message) -> dict[str, Any]:
     return run
 
 
-def is_plain_success(outcome: Outcome) -> bool:
-    options = outcome.message.options
-    return outcome.state is State.SUCCESS and not (
-        options.native or options.discard or options.dedupe_key or options.follow_up
-    )
-
-
 def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
     """For exchange.lua: any outcome but a plain success."""
     message, state = outcome.message, outcome.state

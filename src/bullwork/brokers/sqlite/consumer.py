@@ -14,7 +14,7 @@ import msgspec
 from bullwork.brokers.contracts import MAX_BATCH, Consumer, Exchange, Renewal, Subscriber
 from bullwork.brokers.sqlite import rows
 from bullwork.brokers.sqlite.database import Database
-from bullwork.message import Message, Outcome, State
+from bullwork.message import Message, Outcome, State, is_plain_success
 
 _FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
 # For each queue that exists: its key, whether a job is ready, and when its next delayed ones are due.
@@ -75,7 +75,7 @@ class SqliteConsumer(Consumer):
         return messages
 
     def _settle(self, db: Connection, queue: int, outcomes: list[Outcome], now: float) -> list[Outcome]:
-        plain = [outcome for outcome in outcomes if _is_plain_success(outcome)]
+        plain = [outcome for outcome in outcomes if is_plain_success(outcome)]
         stored = db.executemany(
             "UPDATE bullwork_jobs SET state = 'success', position = ?, value = ?, revoked = 0 "
             "WHERE queue = ? AND id = ? AND token = ? AND +state = 'started'",
@@ -87,7 +87,7 @@ class SqliteConsumer(Consumer):
         refused: list[Outcome] = []
         lines: dict[bool, list[int]] = {True: [], False: []}
         for outcome in outcomes:
-            if stored == len(plain) and _is_plain_success(outcome):
+            if stored == len(plain) and is_plain_success(outcome):
                 continue
             message = outcome.message
             sql = "SELECT key, state, token FROM bullwork_jobs WHERE queue = ? AND id = ?"
@@ -182,8 +182,3 @@ class SqliteConsumer(Consumer):
 
     async def close(self) -> None:
         """The connections belong to the broker."""
-
-
-def _is_plain_success(outcome: Outcome) -> bool:
-    options = outcome.message.options
-    return outcome.state is State.SUCCESS and not (options.discard or options.dedupe_key or options.follow_up)
