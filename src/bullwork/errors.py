@@ -18,6 +18,10 @@ class InvalidArguments(BullworkError, TypeError, ValueError):
     """A job's data does not fit its task, or would not arrive as it was sent."""
 
 
+class UnknownParameter(InvalidArguments):
+    """A job's data names a parameter that its task lacks here. A newer version of the task may have it."""
+
+
 class InvalidResult(BullworkError, ValueError):
     """A handler's value does not fit its return type, or would not arrive as it was returned."""
 

@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 
 from bullwork import codec, pydantic_types
 from bullwork.codec import CodecError
-from bullwork.errors import InvalidArguments, InvalidOption, InvalidResult, did_you_mean
+from bullwork.errors import InvalidArguments, InvalidOption, InvalidResult, UnknownParameter, did_you_mean
 from bullwork.options import CallKeywords
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
@@ -92,6 +92,8 @@ class Parameters:
             values = self._by_name(data)
         except CodecError as error:
             _, _, unknown = str(error).partition("Object contains unknown field `")
+            if unknown and " - at `$" not in unknown and not self._raw:
+                raise UnknownParameter(*self._invalid(error, did_you_mean(unknown[:-1], self.names)).args) from None
             raise self._invalid(error, did_you_mean(unknown.rstrip("`"), self.names)) from None
         args: list[Any] = []
         for each in self._named:
