@@ -115,13 +115,13 @@ class App:
         if self._backend is None:
             with self._opening:
                 if self._backend is None:
-                    backend = open_backend(self._url, self.namespace, self._results)
-                    backend.broker.result_ttl = self.result_ttl
-                    self._backend = backend
+                    self.backend = open_backend(self._url, self.namespace, self._results)
+        assert self._backend is not None
         return self._backend
 
     @backend.setter
     def backend(self, backend: Backend) -> None:
+        backend.broker.result_ttl = self.result_ttl
         self._backend = backend
 
     @property
@@ -264,6 +264,8 @@ class App:
         return run_blocking(self.aqueues(discover=discover))
 
     async def aqueues(self, *, discover: bool = True) -> list[Queue]:
+        if discover:
+            await self.backend.broker.search_queues()
         return [Queue(self, name) for name in sorted(await self.backend.broker.queues(discover=discover))]
 
     def dead_letters(

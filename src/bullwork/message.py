@@ -1,4 +1,5 @@
-"""A job as it passes between producers, brokers and workers. Times are seconds since the epoch."""
+"""A job as it passes between producers, brokers and workers. Times are seconds since the epoch,
+on the store's clock."""
 
 from __future__ import annotations
 
@@ -132,7 +133,7 @@ class Outcome(msgspec.Struct, gc=False):
     #: For `failure`: the dead-letter queue that keeps the job, if any.
     dead_letter: str | None = None
     delay: float = 0.0
-    #: For `pending`: ahead of the other jobs of its priority.
+    #: For a job that goes back without a delay: ahead of the other jobs of its priority.
     front: bool = False
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, Feature
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature
 from bullwork.errors import BrokerUnavailable, InvalidOption
 from bullwork.job import Job, Origin
 from bullwork.message import Message, Options, new_ids
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 #: Entered around each enqueue. It may replace a message's options, to add headers.
 EnqueueWrapper: TypeAlias = Callable[[Sequence[Message]], AbstractContextManager[object]]
-
-_MAX_BATCH_BYTES = 4 * 1024 * 1024
 
 
 class Route:
@@ -50,6 +48,8 @@ class Route:
         )
         self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
+        self._clock = backend.broker.clock
+        self._is_timed = bool(call.countdown or call.eta or call.expires_in or call.dedupe_window)
         for asked, feature, what in (
             (call.lifo, Feature.LIFO, None),
             (call.priority, Feature.PRIORITY, None),
@@ -64,7 +64,7 @@ class Route:
         backend.broker.check(self._options)
 
     def messages(self, datas: Sequence[bytes], ids: Sequence[str]) -> list[Message]:
-        call, options, now = self._call, self._options, time.time()
+        call, options, now = self._call, self._options, self._clock.estimate()
         if call.expires_in is not None:
             options = msgspec.structs.replace(options, expires_at=now + call.expires_in)
         eta = now + call.countdown if call.countdown else call.eta
@@ -79,6 +79,8 @@ class Route:
             raise InvalidOption("id= names one job, so it cannot be used for several. Enqueue them singly.")
         jobs: list[Job[Any]] = []
         try:
+            if self._is_timed:
+                await self._clock.now()
             for batch in _batches(datas) if len(datas) != 1 else (datas,):
                 if self._call.numbered:
                     last = await app.backend.broker.take_numbers(queue, len(batch))
@@ -106,7 +108,7 @@ def _batches(datas: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
     start = 0
     while start < len(datas):
         batch = datas[start : start + MAX_BATCH]
-        while len(batch) > 1 and sum(map(len, batch)) > _MAX_BATCH_BYTES:
+        while len(batch) > 1 and sum(map(len, batch)) > MAX_BATCH_BYTES:
             batch = batch[: len(batch) // 2]
         yield batch
         start += len(batch)

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Literal
 
 from bullwork.brokers import urls
-from bullwork.brokers.contracts import Backend, Feature
+from bullwork.brokers.contracts import Backend, Courier, Feature, StoreClock
 from bullwork.errors import InvalidOption
 
 
@@ -21,7 +21,12 @@ def open_backend(url: str, namespace: str, results: str | Literal[False] | None 
         raise InvalidOption("RabbitMQ cannot keep results. Give results= a Redis, SQLite or memory URL.")
     from bullwork.brokers.split import with_store
 
-    return with_store(backend, _open(results, namespace))
+    store = _open(results, namespace)
+    if isinstance(backend.broker, Courier):
+        backend.broker.clock = store.broker.clock
+    joined = with_store(backend, store)
+    joined.broker.clock = backend.broker.clock
+    return joined
 
 
 def _open(url: str, namespace: str) -> Backend:
@@ -30,7 +35,9 @@ def _open(url: str, namespace: str) -> Backend:
     if family == "redis":
         from bullwork.brokers.redis import open_redis
 
-        return open_redis(url, namespace)
+        backend = open_redis(url, namespace)
+        backend.broker.clock = StoreClock(backend.need_ledger("Reading the clock").now)
+        return backend
     if family == "rabbitmq":
         try:
             from bullwork.brokers.rabbitmq import open_rabbitmq

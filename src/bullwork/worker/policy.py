@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from bullwork.brokers.contracts import Broker, StoreClock
 from bullwork.context import storable
 from bullwork.errors import InvalidArguments, InvalidResult, TimeLimitExceeded, did_you_mean
 from bullwork.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
@@ -36,9 +37,12 @@ class DescribedError(Exception):
 
 
 class Policy:
-    def __init__(self, settings: Settings, tasks: Mapping[str, Task[..., Any]]) -> None:
+    def __init__(
+        self, settings: Settings, tasks: Mapping[str, Task[..., Any]], clock: StoreClock = Broker.clock
+    ) -> None:
         self._settings = settings
         self._tasks = tasks
+        self._clock = clock
 
     def admit(self, run: Run) -> Outcome | None:
         """None if the handler may run, in which case the run has its task and arguments."""
@@ -54,7 +58,7 @@ class Policy:
             return self._failure(message, ErrorInfo("TooManyRedeliveries", text), Reason.TOO_MANY_REDELIVERIES)
         if message.revoked:
             return revoked(message)
-        if options.expires_at is not None and options.expires_at <= time.time():
+        if options.expires_at is not None and options.expires_at <= self._clock.estimate():
             error = ErrorInfo("JobRevoked", "the job expired before it started")
             return Outcome(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
         try:
@@ -88,7 +92,7 @@ class Policy:
         delay = exception.countdown if isinstance(exception, Retry) else None
         if delay is None:
             delay = (message.options.backoff or task.options.backoff).before(message.retries)
-        return Outcome(message, State.RETRY, error=error, delay=delay)
+        return Outcome(message, State.RETRY, error=error, delay=delay, front=message.options.lifo)
 
     def interrupted(self, run: Run, exception: BaseException | None = None) -> Outcome:
         if run.interruption is Interruption.TIME_LIMIT:

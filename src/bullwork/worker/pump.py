@@ -7,16 +7,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
-from bullwork.brokers.contracts import MAX_BATCH, Consumer
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer
 from bullwork.message import Message, Outcome
 from bullwork.worker.background import ERROR_PAUSE, Trouble
+from bullwork.worker.policy import revoked
 from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
 
 # Below this, two half-size batches in flight cost more than their overlap gains.
 _OVERLAP_FROM = 16
 _LARGEST_SHARE = 250
-_MAX_BATCH_BYTES = 8 * 1024 * 1024
 
 
 class Receiver(Protocol):
@@ -121,7 +121,7 @@ class Pump:
         finished = self._finished
         size = self._share if len(finished) <= self._settings.concurrency else MAX_BATCH
         outcomes: list[Outcome] = [run.outcome for run in finished[:size]]  # type: ignore[misc]
-        while len(outcomes) > 1 and sum([len(outcome.value) for outcome in outcomes]) > _MAX_BATCH_BYTES:
+        while len(outcomes) > 1 and sum([len(outcome.value) for outcome in outcomes]) > MAX_BATCH_BYTES:
             del outcomes[len(outcomes) // 2 :]
         runs = finished[: len(outcomes)]
         del finished[: len(outcomes)]
@@ -146,6 +146,8 @@ class Pump:
             self._occupied -= reserved
             self.in_flight -= 1
         self.trouble.worked()
+        if result.revoked:
+            runs = self._revoke(runs, result.revoked)
         self._occupied -= freed
         self.held.difference_update(runs)
         if want:
@@ -166,6 +168,17 @@ class Pump:
             self._out_of_work.set()
         _wake(self._sleepers)
         _wake(self._watchers)
+
+    def _revoke(self, runs: list[Run], unstored: Sequence[Outcome]) -> list[Run]:
+        """Ends the runs whose jobs were about to go back though a revoke is stored. Returns the others."""
+        outcomes = {id(outcome) for outcome in unstored}
+        others = [run for run in runs if id(run.outcome) not in outcomes]
+        for run in runs:
+            if run.outcome is not None and id(run.outcome) in outcomes:
+                # The claim that went with the outcome has taken the slot.
+                run.has_slot = False
+                self.finish(run, revoked(run.outcome.message))
+        return others
 
     async def _wait_for_work(self) -> None:
         await self._out_of_work.wait()

@@ -43,6 +43,8 @@ class Upkeep:
         )
 
     async def check_in(self) -> None:
+        # Admitting a job cannot wait for I/O, so the clock that it reads is kept fresh from here.
+        await self._backend.broker.clock.now()
         valid_for = max(_MISSED_HEARTBEATS * self._settings.heartbeat_interval, 3.0)
         await presence.check_in(self._backend, self._describe(), valid_for)
 

@@ -6,7 +6,7 @@ to repeat after a lost reply.
 """
 
 from bullwork.brokers.contracts.backend import Backend, Feature
-from bullwork.brokers.contracts.batches import MAX_BATCH, Page
+from bullwork.brokers.contracts.batches import MAX_BATCH, MAX_BATCH_BYTES, Page
 from bullwork.brokers.contracts.broker import (
     Broker,
     Consumer,
@@ -18,11 +18,13 @@ from bullwork.brokers.contracts.broker import (
     TooLarge,
 )
 from bullwork.brokers.contracts.bus import Bus, Inbox
+from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
 from bullwork.brokers.contracts.ledger import Ledger, Reading, Write
 
 __all__ = [
     "MAX_BATCH",
+    "MAX_BATCH_BYTES",
     "MAX_LOG_LINES",
     "Backend",
     "Broker",
@@ -39,6 +41,7 @@ __all__ = [
     "Reading",
     "Renewal",
     "Report",
+    "StoreClock",
     "Subscriber",
     "TooLarge",
     "Watch",

@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 #: Callers pass at most this many jobs to one `enqueue` or `exchange`.
 MAX_BATCH = 1000
+#: A batch takes no further job once it holds this many bytes, so that no call keeps the store busy for long.
+MAX_BATCH_BYTES = 4 * 1024 * 1024
 
 
 class Page(msgspec.Struct, Generic[T]):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from bullwork.brokers.contracts.batches import Page
+from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.errors import BrokerRefused
 from bullwork.message import Message, Options, Outcome, Record, State
 
@@ -28,6 +29,9 @@ class Exchange(msgspec.Struct):
     refused: Sequence[Outcome] = ()
     #: It stopped short to bound its work, so fewer deliveries than were wanted do not mean empty queues.
     more: bool = False
+    #: Outcomes that would have put their job back, and were not stored because a revoke is. The delivery still
+    #: owns the job, and must settle it again.
+    revoked: Sequence[Outcome] = ()
 
 
 class Renewal(msgspec.Struct):
@@ -62,6 +66,8 @@ class Consumer(ABC):
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         """Stores the outcomes, then leases up to `want` due jobs, from earlier queues first. Never waits.
 
+        A claim takes no further job once it holds `MAX_BATCH_BYTES`.
+
         An outcome counts only while its token owns the job. A token owns it until the job is settled or
         recovered, even past the lease. Repeating an outcome that was stored changes and refuses nothing.
         """
@@ -88,8 +94,10 @@ class Consumer(ABC):
 class Broker(ABC):
     """Holds the jobs that have yet to finish, and the dead letters."""
 
-    #: The app's `result_ttl`, for a broker whose producers must expire results because foreign workers do not.
+    #: How long a job is kept if this process ends it. The store records that with the ending, for any later sweep.
     result_ttl: float | None = None
+    #: The clock that all the times in a message go by.
+    clock = StoreClock()
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Raises if the broker cannot honour these options. Does no I/O."""
@@ -119,7 +127,11 @@ class Broker(ABC):
 
     @abstractmethod
     async def queues(self, *, discover: bool = False) -> list[str]:
-        """The queues that bullwork has used. `discover` also searches for those of other clients."""
+        """The queues that are known. `discover` first searches a bounded part of the store for those of other
+        clients, and they are known from then on."""
+
+    async def search_queues(self) -> None:  # noqa: B027
+        """Makes all the queues of other clients known, however long the search of the whole store takes."""
 
     @abstractmethod
     async def status(self, queue: str) -> QueueStatus: ...

@@ -79,5 +79,7 @@ class Jobs(ABC):
 
     @abstractmethod
     async def sweep(self, queue: str, ttl: float) -> bool:
-        """Deletes one slice of the jobs that finished over `ttl` seconds ago, other than dead letters.
-        True if there may be more."""
+        """Deletes one slice of the finished jobs whose time is up, other than dead letters. True if there may be more.
+
+        A job is kept for the `result_ttl` of the process that ended it. `ttl` is for jobs that have none recorded.
+        """

@@ -1,0 +1,47 @@
+"""The store's clock, which every process agrees on, as seen from this process."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Awaitable, Callable
+
+_MEASURE_EVERY = 30.0
+# A reading that took longer than this is taken again, and a jump of the wall clock larger than this voids it.
+_PRECISION = 0.05
+
+
+class StoreClock:
+    """Keeps how far the store's clock is from this machine's. Without `read`, they are one clock."""
+
+    def __init__(self, read: Callable[[], Awaitable[float]] | None = None) -> None:
+        self._read = read
+        self._offset = 0.0
+        self._valid_until = -math.inf
+        #: The wall clock less the monotonic one. It moves when the clock is set, or the machine was suspended.
+        self._boot_time = 0.0
+
+    def estimate(self) -> float:
+        """The store's time, by the latest measurement. Does no I/O."""
+        return time.time() + self._offset
+
+    async def now(self) -> float:
+        """The store's time. It asks the store unless it has done so lately."""
+        if self._read is not None and self._is_stale():
+            # The first call may have had to connect.
+            if await self._measure(self._read) > _PRECISION:
+                await self._measure(self._read)
+            self._boot_time = time.time() - time.monotonic()
+            self._valid_until = time.monotonic() + _MEASURE_EVERY
+        return self.estimate()
+
+    def _is_stale(self) -> bool:
+        elapsed = time.monotonic()
+        return elapsed > self._valid_until or abs(time.time() - elapsed - self._boot_time) > _PRECISION
+
+    async def _measure(self, read: Callable[[], Awaitable[float]]) -> float:
+        """Returns how long it took."""
+        asked_at, theirs, answered_at = time.time(), await read(), time.time()
+        # The store read its clock at some moment of the call. Taking the earliest never shortens a countdown.
+        self._offset = 0.0 if asked_at <= theirs <= answered_at else theirs - asked_at
+        return answered_at - asked_at
