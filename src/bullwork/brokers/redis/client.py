@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import redis
@@ -54,17 +55,17 @@ class Client:
                 )
         return base
 
-    async def run(self, name: str, base: str, *values: Any) -> Any:
+    async def run(self, name: str, base: str, *values: Any, keys: Sequence[str | bytes] = ()) -> Any:
         """Runs a script on the server that has `base`. It may run twice, after a lost reply.
 
-        The key it declares never exists. While a slot migrates, its old node therefore turns every script
-        away instead of running it on half of the queue, and the call waits for the move to end.
+        KEYS[1] is a key that never exists, and `keys` follow it. While a slot migrates, its old node therefore turns
+        every script away instead of running it on half of the queue, and the call waits for the move to end.
         """
         code, key, packed = script(name), base + "bw:route", pack(values)
         try:
-            return await self.call(key, ("EVALSHA", code.sha, 1, key, packed))
+            return await self.call(key, ("EVALSHA", code.sha, 1 + len(keys), key, *keys, packed))
         except exceptions.NoScriptError:
-            return await self.call(key, ("EVAL", code.source, 1, key, packed))
+            return await self.call(key, ("EVAL", code.source, 1 + len(keys), key, *keys, packed))
 
     async def call(self, key: str | Node, command: Command) -> Any:
         """Sends a command that is safe to repeat, to a node or to the one that has the key."""
