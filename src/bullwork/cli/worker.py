@@ -14,7 +14,7 @@ from bullwork import checks
 from bullwork.cli.text import printable
 from bullwork.cli.values import seconds
 from bullwork.subprocesses import usable_cores
-from bullwork.supervisor import logs
+from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Plan
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -88,11 +88,11 @@ def _duration(*names: str, help: str, default: str | None = None) -> Callable[[F
 @click.option("--max-memory", type=size, metavar="SIZE", help="Replace a process that grows past this, as in 512MB.")
 @click.option(
     "--log-level", type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
-    default="info", show_default=True, help="The least severe records to show.",
+    help="The least severe records to show.  [default: the app's, or else info]",
 )  # fmt: skip
 @click.option(
-    "--log-format", type=click.Choice(["text", "json"], case_sensitive=False), default="text", show_default=True,
-    help="Lines for people, or one JSON object a line.",
+    "--log-format", type=click.Choice(["text", "json"], case_sensitive=False),
+    help="Lines for people, or one JSON object a line.  [default: the app's, or else text]",
 )  # fmt: skip
 @click.option("--health-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve /livez, /readyz, /metrics.")
 @click.option(
@@ -133,7 +133,9 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
     if ours["frozen_after"] < 1:
         raise click.UsageError("--frozen-after must be at least 1 second.")
     plan = Plan(options=options, **ours)
-    logs.configure(plan.log_level, plan.log_format)
+    default_log = DefaultLog(plan.log_level, plan.log_format)
+    default_log.stand_by()
+    default_log.install()
     supervisor = Supervisor(plan)
     code = asyncio.run(supervisor.run())
     if supervisor.error is not None and plan.log_format == "json":

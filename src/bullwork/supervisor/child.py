@@ -20,7 +20,7 @@ from bullwork.context import storable
 from bullwork.errors import BrokerUnavailable, BullworkError, InvalidOption
 from bullwork.loading import load_app, users_traceback
 from bullwork.subprocesses import Parent, on_stop_signals, run_steadily
-from bullwork.supervisor import logs
+from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan, Pulse, Start, Stop, pulse_interval
 from bullwork.worker import Worker
 from bullwork.worker.background import Extension
@@ -37,8 +37,9 @@ _YOUNG_OBJECTS = 20_000
 class Supervised(Extension):
     """Runs the worker, keeps the supervisor informed, and obeys it."""
 
-    def __init__(self, parent: Parent, plan: Plan, worker: Worker) -> None:
+    def __init__(self, parent: Parent, plan: Plan, worker: Worker, default_log: DefaultLog) -> None:
         self._parent = parent
+        self._default_log = default_log
         self._plan = plan
         self._worker = worker
         self._interval = pulse_interval(worker.settings.visibility_timeout)
@@ -67,6 +68,9 @@ class Supervised(Extension):
         # Said now, because closing the loop and the interpreter waits for whatever threads handlers left.
         self._parent.send(farewell)
         return farewell
+
+    def prepare(self) -> None:
+        self._default_log.install()
 
     async def run(self) -> None:
         # Before any handler can take the GIL.
@@ -159,10 +163,11 @@ def main() -> int:
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    handler = logs.configure(plan.log_level, plan.log_format)
+    default_log = DefaultLog(plan.log_level, plan.log_format)
+    default_log.stand_by()
     try:
         app = load_app(plan.target)
-        logs.defer_to_app(handler)
+        default_log.apply_flags()
         worker = app.worker(**plan.options)
         parent.send(_introduction(worker))
     except Exception as error:
@@ -174,7 +179,7 @@ def main() -> int:
     gc.freeze()
     if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
         gc.set_threshold(_YOUNG_OBJECTS)
-    farewell = run_steadily(Supervised(parent, plan, worker).work())
+    farewell = run_steadily(Supervised(parent, plan, worker, default_log).work())
     return int(farewell.ending in (Ending.CRASHED, Ending.REFUSED))
 
 

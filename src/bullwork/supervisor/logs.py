@@ -1,4 +1,4 @@
-"""The log of `bullwork worker`, for people or as JSON. Every one of its processes writes to standard error."""
+"""The log of `bullwork worker`, for people or as JSON. It gives way to the app's own logging set-up."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import os
 import re
 import sys
 from datetime import UTC, datetime
+from typing import TextIO
 
 # C0 and C1 controls, and the characters that reorder or break a line of text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+_STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", None, None))) | {"message", "asctime"}
 _COLOURS = {logging.DEBUG: "2", logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "1;31"}
 
 
@@ -62,24 +63,70 @@ class JsonFormatter(logging.Formatter):
             return json.dumps(entry | {str(name): str(value) for name, value in extras.items()})
 
 
-def configure(level: str, format: str) -> logging.Handler:
-    handler = logging.StreamHandler(sys.stderr)
-    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    handler.setFormatter(JsonFormatter() if format == "json" else TextFormatter(colour))
-    logging.root.addHandler(handler)
-    logging.root.setLevel(level.upper())
-    logging.getLogger("bullwork").setLevel(level.upper())
-    logging.captureWarnings(True)
-    return handler
+class DefaultLog(logging.StreamHandler[TextIO]):
+    """Writes to standard error the records that the app has no handler for. `level` and `format` are the command's
+    flags, and None where they were not given."""
+
+    def __init__(self, level: str | None, format: str | None) -> None:
+        super().__init__(sys.stderr)
+        self._given_level, self._given_format = level, format
+        colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+        self.setFormatter(JsonFormatter() if format == "json" else TextFormatter(colour))
+        self.addFilter(self._is_unhandled)
+
+    def stand_by(self) -> None:
+        """For as long as the app may set logging up: basicConfig() does nothing once the root logger has a handler."""
+        logging.lastResort = self
+        logging.root.setLevel((self._given_level or "info").upper())
+        logging.captureWarnings(True)
+        # Otherwise logging gives this logger a NullHandler, which keeps its records from the last resort.
+        logging.getLogger("py.warnings").addHandler(self)
+
+    def install(self) -> None:
+        """Once the app has had its chance. From here on, `logging.info()` cannot call basicConfig() by itself."""
+        self.apply_flags()
+        logging.getLogger("py.warnings").removeHandler(self)
+        logging.root.addHandler(self)
+
+    def apply_flags(self) -> None:
+        """Call after code that may have set logging up."""
+        if self._given_level is not None:
+            for name in ("", "bullwork"):
+                logging.getLogger(name).setLevel(self._given_level.upper())
+        if self._given_format is not None:
+            for handler in logging.root.handlers:
+                if _is_console(handler) and _has_basic_format(handler):
+                    handler.setFormatter(self.formatter)
+        # By default dictConfig() silences every logger that exists by then.
+        for name, logger in list(logging.root.manager.loggerDict.items()):
+            if name.partition(".")[0] == "bullwork" and isinstance(logger, logging.Logger):
+                logger.disabled = False
+
+    def _is_unhandled(self, record: logging.LogRecord) -> bool:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger is not None:
+            if any(map(self._gives_way_to, logger.handlers)):
+                return False
+            logger = logger.parent
+        return True
+
+    def _gives_way_to(self, handler: logging.Handler) -> bool:
+        if handler is self or isinstance(handler, logging.NullHandler):
+            return False
+        # Whoever asks for a format expects the log on the console, even if the app writes it to a file.
+        return self._given_format is None or _is_console(handler)
 
 
-def defer_to_app(ours: logging.Handler) -> None:
-    """Call once the app is imported, since it may have set logging up in its own way."""
-    for handler in logging.root.handlers:
-        if handler is not ours and getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
-            logging.root.removeHandler(ours)
-            break
-    # By default dictConfig() silences every logger that exists by then.
-    for name, logger in list(logging.root.manager.loggerDict.items()):
-        if name.partition(".")[0] == "bullwork" and isinstance(logger, logging.Logger):
-            logger.disabled = False
+def _is_console(handler: logging.Handler) -> bool:
+    return getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
+
+
+def _has_basic_format(handler: logging.Handler) -> bool:
+    """True after a basicConfig() that chose no format."""
+    if type(handler.formatter) is not logging.Formatter:
+        return False
+    sample = logging.LogRecord("name", logging.INFO, "", 0, "text", None, None)
+    try:
+        return handler.format(sample) == "INFO:name:text"
+    except ValueError:  # Its format has fields of the app's own.
+        return False

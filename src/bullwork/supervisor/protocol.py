@@ -16,8 +16,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     options: dict[str, Any]
     processes: int
     shutdown_timeout: float
-    log_level: str
-    log_format: str
+    #: These two are None unless they were given, and then the app's own logging set-up decides.
+    log_level: str | None
+    log_format: str | None
     max_jobs: int | None
     #: In bytes.
     max_memory: int | None

@@ -61,6 +61,9 @@ async def in_background(part: Callable[[], Coroutine[Any, Any, None]]) -> None:
 class Extension:
     """A part of the worker that is told of stored outcomes. All its methods run on the worker's loop."""
 
+    def prepare(self) -> None:
+        """Called once the app's lifespan is entered, before the worker connects."""
+
     async def run(self) -> None:
         """Runs beside the jobs until it is cancelled, after the last outcome is stored."""
 

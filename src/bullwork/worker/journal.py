@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bullwork.context import Current, running_job, storable
@@ -92,19 +92,23 @@ def _fields(run: Current) -> dict[str, object]:
 
 
 def label_log_records() -> None:
-    """Puts `job_id`, `job_task` and `job_queue` on every log record; they are None outside a handler.
+    """Puts `job_id`, `job_task` and `job_queue` on every log record; they are None outside a handler."""
+    if not isinstance(factory := logging.getLogRecordFactory(), _LabellingFactory):
+        logging.setLogRecordFactory(_LabellingFactory(factory))
 
-    Not through a record factory: logging refuses `extra={"job_id": ...}` once a factory has set that name.
-    """
-    if getattr(logging.Logger.makeRecord, "labels_jobs", False):
-        return
-    make_record = logging.Logger.makeRecord
 
-    def labelled(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record, job = make_record(*args, **kwargs), running_job.get()
-        for name, value in (_fields(job) if job else _NO_JOB).items():
-            record.__dict__.setdefault(name, value)
+class _LabellingFactory:
+    def __init__(self, make_record: Callable[..., logging.LogRecord]) -> None:
+        self._make_record = make_record
+
+    def __call__(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
+        record, job = self._make_record(*args, **kwargs), running_job.get()
+        record.__dict__ = _RecordFields(_fields(job) if job else _NO_JOB, **vars(record))
         return record
 
-    labelled.labels_jobs = True  # type: ignore[attr-defined]
-    logging.Logger.makeRecord = labelled  # type: ignore[method-assign]
+
+class _RecordFields(dict[str, Any]):
+    """logging refuses a name in `extra=` that is already `in` the record's fields, and callers may use ours."""
+
+    def __contains__(self, name: object) -> bool:
+        return name not in _NO_JOB and super().__contains__(name)

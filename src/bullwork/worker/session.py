@@ -78,6 +78,8 @@ class Session:
 
     async def run(self, resources: object) -> None:
         self.executor.resources = resources
+        for extension in self.extensions:
+            extension.prepare()
         # Its contents belong to the background loop.
         subscription = AsyncExitStack()
         try:

@@ -84,6 +84,7 @@ class Worker:
         self._counters = session.journal.counters
         try:
             async with enter_lifespan(self.app) as resources:
+                label_log_records()  # Again, in case the lifespan set a record factory of its own.
                 await session.run(resources)
         finally:
             self._session, self.holder = None, _new_holder()
