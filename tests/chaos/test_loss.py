@@ -68,7 +68,7 @@ def test_a_worker_that_knows_other_tasks_recovers_a_job_intact_for_the_deploy_th
     rig.wait_for("started", "né")
     stranger = rig.worker(queues="other,mail", without=["gated"], unknown_task_backoff=0.2)
     doomed.close()
-    stranger.wait_for_output("unknown here")
+    stranger.wait_for_output("cannot run here")
     rig.open_gate()
     stranger.close()
     heir = rig.worker(queues="mail")

@@ -77,7 +77,8 @@ def _log_setback(run: Run, outcome: Outcome) -> None:
     elif outcome.state is State.REVOKED and error is not None:
         level, text = logging.INFO, f"ended: {error.message}"
     elif outcome.reason is Reason.UNKNOWN_TASK:
-        level, text = logging.WARNING, f"is of a task unknown here; offering it again in {outcome.delay:g} s"
+        why = error.message if error else "its task is unknown"
+        level, text = logging.WARNING, f"cannot run here, and is offered again in {outcome.delay:g} s: {why}"
     elif log.isEnabledFor(logging.DEBUG):
         level, text = logging.DEBUG, f"was put back as {outcome.state}"
     else:

@@ -57,7 +57,7 @@ class Session:
         self._consumer = backend.broker.consumer(
             Subscriber(settings.queues, self.holder, settings.visibility_timeout, settings.concurrency, native)
         )
-        self.policy = Policy(settings, self.app.tasks)
+        self.policy = Policy(settings, self.app.tasks, backend.broker.clock)
         self.pump = Pump(self._consumer, settings)
         self.executor = Executor(self.app, settings.concurrency, self.policy, self.pump)
         self.journal = Journal()
