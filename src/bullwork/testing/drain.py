@@ -64,6 +64,8 @@ class Drain:
             record.started_at, record.finished_at = run.started_at, run.finished_at
             self.finished.append(info := job_info(self._app, record))
             if outcome.state is State.FAILURE:
+                # For good, so that a debugger finds the handler's variables in the error that the test gets.
+                run.retain()
                 self._failures.append((info, run.exception))
 
     def first_error(self) -> BaseException | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -15,6 +16,7 @@ from bullwork.errors import InvalidOption
 from bullwork.info import plain
 from bullwork.message import ErrorInfo, Outcome, Reason, State
 from bullwork.worker.background import Extension
+from bullwork.worker.isolation import own_decimal_context
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 
@@ -83,14 +85,17 @@ class HookRunner(Extension):
         self._pump = pump
         self._pending: set[asyncio.Task[None]] = set()
         self._holding_back = False
+        #: Calls one hook. An integration can replace it, to give hooks what its framework expects.
+        self.call: Callable[[Callable[[], object]], Awaitable[None]] = _call_on_loop
 
     def settled(self, runs: Sequence[Run]) -> None:
         for state, each in self._hooks.items():
             for run in runs if each.hooks else ():
                 if run.outcome and run.outcome.state is state and run.outcome.reason not in _NEVER_RAN:
-                    task = asyncio.create_task(_fire(each.hooks, run, run.outcome))
+                    run.retain()
+                    task = asyncio.create_task(self._fire(each.hooks, run, run.outcome))
                     self._pending.add(task)
-                    task.add_done_callback(self._fired)
+                    task.add_done_callback(partial(self._fired, run))
         if len(self._pending) > _MOST_PENDING and not self._holding_back:
             self._holding_back = True
             self._pump.pause_claims()
@@ -102,24 +107,29 @@ class HookRunner(Extension):
         for task in self._pending:
             task.cancel()
 
-    def _fired(self, task: asyncio.Task[None]) -> None:
+    def _fired(self, run: Run, task: asyncio.Task[None]) -> None:
+        run.release()
         self._pending.discard(task)
         if self._holding_back and len(self._pending) < _MOST_PENDING // 2:
             self._holding_back = False
             self._pump.resume_claims()
 
+    async def _fire(self, hooks: Sequence[Hook], run: Run, outcome: Outcome) -> None:
+        in_hook.set(True)
+        own_decimal_context()
+        stored = outcome.message
+        message = HookMessage(stored.id, stored.task, stored.queue, plain(stored.data), stored.retries)
+        value = run.value if outcome.state is State.SUCCESS else None
+        result = HookResult(outcome.state, value, outcome.error, run.exception)
+        for hook in tuple(hooks):
+            try:
+                await self.call(partial(hook, message, result))
+            except (Exception, SystemExit, asyncio.CancelledError):
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                log.exception("The hook %r raised for %s %s.", hook, stored.task, stored.id)
 
-async def _fire(hooks: Sequence[Hook], run: Run, outcome: Outcome) -> None:
-    in_hook.set(True)
-    stored = outcome.message
-    message = HookMessage(stored.id, stored.task, stored.queue, plain(stored.data), stored.retries)
-    value = run.value if outcome.state is State.SUCCESS else None
-    result = HookResult(outcome.state, value, outcome.error, run.exception)
-    for hook in tuple(hooks):
-        try:
-            if inspect.isawaitable(returned := hook(message, result)):
-                await returned
-        except (Exception, SystemExit, asyncio.CancelledError):
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            log.exception("The hook %r raised for %s %s.", hook, stored.task, stored.id)
+
+async def _call_on_loop(hook: Callable[[], object]) -> None:
+    if inspect.isawaitable(returned := hook()):
+        await returned

@@ -7,13 +7,17 @@ import enum
 from typing import TYPE_CHECKING, Any
 
 from bullwork.context import Current
+from bullwork.errors import TimeLimitExceeded
 from bullwork.message import Message, Outcome
+from bullwork.worker.frames import clear_locals
 
 if TYPE_CHECKING:
     from bullwork.parameters import Call
-    from bullwork.task import Task
     from bullwork.worker.reports import Reporter
     from bullwork.worker.threads import ThreadCall
+
+
+_NO_CALL: Call = ((), {})
 
 
 class Interruption(enum.Enum):
@@ -26,14 +30,15 @@ class Interruption(enum.Enum):
 class Run(Current):
     """Defaults live on the class, so that the usual job sets few attributes."""
 
-    #: Set once the job is admitted.
-    definition: Task[..., Any]
+    #: Set once the job is admitted, as `definition` is.
     call: Call
 
     outcome: Outcome | None = None
     #: The handler's own value or exception, for hooks.
     value: Any = None
     exception: BaseException | None = None
+    #: What left the handler and its middleware, which may be a cancellation or a group around `exception`.
+    raised: BaseException | None = None
     #: Seconds since the epoch; 0 if the handler was never called.
     started_at = 0.0
     finished_at = 0.0
@@ -47,10 +52,36 @@ class Run(Current):
     future: asyncio.Task[None] | None = None
     thread_call: ThreadCall | None = None
     timer: asyncio.TimerHandle | None = None
+    _holders = 1
 
     def __init__(self, message: Message, reporter: Reporter) -> None:
         self.message = message
         self._reporter = reporter
+
+    @property
+    def time_limit(self) -> float | None:
+        return self.message.options.time_limit or self.definition.options.time_limit
+
+    def time_limit_error(self, stopped_by: BaseException | None = None) -> TimeLimitExceeded:
+        """Its traceback shows where the handler was when it was stopped."""
+        if isinstance(stopped_by, TimeLimitExceeded):
+            return stopped_by
+        error = TimeLimitExceeded(f"{self.task} ran past its time limit of {self.time_limit:g} s")
+        return error.with_traceback(None if stopped_by is None else stopped_by.__traceback__)
+
+    def retain(self) -> None:
+        """Keeps the value and the exception past `Extension.settled`, until a matching `release`."""
+        self._holders += 1
+
+    def release(self) -> None:
+        """Frees what the handler left. The exception leads back to this run, so it would not go by itself."""
+        if self._holders > 1:
+            self._holders -= 1
+            return
+        self.call, self.value = _NO_CALL, None
+        if self.exception is not None or self.raised is not None:
+            clear_locals(self.exception, self.raised)
+            self.exception = self.raised = None
 
     def report_progress(self, value: bytes) -> None:
         self.has_reported = True

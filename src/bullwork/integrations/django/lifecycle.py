@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from django.tasks.signals import task_finished
 
 from bullwork.message import Record
 from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.hooks import HookRunner
 
 if TYPE_CHECKING:
     from bullwork.app import App
@@ -50,6 +52,26 @@ async def _like_an_async_request() -> AsyncIterator[None]:
             await sync_to_async(connections.close_all)()
 
 
+class HookConnections(Extension):
+    """Lets hooks use the ORM. They share one thread, so that they keep their order and a pile of them does not
+    open a pile of connections."""
+
+    def __init__(self, session: Session) -> None:
+        [hooks] = [each for each in session.extensions if isinstance(each, HookRunner)]
+        hooks.call = self._call
+
+    async def _call(self, hook: Callable[[], object]) -> None:
+        if inspect.isawaitable(returned := await sync_to_async(self._call_in_thread)(hook)):
+            try:
+                await returned
+            finally:
+                await sync_to_async(close_old_connections)()
+
+    def _call_in_thread(self, hook: Callable[[], object]) -> object:
+        with _like_a_request():
+            return hook()
+
+
 class FinishSignals(Extension):
     """Sends `task_finished` once the outcome is stored: only then is it known to be final, and to count."""
 
@@ -63,7 +85,10 @@ class FinishSignals(Extension):
 
     def settled(self, runs: Sequence[Run]) -> None:
         tasks = self._project.tasks
-        self._finished += [run for run in runs if run.outcome and run.outcome.state.is_final and run.task in tasks]
+        for run in runs:
+            if run.outcome and run.outcome.state.is_final and run.task in tasks:
+                run.retain()
+                self._finished.append(run)
         if self._finished:
             self._has_finished.set()
         if len(self._finished) > _MOST_UNSIGNALLED and not self._holding_back:
@@ -87,6 +112,8 @@ class FinishSignals(Extension):
             await asyncio.to_thread(self._send_all, runs)
         finally:
             self._sending = False
+            for run in runs:
+                run.release()
 
     def _send_all(self, runs: Sequence[Run]) -> None:
         with _like_a_request():
