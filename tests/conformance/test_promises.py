@@ -141,3 +141,19 @@ async def test_a_worker_with_a_short_result_ttl_leaves_the_results_of_another(ma
 
     await auntil(is_gone)
     assert await kept.aget(0) == 1
+
+
+async def test_jobs_expire_on_a_queue_that_no_worker_serves(make_app, setup, start_worker):
+    app = make_app(**setup, result_ttl=0.2)
+    app.task(name="one")(lambda: 1)
+    worker = await start_worker(app, queues="retired")
+    await reaches(done := await app.asend("one", queue="retired"), "success")
+    await worker.stop()
+    revoked = await app.asend("one", queue="retired")
+    await revoked.arevoke()
+    await start_worker(app)
+
+    async def are_gone():
+        return await app.backend.jobs.get("retired", [done.id, revoked.id]) == [None, None]
+
+    await auntil(are_gone)

@@ -12,10 +12,10 @@ from bullwork import events, presence
 from bullwork.brokers.contracts import Backend, Inbox
 from bullwork.presence import WorkerInfo
 from bullwork.worker.background import Trouble
+from bullwork.worker.expiry import Expiry
 from bullwork.worker.settings import Settings
 
 _MISSED_HEARTBEATS = 3
-_LONGEST_BETWEEN_SWEEPS = 60.0
 
 
 class Upkeep:
@@ -29,17 +29,16 @@ class Upkeep:
     ) -> None:
         self._backend = backend
         self._settings = settings
-        self._result_ttl = result_ttl
+        self._expiry = Expiry(backend, settings.queues, result_ttl)
         self._describe = describe
         self._obey = obey
 
     async def run(self, commands: Inbox) -> None:
-        sweep_interval = min(max(self._result_ttl / 4, 0.05), _LONGEST_BETWEEN_SWEEPS)
         await asyncio.gather(
             Trouble("obey commands").repeat(lambda: self._take_command(commands)),
             Trouble("send heartbeats").repeat(self._beat_when_due),
             Trouble("forget dead workers").repeat(lambda: presence.forget_dead(self._backend), 600),
-            Trouble("expire results").repeat(self._sweep, sweep_interval),
+            Trouble("expire results").repeat(self._expiry.sweep, self._expiry.interval),
         )
 
     async def check_in(self) -> None:
@@ -66,9 +65,3 @@ class Upkeep:
                 await self._beat()
             else:
                 self._obey(command)
-
-    async def _sweep(self) -> None:
-        if (jobs := self._backend.jobs) is not None:
-            for queue in self._settings.queues:
-                while await jobs.sweep(queue, self._result_ttl):
-                    await asyncio.sleep(0.005)
