@@ -309,3 +309,25 @@ async def test_hooks_fire_after_the_outcome_is_recorded(app, start_worker):
         ("reject", 0, "failure", None, "TooManyRequeues"),
     ]
     assert await jobs[0].aget(0) == 1
+
+
+async def test_a_job_waits_for_the_deploy_that_knows_its_parameter(app, start_worker):
+    def greet(name: str):
+        return name
+
+    app.task(name="greet")(greet)
+    old = await start_worker(app, unknown_task_backoff=0.1)
+    await app.backend.broker.enqueue([Message("new", "greet", "default", b'{"name":"Ann","loud":true}', time.time())])
+
+    async def offered():
+        return (await app.job("new").ainfo()).requeues
+
+    await auntil(offered)
+    await old.stop()
+
+    def greet(name: str, loud: bool = False):
+        return name.upper() if loud else name
+
+    app.task(name="greet")(greet)
+    await start_worker(app)
+    assert await app.job("new").aget(30) == "ANN"

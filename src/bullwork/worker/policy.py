@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Broker, StoreClock
 from bullwork.context import storable
-from bullwork.errors import InvalidArguments, InvalidResult, TimeLimitExceeded, did_you_mean
+from bullwork.errors import InvalidArguments, InvalidResult, TimeLimitExceeded, UnknownParameter, did_you_mean
 from bullwork.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
 from bullwork.retry import Reject, Retry
 from bullwork.worker.run import Interruption, Run
@@ -52,7 +52,7 @@ class Policy:
             return self.invalid(run, InvalidArguments(f"The job cannot be run: {options.fault}."))
         task = self._tasks.get(message.task)
         if task is None:
-            return self._unknown(message)
+            return self._unknown_task(message)
         if message.redeliveries > self._settings.max_redeliveries:
             text = f"its worker died or lost touch {message.redeliveries} times while it held this job"
             return self._failure(message, ErrorInfo("TooManyRedeliveries", text), Reason.TOO_MANY_REDELIVERIES)
@@ -63,6 +63,8 @@ class Policy:
             return Outcome(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
         try:
             run.call = task.parameters.decode(message.data)
+        except UnknownParameter as error:
+            return self._offered_again(message, describe(error)) or self.invalid(run, error)
         except BaseException as error:  # Decoding runs users' validators, which can raise anything.
             return self.invalid(run, error)
         run.definition = task
@@ -107,14 +109,20 @@ class Policy:
             return self._failure(message, error, Reason.TOO_MANY_REQUEUES)
         return Outcome(replace(message, requeues=message.requeues + 1), State.PENDING)
 
-    def _unknown(self, message: Message) -> Outcome:
+    def _unknown_task(self, message: Message) -> Outcome:
+        if outcome := self._offered_again(message, ErrorInfo("UnknownTask", "its task is unknown here")):
+            return outcome
+        text = f"no worker knew the task {message.task!r}.{did_you_mean(message.task, self._tasks)}"
+        return self._failure(message, ErrorInfo("UnknownTask", storable(text, 1000)), Reason.UNKNOWN_TASK)
+
+    def _offered_again(self, message: Message, why: ErrorInfo) -> Outcome | None:
+        """In a rolling deploy, a worker with newer code may know what this one does not. None after too many tries."""
         settings = self._settings
         if message.requeues >= settings.max_requeues:
-            text = f"no worker knew the task {message.task!r}.{did_you_mean(message.task, self._tasks)}"
-            return self._failure(message, ErrorInfo("UnknownTask", storable(text, 1000)), Reason.UNKNOWN_TASK)
+            return None
         delay = min(settings.unknown_task_backoff * 2.0 ** min(message.requeues, 64), _MAX_UNKNOWN_TASK_DELAY)
         requeued = replace(message, requeues=message.requeues + 1)
-        return Outcome(requeued, State.SCHEDULED, reason=Reason.UNKNOWN_TASK, delay=delay)
+        return Outcome(requeued, State.SCHEDULED, error=why, reason=Reason.UNKNOWN_TASK, delay=delay)
 
     def invalid(self, run: Run, exception: BaseException) -> Outcome:
         run.exception = exception
