@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
-from bullwork import checks, events
+from bullwork import checks, events, missing_workers
 from bullwork.bridge import on_some_loop, run_blocking, wait_for_event
 from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.checks import Duration
@@ -140,6 +140,7 @@ class Job(Generic[R]):
     async def _finished(self, timeout: float | None) -> Record:
         jobs = self._jobs("Reading a result")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
+        warn_at = time.monotonic() + missing_workers.WARN_AFTER
         state = "unread"
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
@@ -158,13 +159,17 @@ class Job(Generic[R]):
                             raise self._not_found()
                         if record.state.is_final:
                             return record
-                        state, left = record.state, deadline - time.monotonic()
-                        if left <= 0:
+                        state = record.state
+                        if time.monotonic() >= deadline:
                             raise TimeoutError
-                        await wait_for_event(watch, min(left, recheck))
+                        if (until_warning := warn_at - time.monotonic()) > 0:
+                            recheck = min(recheck, until_warning)
+                        else:
+                            await missing_workers.warn_once(self._app.backend, queue)
+                        await wait_for_event(watch, min(deadline - time.monotonic(), recheck))
         except TimeoutError:
-            hint = f" Is a worker running on queue {self.queue!r}?" if state == State.PENDING else ""
-            raise JobTimeout(f"Job {self.id!r} was still {state} after {timeout:g} s.{hint}") from None
+            hint = await missing_workers.hint(self._app.backend, queue) if state != "unread" else ""
+            raise JobTimeout(f"Job {self.id!r} was still {state} after {timeout:g} s. {hint}".rstrip()) from None
 
     async def _record(self, jobs: Jobs) -> Record:
         if self.queue is not None:
