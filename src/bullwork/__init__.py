@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from bullwork.app import App
 from bullwork.context import Current, current
+from bullwork.enqueue_middleware import NewJob
 from bullwork.errors import (
     BrokerRefused,
     BrokerUnavailable,
@@ -39,9 +40,9 @@ if TYPE_CHECKING:
 __all__ = [
     "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "ErrorInfo", "Event",
     "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult", "Job", "JobFailed", "JobInfo",
-    "JobNotFound", "JobRevoked", "JobTimeout", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry", "Signature",
-    "State", "Task", "TimeLimitExceeded", "Unsupported", "Worker", "WorkerInfo", "Workflow", "WorkflowInfo",
-    "chain", "chord", "current", "group",
+    "JobNotFound", "JobRevoked", "JobTimeout", "NewJob", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry",
+    "Signature", "State", "Task", "TimeLimitExceeded", "Unsupported", "Worker", "WorkerInfo", "Workflow",
+    "WorkflowInfo", "chain", "chord", "current", "group",
 ]  # fmt: skip
 
 # A process that only enqueues does not pay for importing these.

@@ -30,11 +30,12 @@ from bullwork.brokers.contracts import Backend
 from bullwork.checks import Duration
 from bullwork.context import Current
 from bullwork.dead_letters import Selection
+from bullwork.enqueue_middleware import EnqueueMiddleware
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.events import EventStream
 from bullwork.info import JobInfo, job_info
 from bullwork.job import Job
-from bullwork.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
+from bullwork.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions, checked_task_defaults
 from bullwork.producer import EnqueueWrapper, Route
 from bullwork.queue import Queue
 from bullwork.task import AsyncTask, SyncTask, Task
@@ -50,6 +51,7 @@ R = TypeVar("R")
 Lifespan: TypeAlias = Callable[..., AbstractAsyncContextManager[Any]] | AbstractAsyncContextManager[Any]
 Middleware: TypeAlias = Callable[[Current], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 M = TypeVar("M", bound=Middleware)
+E = TypeVar("E", bound=EnqueueMiddleware)
 W = TypeVar("W", bound="Callable[[Worker], object]")
 
 DEFAULT_URL = "sqlite:///bullwork.db"
@@ -78,6 +80,7 @@ class App:
         visibility_timeout: Duration = 12,
         result_ttl: Duration = 86_400,
         include: Sequence[str] = (),
+        task_defaults: TaskKeywords | None = None,
         **misspelt: Never,
     ) -> None:
         checks.keywords("App()", misspelt, App.__init__.__kwdefaults__ or ())
@@ -97,10 +100,12 @@ class App:
         self.visibility_timeout = checks.seconds("visibility_timeout", visibility_timeout, positive=True)
         self.result_ttl = checks.seconds("result_ttl", result_ttl, positive=True)
         self._include = [include] if isinstance(include, str) else list(include)
+        self._task_defaults = checked_task_defaults({} if task_defaults is None else task_defaults)
         #: By name and by alias.
         self.tasks: dict[str, Task[..., Any]] = {}
         self.declared_schedules: dict[str, Schedule] = {}
         self.middlewares: list[Middleware] = []
+        self.enqueue_middlewares: list[EnqueueMiddleware] = []
         self.enqueue_wrappers: list[EnqueueWrapper] = []
         self.worker_setups: list[Callable[[Worker], object]] = []
         self._backend: Backend | None = None
@@ -147,19 +152,24 @@ class App:
         """Registers a function as a task. Use it bare, or with options."""
         if isinstance(function, str):
             function, options = None, {**options, "name": function}
-        checked = TaskOptions.checked(options)
+        checked = TaskOptions.checked(options, self._task_defaults)
 
         def register(function: Callable[..., Any]) -> Task[..., Any]:
             kind = AsyncTask if inspect.iscoroutinefunction(function) else SyncTask
             task: Task[..., Any] = kind(self, function, checked)
-            for name in (task.name, *checked.aliases):
-                if name in self.tasks and not _redefines(function, self.tasks[name].function):
-                    other = self.tasks[name].function
+            names = (task.name, *checked.aliases)
+            replaced = {name: self.tasks[name] for name in names if name in self.tasks}
+            for name, other in replaced.items():
+                if not _redefines(function, other.function):
                     raise InvalidOption(
-                        f"The task name {name!r} is taken by {other.__module__}.{other.__qualname__}. "
-                        "Give one of them another with name=."
+                        f"The task name {name!r} is taken by {other.function.__module__}."
+                        f"{other.function.__qualname__}. Give one of them another with name=."
                     )
-            self.tasks.update(dict.fromkeys((task.name, *checked.aliases), task))
+            self.tasks.update(dict.fromkeys(names, task))
+            # An alias that the new definition has dropped must not go on running the old code.
+            for name in [name for old in replaced.values() for name in (old.name, *old.options.aliases)]:
+                if self.tasks.get(name) in replaced.values():
+                    self.tasks[name] = task
             return task
 
         return register if function is None else register(function)
@@ -173,6 +183,11 @@ class App:
     def middleware(self, middleware: M) -> M:
         """Wraps every handler in the context manager that `middleware(current())` returns."""
         self.middlewares.append(middleware)
+        return middleware
+
+    def enqueue_middleware(self, middleware: E) -> E:
+        """Wraps each batch that the application enqueues in the context manager that `middleware(jobs)` returns."""
+        self.enqueue_middlewares.append(middleware)
         return middleware
 
     def on_worker(self, setup: W) -> W:
@@ -346,5 +361,7 @@ def _pattern(route: object) -> re.Pattern[str]:
 def _redefines(new: Callable[..., Any], old: Callable[..., Any]) -> bool:
     """True when a definition was executed again, as on a module reload or in a notebook."""
     new, old = inspect.unwrap(new), inspect.unwrap(old)
-    same_place = (new.__qualname__, new.__code__.co_filename) == (old.__qualname__, old.__code__.co_filename)
-    return same_place and new.__code__ is not old.__code__ and new.__name__ != "<lambda>"
+    # A notebook gives each run of a cell a file name of its own, and a script that imports itself has two modules.
+    same_place = new.__module__ == old.__module__ or new.__code__.co_filename == old.__code__.co_filename
+    same_name = new.__qualname__ == old.__qualname__ and new.__name__ != "<lambda>"
+    return same_place and same_name and new.__code__ is not old.__code__

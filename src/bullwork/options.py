@@ -93,11 +93,17 @@ class TaskOptions(msgspec.Struct, frozen=True):
     aliases: tuple[str, ...] = ()
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> TaskOptions:
+    def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> TaskOptions:
+        """The given options over the app's defaults. None clears a default."""
         checks.keywords("@app.task", given, TaskKeywords.__annotations__)
-        options = cls(**{key: _check(key, value) for key, value in given.items() if value is not None})
+        merged = {**(defaults or {}), **given}
+        options = cls(**{key: _check(key, value) for key, value in merged.items() if value is not None})
         if options.soft_time_limit and options.time_limit and options.soft_time_limit >= options.time_limit:
-            raise InvalidOption("soft_time_limit must be shorter than time_limit, or it is never reached.")
+            if "soft_time_limit" not in given:
+                # The task's own, shorter time_limit comes first.
+                return cls.checked({**given, "soft_time_limit": None}, defaults)
+            source = "" if "time_limit" in given else f" The app's task_defaults set that to {options.time_limit:g} s."
+            raise InvalidOption(f"soft_time_limit must be shorter than time_limit, or it is never reached.{source}")
         if options.limit_key and not options.is_limited:
             raise InvalidOption("limit_key needs a limit to apply to: add rate_limit or max_concurrency.")
         return options
@@ -105,6 +111,22 @@ class TaskOptions(msgspec.Struct, frozen=True):
     @property
     def is_limited(self) -> bool:
         return self.rate_limit is not None or self.max_concurrency is not None
+
+
+def checked_task_defaults(given: object) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise InvalidOption(f"task_defaults must be a dict of task options, such as {{'retries': 3}}, not {given!r}.")
+    checks.keywords("task_defaults", given, TaskKeywords.__annotations__)
+    for key in ("name", "aliases"):
+        if key in given:
+            raise InvalidOption(
+                f"task_defaults cannot hold {key}, since no two tasks can share one. Give it to the task."
+            )
+    if TaskOptions.checked(given).executor in ("async", "thread"):
+        raise InvalidOption(
+            "task_defaults takes only executor='process'. Any other follows from whether a task is async."
+        )
+    return dict(given)
 
 
 class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):

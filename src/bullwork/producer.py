@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
+from bullwork import enqueue_middleware
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature
 from bullwork.errors import BrokerUnavailable, InvalidOption
 from bullwork.job import Job, Origin
@@ -19,7 +20,7 @@ from bullwork.wrapping import entered
 if TYPE_CHECKING:
     from bullwork.app import App
 
-#: Entered around each enqueue. It may replace a message's options, to add headers.
+#: Entered around each enqueue, also those that workers make. It may replace a message's options, to add headers.
 EnqueueWrapper: TypeAlias = Callable[[Sequence[Message]], AbstractContextManager[object]]
 
 
@@ -87,7 +88,8 @@ class Route:
                     ids = [str(number) for number in range(last - len(batch) + 1, last + 1)]
                 else:
                     ids = [self._call.id] if self._call.id else new_ids(len(batch))
-                existing = await submit(app, self.messages(batch, ids))
+                messages = self.messages(batch, ids)
+                existing = await (_submit_in_middleware if app.enqueue_middlewares else submit)(app, messages)
                 origin = Origin(self._name, time.monotonic()) if self._has_own_ids else None
                 jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
         except BrokerUnavailable as error:
@@ -102,6 +104,12 @@ async def submit(app: App, messages: Sequence[Message]) -> Mapping[str, str]:
         return await app.backend.broker.enqueue(messages)
     with entered(wrapper(messages) for wrapper in app.enqueue_wrappers):
         return await app.backend.broker.enqueue(messages)
+
+
+async def _submit_in_middleware(app: App, messages: Sequence[Message]) -> Mapping[str, str]:
+    async with enqueue_middleware.around(app.enqueue_middlewares, messages) as existing:
+        existing.update(await submit(app, messages))
+    return existing
 
 
 def _batches(datas: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
