@@ -68,7 +68,7 @@ class SqliteBroker(Broker):
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return SqliteConsumer(self._database, self._queues, subscriber)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         def work(db: Connection) -> None:
             held = "queue = ?1 AND state = 'started' AND substr(token, 1, length(?2)) = ?2"
             for name in queues:
@@ -78,7 +78,7 @@ class SqliteBroker(Broker):
                     db.execute(sql, (*mine, time.time() + lease))
                 else:
                     found = db.execute(f"SELECT key FROM bullwork_jobs WHERE {held} ORDER BY key", mine)
-                    rows.redeliver(db, mine[0], [key for (key,) in found])
+                    rows.redeliver(db, mine[0], [key for (key,) in found], counted=not planned)
 
         await self._database.write(work)
 

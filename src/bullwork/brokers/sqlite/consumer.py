@@ -11,7 +11,7 @@ from sqlite3 import Connection
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
 from bullwork.brokers.sqlite import rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.message import Message, Outcome, State, is_plain_success
@@ -24,7 +24,10 @@ _OUTLOOK = f"""
         min(coalesce({_FIRST.format("scheduled")}, 1e300), coalesce({_FIRST.format("retry")}, 1e300))
     FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
 """
-_DUE = "SELECT position, key FROM bullwork_jobs WHERE queue = ?1 AND state = '{}' AND rank = 0 AND position <= ?2"
+_DUE = (
+    f"SELECT position, key, {rows.SIZE} FROM bullwork_jobs "
+    "WHERE queue = ?1 AND state = '{}' AND rank = 0 AND position <= ?2"
+)
 _NEXT = "FROM bullwork_jobs WHERE queue = ? AND state = 'pending' ORDER BY rank, position LIMIT ?"
 
 
@@ -47,34 +50,48 @@ class SqliteConsumer(Consumer):
     def _exchange(self, outcomes: Sequence[Outcome], want: int, token: str, db: Connection) -> Exchange:
         now = time.time()
         refused: list[Outcome] = []
+        revoked: list[Outcome] = []
         for name in {outcome.message.queue for outcome in outcomes}:
             own = [outcome for outcome in outcomes if outcome.message.queue == name]
-            refused += self._settle(db, self._queues.find(db, name), own, now)
-        deliveries: list[Message] = []
+            self._settle(db, self._queues.find(db, name), own, now, refused, revoked)
+        result, room = Exchange([], refused, revoked=revoked), MAX_BATCH_BYTES
         for queue, name, paused, ready, due in db.execute(_OUTLOOK, self._scope).fetchall() if want else ():
             if due <= now:
                 self._promote(db, queue, now)
-            if (ready or due <= now) and not paused and len(deliveries) < want:
-                deliveries += self._claim(db, queue, name, want - len(deliveries), token, now)
-        return Exchange(deliveries, refused)
+            if (ready or due <= now) and not paused and (wanted := want - len(result.deliveries)):
+                found = db.execute(f"SELECT {rows.MESSAGE} {_NEXT}", (queue, wanted))
+                batch, room = rows.fetch_batch(found, lambda row: len(row[2]), room)
+                result.deliveries += self._lease(db, queue, [rows.to_message(name, row) for row in batch], token, now)
+                if room <= 0:
+                    result.more = len(result.deliveries) < want
+                    break
+        return result
 
     def _promote(self, db: Connection, queue: int, now: float) -> None:
         sql = f"{_DUE.format('scheduled')} UNION ALL {_DUE.format('retry')} ORDER BY 1, 2 LIMIT {MAX_BATCH}"
-        rows.make_pending(db, queue, [key for _, key in db.execute(sql, (queue, now))], front=False)
+        due, _ = rows.fetch_batch(db.execute(sql, (queue, now)))
+        rows.make_pending(db, queue, [key for _, key, _ in due], front=False)
 
-    def _claim(self, db: Connection, queue: int, name: str, want: int, token: str, now: float) -> list[Message]:
-        found = db.execute(f"SELECT {rows.MESSAGE} {_NEXT}", (queue, want)).fetchall()
+    def _lease(self, db: Connection, queue: int, next_in_line: list[Message], token: str, now: float) -> list[Message]:
         db.execute(
             "UPDATE bullwork_jobs SET state = 'started', rank = 0, position = ?, token = ?, started_at = ?, "
             f"suspected_at = NULL WHERE key IN (SELECT key {_NEXT})",
-            (now + self._subscriber.lease, token, now, queue, want),
+            (now + self._subscriber.lease, token, now, queue, len(next_in_line)),
         )
-        messages = [rows.to_message(name, row) for row in found]
-        for message in messages:
+        for message in next_in_line:
             message.token = token
-        return messages
+        return next_in_line
 
-    def _settle(self, db: Connection, queue: int, outcomes: list[Outcome], now: float) -> list[Outcome]:
+    def _settle(
+        self,
+        db: Connection,
+        queue: int,
+        outcomes: list[Outcome],
+        now: float,
+        refused: list[Outcome],
+        revoked: list[Outcome],
+    ) -> None:
+        """Stores the outcomes, except those that it adds to `refused` or `revoked`."""
         plain = [outcome for outcome in outcomes if is_plain_success(outcome)]
         stored = db.executemany(
             "UPDATE bullwork_jobs SET state = 'success', position = ?, value = ?, revoked = 0 "
@@ -83,22 +100,24 @@ class SqliteConsumer(Consumer):
         ).rowcount
         rows.count_successes(db, queue, stored)
         if stored == len(outcomes):
-            return []
-        refused: list[Outcome] = []
+            return
         lines: dict[bool, list[int]] = {True: [], False: []}
         for outcome in outcomes:
             if stored == len(plain) and is_plain_success(outcome):
                 continue
             message = outcome.message
-            sql = "SELECT key, state, token FROM bullwork_jobs WHERE queue = ? AND id = ?"
-            key, state, token = db.execute(sql, (queue, message.id)).fetchone() or (0, None, None)
+            sql = "SELECT key, state, token, revoked FROM bullwork_jobs WHERE queue = ? AND id = ?"
+            key, state, token, has_revoke = db.execute(sql, (queue, message.id)).fetchone() or (0, None, None, 0)
             if token != message.token:
                 refused.append(outcome)
-            elif state == State.STARTED and self._store(db, queue, key, outcome, now):
+            elif state != State.STARTED:
+                continue  # A repeat of an outcome that is stored.
+            elif has_revoke == 1 and not outcome.state.is_final:
+                revoked.append(outcome)
+            elif self._store(db, queue, key, outcome, now):
                 lines[outcome.front].append(key)
         for front, keys in lines.items():
             rows.make_pending(db, queue, keys, front=front)
-        return refused
 
     def _store(self, db: Connection, queue: int, key: int, outcome: Outcome, now: float) -> bool:
         """True if the job is still to be lined up as pending."""

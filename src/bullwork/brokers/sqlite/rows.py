@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from sqlite3 import Connection
+from collections.abc import Callable, Sequence
+from sqlite3 import Connection, Cursor
 from typing import Annotated, Any
 
 import msgspec
 
-from bullwork.brokers.contracts import Page
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Page
 from bullwork.errors import InvalidOption
 from bullwork.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 
@@ -20,6 +20,8 @@ MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retri
 MESSAGE += "history, revoked"
 RECORD = f"{MESSAGE}, state, CAST(value AS BLOB), CAST(ending AS BLOB), CAST(progress AS BLOB), "
 RECORD += "CAST(started_at AS REAL), rank, position, key"
+#: The bytes that a change to the row may rewrite. SQLite knows the length of a blob without reading it.
+SIZE = "length(data) + coalesce(length(value), 0)"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -69,6 +71,19 @@ class Queues:
 def json_list(items: Sequence[object]) -> str:
     """For `json_each(?)`, which takes any number of values as one parameter."""
     return msgspec.json.encode(items).decode()
+
+
+def fetch_batch(
+    found: Cursor, size: Callable[[Any], int] = lambda row: row[-1], room: int = MAX_BATCH_BYTES
+) -> tuple[list[Any], int]:
+    """Fetches rows until their sizes fill `room`. Returns them, and the room that is left."""
+    batch = []
+    for row in found:
+        batch.append(row)
+        if (room := room - size(row)) <= 0:
+            break
+    found.close()
+    return batch, room
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,11 +140,11 @@ def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool
         )
 
 
-def redeliver(db: Connection, queue: int, keys: Sequence[int]) -> None:
+def redeliver(db: Connection, queue: int, keys: Sequence[int], *, counted: bool = True) -> None:
     db.execute(
-        "UPDATE bullwork_jobs SET token = '', suspected_at = NULL, redeliveries = redeliveries + 1 "
+        "UPDATE bullwork_jobs SET token = '', suspected_at = NULL, redeliveries = redeliveries + ? "
         "WHERE key IN (SELECT value FROM json_each(?))",
-        (json_list(keys),),
+        (counted, json_list(keys)),
     )
     make_pending(db, queue, keys, front=True)
 
