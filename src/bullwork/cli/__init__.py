@@ -50,7 +50,8 @@ class _Commands(click.Group):
         try:
             result = super().invoke(ctx)
             # Here click ends quietly on a closed pipe. At the interpreter's exit it would be too late.
-            sys.stdout.flush()
+            if sys.stdout is not None:
+                sys.stdout.flush()
             return result
         except BullworkError as error:
             click.echo(f"Error: {printable(str(error), lines=True)}", err=True)

@@ -14,6 +14,7 @@ from bullwork import checks
 from bullwork.cli.text import printable
 from bullwork.cli.values import seconds
 from bullwork.subprocesses import usable_cores
+from bullwork.supervisor import output
 from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Plan
 
@@ -118,8 +119,6 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
 
     SIGTERM or Ctrl-C lets running jobs finish. A second signal stops at once, and they are delivered again.
     """
-    from bullwork.supervisor.supervisor import Supervisor
-
     ours = {name: given.pop(name) for name in Plan.__struct_fields__ if name != "options"}
     options = {name: value for name, value in given.items() if value is not None}
     if queues:
@@ -132,7 +131,13 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
         raise click.UsageError("--burst exits when the queues are drained, so it cannot go with --reload.")
     if ours["frozen_after"] < 1:
         raise click.UsageError("--frozen-after must be at least 1 second.")
-    plan = Plan(options=options, **ours)
+    with output.guarded():
+        raise SystemExit(_supervise(Plan(options=options, **ours)))
+
+
+def _supervise(plan: Plan) -> int:
+    from bullwork.supervisor.supervisor import Supervisor
+
     default_log = DefaultLog(plan.log_level, plan.log_format)
     default_log.stand_by()
     default_log.install()
@@ -142,4 +147,4 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
         logging.getLogger("bullwork.supervisor").critical("%s", supervisor.error)
     elif supervisor.error is not None:
         click.ClickException(printable(supervisor.error, lines=True)).show()
-    raise SystemExit(code)
+    return code
