@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -61,6 +62,7 @@ class Stats(Extension):
         self._worker = session.worker
         self._tasks = session.app.tasks
         self._ledger = session.backend.ledger
+        self._clock = session.backend.broker.clock
         self._samples: dict[tuple[str, str], _Samples] = {}
         self._sampled = 0
         self._unstored: Tallies = {}
@@ -68,6 +70,8 @@ class Stats(Extension):
 
     def settled(self, runs: Sequence[Run]) -> None:
         success, task, queue = State.SUCCESS, None, None
+        # A run's times are on this machine's clock, and a message's on the store's.
+        to_store_time = self._clock.estimate() - time.time()
         for run in runs:
             message = run.message
             state = run.outcome.state  # type: ignore[union-attr]
@@ -82,7 +86,7 @@ class Stats(Extension):
                 samples.others[state] += 1
             if started_at := run.started_at:
                 samples.runs.append(run.finished_at - started_at)
-                samples.waits.append(started_at - (message.eta or message.enqueued_at))
+                samples.waits.append(started_at + to_store_time - (message.eta or message.enqueued_at))
         self._sampled += len(runs)
         if self._sampled > _MOST_SAMPLES:
             self._sum_up()

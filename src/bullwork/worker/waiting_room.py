@@ -18,7 +18,7 @@ from bullwork.message import Outcome, State
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 
-#: By queue and id: from when the job may be called.
+#: By queue and id: from when the job may be called, on the store's clock.
 _GROUP = "suspects-1"
 _GROUP_TTL = 3600.0
 _LAST_RESORT = 60.0
@@ -29,6 +29,7 @@ _SETTLING_TIME = 10.0
 class WaitingRoom:
     def __init__(self, backend: Backend, pump: Pump, queues: tuple[str, ...]) -> None:
         self._jobs, self._ledger = backend.jobs, backend.ledger
+        self._clock = backend.broker.clock
         self._pump = pump
         self._queues = queues
         self._unnoted: dict[str, bytes | None] = {}
@@ -45,7 +46,8 @@ class WaitingRoom:
             delay = self._last_return - time.monotonic()
         else:
             delay = _LAST_RESORT
-            self._unnoted[msgspec.json.encode((run.queue, run.id)).decode()] = b"%r" % (time.time() + at_least)
+            key = msgspec.json.encode((run.queue, run.id)).decode()
+            self._unnoted[key] = b"%r" % (self._clock.estimate() + at_least)
             self.is_noting = True
             self._has_unnoted.set()
         self._pump.finish(run, Outcome(run.message, State.SCHEDULED, delay=delay))
@@ -73,7 +75,7 @@ class WaitingRoom:
         assert self._jobs is not None and self._ledger is not None
         while self._line:
             key, note = self._line.popleft()
-            (queue, id), waited = msgspec.json.decode(key, type=tuple[str, str]), time.time() - float(note)
+            (queue, id), waited = msgspec.json.decode(key, type=tuple[str, str]), self._clock.estimate() - float(note)
             if queue not in self._queues or waited < 0:
                 continue
             called = await self._jobs.run_now(queue, [id])
