@@ -128,3 +128,23 @@ def test_the_processes_are_lean(make_site, redis_server):
     if sys.platform == "linux":
         assert child.memory_info().rss < 50 << 20
         assert psutil.Process(worker.pid).memory_info().rss < 35 << 20
+
+
+def test_tasks_on_unserved_queues_are_named_once_with_the_flag_that_serves_them(site):
+    with (site.folder / "tasks.py").open("a") as source:
+        source.write("@app.task(queue='emails', aliases=['old'])\ndef mail(): ...\n")
+    worker = site.start("--burst", "-p", "2", ready=0)
+    assert worker.wait() == 0
+    [line] = [line for line in worker.output.splitlines() if "does not serve" in line]
+    assert line.endswith("'emails' (tasks.mail). If no other worker does, use --queues default,emails")
+    worker = site.start("--burst", *line.split()[-2:], ready=0)
+    assert worker.wait() == 0
+    assert "does not serve" not in worker.output
+
+
+async def test_a_worker_in_the_users_process_names_them_too(make_app, caplog):
+    app = make_app("memory://", routes={"report.*": "slow"})
+    for number in range(7):
+        app.task(name=f"report.{number}")(lambda: None)
+    await app.worker(burst=True).run()
+    assert "report.4 and 2 more). If no other worker does, use queues=['default', 'slow']" in caplog.text

@@ -27,6 +27,7 @@ from bullwork.worker.background import Extension
 from bullwork.worker.run import Run
 from bullwork.worker.session import Session
 from bullwork.worker.stats import snapshot
+from bullwork.worker.unserved import unserved_notice
 
 log = logging.getLogger("bullwork.worker")
 
@@ -48,6 +49,7 @@ class Supervised(Extension):
         self._stops: list[float | None] = []
         self._jobs = 0
         self._looped_at = self._measured_at = time.monotonic()
+        worker.is_supervised = True
         worker.extensions.append(self._join)
 
     async def work(self) -> Farewell:
@@ -151,6 +153,7 @@ def _introduction(worker: Worker) -> Loaded:
         tasks=tuple(sorted({task.name for task in app.tasks.values()})),
         concurrency=settings.concurrency,
         lease=settings.visibility_timeout,
+        notice=unserved_notice(app, settings.queues, as_flag=True),
     )
 
 

@@ -52,6 +52,8 @@ class Loaded(msgspec.Struct, tag=True):
     tasks: tuple[str, ...]
     concurrency: int
     lease: float
+    #: About tasks on queues that it does not serve. The supervisor says it once for all processes.
+    notice: str | None = None
 
     def __repr__(self) -> str:
         return f"<Loaded {self.id}>"

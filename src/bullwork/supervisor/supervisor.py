@@ -223,4 +223,7 @@ class Supervisor:
             log.info("bullwork worker %s", plan.target, extra={**facts, "concurrency": worker.concurrency})
         elif log.isEnabledFor(logging.INFO):
             lines = [f"bullwork worker {plan.target}", *(f"  {name:<10} {fact}" for name, fact in facts.items())]
-            sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
+            with suppress(OSError):  # A full disk, or a terminal that has hung up.
+                sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
+        if worker.notice is not None:
+            log.warning("%s", worker.notice)

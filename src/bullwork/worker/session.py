@@ -31,6 +31,7 @@ from bullwork.worker.policy import Policy
 from bullwork.worker.pump import Pump
 from bullwork.worker.reports import Reporter
 from bullwork.worker.run import Interruption
+from bullwork.worker.unserved import unserved_notice
 from bullwork.worker.upkeep import Upkeep
 
 if TYPE_CHECKING:
@@ -171,6 +172,8 @@ class Session:
                 f"No namespace is set, so this worker shares the default {self.app.namespace!r} with every "
                 "other application on this server. Set one with App(namespace=...)."
             )
+        if not self.worker.is_supervised and (notice := unserved_notice(self.app, self.settings.queues, as_flag=False)):
+            warnings.append(notice)
         for warning in warnings:
             log.warning(warning)
         return commands

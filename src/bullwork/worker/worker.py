@@ -42,6 +42,8 @@ class Worker:
         self.hooks = {state: HookList() for state in (State.SUCCESS, State.FAILURE, State.RETRY)}
         #: Each is called at the start of a run. Not a stable API.
         self.extensions: list[Callable[[Session], Extension]] = []
+        #: A supervisor speaks for it at the start, and ends its process after a stop. Not a stable API.
+        self.is_supervised = False
         self._session: Session | None = None
         self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._counters: dict[str, int] = {}
