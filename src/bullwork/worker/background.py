@@ -68,7 +68,9 @@ class Extension:
         """Runs beside the jobs until it is cancelled, after the last outcome is stored."""
 
     def settled(self, runs: Sequence[Run]) -> None:
-        """These runs' outcomes were just stored. This is the hot path: do next to nothing for each."""
+        """These runs' outcomes were just stored. This is the hot path: do next to nothing for each.
+
+        A run's call, value and exception are freed afterwards, unless it is retained."""
 
     def is_busy(self) -> bool:
         """True holds back the end of a burst, and of a stop until its timeout."""

@@ -26,10 +26,11 @@ class Burst(Extension):
         self._session = session
         #: When each job that was put off is due, on the monotonic clock.
         self._put_off: dict[tuple[str, str], float] = {}
-        self._last_outcome_at = 0.0
+        self._settled_batches = 0
 
     def settled(self, runs: Sequence[Run]) -> None:
-        self._last_outcome_at = now = time.monotonic()
+        self._settled_batches += 1
+        now = time.monotonic()
         for run in runs:
             outcome = run.outcome
             if outcome and outcome.delay and outcome.reason is not Reason.UNKNOWN_TASK:
@@ -43,12 +44,12 @@ class Burst(Extension):
     async def _stop_if_drained(self) -> None:
         session, pump = self._session, self._session.pump
         await pump.until(lambda: pump.is_idle and session.leases.suspects == 0 and not session.is_busy())
-        began = time.monotonic()
+        batches = self._settled_batches
         waiting = await self._awaits_any()
         # Hooks and workflows may have added jobs since the last claim found none.
         pump.look_for_work()
         await pump.until(lambda: pump.is_idle)
-        if not waiting and self._last_outcome_at < began:
+        if not waiting and self._settled_batches == batches:
             session.request_stop(None)
         await asyncio.sleep(0.1 if waiting else 0)
 

@@ -95,6 +95,8 @@ class Dispatcher:
                 extension.settled(stored)
             except Exception:
                 log.exception("%s failed on stored outcomes.", type(extension).__name__)
+        for run in (*stored, *refused) if refused else stored:
+            run.release()
 
     async def flush_reports(self) -> None:
         await on_io_loop(self._session.reporter.flush())

@@ -85,7 +85,10 @@ def _log_setback(run: Run, outcome: Outcome) -> None:
         return
     # The id of an undecodable job may not be valid text.
     id = storable(run.id, 1000)
-    log.log(level, "%s %s %s", run.task, id, text, extra=_fields(run) | {"job_id": id})
+    fields = _fields(run) | {"job_id": id}
+    if outcome.state is State.FAILURE and outcome.reason is not None:
+        fields["job_reason"] = outcome.reason.value
+    log.log(level, "%s %s %s", run.task, id, text, extra=fields)
 
 
 def _fields(run: Current) -> dict[str, object]:
