@@ -199,6 +199,8 @@ class Job(Generic[R]):
         return await steps.stand_in(self._app, self.id)
 
     async def _look_in(self, jobs: Jobs, queues: list[str]) -> list[Record]:
+        if len(queues) > 1:
+            queues = await self._app.backend.broker.queues_holding(queues, (self.id,))
         return [record for queue in queues for record in await jobs.get(queue, (self.id,)) if record]
 
     def _not_found(self) -> JobNotFound:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import Broker, StoreClock
+from bullwork.brokers.contracts import StoreClock
 from bullwork.context import storable
-from bullwork.errors import InvalidArguments, InvalidResult, TimeLimitExceeded, UnknownParameter, did_you_mean
+from bullwork.errors import InvalidArguments, InvalidResult, UnknownParameter, did_you_mean
 from bullwork.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
 from bullwork.retry import Reject, Retry
 from bullwork.worker.run import Interruption, Run
@@ -37,9 +37,7 @@ class DescribedError(Exception):
 
 
 class Policy:
-    def __init__(
-        self, settings: Settings, tasks: Mapping[str, Task[..., Any]], clock: StoreClock = Broker.clock
-    ) -> None:
+    def __init__(self, settings: Settings, tasks: Mapping[str, Task[..., Any]], clock: StoreClock) -> None:
         self._settings = settings
         self._tasks = tasks
         self._clock = clock
@@ -81,7 +79,7 @@ class Policy:
         # `raise Retry()` in an except block says nothing itself: the error that it handled does.
         cause = isinstance(exception, Retry) and (exception.__cause__ or exception.__context__)
         error = describe(cause or exception)
-        allowed = task.options.retries if message.options.max_retries is None else message.options.max_retries
+        allowed = run.allowed_retries
         if isinstance(exception, Retry) and not (cause or allowed):
             error = replace(error, message=f"{error.message}, but the job has none. Give its task retries=")
         attempt = FailedAttempt(error, run.started_at, time.time(), self._settings.id)
@@ -98,9 +96,7 @@ class Policy:
 
     def interrupted(self, run: Run, exception: BaseException | None = None) -> Outcome:
         if run.interruption is Interruption.TIME_LIMIT:
-            error = TimeLimitExceeded(f"{run.task} ran past its time limit of {time_limit(run):g} s")
-            # The traceback shows where the handler was when it was stopped.
-            return self.raised(run, error.with_traceback(exception.__traceback__ if exception else None))
+            return self.raised(run, run.time_limit_error(exception))
         return revoked(run.message) if run.interruption is Interruption.REVOKE else handed_back(run.message)
 
     def requeued(self, message: Message, how: str) -> Outcome:

@@ -133,8 +133,16 @@ class Broker(ABC):
     async def search_queues(self) -> None:  # noqa: B027
         """Makes all the queues of other clients known, however long the search of the whole store takes."""
 
+    async def queues_holding(self, queues: Sequence[str], ids: Sequence[str]) -> list[str]:
+        """Those of the queues that may have a job with one of the ids. It spares asking each queue in turn."""
+        return list(queues)
+
     @abstractmethod
     async def status(self, queue: str) -> QueueStatus: ...
+
+    async def statuses(self, queues: Sequence[str]) -> list[QueueStatus]:
+        """`status` of each queue. A store that pays for each round trip reads many in one."""
+        return [await self.status(queue) for queue in queues]
 
     @abstractmethod
     async def set_paused(self, queue: str, paused: bool) -> None: ...
