@@ -20,6 +20,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from bullwork.forks import take_signal
+
 T = TypeVar("T")
 
 log = logging.getLogger("bullwork.worker")
@@ -197,43 +199,46 @@ def framed(message: object) -> bytearray:
 
 
 def on_stop_signals(handler: Callable[[], object] | None) -> None:
-    """Lets SIGTERM and SIGINT in. With None, and in any process that a handler forks, they end the process."""
-    pid = os.getpid()
-
-    def handle(number: int, _: object) -> None:
-        if handler is not None and os.getpid() == pid:
-            handler()
-        else:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
+    """Lets SIGTERM and SIGINT in. With None they end the process. A forked child does not inherit this."""
     for number in STOP_SIGNALS:
-        signal.signal(number, handle if handler else signal.SIG_DFL)
+        take_signal(number, signal.SIG_DFL if handler is None else lambda *_: handler())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def run_steadily(main: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, on uvloop where it exists. asyncio stops the whole loop when any task raises
-    SystemExit or KeyboardInterrupt; here that ends only the task that raised it."""
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """Of uvloop, where that exists."""
     try:
-        from uvloop import new_event_loop
+        import uvloop
     except ImportError:
-        from asyncio import new_event_loop  # type: ignore[assignment]
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
 
+
+def run_steadily(main: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, by way of `run_until`."""
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         loop = runner.get_loop()
         asyncio.set_event_loop(loop)
-        task = loop.create_task(main)
-        task.add_done_callback(lambda _: loop.stop())
-        while not task.done():
-            try:
-                loop.run_forever()
-            except (SystemExit, KeyboardInterrupt) as error:
-                log.debug("A task or callback raised %r. The loop carries on.", error)
-        # If the task's own SystemExit stopped the loop, its callback has yet to run.
-        loop.call_soon(loop.stop)
-        loop.run_forever()
-        return task.result()
+        return run_until(loop.create_task(main))
+
+
+def run_until(future: asyncio.Future[T]) -> T:
+    """Runs the future's loop in this thread. asyncio stops the whole loop when any task raises SystemExit or
+    KeyboardInterrupt; here that ends only the task that raised it."""
+    loop, has_ended = future.get_loop(), False
+
+    def end(_: object) -> None:
+        nonlocal has_ended
+        has_ended = True
+        loop.stop()
+
+    future.add_done_callback(end)
+    while not has_ended:
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt) as error:
+            log.debug("A task or callback raised %r. The loop carries on.", error)
+    return future.result()
 
 
 def describe_exit(code: int) -> str:

@@ -7,40 +7,49 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
-from functools import partial
 from typing import Any
+
+
+class Unswallowing:
+    """With `async with`, it takes sync and async managers alike."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> None:
+        self._manager.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._manager.__exit__(*error)
+
+    async def __aenter__(self) -> None:
+        if is_async(self._manager):
+            await self._manager.__aenter__()
+        else:
+            self._manager.__enter__()
+
+    async def __aexit__(self, *error: object) -> None:
+        if is_async(self._manager):
+            await self._manager.__aexit__(*error)
+        else:
+            self._manager.__exit__(*error)
 
 
 @contextmanager
 def entered(managers: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for manager in managers:
-            manager.__enter__()
-            stack.push(partial(_leave, manager))
+            stack.enter_context(Unswallowing(manager))
         yield
 
 
 @asynccontextmanager
 async def aentered(managers: Iterable[Any]) -> AsyncIterator[None]:
-    """Takes sync and async managers alike."""
     async with AsyncExitStack() as stack:
         for manager in managers:
-            if is_async(manager):
-                await manager.__aenter__()
-                stack.push_async_exit(partial(_aleave, manager))
-            else:
-                manager.__enter__()
-                stack.push(partial(_leave, manager))
+            await stack.enter_async_context(Unswallowing(manager))
         yield
 
 
 def is_async(manager: object) -> bool:
     return hasattr(manager, "__aenter__")
-
-
-def _leave(manager: Any, *error: Any) -> None:
-    manager.__exit__(*error)
-
-
-async def _aleave(manager: Any, *error: Any) -> None:
-    await manager.__aexit__(*error)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from bullwork.bridge import fork_count
 from bullwork.context import running_job
+from bullwork.forks import end_forked_child
 from bullwork.message import Outcome, State
-from bullwork.worker.calling import call_handler
-from bullwork.worker.policy import Policy, time_limit
+from bullwork.worker.calling import call_handler, encoded
+from bullwork.worker.isolation import AppContext, own_decimal_context
+from bullwork.worker.policy import Policy
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.threads import Threads
@@ -26,6 +30,7 @@ log = logging.getLogger("bullwork.worker")
 #: How long an interrupted handler gets to unwind before the worker stops counting on it.
 UNWIND_TIME = 0.5
 _MOST_STUCK = 100
+_INSISTENT = (Interruption.TIME_LIMIT, Interruption.SHUTDOWN)
 
 
 class Executor:
@@ -38,6 +43,7 @@ class Executor:
         self._pump = pump
         self._threads = Threads()
         self._processes: ProcessPool | None = None
+        self._forks = fork_count()
         self._opening = asyncio.Lock()
         self.free_slots = concurrency
         self.resources: Any = None
@@ -46,6 +52,8 @@ class Executor:
         self.on_limited_exit: Callable[[Run], None] = lambda run: None
 
     async def open(self) -> None:
+        """Call it inside the lifespan."""
+        self._context = AppContext()
         if any(task.options.executor == "process" for task in self._app.tasks.values()):
             await self._pool()
 
@@ -71,6 +79,10 @@ class Executor:
 
     def start(self, runs: list[Run]) -> None:
         self.free_slots -= len(runs)
+        # Not the caller's context, which may be that of a job that has just ended.
+        self._context.variables.copy().run(self._create_tasks, runs)
+
+    def _create_tasks(self, runs: list[Run]) -> None:
         create_task, execute = self._loop.create_task, self._execute
         for run in runs:
             run.future = create_task(execute(run))
@@ -83,7 +95,7 @@ class Executor:
         if run.thread_call is not None:
             if why is Interruption.TIME_LIMIT:
                 run.thread_call.interrupt()
-        elif run.future is not None and run.started_at and (first or why is Interruption.TIME_LIMIT):
+        elif run.future is not None and run.started_at and (first or why in _INSISTENT):
             run.future.cancel()
         if why is Interruption.TIME_LIMIT:
             run.timer = self._loop.call_later(UNWIND_TIME, self._abandon, run)
@@ -95,6 +107,8 @@ class Executor:
         try:
             if run.interruption is None:
                 running_job.set(run)
+                if self._context.has_decimal:
+                    own_decimal_context()
                 run.resources = self.resources
                 run.started_at = time.time()
                 if options.soft_time_limit:
@@ -106,15 +120,21 @@ class Executor:
                     if options.time_limit or run.message.options.time_limit:
                         self._start_clock(run)
                     if task.is_async and not self._middlewares:
-                        run.value = await task.function(*run.call[0], **run.call[1])
+                        run.value, value = encoded(task, await task.function(*run.call[0], **run.call[1]))
                     else:
-                        run.value = await call_handler(task, run.call, run, partial(self._in_thread, run))
-                    value = task.parameters.encode_result(run.value) if options.store_result else b"null"
+                        run.value, value = await call_handler(
+                            run,
+                            partial(task.function, *run.call[0], **run.call[1]),
+                            partial(self._in_thread, run),
+                            run.check_time_limit,
+                        )
                 outcome = Outcome(run.message, State.SUCCESS, value)
         except BaseException as error:
-            exception = error
+            exception = run.raised = error
+        if fork_count() != self._forks:
+            end_forked_child(exception)
         if run.timer is not None:
-            run.timer.cancel()
+            run.stop_clock()
         if run.revoked:
             # The handler may have seen the flag and returned before the interruption reached this loop.
             run.interruption = run.interruption or run.told
@@ -135,18 +155,22 @@ class Executor:
         if run.outcome is None:
             run.finished_at = time.time()
             self._pump.finish(run, outcome)
+        else:
+            # It was abandoned, and may have been released before its handler left anything.
+            run.retain()
+            self._loop.call_soon(run.release)
 
     async def _in_thread(self, run: Run, handler: Callable[[], Any]) -> Any:
         call = run.thread_call = self._threads.submit(handler)
         await call.done
         run.thread_call = None
-        if call.error is not None:
-            raise call.error
-        return call.value
+        return call.result()
 
     def _start_clock(self, run: Run) -> None:
-        if limit := time_limit(run):
-            run.timer = self._loop.call_later(limit, self.interrupt, run, Interruption.TIME_LIMIT)
+        if limit := run.time_limit:
+            # A loop keeps a cancelled timer for a while, and with it the variables of its context.
+            why, empty = Interruption.TIME_LIMIT, contextvars.Context()
+            run.timer = self._loop.call_later(limit, self.interrupt, run, why, context=empty)
 
     def _abandon(self, run: Run) -> None:
         """The handler has outlived its time limit. Its slot comes back, but no retry may overlap it."""

@@ -69,14 +69,26 @@ class Run(Current):
         error = TimeLimitExceeded(f"{self.task} ran past its time limit of {self.time_limit:g} s")
         return error.with_traceback(None if stopped_by is None else stopped_by.__traceback__)
 
+    def check_time_limit(self, stopped_by: BaseException | None) -> None:
+        """Past the limit the attempt has failed, however the handler ended. This tells its middleware so."""
+        if self.interruption is Interruption.TIME_LIMIT and not isinstance(stopped_by, TimeLimitExceeded):
+            if self.thread_call is None and self.future is not None:
+                self.future.uncancel()
+            raise self.time_limit_error(stopped_by) from None
+
+    def stop_clock(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
+
     def retain(self) -> None:
         """Keeps the value and the exception past `Extension.settled`, until a matching `release`."""
         self._holders += 1
 
     def release(self) -> None:
         """Frees what the handler left. The exception leads back to this run, so it would not go by itself."""
-        if self._holders > 1:
-            self._holders -= 1
+        self._holders -= 1
+        if self._holders > 0:
             return
         self.call, self.value = _NO_CALL, None
         if self.exception is not None or self.raised is not None:

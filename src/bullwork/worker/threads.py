@@ -11,14 +11,17 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+from bullwork.bridge import fork_count
+from bullwork.forks import end_forked_child
+
 
 class ThreadInterrupted(BaseException):
     """Raised inside a handler's thread at its hard time limit. `except Exception` does not catch it."""
 
 
 class ThreadCall:
-    value: Any = None
-    error: BaseException | None = None
+    _value: Any = None
+    _error: BaseException | None = None
 
     def __init__(self, function: Callable[[], Any], done: asyncio.Future[None]) -> None:
         self.done = done
@@ -37,17 +40,30 @@ class ThreadCall:
                 raise_in(ctypes.c_ulong(self._thread), ctypes.py_object(ThreadInterrupted))
                 self._thread = None
 
+    def result(self) -> Any:
+        """Once only: the error's traceback leads back here, so it cannot stay."""
+        try:
+            if self._error is not None:
+                raise self._error
+            return self._value
+        finally:
+            del self._function, self._context
+            self._value = self._error = None
+
     def run(self) -> None:
+        forks = fork_count()
         try:
             try:
                 self._thread = threading.get_ident()
-                self.value = self._context.run(self._function)
+                self._value = self._context.run(self._function)
             finally:
                 # Under the lock, so that an interruption lands inside the outer try or not at all.
                 with self._lock:
                     self._thread = None
         except BaseException as error:
-            self.error = error
+            self._error = error
+        if fork_count() != forks:
+            end_forked_child(self._error)
 
 
 class Threads:

@@ -13,21 +13,26 @@ import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
 from bullwork.app import App
+from bullwork.bridge import fork_count
 from bullwork.context import Current, running_job, storable
-from bullwork.errors import InvalidOption
+from bullwork.errors import InvalidOption, TimeLimitExceeded
+from bullwork.forks import end_forked_child
 from bullwork.loading import users_traceback
 from bullwork.retry import Reject, Retry
-from bullwork.subprocesses import Parent, framed, on_stop_signals, run_steadily
+from bullwork.subprocesses import Parent, framed, on_stop_signals
 from bullwork.worker.calling import call_handler
+from bullwork.worker.frames import clear_locals
+from bullwork.worker.isolation import own_decimal_context
 from bullwork.worker.journal import label_log_records
 from bullwork.worker.policy import describe, is_retryable, unwrapped
 from bullwork.worker.processes import protocol
-from bullwork.worker.processes.protocol import Assignment, News, Recipe, Verdict
+from bullwork.worker.processes.main_thread import MainThread
+from bullwork.worker.processes.protocol import Assignment, Loss, News, ProcessDied, Recipe, Verdict
 from bullwork.worker.processes.recipe import follow, named_loggers
 from bullwork.worker.threads import Threads
 from bullwork.worker.worker import enter_lifespan
@@ -118,8 +123,9 @@ def _plain(value: object) -> object:
 
 
 class HostedJob(Current):
-    def __init__(self, assignment: Assignment, resources: object, outbox: Outbox) -> None:
+    def __init__(self, app: App, assignment: Assignment, resources: object, outbox: Outbox) -> None:
         self.message = assignment.message
+        self.definition = app.tasks[self.task]
         self.soft_deadline = assignment.soft_deadline
         self.resources = resources
         self._number = assignment.job
@@ -133,14 +139,18 @@ class HostedJob(Current):
 
 
 class Host:
-    """Runs handlers as a worker does: `async def` on the loop that entered the lifespan, `def` in a thread."""
+    """Runs handlers on the main thread: `async def` on the loop that entered the lifespan, `def` on no loop."""
 
     def __init__(self, app: App, parent: Parent, outbox: Outbox) -> None:
         self._app = app
         self._parent = parent
         self._outbox = outbox
+        self._main_thread = MainThread()
 
-    async def serve(self, on_entered: Callable[[], None]) -> None:
+    def run(self, on_entered: Callable[[], None]) -> None:
+        self._main_thread.run(self._serve(on_entered))
+
+    async def _serve(self, on_entered: Callable[[], None]) -> None:
         self._threads = Threads()
         receive = partial(self._parent.receive, msgspec.msgpack.Decoder(Assignment))
         async with AsyncExitStack() as stack:
@@ -149,34 +159,56 @@ class Host:
             except (Exception, SystemExit) as error:
                 reason = f'The lifespan failed in a process for executor="process":\n{users_traceback(error)}'
                 return self._outbox.put(protocol.Unfit(storable(reason, 16_000)))
+            label_log_records()
             on_entered()
             self._outbox.put(protocol.Ready())
             while (assignment := await self._in_thread(receive)) is not None:
                 # In a task, so that one job's context variables do not reach the next.
-                job = HostedJob(assignment, resources, self._outbox)
-                self._outbox.put(await asyncio.create_task(self._perform(job)))
+                job = HostedJob(self._app, assignment, resources, self._outbox)
+                self._outbox.put(await asyncio.create_task(self._perform(job, assignment.loss)))
                 del job, assignment
 
-    async def _perform(self, job: HostedJob) -> Verdict:
+    async def _perform(self, job: HostedJob, loss: Loss | None) -> Verdict:
         running_job.set(job)
-        task = self._app.tasks[job.task]
+        own_decimal_context()
+        forks, raised = fork_count(), None
         try:
-            value = await call_handler(task, task.parameters.decode(job.message.data), job, self._in_thread)
-            return protocol.Returned(task.parameters.encode_result(value) if task.options.store_result else b"null")
-        except BaseException as raised:
-            error = unwrapped(raised)
-            if isinstance(error, Reject):
-                return protocol.Rejected(error.requeue)
-            if isinstance(error, Retry):
-                return protocol.Retried(describe(error.__cause__ or error.__context__ or error), error.countdown)
-            return protocol.Raised(describe(error), is_retryable(error, task))
+            verdict: Verdict = protocol.Returned(await self._call(job, loss))
+        except BaseException as error:
+            verdict, raised = _judge(error, job), error
+        if fork_count() != forks:
+            end_forked_child(raised)
+        clear_locals(raised)
+        del raised
+        return verdict
+
+    async def _call(self, job: HostedJob, loss: Loss | None) -> bytes:
+        task = job.definition
+        if loss is None:
+            args, kwargs = task.parameters.decode(job.message.data)
+            handler = partial(task.function, *args, **kwargs)
+        else:
+            handler = partial(_raise, loss)
+        _, value = await call_handler(job, handler, self._main_thread.call)
+        return value
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         call = self._threads.submit(function)
         await call.done
-        if call.error is not None:
-            raise call.error
-        return call.value
+        return call.result()
+
+
+def _raise(loss: Loss) -> NoReturn:
+    raise (TimeLimitExceeded if loss.timed_out else ProcessDied)(loss.text)
+
+
+def _judge(raised: BaseException, job: Current) -> Verdict:
+    error = unwrapped(raised)
+    if isinstance(error, Reject):
+        return protocol.Rejected(error.requeue)
+    if isinstance(error, Retry):
+        return protocol.Retried(describe(error.__cause__ or error.__context__ or error), error.countdown)
+    return protocol.Raised(describe(error), is_retryable(error, job.definition))
 
 
 def main() -> None:
@@ -200,7 +232,7 @@ def main() -> None:
         outbox.put(protocol.Unfit(storable(str(error), 16_000)))
     else:
         take_over_logging()
-        run_steadily(Host(app, parent, outbox).serve(take_over_logging))
+        Host(app, parent, outbox).run(take_over_logging)
     outbox.flush()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import os
 import signal
@@ -21,9 +22,9 @@ from bullwork.retry import Reject, Retry
 from bullwork.subprocesses import Subprocess, describe_exit, usable_cores
 from bullwork.worker.policy import DescribedError
 from bullwork.worker.processes import protocol
-from bullwork.worker.processes.protocol import Assignment, News, Recipe, Verdict
+from bullwork.worker.processes.protocol import Assignment, Loss, News, ProcessDied, Recipe, Verdict
 from bullwork.worker.processes.recipe import recipe_for
-from bullwork.worker.run import Run
+from bullwork.worker.run import Interruption, Run
 
 if TYPE_CHECKING:
     from bullwork.app import App
@@ -37,10 +38,9 @@ _EXIT_TIME = 1.5
 # A job that no process can be started for goes back to its queue after these pauses. They let a short fault,
 # such as a database that the lifespan needs, pass without using up the job's requeues.
 _START_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
-
-
-class ProcessDied(BullworkError):
-    """The process that was running a handler ended before the handler did."""
+# How long the outcome of an attempt that lost its process waits for another, and then for the middleware there.
+_LOSS_START_TIME = 60.0
+_LOSS_MIDDLEWARE_TIME = 5.0
 
 
 class ProcessPool:
@@ -92,11 +92,32 @@ class ProcessPool:
         """The handler's encoded result. Cancelling this kills the process that runs it."""
         member = await self._take()
         task = run.definition
+        start_clock()
+        if task.options.soft_time_limit:
+            run.soft_deadline = time.monotonic() + task.options.soft_time_limit
         try:
-            start_clock()
-            if task.options.soft_time_limit:
-                run.soft_deadline = time.monotonic() + task.options.soft_time_limit
-            verdict = await member.perform(run)
+            verdict = await self._perform(member, run)
+        except ProcessDied as death:
+            await self._tell_middleware(run, Loss(False, str(death)))
+            raise
+        except asyncio.CancelledError:
+            if run.interruption is Interruption.TIME_LIMIT:
+                await self._tell_middleware(run, Loss(True, str(run.time_limit_error())))
+            raise
+        match verdict:
+            case protocol.Raised(error, retryable):
+                raise DescribedError(error, retryable=retryable)
+            case protocol.Retried(error, countdown):
+                raise Retry(countdown) from DescribedError(error, retryable=True)
+            case protocol.Rejected(requeue):
+                raise Reject(requeue)
+        with suppress(InvalidResult):
+            run.value = task.parameters.decode_result(verdict.value)
+        return verdict.value
+
+    async def _perform(self, member: _Member, run: Run, loss: Loss | None = None) -> Verdict:
+        try:
+            verdict = await member.perform(run, loss)
         except BaseException:
             member.kill()
             # A retry must not overlap it.
@@ -108,16 +129,24 @@ class ProcessPool:
             raise
         member.idle_since = time.monotonic()
         self._idle.append(member)
-        match verdict:
-            case protocol.Raised(error, retryable):
-                raise DescribedError(error, retryable=retryable)
-            case protocol.Retried(error, countdown):
-                raise Retry(countdown) from DescribedError(error, retryable=True)
-            case protocol.Rejected(requeue):
-                raise Reject(requeue)
-        with suppress(InvalidResult):
-            run.value = task.parameters.decode_result(verdict.value)
-        return verdict.value
+        return verdict
+
+    async def _tell_middleware(self, run: Run, loss: Loss) -> None:
+        """The attempt's middleware ended with its process, unaware. It gets the error in another one, since it
+        may do things that belong in no worker, such as setting resource limits."""
+        run.stop_clock()
+        if not self._app.middlewares or self._recipe is None:
+            return
+        if run.future is not None:
+            run.future.uncancel()
+        with suppress(TimeoutError, ProcessDied):
+            async with asyncio.timeout(_LOSS_START_TIME):
+                member = await self._try_to_take()
+            if isinstance(member, _Member):
+                async with asyncio.timeout(_LOSS_MIDDLEWARE_TIME):
+                    await self._perform(member, run, loss)
+                return
+        log.warning("The middleware of %s %s could not be told that its process had ended.", run.task, run.id)
 
     async def _take(self) -> _Member:
         for pause in _START_PAUSES:
@@ -178,25 +207,26 @@ class _Member:
             raise
         #: None once it can take jobs, or the reason why it never will.
         self.started: asyncio.Future[str | None] = loop.create_future()
-        self.listening = loop.create_task(self._listen(recipe))
+        # It outlives the job that may be starting it, so it must not hold that job's context.
+        self.listening = loop.create_task(self._listen(recipe), context=contextvars.Context())
         self.idle_since = time.monotonic()
         self.is_dismissed = False
         self._jobs = 0
         self._run: Run | None = None
-        self._verdict: asyncio.Future[Verdict | ProcessDied] = loop.create_future()
+        self._verdict: asyncio.Future[Verdict | ProcessDied] | None = None
 
     @property
     def is_alive(self) -> bool:
         return self._process.exit_code is None
 
-    async def perform(self, run: Run) -> Verdict:
+    async def perform(self, run: Run, loss: Loss | None) -> Verdict:
         self._jobs += 1
         self._run, self._verdict = run, asyncio.get_running_loop().create_future()
         try:
-            await self._process.send(Assignment(self._jobs, run.message, run.soft_deadline))
+            await self._process.send(Assignment(self._jobs, run.message, run.soft_deadline, loss))
             verdict = await self._verdict
         finally:
-            self._run = None
+            self._run = self._verdict = None
         if isinstance(verdict, ProcessDied):
             raise verdict
         return verdict
@@ -231,6 +261,7 @@ class _Member:
             with suppress(msgspec.DecodeError):
                 while (news := await self._process.receive(_NEWS)) is not None:
                     self._hear(news)
+                    del news  # Or an idle process's last result would stay in memory.
         finally:
             self._kill_group()
             try:
@@ -257,13 +288,15 @@ class _Member:
                 except Exception:
                     log.exception("A log filter failed on a record from a handler's process.")
             case _:
-                if not self._verdict.done():
-                    self._verdict.set_result(news)
+                self._conclude(news)
+
+    def _conclude(self, verdict: Verdict | ProcessDied) -> None:
+        if self._verdict is not None and not self._verdict.done():
+            self._verdict.set_result(verdict)
 
     def _mourn(self, code: int) -> None:
         stack = os.pread(self._last_words.fileno(), 8000, 0).decode(errors="replace").strip()
         cause = storable(f"{describe_exit(code)}\n{stack}".strip(), 4000)
         if not self.started.done():
             self.started.set_result(_did_not_start(f"it {cause}"))
-        if not self._verdict.done():
-            self._verdict.set_result(ProcessDied(f"the handler's process {cause}"))
+        self._conclude(ProcessDied(f"the handler's process {cause}"))

@@ -6,9 +6,14 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from bullwork.errors import BullworkError
 from bullwork.message import ErrorInfo, Message
 
 PROGRAM = "bullwork.worker.processes.host"
+
+
+class ProcessDied(BullworkError):
+    """The process that was running a handler ended before the handler did."""
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,12 +77,21 @@ class Rejected(msgspec.Struct, tag=True):
     requeue: bool
 
 
+class Loss(msgspec.Struct):
+    """Why an attempt's process ended: it was killed at the time limit, or else it died."""
+
+    timed_out: bool
+    text: str
+
+
 class Assignment(msgspec.Struct):
     #: Counts the process's jobs, so that a thread left over from one cannot report for the next.
     job: int
     message: Message
     #: On the monotonic clock, which processes share.
     soft_deadline: float
+    #: If given, the handler is not called, and this is raised inside the middleware in its place.
+    loss: Loss | None = None
 
 
 Verdict: TypeAlias = Returned | Raised | Retried | Rejected

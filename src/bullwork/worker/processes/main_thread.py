@@ -1,0 +1,53 @@
+"""Shares a pool process's main thread between its event loop and its `def` handlers."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from bullwork.subprocesses import new_event_loop, run_until
+from bullwork.worker.threads import ThreadCall
+
+
+class MainThread:
+    """Signal handlers need the main thread, and `asyncio.run` needs a thread with no running loop. So the loop
+    makes way for each `def` handler. It carries on in another thread, since the lifespan may have work on it."""
+
+    def __init__(self) -> None:
+        self._loop = new_event_loop()
+        #: Gets the next call to make, or None when there will be no more.
+        self._next: asyncio.Future[ThreadCall | None] = self._loop.create_future()
+
+    def run(self, main: Coroutine[Any, Any, None]) -> None:
+        loop = self._loop
+        # With a factory, the loop does not become the one that `get_event_loop()` gives a `def` handler.
+        with asyncio.Runner(loop_factory=lambda: loop):
+            task = loop.create_task(main)
+            task.add_done_callback(lambda _: self._next.set_result(None))
+            while (call := run_until(self._next)) is not None:
+                self._next = loop.create_future()
+                self._make(call)
+                del call
+            task.result()
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        call = ThreadCall(function, self._loop.create_future())
+        self._next.set_result(call)
+        try:
+            await asyncio.shield(call.done)
+        finally:
+            # Middleware may cancel this, but the process is not free until the handler has returned.
+            while not call.done.done():
+                await asyncio.wait([call.done])
+        return call.result()
+
+    def _make(self, call: ThreadCall) -> None:
+        returned: asyncio.Future[None] = self._loop.create_future()
+        stand_in = threading.Thread(target=run_until, args=(returned,), name="bullwork-loop", daemon=True)
+        stand_in.start()
+        call.run()
+        self._loop.call_soon_threadsafe(returned.set_result, None)
+        stand_in.join()
+        call.done.set_result(None)
