@@ -56,7 +56,8 @@ class RabbitBroker(Courier):
         self._relay = self._relay or Relay(self._client.address)
         return await bridge.on_io_loop(self._relay.start())
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+        """RabbitMQ counts a return when a connection ends, planned or not. So the worker puts its jobs back first."""
         if self._relay is not None:
             await bridge.on_io_loop(self._relay.hold(holder, lease))
 

@@ -138,7 +138,7 @@ class Book:
             if (cursor := page.cursor) is None:
                 return sorted(found, key=found.__getitem__)
 
-    async def redeliver(self, queue: str, token: str, ids: Sequence[str]) -> None:
+    async def redeliver(self, queue: str, token: str, ids: Sequence[str], *, counted: bool = True) -> None:
         """Takes back those of the jobs that the token still owns."""
 
         async def work(change: Change) -> None:
@@ -146,7 +146,7 @@ class Book:
             for id in ids:
                 if (entry := change.entries.get(id)) and entry.state is State.STARTED and entry.token == token:
                     change.line_up(id)
-                    entry.token, entry.redeliveries = "", entry.redeliveries + 1
+                    entry.token, entry.redeliveries = "", entry.redeliveries + counted
 
         change, _ = await self.change(queue, work)
         await self.dispatch(change, front=True)

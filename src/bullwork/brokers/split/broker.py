@@ -63,7 +63,7 @@ class SplitBroker(Broker):
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return SplitConsumer(self._book, subscriber)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         for queue in queues:
             group = Groups(queue).leases
             leases = await self._ledger.items(group)
@@ -73,7 +73,7 @@ class SplitBroker(Broker):
             for token, stored in own.items():
                 ids = list(read_lease(stored))
                 if not lease:
-                    await self._book.redeliver(queue, token, ids)
+                    await self._book.redeliver(queue, token, ids, counted=not planned)
                 renewed = encode(dict.fromkeys(ids, until)) if lease else None
                 writes.append(Write(group, {token: renewed}, {token: stored}))
             await self._ledger.write(writes)

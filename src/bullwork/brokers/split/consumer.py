@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber, Write
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber, Write
 from bullwork.brokers.split.book import PARKED, Book, read_lease
 from bullwork.brokers.split.entries import EVEN_IF_FULL, QUEUES, Change, Ending, Groups, encode
 from bullwork.brokers.stride import Stride
@@ -25,6 +25,11 @@ V = TypeVar("V")
 
 # One exchange drops at most this many batches of outdated messages.
 _MOST_ROUNDS = 10
+
+
+class _Unstored(NamedTuple):
+    refused: list[Outcome]
+    revoked: list[Outcome]
 
 
 class SplitConsumer(Consumer):
@@ -50,20 +55,27 @@ class SplitConsumer(Consumer):
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         refused: list[Outcome] = []
+        revoked: list[Outcome] = []
         for queue, own in _grouped((outcome.message.queue, outcome) for outcome in outcomes).items():
-            refused += await self._settle(queue, own)
-        await self._acknowledge(outcomes)
+            unstored = await self._settle(queue, own)
+            refused += unstored.refused
+            revoked += unstored.revoked
+        still_held = {id(outcome) for outcome in revoked}
+        await self._acknowledge([each for each in outcomes if id(each) not in still_held] if revoked else outcomes)
         deliveries: list[Message] = []
         more = False
         try:
             for _ in range(_MOST_ROUNDS):
                 if not (more := len(deliveries) < want and await self._claim(want, deliveries)):
                     break
+                # Another round could bring a whole batch of bytes on top of these.
+                if sum([len(message.data) for message in deliveries]) >= MAX_BATCH_BYTES // 4:
+                    break
         except BrokerUnavailable:
             # An outage of the broker must not make stored outcomes look unsaved. The next wait reports it.
             if not (outcomes or deliveries):
                 raise
-        return Exchange(deliveries, refused, more)
+        return Exchange(deliveries, refused, more, revoked)
 
     async def wait(self, timeout: float) -> None:
         if not self._unclaimed:
@@ -208,18 +220,18 @@ class SplitConsumer(Consumer):
             change.indexes.append(Write(change.groups.leases, {token: encode(ends)}))
         return started
 
-    async def _settle(self, queue: str, outcomes: list[Outcome]) -> list[Outcome]:
-        async def work(change: Change) -> list[Outcome]:
-            refused = await _store(outcomes, change)
+    async def _settle(self, queue: str, outcomes: list[Outcome]) -> _Unstored:
+        async def work(change: Change) -> _Unstored:
+            unstored = await _store(outcomes, change)
             # More jobs put off than there are slots: the worker is skipping a throttled backlog to reach what is
             # behind it. Those jobs are woken by id, so nobody is waiting for their messages.
             if len(change.unsent) > self._subscriber.concurrency and all(
                 outcome.state is State.SCHEDULED for outcome in outcomes if not outcome.state.is_final
             ):
                 change.unsent_key += PARKED
-            return refused
+            return unstored
 
-        change, refused = await self._book.change(queue, work)
+        change, unstored = await self._book.change(queue, work)
         if change.unsent and not change.unsent_key.endswith(PARKED):
             again = set(change.unsent)
             lines = _grouped((each.front, each.message) for each in outcomes if each.message.id in again)
@@ -228,7 +240,7 @@ class SplitConsumer(Consumer):
                 for front, messages in lines.items():
                     await self._book.send(change, messages, front=front)
                 await self._book.sent(change)
-        return refused
+        return unstored
 
     async def _acknowledge(self, outcomes: Sequence[Outcome]) -> None:
         """Only after the store has the outcomes. Whatever fails here, a later look mends."""
@@ -253,10 +265,9 @@ class SplitConsumer(Consumer):
                 await self._book.change(queue, partial(_discard, ids))
 
 
-async def _store(outcomes: Sequence[Outcome], change: Change) -> list[Outcome]:
-    """Returns those that are refused."""
+async def _store(outcomes: Sequence[Outcome], change: Change) -> _Unstored:
     await change.load([outcome.message.id for outcome in outcomes])
-    refused = []
+    unstored = _Unstored([], [])
     for outcome in outcomes:
         message, state = outcome.message, outcome.state
         id, entry = message.id, change.entries.get(message.id)
@@ -264,9 +275,12 @@ async def _store(outcomes: Sequence[Outcome], change: Change) -> list[Outcome]:
             entry = change.add(message, State.STARTED)
             entry.token = message.token
         if entry is None or entry.token != message.token:
-            refused.append(outcome)
+            unstored.refused.append(outcome)
             continue
         if entry.state is not State.STARTED:
+            continue
+        if entry.revoked and state not in FINAL_STATES:
+            unstored.revoked.append(outcome)
             continue
         entry.retries, entry.requeues = message.retries, message.requeues
         if message.history:
@@ -280,7 +294,7 @@ async def _store(outcomes: Sequence[Outcome], change: Change) -> list[Outcome]:
             change.line_up(id, state).eta = change.now + outcome.delay
         else:
             change.line_up(id)
-    return refused
+    return unstored
 
 
 async def _discard(ids: Sequence[str], change: Change) -> None:

@@ -48,7 +48,7 @@ class ValuesConsumer(Consumer):
             except BrokerUnavailable:
                 # They may have finished already, so they must not run. Their leases will run out.
                 deliveries = [message for message in deliveries if not message.redeliveries]
-        return Exchange(deliveries, refused)
+        return Exchange(deliveries, refused, result.more, result.revoked)
 
     async def open(self) -> list[str]:
         return await self._inner.open()
@@ -96,11 +96,14 @@ class ValuesBroker(Broker):
     async def take_numbers(self, queue: str, count: int) -> int:
         return await self._inner.take_numbers(queue, count)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
-        await self._inner.hold(queues, holder, lease)
+    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+        await self._inner.hold(queues, holder, lease, **({"planned": True} if planned else {}))
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return await self._inner.queues(discover=discover)
+
+    async def search_queues(self) -> None:
+        await self._inner.search_queues()
 
     async def status(self, queue: str) -> QueueStatus:
         return await self._inner.status(queue)
