@@ -75,11 +75,12 @@ class RedisBroker(Broker):
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return RedisConsumer(self._client, self._registry, self._subscriptions, subscriber)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
+    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+        terms = (f"{holder}:", layout.milliseconds(lease), planned)
         for base in map(self._client.base, queues):
             offset = 0
             while offset >= 0:
-                offset = await self._client.run("hold", base, base, offset, f"{holder}:", layout.milliseconds(lease))
+                offset = await self._client.run("hold", base, base, offset, *terms)
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return await self._registry.queues(discover=discover)

@@ -69,24 +69,24 @@ class RedisConsumer(Consumer):
         if len(self._groups) == 1:
             return await self._exchange(self._groups[0], outcomes, want)
         # Outcomes go first, so that an error never drops jobs that were already claimed.
-        refused: list[Outcome] = []
-        deliveries: list[Message] = []
+        results: list[Exchange] = []
         for queues in self._groups[1:]:
             if own := [outcome for outcome in outcomes if outcome.message.queue in queues]:
-                refused += (await self._exchange(queues, own, 0)).refused
+                results.append(await self._exchange(queues, own, 0))
         own = [outcome for outcome in outcomes if outcome.message.queue in self._groups[0]]
+        deliveries: list[Message] = []
         for queues in self._groups:
             if own or len(deliveries) < want:
                 try:
-                    result = await self._exchange(queues, own, want - len(deliveries))
+                    results.append(await self._exchange(queues, own, want - len(deliveries)))
                 except BrokerUnavailable:
                     if deliveries:
                         break
                     raise
-                refused += result.refused
-                deliveries += result.deliveries
+                deliveries += results[-1].deliveries
                 own = []
-        return Exchange(deliveries, refused)
+        refused = [outcome for result in results for outcome in result.refused]
+        return Exchange(deliveries, refused, revoked=[outcome for result in results for outcome in result.revoked])
 
     async def _exchange(self, queues: list[str], outcomes: Sequence[Outcome], want: int) -> Exchange:
         successes: dict[str, tuple[str, list[str], list[str], list[str]]] = {}
@@ -107,7 +107,7 @@ class RedisConsumer(Consumer):
         request = (token, self._lease, want, bases, list(successes.values()), others, self._limiter)
         turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
         try:
-            refusals, claims, due_in, served_at = await self._client.run("exchange", bases[0], *request)
+            refusals, claims, due_in, served_at, revokes = await self._client.run("exchange", bases[0], *request)
             if claims:
                 await turn.wait(served_at)
         finally:
@@ -121,7 +121,8 @@ class RedisConsumer(Consumer):
             await self._continue_schedules(deliveries, [job for _, _, jobs in claims for job in jobs])
         if want:
             self._look_out().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
-        return Exchange(deliveries, self._refused(outcomes, refusals) if refusals else ())
+        refused = self._named(outcomes, refusals) if refusals else ()
+        return Exchange(deliveries, refused, revoked=self._named(outcomes, revokes) if revokes else ())
 
     async def _continue_schedules(self, deliveries: list[Message], stored: list[Any]) -> None:
         for message, job in zip(deliveries, stored, strict=True):
@@ -136,13 +137,14 @@ class RedisConsumer(Consumer):
             await self._client.run("repeat", base, base, occurrence)
             self._occurrences.pop((base, id), None)
 
-    def _refused(self, outcomes: Sequence[Outcome], refusals: list[bytes]) -> list[Outcome]:
-        names = list(map(text, refusals))
-        lost = set(zip(names[::3], names[1::3], names[2::3], strict=True))
+    def _named(self, outcomes: Sequence[Outcome], triples: list[bytes]) -> list[Outcome]:
+        """Those that the script named, each by its base, id and token."""
+        names = list(map(text, triples))
+        named = set(zip(names[::3], names[1::3], names[2::3], strict=True))
         return [
             outcome
             for outcome in outcomes
-            if (self._bases[outcome.message.queue], outcome.message.id, outcome.message.token) in lost
+            if (self._bases[outcome.message.queue], outcome.message.id, outcome.message.token) in named
         ]
 
     async def wait(self, timeout: float) -> None:

@@ -120,8 +120,7 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
         ending.update(retention(options, "removeOnFail"), follow_up=options.follow_up is not None)
         return packed | {"ending": ending}
     delay = 0 if state is State.PENDING else milliseconds(outcome.delay)
-    front = outcome.front or (state is State.RETRY and options.lifo)
-    return packed | {"delay": delay, "retry": state is State.RETRY, "front": front}
+    return packed | {"delay": delay, "retry": state is State.RETRY, "front": outcome.front}
 
 
 def failed_ending(

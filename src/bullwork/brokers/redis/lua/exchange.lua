@@ -4,16 +4,19 @@
 --   successes: for each queue {base, ids, tokens, values}; plain successes, stored together.
 --   others: base, id, token, fields (for HSET), then either `ending` (see finish) or delay, retry, front.
 -- Returns the refused outcomes (base, id, token, ...), the claims ({queue's index, ids, jobs} for each
--- queue), the milliseconds until a delayed job is due or -1, and the time of the claim in microseconds.
+-- queue), the milliseconds until a delayed job is due or -1, the time of the claim in microseconds, and the
+-- outcomes that a stored revoke kept from putting their job back (as the refused ones).
 local token, lease, want, bases, successes, others, limiter = unpack(input)
-local refused, next_due = {}, nil
+local refused, revoked, next_due = {}, {}, nil
+
+local function note(list, base, id, token)
+  for _, part in ipairs({base, id, token}) do list[#list + 1] = part end
+end
 
 local function refuse_unless_stored(base, id, token)
   local job = fields(base .. id, 'bw:by', 'finishedOn', 'returnvalue', 'stalledCounter')
   local as_success = job[2] and job[3] and job[1] == (job[4] and token .. '#' .. job[4] or token)
-  if not (as_success or job[1] == '-' .. token) then
-    for _, part in ipairs({base, id, token}) do refused[#refused + 1] = part end
-  end
+  if not (as_success or job[1] == '-' .. token) then note(refused, base, id, token) end
 end
 
 -- A Node worker that was held up between taking a job and locking it may put the job off for its limiter,
@@ -71,7 +74,11 @@ local function store_others()
   local lines, first_due = {}, {}
   for _, outcome in ipairs(others) do
     local base, id = outcome.base, outcome.id
-    if owns(base, id, outcome.token, call('GET', base .. id .. ':lock')) then
+    if not owns(base, id, outcome.token, call('GET', base .. id .. ':lock')) then
+      refuse_unless_stored(base, id, outcome.token)
+    elseif not outcome.ending and is_revoked(base, id) then
+      note(revoked, base, id, outcome.token)
+    else
       call('DEL', base .. id .. ':lock')
       leave_active_alone(base, id)
       call('SREM', base .. 'stalled', id)
@@ -88,8 +95,6 @@ local function store_others()
         lines[base] = lines[base] or {[true] = {}, [false] = {}}
         table.insert(lines[base][outcome.front], id)
       end
-    else
-      refuse_unless_stored(base, id, outcome.token)
     end
   end
   for base, ends in pairs(lines) do
@@ -200,4 +205,5 @@ if want > 0 then
     if heard(base, 'drained') then publish(base .. 'drained', '') end
   end
 end
-return {refused, claims, next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1, microseconds or 0}
+local due_in = next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1
+return {refused, claims, due_in, microseconds or 0, revoked}

@@ -1,7 +1,7 @@
 -- needs: line lease recovery
 -- Renews one holder's leases in a slice of `active`, or with a lease of 0 takes its jobs back.
--- Input: base, offset, prefix of the holder's tokens, lease. Returns the next offset, or -1.
-local base, offset, prefix, lease = unpack(input)
+-- Input: base, offset, prefix of the holder's tokens, lease, planned. Returns the next offset, or -1.
+local base, offset, prefix, lease, planned = unpack(input)
 
 local ids, taken = active_slice(base, offset), {}
 if #ids == 0 then return -1 end
@@ -18,5 +18,5 @@ for index, id in ipairs(ids) do
     end
   end
 end
-redeliver(base, taken)
+redeliver(base, taken, planned)
 return #ids == 500 and offset + 500 - #taken or -1

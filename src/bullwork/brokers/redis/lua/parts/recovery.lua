@@ -1,7 +1,7 @@
 -- Taking jobs back from owners that are gone.
 
--- `ids` are in the order of `active`, newest first.
-local function redeliver(base, ids)
+-- `ids` are in the order of `active`, newest first. A `planned` stop of their owner counts no redelivery.
+local function redeliver(base, ids, planned)
   local back = {}
   for _, id in ipairs(reversed(ids)) do
     call('DEL', base .. id .. ':lock')
@@ -9,9 +9,14 @@ local function redeliver(base, ids)
     call('SREM', base .. 'stalled', id)
     call('LREM', base .. 'active', -1, id)
     if is_job(base .. id) then
-      local stalls = tonumber(fields(base .. id, 'stalledCounter')[1]) or 0
-      call('HSET', base .. id, 'stalledCounter', digits(stalls + 1))
-      publish(base .. 'stalled@', id)
+      if planned then
+        -- The stall count stays as it is, so only this keeps the old token from owning the job again.
+        call('HDEL', base .. id, 'bw:by')
+      else
+        local stalls = tonumber(fields(base .. id, 'stalledCounter')[1]) or 0
+        call('HSET', base .. id, 'stalledCounter', digits(stalls + 1))
+        publish(base .. 'stalled@', id)
+      end
       back[#back + 1] = id
     end
   end
