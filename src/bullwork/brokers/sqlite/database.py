@@ -1,28 +1,25 @@
-"""Connections to one SQLite database: transactions, waiting for locks, forks, and noticing changes."""
+"""One SQLite database as a process sees it: waiting for locks, forks, and noticing changes."""
 
 from __future__ import annotations
 
 import asyncio
+import atexit
 import os
 import random
 import sqlite3
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
-from bullwork.bridge import is_blocking
-from bullwork.errors import BrokerRefused, BrokerUnavailable, IncompatibleStore
+from bullwork import bridge, native
+from bullwork.brokers.sqlite.lane import Lane, Work
+from bullwork.errors import BrokerRefused, BrokerUnavailable
 
 T = TypeVar("T")
-Work = Callable[[sqlite3.Connection], T]
 
-SCHEMA_VERSION = 1
 LOCK_TIMEOUT = 30.0
 #: SQLite cannot tell another process about a commit, so waiters ask this often. One look takes microseconds.
 POLL_INTERVAL = 0.004
@@ -62,24 +59,6 @@ def _wake(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
-class _Lane:
-    """A connection, used by one thread at a time."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.connection: sqlite3.Connection | None = None
-        #: Of the file that the connection has open.
-        self.inode: int | None = None
-        self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
-
-    def disconnect(self) -> None:
-        if self.connection is not None:
-            self.connection.close()
-            self.connection = None
-
-    __del__ = disconnect
-
-
 class Database:
     """A file, or with no path a private database in memory."""
 
@@ -87,29 +66,39 @@ class Database:
         self.path = path
         self.commits = Signal()
         self.broadcasts = Signal()
-        self._writer = _Lane()
+        self._writer = Lane(path)
         # A file has three connections, so that reading never waits for a commit or a long listing.
-        self._reader = _Lane() if path else self._writer
-        self._peeker = _Lane() if path else self._writer
+        self._reader = Lane(path) if path else self._writer
+        self._peeker = Lane(path) if path else self._writer
         self._lanes = list(dict.fromkeys((self._writer, self._reader, self._peeker)))
-        self._connections_made = 0
         with _forking:
             _databases.add(self)
 
     async def write(self, work: Work[T], signal: Signal | None = None) -> T:
         """Runs `work` in a transaction that is on disk when this returns. It may be run again."""
-        return await self._run(self._writer, "BEGIN IMMEDIATE", work, signal or self.commits)
+
+        def transact() -> T:
+            db = self._writer.connect()
+            before = db.total_changes
+            value = self._writer.write(work)
+            if db.total_changes != before:
+                (signal or self.commits).notify()
+            return value
+
+        return await self._run(self._writer, transact)
 
     async def read(self, work: Work[T]) -> T:
-        return await self._run(self._reader, "BEGIN", work, None)
+        return await self._run(self._reader, lambda: self._reader.read(work))
 
     def peek(self, work: Work[T], otherwise: T) -> T:
-        """A small read in the calling thread, for hints. It gives up rather than wait."""
+        """A small read in the calling thread, for hints. It gives up rather than wait, and has only SQLite's locks."""
         lane = self._peeker
+        if lane.connection is None:
+            _let_go_of_deleted_files()
         with lane.lock:
             try:
-                return work(lane.connection or self._connect(lane))
-            except sqlite3.Error:
+                return work(lane.connect())
+            except (sqlite3.Error, OSError):
                 return otherwise
 
     def version(self) -> tuple[int, object]:
@@ -117,7 +106,7 @@ class Database:
         if self.path is None:
             return self.commits.count, None
         seen = self.peek(lambda db: db.execute("PRAGMA data_version").fetchone(), object())
-        return self.commits.count, (seen, self._connections_made)
+        return self.commits.count, (seen, self._peeker.connections_made)
 
     async def changed(self, version: tuple[int, object], timeout: float) -> None:
         """Returns once `version()` differs, or after `timeout`."""
@@ -133,90 +122,39 @@ class Database:
                 with lane.lock:
                     lane.disconnect()
 
-    async def _run(self, lane: _Lane, begin: str, work: Work[T], signal: Signal | None) -> T:
+    async def _run(self, lane: Lane, transact: Callable[[], T]) -> T:
         deadline = time.monotonic() + LOCK_TIMEOUT
-        if not is_blocking():
-            if self.path:
+        if not bridge.is_blocking():
+            # Under gevent a pool's threads are greenlets, which would gain nothing and can hang its loop.
+            if self.path and not native.gevent():
                 try:
-                    future = lane.thread.submit(self._retry, lane, begin, work, signal, deadline)
+                    future = lane.thread.submit(lambda: bridge.run_blocking(self._retry(lane, transact, deadline)))
                 except RuntimeError:
                     pass  # Pools refuse work once the main thread has ended, though other threads carry on.
                 else:
                     return await asyncio.wrap_future(future)
             await asyncio.sleep(0)
-        return self._retry(lane, begin, work, signal, deadline)
+        return await self._retry(lane, transact, deadline)
 
-    def _retry(self, lane: _Lane, begin: str, work: Work[T], signal: Signal | None, deadline: float) -> T:
-        self._let_go_of_deleted_file()
+    async def _retry(self, lane: Lane, transact: Callable[[], T], deadline: float) -> T:
         # SQLite's own busy handler backs off to 100 ms, which starves a process that competes with busy ones.
         while True:
             try:
+                if lane.connection is None or lane.is_stale():
+                    _let_go_of_deleted_files()
                 with lane.lock:
-                    return self._transact(lane.connection or self._connect(lane), begin, work, signal)
+                    return transact()
             except sqlite3.DatabaseError as error:
                 code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
                 if code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT):
                     raise
                 if code not in _BUSY or time.monotonic() > deadline:
                     raise self._unavailable(code, error) from error
-            time.sleep(random.uniform(0.0002, 0.002))
-
-    def _let_go_of_deleted_file(self) -> None:
-        """An open connection would carry on in a file that nobody else can reach, and lose what it wrote there."""
-        if self.path:
-            inode = _inode(self.path)
-            if any(lane.connection is not None and lane.inode != inode for lane in self._lanes):
-                self.close()
-
-    def _transact(self, db: sqlite3.Connection, begin: str, work: Work[T], signal: Signal | None) -> T:
-        before = db.total_changes
-        try:
-            db.execute(begin)
-            value = work(db)
-            db.execute("COMMIT")
-        finally:
-            if db.in_transaction:
-                db.execute("ROLLBACK")
-        if signal is not None and db.total_changes != before:
-            signal.notify()
-        return value
-
-    def _connect(self, lane: _Lane) -> sqlite3.Connection:
-        db = sqlite3.connect(self.path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False)
-        # By default, one cell that is not UTF-8 fails the whole query.
-        db.text_factory = partial(str, encoding="utf-8", errors="replace")
-        try:
-            # The version comes first, so that a newer file is refused before anything in it changes.
-            is_new = self._is_new(db)
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "foreign_keys=ON"):
-                db.execute(f"PRAGMA {pragma}")
-            db.execute(f"PRAGMA journal_size_limit={64 * 1024 * 1024}")
-            if is_new:
-                self._transact(db, "BEGIN IMMEDIATE", self._create_schema, None)
-        except BaseException:
-            db.close()
-            raise
-        self._connections_made += 1
-        lane.inode, lane.connection = _inode(self.path) if self.path else None, db
-        return db
-
-    def _is_new(self, db: sqlite3.Connection) -> bool:
-        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'bullwork_schema'").fetchall():
-            return True
-        [(version,)] = db.execute("SELECT version FROM bullwork_schema").fetchall()
-        if version > SCHEMA_VERSION:
-            raise IncompatibleStore(
-                f"{self.path} has schema version {version}, and this bullwork knows only up to "
-                f"{SCHEMA_VERSION}. Upgrade bullwork. The file was not changed."
-            )
-        return False
-
-    def _create_schema(self, db: sqlite3.Connection) -> None:
-        if self._is_new(db):
-            # Not executescript(), which would commit first and let two processes both create it.
-            for statement in Path(__file__).with_name("schema.sql").read_text("utf-8").split(";\n"):
-                db.execute(statement)
-            db.execute("INSERT INTO bullwork_schema VALUES (?)", (SCHEMA_VERSION,))
+            except OSError as error:
+                if error.errno is None:
+                    raise  # Not from a lock file. A signal handler may raise TimeoutError, say.
+                raise self._unavailable(sqlite3.SQLITE_CANTOPEN, error) from error
+            await bridge.sleep(random.uniform(0.0002, 0.002))
 
     def _unavailable(self, code: int, error: Exception) -> BrokerUnavailable:
         if code in _REFUSED:
@@ -232,18 +170,36 @@ class Database:
         return BrokerUnavailable(f"Cannot write {self.path}: {error}. Check the disk and its free space.")
 
 
-def _inode(path: str) -> int | None:
-    try:
-        return os.stat(path).st_ino
-    except OSError:
-        return None
-
-
 # SQLite keeps its file locks in process memory. A child that inherited an open connection would believe it
 # holds locks that it does not, and could corrupt the file, so no connection is open at a fork.
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_forking = threading.Lock()
-_stopped: list[_Lane] = []
+_forking = native.lock()
+_stopped: list[Lane] = []
+
+
+def _file_lanes() -> list[Lane]:
+    with _forking:
+        return [lane for database in _databases if database.path for lane in database._lanes]
+
+
+def _let_go_of_deleted_files() -> None:
+    """Those of every app, because SQLite would give a new connection the index that a stale one has open."""
+    for lane in _file_lanes():
+        if lane.is_stale():
+            with lane.lock:
+                if lane.is_stale():
+                    lane.disconnect()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Leaves every job in the file itself, even if a background thread keeps an app from being finalised."""
+    for lane in _file_lanes():
+        if lane.lock.acquire(timeout=1):
+            try:
+                lane.disconnect()
+            finally:
+                lane.lock.release()
 
 
 def _before_fork() -> None:

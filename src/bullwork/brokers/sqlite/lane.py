@@ -1,0 +1,112 @@
+"""One connection to SQLite: how it is opened, and its transactions."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from bullwork import native
+from bullwork.brokers.sqlite import schema
+from bullwork.brokers.sqlite.locks import FileLocks, is_at
+
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+
+_PRAGMAS = ("synchronous=FULL", "fullfsync=ON", "foreign_keys=ON", f"journal_size_limit={64 * 1024 * 1024}")
+
+
+class Lane:
+    """A connection that opens when it is first used. Hold `lock` for every call but `is_stale`."""
+
+    def __init__(self, path: str | None) -> None:
+        self.path = path
+        self.lock = native.lock()
+        self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
+        self.connection: sqlite3.Connection | None = None
+        self.connections_made = 0
+        self._file: os.stat_result | None = None
+        self._file_locks: FileLocks | None = None
+
+    def connect(self) -> sqlite3.Connection:
+        if self.connection is not None:
+            return self.connection
+        db = sqlite3.connect(self.path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False)
+        self.connection = db
+        # By default, one cell that is not UTF-8 fails the whole query.
+        db.text_factory = partial(str, encoding="utf-8", errors="replace")
+        try:
+            self._set_up(db)
+        except BaseException:
+            self.disconnect()
+            raise
+        self.connections_made += 1
+        return db
+
+    def _set_up(self, db: sqlite3.Connection) -> None:
+        self._file = os.stat(self.path) if self.path else None
+        # A connection that may only read has nothing to lose, and could not take the locks.
+        if self.path and os.access(self.path, os.W_OK, effective_ids=True):
+            locks = self._file_locks = FileLocks(self.path)
+            with locks.opening():
+                # The version comes first, so that a newer file is refused before anything in it changes.
+                is_current = schema.is_current(db, self.path)
+                if db.execute("PRAGMA journal_mode").fetchall() != [("wal",)]:
+                    with locks.entering_wal_mode():
+                        db.execute("PRAGMA journal_mode=WAL").fetchall()
+                    is_current = schema.is_current(db, self.path)  # A read opens the WAL.
+        else:
+            is_current = schema.is_current(db, self.path)
+        for pragma in _PRAGMAS:
+            db.execute(f"PRAGMA {pragma}").fetchall()
+        if not is_current:
+            self.write(partial(schema.bring_up_to_date, path=self.path))
+
+    def read(self, work: Work[T]) -> T:
+        db, locks = self.connect(), self._file_locks
+        if locks is None:
+            return _transact(db, lambda db: db.execute("BEGIN"), work)
+        try:
+            return _transact(db, locks.begin_read, work)
+        finally:
+            locks.end_read()
+
+    def write(self, work: Work[T]) -> T:
+        db, locks = self.connect(), self._file_locks
+        if locks is None:
+            return _transact(db, lambda db: db.execute("BEGIN IMMEDIATE"), work)
+        try:
+            return _transact(db, locks.begin_write, work)
+        finally:
+            locks.end_write()
+
+    def is_stale(self) -> bool:
+        """True if the connection has files open that nobody else can reach. What it wrote there would be lost."""
+        file, locks = self._file, self._file_locks
+        if self.path is None or file is None:
+            return False
+        return not is_at(self.path, file) or (locks is not None and locks.has_lost_wal())
+
+    def disconnect(self) -> None:
+        db, locks = self.connection, self._file_locks
+        self.connection = self._file = self._file_locks = None
+        if db is not None and locks is not None:
+            locks.close(db)
+        elif db is not None:
+            db.close()
+
+    __del__ = disconnect
+
+
+def _transact(db: sqlite3.Connection, begin: Work[object], work: Work[T]) -> T:
+    try:
+        begin(db)
+        value = work(db)
+        db.execute("COMMIT")
+    finally:
+        if db.in_transaction:
+            db.execute("ROLLBACK")
+    return value

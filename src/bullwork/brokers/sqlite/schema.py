@@ -1,0 +1,29 @@
+"""Makes or upgrades the tables. `schema.sql` describes what the migrations add up to."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from sqlite3 import Connection
+
+from bullwork.brokers.migrations import Migrations
+
+MIGRATIONS = Migrations(Path(__file__).with_name("migrations"))
+
+
+def is_current(db: Connection, path: str | None) -> bool:
+    """Raises IncompatibleStore for a newer file."""
+    return not _statements_due(db, path)
+
+
+def bring_up_to_date(db: Connection, path: str | None) -> None:
+    """Runs inside a write transaction."""
+    # Not executescript(), which would commit first and let two processes both apply them.
+    for statement in _statements_due(db, path):
+        db.execute(statement)
+
+
+def _statements_due(db: Connection, path: str | None) -> list[str]:
+    version = 0
+    if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'bullwork_schema'").fetchall():
+        [(version,)] = db.execute("SELECT version FROM bullwork_schema").fetchall()
+    return MIGRATIONS.statements(version, path or "memory")
