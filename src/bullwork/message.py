@@ -46,6 +46,11 @@ class Reason(enum.StrEnum):
     PURGED = "purged"
     SKIPPED = "skipped"
 
+    @classmethod
+    def _missing_(cls, value: object) -> Reason:
+        """A reason that a newer release stored must not make the rest of the ending unreadable."""
+        return cls.ERROR
+
 
 class ErrorInfo(msgspec.Struct, frozen=True):
     """An error as text, so that any process can read it."""

@@ -138,10 +138,6 @@ def revoked(message: Message) -> Outcome:
     return Outcome(message, State.REVOKED, error=REVOKED_ERROR, reason=Reason.REVOKED)
 
 
-def time_limit(run: Run) -> float | None:
-    return run.message.options.time_limit or run.definition.options.time_limit
-
-
 def unwrapped(exception: BaseException) -> BaseException:
     """A task group wraps whatever is raised inside it, and that must not hide a `Retry` or `Reject`."""
     if isinstance(exception, BaseExceptionGroup):

@@ -49,6 +49,8 @@ class Subscriber(msgspec.Struct, frozen=True):
     concurrency: int = 1
     #: Settings that only the broker acts on, such as Bull's queue limiter.
     native: Mapping[str, object] | None = None
+    #: The worker stops when a claim finds nothing, so that finding must be certain, whatever it costs.
+    burst: bool = False
 
 
 class Consumer(ABC):
@@ -102,6 +104,10 @@ class Broker(ABC):
     def check(self, options: Options) -> None:  # noqa: B027
         """Raises if the broker cannot honour these options. Does no I/O."""
 
+    async def warnings(self) -> list[str]:
+        """What the operator should know about how this server keeps data, also where it is only the separate store."""
+        return []
+
     @abstractmethod
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         """Stores jobs of one queue, in order. An id that the queue already has changes nothing.
@@ -117,8 +123,9 @@ class Broker(ABC):
     def consumer(self, subscriber: Subscriber) -> Consumer: ...
 
     @abstractmethod
-    async def hold(self, queues: Sequence[str], holder: str, lease: float) -> None:
-        """Renews every lease of a holder, on its behalf. A lease of 0 recovers its jobs at once."""
+    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+        """Renews every lease of a holder, on its behalf. A lease of 0 recovers its jobs at once, and that costs
+        them no redelivery if the holder's end was `planned`."""
 
     async def stand_by(self) -> Mapping[str, str]:
         """Prepares this process to `hold` for workers that it will start. They need the result in their

@@ -59,6 +59,10 @@ class Ledger(ABC):
     async def get(self, group: str, *keys: str) -> list[bytes | None]:
         return (await self.read([(group, keys)])).values[0]
 
+    async def size(self, group: str) -> int:
+        """How many keys the group has. A store whose writes take a lock must answer without it."""
+        return (await self.write([Write(group)]))[0] or 0
+
     async def items(self, group: str) -> dict[str, bytes]:
         page = await self.scan(group, None, MAX_BATCH)
         found = dict(page.items)
