@@ -4,25 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, tzinfo
 from itertools import count, takewhile
 from zoneinfo import ZoneInfo, available_timezones
 
 import msgspec
 
 from bullwork import checks
+from bullwork.cron import ALIASES
 from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.schedule import expression
 
 _SHORTEST_INTERVAL = 0.01
-_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
 
 
 class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -46,15 +39,10 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
     def after(self, moment: int) -> Iterator[int]:
         """The ticks later than the moment, in order."""
         if self.every is not None:
-            yield from count((moment // self.every + 1) * self.every, self.every)
-            return
-        from cronsim import CronSim
-
-        assert self.cron is not None and self.tz is not None
-        for local in CronSim(self.cron, datetime.fromtimestamp(moment // 1000, _zone(self.tz))):
-            # From inside a repeated hour, cronsim offers a time of day that passed in the hour's first round.
-            if (tick := round(local.timestamp() * 1000)) > moment:
-                yield (moment := tick)
+            return count((moment // self.every + 1) * self.every, self.every)
+        if self.cron is None or self.tz is None:
+            raise ValueError("it has neither cron nor every")
+        return expression.read(self.cron).after(moment, _zone(self.tz))
 
     def between(self, start: int, end: int) -> Iterator[int]:
         """The ticks later than `start`, up to and including `end`."""
@@ -74,15 +62,13 @@ def _zone(name: str) -> tzinfo:
 
 
 def _checked_cron(cron: object) -> str:
-    from cronsim import CronSim, CronSimError
-
     text = checks.name("cron", " ".join(cron.split()) if isinstance(cron, str) else cron)
-    text = _NICKNAMES.get(text.lower(), text)
+    text = ALIASES.get(text.lower(), text)
     try:
-        first = next(CronSim(text, datetime.fromtimestamp(time.time(), UTC)), None)
-    except CronSimError as error:
+        first = next(expression.read(text).after(int(time.time() * 1000), UTC), None)
+    except ValueError as error:
         raise InvalidOption(
-            f"cron={cron!r} is not valid: {str(error).lower()}. The fields are minute (0-59), hour (0-23), "
+            f"cron={cron!r} is not valid: {error}. The fields are minute (0-59), hour (0-23), "
             "day-of-month (1-31), month (1-12) and day-of-week (0-7), as in '30 3 * * mon-fri'."
         ) from None
     if first is None:
