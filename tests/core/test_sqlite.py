@@ -33,7 +33,7 @@ def query(path, sql):
 def test_the_file_is_in_wal_mode_synced_and_versioned(app, path):
     app.send("t")
     assert query(path, "PRAGMA journal_mode") == [("wal",)]
-    assert query(path, "SELECT version FROM bullwork_schema") == [(1,)]
+    assert query(path, "SELECT version FROM bullwork_schema") == [(2,)]
     writer = app.backend.broker._database
     assert run_blocking(writer.write(lambda db: db.execute("PRAGMA synchronous").fetchall())) == [(2,)]
 
@@ -41,9 +41,9 @@ def test_the_file_is_in_wal_mode_synced_and_versioned(app, path):
 async def test_a_newer_schema_is_refused_and_left_alone(app, path):
     await app.asend("t")
     await app.aclose()
-    query(path, "UPDATE bullwork_schema SET version = 2")
+    query(path, "UPDATE bullwork_schema SET version = 999")
     before = path.read_bytes()
-    with pytest.raises(IncompatibleStore, match=r"schema version 2.*Upgrade bullwork"):
+    with pytest.raises(IncompatibleStore, match=r"schema version 999.*Upgrade bullwork"):
         await app.asend("t")
     with pytest.raises(IncompatibleStore):
         await app.worker().run()
@@ -145,7 +145,8 @@ async def test_a_deleted_file_is_made_anew_and_not_written_to(app, make_app, pat
     assert await make_app(url=f"sqlite:///{path}").job(job.id).aget(30) == 1
 
 
-async def test_the_kept_count_of_results_follows_every_way_in_and_out(app, make_app, path):
+async def test_the_kept_count_of_results_follows_every_way_in_and_out(make_app, path):
+    app = make_app(url=f"sqlite:///{path}", result_ttl=600)
     one = app.task(name="one")(lambda: 1)
     await one.adelay_many([()] * 3)
     await one.using(dedupe_key="key").adelay()
@@ -155,7 +156,8 @@ async def test_the_kept_count_of_results_follows_every_way_in_and_out(app, make_
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         db.execute("DELETE FROM bullwork_jobs WHERE key = 1")
     assert (await app.queue().acounts())["success"] == 3
-    await app.backend.jobs.sweep("default", 0)
+    query(path, "UPDATE bullwork_jobs SET position = position - 601")
+    await app.backend.jobs.sweep("default", 600)
     assert (await app.queue().acounts())["success"] == 0
 
 

@@ -12,6 +12,7 @@ from bullwork.brokers.sqlite.bus import SqliteBus
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.jobs import SqliteJobs
 from bullwork.brokers.sqlite.ledger import SqliteLedger
+from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.rows import Queues
 from bullwork.errors import InvalidOption, Unsupported
 
@@ -22,13 +23,13 @@ def open_sqlite(url: str, namespace: str) -> Backend:
     if sqlite3.sqlite_version_info < (3, 35):
         raise Unsupported(f"bullwork needs SQLite 3.35 or newer; this Python has {sqlite3.sqlite_version}.")
     database = _database(url)
-    queues = Queues(namespace)
+    queues, retention = Queues(namespace), Retention()
     return Backend(
         label=f"SQLite {database.path}" if database.path else "memory",
-        broker=SqliteBroker(database, queues),
+        broker=SqliteBroker(database, queues, retention),
         bus=SqliteBus(database, namespace),
         features=frozenset(Feature) - {Feature.BULL},
-        jobs=SqliteJobs(database, queues),
+        jobs=SqliteJobs(database, queues, retention),
         ledger=SqliteLedger(database, namespace),
     )
 

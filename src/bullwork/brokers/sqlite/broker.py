@@ -11,18 +11,29 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
-from bullwork.brokers.sqlite import rows
+from bullwork.brokers.sqlite import listing, rows
 from bullwork.brokers.sqlite.consumer import SqliteConsumer
 from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.retention import Retention
+from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
 
 _DeadLetterAction = Callable[[Connection, int, list[tuple[int, Message]]], None]
 
 
 class SqliteBroker(Broker):
-    def __init__(self, database: Database, queues: rows.Queues) -> None:
+    def __init__(self, database: Database, queues: rows.Queues, retention: Retention) -> None:
         self._database = database
         self._queues = queues
+        self._retention = retention
+
+    @property
+    def result_ttl(self) -> float | None:
+        return self._retention.result_ttl
+
+    @result_ttl.setter
+    def result_ttl(self, seconds: float | None) -> None:
+        self._retention.result_ttl = seconds
 
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         return await self._database.write(partial(self._insert, messages))
@@ -66,7 +77,7 @@ class SqliteBroker(Broker):
         )
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
-        return SqliteConsumer(self._database, self._queues, subscriber)
+        return SqliteConsumer(self._database, self._queues, self._retention, subscriber)
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         def work(db: Connection) -> None:
@@ -107,7 +118,7 @@ class SqliteBroker(Broker):
             return QueueStatus(
                 queue,
                 counts,
-                dead_letters=one(f"{count} AND rank = 1", State.FAILURE.value),
+                dead_letters=one(f"{count} AND rank = ?", State.FAILURE.value, rows.DEAD_LETTER),
                 paused=bool(one("SELECT paused FROM bullwork_queues WHERE key = ?")),
                 waiting_since=min(filter(None, candidates), default=None),
             )
@@ -121,16 +132,15 @@ class SqliteBroker(Broker):
     async def purge(self, queue: str) -> int:
         def purge_slice(state: State, limit: int, db: Connection) -> int:
             key, now = self._queues.find(db, queue), time.time()
-            found = db.execute(
-                "SELECT key, id, options FROM bullwork_jobs WHERE queue = ? AND state = ? LIMIT ?",
-                (key, state.value, limit),
-            ).fetchall()
-            for job, id, options in found:
+            sql = f"SELECT key, id, options, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = ? LIMIT ?"
+            found, _ = rows.fetch_batch(db.execute(sql, (key, state.value, limit)))
+            for job, id, options, _ in found:
                 message = Message(id, "", queue, b"", 0, rows.read_options(options))
                 if message.options.follow_up is None:
                     self._delete(db, key, [(job, message)])
                 else:
-                    rows.finish(db, key, job, message, State.REVOKED, rows.Ending(PURGED_ERROR, Reason.PURGED), now)
+                    ending = rows.Ending(PURGED_ERROR, Reason.PURGED)
+                    rows.finish(db, key, job, message, State.REVOKED, ending, now, self._retention.rank)
             return len(found)
 
         # Counting first lets a purge end even while producers keep adding.
@@ -144,9 +154,11 @@ class SqliteBroker(Broker):
         return total
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
-        return await self._database.read(
-            lambda db: rows.page(db, (self._queues.find(db, queue), queue), State.FAILURE, cursor, limit, lowest_rank=1)
-        )
+        def work(db: Connection) -> Page[Record]:
+            home = (self._queues.find(db, queue), queue)
+            return listing.page(db, home, State.FAILURE, cursor, limit, only_rank=rows.DEAD_LETTER)
+
+        return await self._database.read(work)
 
     async def replay(self, queue: str, ids: Sequence[str]) -> int:
         return await self._on_dead_letters(queue, ids, self._replay)
@@ -158,19 +170,17 @@ class SqliteBroker(Broker):
         self._database.close()
 
     async def _on_dead_letters(self, queue: str, ids: Sequence[str], action: _DeadLetterAction) -> int:
-        def work(batch: Sequence[str], db: Connection) -> int:
-            key = self._queues.find(db, queue)
-            sql = "SELECT key, options FROM bullwork_jobs WHERE (queue, id, state, rank) = (?, ?, 'failure', 1)"
+        def work(db: Connection, key: int, batch: Sequence[str]) -> int:
+            sql = "SELECT key, options FROM bullwork_jobs WHERE (queue, id, state, rank) = (?, ?, 'failure', ?)"
             dead = [
                 (job, Message(id, "", queue, b"", 0, rows.read_options(options)))
                 for id in dict.fromkeys(batch)
-                for job, options in db.execute(sql, (key, id)).fetchall()
+                for job, options in db.execute(sql, (key, id, rows.DEAD_LETTER)).fetchall()
             ]
             action(db, key, dead)
             return len(dead)
 
-        starts = range(0, len(ids), MAX_BATCH)
-        return sum([await self._database.write(partial(work, ids[at : at + MAX_BATCH])) for at in starts])
+        return sum(await write_in_slices(self._database, self._queues, queue, ids, work))
 
     @staticmethod
     def _replay(db: Connection, queue: int, jobs: list[tuple[int, Message]]) -> None:

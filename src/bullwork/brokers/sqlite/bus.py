@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from sqlite3 import Connection
 
-from bullwork.bridge import cancel_and_wait
+from bullwork.bridge import cancel_and_wait, wait_for_event
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.sqlite.database import Database
 from bullwork.errors import BrokerUnavailable
 
 _KEEP = 30.0
 _POLL_INTERVAL = 0.05
+_LONGEST_WAIT_TO_REGISTER = 2.0
 
 
 class SqliteBus(Bus):
@@ -40,9 +42,12 @@ class SqliteBus(Bus):
 
     @asynccontextmanager
     async def subscribe(self, channel: str) -> AsyncIterator[Inbox]:
-        inbox, name = Inbox(), self._name(channel)
-        task = asyncio.create_task(self._follow(name, await self._register(name), inbox))
+        inbox, registered = Inbox(), asyncio.Event()
+        last = await self._database.read(_latest)
+        task = asyncio.create_task(self._follow(self._name(channel), last, inbox, registered))
         try:
+            # Registering is a write. Those who only want to read must not hang on a frozen writer.
+            await wait_for_event(registered, _LONGEST_WAIT_TO_REGISTER)
             yield inbox
         finally:
             await cancel_and_wait(task)
@@ -56,19 +61,20 @@ class SqliteBus(Bus):
         def work(db: Connection) -> int:
             db.execute("INSERT OR REPLACE INTO bullwork_listeners VALUES (?, ?)", (name, time.time() + _KEEP))
             _forget_old(db)
-            return int(db.execute("SELECT max(key) FROM bullwork_broadcasts").fetchall()[0][0] or 0)
+            return _latest(db)
 
         return await self._database.write(work, self._database.broadcasts)
 
-    async def _follow(self, name: str, last: int, inbox: Inbox) -> None:
-        database, registered = self._database, time.monotonic()
+    async def _follow(self, name: str, last: int, inbox: Inbox, registered: asyncio.Event) -> None:
+        database, registered_at = self._database, -math.inf
         while True:
             seen = database.broadcasts.count
             try:
-                if time.monotonic() > registered + _KEEP / 3:
+                if time.monotonic() > registered_at + _KEEP / 3:
                     # Keys start again in a file that was made anew.
                     last = min(last, await self._register(name))
-                    registered = time.monotonic()
+                    registered_at = time.monotonic()
+                    registered.set()
                 for key, payload in database.peek(partial(_after, name, last), None) or ():
                     last = key
                     if payload is not None:
@@ -76,6 +82,10 @@ class SqliteBus(Bus):
             except BrokerUnavailable:
                 await asyncio.sleep(1)
             await database.broadcasts.wait(seen, _POLL_INTERVAL if database.path else _KEEP / 3)
+
+
+def _latest(db: Connection) -> int:
+    return int(db.execute("SELECT max(key) FROM bullwork_broadcasts").fetchall()[0][0] or 0)
 
 
 def _after(channel: str, last: int, db: Connection) -> list[tuple[int, bytes | None]]:

@@ -14,6 +14,7 @@ import msgspec
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
 from bullwork.brokers.sqlite import rows
 from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.retention import Retention
 from bullwork.message import Message, Outcome, State, is_plain_success
 
 _FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
@@ -32,15 +33,20 @@ _NEXT = "FROM bullwork_jobs WHERE queue = ? AND state = 'pending' ORDER BY rank,
 
 
 class SqliteConsumer(Consumer):
-    def __init__(self, database: Database, queues: rows.Queues, subscriber: Subscriber) -> None:
+    def __init__(self, database: Database, queues: rows.Queues, retention: Retention, subscriber: Subscriber) -> None:
         self._database = database
         self._queues = queues
+        self._retention = retention
         self._subscriber = subscriber
         self._scope = (rows.json_list(subscriber.queues), queues.namespace)
         self._claims = itertools.count()
 
     async def open(self) -> list[str]:
-        await self._database.write(lambda db: [self._queues.make(db, name) for name in self._subscriber.queues])
+        def work(db: Connection) -> None:
+            for name in self._subscriber.queues:
+                self._retention.announce(db, self._queues.make(db, name))
+
+        await self._database.write(work)
         return []
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
@@ -92,11 +98,11 @@ class SqliteConsumer(Consumer):
         revoked: list[Outcome],
     ) -> None:
         """Stores the outcomes, except those that it adds to `refused` or `revoked`."""
-        plain = [outcome for outcome in outcomes if is_plain_success(outcome)]
+        plain, rank = [outcome for outcome in outcomes if is_plain_success(outcome)], self._retention.rank
         stored = db.executemany(
-            "UPDATE bullwork_jobs SET state = 'success', position = ?, value = ?, revoked = 0 "
+            "UPDATE bullwork_jobs SET state = 'success', rank = ?, position = ?, value = ?, revoked = 0 "
             "WHERE queue = ? AND id = ? AND token = ? AND +state = 'started'",
-            [(now, outcome.value, queue, outcome.message.id, outcome.message.token) for outcome in plain],
+            [(rank, now, outcome.value, queue, outcome.message.id, outcome.message.token) for outcome in plain],
         ).rowcount
         rows.count_successes(db, queue, stored)
         if stored == len(outcomes):
@@ -130,7 +136,7 @@ class SqliteConsumer(Consumer):
         )
         if state.is_final:
             ending = rows.Ending(outcome.error, outcome.reason, outcome.dead_letter)
-            rows.finish(db, queue, key, message, state, ending, now)
+            rows.finish(db, queue, key, message, state, ending, now, self._retention.rank)
             if state is State.SUCCESS and message.options.discard and message.options.follow_up is None:
                 db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
         elif state is not State.PENDING and outcome.delay > 0:

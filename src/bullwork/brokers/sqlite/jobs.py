@@ -7,23 +7,27 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from sqlite3 import Connection
 
 import msgspec
 
 from bullwork.bridge import PerLoop, cancel_and_wait
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
-from bullwork.brokers.sqlite import rows
+from bullwork.brokers.sqlite import listing, rows
 from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.retention import Retention, expired_jobs
+from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
 
 _BY_ID = f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE queue = ? AND id = ?"
 
 
 class SqliteJobs(Jobs):
-    def __init__(self, database: Database, queues: rows.Queues) -> None:
+    def __init__(self, database: Database, queues: rows.Queues, retention: Retention) -> None:
         self._database = database
         self._queues = queues
+        self._retention = retention
         self._watchers = PerLoop(partial(_Watcher, database, queues), _Watcher.close)
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
@@ -47,17 +51,19 @@ class SqliteJobs(Jobs):
         self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
     ) -> Page[Record]:
         return await self._database.read(
-            lambda db: rows.page(db, (self._queues.find(db, queue), queue), state, cursor, limit, task=task)
+            lambda db: listing.page(db, (self._queues.find(db, queue), queue), state, cursor, limit, task=task)
         )
 
     async def revoke(self, queue: str, id: str) -> State | None:
         return (await self.revoke_many(queue, [id]))[0]
 
     async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
-        return await self._database.write(lambda db: [self._revoke(db, queue, id) for id in ids])
+        def work(db: Connection, key: int, batch: Sequence[str]) -> list[State | None]:
+            return [self._revoke(db, key, queue, id) for id in batch]
 
-    def _revoke(self, db: Connection, queue: str, id: str) -> State | None:
-        key = self._queues.find(db, queue)
+        return list(chain.from_iterable(await write_in_slices(self._database, self._queues, queue, ids, work)))
+
+    def _revoke(self, db: Connection, key: int, queue: str, id: str) -> State | None:
         row = db.execute(_BY_ID, (key, id)).fetchone()
         if row is None:
             return None
@@ -66,21 +72,22 @@ class SqliteJobs(Jobs):
             db.execute("UPDATE bullwork_jobs SET revoked = 1 WHERE key = ?", (job,))
         elif record.state in WAITING_STATES:
             ending = rows.Ending(REVOKED_ERROR, Reason.REVOKED)
-            rows.finish(db, key, job, record.message, State.REVOKED, ending, time.time())
+            rows.finish(db, key, job, record.message, State.REVOKED, ending, time.time(), self._retention.rank)
         return record.state
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
-        def work(db: Connection) -> int:
-            key, now = self._queues.find(db, queue), time.time()
+        def work(db: Connection, key: int, last_first: Sequence[str]) -> int:
+            now = time.time()
             sql = (
                 "UPDATE bullwork_jobs SET eta = ? "
                 "WHERE queue = ? AND id = ? AND +state IN ('scheduled', 'retry') RETURNING key"
             )
-            jobs = [job for id in dict.fromkeys(ids) for (job,) in db.execute(sql, (now, key, id)).fetchall()]
+            jobs = [job for id in reversed(last_first) for (job,) in db.execute(sql, (now, key, id)).fetchall()]
             rows.make_pending(db, key, jobs, front=True)
             return len(jobs)
 
-        return await self._database.write(work)
+        # Each slice goes ahead of those before it.
+        return sum(await write_in_slices(self._database, self._queues, queue, [*dict.fromkeys(ids)][::-1], work))
 
     async def report(self, reports: Sequence[Report]) -> None:
         def work(db: Connection) -> None:
@@ -119,7 +126,7 @@ class SqliteJobs(Jobs):
                 "(SELECT job FROM bullwork_follow_ups WHERE queue = ? AND since <= ? ORDER BY since LIMIT ?)",
                 (self._queues.find(db, queue), time.time() - older_than, limit),
             )
-            return [rows.to_record(queue, row) for row in found]
+            return [rows.to_record(queue, row) for row in rows.fetch_batch(found, rows.bytes_in)[0]]
 
         return await self._database.read(work)
 
@@ -135,22 +142,25 @@ class SqliteJobs(Jobs):
         await self._database.write(work)
 
     async def sweep(self, queue: str, ttl: float) -> bool:
+        def is_anything_due(db: Connection) -> bool:
+            key, now = self._queues.find(db, queue), time.time()
+            sql = "SELECT 1 FROM bullwork_dedupe WHERE queue = ? AND free_at < ? LIMIT 1"
+            return bool(db.execute(sql, (key, now)).fetchall() or expired_jobs(db, key, ttl, now)[0])
+
         def work(db: Connection) -> bool:
             key, now = self._queues.find(db, queue), time.time()
-            jobs = db.execute(
-                "DELETE FROM bullwork_jobs WHERE key IN (SELECT key FROM bullwork_jobs WHERE queue = ? "
-                "AND state IN ('success', 'failure', 'revoked') AND rank = 0 AND position < ? "
-                "AND key NOT IN (SELECT job FROM bullwork_follow_ups) LIMIT ?)",
-                (key, now - ttl, MAX_BATCH),
-            ).rowcount
+            jobs, more = expired_jobs(db, key, ttl, now)
+            sql = "DELETE FROM bullwork_jobs WHERE key IN (SELECT value FROM json_each(?))"
+            db.execute(sql, (rows.json_list(jobs),))
             keys = db.execute(
                 "DELETE FROM bullwork_dedupe WHERE queue = ?1 AND key IN "
                 "(SELECT key FROM bullwork_dedupe WHERE queue = ?1 AND free_at < ?2 LIMIT ?3)",
                 (key, now, MAX_BATCH),
             ).rowcount
-            return MAX_BATCH in (jobs, keys)
+            return more or keys == MAX_BATCH
 
-        return await self._database.write(work)
+        # Reading first keeps an idle sweep away from the write lock.
+        return await self._database.read(is_anything_due) and await self._database.write(work)
 
 
 class _Watcher:

@@ -47,6 +47,9 @@ class SqliteLedger(Ledger):
 
         return await self._database.read(work)
 
+    async def size(self, group: str) -> int:
+        return await self._database.read(lambda db: self._find(db, group, time.time())[1])
+
     async def drop(self, group: str) -> None:
         await self._database.write(lambda db: self._drop(db, group), self._unheard)
 

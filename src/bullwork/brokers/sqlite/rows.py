@@ -9,12 +9,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH_BYTES, Page
-from bullwork.errors import InvalidOption
+from bullwork.brokers.contracts import MAX_BATCH_BYTES
 from bullwork.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 
 #: The rank of a job without a priority, which runs after all others.
 NO_PRIORITY = 2**31
+#: The rank of a failure that is kept until someone deals with it.
+DEAD_LETTER = 1
 
 MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retries, redeliveries, requeues, "
 MESSAGE += "history, revoked"
@@ -24,9 +25,6 @@ RECORD += "CAST(started_at AS REAL), rank, position, key"
 SIZE = "length(data) + coalesce(length(value), 0)"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-
-_MAX_SCAN = 20_000
-_MAX_PAGE_BYTES = 2 * 1024 * 1024
 
 
 class _Cells(msgspec.Struct, array_like=True, gc=False):
@@ -84,6 +82,19 @@ def fetch_batch(
             break
     found.close()
     return batch, room
+
+
+def bytes_in(row: Sequence[object]) -> int:
+    return sum(len(column) for column in row if isinstance(column, bytes))
+
+
+def ranks(db: Connection, queue: int, state: State) -> list[int]:
+    """Those that jobs in this state have. It takes one step in the index for each."""
+    sql = "SELECT min(rank) FROM bullwork_jobs WHERE queue = ? AND state = ? AND rank > ?"
+    found = [-(2**63)]
+    while isinstance(rank := db.execute(sql, (queue, state.value, found[-1])).fetchall()[0][0], int):
+        found.append(rank)
+    return found[1:]
 
 
 @functools.lru_cache(maxsize=256)
@@ -149,10 +160,13 @@ def redeliver(db: Connection, queue: int, keys: Sequence[int], *, counted: bool 
     make_pending(db, queue, keys, front=True)
 
 
-def finish(db: Connection, queue: int, key: int, message: Message, state: State, end: Ending, now: float) -> None:
+def finish(
+    db: Connection, queue: int, key: int, message: Message, state: State, end: Ending, now: float, rank: int
+) -> None:
+    """`rank` is that of the process's `Retention`."""
     db.execute(
         "UPDATE bullwork_jobs SET state = ?, rank = ?, position = ?, ending = ?, revoked = 0 WHERE key = ?",
-        (state.value, end.dead_letter is not None, now, msgspec.json.encode(end), key),
+        (state.value, rank if end.dead_letter is None else DEAD_LETTER, now, msgspec.json.encode(end), key),
     )
     if state is State.SUCCESS:
         count_successes(db, queue, 1)
@@ -187,39 +201,3 @@ def take_dedupe_key(db: Connection, queue: int, message: Message, now: float) ->
     )
     [(holder,)] = db.execute("SELECT id FROM bullwork_dedupe WHERE (queue, key) = (?, ?)", (queue, key))
     return str(holder)
-
-
-def page(
-    db: Connection,
-    queue: tuple[int, str],
-    state: State,
-    cursor: str | None,
-    limit: int,
-    *,
-    task: str | None = None,
-    lowest_rank: int = 0,
-) -> Page[Record]:
-    newest_first = state in FINAL_STATES or state is State.STARTED
-    beyond, direction, start = ("<", "DESC", 1e300) if newest_first else (">", "ASC", -1e300)
-    try:
-        after = msgspec.json.decode(cursor, type=tuple[int, float, int]) if cursor else (start, 0, 0)
-    except msgspec.DecodeError:
-        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
-    scan = db.execute(
-        f"SELECT task, rank, position, key FROM bullwork_jobs WHERE queue = ? AND state = ? AND rank >= ? "
-        f"AND (rank, position, key) {beyond} (?, ?, ?) "
-        f"ORDER BY rank {direction}, position {direction}, key {direction}",
-        (queue[0], state.value, lowest_rank, *after),
-    )
-    page, size = Page[Record]([]), 0
-    for scanned, (name, *place) in enumerate(scan):
-        if len(page.items) == limit or scanned == _MAX_SCAN or size > _MAX_PAGE_BYTES:
-            page.cursor = json_list(after)
-            break
-        after = tuple(place)
-        if task in (None, name):
-            [row] = db.execute(f"SELECT {RECORD} FROM bullwork_jobs WHERE key = ?", (place[2],)).fetchall()
-            page.items.append(to_record(queue[1], row))
-            size += sum(len(column) for column in row if isinstance(column, bytes))
-    scan.close()
-    return page

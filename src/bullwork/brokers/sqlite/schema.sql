@@ -1,4 +1,5 @@
--- Schema version 1. Times are seconds since the epoch. Names have a prefix so that the file can be shared.
+-- Schema version 2, which the files in migrations/ add up to. This file explains it, and only tests run it.
+-- Times are seconds since the epoch. Names have a prefix so that the file can be shared.
 
 CREATE TABLE bullwork_schema (version INTEGER NOT NULL);
 
@@ -11,6 +12,8 @@ CREATE TABLE bullwork_queues (
     last_position INTEGER NOT NULL DEFAULT 0,
     -- Its jobs in the state `success`, of which a day's worth takes too long to count.
     succeeded INTEGER NOT NULL DEFAULT 0,
+    -- The longest result_ttl of its workers so far, for jobs that ended under version 1.
+    longest_ttl REAL NOT NULL DEFAULT 0,
     UNIQUE (namespace, name)
 );
 
@@ -19,8 +22,9 @@ CREATE TABLE bullwork_queues (
 --   pending            priority                place in line; negative at the front
 --   scheduled, retry   0                       when it is due
 --   started            0                       when its lease ends
---   failure            1 for a dead letter     when it finished
---   success, revoked   0                       when it finished
+--   a dead letter      1                       when it finished
+--   other final states minus the milliseconds  when it finished
+--                      for which it is kept; 0 if it ended under version 1
 CREATE TABLE bullwork_jobs (
     key INTEGER PRIMARY KEY,
     queue INTEGER NOT NULL,

@@ -1,0 +1,57 @@
+"""How long finished jobs are kept.
+
+A finished job's rank is minus the milliseconds that it was promised. Within one rank the index is in order of
+expiry, so a sweep finds what is due without a second index, which every settle would have to write.
+"""
+
+from __future__ import annotations
+
+import math
+from sqlite3 import Connection
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
+from bullwork.brokers.sqlite import rows
+from bullwork.message import FINAL_STATES
+
+_DEFAULT_TTL = 86_400.0
+
+
+class Retention:
+    """What this process promises for the jobs that it ends."""
+
+    result_ttl: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return _DEFAULT_TTL if self.result_ttl is None else self.result_ttl
+
+    @property
+    def rank(self) -> int:
+        return -max(math.ceil(self.seconds * 1000), 1)
+
+    def announce(self, db: Connection, queue: int) -> None:
+        """Extends the promise to the queue's jobs that ended before promises were recorded."""
+        sql = "UPDATE bullwork_queues SET longest_ttl = ?1 WHERE key = ?2 AND longest_ttl < ?1"
+        db.execute(sql, (self.seconds, queue))
+
+
+def expired_jobs(db: Connection, queue: int, ttl: float, now: float) -> tuple[list[int], bool]:
+    """The keys of one slice, and whether there may be more. `ttl` is for jobs with no recorded promise."""
+    [(announced,)] = db.execute("SELECT max(longest_ttl) FROM bullwork_queues WHERE key = ?", (queue,)).fetchall()
+    keys: list[int] = []
+    room = MAX_BATCH_BYTES
+    for state in FINAL_STATES:
+        for rank in rows.ranks(db, queue, state):
+            if rank == rows.DEAD_LETTER:
+                continue
+            kept_for = -rank / 1000 if rank else max(ttl, announced)
+            found = db.execute(
+                f"SELECT key, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = ? AND rank = ? "
+                "AND position < ? AND key NOT IN (SELECT job FROM bullwork_follow_ups) LIMIT ?",
+                (queue, state.value, rank, now - kept_for, MAX_BATCH - len(keys)),
+            )
+            batch, room = rows.fetch_batch(found, room=room)
+            keys += [key for key, _ in batch]
+            if room <= 0 or len(keys) == MAX_BATCH:
+                return keys, True
+    return keys, False
