@@ -78,7 +78,7 @@ class TimeLimitExceeded(BullworkError, TimeoutError):
 
 
 class NoCurrentJob(BullworkError, LookupError):
-    """`current()` was called outside a handler."""
+    """`current()` was called outside any task."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from bullwork import checks
 from bullwork.bridge import run_blocking
+from bullwork.context import call_directly
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
 from bullwork.job import Job
 from bullwork.options import CallKeywords, CallOptions, TaskOptions
@@ -53,15 +54,13 @@ class Task(Generic[P, R]):
         if self.is_async and sys.version_info >= (3, 12):
             inspect.markcoroutinefunction(self)
         self._route: Route | None = None
-        # Shared with the copies that using() makes. Empty while an annotation cannot be resolved yet.
-        self._parameters: list[Parameters] = []
-        try:
-            self._resolve()
-        except (NameError, AttributeError):  # The latter is from a module that is still being imported.
-            return
+        self.parameters = Parameters(self.name, function, raw=options.raw)
+        if (key := options.limit_key) is not None and key not in self.parameters.names:
+            hint = did_you_mean(key, self.parameters.names)
+            raise InvalidOption(f"limit_key={key!r} is not a parameter of task {self.name!r}.{hint}")
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return self.function(*args, **kwargs)
+        return call_directly(self, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
@@ -69,18 +68,6 @@ class Task(Generic[P, R]):
     def __reduce__(self) -> str:
         """By name, like the function that it replaced, so that a process pool can still be given it."""
         return self.function.__qualname__
-
-    @property
-    def parameters(self) -> Parameters:
-        if not self._parameters:
-            try:
-                self._resolve()
-            except (NameError, AttributeError) as error:
-                raise InvalidOption(
-                    f"An annotation of task {self.name!r} cannot be resolved: {error}. The type must be "
-                    "defined or imported at the module's top level, and not only under TYPE_CHECKING."
-                ) from None
-        return self._parameters[0]
 
     @property
     def route(self) -> Route:
@@ -141,25 +128,17 @@ class Task(Generic[P, R]):
                 raise InvalidArguments(f"Nothing was enqueued: see calls[{len(datas)}]. {error}") from None
         return datas
 
-    def _resolve(self) -> None:
-        parameters = Parameters(self.name, self.function, raw=self.options.raw)
-        key = self.options.limit_key
-        if key is not None and key not in parameters.names:
-            hint = did_you_mean(key, parameters.names)
-            raise InvalidOption(f"limit_key={key!r} is not a parameter of task {self.name!r}.{hint}")
-        self._parameters.append(parameters)
-
 
 class SyncTask(Task[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        value: R = self.function(*args, **kwargs)
+        value: R = call_directly(self, args, kwargs)
         return value
 
 
 class AsyncTask(Task[P, R]):
     # Frameworks look at how this is defined, to decide whether to await the call.
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        value: R = await self.function(*args, **kwargs)
+        value: R = await call_directly(self, args, kwargs)
         return value
 
 

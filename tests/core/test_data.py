@@ -17,7 +17,7 @@ import msgspec
 import pydantic
 import pytest
 
-from bullwork import InvalidArguments, InvalidOption, JobFailed, current
+from bullwork import InvalidArguments, JobFailed, current
 
 
 @dataclasses.dataclass
@@ -133,14 +133,14 @@ def circular():
         (float | None, math.inf, "NaN or an infinity"),
         (Any, {"a": [math.nan]}, r"\$.value.a\[0\]` is NaN"),
         (Any, NOW, "datetime .* would arrive as the str"),
-        (Any, (1, 2), "tuple .* would arrive as the list"),
         (Any, {1: "a"}, "would arrive as"),
         (Any, b"bytes", "bytes .* would arrive as the str"),
         (Any, Point(1, NOW), "Point .* would arrive as the dict"),
         (Any, object(), "object cannot be stored as JSON"),
-        (Login, Login(password="hunter2"), "would arrive as"),
+        (Login, Login(password="hunter2"), r"password` is a secret, which would be stored in clear"),
         (int, "1", r"Expected `int`, got `str` - at `\$.value`"),
-        (int, True, "Expected `int`, got `bool`"),
+        (int, 1.0, "Expected `int`, got `float`"),
+        (bool, 1, "Expected `bool`, got `int`"),
         (Point, Point("one", NOW), r"at `\$.value.x`"),
         (Customer, {"since": 1}, "fullName"),
         (Annotated[int, msgspec.Meta(gt=0)], 0, ">= 1"),
@@ -219,10 +219,10 @@ def test_send_checks_the_data_of_a_known_task_in_either_form(app):
         (Any, object(), "object cannot be stored"),
         (float, math.nan, "NaN"),
         (int, "five", "Expected `int`, got `str`"),
-        (Any, NOW, "Annotate it"),
+        (Any, Login(password="hunter2"), "stored in clear"),
         (str, "x" * 2**24, "the limit is 16 MiB"),
     ],
-    ids=["object", "nan", "mistyped", "unannotated", "oversize"],
+    ids=["object", "nan", "mistyped", "secret", "oversize"],
 )
 async def test_a_result_that_cannot_be_stored_fails_the_job_without_a_retry(
     app, start_worker, annotation, value, complaint
@@ -239,22 +239,17 @@ async def test_a_result_that_cannot_be_stored_fails_the_job_without_a_retry(
     assert (await job.ainfo()).retries == 0
 
 
-def test_an_annotation_may_be_defined_after_its_task_but_must_exist(app):
+def test_an_annotation_may_be_defined_after_its_task(app):
     @app.task
     def early(thing: "DefinedLater"): ...  # noqa: F821
 
-    with pytest.raises(InvalidOption, match=r"DefinedLater.*TYPE_CHECKING"):
-        app.worker()
+    with pytest.raises(InvalidArguments, match="'DefinedLater' is not defined"):
+        early.delay(Colour.RED)
     globals()["DefinedLater"] = Colour
     try:
         assert early.delay(Colour.RED).info().data == {"thing": "red"}
     finally:
         del globals()["DefinedLater"]
-
-
-def test_an_annotation_that_json_cannot_restore_fails_at_definition(app):
-    with pytest.raises(InvalidOption, match="annotation that JSON cannot restore"):
-        echo_of(app, str | bytes)
 
 
 class Cat(pydantic.BaseModel):
@@ -313,7 +308,7 @@ def test_an_annotation_may_name_a_module_that_is_still_being_imported(app, monke
     models = types.ModuleType("models")
     monkeypatch.setitem(globals(), "models", models)
     echo = echo_of(app, "models.Point")
-    with pytest.raises(InvalidOption, match="cannot be resolved"):
+    with pytest.raises(InvalidArguments, match="has no attribute 'Point'"):
         echo.delay(Point(1, NOW))
     models.Point = Point
     assert echo.delay(Point(1, NOW)).info().data["value"]["x"] == 1

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-import typing
 from collections.abc import Mapping, Sequence
-from inspect import Parameter
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from bullwork import codec
 from bullwork.errors import InvalidArguments
-from bullwork.parameters import Parameters
+from bullwork.serialization import notes
+from bullwork.serialization.notes import Note
 
 if TYPE_CHECKING:
     from bullwork.task import Task
@@ -32,47 +30,33 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
         """Raises CodecError if the data would be past a limit."""
         if self.parameter is None:
             return codec.encode(Raw(previous))
-        fields = msgspec.json.decode(data, type=dict[str, Raw])
+        (data, note), (previous, value_note) = notes.detach(data), notes.detach(previous)
+        note = note or notes.NOTHING
+        fields, field_notes = msgspec.json.decode(data, type=dict[str, Raw]), dict(note.fields or {})
         value: object = Raw(previous)
         if self.is_list:
-            value = [value, *msgspec.json.decode(fields.pop(self.parameter, b"[]"), type=list[Raw])]
-        return codec.encode({self.parameter: value, **fields})
+            others = msgspec.json.decode(fields.pop(self.parameter, b"[]"), type=list[Raw])
+            other_notes = field_notes.pop(self.parameter, notes.NOTHING).items or [None] * len(others)
+            items = notes.by_position([value_note, *other_notes])
+            value, value_note = [value, *others], Note(items=items) if items else None
+        if value_note is not None:
+            field_notes[self.parameter] = value_note
+        return notes.attach(codec.encode({self.parameter: value, **fields}), replace(note, fields=field_notes or None))
 
 
-class OtherArguments:
+def after_previous(task: Task[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, Opening]:
     """Checks and encodes the arguments that follow the previous result."""
-
-    def __init__(self, task: Task[..., Any]) -> None:
-        self._name = task.name
-        signature = inspect.signature(task.function)
-        every = list(signature.parameters.values())
-        if not every or (first := every[0]).kind in (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD):
-            raise InvalidArguments(
-                f"{task.name} has no positional parameter to take the previous result. Use .si(...) to ignore it."
-            )
-        self._first = first.name
-        self._opening = Opening(None if task.options.raw else first.name, first.kind is Parameter.VAR_POSITIONAL)
-
-        def remainder() -> None: ...
-
-        remainder.__signature__ = signature if self._opening.is_list else signature.replace(parameters=every[1:])  # type: ignore[attr-defined]
-        remainder.__annotations__ = typing.get_type_hints(task.function, include_extras=True)
-        self._parameters = Parameters(task.name, remainder, raw=False)
-
-    def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, Opening]:
-        note = f"With .s(...), {self._first!r} takes the previous result; .si(...) ignores that result."
-        if self._first in kwargs:
-            raise InvalidArguments(f"{self._name} was given {self._first!r} twice. {note}")
-        try:
-            return self._parameters.encode(args, kwargs), self._opening
-        except InvalidArguments as error:
-            raise InvalidArguments(f"{error} {note}") from None
-
-
-_known: WeakKeyDictionary[Parameters, OtherArguments] = WeakKeyDictionary()
-
-
-def other_arguments(task: Task[..., Any]) -> OtherArguments:
-    if task.parameters not in _known:
-        _known[task.parameters] = OtherArguments(task)
-    return _known[task.parameters]
+    interface = task.parameters.interface
+    first = interface.positional[0] if interface.positional else interface.rest
+    if first is None:
+        raise InvalidArguments(
+            f"{task.name} has no positional parameter to take the previous result. Use .si(...) to ignore it."
+        )
+    advice = f"With .s(...), {first!r} takes the previous result; .si(...) ignores that result."
+    if first in kwargs:
+        raise InvalidArguments(f"{task.name} was given {first!r} twice. {advice}")
+    try:
+        data, name = task.parameters.encode_after_previous(args, kwargs)
+    except InvalidArguments as error:
+        raise InvalidArguments(f"{error} {advice}") from None
+    return data, Opening(None if task.options.raw else name, name == interface.rest)

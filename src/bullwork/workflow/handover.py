@@ -7,13 +7,14 @@ mismatch but a missing annotation is either what the user asked for or fails the
 from __future__ import annotations
 
 import inspect
-import typing
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 from msgspec import inspect as types
 
 from bullwork.errors import InvalidArguments
+from bullwork.serialization.hints import RESULT, Hints
 
 if TYPE_CHECKING:
     from bullwork.task import Task
@@ -31,13 +32,13 @@ class Source(NamedTuple):
 
 
 def check(sources: Iterable[Source], task: Task[..., Any]) -> None:
-    parameter = next(iter(inspect.signature(task.function).parameters))
-    taken = types.type_info(typing.get_type_hints(task.function).get(parameter, Any))
+    interface = task.parameters.interface
+    parameter = interface.positional[0] if interface.positional else str(interface.rest)
+    hints = task.parameters.hints
+    taken = _described(hints, parameter)
     for source in sorted(sources, key=lambda each: (each.task, each.depth)):
-        returns = typing.get_type_hints(source.function).get("return", Any)
-        if returns in (typing.NoReturn, typing.Never):
-            continue
-        sent = types.type_info(returns)
+        its_hints = Hints(source.function)
+        returns, sent = its_hints.declared.get(RESULT, Any), _described(its_hints, RESULT)
         for _ in range(source.depth):
             sent = types.ListType(sent)
         if _is_changed(sent, taken):
@@ -46,7 +47,21 @@ def check(sources: Iterable[Source], task: Task[..., Any]) -> None:
                 f"The result of {source.task} would reach {task.name} as plain JSON, and so not arrive equal. "
                 f"Annotate its parameter {parameter!r} with the exact type, as in `{parameter}: {wanted}`, "
                 "or use .si(...)."
+                + (
+                    f" Its annotation cannot be used: {hints.problems[parameter]}."
+                    if parameter in hints.problems
+                    else ""
+                )
             )
+
+
+def _described(hints: Hints, name: str) -> types.Type:
+    annotation = hints.declared.get(name, Any)
+    try:
+        # By way of get_type_hints, which strips Annotated at every level.
+        return types.type_info(get_type_hints(SimpleNamespace(__annotations__={name: annotation}), {})[name])
+    except TypeError:  # Only pydantic understands it, as with a union of its models.
+        return types.type_info(hints.usable[name])
 
 
 def _is_changed(sent: types.Type, taken: types.Type) -> bool:

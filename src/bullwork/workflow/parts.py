@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from bullwork.bridge import run_blocking
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.task import Task
-from bullwork.workflow.arguments import Opening, other_arguments
+from bullwork.workflow.arguments import Opening, after_previous
 
 if TYPE_CHECKING:
     from bullwork.app import App
@@ -57,7 +57,7 @@ class Signature(Part[R]):
         except InvalidArguments as error:
             problems.append(error)
         has_room = len(args) + len(kwargs) < len(task.parameters.names)
-        if takes_previous and (problems or has_room):
+        if takes_previous and (problems or has_room or task.parameters.interface.rest):
             try:
                 self._follower = self.data_after_previous()
             except InvalidArguments as error:
@@ -81,7 +81,7 @@ class Signature(Part[R]):
         return self._complete or self.task.parameters.encode(self._args, self._kwargs)
 
     def data_after_previous(self) -> tuple[bytes, Opening]:
-        return self._follower or other_arguments(self.task).encode(self._args, self._kwargs)
+        return self._follower or after_previous(self.task, self._args, self._kwargs)
 
 
 class Flow(Part[R]):

@@ -9,6 +9,8 @@ from msgspec import Raw
 
 from bullwork import codec
 from bullwork.errors import JobNotFound
+from bullwork.serialization import notes
+from bullwork.serialization.notes import Note
 from bullwork.workflow.store import Stored, unpack_result
 
 
@@ -21,23 +23,32 @@ async def as_json(stored: Stored, keys: list[str]) -> AsyncIterator[dict[str, by
     """The nodes' results, up to 16 MiB of them at a time. An error stands for one that no job's data could hold."""
     total = 0
 
-    def read(task: str, value: bytes) -> Raw:
+    def read(task: str, value: bytes) -> bytes:
         nonlocal total
         total += len(value)
         if total > codec.MAX_BYTES:
             raise codec.CodecError("they take over 16 MiB as JSON. Store them elsewhere and return references")
-        return Raw(value)
+        return value
 
     left = [keys] if keys else []
     while left:
         some, total = left.pop(), 0
         try:
-            yield dict(zip(some, map(codec.encode, await _results(stored, some, read)), strict=True))
+            yield dict(zip(some, map(_joined, await _results(stored, some, read)), strict=True))
         except codec.CodecError as error:
             if len(some) == 1:
                 yield {some[0]: error}
             else:
                 left += [some[len(some) // 2 :], some[: len(some) // 2]]
+
+
+def _joined(result: bytes | list[Any]) -> bytes:
+    """A step's JSON, or a group's list of its members', with their notes moved to the end."""
+    if isinstance(result, bytes):
+        return codec.encode(Raw(result))
+    members = [notes.detach(each if isinstance(each, bytes) else _joined(each)) for each in result]
+    note = Note(items=notes.by_position([note for _, note in members]))
+    return notes.attach(codec.encode([Raw(json) for json, _ in members]), note)
 
 
 async def _results(stored: Stored, keys: list[str], read: Callable[[str, bytes], Any]) -> list[Any]:

@@ -16,14 +16,14 @@ from django.core.exceptions import ImproperlyConfigured
 from django.tasks.base import Task, TaskContext, TaskResult
 from django.tasks.exceptions import InvalidTask
 from django.tasks.signals import task_started
-from django.utils.json import normalize_json
 
 from bullwork import checks
 from bullwork.app import App
 from bullwork.context import current
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.integrations.django import discovery, results
-from bullwork.integrations.django.lifecycle import FinishSignals, fresh_connections
+from bullwork.integrations.django.lifecycle import FinishSignals, HookConnections, fresh_connections
+from bullwork.integrations.django.parameters import DjangoParameters
 from bullwork.message import Record, State
 from bullwork.options import TaskOptions
 
@@ -72,19 +72,22 @@ class Project:
         def run(args: dict[str, Any], kwargs: dict[str, Any], run_after: datetime | None = None) -> Any:
             result = self._running()
             task_started.send_robust(self.sender, task_result=result)
-            return normalize_json(task.func(*_context_for(result), *result.args, **kwargs))
+            return results.as_json(task.func(*_context_for(result), *results.Call(args).positional(task), **kwargs))
 
         async def arun(args: dict[str, Any], kwargs: dict[str, Any], run_after: datetime | None = None) -> Any:
             result = self._running()
             await task_started.asend_robust(self.sender, task_result=result)
-            return normalize_json(await task.func(*_context_for(result), *result.args, **kwargs))
+            return results.as_json(
+                await task.func(*_context_for(result), *results.Call(args).positional(task), **kwargs)
+            )
 
         options = {**self._task_options.get("*", {}), **self._task_options.get(name, {})}
         # A module that is imported again defines its tasks again.
         if name in self.tasks:
             del self.app.tasks[name]
         register = self.app.task(name, queue=task.queue_name, **options)
-        register(arun if inspect.iscoroutinefunction(task.func) else run)
+        registered = register(arun if inspect.iscoroutinefunction(task.func) else run)
+        registered.parameters = DjangoParameters(task, registered.function)
         self.tasks[name] = task
 
     def result_of(self, record: Record) -> TaskResult[..., Any] | None:
@@ -112,6 +115,7 @@ class Project:
             hint = did_you_mean(path, self.tasks)
             raise InvalidOption(f"TASKS[{self._alias!r}] has task_options for {path!r}, which is not a task.{hint}")
         worker.extensions.append(partial(FinishSignals, self))
+        worker.extensions.append(HookConnections)
 
     def _running(self) -> TaskResult[..., Any]:
         result = self.result_of(Record(current().message, State.STARTED, started_at=time.time()))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import builtins
-import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from enum import Enum
 from itertools import count, islice
 from typing import Any
 
@@ -18,6 +18,8 @@ from django.utils.json import normalize_json
 
 from bullwork.info import as_datetime, plain
 from bullwork.message import ErrorInfo, Record, State
+from bullwork.serialization.hints import signature_of
+from bullwork.serialization.scalars import simplified
 
 _STATUSES = {
     State.STARTED: TaskResultStatus.RUNNING,
@@ -40,7 +42,7 @@ class Call(msgspec.Struct):
         run_after = task.run_after
         if run_after is not None and timezone.is_naive(run_after):
             run_after = timezone.make_aware(run_after, timezone.get_default_timezone())
-        plain: Any = normalize_json([args, kwargs])
+        plain: Any = as_json([args, kwargs])
         return cls(dict(zip(_positional_names(task), plain[0], strict=False)), plain[1], run_after)
 
     def as_arguments(self) -> tuple[Any, ...]:
@@ -53,10 +55,24 @@ class Call(msgspec.Struct):
         return [self.args[name] for name in (names if self.args.keys() == set(names) else self.args)]
 
 
+def as_json(value: Any) -> Any:
+    """Django's rules for a task's values, which also take lazy text and numpy's numbers here."""
+    return normalize_json(_simplified(value))
+
+
+def _simplified(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _simplified(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_simplified, value))
+    # An enum's member is stored as its plain value too, but its class can be noted.
+    return value if isinstance(value, Enum) else simplified(value)
+
+
 def _positional_names(task: Task[..., Any]) -> Iterator[str]:
     """Without end: those past the named parameters are numbered."""
     rest = "args"
-    for index, each in enumerate(inspect.signature(task.func).parameters.values()):
+    for index, each in enumerate(signature_of(task.func).parameters.values()):
         if each.kind is each.VAR_POSITIONAL:
             rest = each.name
         elif each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) and (index or not task.takes_context):

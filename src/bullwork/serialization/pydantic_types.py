@@ -6,6 +6,8 @@ import sys
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from bullwork.serialization.objects import is_model
+
 
 class _StandIn(type):
     """To the codec it looks like a model. msgspec checks the class of what that decodes to, and any will do."""
@@ -30,13 +32,9 @@ def _needs_pydantic(annotation: Any) -> bool:
     if origin is Annotated:
         homes = {type(note).__module__.partition(".")[0] for note in parts[1:]}
         return bool(homes & {"pydantic", "annotated_types"}) or _needs_pydantic(parts[0])
-    if origin in (Union, UnionType) and len(parts) - (NoneType in parts) > 1 and any(map(_is_model, parts)):
+    if origin in (Union, UnionType) and len(parts) - (NoneType in parts) > 1 and any(map(is_model, parts)):
         return True
     if parts:
         return any(map(_needs_pydantic, parts))
     is_pydantics = hasattr(annotation, "__get_pydantic_core_schema__") or hasattr(annotation, "__pydantic_validator__")
-    return is_pydantics and not _is_model(annotation)
-
-
-def _is_model(annotation: Any) -> bool:
-    return hasattr(annotation, "model_validate_json")
+    return is_pydantics and not is_model(annotation)

@@ -1,0 +1,269 @@
+"""Compares a value with what its JSON decodes to, in all that a handler could observe."""
+
+from __future__ import annotations
+
+import marshal
+import math
+import os
+import reprlib
+from collections.abc import Iterable
+from datetime import datetime, time, timezone
+from decimal import Decimal
+from enum import Enum
+from typing import Any, Final
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from bullwork.serialization import json_text, objects, restore, scalars
+from bullwork.serialization.json_text import CodecError
+from bullwork.serialization.notes import NOTHING, Note, by_position
+from bullwork.serialization.restore import COLLECTIONS, FACTORIES, MAPPINGS, NUMBERS, TEXT_TYPES
+
+_EQUAL_IS_SAME = frozenset({str, int, bool, type(None), bytes})
+_JSON_TYPES: frozenset[type] = frozenset({*NUMBERS, str, type(None), list, dict})
+#: No note on this value's parts can make up the difference.
+_DIFFERENT: Final = Note()
+_MISSING: Final = object()
+
+
+class Difference(CodecError):
+    """A part of the value that cannot be kept. Its path grows as the error passes up through the parts."""
+
+    path = ""
+
+    def __str__(self) -> str:
+        return f"`${self.path}` {self.args[0]}"
+
+
+def is_same_plain_data(sent: Any, arrived: Any) -> bool:
+    """A quick test, which says no to anything but built-in types. Unlike `==`, it sees types and the order of keys."""
+    try:
+        # Version 2 is the last one whose output does not depend on which objects are shared.
+        return marshal.dumps(sent, 2) == marshal.dumps(arrived, 2)
+    except ValueError:
+        return False
+
+
+class Comparison:
+    """With `lenient`, for results, a value may also come back in its JSON form or as its annotation converts it."""
+
+    def __init__(self, write: json_text.Writer, *, lenient: bool) -> None:
+        self._write = write
+        self._lenient = lenient
+        #: Some part is right only in the notes, and not in the JSON.
+        self.has_replaced = False
+
+    def note(self, sent: Any, arrived: Any, in_object: bool = False) -> Note | None:
+        """None if they are the same. Raises Difference if no note can make them so.
+
+        An object's own code, such as a validator, can change its parts as it is decoded, so there a note may replace
+        a part. Elsewhere a part that changes lacks an annotation or has the wrong one, and is refused.
+        """
+        kind = type(sent)
+        if kind is type(arrived):
+            if kind in _EQUAL_IS_SAME:
+                if sent == arrived:
+                    return None
+            elif kind in _JSON_TYPES and is_same_plain_data(sent, arrived):
+                return None
+        note = self._refinement(sent, arrived, in_object)
+        if note is _DIFFERENT and (in_object or self._lenient):
+            note = self._replacement(sent)
+        if note is _DIFFERENT:
+            raise _difference(sent, arrived)
+        return None if note == NOTHING else note
+
+    def _part(self, key: Any, sent: Any, arrived: Any, in_object: bool) -> Note | None:
+        try:
+            return self.note(sent, arrived, in_object)
+        except Difference as difference:
+            difference.path = _step(key) + difference.path
+            raise
+
+    def _refinement(self, sent: Any, arrived: Any, in_object: bool) -> Note:
+        if objects.field_names(type(sent)) is not None and not isinstance(sent, Enum):
+            return self._object(sent, arrived)
+        if isinstance(sent, Raw):  # It is JSON already, and decoding it was the proof.
+            return NOTHING
+        if self._lenient and type(sent) in _JSON_TYPES and not isinstance(arrived, (*_JSON_TYPES, *COLLECTIONS)):
+            require_storable(sent)
+            return NOTHING
+        if isinstance(sent, Enum):
+            if sent is arrived:
+                return NOTHING
+            return Note(member_of=objects.class_path(type(sent))) if sent == arrived else _DIFFERENT
+        if isinstance(sent, dict):
+            return self._mapping(sent, arrived, in_object) if isinstance(arrived, dict) else _DIFFERENT
+        if isinstance(sent, COLLECTIONS):
+            return self._collection(sent, arrived, in_object) if isinstance(arrived, COLLECTIONS) else _DIFFERENT
+        if in_object and type(sent) is type(arrived) and not _has_equality(type(sent)):
+            return NOTHING  # A lock or a client, say, which the object makes for itself.
+        return _scalar(scalars.simplified(sent), scalars.simplified(arrived))
+
+    def _mapping(self, sent: dict[Any, Any], arrived: dict[Any, Any], in_object: bool) -> Note:
+        if len(sent) != len(arrived):
+            return _DIFFERENT
+        note, entries = Note(), list(arrived.items())
+        if list(sent) != list(arrived) and sent.keys() == arrived.keys():
+            positions = {key: position for position, key in enumerate(arrived)}
+            note.order = [positions[key] for key in sent]
+            entries = [entries[position] for position in note.order]
+        keys, items = [], []
+        for (key, item), (new_key, new_item) in zip(sent.items(), entries, strict=True):
+            keys.append(self._part(key, key, new_key, in_object))
+            items.append(self._part(key, item, new_item, in_object))
+        note.keys = by_position(keys)
+        if note.keys is None and all(type(key) is str for key in sent):
+            note.fields = {key: item for key, item in zip(sent, items, strict=True) if item} or None
+        else:
+            note.items = by_position(items)
+        if type(sent) is not type(arrived) and type(sent) in MAPPINGS[1:]:
+            factory = getattr(sent, "default_factory", None)
+            if factory is not None and factory not in FACTORIES and not self._lenient:
+                raise Difference("is a defaultdict whose factory cannot be stored. Convert it with dict()")
+            note.cast, note.factory = (
+                type(sent).__name__,
+                factory.__name__ if factory and factory in FACTORIES else None,
+            )
+        return note
+
+    def _collection(self, sent: Any, arrived: Any, in_object: bool) -> Note:
+        if len(sent) != len(arrived):
+            return _DIFFERENT
+        note, items, new_items = Note(), list(sent), restore.in_order(arrived)
+        if isinstance(arrived, set | frozenset):
+            if not (isinstance(sent, set | frozenset) or self._lenient):
+                return _DIFFERENT
+            # By their JSON, which pairs them up also where they are not equal.
+            by_json = {json_text.encode(item, self._write): item for item in sent}
+            by_value = {item: item for item in sent if item.__hash__}
+            items = [by_value.get(new, by_json.get(json_text.encode(new, self._write), _MISSING)) for new in new_items]
+            if any(item is _MISSING for item in items):
+                return _DIFFERENT
+        pairs = enumerate(zip(items, new_items, strict=True))
+        note.items = by_position([self._part(index, item, new, in_object) for index, (item, new) in pairs])
+        base = next(kind for kind in COLLECTIONS if isinstance(sent, kind))
+        if self._lenient and base in (list, tuple) and not in_object:
+            return note
+        if hasattr(sent, "_make") and type(sent) is not type(arrived):
+            if not (isinstance(arrived, tuple) or in_object):
+                return _DIFFERENT
+            note.member_of = objects.class_path(type(sent))
+        if not isinstance(arrived, base):
+            note.cast = base.__name__
+        return note
+
+    def _object(self, sent: Any, arrived: Any) -> Note:
+        kind = type(sent)
+        if kind is not type(arrived) and objects.unparameterized(kind) is not objects.unparameterized(type(arrived)):
+            if self._lenient and type(arrived) in _JSON_TYPES:
+                require_storable(sent)
+                return NOTHING
+            if objects.subclass_named(type(arrived), kind.__qualname__) is not kind:
+                return _DIFFERENT
+            self.has_replaced = True
+            start = Note(json_text.encode(sent, self._write).decode(), subclass=kind.__qualname__)
+            return _after(start, self._object(sent, restore.replacement(arrived, start)))
+        state, new_state = objects.state(sent), objects.state(arrived)
+        if not new_state.keys() <= state.keys():
+            return _DIFFERENT
+        fields = {
+            name: note
+            for name, part in state.items()
+            if (note := self._part(name, part, new_state.get(name, _MISSING), True))
+        }
+        note = Note(fields=fields or None)
+        if objects.is_model(sent):
+            note.unset = sorted(arrived.model_fields_set - sent.model_fields_set) or None
+            note.set = sorted(sent.model_fields_set - arrived.model_fields_set) or None
+        return note
+
+    def _replacement(self, sent: Any) -> Note:
+        if isinstance(sent, Enum):
+            note = self._replacement(sent.value)
+            return note if note is _DIFFERENT else replace(note, member_of=objects.class_path(type(sent)))
+        simple = scalars.simplified(sent)
+        if isinstance(simple, (dict, *COLLECTIONS)) or type(simple) in _JSON_TYPES:
+            name = None
+        elif isinstance(simple, os.PathLike):
+            name = "Path"
+        elif not (name := next((kind.__name__ for kind in TEXT_TYPES if isinstance(simple, kind)), None)):
+            return _DIFFERENT
+        self.has_replaced = True
+        start = Note(json_text.encode(simple, self._write).decode(), name)
+        return _after(start, self._refinement(simple, restore.replacement(None, start), not self._lenient))
+
+
+def require_storable(value: Any) -> None:
+    """Raises Difference for the parts that JSON would hide: NaN is written as null, and a secret as asterisks."""
+    simple = scalars.simplified(value)
+    if isinstance(simple, float) and not math.isfinite(simple):
+        raise Difference("is NaN or an infinity, which JSON cannot store. Use None or a string")
+    if objects.is_secret(value):
+        raise Difference(f"is {json_text.SECRET}")
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, dict):
+        parts = value.items()
+    elif isinstance(value, COLLECTIONS):
+        parts = enumerate(value)
+    elif names := objects.field_names(type(value)):
+        parts = ((name, getattr(value, name, None)) for name in names)
+    for key, part in parts:
+        try:
+            require_storable(part)
+        except Difference as difference:
+            difference.path = _step(key) + difference.path
+            raise
+
+
+def _scalar(sent: Any, arrived: Any) -> Note:
+    if isinstance(sent, datetime | time) and type(sent) is type(arrived):
+        return _time(sent, arrived)
+    if isinstance(sent, float | Decimal) and type(sent) is type(arrived):
+        return NOTHING if str(sent) == str(arrived) else _DIFFERENT
+    if type(sent) in NUMBERS and type(arrived) in NUMBERS and type(sent) is not type(arrived):
+        if sent == arrived:
+            return Note(cast=type(sent).__name__)
+        return Note(str(sent)) if type(sent) is int and arrived == float(sent) else _DIFFERENT
+    return NOTHING if (sent == arrived) is True else _DIFFERENT
+
+
+def _time(sent: Any, arrived: Any) -> Note:
+    if sent.isoformat() != arrived.isoformat():
+        return _DIFFERENT
+    if type(sent.tzinfo) is timezone:
+        return Note(zone=None if type(arrived.tzinfo) is timezone else "", fold=sent.fold)
+    # ZoneInfo's name for it, or pytz's.
+    name = getattr(sent.tzinfo, "key", None) or getattr(sent.tzinfo, "zone", None)
+    return Note(zone=name if isinstance(name, str) else None, fold=sent.fold)
+
+
+def _has_equality(kind: type) -> bool:
+    return any("__eq__" in vars(base) for base in kind.__mro__[:-1])
+
+
+def _after(start: Note, then: Note) -> Note:
+    if then is _DIFFERENT:
+        return then
+    return start if then.value else replace(then, value=start.value, type=start.type, subclass=start.subclass)
+
+
+def _step(key: Any) -> str:
+    return f".{key}" if isinstance(key, str) else f"[{key!r}]"
+
+
+def _difference(sent: Any, arrived: Any) -> Difference:
+    require_storable(sent)
+    kind, new_kind = type(sent).__name__, type(arrived).__name__
+    if arrived is _MISSING:
+        return Difference(f"is a {kind}, which would be lost: only plain data is kept outside an object's fields")
+    if objects.field_names(type(arrived)) is not None and type(arrived) in type(sent).__mro__[1:]:
+        return Difference(
+            f"is a {kind} but would arrive as its base class {new_kind}, since a worker may not have loaded {kind}. "
+            f"Annotate it as {kind}, or define {kind} at the top level of the module that defines {new_kind}"
+        )
+    return Difference(
+        f"is the {kind} {reprlib.repr(sent)} but would arrive as the {new_kind} {reprlib.repr(arrived)}. "
+        "Annotate it with its exact type, or convert it"
+    )

@@ -1,0 +1,100 @@
+"""Encodes a value so that it comes back the same, or refuses it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from bullwork.serialization import json_text, notes, restore, whole_numbers
+from bullwork.serialization.compare import Comparison, is_same_plain_data, require_storable
+from bullwork.serialization.json_text import CodecError, Writer
+from bullwork.serialization.notes import Note
+
+
+class Reader:
+    """Decodes JSON by one annotation."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.decoder = json_text.decoder(annotation)
+
+    def read(self, data: bytes) -> Any:
+        """What the JSON alone gives."""
+        return json_text.decode(data, self.decoder)
+
+    def annotation_for(self, data: bytes) -> Any:
+        return self.decoder.type
+
+    def accept(self, data: bytes) -> tuple[bytes, Any]:
+        """For JSON that anyone may have written. Gives it in the form that fits, and its value."""
+        try:
+            return data, self.read(data)
+        except CodecError as error:
+            if "got `float`" not in str(error):
+                raise
+        data = whole_numbers.from_floats(data, self.annotation_for(data))
+        return data, self.read(data)
+
+
+PLAIN = Reader(Any)
+
+
+def encode(value: Any, reader: Reader = PLAIN, *, lenient: bool = False) -> bytes:
+    return notes.attach(*prove(value, reader, lenient=lenient))
+
+
+def decode(data: bytes, reader: Reader = PLAIN) -> Any:
+    data, note = notes.detach(data)
+    return with_note(reader.accept(data)[1], note)
+
+
+def with_note(value: Any, note: Note | None) -> Any:
+    try:
+        return restore.restored(value, note)
+    except CodecError:
+        raise
+    except (TypeError, ValueError, ArithmeticError, RecursionError) as error:
+        raise CodecError(f"the notes that follow its JSON do not fit it: {error}") from None
+
+
+def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, Note | None]:
+    """The JSON and the note from which the reader gets this same value."""
+    try:
+        first = _attempt(value, reader, json_text.AS_OUTPUT, lenient)
+    except CodecError as error:
+        with suppress(CodecError):
+            return _attempt(value, reader, json_text.AS_INPUT, lenient)[:2]
+        # A complaint about a null or about asterisks may really be about a NaN or a secret.
+        if str(error) != json_text.TOO_DEEP:
+            with suppress(RecursionError):
+                require_storable(value)
+        raise
+    if first[2]:
+        # Readers that skip the notes should get as much as can be had, so prefer JSON that needs no replacements.
+        with suppress(CodecError):
+            if json_text.encode(value, json_text.AS_INPUT) != first[0]:
+                second = _attempt(value, reader, json_text.AS_INPUT, lenient)
+                first = first if second[2] else second
+    return first[:2]
+
+
+def _attempt(value: Any, reader: Reader, write: Writer, lenient: bool) -> tuple[bytes, Note | None, bool]:
+    data = json_text.encode(value, write)
+    try:
+        arrived = reader.read(data)
+    except CodecError as error:
+        if "got `bool`" in str(error):
+            data = whole_numbers.from_bools(data, reader.annotation_for(data))
+        elif lenient and "got `float`" in str(error):
+            data = whole_numbers.from_floats(data, reader.annotation_for(data))
+        else:
+            raise
+        arrived = reader.read(data)
+    if isinstance(value, msgspec.Raw) or is_same_plain_data(value, arrived):
+        return data, None, False
+    comparison = Comparison(write, lenient=lenient)
+    try:
+        return data, comparison.note(value, arrived), comparison.has_replaced
+    except RecursionError:
+        raise CodecError(json_text.TOO_DEEP) from None

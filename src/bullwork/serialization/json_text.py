@@ -1,0 +1,131 @@
+"""Values to JSON and back, within the limits. Nothing here proves that a value comes back the same."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from typing import Any, get_args, get_origin
+
+import msgspec
+
+from bullwork.serialization import model_input, objects, scalars
+
+MAX_BYTES = 16 * 1024 * 1024
+MAX_DEPTH = 100
+
+TOO_DEEP = f"it is nested too deeply, or contains itself; the limit is {MAX_DEPTH} levels"
+SECRET = "a secret, which would be stored in clear. Pass a name or an id with which the task can look it up"
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_BAD_TIME = re.compile(r"(?:RFC3339 encoded |ISO8601 |Expected `|should be a valid )(datetime|date|time|duration)\b")
+_GOOD_TIMES = {"datetime": "2030-01-31T09:00:00Z", "date": "2030-01-31", "time": "09:00:00", "duration": "PT1H30M"}
+
+
+class CodecError(ValueError):
+    """Says what is wrong with a value. The caller adds whose value it is."""
+
+
+def _encode_other(value: Any) -> Any:
+    if hasattr(value, "model_dump_json"):
+        return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True).encode())
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if objects.is_secret(value):
+        raise TypeError(f"it holds {SECRET}")
+    if (simple := scalars.simplified(value)) is not value:
+        return simple
+    if hasattr(value, "__get_pydantic_core_schema__"):
+        from pydantic import TypeAdapter
+
+        return msgspec.Raw(TypeAdapter(type(value)).dump_json(value))
+    raise TypeError(
+        f"a {type(value).__qualname__} cannot be stored as JSON. "
+        "Use plain data, a dataclass or a model, or pass an id that the task can look up"
+    )
+
+
+def _encode_other_as_input(value: Any) -> Any:
+    return model_input.as_input(value) if hasattr(type(value), "model_fields") else _encode_other(value)
+
+
+def _decode_other(expected: Any, value: Any) -> Any:
+    if objects.is_model(expected):
+        return expected.model_validate_json(msgspec.json.encode(value))
+    kind, parts = get_origin(expected) or expected, get_args(expected) or (Any, Any)
+    if kind is Iterable:
+        return _convert(value, list[parts[0]])  # type: ignore[valid-type]
+    if kind in (Counter, OrderedDict):
+        return kind(_convert(value, dict[parts[0], int if kind is Counter else parts[1]]))  # type: ignore[misc,valid-type]
+    if isinstance(kind, type):
+        if issubclass(kind, os.PathLike) and isinstance(value, str):
+            return kind(value)  # type: ignore[call-arg]
+        if base := scalars.standard_base(kind):
+            return scalars.converted(_convert(value, base), base, kind)
+        if isinstance(value, kind):
+            return value
+    raise TypeError(f"Expected `{getattr(expected, '__name__', expected)}`, got `{type(value).__name__}`")
+
+
+def can_decode(kind: type) -> bool:
+    """Whether `_decode_other` can make this class, which msgspec itself cannot."""
+    is_known = objects.is_model(kind) or issubclass(kind, os.PathLike) or scalars.standard_base(kind) is not None
+    return is_known or kind in (object, Iterable, Counter, OrderedDict)
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value), type=annotation, dec_hook=_decode_other)
+
+
+Writer = Callable[[Any], bytes]
+
+#: The two ways to write pydantic models: as they dump themselves, and as the input that would make them.
+AS_OUTPUT: Writer = msgspec.json.Encoder(enc_hook=_encode_other).encode
+AS_INPUT: Writer = msgspec.json.Encoder(enc_hook=_encode_other_as_input).encode
+encode_sorted = msgspec.json.Encoder(enc_hook=_encode_other, order="deterministic").encode
+
+
+def decoder(annotation: Any) -> msgspec.json.Decoder[Any]:
+    """Raises TypeError for an annotation that JSON cannot restore."""
+    return msgspec.json.Decoder(annotation, dec_hook=_decode_other)
+
+
+PLAIN = decoder(Any)
+
+
+def encode(value: Any, write: Writer = AS_OUTPUT) -> bytes:
+    try:
+        data = write(value)
+    except RecursionError:
+        raise CodecError(TOO_DEEP) from None
+    except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
+        raise CodecError(str(error)) from None
+    if len(data) > 2 * MAX_DEPTH:
+        check_limits(data)
+    return data
+
+
+def decode(data: bytes, using: msgspec.json.Decoder[Any] = PLAIN) -> Any:
+    try:
+        return using.decode(data)
+    except RecursionError:
+        raise CodecError(TOO_DEEP) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        bad = _BAD_TIME.search(str(error))
+        raise CodecError(f'{error}. Write a {bad[1]} like "{_GOOD_TIMES[bad[1]]}"' if bad else str(error)) from None
+
+
+def check_limits(data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise CodecError(
+            f"it takes {len(data):,} bytes as JSON; the limit is 16 MiB. Store it elsewhere and pass a reference"
+        )
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return
+    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    outside_strings = b"".join(structure.split(b'"')[::2])
+    if max(accumulate(map(_DEPTH_STEP.__getitem__, outside_strings)), default=0) > MAX_DEPTH:
+        raise CodecError(TOO_DEEP)

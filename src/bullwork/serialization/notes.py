@@ -1,0 +1,105 @@
+"""What JSON cannot say about a value, and where that is stored.
+
+Notes follow the JSON as white space, which every JSON reader skips. So the data keeps its documented form, Node and
+older workers read it as they always have, and notes go wherever the bytes go: into results and workflows too. A tool
+that edits the JSON drops them, as it should, since they describe the value before the edit.
+
+The format is a line feed, some bytes written as bits (a space is 0 and a tab is 1), and a tab. The first byte is the
+format's version. The others are the JSON of a `Note`, compressed with raw deflate.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import msgspec
+
+from bullwork.serialization.json_text import MAX_BYTES, CodecError, check_limits
+
+VERSION = 1
+#: The last byte of data that has notes.
+END = b"\t"
+
+_TO_SPACE = bytes.maketrans(b"01", b" \t")
+_TO_BITS = bytes.maketrans(b" \t", b"01")
+_MOST_UNPACKED = 4 * MAX_BYTES
+
+
+class Note(msgspec.Struct, omit_defaults=True):
+    """How to get from a decoded value to the one that was sent. The steps apply in this order."""
+
+    #: JSON to use in its place, decoded as the standard type `type` or as its own subclass `subclass`.
+    value: str | None = None
+    type: str | None = None
+    subclass: str | None = None
+    #: For a dict: the position that each entry has now, in the order that they should have.
+    order: list[int] | None = None
+    #: Notes on its parts: attributes and text keys by name, and anything else by position.
+    fields: dict[str, Note] | None = None
+    keys: list[Note | None] | None = None
+    items: list[Note | None] | None = None
+    #: The standard class of number or collection to convert it to, and a defaultdict's factory.
+    cast: str | None = None
+    factory: str | None = None
+    #: The enum or named tuple that it is, as `module:name`.
+    member_of: str | None = None
+    #: For a time: its zone's name, or "" for a fixed offset.
+    zone: str | None = None
+    fold: int = 0
+    #: For a pydantic model: the names to take out of its `model_fields_set`, and to put in.
+    unset: list[str] | None = None
+    set: list[str] | None = None
+    #: For a whole call: the parameters that were passed by position.
+    positional: list[str] | None = None
+
+
+NOTHING = Note()
+_decode = msgspec.json.Decoder(Note).decode
+
+
+def by_position(notes: Sequence[Note | None]) -> list[Note | None] | None:
+    return list(notes) if any(notes) else None
+
+
+def attach(data: bytes, note: Note | None) -> bytes:
+    if note is None or note == NOTHING:
+        return data
+    text = msgspec.json.encode(note)
+    if len(text) > _MOST_UNPACKED:
+        raise CodecError("it has too many parts. Store it elsewhere and pass a reference")
+    data += _pack_short(text) if len(text) < 500 else _pack(text)
+    check_limits(data)
+    return data
+
+
+def detach(data: bytes) -> tuple[bytes, Note | None]:
+    """The JSON and its note. White space that is not a note of this version is only white space."""
+    if not data.endswith(END):
+        return data, None
+    json, _, spaces = data[:-1].rpartition(b"\n")
+    note = _unpack_short(spaces) if len(spaces) < 2000 else _unpack(spaces)
+    return (json, note) if json and note else (data, None)
+
+
+def _unpack(spaces: bytes) -> Note | None:
+    if not spaces or len(spaces) % 8 or spaces.strip(b" \t"):
+        return None
+    packed = int(spaces.translate(_TO_BITS), 2).to_bytes(len(spaces) // 8)
+    if packed[0] != VERSION:
+        return None
+    try:
+        return _decode(zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed[1:], _MOST_UNPACKED))
+    except (zlib.error, ValueError, RecursionError, msgspec.DecodeError):
+        raise CodecError("the notes that follow its JSON are damaged") from None
+
+
+def _pack(text: bytes) -> bytes:
+    packed = bytes([VERSION]) + zlib.compress(text, wbits=-zlib.MAX_WBITS)
+    return b"\n" + f"{int.from_bytes(packed):0{8 * len(packed)}b}".encode().translate(_TO_SPACE) + END
+
+
+# Most calls of one task have the same note.
+_pack_short = lru_cache(maxsize=256)(_pack)
+_unpack_short = lru_cache(maxsize=256)(_unpack)

@@ -1,0 +1,94 @@
+"""Reads and sets the state of dataclasses, attrs classes, msgspec structs and pydantic models."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Any
+
+import msgspec
+
+
+def is_model(value: Any) -> bool:
+    """True for a pydantic model, and for its class."""
+    return hasattr(value, "model_validate_json")
+
+
+def is_secret(value: Any) -> bool:
+    return hasattr(type(value), "get_secret_value")
+
+
+def _field_names(kind: Any) -> tuple[str, ...] | None:
+    """None for a class of any other sort."""
+    if issubclass(kind, msgspec.Struct):
+        return tuple(kind.__struct_fields__)
+    if is_model(kind):
+        return tuple(getattr(kind, "model_fields", ()))
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    if hasattr(kind, "__attrs_attrs__"):
+        return tuple(field.name for field in kind.__attrs_attrs__)
+    return None
+
+
+field_names: Callable[[Any], tuple[str, ...] | None] = lru_cache(maxsize=1024)(_field_names)
+
+
+def state(value: Any) -> dict[str, Any]:
+    """Its fields, extras, private attributes and other attributes. Not what it has cached, and can work out again."""
+    kind = type(value)
+    names = field_names(kind) or ()
+    found = dict(getattr(value, "__dict__", ()))
+    if tuple(found) != names:
+        found = {name: each for name, each in found.items() if not _is_cached(getattr(kind, name, None))}
+        found |= {name: getattr(value, name) for name in names if hasattr(value, name)}
+    for more in _model_dicts(value):
+        found |= more
+    return found
+
+
+def set_attribute(value: Any, name: str, new: Any) -> None:
+    """Works on frozen classes too, and runs no validator."""
+    if isinstance(value, msgspec.Struct) and name in value.__struct_fields__:
+        msgspec.structs.force_setattr(value, name, new)
+    elif is_model(value) and name in value.__private_attributes__:
+        value.__pydantic_private__[name] = new
+    elif is_model(value) and value.model_extra is not None and name not in (field_names(type(value)) or ()):
+        value.model_extra[name] = new
+    else:
+        object.__setattr__(value, name, new)
+
+
+def unparameterized(kind: type) -> type:
+    """Pydantic makes a class for each `Page[int]`, and counts its instances as equal to those of `Page`."""
+    return getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
+
+
+def subclass_named(base: type, name: str) -> type | None:
+    """Looks only in the base's own module, which every process that knows the base has loaded."""
+    found = loaded_class(f"{base.__module__}:{name}")
+    return found if found is not None and issubclass(found, base) else None
+
+
+def class_path(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def loaded_class(path: str) -> type | None:
+    """Imports nothing and runs no module's `__getattr__`, so a job cannot choose what code is loaded."""
+    module, _, qualified = path.partition(":")
+    found: Any = sys.modules.get(module)
+    for name in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found if issubclass(type(found), type) else None
+
+
+def _model_dicts(value: Any) -> tuple[dict[str, Any], ...]:
+    return (value.model_extra or {}, value.__pydantic_private__ or {}) if is_model(value) else ()
+
+
+def _is_cached(attribute: object) -> bool:
+    # By name as well, for Django's and other libraries' own.
+    return isinstance(attribute, cached_property) or type(attribute).__name__ == "cached_property"

@@ -1,0 +1,145 @@
+"""Applies notes to a decoded value.
+
+The reader's annotation may differ from the sender's, after a deploy or in the next step of a workflow. So a note that
+does not suit the value it meets is skipped.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from enum import Enum
+from functools import cache
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from bullwork.serialization import json_text, objects
+from bullwork.serialization.json_text import CodecError
+from bullwork.serialization.notes import Note
+
+NUMBERS = (bool, int, float)
+COLLECTIONS = (list, tuple, set, frozenset)
+MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+FACTORIES = (*NUMBERS, *COLLECTIONS, dict, str, Counter, Decimal)
+TEXT_TYPES = (bytes, Decimal, UUID, datetime, date, time, timedelta)
+
+_BY_NAME: dict[str | None, Any] = {kind.__name__: kind for kind in (*FACTORIES, *MAPPINGS, *TEXT_TYPES)}
+
+
+def restored(value: Any, note: Note | None) -> Any:
+    """Changes the value in place where it can."""
+    if note is None:
+        return value
+    if note.value is not None:
+        value = replacement(value, note)
+    if isinstance(value, dict):
+        value = _mapping(value, note)
+    elif isinstance(value, COLLECTIONS):
+        value = _collection(value, note)
+    elif isinstance(value, datetime | time):
+        value = _time(value, note)
+    elif type(value) in NUMBERS and _BY_NAME.get(note.cast) in NUMBERS:
+        value = _BY_NAME[note.cast](value)
+    elif objects.field_names(type(value)) is not None:
+        _object(value, note)
+    return value if note.member_of is None else _member(value, note.member_of)
+
+
+def replacement(value: Any, note: Note) -> Any:
+    assert note.value is not None
+    kind = _BY_NAME.get(note.type, Any)
+    if note.type == "Path":
+        import pathlib
+
+        kind = pathlib.Path
+    if note.subclass is not None:
+        if objects.field_names(type(value)) is None:
+            return value
+        kind = objects.subclass_named(type(value), note.subclass)
+        if kind is None:
+            raise CodecError(f"it holds a {note.subclass}, which is not a subclass of {type(value).__name__} here")
+    return json_text.decode(note.value.encode(), _decoder(kind))
+
+
+def in_order(collection: Any) -> list[Any]:
+    """A set's own order differs from process to process."""
+    return sorted(collection, key=repr) if isinstance(collection, set | frozenset) else list(collection)
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    try:
+        return json_text.decoder(kind)
+    except (TypeError, NameError) as error:
+        raise CodecError(f"the annotations of {kind.__name__} cannot be used: {error}") from None
+
+
+def _each(values: list[Any], notes: list[Note | None] | None) -> list[Any]:
+    return list(map(restored, values, notes)) if notes and len(notes) == len(values) else values
+
+
+def _mapping(value: dict[Any, Any], note: Note) -> Any:
+    if note.order or note.keys or note.items:
+        entries = list(value.items())
+        if note.order and sorted(note.order) == list(range(len(entries))):
+            entries = [entries[position] for position in note.order]
+        keys, items = _each([key for key, _ in entries], note.keys), _each([item for _, item in entries], note.items)
+        value.clear()
+        for key, item in zip(keys, items, strict=True):
+            value[key] = item
+    for name, inner in (note.fields or {}).items():
+        if name in value:
+            value[name] = restored(value[name], inner)
+    kind = _BY_NAME.get(note.cast)
+    if kind is defaultdict:
+        return defaultdict(_BY_NAME.get(note.factory), value)
+    return kind(value) if kind in MAPPINGS else value
+
+
+def _collection(value: Any, note: Note) -> Any:
+    cast = _BY_NAME.get(note.cast)
+    if cast not in COLLECTIONS and not note.items:
+        return value
+    make = cast if cast in COLLECTIONS else getattr(value, "_make", type(value))
+    return make(_each(in_order(value), note.items))
+
+
+def _time(value: datetime | time, note: Note) -> datetime | time:
+    value, offset = value.replace(fold=note.fold), value.utcoffset()
+    if note.zone is None or offset is None:
+        return value
+    if note.zone:
+        from zoneinfo import ZoneInfo
+
+        # This machine may lack the zone, or have other rules for it. The instant matters most.
+        with suppress(LookupError, ValueError, OSError):
+            if (zoned := value.replace(tzinfo=ZoneInfo(note.zone))).utcoffset() == offset:
+                return zoned
+    return value.replace(tzinfo=timezone(offset))
+
+
+def _object(value: Any, note: Note) -> None:
+    if note.fields:
+        state = objects.state(value)
+        for name, inner in note.fields.items():
+            if not name.startswith("__") and (name in state or inner.value is not None):
+                with suppress(AttributeError):
+                    objects.set_attribute(value, name, restored(state.get(name), inner))
+    if objects.is_model(value):
+        value.model_fields_set.difference_update(note.unset or ())
+        value.model_fields_set.update(note.set or ())
+
+
+def _member(value: Any, path: str) -> Any:
+    """A process that has not loaded the class keeps the plain value."""
+    kind: Any = objects.loaded_class(path)
+    with suppress(ValueError, TypeError):
+        if issubclass(kind, Enum):
+            return kind(value)
+        if issubclass(kind, tuple) and hasattr(kind, "_make"):
+            return kind._make(value)
+    return value
