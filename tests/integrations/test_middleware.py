@@ -2,12 +2,13 @@ import asyncio
 import functools
 import logging
 import threading
+import time
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 
 import pytest
 
-from bullwork import Backoff, current
+from bullwork import Backoff, InvalidResult, TimeLimitExceeded, current
 
 session = ContextVar("session")
 
@@ -121,23 +122,60 @@ async def test_sync_middleware_runs_in_the_handlers_thread_and_async_on_the_loop
     assert threads == {"sync": job.get(0), "async": threading.get_ident()}
 
 
-async def test_middleware_unwinds_at_a_time_limit(app, wrap):
-    left = []
+@pytest.fixture
+def seen(wrap):
+    """The classes of the errors that two nested middlewares see."""
+    errors = []
 
-    @wrap
-    def cleaning(job):
+    def watching(job):
         try:
             yield
-        finally:
-            left.append(job.id)
+        except BaseException as error:
+            errors.append(type(error))
+            raise
 
-    @app.task(time_limit=0.02)
-    async def slow() -> None:
+    wrap(watching)
+    wrap(watching)
+    return errors
+
+
+async def test_a_result_that_cannot_be_stored_raises_inside_the_middleware(app, declare, seen):
+    job = declare(lambda: object(), retries=3).delay()
+    await work(app)
+    assert (job.info().error.type, job.info().retries, seen) == ("InvalidResult", 0, [InvalidResult] * 2)
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+@pytest.mark.parametrize("caught", [(), BaseException], ids=["stopped", "swallowed"])
+async def test_middleware_sees_the_time_limit(app, seen, kind, caught):
+    def spin():
+        with suppress(caught):
+            while True:
+                time.sleep(0.001)
+
+    async def sleep():
+        with suppress(caught):
+            await asyncio.sleep(60)
+
+    job = app.task(time_limit=0.2)(spin if kind == "def" else sleep).delay()
+    await work(app)
+    assert (job.info().error.type, seen) == ("TimeLimitExceeded", [TimeLimitExceeded] * 2)
+
+
+async def test_a_time_limit_inside_one_middleware_reaches_those_around_it(app, seen):
+    @app.middleware
+    @asynccontextmanager
+    async def slow_commit(job):
+        yield
         await asyncio.sleep(60)
 
-    job = slow.delay()
+    @app.task(time_limit=0.05)
+    async def quick():
+        pass
+
+    quick.delay()
     await work(app)
-    assert (job.info().error.type, left) == ("TimeLimitExceeded", [job.id])
+    assert seen == [TimeLimitExceeded] * 2
 
 
 async def test_middleware_spans_an_async_handler_under_a_plain_decorator(app, wrap):

@@ -14,7 +14,9 @@ def site(request, tmp_path_factory):
     shutil.copy(Path(__file__).with_name(request.module.TASKS), folder / "tasks.py")
     url = f"sqlite:///{folder / 'bullwork.db'}"
     app = App(url)
-    with WorkerProcess("tasks:app", cwd=folder, env={"BULLWORK_URL": url, **getattr(request.module, "ENV", {})}) as worker:
+    with WorkerProcess(
+        "tasks:app", cwd=folder, env={"BULLWORK_URL": url, **getattr(request.module, "ENV", {})}
+    ) as worker:
         worker.wait_for_output("is ready", 60)
         app.folder = folder
         yield app

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from bullwork.bridge import io_loop
+from bullwork.checks import MAX_DURATION
 from bullwork.errors import JobFailed, JobNotFound
 from bullwork.info import JobInfo, job_info
 from bullwork.message import WAITING_STATES, Record, State
@@ -34,11 +37,22 @@ class Drain:
         self._failures: list[tuple[JobInfo, BaseException | None]] = []
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        with _in_real_time(loop, since=loop.time()), _in_real_time(io_loop(), since=_real_time()):
+            await self._run_rounds()
+
+    async def _run_rounds(self) -> None:
         app = self._app
         async with _one_lifespan(app):
             # A worker's queues are fixed, so a handler that uses a new one calls for another round.
             while True:
-                worker = app.worker(queues=self._queues or await self._all(), concurrency=self._concurrency, burst=True)
+                worker = app.worker(
+                    queues=self._queues or await self._all(),
+                    concurrency=self._concurrency,
+                    burst=True,
+                    # No lease may run out because the test has moved the clock.
+                    visibility_timeout=MAX_DURATION,
+                )
                 worker.extensions.append(partial(_FastForward, self))
                 with _in_process_and_unthrottled(app):
                     await worker.run()
@@ -146,6 +160,24 @@ class _FastForward(Extension):
         else:
             await jobs.run_now(message.queue, [message.id])
         return True
+
+
+def _real_time() -> float:
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
+@contextmanager
+def _in_real_time(loop: asyncio.AbstractEventLoop, since: float) -> Iterator[None]:
+    """A test that freezes `time.monotonic`, as freezegun does, would stop every timer of asyncio's own loop."""
+    if not isinstance(loop, asyncio.BaseEventLoop) or "time" in vars(loop):
+        yield
+        return
+    offset = since - _real_time()
+    vars(loop)["time"] = lambda: _real_time() + offset
+    try:
+        yield
+    finally:
+        del vars(loop)["time"]
 
 
 @asynccontextmanager
