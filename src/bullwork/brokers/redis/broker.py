@@ -12,7 +12,7 @@ from bullwork.brokers.redis.bull_options import check_native, vanishes
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.consumer import RedisConsumer
 from bullwork.brokers.redis.expiry import ProducerSweeps
-from bullwork.brokers.redis.jobs import read_page
+from bullwork.brokers.redis.jobs import read_page, run_on_ids
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
@@ -60,8 +60,11 @@ class RedisBroker(Broker):
             datas.append(message.data.decode("utf-8", "surrogateescape"))
         if has_native and (vanishing := [message for message in messages if vanishes(message.options)]):
             await self._watches.keep(vanishing)
-        counter, *pairs = await self._client.run("add", base, base, may_vanish and new_ids(1)[0], runs)
-        if counter == len(messages):
+        # No other id is a plain number, except by chance one that bullwork made up, which is longer.
+        numbers = [int(each.id) for each in messages if each.id.isdecimal() and len(each.id) < 19]
+        counting = (len(messages) - len(numbers), str(max(numbers)) if numbers else False)
+        is_new, *pairs = await self._client.run("add", base, base, may_vanish and new_ids(1)[0], *counting, runs)
+        if is_new:
             # The queue is new to the server, which may have been emptied since we registered it.
             await self._registry.register(queue)
         if self.result_ttl is not None:
@@ -70,7 +73,14 @@ class RedisBroker(Broker):
 
     async def take_numbers(self, queue: str, count: int) -> int:
         base = self._client.base(queue)
-        return int(await self._client.run("take_numbers", base, base, count))
+        # Before the counter is touched, which in a queue of BullMQ's is not ours to raise.
+        if queue not in self._registry.known:
+            await self._registry.register(queue)
+        last = int(await self._client.run("take_numbers", base, base, count))
+        if last == count:
+            # The server may have been emptied, and the add that follows will find a counter.
+            await self._registry.register(queue)
+        return last
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return RedisConsumer(self._client, self._registry, self._subscriptions, subscriber)
@@ -100,7 +110,8 @@ class RedisBroker(Broker):
     async def set_paused(self, queue: str, paused: bool) -> None:
         await self._registry.register(queue)
         base = self._client.base(queue)
-        await self._client.run("pause", base, base, paused)
+        while await self._client.run("pause", base, base, paused):
+            pass
 
     async def purge(self, queue: str) -> int:
         await self._registry.require_ours(queue)
@@ -130,5 +141,4 @@ class RedisBroker(Broker):
 
     async def _on_dead_letters(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
         await self._registry.require_ours(queue)
-        base, starts = self._client.base(queue), range(0, len(ids), MAX_BATCH)
-        return sum([await self._client.run("dead", base, base, ids[at : at + MAX_BATCH], replay) for at in starts])
+        return await run_on_ids(self._client, "dead", queue, ids, replay)

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from bullwork.bridge import PerLoop
-from bullwork.brokers.contracts import MAX_BATCH, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
 from bullwork.brokers.redis import layout, repeat
 from bullwork.brokers.redis.bull_options import read_limiter
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.registry import Registry
-from bullwork.brokers.redis.scripts import text
+from bullwork.brokers.redis.scripts import slices, text
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.turns import Turn
 from bullwork.brokers.redis.waiting import Lookout
@@ -66,27 +66,33 @@ class RedisConsumer(Consumer):
         if self._occurrences:
             # No repeatable job is settled before the next one exists: if we die, its redelivery adds that.
             await self._add_occurrences()
-        if len(self._groups) == 1:
+        # The worker bounds a batch by its values. The tracebacks that go with failures can be as large.
+        has_errors = any([outcome.message.history or outcome.error for outcome in outcomes])  # noqa: C419
+        if len(self._groups) == 1 and not has_errors:
             return await self._exchange(self._groups[0], outcomes, want)
+        first, *others = [
+            (queues, some)
+            for queues in self._groups
+            for some in list(slices([each for each in outcomes if each.message.queue in queues], _size)) or [[]]
+        ]
         # Outcomes go first, so that an error never drops jobs that were already claimed.
-        results: list[Exchange] = []
-        for queues in self._groups[1:]:
-            if own := [outcome for outcome in outcomes if outcome.message.queue in queues]:
-                results.append(await self._exchange(queues, own, 0))
-        own = [outcome for outcome in outcomes if outcome.message.queue in self._groups[0]]
+        results = [await self._exchange(queues, some, 0) for queues, some in others if some]
+        own = first[1]
         deliveries: list[Message] = []
+        more = False
         for queues in self._groups:
-            if own or len(deliveries) < want:
+            if own or (len(deliveries) < want and not more):
                 try:
-                    results.append(await self._exchange(queues, own, want - len(deliveries)))
+                    results.append(result := await self._exchange(queues, own, want - len(deliveries)))
                 except BrokerUnavailable:
                     if deliveries:
                         break
                     raise
-                deliveries += results[-1].deliveries
+                deliveries += result.deliveries
+                more = result.more or sum([len(each.data) for each in deliveries]) >= MAX_BATCH_BYTES
                 own = []
         refused = [outcome for result in results for outcome in result.refused]
-        return Exchange(deliveries, refused, revoked=[outcome for result in results for outcome in result.revoked])
+        return Exchange(deliveries, refused, more, [outcome for result in results for outcome in result.revoked])
 
     async def _exchange(self, queues: list[str], outcomes: Sequence[Outcome], want: int) -> Exchange:
         successes: dict[str, tuple[str, list[str], list[str], list[str]]] = {}
@@ -107,7 +113,7 @@ class RedisConsumer(Consumer):
         request = (token, self._lease, want, bases, list(successes.values()), others, self._limiter)
         turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
         try:
-            refusals, claims, due_in, served_at, revokes = await self._client.run("exchange", bases[0], *request)
+            refusals, claims, due_in, served_at, revokes, more = await self._client.run("exchange", bases[0], *request)
             if claims:
                 await turn.wait(served_at)
         finally:
@@ -122,7 +128,7 @@ class RedisConsumer(Consumer):
         if want:
             self._look_out().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
         refused = self._named(outcomes, refusals) if refusals else ()
-        return Exchange(deliveries, refused, revoked=self._named(outcomes, revokes) if revokes else ())
+        return Exchange(deliveries, refused, bool(more), self._named(outcomes, revokes) if revokes else ())
 
     async def _continue_schedules(self, deliveries: list[Message], stored: list[Any]) -> None:
         for message, job in zip(deliveries, stored, strict=True):
@@ -211,3 +217,8 @@ class RedisConsumer(Consumer):
             return ""
         settings = dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
         return str(settings.get("maxmemory_policy", ""))
+
+
+def _size(outcome: Outcome) -> int:
+    errors = [outcome.error, *(attempt.error for attempt in outcome.message.history)]
+    return len(outcome.value) + sum(len(error.message) + len(error.traceback) for error in errors if error)

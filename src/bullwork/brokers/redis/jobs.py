@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Literal
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
 from bullwork.brokers.redis import layout
 from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.scripts import slices
 from bullwork.brokers.redis.watches import Watches
 from bullwork.errors import InvalidOption
 from bullwork.message import REVOKED_ERROR, Reason, Record, State
@@ -21,8 +23,8 @@ class RedisJobs(Jobs):
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         base = self._client.base(queue)
         found: list[Record | None] = []
-        for start in range(0, len(ids), MAX_BATCH):
-            stored = await self._client.run("get", base, base, ids[start : start + MAX_BATCH])
+        while len(found) < len(ids):
+            stored = await self._client.run("get", base, base, ids[len(found) : len(found) + MAX_BATCH])
             found += [job and layout.read_record(queue, job) for job in stored]
         if len(ids) == 1:
             await self._watches.was_read(queue, ids[0], found[0])
@@ -43,21 +45,15 @@ class RedisJobs(Jobs):
         return State(before.decode()) if before else None
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
-        base = self._client.base(queue)
-        # The last slice goes first, since each lands in front of the one before.
-        starts = reversed(range(0, len(ids), MAX_BATCH))
-        return sum([await self._client.run("run_now", base, base, ids[at : at + MAX_BATCH]) for at in starts])
+        # The last go first, since each slice lands in front of the one before.
+        return await run_on_ids(self._client, "run_now", queue, list(dict.fromkeys(ids))[::-1])
 
     async def report(self, reports: Sequence[Report]) -> None:
         for queue in {report.message.queue for report in reports}:
             base = self._client.base(queue)
-            packed = [
-                (each.message.id, each.message.token, each.progress.decode() if each.progress else False,
-                 each.lines[-MAX_LOG_LINES:])
-                for each in reports
-                if each.message.queue == queue
-            ]  # fmt: skip
-            await self._client.run("report", base, base, MAX_LOG_LINES, packed)
+            packed = [part for each in reports if each.message.queue == queue for part in _parts_of(each)]
+            for some in slices(packed, lambda part: len(part[2] or "") + sum(map(_cost_of_line, part[3]))):
+                await self._client.run("report", base, base, MAX_LOG_LINES, some)
 
     async def logs(self, queue: str, id: str) -> list[str]:
         key = f"{self._client.base(queue)}{id}:logs"
@@ -71,11 +67,34 @@ class RedisJobs(Jobs):
 
     async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
         base = self._client.base(queue)
-        await self._client.run("follow_ups", base, base, ended, 0, 0)
+        for at in range(0, len(ended), MAX_BATCH):
+            await self._client.run("follow_ups", base, base, ended[at : at + MAX_BATCH], 0, 0)
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         base = self._client.base(queue)
         return bool(await self._client.run("sweep", base, base, layout.milliseconds(ttl), True))
+
+
+def _parts_of(report: Report) -> list[tuple[str, str, str | Literal[False], list[str]]]:
+    """For report.lua. A report of many bytes becomes several."""
+    id, token = report.message.id, report.message.token
+    first, *others = list(slices(report.lines[-MAX_LOG_LINES:], _cost_of_line)) or [[]]
+    progress: str | Literal[False] = report.progress.decode() if report.progress else False
+    return [(id, token, progress, first), *((id, token, False, lines) for lines in others)]
+
+
+def _cost_of_line(line: str) -> int:
+    """In bytes. Even an empty line takes Redis as long to store as a hundred bytes do."""
+    return len(line) + 100
+
+
+async def run_on_ids(client: Client, name: str, queue: str, ids: Sequence[str], *values: object) -> int:
+    """Runs a script, which deals with only the first ids, until it has had all. Sums what it counted."""
+    base, total, done = client.base(queue), 0, 0
+    while done < len(ids):
+        count, taken = await client.run(name, base, base, ids[done : done + MAX_BATCH], *values)
+        total, done = total + count, done + taken
+    return total
 
 
 async def read_page(

@@ -9,7 +9,7 @@ from typing import Any
 from bullwork.brokers.contracts import Ledger, Page, Reading, Write
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.layout import milliseconds
-from bullwork.brokers.redis.scripts import binary, text
+from bullwork.brokers.redis.scripts import binary, slices, text
 
 
 class RedisLedger(Ledger):
@@ -18,17 +18,36 @@ class RedisLedger(Ledger):
 
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
         reads = [(self._key(group), list(keys)) for group, keys in requests]
-        (seconds, microseconds), values, _ = await self._client.run("ledger", self._client.shared, reads, ())
-        return Reading(int(seconds) + int(microseconds) / 1e6, values)
+        groups = list({key for key, _ in reads})
+        while True:
+            time, values, _, left_out = await self._client.run("ledger", self._client.shared, reads, (), keys=groups)
+            if not left_out or await self._read_large_values(reads, values):
+                return Reading(int(time[0]) + int(time[1]) / 1e6, values)
+
+    async def _read_large_values(self, reads: list[tuple[str, list[str]]], values: list[list[Any]]) -> bool:
+        """Fills in the values of which the script gave only the length. False if one has since been deleted, since
+        the others may then be out of date."""
+        for (key, fields), found in zip(reads, values, strict=True):
+            large = [index for index, value in enumerate(found) if isinstance(value, int)]
+            for some in slices(large, found.__getitem__):
+                stored = await self._client.call(key, ("HMGET", key, *(fields[index] for index in some)))
+                if None in stored:
+                    return False
+                for index, value in zip(some, stored, strict=True):
+                    found[index] = value
+        return True
 
     async def write(self, writes: Sequence[Write]) -> list[int | None]:
         packed = [self._packed(write) for write in writes]
-        _, _, sizes = await self._client.run("ledger", self._client.shared, (), packed)
+        groups = list({write["key"] for write in packed})
+        _, _, sizes, _ = await self._client.run("ledger", self._client.shared, (), packed, keys=groups)
         return [None if size < 0 else size for size in sizes]
 
     async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
         key = self._key(group)
-        following, pairs = await self._client.call(key, ("HSCAN", key, cursor or 0, "COUNT", limit))
+        following, pairs = await self._client.run(
+            "ledger_scan", self._client.shared, key, cursor or "0", limit, keys=(key,)
+        )
         entries = list(zip(map(text, pairs[::2]), pairs[1::2], strict=True))
         return Page(entries, None if following == b"0" else following.decode())
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-_FOLDER = Path(__file__).with_name("lua")
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
+
+T = TypeVar("T")
+
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -19,14 +22,42 @@ class Script(NamedTuple):
     sha: bytes
 
 
-@functools.cache
+def _load(folder: Path) -> dict[str, Script]:
+    parts = {path.stem: path.read_bytes() for path in (folder / "parts").glob("*.lua")}
+    start = b"local MOST_BYTES = %d\n%s" % (MAX_BATCH_BYTES, parts["basics"])
+    scripts = {}
+    for path in folder.glob("*.lua"):
+        body = path.read_bytes()
+        source = b"\n".join([start, *(parts[part] for part in _header(body, b"needs")), body])
+        scripts[path.stem] = Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+    return scripts
+
+
+def _header(body: bytes, name: bytes) -> list[str]:
+    return b" ".join(re.findall(rb"^-- %s: (.*)" % name, body, re.MULTILINE)).decode().split()
+
+
+# All at once, as the broker is opened: a process that runs out of file descriptors must still renew its leases.
+_SCRIPTS = _load(Path(__file__).with_name("lua"))
+
+
 def script(name: str) -> Script:
     """The script `lua/<name>.lua`, after the basics and the parts named on its `-- needs:` line."""
-    body = (_FOLDER / f"{name}.lua").read_bytes()
-    needs = re.match(rb"-- needs: (.*)", body)
-    parts = ["basics", *(needs[1].decode().split() if needs else ())]
-    source = b"\n".join([*((_FOLDER / "parts" / f"{part}.lua").read_bytes() for part in parts), body])
-    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+    return _SCRIPTS[name]
+
+
+def slices(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """The items in order, as many at a time as one call should carry."""
+    some: list[T] = []
+    total = 0
+    for item in items:
+        some.append(item)
+        total += size(item)
+        if total >= MAX_BATCH_BYTES or len(some) == MAX_BATCH:
+            yield some
+            some, total = [], 0
+    if some:
+        yield some
 
 
 def pack(values: tuple[Any, ...]) -> bytes:

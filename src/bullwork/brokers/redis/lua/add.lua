@@ -1,14 +1,17 @@
--- needs: line ending
+-- needs: line
 -- Stores jobs of one queue, in order. An id that exists changes nothing.
--- Input: base, receipt (or false), runs. A run is jobs that differ only in id and data: fields (for HSET),
+-- Input: base, receipt (or false), how many of the ids are not from the counter, the highest that is (or false),
+--   and runs. A run is jobs that differ only in id and data: fields (for HSET),
 --   priority, lifo, ids, datas, and optionally due, dedupe_key, dedupe_ttl.
--- Returns the queue's counter, then each deduplicated id followed by the id that holds its key.
-local base, receipt, runs = unpack(input)
+-- Returns 1 if the queue had no counter and else 0, then each deduplicated id and the id that holds its key.
+local base, receipt, unnumbered, highest, runs = unpack(input)
 
-local total = 0
-for _, run in ipairs(runs) do total = total + #run.ids end
+-- Every job raises the counter once, as in Bull, and a numbered job did so when it took its id.
 -- First, because at maxmemory Redis refuses a script only at its first write.
-local reply = {call('INCRBY', base .. 'id', total)}
+local counter = call('INCRBY', base .. 'id', unnumbered)
+local reply = {counter == unnumbered and 1 or 0}
+-- A failover may have lost that step, and the id must not be given out again.
+if highest and counter < tonumber(highest) then call('SET', base .. 'id', highest) end
 
 -- A job that is deleted as it finishes cannot stop its own repeat after a lost reply. A receipt can.
 local repeated = receipt and not call('SET', base .. 'bw:sent:' .. receipt, '1', 'NX', 'PX', 30000)
@@ -18,14 +21,14 @@ local function dedupe_holder(run, id)
   local holder = call('GET', key)
   -- Bull's empty() and its 3.x workers leave keys behind that nobody would release.
   if holder and call('PTTL', key) == -1 then
-    local job = fields(base .. holder, 'data', 'finishedOn')
-    holder = job[1] and not job[2] and holder
+    holder = is_job(base .. holder) and not fields(base .. holder, 'finishedOn')[1] and holder
   end
   if holder or repeated then return holder end
   call('SET', key, id)
   if run.dedupe_ttl then call('PEXPIRE', key, run.dedupe_ttl) end
 end
 
+local back, front = {}, {}
 for _, run in ipairs(runs) do
   local keys = {}
   for index, id in ipairs(run.ids) do keys[index] = base .. id end
@@ -50,7 +53,10 @@ for _, run in ipairs(runs) do
     for _, id in ipairs(added) do delay(base, id, run.due) end
     announce_due(base, run.due)
   else
-    line_up(base, run.lifo and reversed(added) or added, run.priority, run.lifo)
+    for _, id in ipairs(added) do add_to_group(run.lifo and front or back, run.priority, id) end
   end
 end
+line_up(base, back, false)
+for priority, ids in pairs(front) do front[priority] = reversed(ids) end
+line_up(base, front, true)
 return reply

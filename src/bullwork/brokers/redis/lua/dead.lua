@@ -1,6 +1,8 @@
 -- needs: line ending
--- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay. Returns how many.
+-- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay.
+-- Returns how many there were, and how many of the first ids it has dealt with.
 local base, ids, replay = unpack(input)
+if replay then ids = affordable(base, ids) end
 
 local count, back = 0, {}
 for _, id in ipairs(ids) do
@@ -23,4 +25,4 @@ for _, id in ipairs(ids) do
   end
 end
 line_up_stored(base, back, false)
-return count
+return {count, #ids}

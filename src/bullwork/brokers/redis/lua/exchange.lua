@@ -4,10 +4,12 @@
 --   successes: for each queue {base, ids, tokens, values}; plain successes, stored together.
 --   others: base, id, token, fields (for HSET), then either `ending` (see finish) or delay, retry, front.
 -- Returns the refused outcomes (base, id, token, ...), the claims ({queue's index, ids, jobs} for each
--- queue), the milliseconds until a delayed job is due or -1, the time of the claim in microseconds, and the
--- outcomes that a stored revoke kept from putting their job back (as the refused ones).
+-- queue), the milliseconds until a delayed job is due or -1, the time of the claim in microseconds, the
+-- outcomes that a stored revoke kept from putting their job back (as the refused ones), and 1 if it stopped short.
 local token, lease, want, bases, successes, others, limiter = unpack(input)
-local refused, revoked, next_due = {}, {}, nil
+local refused, revoked, next_due, stopped_short = {}, {}, nil, false
+-- What is left, for all the queues together, of the bytes to claim and of the delayed jobs to promote.
+local room, promotions = MOST_BYTES, 1000
 
 local function note(list, base, id, token)
   for _, part in ipairs({base, id, token}) do list[#list + 1] = part end
@@ -108,7 +110,10 @@ local function promote_due(base)
   local key = base .. 'delayed'
   local first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
   if first and math.floor(first / 4096) <= now() then
-    promote(base, call('ZRANGEBYSCORE', key, '-inf', now() * 4096 + 4095, 'LIMIT', 0, 1000), false)
+    if promotions == 0 or work >= MOST_BYTES then return now() end
+    local due = affordable(base, call('ZRANGEBYSCORE', key, '-inf', now() * 4096 + 4095, 'LIMIT', 0, promotions))
+    promotions = promotions - #due
+    promote(base, due, false)
     first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
     if first then announce_due(base, math.floor(first / 4096)) end
   end
@@ -126,6 +131,7 @@ local function add_past(base, id, job)
     past[1], job[7] = false, false
     forget_ending(base, id)
   end
+  room = room - #(past[3] or '') - #(past[4] or '')
   past[#past + 1] = is_revoked(base, id)
   job[8] = past
 end
@@ -133,14 +139,19 @@ end
 local function claim(base, count)
   local popped, due
   if limiter then
-    popped, due = pop_within_limit(base, count, limiter)
+    popped, due = pop_within_limit(base, count, room, limiter)
     if due then next_due = math.min(due, next_due or due) end
   else
     popped = call('RPOP', base .. 'wait', count)
   end
   if not popped then return end
   local ids, jobs, time, lease_text = {}, {}, digits(now()), digits(lease)
-  for _, id in ipairs(popped) do
+  for index, id in ipairs(popped) do
+    if room <= 0 then
+      call('RPUSH', base .. 'wait', unpack(reversed({unpack(popped, index)})))
+      popped = {unpack(popped, 1, index - 1)}
+      break
+    end
     local key = base .. id
     local job = redis.pcall('HMGET', key, 'name', 'data', 'opts', 'timestamp', 'bw', 'attemptsMade',
       'stalledCounter')
@@ -151,6 +162,9 @@ local function claim(base, count)
       if job[6] or job[7] or not job[1] then add_past(base, id, job) end
       local at = #ids + 1
       ids[at], jobs[at] = id, job
+      room = room - #(job[2] or '') - #(job[3] or '') - #(job[5] or '')
+    else
+      stopped_short = true
     end
   end
   if call('EXISTS', base .. 'priority', base .. 'limiter:index') > 0 then
@@ -192,12 +206,13 @@ if want > 0 then
       if ids then
         claims[#claims + 1] = {index - 1, ids, jobs}
         want = want - #ids
-        if want == 0 then break end
+        if want == 0 or room <= 0 then break end
       end
     end
   end
 end
-if want > 0 then
+stopped_short = stopped_short or room <= 0 or (next_due ~= nil and next_due <= now())
+if want > 0 and not stopped_short then
   local worked = {}
   for _, batch in ipairs(successes) do worked[batch[1]] = true end
   for _, outcome in ipairs(others) do worked[outcome.base] = true end
@@ -206,4 +221,4 @@ if want > 0 then
   end
 end
 local due_in = next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1
-return {refused, claims, due_in, microseconds or 0, revoked}
+return {refused, claims, due_in, microseconds or 0, revoked, stopped_short and 1 or 0}

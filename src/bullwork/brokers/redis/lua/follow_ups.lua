@@ -1,6 +1,7 @@
 -- needs: ending states
 -- Clears follow-ups, then lists the overdue ones.
--- Input: base, ended ({id, state} each), age, limit. Returns read_job of each that is listed.
+-- Input: base, ended ({id, state} each), age, limit. Returns read_job of each that is listed: fewer than
+-- `limit` if they are large.
 local base, ended, age, limit = unpack(input)
 local list = base .. 'bw:follow-ups'
 
@@ -16,6 +17,7 @@ if limit > 0 then
     else
       call('ZREM', list, id)
     end
+    if work >= MOST_BYTES then break end
   end
 end
 return jobs

@@ -1,7 +1,10 @@
 -- needs: ending states
--- Input: base, ids. Returns read_job of each.
+-- Input: base, ids. Returns read_job of the first ids, and of at least one.
 local base, ids = unpack(input)
 
 local jobs = {}
-for index, id in ipairs(ids) do jobs[index] = read_job(base, id) end
+for index, id in ipairs(ids) do
+  jobs[index] = read_job(base, id)
+  if work >= MOST_BYTES then break end
+end
 return jobs

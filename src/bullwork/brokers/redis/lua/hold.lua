@@ -14,9 +14,9 @@ for index, id in ipairs(ids) do
       call('SREM', base .. 'stalled', id)
       call('SET', keys[index], token, 'PX', lease)
     else
-      taken[#taken + 1] = id
+      taken[#taken + 1] = index
     end
   end
 end
-redeliver(base, taken, planned)
+redeliver(base, offset, ids, taken, planned)
 return #ids == 500 and offset + 500 - #taken or -1

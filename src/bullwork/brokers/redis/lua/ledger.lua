@@ -1,13 +1,13 @@
 -- Reads, then writes, groups of the ledger. Each group is a hash.
 -- Input: reads ({key, fields} each), writes. A write has key, expect (field, value or false, ...),
 --   puts (field, value, ...), deletes, keep_existing, and optionally ttl (-1 clears it).
--- Returns the server's TIME, the values read, and for each write the group's size, or -1 if `expect` failed.
+-- Returns the server's TIME, the values read, for each write the group's size, or -1 if `expect` failed, and how
+-- many values it left out. Once it has read enough bytes, it gives only the length of each large value.
 local reads, writes = unpack(input)
 
-local function in_slices(command, key, items, take)
+local function in_slices(command, key, items)
   for first = 1, #items, 2000 do
-    local reply = call(command, key, unpack(items, first, math.min(first + 1999, #items)))
-    if take then take(reply) end
+    call(command, key, unpack(items, first, math.min(first + 1999, #items)))
   end
 end
 
@@ -26,13 +26,23 @@ local function apply(write)
   return call('HLEN', key)
 end
 
+local LARGE, left_out = 4096, 0
+local function value_of(key, field)
+  local length = work >= MOST_BYTES and call('HSTRLEN', key, field) or 0
+  if length >= LARGE then
+    left_out = left_out + 1
+    return length
+  end
+  local value = call('HGET', key, field)
+  work = work + #(value or '')
+  return value
+end
+
 local values, sizes = {}, {}
 for index, read in ipairs(reads) do
   local found = {}
-  in_slices('HMGET', read[1], read[2], function(reply)
-    for _, value in ipairs(reply) do found[#found + 1] = value end
-  end)
+  for at, field in ipairs(read[2]) do found[at] = value_of(read[1], field) end
   values[index] = found
 end
 for index, write in ipairs(writes) do sizes[index] = apply(write) end
-return {call('TIME'), values, sizes}
+return {call('TIME'), values, sizes, left_out}

@@ -2,7 +2,7 @@
 -- One page of the jobs in a state, or of the dead letters. Looks at a bounded number of ids and bytes.
 -- Input: base, state or "dead", cursor, limit, task or false. Returns the next cursor, or false, and the jobs.
 local base, wanted, cursor, limit, task = unpack(input)
-local MOST_SCANNED, MOST_BYTES = 2000, 2 * 1024 * 1024
+local MOST_SCANNED = 2000
 
 local sources = {
   started = 'active', scheduled = 'delayed', retry = 'bw:retry', success = 'completed', failure = 'failed',
@@ -16,18 +16,25 @@ local function matches(id)
   return wanted == 'pending' or wanted == 'started' or state_of(base, id) == wanted
 end
 
-local jobs, bytes = {}, 0
+local jobs = {}
 local function take(id)
-  local job = matches(id) and read_job(base, id)
-  if not job then return end
-  jobs[#jobs + 1] = job
-  for _, part in ipairs(job[3]) do bytes = bytes + #part end
+  jobs[#jobs + 1] = matches(id) and read_job(base, id) or nil
+end
+
+local function is_full()
+  return #jobs == limit or work > MOST_BYTES / 2
 end
 
 if is_set(key) then
-  local scan = call('SSCAN', key, digits(cursor), 'COUNT', limit)
-  for _, id in ipairs(scan[2]) do take(id) end
-  return {scan[1] ~= '0' and scan[1], jobs}
+  -- The cursor holds that of a scan, and how many of the ids from that scan the earlier pages took.
+  local SCALE = 10000
+  local from = math.floor(cursor / SCALE)
+  local scan = call('SSCAN', key, digits(from), 'COUNT', 200)
+  for index = cursor % SCALE + 1, #scan[2] do
+    if is_full() then return {digits(from * SCALE + index - 1), jobs} end
+    take(scan[2][index])
+  end
+  return {scan[1] ~= '0' and digits(scan[1] * SCALE), jobs}
 end
 
 local function ids_from(first, count)
@@ -42,9 +49,7 @@ while true do
   local ids = ids_from(offset, math.max(limit + 1, 200))
   if #ids == 0 then return {false, jobs} end
   for _, id in ipairs(ids) do
-    if #jobs == limit or offset - cursor == MOST_SCANNED or bytes > MOST_BYTES then
-      return {digits(offset), jobs}
-    end
+    if is_full() or offset - cursor == MOST_SCANNED then return {digits(offset), jobs} end
     take(id)
     offset = offset + 1
   end

@@ -17,7 +17,7 @@ if #ids > 0 then
       local delivery = (job[1] or '') .. '/' .. (job[2] or '')
       local since, seen = string.match(call('HGET', suspects, id) or '', '^(%d+) (.*)$')
       if seen == delivery and since + (claimed_by(base, id) and grace or foreign_grace) <= now() then
-        lapsed[#lapsed + 1] = id
+        lapsed[#lapsed + 1] = index
       else
         watching = watching + 1
         if seen ~= delivery then
@@ -27,7 +27,7 @@ if #ids > 0 then
       end
     end
   end
-  redeliver(base, lapsed)
+  redeliver(base, offset, ids, lapsed)
 end
 if watching > 0 then call('PEXPIRE', suspects, foreign_grace + 600000) end
 if offset == 0 and #ids < 500 and watching == 0 then call('DEL', suspects) end

@@ -1,6 +1,7 @@
 -- needs: line
--- Moves delayed jobs to the front. Input: base, ids. Returns how many were delayed.
-local base, ids = unpack(input)
+-- Moves delayed jobs to the front. Input: base, ids (the last to run foremost).
+-- Returns how many were delayed, and how many of the first ids it has dealt with.
+local base, ids = input[1], affordable(input[1], input[2])
 
 local delayed = {}
 for _, id in ipairs(ids) do
@@ -11,5 +12,5 @@ for _, id in ipairs(ids) do
     call('HSET', base .. id, 'bw:due', digits(now()))
   end
 end
-if #delayed > 0 then promote(base, delayed, true) end
-return #delayed
+if #delayed > 0 then promote(base, reversed(delayed), true) end
+return {#delayed, #ids}

@@ -67,8 +67,7 @@ local function heal_a_sample()
   end
   heal(base, 'bw:retry', call('ZRANGEBYSCORE', base .. 'bw:retry', '-inf', now(), 'LIMIT', 0, SLICE))
   for _, id in ipairs(call('SRANDMEMBER', base .. 'bw:revoking', 20)) do
-    local job = fields(base .. id, 'data', 'finishedOn')
-    if job[2] or not job[1] then call('SREM', base .. 'bw:revoking', id) end
+    if fields(base .. id, 'finishedOn')[1] or not is_job(base .. id) then call('SREM', base .. 'bw:revoking', id) end
   end
 end
 

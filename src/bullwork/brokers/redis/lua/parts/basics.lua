@@ -15,6 +15,13 @@ local function now()
   return clock
 end
 
+-- Redis serves nobody else while a script runs, so a script that could go on for long counts its work and
+-- stops early. The unit is the time that it takes to read one byte into Lua and send it on.
+-- MOST_BYTES is MAX_BATCH_BYTES, which scripts.py puts ahead of this file.
+local work = 0
+-- What it costs for a command to pass over one entry of a list, and to pop one and push it back.
+local PASS, LIFT = 5, 150
+
 -- Lua itself would print 14 digits at most.
 local function digits(number)
   return string.format('%.0f', number)

@@ -83,7 +83,11 @@ local function forget_ending(base, id)
   call('ZREM', base .. 'bw:follow-ups', id)
 end
 
+-- All the endings of one script share this many deletions. Each adds to it, so that trimming always keeps up.
+local trims_left = 1000
+
 local function trim(base, set, ids)
+  trims_left = trims_left - #ids
   for _, id in ipairs(ids) do
     if not call('ZSCORE', base .. 'bw:follow-ups', id) then
       delete_job(base, id)
@@ -107,15 +111,16 @@ local function finish(base, id, ending)
     add_members(set, {id})
     if ending.index then call('ZADD', base .. ending.index, now(), id) end
     if ending.follow_up then call('ZADD', base .. 'bw:follow-ups', now(), id) end
+    trims_left = trims_left + 2
     if ending.keep_age and not is_set(set) then
-      trim(base, set, call('ZRANGEBYSCORE', set, '-inf', now() - ending.keep_age * 1000, 'LIMIT', 0, 1000))
+      trim(base, set, call('ZRANGEBYSCORE', set, '-inf', now() - ending.keep_age * 1000, 'LIMIT', 0, trims_left))
     end
     if (ending.keep_count or 0) > 0 and not is_set(set) then
-      local excess = math.min(call('ZCARD', set) - ending.keep_count, 1000)
+      local excess = math.min(call('ZCARD', set) - ending.keep_count, trims_left)
       if excess > 0 then trim(base, set, call('ZRANGE', set, 0, excess - 1)) end
     end
   end
-  publish(set, cjson.encode({jobId = id, val = ending.text}))
+  if heard(base, ending.set) then publish(set, cjson.encode({jobId = id, val = ending.text})) end
 end
 
 local function has_follow_up(base, id)

@@ -20,11 +20,12 @@ local function limiter_wait(base, id, limiter)
   return math.ceil(math.max(left, 1) + (ahead > 0 and 1.1 * ahead or starts - limiter.max) * gap)
 end
 
--- Takes ids off `wait` until `count` may start, and delays the others. Also returns when the first is due.
-local function pop_within_limit(base, count, limiter)
+-- Takes ids off `wait` until `count` may start or their data fills `room`, and delays the others.
+-- Also returns when the first of those is due.
+local function pop_within_limit(base, count, room, limiter)
   local allowed, first_due = {}, nil
   for _ = 1, 1000 do
-    local id = #allowed < count and call('RPOP', base .. 'wait')
+    local id = #allowed < count and room > 0 and call('RPOP', base .. 'wait')
     if not id then break end
     local wait = call('EXISTS', base .. id) == 1 and limiter_wait(base, id, limiter)
     if wait then
@@ -34,6 +35,7 @@ local function pop_within_limit(base, count, limiter)
     else
       if wait == false then leave_limited(base, id) end
       allowed[#allowed + 1] = id
+      room = room - (tonumber(redis.pcall('HSTRLEN', base .. id, 'data')) or 0)
     end
   end
   if first_due then announce_due(base, first_due) end

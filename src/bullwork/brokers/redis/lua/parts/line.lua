@@ -10,60 +10,118 @@ local function reversed(items)
   return result
 end
 
--- Lifts `count` entries off one end of the list, pushes the ids there, and puts the entries back.
-local function insert_under(list, pop, push, count, ids)
-  local lifted = count > 0 and reversed(call(pop, list, count)) or {}
-  call(push, list, unpack(ids))
-  for first = 1, #lifted, 4000 do call(push, list, unpack(lifted, first, math.min(first + 3999, #lifted))) end
+-- Lifts entries off one end of the list, and pushes them back with new ids among them.
+-- `layers` are {how many entries go back on top of the ids, the ids in the order of pushing}, deepest first.
+local function insert_under(list, pop, push, layers)
+  local depth = layers[1][1]
+  local lifted, items, count = depth > 0 and call(pop, list, depth), {}, 0
+  layers[#layers + 1] = {0, {}}
+  for _, layer in ipairs(layers) do
+    for index = depth, layer[1] + 1, -1 do
+      count = count + 1
+      items[count] = lifted[index]
+    end
+    for _, id in ipairs(layer[2]) do
+      count = count + 1
+      items[count] = id
+    end
+    depth = layer[1]
+  end
+  for first = 1, count, 4000 do call(push, list, unpack(items, first, math.min(first + 3999, count))) end
 end
 
--- Inserts ids, first to run first, with `ahead` entries still to their right. It goes in from the cheaper
--- side, so a few urgent jobs never pay for a long plain backlog.
-local function insert(list, ids, ahead)
-  local behind = math.max(call('LLEN', list) - ahead, 0)
-  -- LINSERT passes over about this many entries in the time that it takes to lift one and put it back.
-  local LIFT = 30
-  if behind > 0 and behind * #ids < LIFT * math.min(ahead, behind) then
-    local pivot = call('LINDEX', list, behind - 1)
-    for _, id in ipairs(ids) do call('LINSERT', list, 'AFTER', pivot, id) end
-  elseif behind <= ahead then
-    insert_under(list, 'LPOP', 'LPUSH', behind, ids)
-  else
-    insert_under(list, 'RPOP', 'RPUSH', ahead, reversed(ids))
+-- Inserts groups of ids, first to run first. Each has `ids`, and how many entries stay `ahead` of them.
+-- The first groups go in from the right and the others from the left, split where that costs least. So a few
+-- urgent jobs never pay for a long plain backlog, and any number of groups lift no entry twice.
+local function insert(list, groups)
+  local length = call('LLEN', list)
+  for _, group in ipairs(groups) do group.ahead = math.min(group.ahead, length) end
+  local split, least, by_search, searches = #groups, LIFT * groups[#groups].ahead, false, 0
+  for index = #groups, 1, -1 do
+    local behind = length - groups[index].ahead
+    searches = searches + PASS * behind * #groups[index].ids
+    local cost = math.min(searches, LIFT * behind) + (index > 1 and LIFT * groups[index - 1].ahead or 0)
+    if cost <= least then split, least, by_search = index - 1, cost, searches < LIFT * behind end
   end
-end
+  work = work + least
 
--- Lines up ids of one priority in the order given. The right end of the list stays exactly the members of
--- `priority`, which Bull's placement relies on: so "front" is the front of a priority, not of the list.
-local function line_up(base, ids, priority, front)
-  if #ids == 0 then return end
-  local list, index = ready_list(base), base .. 'priority'
-  if priority > 0 then
-    insert(list, ids, call('ZCOUNT', index, 0, front and '(' .. digits(priority) or priority))
-    for _, id in ipairs(ids) do call('ZADD', index, priority, id) end
-  elseif front then
-    insert(list, ids, call('ZCARD', index))
-  else
-    call('LPUSH', list, unpack(ids))
-  end
-  if heard(base, 'jobs') then
-    for _, id in ipairs(ids) do
-      publish(base .. 'waiting@bullwork', id)
-      publish(base .. 'jobs', id)
+  local left, right = {}, {}
+  for index = split + 1, #groups do
+    local behind, ids = length - groups[index].ahead, groups[index].ids
+    if by_search and behind > 0 then
+      local pivot = call('LINDEX', list, behind - 1)
+      for _, id in ipairs(ids) do call('LINSERT', list, 'AFTER', pivot, id) end
+    else
+      left[#left + 1] = {behind, ids}
     end
   end
+  for index = split, 1, -1 do right[#right + 1] = {groups[index].ahead, reversed(groups[index].ids)} end
+  if #left > 0 then insert_under(list, 'LPOP', 'LPUSH', left) end
+  if #right > 0 then insert_under(list, 'RPOP', 'RPUSH', right) end
+end
+
+-- Lines up the ids of each priority in the order given. The right end of the list stays exactly the members of
+-- `priority`, which Bull's placement relies on: so "front" is the front of a priority, not of the list.
+local function line_up(base, by_priority, front)
+  if not next(by_priority) then return end
+  local list, index, plain = ready_list(base), base .. 'priority', by_priority[0]
+  local groups = {}
+  for priority, ids in pairs(by_priority) do
+    if priority > 0 then
+      local ahead = call('ZCOUNT', index, 0, front and '(' .. digits(priority) or priority)
+      groups[#groups + 1] = {priority = priority, ids = ids, ahead = ahead}
+    end
+  end
+  if plain and front then groups[#groups + 1] = {priority = math.huge, ids = plain, ahead = call('ZCARD', index)} end
+  if #groups > 0 then
+    table.sort(groups, function(one, other) return one.priority < other.priority end)
+    insert(list, groups)
+    for priority, ids in pairs(by_priority) do
+      if priority > 0 then
+        for _, id in ipairs(ids) do call('ZADD', index, priority, id) end
+      end
+    end
+  end
+  if plain and not front then call('LPUSH', list, unpack(plain)) end
+  if heard(base, 'jobs') then
+    for _, ids in pairs(by_priority) do
+      for _, id in ipairs(ids) do
+        publish(base .. 'waiting@bullwork', id)
+        publish(base .. 'jobs', id)
+      end
+    end
+  end
+end
+
+local function add_to_group(groups, name, id)
+  local group = groups[name]
+  if group then group[#group + 1] = id else groups[name] = {id} end
+end
+
+local function priority_of(base, id)
+  local priority = tonumber(fields(base .. id, 'priority')[1]) or 0
+  return priority > 0 and priority < 2 ^ 53 and priority or 0
 end
 
 -- The same for stored jobs, each by its own priority.
 local function line_up_stored(base, ids, front)
   local by_priority = {}
-  for _, id in ipairs(ids) do
-    local priority = tonumber(fields(base .. id, 'priority')[1]) or 0
-    if not (priority > 0 and priority < 2 ^ 53) then priority = 0 end
-    by_priority[priority] = by_priority[priority] or {}
-    table.insert(by_priority[priority], id)
+  for _, id in ipairs(ids) do add_to_group(by_priority, priority_of(base, id), id) end
+  line_up(base, by_priority, front)
+end
+
+-- The first of the ids, as many as one script should line up. That is all of them, unless so many jobs with a
+-- priority are waiting that lifting them would take too long. Then each job searches for its own place.
+local function affordable(base, ids)
+  local MOST_LIFTED = 250000
+  if call('ZCARD', base .. 'priority') <= MOST_LIFTED then return ids end
+  local some, cost, search = {}, 0, PASS * call('LLEN', ready_list(base))
+  for index, id in ipairs(ids) do
+    some[index] = id
+    if priority_of(base, id) > 0 then cost = cost + search end
+    if cost >= LIFT * MOST_LIFTED then break end
   end
-  for priority, same in pairs(by_priority) do line_up(base, same, priority, front) end
+  return some
 end
 
 -- Equal due times keep their order: the tie-breaker follows the last one in that millisecond.

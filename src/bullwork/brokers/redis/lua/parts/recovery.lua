@@ -1,13 +1,16 @@
 -- Taking jobs back from owners that are gone.
 
--- `ids` are in the order of `active`, newest first. A `planned` stop of their owner counts no redelivery.
-local function redeliver(base, ids, planned)
-  local back = {}
-  for _, id in ipairs(reversed(ids)) do
+-- Takes back the jobs at these `places` in a slice of `active`. A `planned` stop of their owner counts no redelivery.
+local function redeliver(base, offset, slice, places, planned)
+  if #places == 0 then return end
+  -- The ids are overwritten where they stand, so that one pass over the list removes them all.
+  local GONE, back = 'bw:route', {}
+  for _, place in ipairs(reversed(places)) do
+    local id = slice[place]
     call('DEL', base .. id .. ':lock')
     call('HDEL', base .. 'bw:suspects', id)
     call('SREM', base .. 'stalled', id)
-    call('LREM', base .. 'active', -1, id)
+    call('LSET', base .. 'active', place - #slice - offset - 1, GONE)
     if is_job(base .. id) then
       if planned then
         -- The stall count stays as it is, so only this keeps the old token from owning the job again.
@@ -20,6 +23,7 @@ local function redeliver(base, ids, planned)
       back[#back + 1] = id
     end
   end
+  call('LREM', base .. 'active', -#places, GONE)
   line_up_stored(base, back, true)
 end
 

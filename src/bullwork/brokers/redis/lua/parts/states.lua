@@ -13,14 +13,17 @@ local function state_of(base, id)
     return is_marked(base, 'bw:revoked', id) and 'revoked' or 'failure'
   end
   if call('ZSCORE', base .. 'delayed', id) then return awaits_retry(base, id) and 'retry' or 'scheduled' end
-  if fields(base .. id, 'processedOn')[1] and call('LPOS', base .. 'active', id) then return 'started' end
-  return 'pending'
+  if not fields(base .. id, 'processedOn')[1] then return 'pending' end
+  local place = call('LPOS', base .. 'active', id)
+  work = work + PASS * (place or call('LLEN', base .. 'active'))
+  return place and 'started' or 'pending'
 end
 
 -- False, or {id, state, hash, score in `delayed`, whether it is a dead letter}.
 local function read_job(base, id)
   if not is_job(base .. id) then return false end
   local hash = call('HGETALL', base .. id)
+  for _, part in ipairs(hash) do work = work + #part end
   local state = state_of(base, id)
   local due = (state == 'scheduled' or state == 'retry') and call('ZSCORE', base .. 'delayed', id)
   return {id, state, hash, due, state == 'failure' and not is_marked(base, 'bw:dropped', id)}
