@@ -48,7 +48,7 @@ async def test_a_plain_job_from_added_to_completed(app, consumer, redis, namespa
         "bw": '{"v":1}',
     }  # fmt: skip
     assert job("j") == added
-    always = {"@bullwork:queues": "set", "q:id": "string", "q:j": "hash"}
+    always = {"@bullwork:queues": "set", "q:id": "string", "q:j": "hash", "q:bw:ttl:producers": "string"}
     assert keys() == always | {"q:wait": "list"}
 
     [message] = (await consumer.exchange([], 1)).deliveries
@@ -57,8 +57,12 @@ async def test_a_plain_job_from_added_to_completed(app, consumer, redis, namespa
     assert redis.get(f"{namespace}:q:j:lock") == "me:0"
 
     await consumer.exchange([Outcome(message, State.SUCCESS, b"[1]")], 0)
-    assert keys() == always | {"q:completed": "zset", "q:j:logs": "list"}
+    promised = {"q:bw:promises": "hash", "q:bw:promise:86400000": "zset"}
+    assert keys() == always | promised | {"q:completed": "zset", "q:j:logs": "list"}
     stored = job("j")
+    finished = int(stored["finishedOn"])
+    assert redis.zrange(f"{namespace}:q:bw:promise:86400000", 0, -1, withscores=True) == [("me", finished)]
+    assert redis.hgetall(f"{namespace}:q:bw:promises") == {"86400000": str(finished - 1)}
     assert int(stored.pop("processedOn")) <= int(stored.pop("finishedOn"))
     assert stored == added | {"bw:by": "me:0", "progress": "50", "returnvalue": "[1]"}
 
@@ -106,7 +110,7 @@ async def test_retries_and_endings(app, consumer, redis, namespace, keys, job):
     )
     for id in ("running", "revoked"):
         await app.backend.jobs.revoke("q", id)
-    await app.backend.jobs.sweep("q", 60)
+    await app.backend.broker.jobs.sweep("q", 60)
     await app.backend.ledger.write([Write("group", {"key": b"value"})])
 
     failed_once = {
@@ -118,12 +122,14 @@ async def test_retries_and_endings(app, consumer, redis, namespace, keys, job):
     end = '{"type":"KeyError","reason":"error","dead_letter":"dead_letter","attempted":true}'
     assert job("dead").items() >= (failed_once | {"bw:end": end, "bw:ended": job("dead")["finishedOn"]}).items()
     assert job("revoked")["bw:end"] == '{"type":"JobRevoked","reason":"revoked"}'
+    assert [job(id).get("bw:keep") for id in ("revoked", "dropped", "dead")] == ["86400000", "86400000", None]
     assert job("running")["bw:revoke"] == "0"
     for name, members in {"failed": ["dead", "dropped", "revoked"], "bw:dropped": ["dropped"]}.items():
         assert sorted(redis.zrange(f"{namespace}:q:{name}", 0, -1)) == members
     assert {name: kind for name, kind in keys().items() if "bw:" in name or "@" in name} == {
         "q:bw:retry": "zset", "q:bw:dropped": "zset", "q:bw:revoked": "zset", "q:bw:revoking": "set",
-        "q:bw:ttl": "string", "@bullwork:queues": "set", "@bullwork:group:ledger": "hash",
+        "q:bw:ttl": "string", "q:bw:ttl:producers": "string", "q:bw:promises": "hash", "q:bw:promise:86400000": "zset",
+        "@bullwork:queues": "set", "@bullwork:group:ledger": "hash",
     }  # fmt: skip
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
-from bullwork.brokers.redis import layout, repeat
+from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import check_native, vanishes
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.consumer import RedisConsumer
-from bullwork.brokers.redis.expiry import ProducerSweeps
-from bullwork.brokers.redis.jobs import read_page, run_on_ids
+from bullwork.brokers.redis.expiry import Expiry
+from bullwork.brokers.redis.jobs import RedisJobs, read_page, run_on_ids
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
@@ -26,10 +26,14 @@ class RedisBroker(Broker):
         self._subscriptions = subscriptions
         self._registry = Registry(client)
         self._watches = watches
-        self._sweeps = ProducerSweeps(client)
+        self._expiry = Expiry(client, lambda: self.result_ttl)
+        self.jobs = RedisJobs(client, watches, self._expiry)
 
     def check(self, options: Options) -> None:
         check_native(options)
+
+    async def warnings(self) -> list[str]:
+        return await server_settings.warnings(self._client, [self._client.shared])
 
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         queue = messages[0].queue
@@ -67,8 +71,7 @@ class RedisBroker(Broker):
         if is_new:
             # The queue is new to the server, which may have been emptied since we registered it.
             await self._registry.register(queue)
-        if self.result_ttl is not None:
-            await self._sweeps.after_enqueue(base, self.result_ttl)
+        await self._expiry.after_enqueue(base)
         return dict(zip(map(text, pairs[::2]), map(text, pairs[1::2]), strict=True)) if pairs else {}
 
     async def take_numbers(self, queue: str, count: int) -> int:
@@ -83,7 +86,8 @@ class RedisBroker(Broker):
         return last
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
-        return RedisConsumer(self._client, self._registry, self._subscriptions, subscriber)
+        self._expiry.served.update(subscriber.queues)
+        return RedisConsumer(self._client, self._registry, self._expiry, self._subscriptions, subscriber)
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         terms = (f"{holder}:", layout.milliseconds(lease), planned)
@@ -119,8 +123,9 @@ class RedisBroker(Broker):
         counts = (await self.status(queue)).counts
         waiting, total, base = sum(counts[state] for state in WAITING_STATES), 0, self._client.base(queue)
         ending = layout.failed_ending(State.REVOKED, PURGED_ERROR, Reason.PURGED)
+        promise = self._expiry.promise
         while total < waiting and (
-            taken := await self._client.run("purge", base, base, min(waiting - total, MAX_BATCH), ending)
+            taken := await self._client.run("purge", base, base, min(waiting - total, MAX_BATCH), ending, promise)
         ):
             total += taken
         return total

@@ -10,9 +10,10 @@ from typing import Any
 
 from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.redis import layout, repeat
+from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import read_limiter
 from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import slices, text
 from bullwork.brokers.redis.subscriptions import Subscriptions
@@ -30,11 +31,13 @@ class RedisConsumer(Consumer):
         self,
         client: Client,
         registry: Registry,
+        expiry: Expiry,
         subscriptions: PerLoop[Subscriptions],
         subscriber: Subscriber,
     ) -> None:
         self._client = client
         self._registry = registry
+        self._promise = expiry.promise
         self._subscriptions = subscriptions
         self._subscriber = subscriber
         self._lease = layout.milliseconds(subscriber.lease)
@@ -54,13 +57,7 @@ class RedisConsumer(Consumer):
         for queue in self._bases:
             await self._registry.register(queue)
         self._look_out()
-        policies = {await self._eviction_policy(base) for base in self._group_bases()}
-        return [
-            f"Redis's maxmemory-policy is {policy}, so it may silently drop {what} when it is full. "
-            "Set it to noeviction."
-            for policy in sorted(policies - {"noeviction", ""})
-            for what in ["jobs" if policy.startswith("allkeys") else "the leases of running jobs"]
-        ]
+        return await server_settings.warnings(self._client, [*self._group_bases(), self._client.shared])
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         if self._occurrences:
@@ -110,7 +107,7 @@ class RedisConsumer(Consumer):
                 others.append(layout.other_outcome(self._bases[message.queue], outcome))
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
-        request = (token, self._lease, want, bases, list(successes.values()), others, self._limiter)
+        request = (token, self._lease, want, bases, list(successes.values()), others, self._limiter, self._promise)
         turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
         try:
             refusals, claims, due_in, served_at, revokes, more = await self._client.run("exchange", bases[0], *request)
@@ -208,15 +205,6 @@ class RedisConsumer(Consumer):
 
     def _group_bases(self) -> list[str]:
         return [self._bases[queues[0]] for queues in self._groups]
-
-    async def _eviction_policy(self, base: str) -> str:
-        """Empty if the server will not say."""
-        try:
-            info = (await self._client.call(base, ("INFO", "memory"))).decode()
-        except BrokerUnavailable:
-            return ""
-        settings = dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
-        return str(settings.get("maxmemory_policy", ""))
 
 
 def _size(outcome: Outcome) -> int:

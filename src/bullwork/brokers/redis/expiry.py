@@ -1,8 +1,9 @@
-"""Expiry of results by producers, for queues whose workers are all Bull's and so delete nothing of ours."""
+"""How long finished jobs are kept. sweep.lua explains the rules."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from bullwork.brokers.redis.client import Client
@@ -10,19 +11,37 @@ from bullwork.brokers.redis.layout import milliseconds
 from bullwork.errors import BrokerUnavailable
 
 _LONGEST_BETWEEN_SWEEPS = 60.0
+_A_DAY = 86_400.0
 
 
-class ProducerSweeps:
-    def __init__(self, client: Client) -> None:
+class Expiry:
+    def __init__(self, client: Client, result_ttl: Callable[[], float | None]) -> None:
         self._client = client
+        self._result_ttl = result_ttl
         self._next: dict[str, float] = {}
+        #: The queues that this process takes jobs from.
+        self.served: set[str] = set()
 
-    async def after_enqueue(self, base: str, ttl: float) -> None:
-        """One slice, now and then. A slice is as long as a batch, so sweeping keeps up with adding."""
-        if (now := time.monotonic()) < self._next.get(base, 0):
+    @property
+    def promise(self) -> str:
+        """For how many milliseconds a job that this process ends is kept."""
+        return str(milliseconds(self._result_ttl() or _A_DAY))
+
+    async def sweep(self, queue: str, ttl: float) -> bool:
+        return await self._sweep(self._client.base(queue), ttl, "worker" if queue in self.served else "outsider")
+
+    async def after_enqueue(self, base: str) -> None:
+        """Producers sweep too, since the queue's workers may all be Bull's, which delete nothing of ours.
+
+        They do one slice, now and then. A slice is as long as a batch, so sweeping keeps up with adding.
+        """
+        if (now := time.monotonic()) < self._next.get(base, 0) or (ttl := self._result_ttl()) is None:
             return
         self._next[base] = now + min(ttl / 4, _LONGEST_BETWEEN_SWEEPS)
         # The jobs are stored, so nothing that happens here may fail their enqueue.
         with suppress(BrokerUnavailable):
-            if await self._client.run("sweep", base, base, milliseconds(ttl), False):
+            if await self._sweep(base, ttl, "producer"):
                 self._next[base] = now
+
+    async def _sweep(self, base: str, ttl: float, role: str) -> bool:
+        return bool(await self._client.run("sweep", base, base, milliseconds(ttl), role))

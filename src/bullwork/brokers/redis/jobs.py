@@ -9,6 +9,7 @@ from typing import Literal
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
 from bullwork.brokers.redis import layout
 from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.scripts import slices
 from bullwork.brokers.redis.watches import Watches
 from bullwork.errors import InvalidOption
@@ -16,9 +17,10 @@ from bullwork.message import REVOKED_ERROR, Reason, Record, State
 
 
 class RedisJobs(Jobs):
-    def __init__(self, client: Client, watches: Watches) -> None:
+    def __init__(self, client: Client, watches: Watches, expiry: Expiry | None = None) -> None:
         self._client = client
         self._watches = watches
+        self._expiry = expiry or Expiry(client, lambda: None)
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         base = self._client.base(queue)
@@ -41,7 +43,7 @@ class RedisJobs(Jobs):
     async def revoke(self, queue: str, id: str) -> State | None:
         base = self._client.base(queue)
         ending = layout.failed_ending(State.REVOKED, REVOKED_ERROR, Reason.REVOKED)
-        before = await self._client.run("revoke", base, base, id, ending)
+        before = await self._client.run("revoke", base, base, id, ending, self._expiry.promise)
         return State(before.decode()) if before else None
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
@@ -71,8 +73,7 @@ class RedisJobs(Jobs):
             await self._client.run("follow_ups", base, base, ended[at : at + MAX_BATCH], 0, 0)
 
     async def sweep(self, queue: str, ttl: float) -> bool:
-        base = self._client.base(queue)
-        return bool(await self._client.run("sweep", base, base, layout.milliseconds(ttl), True))
+        return await self._expiry.sweep(queue, ttl)
 
 
 def _parts_of(report: Report) -> list[tuple[str, str, str | Literal[False], list[str]]]:

@@ -1,12 +1,12 @@
 -- needs: line ending lease limiter
 -- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
--- Input: token, lease, want, bases, successes, others, limiter (see limiter.lua) or false.
+-- Input: token, lease, want, bases, successes, others, limiter (see limiter.lua) or false, promise (see finish).
 --   successes: for each queue {base, ids, tokens, values}; plain successes, stored together.
 --   others: base, id, token, fields (for HSET), then either `ending` (see finish) or delay, retry, front.
 -- Returns the refused outcomes (base, id, token, ...), the claims ({queue's index, ids, jobs} for each
 -- queue), the milliseconds until a delayed job is due or -1, the time of the claim in microseconds, the
 -- outcomes that a stored revoke kept from putting their job back (as the refused ones), and 1 if it stopped short.
-local token, lease, want, bases, successes, others, limiter = unpack(input)
+local token, lease, want, bases, successes, others, limiter, promise = unpack(input)
 local refused, revoked, next_due, stopped_short = {}, {}, nil, false
 -- What is left, for all the queues together, of the bytes to claim and of the delayed jobs to promote.
 local room, promotions = MOST_BYTES, 1000
@@ -61,6 +61,7 @@ local function store_successes(base, ids, tokens, values)
     call('HSET', base .. id, 'returnvalue', results[index], 'finishedOn', time)
   end
   add_members(base .. 'completed', done)
+  record_promise(base, promise, holder_of(token))
   if call('EXISTS', base .. 'stalled', base .. 'bw:revoking') > 0 then
     call('SREM', base .. 'stalled', unpack(done))
     call('SREM', base .. 'bw:revoking', unpack(done))
@@ -84,9 +85,11 @@ local function store_others()
       call('DEL', base .. id .. ':lock')
       leave_active_alone(base, id)
       call('SREM', base .. 'stalled', id)
-      redis.pcall('HSET', base .. id, 'bw:by', '-' .. outcome.token, unpack(outcome.fields))
+      if not (outcome.ending and outcome.ending.set == 'completed') then
+        redis.pcall('HSET', base .. id, 'bw:by', '-' .. outcome.token, unpack(outcome.fields))
+      end
       if outcome.ending then
-        finish(base, id, outcome.ending)
+        finish(base, id, outcome.ending, promise, outcome.token)
       elseif outcome.delay > 0 then
         local due = now() + outcome.delay
         delay(base, id, due)
@@ -126,7 +129,7 @@ local function add_past(base, id, job)
     'backoff', 'backoffDelay', 'bw:end')
   if table.remove(past) then
     -- Bull retried a job that we had ended. It must get its run, whatever count had ended it.
-    call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:requeues', 'stalledCounter')
+    call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:keep', 'bw:requeues', 'stalledCounter')
     call('HSET', base .. id, 'bw:by', token)
     past[1], job[7] = false, false
     forget_ending(base, id)

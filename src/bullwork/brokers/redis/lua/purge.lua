@@ -1,7 +1,7 @@
 -- needs: ending
 -- Deletes a slice of the waiting jobs; one with a follow-up is revoked instead.
--- Input: base, limit, ending (see finish). Returns how many ids it took.
-local base, limit, ending = unpack(input)
+-- Input: base, limit, ending and promise (see finish). Returns how many ids it took.
+local base, limit, ending, promise = unpack(input)
 ending.follow_up = true
 
 local ids = call('ZRANGE', base .. 'delayed', 0, limit - 1)
@@ -15,7 +15,7 @@ for _, id in ipairs(ids) do
   end_schedule(base, id)
   if has_follow_up(base, id) then
     call('HSETNX', base .. id, 'attemptsMade', '0')
-    finish(base, id, ending)
+    finish(base, id, ending, promise)
   else
     delete_job(base, id)
   end

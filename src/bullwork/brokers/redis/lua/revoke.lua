@@ -1,7 +1,7 @@
 -- needs: ending states
--- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending (see finish).
+-- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending and promise (see finish).
 -- Returns the state it had, or false.
-local base, id, ending = unpack(input)
+local base, id, ending, promise = unpack(input)
 
 if not is_job(base .. id) then return false end
 local state = state_of(base, id)
@@ -22,5 +22,5 @@ call('ZREM', base .. 'priority', id)
 leave_limited(base, id)
 end_schedule(base, id)
 ending.follow_up = has_follow_up(base, id)
-finish(base, id, ending)
+finish(base, id, ending, promise)
 return state

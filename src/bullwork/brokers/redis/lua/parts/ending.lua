@@ -97,9 +97,21 @@ local function trim(base, set, ids)
   end
 end
 
+-- Records that `holder` has just ended jobs, which are to be kept for `promise` milliseconds. See sweep.lua.
+local function record_promise(base, promise, holder)
+  if call('ZADD', base .. 'bw:promise:' .. promise, 'GT', now(), holder) == 1 then
+    call('HSETNX', base .. 'bw:promises', promise, digits(now() - 1))
+  end
+end
+
+local function holder_of(token)
+  return string.match(token, '^[^:]*')
+end
+
 -- `ending`: set ("completed" or "failed"), text (the value or the reason), fields (for HSET), and optionally
 -- index ("bw:revoked" or "bw:dropped"), follow_up, and Bull's keep_count and keep_age.
-local function finish(base, id, ending)
+-- A success comes with the token of its claim.
+local function finish(base, id, ending, promise, token)
   local set = base .. ending.set
   release_dedupe_key(base, id, true)
   call('SREM', base .. 'bw:revoking', id)
@@ -109,7 +121,13 @@ local function finish(base, id, ending)
     call('HSET', base .. id, 'finishedOn', digits(now()), unpack(ending.fields))
     if ending.set == 'failed' then call('HSET', base .. id, 'bw:ended', digits(now())) end
     add_members(set, {id})
-    if ending.index then call('ZADD', base .. ending.index, now(), id) end
+    if ending.index then
+      call('ZADD', base .. ending.index, now(), id)
+      call('HSET', base .. id, 'bw:keep', promise)
+      record_promise(base, promise, '')
+    elseif ending.set == 'completed' then
+      record_promise(base, promise, holder_of(token))
+    end
     if ending.follow_up then call('ZADD', base .. 'bw:follow-ups', now(), id) end
     trims_left = trims_left + 2
     if ending.keep_age and not is_set(set) then
