@@ -124,13 +124,16 @@ async def own_the_process_async():
 
 
 class Ballast:
-    alive = weakref.WeakSet()
+    pass
+
+
+alive = weakref.WeakSet()
 
 
 def hold(how: str):
     gc.disable()
-    left = len(Ballast.alive)
-    Ballast.alive.add(ballast := Ballast())
+    left = len(alive)
+    alive.add(ballast := Ballast())
     tenant.set(ballast)
     if how == "error":
         error = ValueError(ballast)

@@ -17,18 +17,17 @@ from tests.support.jobs import reaches
 from tests.support.waiting import auntil
 
 variable = contextvars.ContextVar("variable")
+alive = weakref.WeakValueDictionary()
 
 
 class Ballast(dict):
-    alive = weakref.WeakValueDictionary()
-
     def __init__(self):
-        self.alive[id(self)] = self
+        alive[id(self)] = self
 
 
 @pytest.fixture(autouse=True)
 def no_collector():
-    Ballast.alive.clear()
+    alive.clear()
     gc.disable()
     yield
     gc.enable()
@@ -40,7 +39,7 @@ def app(make_app):
 
 
 async def freed():
-    await auntil(lambda: not Ballast.alive, 10, interval=0.005)
+    await auntil(lambda: not alive, 10, interval=0.005)
 
 
 def end(how):
@@ -119,7 +118,7 @@ async def test_every_ending_frees_the_jobs_memory(app, start_worker, kind, watch
         for how in ("error", "cycle", "retry", "unstorable", "time limit", "reject", "revoke", "value"):
             job = await task.using(time_limit=0.05 if how == "time limit" else 60).adelay(how)
             if how == "revoke":
-                await auntil(lambda: Ballast.alive)
+                await auntil(lambda: alive)
                 await job.arevoke()
             await reaches(job, {"reject": "revoked", "revoke": "revoked", "value": "success"}.get(how, "failure"))
             await freed()
@@ -153,7 +152,7 @@ async def test_a_thread_that_was_left_behind_frees_its_memory_when_it_returns(ap
 
     await start_worker(app)
     await reaches(await blocked.adelay(), "failure")
-    assert Ballast.alive
+    assert alive
     unblock.set()
     await freed()
 

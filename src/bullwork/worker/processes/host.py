@@ -145,7 +145,8 @@ class Host:
         self._app = app
         self._parent = parent
         self._outbox = outbox
-        self._main_thread = MainThread()
+        has_async = any(task.is_async and task.options.executor == "process" for task in app.tasks.values())
+        self._main_thread = MainThread(loop_has_work=bool(has_async or app.lifespan or app.middlewares))
 
     def run(self, on_entered: Callable[[], None]) -> None:
         self._main_thread.run(self._serve(on_entered))

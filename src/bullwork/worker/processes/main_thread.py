@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from bullwork.subprocesses import new_event_loop, run_until
@@ -13,9 +14,10 @@ from bullwork.worker.threads import ThreadCall
 
 class MainThread:
     """Signal handlers need the main thread, and `asyncio.run` needs a thread with no running loop. So the loop
-    makes way for each `def` handler. It carries on in another thread, since the lifespan may have work on it."""
+    makes way for each `def` handler. If the app may have work on the loop, that carries on in another thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, loop_has_work: bool) -> None:
+        self._loop_has_work = loop_has_work
         self._loop = new_event_loop()
         #: Gets the next call to make, or None when there will be no more.
         self._next: asyncio.Future[ThreadCall | None] = self._loop.create_future()
@@ -28,7 +30,9 @@ class MainThread:
             task.add_done_callback(lambda _: self._next.set_result(None))
             while (call := run_until(self._next)) is not None:
                 self._next = loop.create_future()
-                self._make(call)
+                with self._loop_elsewhere() if self._loop_has_work else nullcontext():
+                    call.run()
+                call.done.set_result(None)
                 del call
             task.result()
 
@@ -43,11 +47,11 @@ class MainThread:
                 await asyncio.wait([call.done])
         return call.result()
 
-    def _make(self, call: ThreadCall) -> None:
+    @contextmanager
+    def _loop_elsewhere(self) -> Iterator[None]:
         returned: asyncio.Future[None] = self._loop.create_future()
         stand_in = threading.Thread(target=run_until, args=(returned,), name="bullwork-loop", daemon=True)
         stand_in.start()
-        call.run()
+        yield
         self._loop.call_soon_threadsafe(returned.set_result, None)
         stand_in.join()
-        call.done.set_result(None)
