@@ -77,7 +77,8 @@ class DefaultLog(logging.StreamHandler[TextIO]):
     def stand_by(self) -> None:
         """For as long as the app may set logging up: basicConfig() does nothing once the root logger has a handler."""
         logging.lastResort = self
-        logging.root.setLevel((self._given_level or "info").upper())
+        if not logging.root.handlers:  # manage.py has applied the project's settings already.
+            logging.root.setLevel((self._given_level or "info").upper())
         logging.captureWarnings(True)
         # Otherwise logging gives this logger a NullHandler, which keeps its records from the last resort.
         logging.getLogger("py.warnings").addHandler(self)
@@ -105,7 +106,9 @@ class DefaultLog(logging.StreamHandler[TextIO]):
     def _is_unhandled(self, record: logging.LogRecord) -> bool:
         logger: logging.Logger | None = logging.getLogger(record.name)
         while logger is not None:
-            if any(map(self._gives_way_to, logger.handlers)):
+            # Django adds filtered handlers by itself, which print nothing unless DEBUG is on.
+            handlers = (each for each in logger.handlers if not (logger.name == "django" and each.filters))
+            if any(map(self._gives_way_to, handlers)):
                 return False
             logger = logger.parent
         return True
