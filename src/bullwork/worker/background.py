@@ -58,6 +58,16 @@ async def in_background(part: Callable[[], Coroutine[Any, Any, None]]) -> None:
     await on_io_loop(part())
 
 
+async def within(seconds: float, waiting: Awaitable[object]) -> bool:
+    """Whether the wait ended in time. It is cancelled otherwise."""
+    try:
+        async with asyncio.timeout(seconds):
+            await waiting
+    except TimeoutError:
+        return False
+    return True
+
+
 class Extension:
     """A part of the worker that is told of stored outcomes. All its methods run on the worker's loop."""
 

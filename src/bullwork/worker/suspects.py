@@ -1,18 +1,20 @@
 """Runs apart the jobs that were in progress at several worker deaths.
 
 One of them may be the cause. If they kept running together, its neighbours would use up their redeliveries
-with it. So a worker holds one suspect at a time, and on its last chance a suspect runs entirely alone.
+with it. So a worker holds one suspect at a time, and on its last chance a suspect starts entirely alone.
 """
 
 from __future__ import annotations
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
+from weakref import WeakSet
 
 from bullwork.bridge import wait_for_event
-from bullwork.brokers.contracts import Backend, Jobs
-from bullwork.worker.background import Extension, Trouble
+from bullwork.brokers.contracts import Backend
+from bullwork.worker.background import Extension, Trouble, within
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
@@ -22,6 +24,8 @@ from bullwork.worker.waiting_room import WaitingRoom
 _SUSPECT_FROM = 3
 # How long a job at its last chance is left to the worker that is clearing the way for it.
 _CLEARING_TIME = 10.0
+# How long other jobs wait for one at its last chance: first for the way to clear, then while it runs.
+_TIME_ALONE = 5.0
 
 
 class Suspects(Extension):
@@ -35,13 +39,18 @@ class Suspects(Extension):
         self._jobs = backend.jobs
         self._proceed = proceed
         self._current: Run | None = None
+        #: The current suspect is at its last chance, and nothing else may start.
+        self._is_alone = False
+        self._in_the_way = WeakSet[Run]()
+        #: By queue and id: since when a suspect has been kept from running alone, on the monotonic clock.
+        self._first_tries: dict[tuple[str, str], float] = {}
         self._arrived = asyncio.Event()
         self._waiting_room = WaitingRoom(backend, pump, settings.queues)
         self._look_every = settings.upkeep_interval
 
     def take(self, run: Run) -> None:
         if self._current is None:
-            self._current = run
+            self._current, self._is_alone = run, run.redeliveries >= self._last_chance
             self._arrived.set()
         else:
             # It must wait in the broker: held here, it would share the blame for the next death.
@@ -51,7 +60,7 @@ class Suspects(Extension):
         """Whether these must go back unstarted, lest a job at its last chance share the blame for one of them."""
         if self._current is None:
             return False
-        return any(run.redeliveries >= self._last_chance for run in (self._current, *arrivals))
+        return self._is_alone or any(run.redeliveries >= self._last_chance for run in arrivals)
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -68,27 +77,50 @@ class Suspects(Extension):
             try:
                 await self._run_apart(self._current)
             finally:
-                self._current = None
+                self._current, self._is_alone = None, False
 
     async def _run_apart(self, run: Run) -> None:
-        pump, alone = self._pump, run.redeliveries >= self._last_chance
+        pump = self._pump
         pump.pause_claims()
         try:
-            if alone and self._jobs and any(other is not run and other.outcome is None for other in pump.held):
-                return await self._clear_the_way(run, self._jobs)
-            await pump.until(lambda: not pump.in_flight and (len(pump.held) <= 1 if alone else not pump.unsaved))
+            if self._is_alone and not await self._clear_the_way(run):
+                return
+            await pump.until(lambda: not (pump.in_flight or pump.unsaved))
             await pump.until(lambda: not self._waiting_room.is_noting, 0.005)
             self._proceed(run)
-            if alone:
-                await pump.until(lambda: run not in pump.held)
+            if self._is_alone:
+                await within(_TIME_ALONE, pump.until(lambda: run not in pump.held))
         finally:
             pump.resume_claims()
-        # A long job must not keep all the others waiting. Each further death buys it more time by itself.
-        deadline = asyncio.get_running_loop().time() + 2 * 5 ** min(run.redeliveries - self.threshold, 3)
-        await pump.until(lambda: run not in pump.held or asyncio.get_running_loop().time() > deadline)
+        self._is_alone = False
+        ended = pump.until(lambda: run not in pump.held)
+        if run.redeliveries >= self._last_chance:
+            await ended
+        else:
+            # A long job must not keep the other suspects waiting. Each further death buys it more time.
+            await within(2 * 5 ** min(run.redeliveries - self.threshold, 3), ended)
 
-    async def _clear_the_way(self, run: Run, jobs: Jobs) -> None:
-        """Any of the running jobs may kill this worker, so it waits for their end in the broker."""
-        self._waiting_room.send_in(run, _CLEARING_TIME)
-        await self._pump.until(lambda: not (self._pump.held or self._pump.in_flight))
-        await jobs.run_now(run.queue, [run.id])
+    async def _clear_the_way(self, run: Run) -> bool:
+        """Waits, while claims are paused, for the running jobs to end. False if the suspect went back to the broker."""
+        pump, key, now = self._pump, (run.queue, run.id), time.monotonic()
+        first_try = self._first_tries.pop(key, now)
+        if all(other is run or other.outcome is not None for other in pump.held):
+            return True
+        # Any of them may kill this worker, so it waits in the broker, if it can be called back from there.
+        if self._jobs is not None:
+            self._waiting_room.send_in(run, _CLEARING_TIME)
+        # While a job that outlasted the previous wait still runs, another wait would only leave slots idle.
+        if self._in_the_way.isdisjoint(pump.held):
+            # The patience grows, so that a worker that always has a long job running gets clear in the end.
+            is_clear = pump.until(lambda: run.interruption or not (pump.held - {run} or pump.in_flight))
+            if await within(max(_TIME_ALONE, now - first_try), is_clear):
+                if self._jobs is None:
+                    return True
+                await pump.until(lambda: run not in pump.held)
+                await self._jobs.run_now(run.queue, [run.id])
+                return False
+            self._in_the_way = WeakSet(pump.held - {run})
+        self._first_tries[key] = first_try
+        if self._jobs is None:
+            self._waiting_room.send_in(run)
+        return False
