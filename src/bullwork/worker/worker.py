@@ -18,6 +18,7 @@ from bullwork.message import State
 from bullwork.worker.background import Extension
 from bullwork.worker.hooks import HookList, HookPoint, in_hook
 from bullwork.worker.journal import label_log_records
+from bullwork.worker.preload import preload
 from bullwork.worker.session import Session
 from bullwork.worker.settings import Settings, WorkerKeywords
 
@@ -80,6 +81,7 @@ class Worker:
         if self._session is not None:
             return
         label_log_records()
+        preload(self.app)
         self._stopped = stopped = concurrent.futures.Future[None]()
         stopped.set_running_or_notify_cancel()
         self._session = session = Session(self)
