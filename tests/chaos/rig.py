@@ -55,6 +55,8 @@ class Rig:
         #: Knows no task, and reaches the servers directly.
         self.app = self.producer()
         self.workers = []
+        #: The module that its workers run.
+        self.module = "tests.chaos.tasks"
         (folder / "notes").touch()
         self._notes_file = stack.enter_context((folder / "notes").open())
         self._notes, self._unread = defaultdict(list), ""
@@ -73,12 +75,12 @@ class Rig:
     def worker(self, lease=SHORT_LEASE, *, app=(), without=(), ready=True, **options):
         """A lone worker process."""
         env = self._environment(lease, app, without, options)
-        return self._started(Process(sys.executable, "-m", "tests.chaos.tasks", cwd=ROOT, env=env), ready)
+        return self._started(Process(sys.executable, "-m", self.module, cwd=ROOT, env=env), ready)
 
     def supervised(self, *flags, lease=SHORT_LEASE, app=(), ready=True, dies_after=None):
         """`bullwork worker`. A lease of None is the default one. Each process `dies_after` that many successes."""
         env = self._environment(lease, app, (), {}) | {"CHAOS_DIES_AFTER": dies_after}
-        return self._started(WorkerProcess("tests.chaos.tasks:app", *flags, cwd=ROOT, env=env), ready)
+        return self._started(WorkerProcess(f"{self.module}:app", *flags, cwd=ROOT, env=env), ready)
 
     def several(self, count, *args, **options):
         workers = [self.worker(*args, ready=False, **options) for _ in range(count)]

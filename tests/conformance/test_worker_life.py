@@ -123,7 +123,7 @@ async def test_at_its_timeout_stop_hands_a_coroutine_back_at_once_and_leaves_a_t
     go_on.set()
     await start_worker(app, visibility_timeout=1)
     await asyncio.gather(stoppable.aget(30), stuck.aget(30))
-    assert ((await stuck.ainfo()).redeliveries, len(began)) == (1, 4)
+    assert ((await stuck.ainfo()).redeliveries, len(began)) == (0, 4)
 
 
 async def test_heartbeats_carry_counters_and_live_workers_are_listed(app, start_worker):

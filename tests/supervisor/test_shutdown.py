@@ -48,7 +48,7 @@ def test_jobs_are_available_at_once_after_the_shutdown_timeout(any_site):
     worker.signal()
     assert worker.wait() == 0
     found = [(info.state, info.retries, info.redeliveries) for info in (stoppable.info(), unstoppable.info())]
-    assert found == [("pending", 0, 0), ("pending", 0, 1)]
+    assert found == [("pending", 0, 0), ("pending", 0, 0)]
 
 
 @pytest.mark.parametrize(("task", "data"), [("gated", {}), ("gil", {"seconds": 600})])
@@ -68,7 +68,7 @@ def test_a_second_signal_stops_at_once(site, task, data):
 async def test_a_release_that_the_exit_cuts_short_is_reported(monkeypatch, caplog):
     monkeypatch.setattr(StandIn, "_hold", lambda *_: asyncio.Event().wait())
     worker = Loaded("box", "holder", ("memory://", "shop", None), "memory", ("default",), (), 1, 600)
-    release = asyncio.create_task(StandIn().release(worker))
+    release = asyncio.create_task(StandIn().release(worker, planned=False))
     await asyncio.sleep(0)
     await cancel_and_wait(release)
     assert "Could not release the jobs of box" in caplog.text

@@ -115,3 +115,12 @@ def test_reload_picks_up_changes_and_outlives_a_broken_one(site):
     assert site.send("added").get(30) == "new"
     worker.signal()
     assert worker.wait() == 0
+
+
+def test_a_reload_spends_nothing_of_a_job_that_it_cuts_short(site):
+    worker = site.start("--reload", "--shutdown-timeout", "0", "--visibility-timeout", "10m")
+    job, _ = site.begin(worker, "gated_thread")
+    with (site.folder / "tasks.py").open("a") as source:
+        source.write("# changed\n")
+    worker.wait_until(lambda: len(site.runs("job")) == 2, "the second run")
+    assert job.info().redeliveries == 0

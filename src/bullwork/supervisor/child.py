@@ -66,7 +66,7 @@ class Supervised(Extension):
             farewell = Farewell(Ending.FINISHED if is_finished else Ending.STOPPED)
         ticking.cancel()
         self._send_metrics()
-        farewell.holds_jobs = bool(self._session and self._session.pump.held)
+        farewell.holds_jobs = bool(self._session and self._session.left_jobs)
         # Said now, because closing the loop and the interpreter waits for whatever threads handlers left.
         self._parent.send(farewell)
         return farewell
@@ -115,6 +115,8 @@ class Supervised(Extension):
                 if (stop := self._parent.receive(stops)) is None:
                     return
                 self._stop(stop.timeout)
+                if stop.timeout is not None and self._session is not None:
+                    self._session.drain.expect_kill(stop.timeout)
             self._send_pulse()
             if time.monotonic() > self._measured_at + 1:
                 self._send_metrics()

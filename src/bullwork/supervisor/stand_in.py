@@ -40,14 +40,14 @@ class StandIn:
         except Exception:
             log.exception("Could not renew the leases of %s.", worker.id)
 
-    async def release(self, worker: Loaded) -> None:
+    async def release(self, worker: Loaded, *, planned: bool) -> None:
         """Gives up a dead worker's jobs, permits and presence. Tries for as long as its leases would last."""
         # Cancelled when the supervisor exits, which must not keep this quiet.
         with suppress(TimeoutError, asyncio.CancelledError):
             async with asyncio.timeout(max(worker.lease, 5)):
                 while True:
                     try:
-                        await self._hold(worker, 0)
+                        await self._hold(worker, 0, planned)
                         return await presence.check_out(self.backend(worker), worker.holder)
                     except BrokerUnavailable as error:
                         log.debug("Could not release the jobs of %s: %s", worker.id, error)
@@ -63,8 +63,8 @@ class StandIn:
                 for backend in self._backends.values():
                     await backend.broker.close()
 
-    async def _hold(self, worker: Loaded, lease: float) -> None:
-        await hold_for(self.backend(worker), worker.queues, worker.holder, lease)
+    async def _hold(self, worker: Loaded, lease: float, planned: bool = False) -> None:
+        await hold_for(self.backend(worker), worker.queues, worker.holder, lease, planned=planned)
 
     def backend(self, worker: Loaded) -> Backend:
         if worker.connection not in self._backends:

@@ -136,7 +136,7 @@ class Supervisor:
         self._reap_strays()
         self._was_online |= ward.pulse is not None
         if ward.loaded and ward.may_hold_jobs:
-            release = asyncio.create_task(self._stand_in.release(ward.loaded))
+            release = asyncio.create_task(self._stand_in.release(ward.loaded, planned=ward.ended_as_planned))
             self._releases.add(release)
             release.add_done_callback(self._releases.discard)
             # Before a replacement starts, so that one in burst mode finds those jobs.

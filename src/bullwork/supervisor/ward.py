@@ -15,7 +15,18 @@ import msgspec
 from bullwork.bridge import cancel_and_wait
 from bullwork.subprocesses import Subprocess
 from bullwork.supervisor import vitals
-from bullwork.supervisor.protocol import Farewell, Loaded, Metrics, News, Plan, Pulse, Start, Stop, pulse_interval
+from bullwork.supervisor.protocol import (
+    Ending,
+    Farewell,
+    Loaded,
+    Metrics,
+    News,
+    Plan,
+    Pulse,
+    Start,
+    Stop,
+    pulse_interval,
+)
 from bullwork.supervisor.stand_in import StandIn
 
 log = logging.getLogger("bullwork.supervisor")
@@ -27,6 +38,8 @@ _CLEANUP_TIME = 4.0
 _EXIT_TIME, _HURRIED_EXIT_TIME = 5.0, 0.5
 # A loop that has not turned for this long is blocked, and will not be handing anything back.
 _BLOCKED_AFTER = 1.5
+# Past the shutdown timeout, its background loop still gets this long to do so.
+_BLOCKED_CLEANUP_TIME = 1.0
 
 
 class Ward:
@@ -55,6 +68,11 @@ class Ward:
     @property
     def may_hold_jobs(self) -> bool:
         return self.pulse is not None and (self.farewell is None or self.farewell.holds_jobs)
+
+    @property
+    def ended_as_planned(self) -> bool:
+        """A crash in the course of a stop is still a crash: one of its jobs may be the cause."""
+        return self.was_killed if self.farewell is None else self.farewell.ending is not Ending.CRASHED
 
     def stop(self, timeout: float | None, cleanup_time: float = _CLEANUP_TIME) -> None:
         """With no timeout, running jobs take as long as they need. A later call can only hasten the stop."""
@@ -104,7 +122,8 @@ class Ward:
 
     async def _enforce_deadlines(self) -> None:
         while (now := time.monotonic()) < self._kill_at:
-            if now > self._stop_by and self.pulse and not self.farewell and now > self.pulse.looped_at + _BLOCKED_AFTER:
+            is_blocked = self.pulse and not self.farewell and now > self.pulse.looped_at + _BLOCKED_AFTER
+            if is_blocked and now > self._stop_by + _BLOCKED_CLEANUP_TIME:
                 break
             await asyncio.sleep(0.1 if self._kill_at < math.inf else 0.5)
         if self.farewell is None:

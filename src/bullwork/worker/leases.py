@@ -58,9 +58,9 @@ class Leases:
         self.suspects = await self._consumer.recover(max(0.9 * settings.upkeep_interval, _SHORTEST_GRACE))
 
 
-async def hold_for(backend: Backend, queues: Sequence[str], holder: str, lease: float) -> None:
+async def hold_for(backend: Backend, queues: Sequence[str], holder: str, lease: float, *, planned: bool) -> None:
     """Stands in for a worker that cannot speak for itself: renews its leases and its permits under limits,
-    or with a lease of 0 gives them all up."""
-    await backend.broker.hold(queues, holder, lease)
+    or with a lease of 0 gives them all up. After a `planned` stop that counts no redelivery."""
+    await backend.broker.hold(queues, holder, lease, planned=planned)
     if backend.ledger is not None:
         await backend.ledger.write([vouch(holder, lease)])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import os
 import socket
 import time
@@ -22,7 +21,8 @@ from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.worker.announce import Announcer
 from bullwork.worker.background import ERROR_PAUSE, Extension, Trouble, in_background
 from bullwork.worker.dispatch import Dispatcher
-from bullwork.worker.execute import UNWIND_TIME, Executor
+from bullwork.worker.drain import Drain
+from bullwork.worker.execute import Executor
 from bullwork.worker.extensions import extensions_for
 from bullwork.worker.hooks import HookRunner
 from bullwork.worker.journal import Journal
@@ -30,7 +30,6 @@ from bullwork.worker.leases import Leases
 from bullwork.worker.policy import Policy
 from bullwork.worker.pump import Pump
 from bullwork.worker.reports import Reporter
-from bullwork.worker.run import Interruption
 from bullwork.worker.unserved import unserved_notice
 from bullwork.worker.upkeep import Upkeep
 
@@ -38,11 +37,6 @@ if TYPE_CHECKING:
     from bullwork.worker.worker import Worker
 
 log = logging.getLogger("bullwork.worker")
-
-# How long a stop waits for the store, after the handlers are done, if it has no timeout of its own.
-_SAVE_PATIENCE = 30.0
-# How long an idle worker's stop waits for a claim. Giving up on one can cost its jobs a redelivery.
-_CLAIM_PATIENCE = 1.0
 
 
 class Session:
@@ -72,10 +66,12 @@ class Session:
         self._tasks: list[asyncio.Task[None]] = []
         self._started_at = time.time()
         self._stop_requested = asyncio.Event()
-        self._stop_deadline = math.inf
+        self.drain = Drain(self, self._consumer)
         self._crash: BaseException | None = None
         self.is_online = False
         self.is_stopping = False
+        #: It stopped before all of its claims were answered and all of its outcomes stored.
+        self.left_jobs = False
 
     async def run(self, resources: object) -> None:
         self.executor.resources = resources
@@ -104,7 +100,7 @@ class Session:
             self.pump.pause_claims()
             self._stop_requested.set()
         if timeout is not None:
-            self._stop_deadline = min(self._stop_deadline, time.monotonic() + timeout)
+            self.drain.end_within(timeout)
 
     def is_busy(self) -> bool:
         return any(extension.is_busy() for extension in self.extensions)
@@ -189,40 +185,8 @@ class Session:
             self.request_stop(0)
 
     async def _drain(self) -> None:
-        pump = self.pump
-
-        def overdue() -> bool:
-            return time.monotonic() >= self._stop_deadline
-
-        def saved() -> bool:
-            # A claim in flight may bring jobs to hand back, unless the broker is not answering anyway.
-            return not pump.unsaved and (self.is_cut_off or not (pump.in_flight or self.is_busy()))
-
         self._spawn(self._say_draining())
-        give_up_at = time.monotonic() + _CLAIM_PATIENCE
-        await pump.until(lambda: overdue() or pump.held or not pump.in_flight or time.monotonic() > give_up_at, 0.02)
-        if time.monotonic() > give_up_at and pump.in_flight and not (pump.held or self.is_busy()):
-            log.warning("Stopping without an answer to the last claim. Any jobs that it took will be delivered again.")
-            pump.trouble.failing = True
-            return
-        await pump.until(lambda: overdue() or all(run.outcome for run in pump.held), 0.02)
-        self.request_stop(_SAVE_PATIENCE if self._stop_deadline == math.inf else None)
-        await pump.until(lambda: overdue() or (saved() and all(run.outcome for run in pump.held)), 0.02)
-        if not (pump.held or pump.in_flight) or (self.is_cut_off and not pump.held):
-            return
-        # A thread cannot be stopped, so its job keeps its lease until that runs out.
-        stoppable = [run for run in pump.held if run.thread_call is None]
-        for run in stoppable:
-            self.executor.interrupt(run, Interruption.SHUTDOWN)
-        for patience, condition in (
-            (2 * UNWIND_TIME, lambda: all(run.outcome for run in stoppable)),
-            (5.0, lambda: self.is_cut_off or not (pump.unsaved or pump.in_flight)),
-        ):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await pump.until(condition, 0.02)
-        if pump.held:
-            log.warning("Stopping with %d jobs unacknowledged. They will be delivered again.", len(pump.held))
+        await self.drain.run()
 
     async def _say_draining(self) -> None:
         """Only if the drain takes a while, so that in a quick stop this write cannot land after the check-out."""
@@ -232,6 +196,7 @@ class Session:
 
     async def _go_offline(self, subscription: AsyncExitStack) -> None:
         patience = 0.15 if self.is_cut_off or not self.is_online else 2.0
+        self.left_jobs = bool(self.pump.held or self.pump.in_flight)
         await cancel_and_wait(*self._tasks)
         farewells = [on_io_loop(subscription.aclose()), self._consumer.close(), self.executor.close()]
         if self.is_online:
