@@ -51,6 +51,16 @@ def test_jobs_are_available_at_once_after_the_shutdown_timeout(any_site):
     assert found == [("pending", 0, 0), ("pending", 0, 0)]
 
 
+def test_a_lifespan_that_fails_on_the_way_out_costs_no_job_a_redelivery(site):
+    source = site.folder / "tasks.py"
+    source.write_text(source.read_text().replace('note("closed")', "raise ConnectionError"))
+    worker = site.start("--shutdown-timeout", "0", "--visibility-timeout", "10m")
+    job, _ = site.begin(worker, "gated_thread")
+    worker.signal()
+    assert worker.wait() == 1
+    assert (job.info().state, job.info().redeliveries) == ("pending", 0)
+
+
 @pytest.mark.parametrize(("task", "data"), [("gated", {}), ("gil", {"seconds": 600})])
 def test_a_second_signal_stops_at_once(site, task, data):
     worker = site.start("--shutdown-timeout", "10m", "--visibility-timeout", "10m")

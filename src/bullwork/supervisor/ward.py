@@ -71,8 +71,11 @@ class Ward:
 
     @property
     def ended_as_planned(self) -> bool:
-        """A crash in the course of a stop is still a crash: one of its jobs may be the cause."""
-        return self.was_killed if self.farewell is None else self.farewell.ending is not Ending.CRASHED
+        """A sudden death in the course of a stop is not: one of its jobs may be the cause. An error on the way out,
+        as from a lifespan that closes what a thread still uses, is no job's fault."""
+        if self.farewell is None:
+            return self.was_killed
+        return self.was_told_to_stop or self.farewell.ending is not Ending.CRASHED
 
     def stop(self, timeout: float | None, cleanup_time: float = _CLEANUP_TIME) -> None:
         """With no timeout, running jobs take as long as they need. A later call can only hasten the stop."""
