@@ -1,4 +1,4 @@
-"""A job at its last chance holds up other jobs only for a while."""
+"""A job at its last chance runs alone, but holds up no other job while it waits for a long one."""
 
 import asyncio
 
@@ -11,7 +11,7 @@ from tests.support.waiting import auntil
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(suspects, "_TIME_ALONE", 0.2)
+    monkeypatch.setattr(suspects, "_FIRST_PATIENCE", 0.2)
     monkeypatch.setattr(suspects, "_CLEARING_TIME", 0.1)
 
 
@@ -50,13 +50,6 @@ async def shop(make_app, start_worker):
     await shop.add_suspect("suspect")
     shop.worker = await start_worker(shop.app, queues=["suspects", "default"], concurrency=8)
     return shop
-
-
-async def test_others_start_beside_a_long_suspect(shop):
-    await shop.app.queue("suspects").aresume()
-    await auntil(lambda: "suspect" in shop.running)
-    await shop.start("other")
-    assert shop.found_running == {"suspect": set(), "other": {"suspect"}}
 
 
 async def test_others_start_while_a_suspect_waits_for_a_long_job_and_it_then_runs_alone(shop):

@@ -1,7 +1,7 @@
 """Runs apart the jobs that were in progress at several worker deaths.
 
 One of them may be the cause. If they kept running together, its neighbours would use up their redeliveries
-with it. So a worker holds one suspect at a time, and on its last chance a suspect starts entirely alone.
+with it. So a worker holds one suspect at a time, and on its last chance a suspect runs entirely alone.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from bullwork.worker.waiting_room import WaitingRoom
 _SUSPECT_FROM = 3
 # How long a job at its last chance is left to the worker that is clearing the way for it.
 _CLEARING_TIME = 10.0
-# How long other jobs wait for one at its last chance: first for the way to clear, then while it runs.
-_TIME_ALONE = 5.0
+# How long that worker at first leaves its free slots idle, waiting for its running jobs to end.
+_FIRST_PATIENCE = 5.0
 
 
 class Suspects(Extension):
@@ -39,8 +39,6 @@ class Suspects(Extension):
         self._jobs = backend.jobs
         self._proceed = proceed
         self._current: Run | None = None
-        #: The current suspect is at its last chance, and nothing else may start.
-        self._is_alone = False
         self._in_the_way = WeakSet[Run]()
         #: By queue and id: since when a suspect has been kept from running alone, on the monotonic clock.
         self._first_tries: dict[tuple[str, str], float] = {}
@@ -50,7 +48,7 @@ class Suspects(Extension):
 
     def take(self, run: Run) -> None:
         if self._current is None:
-            self._current, self._is_alone = run, run.redeliveries >= self._last_chance
+            self._current = run
             self._arrived.set()
         else:
             # It must wait in the broker: held here, it would share the blame for the next death.
@@ -60,7 +58,7 @@ class Suspects(Extension):
         """Whether these must go back unstarted, lest a job at its last chance share the blame for one of them."""
         if self._current is None:
             return False
-        return self._is_alone or any(run.redeliveries >= self._last_chance for run in arrivals)
+        return any(run.redeliveries >= self._last_chance for run in (self._current, *arrivals))
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -77,28 +75,23 @@ class Suspects(Extension):
             try:
                 await self._run_apart(self._current)
             finally:
-                self._current, self._is_alone = None, False
+                self._current = None
 
     async def _run_apart(self, run: Run) -> None:
-        pump = self._pump
+        pump, alone = self._pump, run.redeliveries >= self._last_chance
         pump.pause_claims()
         try:
-            if self._is_alone and not await self._clear_the_way(run):
+            if alone and not await self._clear_the_way(run):
                 return
             await pump.until(lambda: not (pump.in_flight or pump.unsaved))
             await pump.until(lambda: not self._waiting_room.is_noting, 0.005)
             self._proceed(run)
-            if self._is_alone:
-                await within(_TIME_ALONE, pump.until(lambda: run not in pump.held))
+            if alone:
+                await pump.until(lambda: run not in pump.held)
         finally:
             pump.resume_claims()
-        self._is_alone = False
-        ended = pump.until(lambda: run not in pump.held)
-        if run.redeliveries >= self._last_chance:
-            await ended
-        else:
-            # A long job must not keep the other suspects waiting. Each further death buys it more time.
-            await within(2 * 5 ** min(run.redeliveries - self.threshold, 3), ended)
+        # A long job must not keep all the others waiting. Each further death buys it more time by itself.
+        await within(2 * 5 ** min(run.redeliveries - self.threshold, 3), pump.until(lambda: run not in pump.held))
 
     async def _clear_the_way(self, run: Run) -> bool:
         """Waits, while claims are paused, for the running jobs to end. False if the suspect went back to the broker."""
@@ -113,7 +106,7 @@ class Suspects(Extension):
         if self._in_the_way.isdisjoint(pump.held):
             # The patience grows, so that a worker that always has a long job running gets clear in the end.
             is_clear = pump.until(lambda: run.interruption or not (pump.held - {run} or pump.in_flight))
-            if await within(max(_TIME_ALONE, now - first_try), is_clear):
+            if await within(max(_FIRST_PATIENCE, now - first_try), is_clear):
                 if self._jobs is None:
                     return True
                 await pump.until(lambda: run not in pump.held)
