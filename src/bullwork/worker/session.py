@@ -50,7 +50,14 @@ class Session:
             backend.require(Feature.BULL, "Bull's limiter")
             native = {"limiter": settings.bull_limiter}
         self._consumer = backend.broker.consumer(
-            Subscriber(settings.queues, self.holder, settings.visibility_timeout, settings.concurrency, native)
+            Subscriber(
+                settings.queues,
+                self.holder,
+                settings.visibility_timeout,
+                settings.concurrency,
+                native,
+                burst=settings.burst,
+            )
         )
         self.policy = Policy(settings, self.app.tasks, backend.broker.clock)
         self.pump = Pump(self._consumer, settings)

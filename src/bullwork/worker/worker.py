@@ -15,6 +15,7 @@ from bullwork.checks import Duration
 from bullwork.context import running_job
 from bullwork.errors import InvalidOption
 from bullwork.message import State
+from bullwork.serialization.hints import signature_of
 from bullwork.worker.background import Extension
 from bullwork.worker.hooks import HookList, HookPoint, in_hook
 from bullwork.worker.journal import label_log_records
@@ -49,8 +50,6 @@ class Worker:
         self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._counters: dict[str, int] = {}
         app.import_tasks()
-        for task in app.tasks.values():
-            task.parameters  # noqa: B018  An annotation that cannot be resolved fails now, not at the first job.
         for setup in app.worker_setups:
             setup(self)
 
@@ -118,7 +117,7 @@ class Worker:
 def enter_lifespan(app: App) -> AbstractAsyncContextManager[Any]:
     lifespan: Any = app.lifespan or nullcontext()
     if not hasattr(type(lifespan), "__aenter__"):
-        lifespan = lifespan(app) if inspect.signature(lifespan).parameters else lifespan()
+        lifespan = lifespan(app) if signature_of(lifespan).parameters else lifespan()
     if not hasattr(type(lifespan), "__aenter__"):
         if inspect.iscoroutine(lifespan):
             lifespan.close()
