@@ -3,6 +3,16 @@ import asyncio
 import pytest
 
 from bullwork import current
+from tests.support.servers import RedisServer, free_port, make_certificate
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    certificate, port = make_certificate(tmp_path_factory.mktemp("tls")), free_port()
+    files = ("--tls-cert-file", certificate.cert, "--tls-key-file", certificate.key)
+    with RedisServer("--tls-port", port, *files, "--tls-ca-cert-file", certificate.ca) as server:
+        server.certificate, server.tls_port = certificate, port
+        yield server
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from bullwork import BrokerUnavailable, BullworkError, InvalidOption
 from bullwork.brokers.redis.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
-from tests.support.servers import RedisServer, free_port, make_certificate
+from tests.support.servers import RedisServer, free_port
 
 PASSWORD = "s3cret/@:#?%é"
 ESCAPED = quote(PASSWORD, safe="")
@@ -21,15 +21,6 @@ LEAST_RIGHTS = "+@read +@write +@scripting +@pubsub +@connection -@dangerous +in
 @pytest.fixture(scope="module")
 def guarded():
     with RedisServer("--requirepass", PASSWORD) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def tls(tmp_path_factory):
-    certificate, port = make_certificate(tmp_path_factory.mktemp("tls")), free_port()
-    files = ("--tls-cert-file", certificate.cert, "--tls-key-file", certificate.key)
-    with RedisServer("--tls-port", port, *files, "--tls-ca-cert-file", certificate.ca) as server:
-        server.certificate, server.tls_port = certificate, port
         yield server
 
 
@@ -152,6 +143,15 @@ async def test_a_full_server_refuses_new_jobs_and_lets_workers_drain(app_at, sta
         ("redis://:s3cret@127.0.0.1:{port}?ssl_cert_reqs=none", "rediss"),
         ("rediss://:s3cret@127.0.0.1:{port}?ssl_ca_certs=missing.pem", "ssl_ca_certs names no file"),
         ("rediss://:s3cret@127.0.0.1:{port}?ssl_cert_reqs=maybe", "required, optional or none"),
+        ("redis://127.0.0.1:{port}?socket_timout=1", "Did you mean 'socket_timeout'"),
+        ("redis://127.0.0.1:{port}?socket_timeout=s3cret", "socket_timeout has an invalid value"),
+        ("redis://127.0.0.1:{port}?socket_timeout=0", "socket_timeout has an invalid value"),
+        ("redis://127.0.0.1:{port}?password=x&s3cret=y", "unknown parameter"),
+        ("redis://127.0.0.1:{port}?ssl=true", "rediss"),
+        ("redis+cluster://127.0.0.1:{port},password=s3cret", "host, port or database"),
+        ("redis://127.0.0.1:{port}?credential_provider=nowhere:provider", "cannot be imported"),
+        ("redis://127.0.0.1:{port}?credential_provider=os:name", "instance of redis.CredentialProvider"),
+        ("redis://:s3cret@127.0.0.1:{port}?credential_provider=os:name", "Keep one"),
         ("redis+sentinel://:s3cret@127.0.0.1:{port}", "names no service"),
         ("redis+sentinel://127.0.0.1:{port}/main", "not a sentinel"),
         ("redis+cluster://:s3cret@127.0.0.1:{port}/1", "only database 0"),

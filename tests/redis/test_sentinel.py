@@ -4,8 +4,10 @@ import contextlib
 import pytest
 
 from bullwork import BrokerUnavailable
+from bullwork.brokers.redis.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
-from tests.support.servers import SentinelGroup, free_port
+from tests.support.redis_servers import Sentinel
+from tests.support.servers import RedisServer, SentinelGroup, free_port
 from tests.support.waiting import auntil
 
 BATCH = 5
@@ -49,6 +51,22 @@ def test_an_unknown_service_is_refused(group, make_app):
 
 async def test_a_sentinel_that_is_down_is_skipped(group, app_at, assert_works):
     await assert_works(app_at(group.url.replace("://", f"://127.0.0.1:{free_port()},")))
+
+
+@pytest.mark.parametrize("knows", ["nothing", "a replica", "no sentinel commands"])
+async def test_a_sentinel_that_cannot_name_the_primary_is_skipped(group, app_at, assert_works, knows):
+    with RedisServer() if knows == "no sentinel commands" else Sentinel() as stray:
+        if knows == "a replica":
+            stray.command("SENTINEL", "MONITOR", group.service, "127.0.0.1", group.replica.port, 9)
+        url = group.url.replace("://", f"://127.0.0.1:{stray.port},")
+        await asyncio.to_thread(app_at(url).send, "work", queue="other")
+        await assert_works(app_at(url))
+
+
+async def test_an_unknown_service_is_not_refused_while_a_sentinel_is_down(group, make_app, monkeypatch):
+    monkeypatch.setitem(RETRY_WINDOW, "sentinel", 0.05)
+    with pytest.raises(BrokerUnavailable, match="running and reachable"):
+        await make_app(group.url.replace("/main", f",127.0.0.1:{free_port()}/other")).asend("work")
 
 
 async def test_sentinels_and_servers_have_their_own_credentials(group, app_at, assert_works):

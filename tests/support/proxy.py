@@ -10,13 +10,15 @@ from tests.support.ports import free_port
 class FaultProxy:
     """Forwards `.port` to `port`, from its own thread, until `close()` or the end of a `with` block.
 
-    A fault is in force when its method returns. `latency` is seconds added in each direction.
+    A fault is in force when its method returns. `latency` is seconds added in each direction, and `bandwidth`
+    is the most bytes a second in each direction of each connection. A new `target_port` applies to new connections.
     """
 
-    def __init__(self, port, *, latency=0):
+    def __init__(self, port, *, latency=0, bandwidth=None):
         self.target_port = port
         self.port = free_port()
         self.latency = latency
+        self.bandwidth = bandwidth
         self.accepted = 0
         self._links = set()
         self._swallowing = False
@@ -194,6 +196,9 @@ class _End(asyncio.Protocol):
 
     def data_received(self, data):
         self.link.received(self, data)
+        if bandwidth := self.link.proxy.bandwidth:
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_later(len(data) / bandwidth, self.transport.resume_reading)
 
     def connection_lost(self, error):
         self.closed = True

@@ -56,8 +56,9 @@ class RedisServer(SingleServer):
         return "ready to accept connections" in self.output.lower()
 
 
-class _Sentinel(RedisServer):
+class Sentinel(RedisServer):
     def _arguments(self):
+        (self.folder / "sentinel.conf").touch()
         return [self.folder / "sentinel.conf", "--sentinel", "--bind", HOST, "--port", self.port]
 
     def _is_ready(self):
@@ -73,7 +74,7 @@ class SentinelGroup(ServerGroup):
         self._extra_args = extra_args
         self.primary = RedisServer(*extra_args, binary=binary)
         self.replica = RedisServer(*extra_args, binary=binary)
-        self.sentinels = [_Sentinel(binary=binary) for _ in range(3)]
+        self.sentinels = [Sentinel(binary=binary) for _ in range(3)]
         self.members = [*self.sentinels, self.replica, self.primary]
         for sentinel in self.sentinels:
             (sentinel.folder / "sentinel.conf").write_text(

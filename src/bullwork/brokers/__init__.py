@@ -6,7 +6,7 @@ import dataclasses
 from typing import Literal
 
 from bullwork.brokers import urls
-from bullwork.brokers.contracts import Backend, Courier, Feature, StoreClock
+from bullwork.brokers.contracts import Backend, Courier, Feature
 from bullwork.errors import InvalidOption
 
 
@@ -30,14 +30,21 @@ def open_backend(url: str, namespace: str, results: str | Literal[False] | None 
 
 
 def _open(url: str, namespace: str) -> Backend:
+    try:
+        return _open_family(url, namespace)
+    except InvalidOption as error:
+        # A parser's own error can quote a password, and error trackers show even a suppressed context.
+        error.__context__ = None
+        raise
+
+
+def _open_family(url: str, namespace: str) -> Backend:
     # Each client library is imported only if it is used: they take longer to load than all of bullwork.
     family = urls.family(url)
     if family == "redis":
         from bullwork.brokers.redis import open_redis
 
-        backend = open_redis(url, namespace)
-        backend.broker.clock = StoreClock(backend.need_ledger("Reading the clock").now)
-        return backend
+        return open_redis(url, namespace)
     if family == "rabbitmq":
         try:
             from bullwork.brokers.rabbitmq import open_rabbitmq

@@ -10,7 +10,6 @@ from bullwork.brokers.redis import address
 from bullwork.brokers.redis.broker import RedisBroker
 from bullwork.brokers.redis.bus import RedisBus
 from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.jobs import RedisJobs
 from bullwork.brokers.redis.ledger import RedisLedger
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.watches import Watches
@@ -20,12 +19,14 @@ def open_redis(url: str, namespace: str) -> Backend:
     client = Client(address.parse(url), namespace)
     subscriptions = PerLoop(partial(Subscriptions, client), Subscriptions.close)
     watches = Watches(client, subscriptions)
+    broker = RedisBroker(client, subscriptions, watches)
+    broker.clock = client.clock
     return Backend(
         label=client.address.label,
-        broker=RedisBroker(client, subscriptions, watches),
+        broker=broker,
         bus=RedisBus(client, subscriptions),
         features=frozenset(Feature),
-        jobs=RedisJobs(client, watches),
+        jobs=broker.jobs,
         ledger=RedisLedger(client),
         shared=True,
     )

@@ -1,18 +1,39 @@
-"""Reads a Redis URL."""
+"""Reads a Redis URL. redis-py knows each host and option; we add the forms for Sentinel and Cluster."""
 
 from __future__ import annotations
 
+import inspect
+import math
 import os
-import re
+import pkgutil
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode
+
+import redis
+import redis.asyncio
+from redis.connection import parse_url
 
 from bullwork.brokers import urls
 from bullwork.errors import InvalidOption, did_you_mean
 
-_TLS_PARAMETERS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
-_PARAMETERS = ("db", "username", "password", "sentinel_username", "sentinel_password", *_TLS_PARAMETERS)
+#: The longest that a server may stay silent, unless the URL has `socket_timeout`.
+DEFAULT_TIMEOUT = 4.0
+
+# These stay text. Some releases of redis-py would unescape them twice.
+_LOGIN = ("username", "password", "sentinel_username", "sentinel_password", "credential_provider")
+_SOCKET = ("socket_timeout", "socket_connect_timeout", "socket_keepalive", "socket_read_size")
+# Every URL serves both sync and async callers.
+_TLS = sorted(
+    inspect.signature(redis.SSLConnection).parameters.keys()
+    & inspect.signature(redis.asyncio.SSLConnection).parameters.keys() - {"kwargs"}
+)
+# A URL that other code shares may set these, but pooling, retries and the form of replies are ours to decide.
+_IGNORED = (
+    *("max_connections", "timeout", "health_check_interval", "retry_on_timeout", "retry_on_error", "protocol"),
+    *("decode_responses", "encoding", "encoding_errors", "legacy_responses", "lib_name", "lib_version"),
+)
+_PARAMETERS = ("db", "client_name", *_LOGIN, *_SOCKET, *_TLS, *_IGNORED)
 
 
 class Node(NamedTuple):
@@ -31,7 +52,7 @@ class Address:
     service: str
     db: int
     tls: bool
-    #: For redis-py's connections: credentials and TLS settings.
+    #: Keyword arguments for redis-py's connections.
     settings: dict[str, Any]
     sentinel_settings: dict[str, Any]
 
@@ -40,13 +61,11 @@ def parse(url: str) -> Address:
     try:
         return _parse(url)
     except ValueError as error:
-        # The library's own messages can quote a piece of the password.
-        problem = error if isinstance(error, InvalidOption) else "its host, port or database cannot be read."
-        # Any parameter may be a misspelt password.
-        shown = re.sub(r"=[^&]*", "=***", urls.masked(url))
+        # The URL and the library's own messages can hold the password.
+        problem = str(error) if isinstance(error, InvalidOption) else "its host, port or database cannot be read."
         raise InvalidOption(
-            f"{shown!r} is not a usable Redis URL: {problem} The form is "
-            "redis://[user:password@]host[:port][/db], with special characters in the password %-escaped."
+            f"This is not a usable Redis URL: {problem} The form is redis://[user:password@]host[:port][/db], "
+            "with special characters in the password %-escaped."
         ) from None
 
 
@@ -54,22 +73,18 @@ def _parse(url: str) -> Address:
     scheme, _, rest = url.partition("://")
     transport, _, mode = scheme.partition("+")
     location, _, query_text = rest.partition("?")
-    if "@" in query_text and "@" not in location and "=" not in query_text.partition("@")[0]:
-        raise ValueError
     credentials, _, location = location.rpartition("@")
-    username, _, password = credentials.partition(":")
+    if "@" in query_text.partition("=")[0] or (transport != "unix" and "=" in location):
+        raise ValueError
     query = {key.strip().lower(): value for key, value in parse_qsl(query_text)}
-    for key in query:
-        if key not in _PARAMETERS:
-            hint = did_you_mean(key, _PARAMETERS) or f" They are: {', '.join(_PARAMETERS)}."
-            raise InvalidOption(f"it has an unknown parameter.{hint}")
+    options = _options(query, tls=transport == "rediss")
     if transport == "unix":
         nodes, path = [Node(unquote(location), 0)], []
     else:
         hosts, *path = location.rstrip("/").split("/")
-        parts = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
+        parts = [_read(f"redis://{host.strip()}") for host in hosts.split(",")]
         default_port = 26379 if mode == "sentinel" else 6379
-        nodes = [Node(part.hostname or "localhost", part.port or default_port) for part in parts]
+        nodes = [Node(part.get("host", "localhost"), part.get("port") or default_port) for part in parts]
     if mode == "sentinel" and not path:
         raise InvalidOption("it names no service, as in redis+sentinel://host:26379/mymaster.")
     service = unquote(path.pop(0)) if mode == "sentinel" else ""
@@ -78,23 +93,68 @@ def _parse(url: str) -> Address:
         raise InvalidOption("several hosts need the scheme redis+sentinel:// or redis+cluster://.")
     if db and mode == "cluster":
         raise InvalidOption("a cluster has only database 0.")
-    tls: dict[str, Any] = {key: query[key] for key in _TLS_PARAMETERS if key in query}
-    if tls and transport != "rediss":
-        raise InvalidOption("TLS parameters need a scheme that starts with rediss.")
-    for key in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
-        if key in tls and not os.path.isfile(tls[key]):
-            raise InvalidOption(f"its {key} names no file.")
-    if "ssl_cert_reqs" in tls:
-        tls["ssl_cert_reqs"] = tls["ssl_cert_reqs"].strip().lower().removeprefix("cert_")
-        if tls["ssl_cert_reqs"] not in ("required", "optional", "none"):
+    for_servers = options | _login(credentials, query) | {"db": db}
+    for_sentinels = options | {"username": query.get("sentinel_username"), "password": query.get("sentinel_password")}
+    return Address(urls.masked(url), mode, nodes, service, db, transport == "rediss", for_servers, for_sentinels)
+
+
+def _read(url: str) -> dict[str, Any]:
+    return dict(parse_url(url))  # type: ignore[no-untyped-call]
+
+
+def _options(query: dict[str, str], *, tls: bool) -> dict[str, Any]:
+    # RESP2 is what every supported server speaks without a handshake.
+    options: dict[str, Any] = {"protocol": 2, "socket_keepalive": True, "socket_timeout": DEFAULT_TIMEOUT}
+    for key, text in query.items():
+        if key.startswith("ssl") and not tls:
+            raise InvalidOption("TLS parameters need a scheme that starts with rediss.")
+        if key not in _PARAMETERS:
+            # Its name is not shown: it may be the rest of a password that has an "&" in it.
+            known = f" With redis-py {redis.__version__}, they are: {', '.join(_PARAMETERS)}."
+            close = "" if key.endswith("_verify_flags") else did_you_mean(key, _PARAMETERS)
+            raise InvalidOption(f"it has an unknown parameter.{close or known}")
+        if key in ("client_name", *_SOCKET, *_TLS):
+            options[key] = _value(key, text)
+    options.setdefault("socket_connect_timeout", options["socket_timeout"])
+    if tls:
+        # Before redis-py 6, the server's name goes unchecked by default.
+        options["ssl_check_hostname"] = options.get("ssl_cert_reqs") != "none" and options.get(
+            "ssl_check_hostname", True
+        )
+    return options
+
+
+def _value(key: str, text: str) -> Any:
+    if key in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile") and not os.path.isfile(text):
+        raise InvalidOption(f"its {key} names no file.")
+    if key == "ssl_cert_reqs":
+        text = text.strip().lower().removeprefix("cert_")
+        if text not in ("required", "optional", "none"):
             raise InvalidOption("ssl_cert_reqs must be required, optional or none.")
-    if "ssl_check_hostname" in tls:
-        tls["ssl_check_hostname"] = tls["ssl_check_hostname"].lower() not in ("0", "false", "no")
-    settings = {
-        "username": unquote(username) or query.get("username"),
-        "password": unquote(password) or query.get("password"),
-    }
-    for_sentinels = {"username": query.get("sentinel_username"), "password": query.get("sentinel_password")}
-    return Address(
-        urls.masked(url), mode, nodes, service, db, transport == "rediss", settings | tls, for_sentinels | tls
-    )
+    try:
+        value = (
+            int(text)
+            if key in ("socket_read_size", "ssl_min_version")
+            else _read(f"redis://?{urlencode({key: text})}")[key]
+        )
+        if type(value) in (int, float) and not 0 < value < math.inf:
+            raise ValueError
+    except ValueError:
+        raise InvalidOption(f"its {key} has an invalid value.") from None
+    return text if isinstance(value, str) else value
+
+
+def _login(credentials: str, query: dict[str, str]) -> dict[str, Any]:
+    username, _, password = map(unquote, credentials.partition(":"))
+    login = {"username": username or query.get("username"), "password": password or query.get("password")}
+    if "credential_provider" not in query:
+        return login
+    if any(login.values()):
+        raise InvalidOption("it has both a credential_provider and a user or password. Keep one of them.")
+    try:
+        provider = pkgutil.resolve_name(query["credential_provider"].strip())
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InvalidOption(f"its credential_provider, a module:name, cannot be imported ({error}).") from None
+    if not isinstance(provider, redis.CredentialProvider):
+        raise InvalidOption("its credential_provider must name an instance of redis.CredentialProvider.")
+    return {"credential_provider": provider}

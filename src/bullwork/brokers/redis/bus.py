@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -10,14 +11,20 @@ from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.subscriptions import Subscriptions
 
+_ROLE_CHECK_INTERVAL = 1.0
+
 
 class RedisBus(Bus):
     def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions]) -> None:
         self._client = client
         self._subscriptions = subscriptions
+        self._next_role_check = 0.0
 
     async def publish(self, channel: str, payload: bytes) -> None:
-        await self._client.call(self._client.shared, ("PUBLISH", self._name(channel), payload))
+        # A demoted primary takes a message, but the subscribers have left it.
+        if check_role := time.monotonic() > self._next_role_check:
+            self._next_role_check = time.monotonic() + _ROLE_CHECK_INTERVAL
+        await self._client.call(self._client.shared, ("PUBLISH", self._name(channel), payload), check_role=check_role)
 
     async def has_listeners(self, channel: str) -> bool:
         # A cluster node knows only its own subscribers, which is why all of ours use this key's node.

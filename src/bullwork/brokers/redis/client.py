@@ -10,11 +10,12 @@ import redis
 from redis import exceptions
 
 from bullwork import bridge
+from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.redis.address import Address, Node
-from bullwork.brokers.redis.connections import Connections
+from bullwork.brokers.redis.connections import Connections, is_demotion
+from bullwork.brokers.redis.link import Command
 from bullwork.brokers.redis.scripts import pack, script
 from bullwork.brokers.redis.topology import topology_of
-from bullwork.brokers.redis.wire import Command
 from bullwork.errors import BrokerRefused, BrokerUnavailable, InvalidOption
 
 #: A call is not tried again after this long. Sentinel and Cluster get time to fail over.
@@ -23,13 +24,13 @@ RETRY_WINDOW = {"": 3.0, "sentinel": 15.0, "cluster": 15.0}
 _PASSING = (
     redis.ConnectionError,
     redis.TimeoutError,
-    exceptions.ReadOnlyError,
     exceptions.AskError,
     exceptions.TryAgainError,
     exceptions.ClusterDownError,
     OSError,
 )
-_PASSING_CODES = ("BUSY", "UNBLOCKED", "NOREPLICAS")
+# Outside its cluster client, redis-py 5 leaves a cluster's errors as plain replies that start with their code.
+_PASSING_CODES = ("BUSY", "UNBLOCKED", "NOREPLICAS", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN")
 _DENIED = (exceptions.AuthenticationError, exceptions.NoPermissionError)
 _DENIED_IN_WORDS = ("AUTH", "user executing the script", "ACL failure")
 
@@ -38,10 +39,11 @@ class Client:
     def __init__(self, address: Address, namespace: str) -> None:
         self.address = address
         self.namespace = namespace
-        self.connections = Connections(address.settings, tls=address.tls, db=address.db)
+        self.connections = Connections(address.settings, tls=address.tls)
         self.topology = topology_of(address, self.connections)
         #: The start of the keys that belong to the namespace rather than to a queue.
         self.shared = self.base("@bullwork")
+        self.clock = StoreClock(self._read_time)
 
     def base(self, queue: str) -> str:
         """The start of a queue's keys. A cluster needs braces in it, to keep them on one node."""
@@ -67,22 +69,30 @@ class Client:
         except exceptions.NoScriptError:
             return await self.call(key, ("EVAL", code.source, 1 + len(keys), key, *keys, packed))
 
-    async def call(self, key: str | Node, command: Command) -> Any:
-        """Sends a command that is safe to repeat, to a node or to the one that has the key."""
+    async def call(self, key: str | Node, command: Command, *, check_role: bool = False) -> Any:
+        """Sends a command that is safe to repeat, to a node or to the one that has the key.
+
+        `check_role` is for a command that a demoted primary would accept, to no effect.
+        """
         began, pause = time.monotonic(), 0.0
         for tries in range(1_000_000):
             try:
                 node = await self.topology.node_for(key) if isinstance(key, str) else key
+                if check_role:
+                    await self.connections.require_primary(node)
                 return await self.connections.send(node, command)
             except exceptions.NoScriptError:
                 raise
             except (redis.RedisError, OSError) as error:
                 failure = self.failure(error)
                 late = tries and time.monotonic() > began + RETRY_WINDOW[self.address.mode]
-                if late or isinstance(failure, BrokerRefused) or not _is_passing(error):
-                    raise failure from None
+                # A provider's token may have run out, and a new connection asks for another.
+                renewable = not tries and "credential_provider" in self.address.settings
+                if late or (isinstance(failure, BrokerRefused) and not renewable) or not _is_passing(error):
+                    break
             await bridge.sleep(pause)
             pause = min(2 * pause + 0.01, 0.25)
+        # Raised out here so that redis-py's error, which can quote a password, is not even its context.
         raise failure
 
     def failure(self, error: Exception) -> BrokerUnavailable:
@@ -93,7 +103,8 @@ class Client:
         text = text.partition(", with args beginning with")[0]
         if isinstance(error, _DENIED) or any(sign in text for sign in _DENIED_IN_WORDS):
             return BrokerRefused(f"{where} refused us: {text}. Check the URL's user and password, and the ACL.")
-        if isinstance(error, exceptions.MovedError | exceptions.ClusterCrossSlotError) and not self.address.mode:
+        moved = isinstance(error, exceptions.MovedError | exceptions.ClusterCrossSlotError)
+        if (moved or text.startswith(("MOVED", "CROSSSLOT"))) and not self.address.mode:
             return BrokerRefused(f"{where} is part of a cluster. Use the scheme redis+cluster://.")
         if any(
             sign in text
@@ -102,7 +113,7 @@ class Client:
             return BrokerRefused(f"{where} cannot be used: {text}. Check the URL.")
         if isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in text:
             return BrokerUnavailable(f"{where} is at its maxmemory. Raise that, or shorten result_ttl.")
-        if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+        if isinstance(error, exceptions.AskError | exceptions.TryAgainError) or text.startswith(("ASK", "TRYAGAIN")):
             return BrokerUnavailable(f"{where} is still migrating this queue's slot. Let the migration finish.")
         if _is_passing(error):
             # A server that speaks TLS just hangs up on a client that does not.
@@ -115,9 +126,13 @@ class Client:
         await self.connections.close()
         await self.topology.close()
 
+    async def _read_time(self) -> float:
+        seconds, microseconds = await self.call(self.shared, ("TIME",))
+        return int(seconds) + int(microseconds) / 1e6
+
 
 def _is_passing(error: Exception) -> bool:
-    return isinstance(error, _PASSING) or str(error).startswith(_PASSING_CODES) or "READONLY" in str(error)
+    return isinstance(error, _PASSING) or str(error).startswith(_PASSING_CODES) or is_demotion(error)
 
 
 def _has_hash_tag(key: str) -> bool:

@@ -1,13 +1,16 @@
-"""Pools of connections, for sync callers and for each event loop.
+"""Keeps redis-py's connections between calls, for sync callers and for each event loop.
 
-These are bare connections: redis-py's client retries on its own, which can run a script twice, and costs
-a third more for each call.
+They are bare connections: redis-py's clients retry on their own, which can run a script twice.
 """
 
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import redis
@@ -15,31 +18,36 @@ import redis.asyncio
 
 from bullwork.bridge import PerLoop, fork_count, is_blocking
 from bullwork.brokers.redis.address import Node
-from bullwork.brokers.redis.wire import REPLY_TIMEOUT, Command, Wire, pack_command
+from bullwork.brokers.redis.link import Command, Link, ask_blocking
 
 _CALLS_PER_LOOP = 32
 
 
 class _LoopPool:
     def __init__(self) -> None:
-        self.idle: defaultdict[Node, list[Wire]] = defaultdict(list)
-        self.turns = asyncio.Semaphore(_CALLS_PER_LOOP)
-        self.failures = 0
+        self.idle: defaultdict[Node, list[Link]] = defaultdict(list)
+        #: Calls beyond the first. A lone caller is spared the cost of the semaphore.
+        self.turns = asyncio.Semaphore(_CALLS_PER_LOOP - 1)
+        self.is_busy = False
+        self.timeouts = 0
         self.closed = False
+
+    async def drop(self, node: Node) -> None:
+        while self.idle[node]:
+            await self.idle[node].pop().close()
 
     async def close(self) -> None:
         self.closed = True
-        for idle in self.idle.values():
-            while idle:
-                idle.pop().close()
+        for node in list(self.idle):
+            await self.drop(node)
 
 
 class Connections:
-    def __init__(self, settings: dict[str, Any], *, tls: bool, db: int = 0) -> None:
-        # RESP2 is what every supported server speaks without a handshake.
-        self._settings = settings | {"db": db, "protocol": 2, "driver_info": None}
+    def __init__(self, settings: dict[str, Any], *, tls: bool) -> None:
+        self._settings = settings
         self._tls = tls
-        self._idle: defaultdict[Node, list[redis.connection.AbstractConnection]] = defaultdict(list)
+        self.timeout: float = settings["socket_timeout"]
+        self._idle: defaultdict[Node, list[Any]] = defaultdict(list)
         self._forks = fork_count()
         self._loops = PerLoop(_LoopPool, _LoopPool.close)
 
@@ -48,43 +56,72 @@ class Connections:
         if is_blocking():
             return self._send_blocking(node, command)
         pool = self._loops.get()
-        failures, idle, wire = pool.failures, pool.idle[node], None
-        await pool.turns.acquire()
+        timeouts, idle, link = pool.timeouts, pool.idle[node], None
+        if is_first := not pool.is_busy:
+            pool.is_busy = True
+        else:
+            await pool.turns.acquire()
         try:
             # Otherwise a crowd of callers would each wait out a dead server, 32 at a time.
-            if pool.failures != failures:
+            if pool.timeouts != timeouts:
                 raise redis.TimeoutError("no reply")
-            try:
-                wire = idle.pop() if idle else await self.dedicated(node)
-                return await wire.ask(command)
-            except (redis.TimeoutError, redis.ConnectionError) as error:
-                pool.failures += isinstance(error, redis.TimeoutError)
-                # What cut this connection has probably cut its neighbours.
-                while idle:
-                    idle.pop().close()
-                raise
+            link = idle.pop() if idle else await self.dedicated(node)
+            return await link.ask(command)
+        except redis.RedisError as error:
+            pool.timeouts = max(pool.timeouts, timeouts + isinstance(error, redis.TimeoutError))
+            if link is not None and _spoils_connections(error):
+                idle.append(link)
+                link = None
+                await pool.drop(node)
+            raise
         finally:
-            pool.turns.release()
-            if wire is not None:
-                if wire.is_free and not pool.closed:
-                    idle.append(wire)
+            if is_first:
+                pool.is_busy = False
+            else:
+                pool.turns.release()
+            if link is not None:
+                if link.connection.is_connected and not pool.closed:
+                    idle.append(link)
                 else:
-                    wire.close()
+                    await link.close()
 
-    async def dedicated(self, node: Node) -> Wire:
+    async def dedicated(self, node: Node) -> Link:
         """For blocking and subscribing. The caller closes it."""
-        return await Wire.open(self._make(redis.asyncio, node, socket_timeout=None))
+        link = Link(partial(self._make, redis.asyncio, node), self.timeout)
+        try:
+            with _connecting():
+                await link.connect()
+        except BaseException:
+            await link.close()
+            raise
+        return link
+
+    async def require_primary(self, node: Node) -> list[bytes]:
+        """Raises if the node is a replica. Returns its replication id, which a failover changes."""
+        try:
+            info = await self.send(node, ("INFO", "replication"))
+        except redis.ResponseError:
+            # Not every user may ask. A write will still show a replica for what it is.
+            return []
+        if b"role:slave" in info:
+            if is_blocking():
+                self._idle.pop(node, None)
+            else:
+                await self._loops.get().drop(node)
+            raise redis.ReadOnlyError("it is a replica, not the primary")
+        return re.findall(rb"master_replid:(\w+)", info)
 
     async def close(self) -> None:
         self._idle.clear()
         await self._loops.close()
 
-    def _make(self, module: Any, node: Node, **more: Any) -> Any:
-        settings = self._settings | more | {"socket_connect_timeout": REPLY_TIMEOUT}
+    def _make(self, module: Any, node: Node, **overrides: Any) -> Any:
+        settings = self._settings | overrides
         if not node.port:
+            del settings["socket_keepalive"]
             return module.UnixDomainSocketConnection(path=node.host, **settings)
         kind = module.SSLConnection if self._tls else module.Connection
-        return kind(host=node.host, port=node.port, socket_keepalive=True, **settings)
+        return kind(host=node.host, port=node.port, **settings)
 
     def _send_blocking(self, node: Node, command: Command) -> Any:
         if self._forks != fork_count():
@@ -93,16 +130,39 @@ class Connections:
         try:
             connection = idle.pop()
         except IndexError:
-            connection = self._make(redis, node, socket_timeout=REPLY_TIMEOUT)
+            connection = self._make(redis, node)
+            with _connecting():
+                connection.connect()
         try:
-            connection.send_packed_command([pack_command(command)], False)  # type: ignore[no-untyped-call]
-            reply = connection.read_response()
-        except redis.ResponseError:
-            idle.append(connection)
-            raise
-        except BaseException:
-            connection.disconnect()  # type: ignore[no-untyped-call]
-            idle.clear()
+            reply = ask_blocking(connection, command)
+        except BaseException as error:
+            if _spoils_connections(error):
+                connection.disconnect()
+                idle.clear()
+            else:
+                idle.append(connection)
             raise
         idle.append(connection)
         return reply
+
+
+def is_demotion(error: BaseException) -> bool:
+    """Whether the server said that it is no longer the primary. Inside a script's error, only the words show it."""
+    return isinstance(error, redis.ReadOnlyError) or bool(re.search("READONLY|MASTERDOWN|MASTER is down", str(error)))
+
+
+def _spoils_connections(error: BaseException) -> bool:
+    """What cut one connection has probably cut its neighbours. After a failover behind one address, they all
+    still lead to the old primary, and only new ones reach the new."""
+    return not isinstance(error, redis.ResponseError) or is_demotion(error)
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    """A credential provider can raise anything, as when its own service is down. The next try asks it again."""
+    try:
+        yield
+    except (redis.RedisError, OSError):
+        raise
+    except Exception as error:
+        raise redis.ConnectionError(f"logging in raised {type(error).__name__}: {error}") from None

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from contextlib import contextmanager, suppress
+from typing import TypeAlias
 
 import redis
 
 from bullwork.bridge import cancel_and_wait, wait_for_event
 from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.wire import REPLY_TIMEOUT, Wire
+from bullwork.brokers.redis.link import PING_INTERVAL, Link
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 
 #: Gets each payload, and None whenever the subscription starts: anything before that was missed.
 Listener: TypeAlias = Callable[[bytes | None], None]
-
-# Also how long a channel stays subscribed after its last listener, so that the next finds it ready.
-_PING_INTERVAL = 3.0
 
 
 class Subscriptions:
@@ -28,8 +26,6 @@ class Subscriptions:
         self._requested: set[bytes] = set()
         self._confirmed: set[bytes] = set()
         self._changed = asyncio.Event()
-        self._heard = False
-        self._refusal: Exception | None = None
         self._error: BrokerUnavailable | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -50,7 +46,7 @@ class Subscriptions:
     async def confirmed(self, channel: str) -> None:
         started = asyncio.Event()
         with self.listening(channel, lambda _: started.set()):
-            for _ in range(round(REPLY_TIMEOUT / 0.1)):
+            for _ in range(1 + round(self._client.connections.timeout / 0.1)):
                 if channel.encode() in self._confirmed or await wait_for_event(started, 0.1):
                     return
                 if isinstance(self._error, BrokerRefused):
@@ -75,53 +71,52 @@ class Subscriptions:
         """Returns when nobody listens any more, or the primary has changed."""
         client = self._client
         node = await client.topology.node_for(client.shared)
-        wire = await client.connections.dedicated(node)
-        wire.on_push, wire.on_close = self._hear, self._changed.set
+        replication_id = await client.connections.require_primary(node)
+        link = await client.connections.dedicated(node)
+        reading = asyncio.create_task(self._read(link))
+        reading.add_done_callback(lambda _: self._changed.set())
         try:
-            self._heard = True
-            while wire.is_open and self._refusal is None:
+            next_check = time.monotonic() + PING_INTERVAL
+            while not reading.done():
                 self._changed.clear()
                 if new := self._listeners.keys() - self._requested:
                     self._requested |= new
-                    wire.tell(("SUBSCRIBE", *new))
-                if await wait_for_event(self._changed, _PING_INTERVAL):
+                    await link.tell(("SUBSCRIBE", *new))
+                if await wait_for_event(self._changed, next_check - time.monotonic()):
                     continue
-                if not self._heard:
-                    # The loop may have been blocked, with the reply waiting to be read.
-                    await asyncio.sleep(0.25)
-                if not self._heard:
-                    raise redis.TimeoutError("no reply")
-                self._drop_unused(wire)
+                # A channel stays subscribed until now, so that its next listener finds it ready.
+                await self._drop_unused(link)
                 if not self._listeners or node != await client.topology.node_for(client.shared):
                     return
-                self._heard = False
-                wire.tell(("PING",))
-            raise self._refusal or redis.ConnectionError("the subscription was cut")
+                # A subscriber is not told of a failover, and behind one address it would stay on the old primary.
+                # Whether this connection is alive, its own pings tell.
+                with suppress(redis.ConnectionError, redis.TimeoutError):
+                    if replication_id != await client.connections.require_primary(node):
+                        return
+                next_check = time.monotonic() + PING_INTERVAL
+            reading.result()
         finally:
-            self._refusal = None
             self._requested.clear()
             self._confirmed.clear()
-            wire.close()
+            await cancel_and_wait(reading)
+            await link.close()
 
-    def _drop_unused(self, wire: Wire) -> None:
+    async def _drop_unused(self, link: Link) -> None:
         if unused := {name for name, listeners in self._listeners.items() if not listeners}:
             self._listeners = {name: each for name, each in self._listeners.items() if each}
             self._requested -= unused
             self._confirmed -= unused
-            wire.tell(("UNSUBSCRIBE", *unused))
+            await link.tell(("UNSUBSCRIBE", *unused))
 
-    def _hear(self, reply: Any) -> None:
-        self._heard = True
-        if isinstance(reply, Exception):
-            self._refusal = reply
-            self._changed.set()
-            return
-        if reply[0] == b"message":
-            payload = reply[2]
-        elif reply[0] == b"subscribe":
-            self._confirmed.add(reply[1])
-            payload, self._error = None, None
-        else:
-            return
-        for listener in tuple(self._listeners.get(reply[1], ())):
-            listener(payload)
+    async def _read(self, link: Link) -> None:
+        while True:
+            reply = await link.listen()
+            if reply[0] == b"message":
+                payload = reply[2]
+            elif reply[0] == b"subscribe":
+                self._confirmed.add(reply[1])
+                payload, self._error = None, None
+            else:
+                continue
+            for listener in tuple(self._listeners.get(reply[1], ())):
+                listener(payload)

@@ -1,15 +1,22 @@
-"""Which server has a key: the only one, Sentinel's current primary, or the cluster node with its slot."""
+"""Which server has a key: the only one, Sentinel's current primary, or the cluster node with its slot.
+
+redis-py's own discovery is not used. Its Sentinel checks no role, and reports a wrong password, an unknown service
+and an outage as one error. Its Cluster connects anew and loads the whole table of commands to refresh the slots.
+"""
 
 from __future__ import annotations
 
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import redis
 from redis.crc import key_slot
 
 from bullwork.brokers.redis.address import Address, Node
 from bullwork.brokers.redis.connections import Connections
+
+T = TypeVar("T")
 
 
 class Topology:
@@ -39,32 +46,42 @@ class Sentinel(Topology):
     # A primary that was failed over while alive takes writes until it is told, and then loses them.
     _TRUST = 1.0
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, connections: Connections) -> None:
         super().__init__(address)
         self._service = address.service
+        self._servers = connections
         self._sentinels = Connections(address.sentinel_settings, tls=address.tls)
         self._primary: Node | None = None
         self._asked_at = 0.0
+        self._checked: Node | None = None
 
     async def node_for(self, key: str) -> Node:
         if self._primary is None or time.monotonic() > self._asked_at + self._TRUST:
             self._asked_at = time.monotonic()
             try:
-                command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
-                found = await _ask_any(self._sentinels, self._nodes, command)
-                if found is None:
-                    raise redis.ResponseError(f"the sentinels know no service named {self._service!r}")
-                self._primary = Node(found[0].decode(), int(found[1]))
-            except redis.RedisError as error:
-                if str(error).startswith("unknown command"):
-                    raise redis.ResponseError("it is not a sentinel") from None
+                self._primary = await _ask_any(self._nodes, self._ask)
+            except redis.RedisError:
                 if self._primary is None:
                     raise
                 self._asked_at = time.monotonic() + 10 * self._TRUST
         return self._primary
 
+    async def _ask(self, sentinel: Node) -> Node:
+        try:
+            found = await self._sentinels.send(sentinel, ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service))
+        except redis.ResponseError as error:
+            raise redis.ResponseError("it is not a sentinel") if "unknown command" in str(error) else error from None
+        if found is None:
+            raise redis.ResponseError(f"the sentinels know no service named {self._service!r}")
+        primary = Node(found[0].decode(), int(found[1]))
+        if primary != self._checked:
+            # A sentinel that was cut off from the others can name a server that has since been demoted.
+            await self._servers.require_primary(primary)
+            self._checked = primary
+        return primary
+
     def doubt(self) -> None:
-        self._asked_at = 0.0
+        self._asked_at, self._checked = 0.0, None
 
     async def close(self) -> None:
         await self._sentinels.close()
@@ -99,7 +116,7 @@ class Cluster(Topology):
 
     async def _map(self) -> list[tuple[int, int, Node]]:
         if not self._ranges:
-            found = await _ask_any(self._connections, self._nodes, ("CLUSTER", "SLOTS"))
+            found = await _ask_any(self._nodes, lambda node: self._connections.send(node, ("CLUSTER", "SLOTS")))
             asked = self._nodes[0].host
             ranges = [(each[0], each[1], Node((each[2][0] or b"").decode() or asked, each[2][1])) for each in found]
             self._nodes[:] = dict.fromkeys([*self._nodes, *(node for _, _, node in ranges)])
@@ -107,19 +124,22 @@ class Cluster(Topology):
         return self._ranges
 
 
-async def _ask_any(connections: Connections, nodes: list[Node], command: tuple[str, ...]) -> Any:
-    """A node that does not answer moves to the end of the list, so the one that did is first."""
-    for tried, node in enumerate(list(nodes), start=1):
+async def _ask_any(nodes: list[Node], ask: Callable[[Node], Awaitable[T]]) -> T:
+    """A node that cannot answer moves to the end of the list, so the one that did is first."""
+    errors: list[redis.RedisError] = []
+    for node in list(nodes):
         try:
-            return await connections.send(node, command)
-        except (redis.ConnectionError, redis.TimeoutError) as error:
+            return await ask(node)
+        except redis.RedisError as error:
             nodes[:] = sorted(nodes, key=node.__eq__)
-            if tried >= len(nodes) or isinstance(error, redis.TimeoutError):
-                raise
-    raise redis.ConnectionError("no node answered")
+            errors.append(error)
+            if isinstance(error, redis.TimeoutError):
+                break
+    # A refusal is final only if every node refused: one that is down may know better.
+    raise min(errors, key=lambda error: type(error) in (redis.ResponseError, redis.AuthenticationError))
 
 
 def topology_of(address: Address, connections: Connections) -> Topology:
     if address.mode == "cluster":
         return Cluster(address, connections)
-    return Sentinel(address) if address.mode == "sentinel" else Topology(address)
+    return Sentinel(address, connections) if address.mode == "sentinel" else Topology(address)

@@ -7,24 +7,30 @@ import base64
 import math
 import random
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, aclosing, suppress
+from functools import partial
 
 import redis
 
 from bullwork.bridge import cancel_and_wait
+from bullwork.brokers.redis.address import Node
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.tracking import ListTracker
 
+#: Up to this many queues, each has a connection of its own, by which Bull's getWorkers() sees the worker.
+MOST_BLOCKED_QUEUES = 20
 _LONGEST_BLOCK = 5.0
 _LONGEST_COURTESY = 0.05
 
 
 class Lookout:
-    """Blocks on each queue's list, since Bull's retries and its old producers announce nothing.
+    """Watches each queue's list, since Bull's retries and its old producers announce nothing.
 
-    The blocking command moves the list's last id onto itself. It takes nothing, so it can be dropped at any
-    moment, and the claim that follows keeps the order between queues.
+    For a few queues, a blocking command moves each list's last id onto itself. For many, Redis reports which
+    lists change. Neither takes anything, so either can be dropped at any moment, and the claim that follows
+    keeps the order between queues.
     """
 
     def __init__(self, client: Client, subscriptions: Subscriptions, queues: Sequence[str]) -> None:
@@ -34,13 +40,16 @@ class Lookout:
         self._due = math.inf
         self._courtesy = 0.0
         # A block is renewed only to notice a dead connection, so many queues each do it less often.
-        self._longest_block = min(_LONGEST_BLOCK * math.ceil(len(queues) / 5), 60)
+        self._longest_block = _LONGEST_BLOCK * math.ceil(len(queues) / 5)
         self._woken_by_list = False
         self._listening = ExitStack()
         for queue in queues:
             channel = client.base(queue) + "delayed"
             self._listening.enter_context(subscriptions.listening(channel, self._hear_due))
-        self._tasks = [asyncio.create_task(self._watch(queue)) for queue in queues]
+        watches: list[Callable[[], Awaitable[None]]] = [partial(self._block_on, queue) for queue in queues]
+        if len(queues) > MOST_BLOCKED_QUEUES:
+            watches = [partial(self._track, [client.base(queue) + "wait" for queue in queues])]
+        self._tasks = [asyncio.create_task(self._repeat(watch)) for watch in watches]
 
     def claimed(self, count: int, due_in: float | None) -> None:
         # A push wakes every idle worker. Those that keep losing the race look a little later each time,
@@ -75,20 +84,33 @@ class Lookout:
 
     def _hear_due(self, payload: bytes | None) -> None:
         with suppress(ValueError):
-            # If this clock is off, the next claim corrects the time from the server's.
-            due_in = 0 if payload is None else float(payload) / 1000 - time.time()
+            due_in = 0 if payload is None else float(payload) / 1000 - self._client.clock.estimate()
             if (due := time.monotonic() + due_in) < self._due:
                 self._due = due
                 self._news.set()
 
-    async def _watch(self, queue: str) -> None:
+    async def _repeat(self, watch: Callable[[], Awaitable[None]]) -> None:
+        """Whatever ends a watch, it may have missed something. One that always fails thus becomes a slow poll."""
+        pause = 0.0
         while True:
+            began = time.monotonic()
             try:
-                await self._block_on(queue)
+                await watch()
             except (redis.RedisError, OSError) as error:
                 self._client.failure(error)
-                await asyncio.sleep(0.25)
+                pause = min(pause + 0.25, 1) if time.monotonic() < began + 1 else 0.25
+                await asyncio.sleep(pause)
             self._hear_due(None)
+
+    async def _until_wanted(self) -> None:
+        await self._wanted.wait()
+        if self._courtesy > 0.001:
+            await asyncio.sleep(random.uniform(0, self._courtesy))
+
+    def _found_work(self) -> None:
+        self._woken_by_list = True
+        self._wanted.clear()
+        self._news.set()
 
     async def _block_on(self, queue: str) -> None:
         """Returns if the queue has moved to another server."""
@@ -99,18 +121,34 @@ class Lookout:
         bull_name = base.removeprefix(f"{client.namespace}:")[:-1]
         name = f"{client.namespace}:{base64.b64encode(bull_name.encode()).decode()}"
         node = await client.topology.node_for(key)
-        wire = await client.connections.dedicated(node)
+        link = await client.connections.dedicated(node)
         try:
             with suppress(redis.ResponseError):
-                await wire.ask(("CLIENT", "SETNAME", name))
+                await link.ask(("CLIENT", "SETNAME", name))
             while node == await client.topology.node_for(key):
-                await self._wanted.wait()
-                if self._courtesy > 0.001:
-                    await asyncio.sleep(random.uniform(0, self._courtesy))
+                await self._until_wanted()
                 command = ("BLMOVE", key, key, "RIGHT", "RIGHT", self._longest_block)
-                if await wire.ask(command, self._longest_block) is not None:
-                    self._woken_by_list = True
-                    self._wanted.clear()
-                    self._news.set()
+                if await link.ask(command, self._longest_block) is not None:
+                    self._found_work()
         finally:
-            wire.close()
+            await link.close()
+
+    async def _track(self, keys: list[str]) -> None:
+        """Returns if a queue has moved to another server."""
+        by_node: dict[Node, list[str]] = {}
+        for key in keys:
+            by_node.setdefault(await self._client.topology.node_for(key), []).append(key)
+        tasks = [asyncio.create_task(self._track_on(*each)) for each in by_node.items()]
+        try:
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()
+        finally:
+            await cancel_and_wait(*tasks)
+
+    async def _track_on(self, node: Node, keys: list[str]) -> None:
+        async with aclosing(ListTracker(self._client, node, keys)) as tracker:
+            await tracker.start()
+            while not await tracker.has_moved():
+                await self._until_wanted()
+                if await tracker.finds_jobs():
+                    self._found_work()

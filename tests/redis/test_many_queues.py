@@ -1,0 +1,83 @@
+"""A worker on many queues has few connections, and is still woken by every push."""
+
+import time
+
+import pytest
+
+from bullwork.brokers.redis.waiting import MOST_BLOCKED_QUEUES
+from tests.redis.test_deployments import LEAST_RIGHTS
+from tests.support.proxy import FaultProxy
+from tests.support.servers import RedisServer
+from tests.support.waiting import auntil
+
+MANY = [f"q{number}" for number in range(MOST_BLOCKED_QUEUES + 1)]
+
+
+def push_silently(client, base, id):
+    """As Bull does for a retry."""
+    client.hset(base + id, mapping={"name": "work", "data": "{}", "opts": "{}", "timestamp": 1})
+    client.lpush(base + "wait", id)
+
+
+async def is_woken(app, client, runs, queue, id):
+    """The workers here would otherwise sleep for ten minutes."""
+    push_silently(client, f"{app.namespace}:{queue}:", id)
+    return await auntil(lambda: id in runs)
+
+
+async def test_a_thousand_queues_need_a_handful_of_connections(app_at, start_worker, runs, namespace):
+    with RedisServer() as server, server.client() as client:
+        rights = f"on >secret resetchannels ~{namespace}:* &{namespace}:* {LEAST_RIGHTS}"
+        server.command("ACL", "SETUSER", "app", *rights.split())
+        app = app_at(server.url.replace("://", "://app:secret@"))
+        worker = await start_worker(app, queues=[f"q{number}" for number in range(1000)], reserve_timeout=600)
+        await auntil(lambda: server.command("INFO", "stats")["tracking_total_keys"] == 1000)
+        for turn, queue in enumerate(["q999", "q0", "q999"]):
+            assert await is_woken(app, client, runs, queue, f"silent{turn}")
+        assert await (await app.asend("work", {"value": 1}, queue="q500")).aget(20) == 1
+        assert await (await app.asend("work", {"value": 2}, queue="q501", countdown=0.1)).aget(20) == 2
+        assert len([each for each in client.client_list() if each["user"] == "app"]) <= 12
+        assert client.acl_log() == []
+        await worker.stop()
+
+
+async def test_watching_survives_a_flush_a_cut_and_a_pause(app_at, start_worker, runs):
+    with RedisServer() as server, server.client() as client, FaultProxy(server.port) as proxy:
+        app = app_at(f"redis://127.0.0.1:{proxy.port}")
+        worker = await start_worker(app, queues=MANY, reserve_timeout=600)
+        for name, upset in {"flush": client.flushall, "cut": proxy.cut}.items():
+            await auntil(lambda: server.command("INFO", "stats")["tracking_total_keys"] == len(MANY))
+            upset()
+            assert await is_woken(app, client, runs, "q3", name)
+        await app.queue("q4").apause()
+        job = await app.asend("work", queue="q4")
+        await app.queue("q4").aresume()
+        await job.aget(20)
+        await worker.stop()
+
+
+async def test_a_server_that_forbids_tracking_is_polled(app_at, start_worker, runs):
+    with RedisServer("--rename-command", "CLIENT", "") as server, server.client() as client:
+        app = app_at(server.url)
+        worker = await start_worker(app, queues=MANY, reserve_timeout=600)
+        for id in ("first", "second"):
+            assert await is_woken(app, client, runs, "q3", id)
+        await worker.stop()
+
+
+async def test_queues_all_over_a_cluster(redis_cluster, app_at, start_worker):
+    app = app_at(redis_cluster.url)
+    await start_worker(app, queues=MANY, reserve_timeout=600)
+    for queue in MANY:
+        await (await app.asend("work", queue=queue)).aget(20)
+
+
+@pytest.mark.parametrize("skew", [-30, 30])
+async def test_a_published_due_time_is_read_by_the_servers_clock(redis_server, app_at, start_worker, monkeypatch, skew):
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + skew)
+    app = app_at(redis_server.url)
+    await start_worker(app, reserve_timeout=600)
+    await (await app.asend("work")).aget(20)
+    await auntil(lambda: redis_server.command("INFO", "clients")["blocked_clients"])
+    await (await app.asend("work", countdown=0.1)).aget(20)

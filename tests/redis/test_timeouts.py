@@ -1,0 +1,64 @@
+"""A timeout means that the server is silent, never that the link is slow."""
+
+import asyncio
+import time
+
+import pytest
+
+from bullwork import BrokerUnavailable
+from bullwork.brokers.redis.client import RETRY_WINDOW
+from tests.support.proxy import FaultProxy
+
+SIZE = 14_000_000
+
+
+@pytest.fixture(params=["plain", "tls"])
+def link_to(request, tls):
+    """A proxy, and a URL through it with the given timeout."""
+    cert, key, ca = tls.certificate
+    with FaultProxy(tls.tls_port if request.param == "tls" else tls.port) as proxy:
+        url = f"redis://localhost:{proxy.port}?"
+        if request.param == "tls":
+            url = f"rediss://localhost:{proxy.port}?ssl_ca_certs={ca}&ssl_certfile={cert}&ssl_keyfile={key}&"
+        yield lambda timeout: (proxy, f"{url}socket_timeout={timeout}&socket_connect_timeout=5")
+
+
+async def test_a_large_job_and_result_cross_a_slow_link(link_to, make_app, start_worker):
+    """As at 10 Mbit/s with the default timeout, each transfer lasts about three timeouts."""
+    proxy, url = link_to(0.3)
+    proxy.bandwidth, app = 1.25 * SIZE, make_app(url)
+
+    @app.task(name="echo")
+    async def echo(text: str) -> str:
+        return text
+
+    job = await asyncio.to_thread(echo.delay, "x" * SIZE)
+    worker = await start_worker(app)
+    assert len(await job.aget(60)) == SIZE
+    assert len(await asyncio.to_thread(lambda: app.job(job.id, "default").get(60))) == SIZE
+    await worker.stop()
+
+
+async def test_silence_is_noticed_after_the_urls_timeout(link_to, make_app, monkeypatch):
+    proxy, url = link_to(0.2)
+    app = make_app(url.replace("connect_timeout=5", "connect_timeout=0.2"))
+    await asyncio.gather(app.asend("work"), asyncio.to_thread(app.send, "work"))
+    monkeypatch.setitem(RETRY_WINDOW, "", 0)
+    proxy.swallow()
+    began = time.monotonic()
+    calls = asyncio.gather(app.asend("work"), asyncio.to_thread(app.send, "work"), return_exceptions=True)
+    assert [type(error) for error in await calls] == [BrokerUnavailable] * 2
+    assert time.monotonic() - began < 4, "it waited out the default timeout"
+    proxy.heal()
+    await app.asend("work")
+    assert (await app.queue().acounts())["pending"] == 3
+
+
+async def test_a_cancelled_call_leaves_no_reply_for_the_next(redis_server, make_app):
+    with FaultProxy(redis_server.port) as proxy:
+        app = make_app(f"redis://127.0.0.1:{proxy.port}")
+        await app.asend("work")
+        proxy.latency = 0.1
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(app.aworkers(), 0.05)
+        assert (await app.queue().acounts())["pending"] == 1
