@@ -20,34 +20,63 @@ FAMILIES = {
     "amqps": "rabbitmq",
 }
 
-# Greedy up to the last "@", because people paste passwords with "@", "/" and "#" unescaped.
-_CREDENTIALS = re.compile(r"^((?:[^:/@]*:/+)?[^:@]*:).*@", re.DOTALL)
-_LONE_SECRET = re.compile(r"(://)[^:/]*@")
-_SECRET_PARAMETER = re.compile(r"([?&][^=&]*password=)[^&]*", re.IGNORECASE)
+# Only what is known to be harmless is shown, since a password can end up in any part of a mistyped URL.
+_HOST = r"(\[[\w:.%]+\]|[\w.-]*)(:\d+)?"
+_PLACE = re.compile(rf"{_HOST}(, ?{_HOST})*(/[^\s=,;:]*)?|/[^=]*")
+_USER = re.compile(r"[\w.%-]*")
+_OPEN_PARAMETER = re.compile(
+    r"(db|name|client_name|(sentinel_)?username|socket_\w+|ca(file|path)|(ssl_)?(cert|key)file"
+    r"|ssl_(ca_certs|ca_path|cert_reqs|check_hostname|min_version|(in|ex)clude_verify_flags))=[^=;]*",
+    re.IGNORECASE,
+)
+_SECRET_PARAMETER = re.compile(r"(sentinel_|ssl_)?password=", re.IGNORECASE)
 
 
 def masked(url: str) -> str:
-    url = _SECRET_PARAMETER.sub(r"\1***", url)
-    scheme, separator, rest = url.partition("://")
-    if separator and ":" not in rest.rpartition("@")[0]:
-        return _LONE_SECRET.sub(r"\1***@", url)
-    return _CREDENTIALS.sub(r"\1***@", scheme + separator + rest)
+    """The URL with `***` for all that may be secret. If its parts are unclear, that is all but the scheme."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() not in FAMILIES:
+        return "***"
+    location, _, query = rest.partition("?")
+    if "@" in query.partition("=")[0]:
+        # People paste passwords with "@", "/", "#" and "?" unescaped.
+        cut = rest.index("@", len(location))
+        location, _, query = rest[cut:].partition("?")
+        location = rest[:cut] + location
+    if "@" in query and not (_OPEN_PARAMETER.match(query) or _SECRET_PARAMETER.match(query)):
+        return f"{scheme}://***"
+    credentials, at, place = location.rpartition("@")
+    if not _PLACE.fullmatch(place):
+        return f"{scheme}://***"
+    user, colon, _ = credentials.partition(":")
+    login = f"{user}:***@" if colon and _USER.fullmatch(user) else at and "***@"
+    return f"{scheme}://{login}{place}{query and '?'}{'&'.join(map(_masked_parameter, filter(None, query.split('&'))))}"
+
+
+def _masked_parameter(parameter: str) -> str:
+    if _OPEN_PARAMETER.fullmatch(parameter):
+        return parameter
+    secret = _SECRET_PARAMETER.match(parameter)
+    return f"{secret[0]}***" if secret else "***"
 
 
 def normalised(url: object) -> str:
-    """The URL without the spaces around it, and with a known scheme in lower case."""
+    """The URL without the spaces around it, and with a known scheme in lower case.
+
+    No error quotes it: there is no telling where the password is in a text that is not a URL.
+    """
     if not isinstance(url, str):
         raise InvalidOption(f"A broker URL must be a string, not a {type(url).__name__}.")
     text = url.strip().lstrip("\ufeff")
     scheme, separator, rest = text.partition("://")
     if not separator:
         raise InvalidOption(
-            f"{masked(text)!r} is not a broker URL. Write one like 'sqlite:///jobs.db', "
+            "That is not a broker URL, as it has no scheme. Write one like 'sqlite:///jobs.db', "
             "'redis://localhost:6379' or 'amqp://localhost'."
         )
     if scheme.lower() not in FAMILIES:
         hint = did_you_mean(scheme, FAMILIES) or f" The schemes are: {', '.join(FAMILIES)}."
-        raise InvalidOption(f"The broker URL {masked(text)!r} has an unknown scheme.{hint}")
+        raise InvalidOption(f"The broker URL has an unknown scheme.{hint}")
     return f"{scheme.lower()}://{rest}"
 
 
