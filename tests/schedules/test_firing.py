@@ -183,3 +183,12 @@ async def test_a_removed_schedule_stops_and_is_forgotten(fleet):
     fleet.now = 31 * 86_400
     await state.forget_removed(fleet.app.backend.ledger)
     assert await fleet.app.aschedules() == []
+
+
+@in_memory
+async def test_a_schedule_that_is_still_declared_is_not_forgotten_in_a_long_outage(fleet):
+    await fleet.look([1, 10], fleet.worker(every=10))
+    fleet.now, back = 40 * 86_400 + 5, fleet.worker(every=10)
+    await state.forget_removed(fleet.app.backend.ledger, back.app.declared_schedules)
+    await fleet.look([fleet.now, fleet.now + 2], back)
+    assert fleet.fired == [10, 40 * 86_400]

@@ -8,6 +8,7 @@ clock is read.
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import chain, islice
@@ -23,11 +24,14 @@ from bullwork.job import WORKFLOW_PREFIX
 from bullwork.schedule import state
 from bullwork.schedule.definition import Definition, Schedule
 from bullwork.schedule.state import Entry, LastRun
+from bullwork.stored import json_over
 from bullwork.workflow.parts import Signature
 from bullwork.workflow.starting import start
 
 if TYPE_CHECKING:
     from bullwork.app import App
+
+log = logging.getLogger("bullwork.worker")
 
 # All in milliseconds.
 #: How long a definition holds after the last worker that declares it has gone.
@@ -74,7 +78,7 @@ class Firing:
     async def _attend(self, schedule: Schedule, value: bytes | None, now: int) -> int:
         """Returns when to look again."""
         name, definition = schedule.name, schedule.definition
-        before = state.decode(value) if value else None
+        before = state.read(value)
         since = self._since.setdefault(name, now)
         entry = _adopted(before, definition, now, is_new=name not in self._offered)
         if entry is None or (before and before.definition == definition):
@@ -97,12 +101,12 @@ class Firing:
                 wake = now if pay else now + _WAIT_FOR_RUN
         if pay:
             entry = replace(entry, claimed_at=now)
-        if entry != before and not await self._swap(name, before, entry):
+        if entry != before and (value := await self._swap(name, value, entry)) is None:
             # Another worker got there first. Look again soon, in case it dies with its claim unpaid.
             return min(upcoming, now + _WAIT_FOR_RUN)
         self._offered.add(name)
         if pay:
-            await self._pay(schedule, entry, now)
+            await self._pay(schedule, value, entry, now)
         return wake
 
     async def _with_claims(self, entry: Entry, since: int, now: int) -> Entry:
@@ -130,16 +134,14 @@ class Firing:
             return False
         return info.done + info.failed + info.skipped < info.total
 
-    async def _pay(self, schedule: Schedule, entry: Entry, now: int) -> None:
+    async def _pay(self, schedule: Schedule, value: bytes | None, entry: Entry, now: int) -> None:
         lateness = schedule.definition.max_lateness
         ticks = [tick for tick in entry.owed if lateness is None or now - tick <= lateness * 1000]
         last = await self._enqueue(schedule, ticks) if ticks else entry.last
-        current: Entry | None = entry
-        while current and current.owed == entry.owed:
-            if await self._swap(schedule.name, current, replace(current, owed=(), last=last)):
+        while (current := state.read(value)) and current.owed == entry.owed:
+            if await self._swap(schedule.name, value, replace(current, owed=(), last=last)):
                 return
             [value] = await self._ledger.get(state.GROUP, schedule.name)
-            current = state.decode(value) if value else None
 
     async def _enqueue(self, schedule: Schedule, ticks: Sequence[int]) -> LastRun:
         call, digest = schedule.call, hashlib.sha256(schedule.name.encode()).hexdigest()[:18]
@@ -151,6 +153,7 @@ class Firing:
             for tick, own in zip(ticks, headers, strict=True):
                 workflow = await start(call, f"{WORKFLOW_PREFIX}{tick:011x}{digest}", own)
             return LastRun(ticks[-1], workflow.id, None)
+        await self._app.backend.broker.clock.now()
         messages = call.task.route.messages([call.data()] * len(ticks), [f"tick-{digest}-{tick}" for tick in ticks])
         for message, own in zip(messages, headers, strict=True):
             # Not discarded: its id is what stops a second enqueue.
@@ -160,10 +163,15 @@ class Firing:
         existing, last = await producer.submit(self._app, messages), messages[-1]
         return LastRun(ticks[-1], existing.get(last.id, last.id), last.queue)
 
-    async def _swap(self, name: str, old: Entry | None, new: Entry) -> bool:
-        expected = msgspec.json.encode(old) if old else None
-        write = Write(state.GROUP, {name: msgspec.json.encode(new)}, expect={name: expected})
-        return (await self._ledger.write([write]))[0] is not None
+    async def _swap(self, name: str, stored: bytes | None, new: Entry) -> bytes | None:
+        """Returns what it wrote, or None if the store no longer holds `stored`."""
+        old = state.read(stored)
+        value = json_over(stored, old, new) if stored and old else msgspec.json.encode(new)
+        if (await self._ledger.write([Write(state.GROUP, {name: value}, expect={name: stored})]))[0] is None:
+            return None
+        if stored is not None and old is None:
+            log.warning("The stored state of schedule %r could not be read, so it starts afresh from now.", name)
+        return value
 
 
 def due_ticks(definition: Definition, through: int, missed_until: int, now: int) -> list[int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,8 @@ import msgspec
 from bullwork.brokers.contracts import Ledger, Write
 from bullwork.info import as_datetime
 from bullwork.schedule.definition import Definition
+from bullwork.schedule.timing import Timing
+from bullwork.stored import readable
 
 if TYPE_CHECKING:
     from bullwork.app import App
@@ -43,7 +47,12 @@ class Entry(msgspec.Struct, frozen=True):
     replaced: tuple[Definition, ...] = ()
 
 
-decode = msgspec.json.Decoder(Entry).decode
+_decode = msgspec.json.Decoder(Entry).decode
+
+
+def read(stored: bytes | None) -> Entry | None:
+    """None if it is absent or cannot be read."""
+    return readable(_decode, stored)
 
 
 class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,14 +80,14 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
 async def list_schedules(app: App) -> list[ScheduleInfo]:
     ledger = app.backend.need_ledger("A schedule")
     app.import_tasks()
-    entries = {name: decode(value) for name, value in (await ledger.items(GROUP)).items()}
+    entries = {name: entry for name, value in (await ledger.items(GROUP)).items() if (entry := read(value))}
     now, found = int(await ledger.now() * 1000), []
     for name in sorted(entries.keys() | app.declared_schedules.keys()):
         entry, declared = entries.get(name), app.declared_schedules.get(name)
         active, last = entry is not None and entry.declared_until > now, entry.last if entry else None
         definition = declared.definition if declared and not active else entries[name].definition
         timing = definition.timing
-        upcoming = next(timing.after(now), None) if active or declared else None
+        upcoming = _next_tick(timing, now) if active or declared else None
         found.append(
             ScheduleInfo(
                 name=name,
@@ -99,9 +108,18 @@ async def list_schedules(app: App) -> list[ScheduleInfo]:
     return found
 
 
-async def forget_removed(ledger: Ledger) -> None:
+def _next_tick(timing: Timing, now: int) -> int | None:
+    # Another machine may know a zone, or another release an expression, that this one does not.
+    with suppress(ValueError, KeyError):
+        return next(timing.after(now), None)
+    return None
+
+
+async def forget_removed(ledger: Ledger, declared: Container[str] = ()) -> None:
+    """`declared` are this worker's own, which it owes their missed ticks however long the workers were down."""
     for name, value in (await ledger.items(GROUP)).items():
-        entry = decode(value)
+        if name in declared or (entry := read(value)) is None:
+            continue
         keep = max(_KEEP_UNDECLARED, entry.definition.max_lateness or 0)
         if entry.declared_until / 1000 + keep < await ledger.now():
             await ledger.write([Write(GROUP, {name: None}, expect={name: value})])

@@ -29,9 +29,10 @@ class Scheduler(Extension):
         await on_io_loop(self._run())
 
     async def _run(self) -> None:
+        declared = self._session.app.declared_schedules
         await asyncio.gather(
             Trouble("fire schedules").repeat(self._look),
-            Trouble("forget removed schedules").repeat(lambda: forget_removed(self._ledger), 3600),
+            Trouble("forget removed schedules").repeat(lambda: forget_removed(self._ledger, declared), 3600),
         )
 
     async def _look(self) -> None:
