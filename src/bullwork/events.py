@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any, Literal, Self
 
 import msgspec
@@ -13,6 +13,7 @@ import msgspec
 from bullwork.bridge import on_io_loop, run_blocking
 from bullwork.brokers.contracts import Backend, Inbox
 from bullwork.errors import BrokerUnavailable
+from bullwork.stored import readable
 
 # The number in a channel's name is the version of what is sent on it.
 EVENTS = "events-1"
@@ -41,7 +42,8 @@ class Command(msgspec.Struct, frozen=True):
     id: str | None = None
 
 
-_decode_events = msgspec.json.Decoder(list[Event]).decode
+_decode_batch = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode_event = msgspec.json.Decoder(Event).decode
 
 
 async def announce(backend: Backend, events: Sequence[Event]) -> None:
@@ -105,9 +107,8 @@ class EventStream:
     async def __anext__(self) -> Event:
         inbox = await self._listen()
         while not self._unread:
-            payload = await inbox.get()
-            with suppress(msgspec.DecodeError):
-                self._unread.extend(_decode_events(payload))
+            batch = readable(_decode_batch, await inbox.get()) or ()
+            self._unread.extend(event for each in batch if (event := readable(_decode_event, each)))
         return self._unread.popleft()
 
     async def aclose(self) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from bullwork import events
 from bullwork.bridge import on_some_loop
 from bullwork.brokers.contracts import Backend, Write
+from bullwork.stored import readable
 
 _GROUP = "workers-1"
 _PING_WAIT = 0.5
@@ -41,6 +43,7 @@ class _Entry(msgspec.Struct):
 
 
 _read_entry = msgspec.json.Decoder(_Entry).decode
+_read_worker = partial(msgspec.convert, type=WorkerInfo)
 
 
 async def check_in(backend: Backend, worker: WorkerInfo, valid_for: float) -> None:
@@ -58,15 +61,20 @@ async def live_workers(backend: Backend) -> list[WorkerInfo]:
     if backend.ledger is None:
         return await on_some_loop(_ping(backend))
     stored, now = await backend.ledger.items(_GROUP), await backend.ledger.now()
-    entries = map(_read_entry, stored.values())
-    return sorted((entry.worker for entry in entries if entry.until >= now), key=lambda worker: worker.id)
+    workers = (_if_alive(entry, now) for entry in stored.values())
+    return sorted((worker for worker in workers if worker), key=lambda worker: worker.id)
+
+
+def _if_alive(stored: bytes, now: float) -> WorkerInfo | None:
+    entry = readable(_read_entry, stored)
+    return entry.worker if entry and entry.until >= now else None
 
 
 async def forget_dead(backend: Backend) -> None:
     """Drops workers that died without checking out."""
     if (ledger := backend.ledger) is not None:
         stored, now = await ledger.items(_GROUP), await ledger.now()
-        gone = {holder: entry for holder, entry in stored.items() if _read_entry(entry).until < now}
+        gone = {holder: entry for holder, entry in stored.items() if not _if_alive(entry, now)}
         if gone:
             await ledger.write([Write(_GROUP, {holder: None}, {holder: gone[holder]}) for holder in gone])
 
@@ -78,7 +86,6 @@ async def _ping(backend: Backend) -> list[WorkerInfo]:
         with suppress(TimeoutError):
             async with asyncio.timeout(_PING_WAIT):
                 while event := await anext(stream):
-                    if event.type == "worker_heartbeat":
-                        worker = msgspec.convert(event.data, WorkerInfo)
+                    if event.type == "worker_heartbeat" and (worker := readable(_read_worker, event.data)):
                         answers[worker.holder] = worker
     return sorted(answers.values(), key=lambda worker: worker.id)

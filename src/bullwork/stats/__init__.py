@@ -80,7 +80,7 @@ async def aseries(app: App, window: Window = "hour", *, queue: str | None = None
     now, buckets = await store.read_ring(app.backend.need_ledger("Reading statistics"), ring)
     points = []
     for bucket in buckets:
-        tally = store.decode_tally(bucket.rows[row]) if row in bucket.rows else Tally()
+        tally = store.read_tally(bucket.rows.get(row))
         start = float(bucket.number * ring.step)
         seconds = min(max(now - start, 1.0), float(ring.step))
         throughput = (tally.success + tally.failure) / seconds
@@ -119,7 +119,7 @@ def _sum(buckets: list[store.Bucket]) -> Mapping[str, Tally]:
     tallies: defaultdict[str, Tally] = defaultdict(Tally)
     for bucket in buckets:
         for row, stored in bucket.rows.items():
-            tallies[row].add(store.decode_tally(stored))
+            tallies[row].add(store.read_tally(stored))
     return tallies
 
 

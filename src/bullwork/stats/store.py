@@ -16,6 +16,7 @@ from msgspec import Raw, msgpack
 
 from bullwork.brokers.contracts import Ledger, Write
 from bullwork.stats.tally import OTHER, Tallies, Tally
+from bullwork.stored import msgpack_over, readable
 
 GROUP = "stats:v1"
 #: The row of a queue bucket that sums up all queues.
@@ -57,9 +58,13 @@ class Bucket(msgspec.Struct, array_like=True):
         grown = []
         for name, tally in rows.items():
             row = name if name in self.rows or len(self.rows) < MOST_ROWS else overflow
-            merged = decode_tally(self.rows[row]) if row in self.rows else Tally()
-            merged.add(tally)
-            self.rows[row] = Raw(msgpack.encode(merged))
+            stored = self.rows.get(row)
+            merged = readable(_decode_tally, stored)
+            if stored is None or merged is None:
+                self.rows[row] = Raw(msgpack.encode(tally))
+            else:
+                merged.add(tally)
+                self.rows[row] = Raw(msgpack_over(stored, merged))
             grown.append(row)
         return grown
 
@@ -69,8 +74,14 @@ class _Head(msgspec.Struct, array_like=True):
     receipts: bytes = b""
 
 
-decode_tally = msgpack.Decoder(Tally).decode
+_decode_tally = msgpack.Decoder(Tally).decode
 _decode_bucket = msgpack.Decoder(Bucket).decode
+_decode_head = msgpack.Decoder(_Head).decode
+
+
+def read_tally(stored: Raw | None) -> Tally:
+    """One that is absent or cannot be read counts as empty."""
+    return readable(_decode_tally, stored) or Tally()
 
 
 class Deposit:
@@ -92,15 +103,19 @@ class Deposit:
         rings = [*QUEUE_RINGS.values(), *TASK_RINGS.values()]
         keys = [ring.key(int(now // ring.step)) for ring in rings]
         stored_head, stored_totals, *stored = await ledger.get(GROUP, _HEAD, _TOTALS, *keys)
-        head = msgpack.decode(stored_head, type=_Head) if stored_head else _Head()
+        head = readable(_decode_head, stored_head) or _Head()
         if self._is_counted(head):
             return True
         receipts = (head.receipts + self._receipt)[-_RECEIPT_SIZE * _RECEIPTS :]
-        changes = {_HEAD: msgpack.encode(_Head(head.writes + 1, receipts)), _TOTALS: self._totals(stored_totals, now)}
+        changes = {
+            _HEAD: _rewritten(stored_head if head.writes else None, _Head(head.writes + 1, receipts)),
+            _TOTALS: self._totals(stored_totals, now),
+        }
         for ring, key, value in zip(rings, keys, stored, strict=True):
             bucket = _bucket(value, int(now // ring.step))
+            kept = value if bucket.rows else None
             bucket.add(*((self._by_queue, OTHER) if ring.name == "queues" else (self._by_task, _OTHER_TASKS)))
-            changes[key] = msgpack.encode(bucket)
+            changes[key] = _rewritten(kept, bucket)
         self._tried_at = head.writes
         [size] = await ledger.write([Write(GROUP, changes, {_HEAD: stored_head}, ttl=RETENTION)])
         return size is not None
@@ -113,10 +128,15 @@ class Deposit:
 
     def _totals(self, stored: bytes | None, now: float) -> bytes:
         totals = _bucket(stored, 0)
+        kept = stored if totals.rows else None
         for row in [row for row, seen in totals.seen.items() if seen < now - RETENTION]:
             del totals.rows[row], totals.seen[row]
         totals.seen.update(dict.fromkeys(totals.add(self._by_task, _OTHER_TASKS), now))
-        return msgpack.encode(totals)
+        return _rewritten(kept, totals)
+
+
+def _rewritten(stored: bytes | None, new: msgspec.Struct) -> bytes:
+    return msgpack.encode(new) if stored is None else msgpack_over(stored, new)
 
 
 async def read_ring(ledger: Ledger, ring: Ring) -> tuple[float, list[Bucket]]:
@@ -129,7 +149,7 @@ async def read_ring(ledger: Ledger, ring: Ring) -> tuple[float, list[Bucket]]:
 
 async def read_totals(ledger: Ledger) -> Tallies:
     [stored] = await ledger.get(GROUP, _TOTALS)
-    return {queue_and_task(row): decode_tally(tally) for row, tally in _bucket(stored, 0).rows.items()}
+    return {queue_and_task(row): read_tally(tally) for row, tally in _bucket(stored, 0).rows.items()}
 
 
 def queue_and_task(row: str) -> tuple[str, str]:
@@ -146,5 +166,5 @@ _OTHER_TASKS = _task_row(OTHER, OTHER)
 
 def _bucket(stored: bytes | None, number: int) -> Bucket:
     """What is left in a slot from an earlier turn of the ring counts as empty."""
-    bucket = _decode_bucket(stored) if stored else None
+    bucket = readable(_decode_bucket, stored)
     return bucket if bucket is not None and bucket.number == number else Bucket(number)
