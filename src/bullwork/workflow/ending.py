@@ -24,17 +24,21 @@ _TIME_TO_DELETE_LARGE = 3600.0
 async def close(stored: Stored, *, succeeded: bool) -> None:
     """Marks the end, and gives every entry its expiry. The index entries go last, as they ask for a repeat."""
     id, header = stored.id, stored.header
-    end = stored.end = stored.end or End(stored.now, succeeded)
+    is_first = stored.end is None
+    end = stored.end = stored.end or End(stored.now, succeeded, stored.app.result_ttl)
     is_large = header.steps + header.joins > _LARGE
-    ttl = max(end.at + header.ttl - stored.now, 0.001) + (_TIME_TO_DELETE_LARGE if is_large else 0)
+    ttl = max(stored.expires_at(end) - stored.now, 0.001) + (_TIME_TO_DELETE_LARGE if is_large else 0)
     writes = [
-        Write(id, {store.ENDED: store.encode(end)}, keep_existing=True, ttl=ttl + _TIME_TO_DELETE_LARGE),
+        Write(id, {store.ENDED: store.encode(end)}, expect={store.ENDED: None}, ttl=ttl + _TIME_TO_DELETE_LARGE),
         *(Write(group, ttl=ttl) for group in stored.groups()),
         Write(store.OPEN, {id: None}),
         Write(store.WATCHED, {id: b"1" if is_large else None}),
     ]
     for at in range(0, len(writes), store.SLICE):
-        await stored.ledger.write(writes[at : at + store.SLICE])
+        sizes = await stored.ledger.write(writes[at : at + store.SLICE])
+        if is_first and at == 0 and sizes[0] is None and await stored.load():
+            # Another process has just ended it, and may have promised a longer time than was written here.
+            return await close(stored, succeeded=succeeded)
     await stored.wake_waiters()
 
 
@@ -43,7 +47,7 @@ async def review(stored: Stored) -> bool:
     if not await stored.load():
         await delete(stored, [stored.done, stored.setbacks, stored.id])
     elif stored.end is not None:
-        if stored.now >= stored.end.at + stored.header.ttl:
+        if stored.now >= stored.expires_at(stored.end):
             await delete(stored, stored.groups())
         elif stored.header.steps + stored.header.joins <= _LARGE:
             await close(stored, succeeded=stored.end.succeeded)

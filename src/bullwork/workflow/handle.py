@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from bullwork import checks
+import msgspec
+
+from bullwork import checks, missing_workers
 from bullwork.bridge import on_some_loop, run_blocking
 from bullwork.brokers.contracts import MAX_BATCH, Feature, Write
 from bullwork.checks import Duration
-from bullwork.errors import JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.errors import BrokerUnavailable, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.info import plain
 from bullwork.message import State
 from bullwork.workflow import ending, snapshots, status, store
@@ -22,12 +25,16 @@ from bullwork.workflow.store import Stored
 if TYPE_CHECKING:
     from bullwork.app import App
 
+log = logging.getLogger("bullwork")
+
 R = TypeVar("R", covariant=True)
 
 # Notifications are hints, so a waiter also looks for itself this often.
 _RECHECK_INTERVAL = 5.0
 # Even a timeout of 0 leaves this long for one look at the store.
 _READ_ALLOWANCE = 2.0
+# A hint must not make a timeout much later.
+_LONGEST_HINT = 1.0
 
 
 class Workflow(Generic[R]):
@@ -129,21 +136,36 @@ class Workflow(Generic[R]):
 
     async def _wait(self, timeout: float | None) -> Stored:
         channel = Stored(self._app, self.id).channel
-        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+        now = asyncio.get_running_loop().time
+        deadline = None if timeout is None else now() + timeout
+        began, warn_after = now(), missing_workers.WARN_AFTER
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
                 if (stored := await self._if_succeeded()) is not None:
                     return stored
+            if deadline is not None and now() >= deadline:
+                raise TimeoutError
             async with asyncio.timeout_at(deadline), self._app.backend.bus.subscribe(channel) as news:
                 while (stored := await self._if_succeeded()) is None:
+                    if now() >= began + warn_after:
+                        warn_after = 2 * (now() - began)
+                        for queue in await status.awaited_queues(await self._load()):
+                            await missing_workers.warn_once(self._app.backend, queue)
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_RECHECK_INTERVAL):
+                        async with asyncio.timeout_at(min(now() + _RECHECK_INTERVAL, began + warn_after)):
                             await news.get()
                 return stored
         except TimeoutError:
-            raise JobTimeout(
-                f"Workflow {self.id!r} was still running after {timeout:g} s. Does each of its queues have a worker?"
-            ) from None
+            text = f"Workflow {self.id!r} was still running after {timeout:g} s. {await self._hint()}"
+            raise JobTimeout(text.rstrip()) from None
+
+    async def _hint(self) -> str:
+        with suppress(TimeoutError, BrokerUnavailable, JobNotFound):
+            async with asyncio.timeout(_LONGEST_HINT):
+                for queue in await status.awaited_queues(await self._load()):
+                    if hint := await missing_workers.hint(self._app.backend, queue):
+                        return hint
+        return ""
 
     def _decode(self, task_name: str, value: bytes) -> Any:
         task = self._app.tasks.get(task_name)
@@ -185,5 +207,11 @@ async def open_workflows(app: App, limit: int) -> list[WorkflowInfo]:
         if (cursor := page.cursor) is None:
             break
     # Ids start with the time.
-    newest = [Stored(app, id) for id in sorted(ids, reverse=True)[:limit]]
-    return [await snapshots.workflow_info(stored) for stored in newest if await stored.load()]
+    found = []
+    for stored in (Stored(app, id) for id in sorted(ids, reverse=True)[:limit]):
+        try:
+            if await stored.load():
+                found.append(await snapshots.workflow_info(stored))
+        except (msgspec.DecodeError, ValueError) as error:
+            log.warning("Workflow %r is not listed, as it cannot be read: %s.", stored.id, error)
+    return found

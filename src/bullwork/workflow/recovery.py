@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bullwork.brokers.contracts import Write
+from bullwork.stored import readable
 from bullwork.workflow import ending, store
 from bullwork.workflow.progress import Progress, by_workflow, follow_up
 from bullwork.workflow.store import Stored
@@ -33,6 +34,9 @@ class _Turn(msgspec.Struct):
     cursor: str | None = None
 
 
+_decode_turn = msgspec.json.Decoder(_Turn).decode
+
+
 class Patrol:
     def __init__(self, app: App) -> None:
         self._app = app
@@ -43,7 +47,7 @@ class Patrol:
         ledger = self._ledger
         reading = await ledger.read([(store.PATROL, ["used", "turn"])])
         [[used, before]], now = reading.values, reading.now
-        last = msgspec.json.decode(before, type=_Turn) if before else _Turn()
+        last = readable(_decode_turn, before) or _Turn()
         if not used or 0 <= now - last.at < 0.9 * PATROL_INTERVAL:
             return
         mine = msgspec.json.encode(turn := _Turn(now, last.queues_seen_at, last.cursor))
@@ -67,7 +71,7 @@ class Patrol:
 
     async def _resume(self, now: float, overdue: float) -> None:
         for id, since in (await self._ledger.items(store.STARTING)).items():
-            if now - float(since) >= overdue:
+            if now - (readable(float, since) or 0) >= overdue:
                 await self._attempt(self._begin(id))
         for queue in await self._ledger.items(store.QUEUES):
             await self._follow_up(queue, overdue)
@@ -81,10 +85,13 @@ class Patrol:
 
     async def _follow_up(self, queue: str, overdue: float) -> None:
         jobs = self._app.backend.need_jobs("A workflow")
+        began = self._app.backend.broker.clock.estimate()
         while records := await jobs.follow_ups(queue, overdue, store.SLICE):
             ended = by_workflow(records).items()
             worked = [await self._attempt(follow_up(self._app, *each)) for each in ended]
-            if len(records) < store.SLICE or not any(worked):
+            # A page may be short because its jobs are large. Jobs that end meanwhile are left to their workers.
+            is_recent = len(records) < store.SLICE and any((each.finished_at or began) >= began for each in records)
+            if is_recent or not any(worked):
                 return
 
     async def _review(self, cursor: str | None) -> str | None:

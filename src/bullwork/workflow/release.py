@@ -6,7 +6,6 @@ end is in the ledger, which stops a release that comes later still.
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
@@ -82,11 +81,12 @@ class Releaser:
         for key, queue in status.queues_of({key: nodes[key] for key in previous}).items():
             by_queue[queue].append((key, nodes[key], previous[key]))
         for steps in by_queue.values():
+            await self._stored.app.backend.broker.clock.now()
             for batch in store.sliced((message, len(message.data)) for message in self._messages(steps)):
                 await producer.submit(self._stored.app, batch)
 
     def _messages(self, steps: list[tuple[str, Node, bytes | CodecError]]) -> Iterator[Message]:
-        now = time.time()
+        now = self._stored.app.backend.broker.clock.estimate()
         # Brokers store a run of jobs faster when it shares one Options object.
         shared: tuple[Call, Options] | None = None
         for key, node, previous in steps:

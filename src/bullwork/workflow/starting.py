@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import takewhile
 from typing import Any
 
+from bullwork import enqueue_middleware
 from bullwork.brokers.contracts import Write
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message, new_ids
@@ -25,24 +26,26 @@ _TASKS_NAMED = 10
 
 
 async def start(flow: Flow[Any], id: str | None = None, headers: Mapping[str, str] | None = None) -> Workflow[Any]:
-    """With an `id`, starting again changes nothing."""
+    """A schedule gives an `id`, with which starting again changes nothing."""
     if flow.app is None:
         return EmptyWorkflow(flow)
     stored = Stored(flow.app, id or store.PREFIX + new_ids(1)[0])
     plan = Plan(flow)
     workflow: Workflow[Any] = Workflow(flow.app, stored.id)
     is_stored = await stored.load()
-    first = {} if is_stored else _first_batch(stored, plan, headers or {})
+    first = {} if is_stored else await _first_batch(stored, plan, headers or {})
     try:
         if not is_stored:
             batch = list(first.values())
-            # Stored inside the wrappers, so that the headers they add reach steps that another process releases.
-            with entered(wrapper(batch) for wrapper in flow.app.enqueue_wrappers if batch):
-                carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
-                await _write(stored, plan, dict(carried))
-                is_stored = True
-                if batch:
-                    await flow.app.backend.broker.enqueue(batch)
+            middlewares = flow.app.enqueue_middlewares if batch and id is None else ()
+            # Stored inside these, so that the headers they add reach steps that another process releases.
+            async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
+                with entered(wrapper(batch) for wrapper in flow.app.enqueue_wrappers if batch):
+                    carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
+                    await _write(stored, plan, dict(carried))
+                    is_stored = True
+                    if batch:
+                        await flow.app.backend.broker.enqueue(batch)
         await Progress(stored).begin(enqueued=first.keys())
     except BrokerUnavailable as error:
         if is_stored:
@@ -52,12 +55,12 @@ async def start(flow: Flow[Any], id: str | None = None, headers: Mapping[str, st
     return workflow
 
 
-def _first_batch(stored: Stored, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
+async def _first_batch(stored: Stored, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
     """The first steps, by key, for as long as they share their task and options."""
     heads = [key for key in (plan.nodes[START].next or ())[: store.SLICE] if key.isdigit()]
     if not heads or (call := plan.nodes[heads[0]].call) is None:
         return {}
-    now = time.time()
+    now = await stored.app.backend.broker.clock.now()
     options = call.options_at(now, stored.id, headers)
     alike = takewhile(lambda key: plan.nodes[key].call == call, heads)
     keys = next(store.sliced((key, len(plan.nodes[key].data)) for key in alike))

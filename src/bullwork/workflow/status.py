@@ -14,6 +14,7 @@ from bullwork.workflow.plan import Node
 from bullwork.workflow.store import Setback, Stored
 
 WORKFLOW_REVOKED = ErrorInfo("JobRevoked", "its workflow was revoked")
+_NEAR_THE_FRONT = 50
 
 
 class Blocker(NamedTuple):
@@ -39,6 +40,14 @@ async def jobs_of(stored: Stored, queues: Mapping[str, str]) -> dict[str, Record
 
 def queues_of(nodes: Mapping[str, Node]) -> dict[str, str]:
     return {key: node.call.queue for key, node in nodes.items() if node.call}
+
+
+async def awaited_queues(stored: Stored) -> list[str]:
+    """Those with a step that waits for a worker. Steps end roughly in order, so only those near the front are read."""
+    done = await stored.count_done()
+    numbers = range(max(done - _NEAR_THE_FRONT, 0), min(done + _NEAR_THE_FRONT, stored.header.steps))
+    jobs = await jobs_of(stored, queues_of(await stored.all_nodes([str(number) for number in numbers])))
+    return sorted({job.message.queue for job in jobs.values() if not job.state.is_final})
 
 
 async def blockers(stored: Stored) -> AsyncGenerator[list[Blocker]]:

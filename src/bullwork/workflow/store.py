@@ -55,6 +55,7 @@ class Header(msgspec.Struct):
     unstored: str | None
     tasks: list[str]
     started_at: float
+    #: The `result_ttl` of the process that started it.
     ttl: float
     #: Those of its start, such as a trace. Every step carries them.
     headers: dict[str, str]
@@ -63,6 +64,8 @@ class Header(msgspec.Struct):
 class End(msgspec.Struct):
     at: float
     succeeded: bool
+    #: The `result_ttl` of the process that ended it.
+    ttl: float = 0.0
 
 
 class Setback(msgspec.Struct):
@@ -109,6 +112,10 @@ class Stored:
         self.end = msgspec.msgpack.decode(end, type=End) if end else None
         return True
 
+    def expires_at(self, end: End) -> float:
+        """Both the process that started it and the one that ended it have promised a time."""
+        return end.at + max(self.header.ttl, end.ttl)
+
     def job_id(self, key: str) -> str:
         return f"{self.id}.{key}"
 
@@ -139,7 +146,7 @@ class Stored:
         return {key: node async for nodes in self.nodes(keys) for key, node in nodes.items()}
 
     async def count_done(self) -> int:
-        return (await self.ledger.write([Write(self.done)]))[0] or 0
+        return await self.ledger.size(self.done)
 
     async def wake_waiters(self) -> None:
         if await self.app.backend.bus.has_listeners(self.channel):
