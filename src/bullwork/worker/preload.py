@@ -18,6 +18,7 @@ _MODULES = (
     "ctypes",  # Interrupts a thread at its time limit.
     "difflib",  # Suggests a name for an unknown task or parameter.
     "encodings.idna",  # Encodes a host name.
+    "zoneinfo",  # Restores the zone of a datetime argument.
 )
 
 
