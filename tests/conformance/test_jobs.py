@@ -80,10 +80,10 @@ async def test_revoking_a_started_job_reaches_its_owner_and_its_next_delivery(be
     assert await bench.jobs.revoke("q", "a") is State.STARTED
     renewal = await taker.renew(a, b)
     assert (renewal.revoked, renewal.lost) == ([a], [])
-    await taker.settle(Outcome(a, State.PENDING))
-    [again] = await taker.claim(1)
-    assert again.revoked
     await taker.succeed(b)
+    await bench.broker.hold(["q"], taker.holder, 0)
+    await taker.consumer.close()
+    assert (await (await bench.taker()).take_over()).revoked
     assert await bench.jobs.revoke("q", "b") is State.SUCCESS
     assert await bench.state("b") is State.SUCCESS
 
@@ -197,6 +197,7 @@ async def test_purge_goes_through_more_than_one_slice(bench):
 async def test_every_final_state_lists_a_follow_up_until_it_is_cleared(bench):
     await bench.add("succeeds", "fails", follow_up="flow")
     await bench.add("plain")
+    bench.broker.result_ttl = 0.001
     await bench.add("revoked", "purged", follow_up="flow", delay=600)
     taker = await bench.taker()
     succeeds, fails, plain = await taker.claim(3)
@@ -219,9 +220,8 @@ async def test_every_final_state_lists_a_follow_up_until_it_is_cleared(bench):
 
 
 async def test_results_expire_but_unfinished_jobs_and_dead_letters_do_not(bench):
+    bench.broker.result_ttl = 0.001
     await fill_every_state(bench)
-    await bench.jobs.sweep("q", 600)
-    assert await bench.state("success") is State.SUCCESS
 
     async def expired():
         await bench.jobs.sweep("q", 0.001)

@@ -243,7 +243,7 @@ async def test_bad_data_is_dead_lettered_with_its_bytes_and_harms_no_other(app, 
     messages = [Message(f"bad{n}", "t", "default", data, time.time()) for n, data in enumerate(bad)]
     await app.backend.broker.enqueue(messages)
     good = await double.adelay(2)
-    await start_worker(app, concurrency=20)
+    await start_worker(app, concurrency=20, unknown_task_backoff=0)
     assert await good.aget(30) == 4
 
     async def all_dead():

@@ -63,7 +63,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, setup):
         super().__init__()
         self.setup = setup
-        self.app = App(**setup)
+        self.app = App(**setup, result_ttl=0.001)
         backend = self.app.backend
         self.broker, self.jobs, self.features = backend.broker, backend.jobs, backend.features
         self.consumers = {
@@ -138,7 +138,11 @@ class Machine(RuleBasedStateMachine):
     def settle(self, pick, ending):
         job = self.model[id := _one(self.having(State.STARTED), pick)]
         outcome = self.outcome(job.owner, ending)
-        assert not call(self.consumer_of(job.owner).exchange([outcome], 0)).refused
+        result = call(self.consumer_of(job.owner).exchange([outcome], 0))
+        assert not result.refused
+        assert list(result.revoked) == [outcome] * (job.is_revoked and not outcome.state.is_final)
+        if result.revoked:
+            return
         self.stored.append(outcome)
         job.state, job.owner, job.is_dead = outcome.state, None, ending == "dead"
         if outcome.state.is_final:
