@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import subprocess
 import sys
@@ -302,3 +303,18 @@ def test_a_step_that_fails_before_it_has_a_job_fails_the_drain(app, sandbox):
     bullwork.chord([large.s(), large.s()], join.s()).delay()
     with pytest.raises(JobFailed, match="16 MiB"):
         sandbox.drain()
+
+
+def test_the_arguments_of_a_decorated_task_include_its_defaults(make_app):
+    def greet(name: str, language: str = "en", **extra: int) -> None:
+        pass
+
+    app = make_app("memory://")
+    task = app.task(functools.wraps(greet)(lambda *args, **kwargs: greet(*args, **kwargs)))
+    with Sandbox(app) as sandbox:
+        task.delay("Ann", age=7)
+        assert sandbox.assert_enqueued(task, "Ann", language="en").arguments == {
+            "name": "Ann",
+            "language": "en",
+            "age": 7,
+        }

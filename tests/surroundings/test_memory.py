@@ -44,6 +44,7 @@ async def freed():
 
 def end(how):
     ballast, job = Ballast(), current()
+    alive[id(job)] = job
     if how == "error":
         raise ValueError(job.id)
     if how == "cycle":

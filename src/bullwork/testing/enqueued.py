@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ class Enqueued:
             arguments = data if isinstance(data, dict) else {}
         else:
             try:
-                arguments = _by_name(task, *task.parameters.decode(message.data))
+                arguments = task.parameters.by_name(task.parameters.decode(message.data))
             except InvalidArguments:
                 arguments = {}
         return cls(
@@ -78,7 +77,8 @@ class Expected:
         if known is None and args:
             raise InvalidArguments(f"This app has no task {self.task!r}, so give its arguments by name.")
         try:
-            self._arguments = _by_name(known, args, kwargs) if known else dict(kwargs)
+            takes = known and known.parameters.interface._replace(required=())
+            self._arguments = takes.bind(args, kwargs) if takes else dict(kwargs)
         except TypeError as error:
             assert known is not None
             names = known.parameters.names
@@ -110,14 +110,6 @@ class Expected:
             for name, value in self._arguments.items()
             if name not in job.arguments or value != job.arguments[name]
         ]
-
-
-def _by_name(task: Task[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(task.function)
-    arguments: dict[str, Any] = {}
-    for name, value in signature.bind_partial(*args, **kwargs).arguments.items():
-        arguments |= value if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-    return arguments
 
 
 def _call(task: str, arguments: Mapping[str, Any]) -> str:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import decimal
+from operator import attrgetter
+
+_settings = attrgetter("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps")
 
 
 def own_decimal_context() -> None:
@@ -15,8 +18,12 @@ class AppContext:
     """The context variables as the app's import and lifespan left them. Each job starts from a copy."""
 
     def __init__(self) -> None:
-        self.variables = contextvars.copy_context()
+        arithmetic = decimal.getcontext()
+        self.variables = contextvars.Context()
+        for variable, value in contextvars.copy_context().items():
+            if value is not arithmetic:
+                self.variables.run(variable.set, value)
         #: If so, each job must call `own_decimal_context`. If not, `decimal` makes one for a job that needs it.
-        self.has_decimal = any(isinstance(value, decimal.Context) for value in self.variables.values())
+        self.has_decimal = _settings(arithmetic) != _settings(decimal.DefaultContext)
         if self.has_decimal:
-            self.variables.run(own_decimal_context)
+            self.variables.run(decimal.setcontext, arithmetic.copy())

@@ -42,13 +42,12 @@ class ThreadCall:
 
     def result(self) -> Any:
         """Once only: the error's traceback leads back here, so it cannot stay."""
-        try:
-            if self._error is not None:
-                raise self._error
+        if self._error is None:
             return self._value
+        try:
+            raise self._error
         finally:
-            del self._function, self._context
-            self._value = self._error = None
+            del self._function, self._context, self._error
 
     def run(self) -> None:
         forks = fork_count()

@@ -4,7 +4,9 @@ import sqlite3
 import sys
 from datetime import datetime, timedelta
 
+from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
 from django.db.backends.signals import connection_created
 from django.tasks import TaskResultStatus, default_task_backend, signals, task_backends
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
@@ -160,6 +162,27 @@ class BackendTests(TransactionTestCase):
         first, second = tasks.connections_used
         assert first is not second and Note.objects.count() == 2
         self.assertRaisesRegex(sqlite3.ProgrammingError, "closed", second.execute, "SELECT 1")
+
+    def on_success(self, hook):
+        self.addCleanup(get_app().worker_setups.remove, get_app().on_worker(lambda worker: worker.on_success(hook)))
+
+    def test_a_def_hook_uses_the_orm(self):
+        self.on_success(lambda message, result: Note.objects.create(text=result.value))
+        for text in "abc":
+            tasks.add.enqueue(text, "!")
+        self.sandbox.drain()
+        assert [note.text for note in Note.objects.order_by("pk")] == ["a!", "b!", "c!"]
+
+    def test_an_async_hook_outlives_a_dropped_connection(self):
+        async def hook(message, result):
+            await Note.objects.acreate(text=result.value)
+            await sync_to_async(lambda: connection.connection.close())()
+
+        self.on_success(hook)
+        for text in "ab":
+            tasks.add.enqueue(text, "!")
+            self.sandbox.drain()
+        assert [note.text for note in Note.objects.order_by("pk")] == ["a!", "b!"]
 
     def test_a_name_from_the_queue_is_never_imported(self):
         job = get_app().send("shop.script.run", {"args": {}, "kwargs": {}})
