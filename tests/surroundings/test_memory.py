@@ -173,6 +173,27 @@ async def test_a_hook_sees_the_handlers_variables(app):
     await freed()
 
 
+async def test_hooks_that_fall_behind_do_not_keep_every_jobs_memory(app, start_worker):
+    @app.task
+    def fail():
+        _ = Ballast()
+        raise ValueError
+
+    worker, caught_up, traces = await start_worker(app), asyncio.Event(), []
+
+    @worker.on_failure
+    async def slow(message, result):
+        await caught_up.wait()
+        traces.append("".join(traceback.format_exception(result.exception)))
+
+    await fail.adelay_many([()] * 50)
+    await auntil(lambda: worker.counters["failure"] == 50)
+    assert len(alive) == 16
+    caught_up.set()
+    await freed()
+    await auntil(lambda: sum("in fail" in trace for trace in traces) == 50)
+
+
 def test_the_error_of_a_drain_keeps_its_variables_for_a_debugger(app):
     with Sandbox(app) as sandbox:
         declare(app, "def").delay("error")

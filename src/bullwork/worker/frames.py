@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import gc
 
+#: Code that is told of failures keeps their variables only while its backlog is shorter than this.
+BACKLOG_WITH_LOCALS = 16
+
 
 def clear_locals(*errors: BaseException | None) -> None:
     """Drops the variables of the calls that these errors, and those chained to them, have ended.

@@ -14,8 +14,9 @@ import msgspec
 
 from bullwork.errors import InvalidOption
 from bullwork.info import plain
-from bullwork.message import ErrorInfo, Outcome, Reason, State
+from bullwork.message import ErrorInfo, Message, Reason, State
 from bullwork.worker.background import Extension
+from bullwork.worker.frames import BACKLOG_WITH_LOCALS
 from bullwork.worker.isolation import own_decimal_context
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
@@ -89,13 +90,18 @@ class HookRunner(Extension):
         self.call: Callable[[Callable[[], object]], Awaitable[None]] = _call_on_loop
 
     def settled(self, runs: Sequence[Run]) -> None:
+        keeps_locals = len(self._pending) < BACKLOG_WITH_LOCALS
         for state, each in self._hooks.items():
             for run in runs if each.hooks else ():
                 if run.outcome and run.outcome.state is state and run.outcome.reason not in _NEVER_RAN:
-                    run.retain()
-                    task = asyncio.create_task(self._fire(each.hooks, run, run.outcome))
+                    value = run.value if state is State.SUCCESS else None
+                    result = HookResult(state, value, run.outcome.error, run.exception)
+                    task = asyncio.create_task(self._fire(each.hooks, run.outcome.message, result))
                     self._pending.add(task)
-                    task.add_done_callback(partial(self._fired, run))
+                    task.add_done_callback(self._fired)
+                    if keeps_locals and run.exception is not None:
+                        run.retain()
+                        task.add_done_callback(partial(_release, run))
         if len(self._pending) > _MOST_PENDING and not self._holding_back:
             self._holding_back = True
             self._pump.pause_claims()
@@ -107,20 +113,16 @@ class HookRunner(Extension):
         for task in self._pending:
             task.cancel()
 
-    def _fired(self, run: Run, task: asyncio.Task[None]) -> None:
-        run.release()
+    def _fired(self, task: asyncio.Task[None]) -> None:
         self._pending.discard(task)
         if self._holding_back and len(self._pending) < _MOST_PENDING // 2:
             self._holding_back = False
             self._pump.resume_claims()
 
-    async def _fire(self, hooks: Sequence[Hook], run: Run, outcome: Outcome) -> None:
+    async def _fire(self, hooks: Sequence[Hook], stored: Message, result: HookResult) -> None:
         in_hook.set(True)
         own_decimal_context()
-        stored = outcome.message
         message = HookMessage(stored.id, stored.task, stored.queue, plain(stored.data), stored.retries)
-        value = run.value if outcome.state is State.SUCCESS else None
-        result = HookResult(outcome.state, value, outcome.error, run.exception)
         for hook in tuple(hooks):
             try:
                 await self.call(partial(hook, message, result))
@@ -128,6 +130,10 @@ class HookRunner(Extension):
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
                 log.exception("The hook %r raised for %s %s.", hook, stored.task, stored.id)
+
+
+def _release(run: Run, _: object) -> None:
+    run.release()
 
 
 async def _call_on_loop(hook: Callable[[], object]) -> None:

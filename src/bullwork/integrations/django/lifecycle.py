@@ -15,6 +15,7 @@ from django.tasks.signals import task_finished
 
 from bullwork.message import Record
 from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.frames import BACKLOG_WITH_LOCALS
 from bullwork.worker.hooks import HookRunner
 
 if TYPE_CHECKING:
@@ -78,17 +79,21 @@ class FinishSignals(Extension):
     def __init__(self, project: Project, session: Session) -> None:
         self._project = project
         self._pump = session.pump
-        self._finished: list[Run] = []
+        self._finished: list[tuple[Run, BaseException | None]] = []
+        self._retained: list[Run] = []
         self._has_finished = asyncio.Event()
         self._sending = False
         self._holding_back = False
 
     def settled(self, runs: Sequence[Run]) -> None:
         tasks = self._project.tasks
+        keeps_locals = len(self._finished) < BACKLOG_WITH_LOCALS
         for run in runs:
             if run.outcome and run.outcome.state.is_final and run.task in tasks:
-                run.retain()
-                self._finished.append(run)
+                self._finished.append((run, run.exception))
+                if keeps_locals:
+                    run.retain()
+                    self._retained.append(run)
         if self._finished:
             self._has_finished.set()
         if len(self._finished) > _MOST_UNSIGNALLED and not self._holding_back:
@@ -105,6 +110,7 @@ class FinishSignals(Extension):
         await self._has_finished.wait()
         self._has_finished.clear()
         runs, self._finished, self._sending = self._finished, [], True
+        retained, self._retained = self._retained, []
         if self._holding_back:
             self._holding_back = False
             self._pump.resume_claims()
@@ -112,13 +118,13 @@ class FinishSignals(Extension):
             await asyncio.to_thread(self._send_all, runs)
         finally:
             self._sending = False
-            for run in runs:
+            for run in retained:
                 run.release()
 
-    def _send_all(self, runs: Sequence[Run]) -> None:
+    def _send_all(self, runs: Sequence[tuple[Run, BaseException | None]]) -> None:
         with _like_a_request():
-            for run in runs:
-                if (error := run.exception) is None:
+            for run, error in runs:
+                if error is None:
                     self._send(run)
                     continue
                 # Receivers, Django's own logger among them, read the error from sys.exc_info().
