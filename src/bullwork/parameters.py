@@ -116,7 +116,7 @@ class Parameters:
                     return (whole,) if self._raw else astuple(whole), _NO_KEYWORDS
                 values, count = astuple(whole), len(self._declared.positional)
                 return values[:count], dict(zip(self._keyword_only, values[count:]))  # noqa: B905
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError):
                 pass  # The general way may mend it, and otherwise explains it.
         try:
             data, note = notes.detach(data)
@@ -202,7 +202,7 @@ class Parameters:
         if not self._is_decorated:
             # A plain function cannot tell how its arguments were passed, or whether its defaults were.
             return json_text.decoder(readers.struct_of(self._types, self._defaults)).decode
-        if self.interface.positional == self.names:
+        if self.interface.positional == self.names and not self.interface.supplied_by_keyword:
             return json_text.decoder(readers.struct_of(self._types, {})).decode
         return None
 

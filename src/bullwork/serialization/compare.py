@@ -144,7 +144,7 @@ class Comparison:
         pairs = enumerate(zip(items, new_items, strict=True))
         note.items = by_position([self._part(index, item, new, in_object) for index, (item, new) in pairs])
         base = next(kind for kind in COLLECTIONS if isinstance(sent, kind))
-        if self._lenient and base in (list, tuple) and not in_object:
+        if self._lenient and base in (list, tuple) and not (in_object or isinstance(arrived, base)):
             return note
         if hasattr(sent, "_make") and type(sent) is not type(arrived):
             if not (isinstance(arrived, tuple) or in_object):

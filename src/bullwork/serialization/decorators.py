@@ -20,6 +20,7 @@ from bullwork.serialization.hints import signature_of
 from bullwork.serialization.interface import Interface
 
 _READS = ("get", "items", "keys", "values", "copy")
+_LOGS = ("debug", "info", "warning", "error", "exception", "format")
 
 
 def is_decorated(function: Callable[..., Any]) -> bool:
@@ -50,7 +51,7 @@ def interface_of(function: Callable[..., Any]) -> Interface:
         *(name for name in own.required if renamed.get(name, name) == name),
         *(name for name in left.required if name not in wrapper.supplied),
     )
-    return Interface(
+    interface = Interface(
         positional=tuple(dict.fromkeys(positional)),
         rest=own.rest and left.rest,
         keywords=own.keywords | wrapper.taken | (left.keywords if own.takes_any_keyword else frozenset()),
@@ -58,11 +59,15 @@ def interface_of(function: Callable[..., Any]) -> Interface:
         required=required,
         perhaps_supplied=left.perhaps_supplied,
         is_certain=left.is_certain,
+        supplied_by_keyword=left.supplied_by_keyword | wrapper.supplied,
     )
+    return interface if wrapper.are_keywords_clear else _doubted(interface)
 
 
 def _doubted(inner: Interface) -> Interface:
-    return inner._replace(required=(), perhaps_supplied=inner.required + inner.perhaps_supplied, is_certain=False)
+    required = inner.required + inner.perhaps_supplied
+    optional = inner.keywords.difference(required)
+    return inner._replace(required=(), perhaps_supplied=required, is_certain=False, supplied_by_keyword=optional)
 
 
 def _own_interface(code: CodeType, function: FunctionType) -> Interface:
@@ -81,6 +86,7 @@ class _Wrapper:
         #: The keywords that it may add, and those that it takes out.
         self.supplied: set[str] = set()
         self.taken: set[str] = set()
+        self.are_keywords_clear = True
         self._closure: dict[str, Any] = {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The cell is still empty.
@@ -98,14 +104,14 @@ class _Wrapper:
             self.leading = self._calls[0]
 
     def _read(self, name: ast.Name) -> bool:
-        """False if this use of a variable hides what the function will be given."""
+        """False if this use of a variable hides which positional arguments the function will be given."""
         parent = self._parents[name]
         if name.id in self._inner:
             if isinstance(parent, ast.Call) and parent.func is name:
                 return self._read_call(parent)
             return isinstance(parent, ast.Attribute) and parent.attr in ("__name__", "__qualname__", "__module__")
         if name.id == self._kwargs:
-            return self._read_keywords(name, parent)
+            self.are_keywords_clear &= self._read_keywords(parent)
         return name.id != self._args or isinstance(name.ctx, ast.Load)
 
     def _read_call(self, call: ast.Call) -> bool:
@@ -118,7 +124,7 @@ class _Wrapper:
         passes_keywords = spread == ([self._kwargs] if self._kwargs else [])
         return passes_keywords and not any(isinstance(each, ast.Starred) for each in leading)
 
-    def _read_keywords(self, name: ast.Name, parent: ast.AST) -> bool:
+    def _read_keywords(self, parent: ast.AST) -> bool:
         match parent, self._parents.get(parent):
             case ast.Subscript(slice=key, ctx=ast.Store()), _:
                 return self._record(key, self.supplied)
@@ -128,7 +134,11 @@ class _Wrapper:
                 return self._record(key, self.taken if method == "pop" else self.supplied)
             case ast.Attribute(attr=method), _:
                 return method in _READS
-            case ast.keyword(arg=None) | ast.Subscript() | ast.Compare() | ast.FormattedValue(), _:
+            case ast.Call(func=ast.Attribute(attr=method)), _:
+                return method in _LOGS
+            case ast.Dict(keys=[None, *_]) | ast.keyword(
+                arg=None
+            ) | ast.Subscript() | ast.Compare() | ast.FormattedValue(), _:
                 return True
         return False
 

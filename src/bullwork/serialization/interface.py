@@ -29,6 +29,8 @@ class Interface(NamedTuple):
     perhaps_supplied: tuple[str, ...] = ()
     #: False if there is such a decorator.
     is_certain: bool = True
+    #: A decorator may pass these by keyword unless the caller does, so it would not see them if they came by position.
+    supplied_by_keyword: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, signature: Signature) -> Interface:

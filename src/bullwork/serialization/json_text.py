@@ -65,6 +65,8 @@ def _decode_other(expected: Any, value: Any) -> Any:
             return kind(value)  # type: ignore[call-arg]
         if base := scalars.standard_base(kind):
             return scalars.converted(_convert(value, base), base, kind)
+        if scalars.is_numpy_number(kind) and isinstance(value, int | float):
+            return kind(value)  # type: ignore[call-arg]
         if isinstance(value, kind):
             return value
     raise TypeError(f"Expected `{getattr(expected, '__name__', expected)}`, got `{type(value).__name__}`")
@@ -73,7 +75,7 @@ def _decode_other(expected: Any, value: Any) -> Any:
 def can_decode(kind: type) -> bool:
     """Whether `_decode_other` can make this class, which msgspec itself cannot."""
     is_known = objects.is_model(kind) or issubclass(kind, os.PathLike) or scalars.standard_base(kind) is not None
-    return is_known or kind in (object, Iterable, Counter, OrderedDict)
+    return is_known or scalars.is_numpy_number(kind) or kind in (object, Iterable, Counter, OrderedDict)
 
 
 def _convert(value: Any, annotation: Any) -> Any:
@@ -113,7 +115,7 @@ def decode(data: bytes, using: msgspec.json.Decoder[Any] = PLAIN) -> Any:
         return using.decode(data)
     except RecursionError:
         raise CodecError(TOO_DEEP) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, OverflowError) as error:
         bad = _BAD_TIME.search(str(error))
         raise CodecError(f'{error}. Write a {bad[1]} like "{_GOOD_TIMES[bad[1]]}"' if bad else str(error)) from None
 

@@ -43,7 +43,7 @@ class Passing:
         interface = self._interface if self._supplied_first.isdisjoint(named) else self._declared
         if interface.rest is not None and named.get(interface.rest):
             return [*interface.positional, interface.rest]
-        count = len(list(takewhile(named.__contains__, interface.positional)))
+        count = len(list(takewhile((named.keys() - interface.supplied_by_keyword).__contains__, interface.positional)))
         for index, name in enumerate(interface.positional[count:], count):
             if name in named and name not in interface.keywords:
                 count = index + 1

@@ -30,6 +30,11 @@ def standard_base(kind: type) -> type | None:
     return next((base for base in kind.__mro__ if full_name(base) in _TO_BASE), None)
 
 
+def is_numpy_number(kind: type) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(kind, numpy.integer | numpy.floating | numpy.bool_)
+
+
 def converted(value: Any, base: type, kind: type) -> Any:
     """The value as a `kind`. Both are of the standard class `base`."""
     return _TO_BASE[full_name(base)](kind, value) if base.__module__ == "datetime" else kind(value)
@@ -38,20 +43,15 @@ def converted(value: Any, base: type, kind: type) -> Any:
 def simplified(value: Any) -> Any:
     """The equal value of a standard class, or the value itself if there is none."""
     base = standard_base(type(value))
-    if base is type(value):
+    if base is type(value) or isinstance(value, bool):
         return value
     if base is not None:
         simple = _TO_BASE[full_name(base)](base, value)
-    elif _is_instance(value, "numpy", "generic") and value.dtype.kind in "biuf":
+    elif is_numpy_number(type(value)):
         simple = value.item()
-    elif _is_instance(value, "django.utils.functional", "Promise"):
+    elif isinstance(value, getattr(sys.modules.get("django.utils.functional"), "Promise", ())):
         simple = str.__str__(str(value))
     else:
         return value
     # A subclass can hold more than its base, as pandas' Timestamp does with nanoseconds. NaN equals nothing.
     return simple if value == simple or simple != simple else value
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Imports nothing: a value of the class can exist only once its module is loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -38,7 +38,7 @@ class Shortcut:
             for name, proof in self._unproven:
                 if not (proof.with_null if data.find(b"null") >= 0 else proof.without_null)(named[name]):
                     return self._compared(named, data)
-        except (ValueError, RecursionError, msgspec.DecodeError):
+        except (ValueError, RecursionError, OverflowError, msgspec.DecodeError):
             return None
         return data + self._notes
 

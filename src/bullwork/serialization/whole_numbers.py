@@ -38,11 +38,13 @@ def _fitted(value: Any, expected: list[Any], source: type) -> Any:
         return {key: _fitted(item, _at_key(kinds, key), source) for key, item in value.items()}
     if isinstance(value, list):
         return [_fitted(item, _at_index(kinds, index), source) for index, item in enumerate(value)]
-    fits_as_it_is = types.BoolType if source is bool else types.FloatType | types.DecimalType
-    if type(value) is not source or not any(map(_takes_int, kinds)) or any(isinstance(k, fits_as_it_is) for k in kinds):
+    if type(value) is not source:
         return value
+    takes_int, classes = any(map(_takes_int, kinds)), set(map(type, kinds))
     if isinstance(value, bool):
-        return int(value)
+        return int(value) if (takes_int or types.FloatType in classes) and types.BoolType not in classes else value
+    if not takes_int or classes & {types.FloatType, types.DecimalType}:
+        return value
     text = msgspec.json.encode(value).decode()
     # Decimal sees a fraction that is too small for a float. It raises for an absurd exponent.
     with suppress(ArithmeticError):
