@@ -95,3 +95,14 @@ async def test_read_only_refuses_every_action(app, tasks, api_of):
         assert (await api.post(path.removeprefix("/api/"), 403, queue="default"))["error"] == "read_only"
     assert (await api.get("job", id=job.id))["state"] == "pending"
     assert (await api.get("meta"))["read_only"] is True
+
+
+async def test_a_job_runs_again_with_the_very_data_it_had(app, api, start_worker):
+    @app.task
+    async def kind_of(x: float) -> str:
+        return type(x).__name__
+
+    await start_worker(app)
+    job = await kind_of.adelay(1)
+    first = await job.aget(20)
+    assert await app.job(**await api.post("job/retry", id=job.id)).aget(20) == first == "int"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import msgspec
+
 from bullwork import InvalidOption
 from bullwork.dashboard.replies import Refusal
 from bullwork.dashboard.site import Site
@@ -38,7 +40,11 @@ async def retry(site: Site, *, id: str, queue: str | None = None) -> dict[str, A
         return {"id": job.id, "queue": job.queue}
     if not job.state.is_final:
         raise Refusal(409, "conflict", f"The job has not finished: its state is {job.state}.")
-    copy = await site.app.asend(job.task, job.data, queue=job.queue, priority=job.priority)
+    # The stored bytes, since decoding and encoding them again can change what the handler gets.
+    [record] = await site.app.backend.need_jobs("Running a job again").get(job.queue, [job.id])
+    if record is None:
+        raise Refusal(409, "conflict", "The job is no longer stored, so there is no data to run it with.")
+    copy = await site.app.asend(job.task, msgspec.Raw(record.message.data), queue=job.queue, priority=job.priority)
     return {"id": copy.id, "queue": copy.queue}
 
 
