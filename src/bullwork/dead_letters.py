@@ -75,7 +75,10 @@ class Selection(msgspec.Struct, frozen=True):
         return [id for _, _, id in sorted(chosen)]
 
     async def _queues(self, backend: Backend) -> list[str]:
-        return [self.queue] if self.queue else await backend.broker.queues(discover=True)
+        if self.queue:
+            return [self.queue]
+        queues = await backend.broker.queues(discover=True)
+        return queues if self.ids is None else await backend.broker.queues_holding(queues, sorted(self.ids))
 
     async def _collect(self, backend: Backend, queue: str, take: Callable[[Record], None], limit: int | None) -> None:
         seen: set[str] = set()

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.interop.node import Node
+from tests.support.redis_servers import RedisServer
 from tests.support.waiting import auntil
 
 
@@ -12,6 +13,13 @@ from tests.support.waiting import auntil
 def node_process():
     with Node("4.16.5") as node:
         yield node
+
+
+@pytest.fixture(scope="module")
+def redis_server():
+    """A small store, in which the dashboard's first search finds every queue."""
+    with RedisServer() as server:
+        yield server
 
 
 @pytest.fixture

@@ -108,6 +108,8 @@ async def test_plain_sets_stay_sets(app, start_worker, add_as_bullion, redis, ba
     assert await app.job(good).aget(0) == 1
     assert {good, ours.id} <= {job.id for job in await app.queue().ajobs("success")}
     assert await app.areplay_dead_letters(bad) == 1
+    # Without the promise of a day, as if Node had ended them.
+    redis.delete(base + "bw:promises", base + "bw:ttl")
     await app.backend.jobs.sweep("default", 0)
     assert redis.smembers(base + "completed") - {"old-completed"} == {good}
     assert (await app.queue().acounts())["revoked"] == 0

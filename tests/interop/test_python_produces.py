@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from bullwork import Backoff, InvalidOption, JobFailed, JobNotFound
+from bullwork.brokers.contracts import Subscriber
 from tests.interop.test_node_produces import MESSAGE, VALUES
 from tests.support.waiting import auntil
 
@@ -190,7 +191,9 @@ async def test_producers_expire_our_results_but_not_nodes_or_dead_letters(node, 
 
 
 async def test_producers_keep_results_as_long_as_any_python_worker_does(node4, make_app, redis_server):
-    await make_app(redis_server.url).backend.jobs.sweep("default", 3600)
+    worker = make_app(redis_server.url).backend
+    worker.broker.consumer(Subscriber(("default",), "worker", 60))
+    await worker.jobs.sweep("default", 3600)
     await node4.work()
     job = await make_app(redis_server.url).asend("work")
     await job.aget(20)

@@ -158,7 +158,7 @@ async def test_a_bad_limiter_is_refused(app, limiter):
 
 async def test_status_finds_queues_that_only_node_has_touched(node, redis_server, namespace):
     await node("await open('video:hd', options).add({})", options=node.options)
-    result = run_cli("status", "--url", redis_server.url, "--namespace", namespace, "--json")
+    result = run_cli("status", "--discover", "--url", redis_server.url, "--namespace", namespace, "--json")
     assert result.returncode == 0, result.stderr
     [queue] = json.loads(result.stdout)["queues"]
     assert (queue["name"], queue["counts"]["pending"]) == ("video:hd", 1)

@@ -1,4 +1,6 @@
 import asyncio
+from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 
@@ -52,3 +54,24 @@ def assert_works(start_worker):
         await worker.stop()
 
     return assert_works
+
+
+@pytest.fixture
+def own_server():
+    """For a test that counts commands, or changes the whole server."""
+    with RedisServer("--appendonly", "no") as server:
+        yield server
+
+
+@pytest.fixture
+def calls(own_server):
+    """How often the server ran each command inside the block, scripts' commands included."""
+
+    @contextmanager
+    def calls():
+        own_server.command("CONFIG", "RESETSTAT")
+        yield (made := Counter())
+        for name, stats in own_server.command("INFO", "commandstats").items():
+            made[name.removeprefix("cmdstat_")] = stats["calls"]
+
+    return calls

@@ -21,8 +21,9 @@ def cluster():
 
 
 def turned_away(node):
-    """How many commands the node has sent on to the one that is importing their slot."""
-    return node.command("INFO", "errorstats").get("errorstat_ASK", {}).get("count", 0)
+    """How many commands the node has refused because all of their keys, or some, are not there."""
+    errors = node.command("INFO", "errorstats")
+    return sum(errors.get(f"errorstat_{code}", {}).get("count", 0) for code in ("ASK", "TRYAGAIN"))
 
 
 async def test_queues_spread_over_the_nodes_and_keep_strict_priority(cluster, app_at, start_worker, runs):

@@ -12,6 +12,8 @@ from typing import Any
 import click
 
 from bullwork import App, InvalidOption
+from bullwork.bridge import run_blocking
+from bullwork.brokers.contracts import Feature
 from bullwork.cli.output import json_option, print_json, print_table, remark, say
 from bullwork.cli.text import printable
 from bullwork.errors import did_you_mean
@@ -116,11 +118,20 @@ def open_app(target: str | None, url: str | None, namespace: str | None, results
 def queue_hint(app: App, name: str) -> str | None:
     """None if the app or the store knows the queue. Otherwise a suggestion, which is empty if none is near."""
     known = {app.default_queue, *(app.route(task.name) or task.options.queue or "" for task in app.tasks.values())}
-    # Discovery searches the whole server, so it is the last resort.
     for discover in (False, True):
         if name not in known:
-            known.update(queue.name for queue in app.queues(discover=discover))
-    return None if name in known else did_you_mean(name, known)
+            known.update(run_blocking(app.backend.broker.queues(discover=discover)))
+    # On a large Redis that search may have missed a queue that only Node has used.
+    if name in known or (Feature.BULL in app.backend.features and any(app.queue(name).counts().values())):
+        return None
+    return did_you_mean(name, known)
+
+
+def chosen_queues(app: App, name: str | None) -> list[str]:
+    """The one named, or else all that are known after a bounded search."""
+    if name is not None:
+        return [existing_queue(app, name)]
+    return sorted(run_blocking(app.backend.broker.queues(discover=True)))
 
 
 def existing_queue(app: App, name: str, advice: str = "") -> str:

@@ -8,13 +8,18 @@ from datetime import datetime
 import click
 
 from bullwork import App, JobInfo, Queue, State
-from bullwork.cli.common import AppCommand, check_task_filter, existing_queue
+from bullwork.bridge import run_blocking
+from bullwork.brokers.contracts import Feature
+from bullwork.cli.common import AppCommand, check_task_filter, chosen_queues
 from bullwork.cli.output import data_text, json_option, print_json_array, print_table, remark, say, screen_width
 from bullwork.cli.text import excerpt, relative
 from bullwork.queue import parse_state
 
 _PAGE = 200
 _ROOM_FOR_ALL = 100
+_MANY_QUEUES = 10
+# After Node has moved jobs, Redis's counts may for a while have one of these under the other.
+_TWINS = {State.SCHEDULED: State.RETRY, State.FAILURE: State.REVOKED}
 _ORDER = (State.STARTED, State.RETRY, State.PENDING, State.SCHEDULED, State.FAILURE, State.REVOKED, State.SUCCESS)
 
 limit_option = click.option(
@@ -43,8 +48,9 @@ def command(app: App, queue: str | None, states: tuple[str, ...], task: str | No
     Unfinished jobs come first, in the order they will run. Finished ones follow, newest first.
     """
     wanted = dict.fromkeys(parse_state(state) for given in states for state in given.split(",")) or _ORDER
-    queues = app.queues() if queue is None else [app.queue(existing_queue(app, queue))]
-    found = (job for state in wanted for each in queues for job in _every_job(each, state, task and task.strip()))
+    queues = chosen_queues(app, queue)
+    sources = _worth_reading(app, queues, wanted)
+    found = (job for name, state in sources for job in _every_job(Queue(app, name), state, task and task.strip()))
     listing = Listing(found, limit)
     if as_json:
         print_json_array(listing)
@@ -78,6 +84,15 @@ class Listing:
             remark(f"These are the first {self._limit:,}. Use --limit for more, or --limit 0 for all.")
         elif not self._seen:
             check_task_filter(app, task)
+
+
+def _worth_reading(app: App, queues: list[str], states: Iterable[State]) -> list[tuple[str, State]]:
+    """Each queue with each state, less those that counting shows to be empty where there are many."""
+    pairs = [(queue, state) for state in states for queue in queues]
+    if len(queues) < _MANY_QUEUES or Feature.LISTING not in app.backend.features:
+        return pairs
+    counts = {status.name: status.counts for status in run_blocking(app.backend.broker.statuses(queues))}
+    return [(queue, state) for queue, state in pairs if counts[queue][state] or counts[queue][_TWINS.get(state, state)]]
 
 
 def _every_job(queue: Queue, state: State, task: str | None) -> Iterator[JobInfo]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from bullwork import App, State, WorkerInfo
-from bullwork.cli.common import AppCommand, existing_queue
+from bullwork.bridge import run_blocking
+from bullwork.cli.common import AppCommand, chosen_queues
 from bullwork.cli.output import UNKNOWN, json_option, print_json, print_table, say
 from bullwork.cli.text import duration
 
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
     examples=["bullwork status tasks:app", "bullwork status --url redis://localhost --namespace shop --json"],
 )
 @click.option("-q", "--queue", metavar="NAME", help="Only this queue and its workers.")
+@click.option("--discover", is_flag=True, help="First search all of Redis for queues that only Node has used.")
 @json_option
-def command(app: App, queue: str | None, as_json: bool) -> None:
+def command(app: App, queue: str | None, discover: bool, as_json: bool) -> None:
     """Show the queues and the live workers."""
-    queues = app.queues() if queue is None else [app.queue(existing_queue(app, queue))]
-    statuses = [each.status() for each in queues]
-    workers = [worker for worker in app.workers() if queue is None or queues[0].name in worker.queues]
+    if discover:
+        app.queues(discover=True)
+    queues = chosen_queues(app, queue)
+    statuses = run_blocking(app.backend.broker.statuses(queues))
+    workers = [worker for worker in app.workers() if queue is None or queues[0] in worker.queues]
     if as_json:
         print_json({"namespace": app.namespace, "queues": list(map(_as_plain, statuses)), "workers": workers})
         return

@@ -124,7 +124,7 @@ class Dashboard:
         from bullwork.integrations import prometheus
 
         await self._site.keep_discovering()
-        collector = prometheus.AppCollector(self._site.app, queues=self._site.discovered)
+        collector = prometheus.AppCollector(self._site.app)
         return Response(await asyncio.to_thread(prometheus.render, collector), media_type=prometheus.CONTENT_TYPE)
 
 

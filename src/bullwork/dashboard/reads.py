@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
 from typing import Any
 
@@ -17,7 +16,7 @@ from bullwork.dashboard.site import TIME_BUDGET, Site
 
 _MOST_LISTED = 200
 _RUNNING_PAGE = 100
-_QUEUES_AT_ONCE = 8
+_READS_AT_ONCE = 8
 
 
 async def meta(site: Site) -> dict[str, Any]:
@@ -43,10 +42,11 @@ async def meta(site: Site) -> dict[str, Any]:
 
 async def queues(site: Site) -> dict[str, Any]:
     names, statuses = await site.queue_names(), list[QueueStatus]()
-    for start in range(0, len(names), _QUEUES_AT_ONCE):
-        statuses += await asyncio.gather(
-            *(site.app.queue(name).astatus() for name in names[start : start + _QUEUES_AT_ONCE])
-        )
+    # A few reads at once, for a broker that has to ask about each queue in turn.
+    size = len(names) // _READS_AT_ONCE + 1
+    parts = (names[start : start + size] for start in range(0, len(names), size))
+    for some in await asyncio.gather(*map(site.app.backend.broker.statuses, parts)):
+        statuses += some
     return {"now": time.time(), "queues": statuses, "unusable": site.unusable_names()}
 
 
@@ -91,11 +91,7 @@ async def workers(site: Site, *, jobs: bool = False) -> dict[str, Any]:
 
 
 def _required_parameters(task: Task[..., Any]) -> list[str] | None:
-    if task.options.raw:
-        return None
-    parameters = inspect.signature(task.function).parameters.values()
-    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-    return [each.name for each in named if each.default is each.empty]
+    return None if task.options.raw else list(task.parameters.interface.required)
 
 
 async def _running_jobs(site: Site) -> tuple[list[JobInfo], bool]:

@@ -16,7 +16,7 @@ log = logging.getLogger("bullwork.dashboard")
 TIME_BUDGET = 0.06
 
 _FIRST_SEARCH_WAIT = 0.05
-_LEAST_REST = 10.0
+_BETWEEN_SEARCHES = 10.0
 
 
 class Site:
@@ -25,15 +25,14 @@ class Site:
         self.masker = masker
         self.read_only = read_only
         self.closing = False
-        #: From the latest search of the whole server, which also finds the queues that only Node has used.
+        #: As of the latest search for queues that only Node has used. Each reads a bounded part of the store.
         self.discovered: list[str] = []
         self._search: asyncio.Task[None] | None = None
         self._next_search = 0.0
 
     async def queue_names(self) -> list[str]:
         await self.keep_discovering()
-        names = {*(queue.name for queue in await self.app.aqueues(discover=False)), *self.discovered}
-        return sorted(filter(_is_usable, names))
+        return sorted(filter(_is_usable, await self.app.backend.broker.queues()))
 
     def unusable_names(self) -> list[str]:
         return [name for name in self.discovered if not _is_usable(name)]
@@ -46,7 +45,7 @@ class Site:
                 await asyncio.wait([self._search], timeout=_FIRST_SEARCH_WAIT)
 
     async def find_job(self, id: str, queue: str | None) -> JobInfo:
-        """Unlike `app.job(id)`, a miss does not search the whole server."""
+        """Unlike `app.job(id)`, it names the queues to choose from if several have the id."""
         if not id.strip():
             raise InvalidOption("Give the job's id.")
         if queue is not None:
@@ -58,7 +57,8 @@ class Site:
             except JobNotFound:
                 return None
 
-        names = await self.queue_names() or [self.app.default_queue]
+        holding = await self.app.backend.broker.queues_holding(await self.queue_names(), [checks.wanted_id(id)])
+        names = holding or [self.app.default_queue]
         # A workflow answers for its step whichever queue is asked, so one job can come several times.
         found = list({job.queue: job for name in names if (job := await look(name))}.values())
         if not found:
@@ -74,15 +74,11 @@ class Site:
             self._search.cancel()
 
     async def _discover(self) -> None:
-        began = time.monotonic()
         try:
-            self.discovered = [queue.name for queue in await self.app.aqueues(discover=True)]
+            self.discovered = await self.app.backend.broker.queues(discover=True)
         except BullworkError as error:
             log.debug("Could not search for queues: %s", error)
-            self._next_search = time.monotonic() + _LEAST_REST
-        else:
-            # The search reads every key, so the larger the server, the rarer: at most 1% of the time.
-            self._next_search = time.monotonic() + max(_LEAST_REST, 100 * (time.monotonic() - began))
+        self._next_search = time.monotonic() + _BETWEEN_SEARCHES
 
 
 def _is_usable(queue: str) -> bool:

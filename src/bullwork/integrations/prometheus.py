@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from bullwork.bridge import run_blocking
-from bullwork.brokers.contracts import Backend, QueueStatus
+from bullwork.brokers.contracts import Backend, Broker, QueueStatus
 from bullwork.errors import BullworkError
 from bullwork.message import State
 from bullwork.stats.store import read_totals
@@ -52,7 +52,7 @@ class AppCollector(Collector):
     """Every queue, and the work of every worker, as the store has them."""
 
     def __init__(self, app: App, *, queues: Iterable[str] = ()) -> None:
-        """`queues` adds to those that bullwork has used, such as one that only Node has."""
+        """`queues` adds to those that bullwork has used or found, such as a new one that only Node has."""
         self._app = app
         self.queues = tuple(queues)
 
@@ -70,7 +70,7 @@ class AppCollector(Collector):
 
     async def _read(self, backend: Backend) -> tuple[list[QueueStatus], Tallies]:
         names = sorted({*await backend.broker.queues(), *self.queues})
-        statuses = [await backend.broker.status(name) for name in names]
+        statuses = await backend.broker.statuses(names)
         return statuses, await read_totals(backend.ledger) if backend.ledger else {}
 
 
@@ -128,7 +128,10 @@ class SupervisorCollector(Collector):
 
 def _statuses(queues: Iterable[tuple[str, Backend]]) -> list[QueueStatus] | None:
     try:
-        return [run_blocking(backend.broker.status(queue)) for queue, backend in queues]
+        by_broker: dict[Broker, list[str]] = {}
+        for queue, backend in queues:
+            by_broker.setdefault(backend.broker, []).append(queue)
+        return [status for broker, names in by_broker.items() for status in run_blocking(broker.statuses(names))]
     except BullworkError as error:
         log.warning("Could not read the queues' metrics: %s", error)
         return None

@@ -9,10 +9,11 @@ from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
 from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import check_native, vanishes
+from bullwork.brokers.redis.calls import ask_queues, queues_with_any, run_on_ids, run_on_queue
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.consumer import RedisConsumer
 from bullwork.brokers.redis.expiry import Expiry
-from bullwork.brokers.redis.jobs import RedisJobs, read_page, run_on_ids
+from bullwork.brokers.redis.jobs import RedisJobs, read_page
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
@@ -26,7 +27,7 @@ class RedisBroker(Broker):
         self._subscriptions = subscriptions
         self._registry = Registry(client)
         self._watches = watches
-        self._expiry = Expiry(client, lambda: self.result_ttl)
+        self._expiry = Expiry(client, self._registry, lambda: self.result_ttl)
         self.jobs = RedisJobs(client, watches, self._expiry)
 
     def check(self, options: Options) -> None:
@@ -53,7 +54,7 @@ class RedisBroker(Broker):
                 if message.options.native:
                     if "repeat" in message.options.native:
                         occurrence = repeat.first_occurrence(messages)
-                        await self._client.run("repeat", base, base, occurrence)
+                        await run_on_queue(self._client, "repeat", base, occurrence)
                         return {message.id: occurrence["id"]}
                     has_native = True
                 first, run = message, layout.add_run(message)
@@ -67,7 +68,7 @@ class RedisBroker(Broker):
         # No other id is a plain number, except by chance one that bullwork made up, which is longer.
         numbers = [int(each.id) for each in messages if each.id.isdecimal() and len(each.id) < 19]
         counting = (len(messages) - len(numbers), str(max(numbers)) if numbers else False)
-        is_new, *pairs = await self._client.run("add", base, base, may_vanish and new_ids(1)[0], *counting, runs)
+        is_new, *pairs = await run_on_queue(self._client, "add", base, may_vanish and new_ids(1)[0], *counting, runs)
         if is_new:
             # The queue is new to the server, which may have been emptied since we registered it.
             await self._registry.register(queue)
@@ -79,7 +80,7 @@ class RedisBroker(Broker):
         # Before the counter is touched, which in a queue of BullMQ's is not ours to raise.
         if queue not in self._registry.known:
             await self._registry.register(queue)
-        last = int(await self._client.run("take_numbers", base, base, count))
+        last = int(await run_on_queue(self._client, "take_numbers", base, count))
         if last == count:
             # The server may have been emptied, and the add that follows will find a counter.
             await self._registry.register(queue)
@@ -87,34 +88,36 @@ class RedisBroker(Broker):
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
         self._expiry.served.update(subscriber.queues)
-        return RedisConsumer(self._client, self._registry, self._expiry, self._subscriptions, subscriber)
+        return RedisConsumer(
+            self._client, self._registry, self.clock, self._expiry.promise, self._subscriptions, subscriber
+        )
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         terms = (f"{holder}:", layout.milliseconds(lease), planned)
-        for base in map(self._client.base, queues):
+        for base in map(self._client.base, await queues_with_any(self._client, queues, ["active"])):
             offset = 0
             while offset >= 0:
-                offset = await self._client.run("hold", base, base, offset, *terms)
+                offset = await run_on_queue(self._client, "hold", base, offset, *terms)
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return await self._registry.queues(discover=discover)
 
+    async def search_queues(self) -> None:
+        await self._registry.search_all()
+
+    async def queues_holding(self, queues: Sequence[str], ids: Sequence[str]) -> list[str]:
+        return list(queues) if len(queues) == 1 else await queues_with_any(self._client, queues, ids)
+
     async def status(self, queue: str) -> QueueStatus:
-        base = self._client.base(queue)
-        reply = await self._client.run("status", base, base)
-        pending, delayed, retry, started, completed, failed, revoked, dropped, paused, since = reply
-        # Our indexes can lag behind what Node removed.
-        retry, revoked = min(retry, delayed), min(revoked, failed)
-        sizes = (pending, delayed - retry, started, retry, completed, failed - revoked, revoked)
-        dead_letters = max(failed - revoked - dropped, 0)
-        return QueueStatus(
-            queue, dict(zip(State, sizes, strict=True)), dead_letters, bool(paused), since / 1000 or None
-        )
+        return (await self.statuses([queue]))[0]
+
+    async def statuses(self, queues: Sequence[str]) -> list[QueueStatus]:
+        return list(map(_read_status, queues, await ask_queues(self._client, "status", queues)))
 
     async def set_paused(self, queue: str, paused: bool) -> None:
         await self._registry.register(queue)
         base = self._client.base(queue)
-        while await self._client.run("pause", base, base, paused):
+        while await run_on_queue(self._client, "pause", base, paused):
             pass
 
     async def purge(self, queue: str) -> int:
@@ -125,7 +128,7 @@ class RedisBroker(Broker):
         ending = layout.failed_ending(State.REVOKED, PURGED_ERROR, Reason.PURGED)
         promise = self._expiry.promise
         while total < waiting and (
-            taken := await self._client.run("purge", base, base, min(waiting - total, MAX_BATCH), ending, promise)
+            taken := await run_on_queue(self._client, "purge", base, min(waiting - total, MAX_BATCH), ending, promise)
         ):
             total += taken
         return total
@@ -147,3 +150,12 @@ class RedisBroker(Broker):
     async def _on_dead_letters(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
         await self._registry.require_ours(queue)
         return await run_on_ids(self._client, "dead", queue, ids, replay)
+
+
+def _read_status(queue: str, reply: list[int]) -> QueueStatus:
+    pending, delayed, retry, started, completed, failed, revoked, dropped, paused, since = reply
+    # Our indexes can lag behind what Node removed.
+    retry, revoked = min(retry, delayed), min(revoked, failed)
+    sizes = (pending, delayed - retry, started, retry, completed, failed - revoked, revoked)
+    dead_letters = max(failed - revoked - dropped, 0)
+    return QueueStatus(queue, dict(zip(State, sizes, strict=True)), dead_letters, bool(paused), since / 1000 or None)

@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from bullwork.bridge import PerLoop
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
 from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import read_limiter
+from bullwork.brokers.redis.calls import declared_keys, run_on_queue, slices
 from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.registry import Registry
-from bullwork.brokers.redis.scripts import slices, text
+from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.turns import Turn
 from bullwork.brokers.redis.waiting import Lookout
@@ -31,13 +31,15 @@ class RedisConsumer(Consumer):
         self,
         client: Client,
         registry: Registry,
-        expiry: Expiry,
+        clock: StoreClock,
+        promise: str,
         subscriptions: PerLoop[Subscriptions],
         subscriber: Subscriber,
     ) -> None:
         self._client = client
         self._registry = registry
-        self._promise = expiry.promise
+        self._clock = clock
+        self._promise = promise
         self._subscriptions = subscriptions
         self._subscriber = subscriber
         self._lease = layout.milliseconds(subscriber.lease)
@@ -45,6 +47,9 @@ class RedisConsumer(Consumer):
         # Neighbours in the order that one script can reach: all of them, except in a cluster.
         by_slot = itertools.groupby(subscriber.queues, lambda queue: client.topology.slot(self._bases[queue]))
         self._groups = [list(queues) for _, queues in by_slot]
+        self._keys = {
+            queues[0]: declared_keys("exchange", [self._bases[queue] for queue in queues]) for queues in self._groups
+        }
         self._claims = itertools.count()
         self._turns: dict[str, Turn] = {}
         self._lookout: Lookout | None = None
@@ -110,7 +115,8 @@ class RedisConsumer(Consumer):
         request = (token, self._lease, want, bases, list(successes.values()), others, self._limiter, self._promise)
         turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
         try:
-            refusals, claims, due_in, served_at, revokes, more = await self._client.run("exchange", bases[0], *request)
+            reply = await self._client.run("exchange", bases[0], *request, keys=self._keys[queues[0]])
+            refusals, claims, due_in, served_at, revokes, more = reply
             if claims:
                 await turn.wait(served_at)
         finally:
@@ -128,8 +134,9 @@ class RedisConsumer(Consumer):
         return Exchange(deliveries, refused, bool(more), self._named(outcomes, revokes) if revokes else ())
 
     async def _continue_schedules(self, deliveries: list[Message], stored: list[Any]) -> None:
+        now = self._clock.estimate()
         for message, job in zip(deliveries, stored, strict=True):
-            if message.id.startswith("repeat:") and (occurrence := repeat.next_occurrence(message, job)):
+            if message.id.startswith("repeat:") and (occurrence := repeat.next_occurrence(message, job, now)):
                 self._occurrences[self._bases[message.queue], message.id] = occurrence
         # The claimed jobs must reach the worker in any case. The next exchange tries again.
         with suppress(BrokerUnavailable):
@@ -137,7 +144,7 @@ class RedisConsumer(Consumer):
 
     async def _add_occurrences(self) -> None:
         for (base, id), occurrence in list(self._occurrences.items()):
-            await self._client.run("repeat", base, base, occurrence)
+            await run_on_queue(self._client, "repeat", base, occurrence)
             self._occurrences.pop((base, id), None)
 
     def _named(self, outcomes: Sequence[Outcome], triples: list[bytes]) -> list[Outcome]:
@@ -177,7 +184,7 @@ class RedisConsumer(Consumer):
         for start in range(0, len(own), MAX_BATCH):
             batch = own[start : start + MAX_BATCH]
             ids, tokens = [message.id for message in batch], [message.token for message in batch]
-            answers = await self._client.run("renew", base, base, self._lease, ids, tokens)
+            answers = await run_on_queue(self._client, "renew", base, self._lease, ids, tokens)
             renewal.lost += [message for message, answer in zip(batch, answers, strict=True) if answer == 0]
             renewal.revoked += [message for message, answer in zip(batch, answers, strict=True) if answer == 2]
 
@@ -186,10 +193,10 @@ class RedisConsumer(Consumer):
         watching = 0
         for queues in self._groups:
             bases = [self._bases[queue] for queue in queues]
-            for index in await self._client.run("busy", bases[0], bases, graces[0]):
+            for index in await self._client.run("busy", bases[0], bases, graces[0], keys=declared_keys("busy", bases)):
                 base, offset = bases[index], 0
                 while offset >= 0:
-                    offset, suspects = await self._client.run("recover", base, base, offset, *graces)
+                    offset, suspects = await run_on_queue(self._client, "recover", base, offset, *graces)
                     watching += suspects
         return watching
 

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from bullwork.brokers.redis.calls import run_on_queue
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.layout import milliseconds
+from bullwork.brokers.redis.registry import Registry
 from bullwork.errors import BrokerUnavailable
 
 _LONGEST_BETWEEN_SWEEPS = 60.0
@@ -15,8 +17,9 @@ _A_DAY = 86_400.0
 
 
 class Expiry:
-    def __init__(self, client: Client, result_ttl: Callable[[], float | None]) -> None:
+    def __init__(self, client: Client, registry: Registry, result_ttl: Callable[[], float | None]) -> None:
         self._client = client
+        self._registry = registry
         self._result_ttl = result_ttl
         self._next: dict[str, float] = {}
         #: The queues that this process takes jobs from.
@@ -28,6 +31,9 @@ class Expiry:
         return str(milliseconds(self._result_ttl() or _A_DAY))
 
     async def sweep(self, queue: str, ttl: float) -> bool:
+        if queue in self._registry.foreign:
+            # It has no jobs of ours, and its keys may only look like a queue's.
+            return False
         return await self._sweep(self._client.base(queue), ttl, "worker" if queue in self.served else "outsider")
 
     async def after_enqueue(self, base: str) -> None:
@@ -44,4 +50,4 @@ class Expiry:
                 self._next[base] = now
 
     async def _sweep(self, base: str, ttl: float, role: str) -> bool:
-        return bool(await self._client.run("sweep", base, base, milliseconds(ttl), role))
+        return bool(await run_on_queue(self._client, "sweep", base, milliseconds(ttl), role))

@@ -8,25 +8,25 @@ from typing import Literal
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
 from bullwork.brokers.redis import layout
+from bullwork.brokers.redis.calls import run_on_ids, run_on_queue, slices
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.expiry import Expiry
-from bullwork.brokers.redis.scripts import slices
 from bullwork.brokers.redis.watches import Watches
 from bullwork.errors import InvalidOption
 from bullwork.message import REVOKED_ERROR, Reason, Record, State
 
 
 class RedisJobs(Jobs):
-    def __init__(self, client: Client, watches: Watches, expiry: Expiry | None = None) -> None:
+    def __init__(self, client: Client, watches: Watches, expiry: Expiry) -> None:
         self._client = client
         self._watches = watches
-        self._expiry = expiry or Expiry(client, lambda: None)
+        self._expiry = expiry
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         base = self._client.base(queue)
         found: list[Record | None] = []
         while len(found) < len(ids):
-            stored = await self._client.run("get", base, base, ids[len(found) : len(found) + MAX_BATCH])
+            stored = await run_on_queue(self._client, "get", base, ids[len(found) : len(found) + MAX_BATCH])
             found += [job and layout.read_record(queue, job) for job in stored]
         if len(ids) == 1:
             await self._watches.was_read(queue, ids[0], found[0])
@@ -43,7 +43,7 @@ class RedisJobs(Jobs):
     async def revoke(self, queue: str, id: str) -> State | None:
         base = self._client.base(queue)
         ending = layout.failed_ending(State.REVOKED, REVOKED_ERROR, Reason.REVOKED)
-        before = await self._client.run("revoke", base, base, id, ending, self._expiry.promise)
+        before = await run_on_queue(self._client, "revoke", base, id, ending, self._expiry.promise)
         return State(before.decode()) if before else None
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
@@ -55,7 +55,7 @@ class RedisJobs(Jobs):
             base = self._client.base(queue)
             packed = [part for each in reports if each.message.queue == queue for part in _parts_of(each)]
             for some in slices(packed, lambda part: len(part[2] or "") + sum(map(_cost_of_line, part[3]))):
-                await self._client.run("report", base, base, MAX_LOG_LINES, some)
+                await run_on_queue(self._client, "report", base, MAX_LOG_LINES, some)
 
     async def logs(self, queue: str, id: str) -> list[str]:
         key = f"{self._client.base(queue)}{id}:logs"
@@ -64,13 +64,13 @@ class RedisJobs(Jobs):
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
         base = self._client.base(queue)
-        stored = await self._client.run("follow_ups", base, base, (), layout.milliseconds(older_than), limit)
+        stored = await run_on_queue(self._client, "follow_ups", base, (), layout.milliseconds(older_than), limit)
         return [layout.read_record(queue, job) for job in stored]
 
     async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
         base = self._client.base(queue)
         for at in range(0, len(ended), MAX_BATCH):
-            await self._client.run("follow_ups", base, base, ended[at : at + MAX_BATCH], 0, 0)
+            await run_on_queue(self._client, "follow_ups", base, ended[at : at + MAX_BATCH], 0, 0)
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         return await self._expiry.sweep(queue, ttl)
@@ -89,20 +89,11 @@ def _cost_of_line(line: str) -> int:
     return len(line) + 100
 
 
-async def run_on_ids(client: Client, name: str, queue: str, ids: Sequence[str], *values: object) -> int:
-    """Runs a script, which deals with only the first ids, until it has had all. Sums what it counted."""
-    base, total, done = client.base(queue), 0, 0
-    while done < len(ids):
-        count, taken = await client.run(name, base, base, ids[done : done + MAX_BATCH], *values)
-        total, done = total + count, done + taken
-    return total
-
-
 async def read_page(
     client: Client, queue: str, kind: str, cursor: str | None, limit: int, task: str | None
 ) -> Page[Record]:
     if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 15):
         raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.")
     base = client.base(queue)
-    following, stored = await client.run("page", base, base, kind, int(cursor or 0), limit, task or False)
+    following, stored = await run_on_queue(client, "page", base, kind, int(cursor or 0), limit, task or False)
     return Page([layout.read_record(queue, job) for job in stored], following and following.decode())

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
-
-T = TypeVar("T")
+from bullwork.brokers.contracts import MAX_BATCH_BYTES
 
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -20,6 +17,8 @@ _pack = msgspec.msgpack.Encoder().encode
 class Script(NamedTuple):
     source: bytes
     sha: bytes
+    #: The names, from its `-- keys:` lines, of the queue's keys that it declares.
+    keys: list[str]
 
 
 def _load(folder: Path) -> dict[str, Script]:
@@ -29,7 +28,8 @@ def _load(folder: Path) -> dict[str, Script]:
     for path in folder.glob("*.lua"):
         body = path.read_bytes()
         source = b"\n".join([start, *(parts[part] for part in _header(body, b"needs")), body])
-        scripts[path.stem] = Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+        sha = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
+        scripts[path.stem] = Script(source, sha, _header(body, b"keys"))
     return scripts
 
 
@@ -44,20 +44,6 @@ _SCRIPTS = _load(Path(__file__).with_name("lua"))
 def script(name: str) -> Script:
     """The script `lua/<name>.lua`, after the basics and the parts named on its `-- needs:` line."""
     return _SCRIPTS[name]
-
-
-def slices(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    """The items in order, as many at a time as one call should carry."""
-    some: list[T] = []
-    total = 0
-    for item in items:
-        some.append(item)
-        total += size(item)
-        if total >= MAX_BATCH_BYTES or len(some) == MAX_BATCH:
-            yield some
-            some, total = [], 0
-    if some:
-        yield some
 
 
 def pack(values: tuple[Any, ...]) -> bytes:

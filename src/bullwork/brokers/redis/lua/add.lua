@@ -1,4 +1,5 @@
 -- needs: line
+-- keys: id wait paused meta-paused priority delayed
 -- Stores jobs of one queue, in order. An id that exists changes nothing.
 -- Input: base, receipt (or false), how many of the ids are not from the counter, the highest that is (or false),
 --   and runs. A run is jobs that differ only in id and data: fields (for HSET),

@@ -1,3 +1,4 @@
+-- keys: active bw:checked
 -- Which queues are worth a recovery pass: those with active jobs. One look tells if none has any.
 -- Input: bases, interval. A long list is offered to one worker of the fleet in each interval.
 -- Returns indexes into bases, from 0.

@@ -1,4 +1,5 @@
 -- needs: line ending
+-- keys: wait paused meta-paused priority completed failed bw:revoked bw:dropped bw:follow-ups
 -- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay.
 -- Returns how many there were, and how many of the first ids it has dealt with.
 local base, ids, replay = unpack(input)

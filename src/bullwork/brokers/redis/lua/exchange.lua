@@ -1,4 +1,6 @@
 -- needs: line ending lease limiter
+-- keys: wait paused meta-paused priority active delayed stalled limiter:index bw:retry
+-- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
 -- Input: token, lease, want, bases, successes, others, limiter (see limiter.lua) or false, promise (see finish).
 --   successes: for each queue {base, ids, tokens, values}; plain successes, stored together.

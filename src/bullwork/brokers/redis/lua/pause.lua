@@ -1,3 +1,4 @@
+-- keys: wait paused meta-paused meta
 -- Pauses or resumes as Bull does: workers stop because `wait` is gone.
 -- Input: base, paused. Returns 1 if it has yet to finish, and must be run again.
 local base, paused = unpack(input)

@@ -1,4 +1,6 @@
 -- needs: ending
+-- keys: wait paused priority delayed bw:retry limiter:index repeat
+-- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Deletes a slice of the waiting jobs; one with a follow-up is revoked instead.
 -- Input: base, limit, ending and promise (see finish). Returns how many ids it took.
 local base, limit, ending, promise = unpack(input)

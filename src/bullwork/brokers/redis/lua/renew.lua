@@ -1,4 +1,5 @@
 -- needs: lease
+-- keys: active stalled bw:revoking bw:suspects
 -- Extends leases. Input: base, lease, ids, tokens.
 -- Returns for each delivery: 0 lost, 1 held, 2 held and revoked.
 local base, lease, ids, tokens = unpack(input)

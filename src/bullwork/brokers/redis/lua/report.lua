@@ -1,4 +1,5 @@
 -- needs: lease
+-- keys: active
 -- Stores progress and log lines of deliveries that still own their job.
 -- Input: base, most lines kept, reports ({id, token, progress or false, lines} each).
 local base, most_lines, reports = unpack(input)

@@ -1,6 +1,7 @@
 -- Put ahead of every script. docs/redis.md maps the keys.
 -- `base` is "<prefix>:<queue>:". Times are milliseconds on the server's clock.
--- A script's input is one MessagePack array. KEYS[1] only routes the call in a cluster.
+-- A script's input is one MessagePack array. KEYS[1] only routes the call in a cluster. The other KEYS
+-- are those that the script's `-- keys:` lines name, which it declares and then reaches by their names.
 -- Redis does not roll a script back, so nothing here may fail on what another client stored.
 
 local call = redis.call
@@ -19,8 +20,8 @@ end
 -- stops early. The unit is the time that it takes to read one byte into Lua and send it on.
 -- MOST_BYTES is MAX_BATCH_BYTES, which scripts.py puts ahead of this file.
 local work = 0
--- What it costs for a command to pass over one entry of a list, and to pop one and push it back.
-local PASS, LIFT = 5, 150
+-- What it costs for a command to pass over one entry of a list, to pop one and push it back, and to look at a key.
+local PASS, LIFT, COMMAND = 5, 150, 500
 
 -- Lua itself would print 14 digits at most.
 local function digits(number)

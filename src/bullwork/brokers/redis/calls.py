@@ -1,0 +1,84 @@
+"""Running scripts on queues: with their keys declared, and a bounded amount at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
+from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.scripts import script
+
+T = TypeVar("T")
+
+# Redis takes time over each declared key, which a worker on very many queues would pay with every claim.
+_MOST_QUEUES_DECLARED = 10
+_NAMES_A_CALL = 100
+
+
+def declared_keys(name: str, bases: Sequence[str]) -> tuple[bytes, ...]:
+    """The keys with fixed names that the script uses. Those of jobs it finds only as it runs."""
+    return tuple(key for base in bases[:_MOST_QUEUES_DECLARED] for key in _keys_of(name, base))
+
+
+@functools.lru_cache(maxsize=4096)
+def _keys_of(name: str, base: str) -> tuple[bytes, ...]:
+    return tuple((base + key).encode() for key in script(name).keys)
+
+
+def run_on_queue(client: Client, name: str, base: str, *values: Any) -> Awaitable[Any]:
+    """For a script whose input starts with the queue's base."""
+    return client.run(name, base, base, *values, keys=_keys_of(name, base))
+
+
+async def run_on_ids(client: Client, name: str, queue: str, ids: Sequence[str], *values: Any) -> int:
+    """Runs a script that may deal with only the first of its ids until it has had all. Sums what it counted."""
+    base, total, done = client.base(queue), 0, 0
+    while done < len(ids):
+        count, taken = await run_on_queue(client, name, base, ids[done : done + MAX_BATCH], *values)
+        total, done = total + count, done + taken
+    return total
+
+
+async def ask_queues(client: Client, name: str, queues: Sequence[str], names: Sequence[str] = ()) -> list[Any]:
+    """An answer for each queue, from a script that takes bases and names of keys, and answers for the first bases.
+
+    One call reaches many queues, except in a cluster, where it reaches those of one slot.
+    """
+    bases = [client.base(queue) for queue in queues]
+    by_slot: dict[object, list[str]] = {}
+    for base in bases:
+        by_slot.setdefault(client.topology.slot(base), []).append(base)
+    answers: dict[str, Any] = {}
+    for left in by_slot.values():
+        while some := left[:MAX_BATCH]:
+            named = [base + key for base in some[:_MOST_QUEUES_DECLARED] for key in names]
+            keys = [*declared_keys(name, some), *(key.encode("utf-8", "surrogateescape") for key in named)]
+            replies = await client.run(name, some[0], some, names, keys=keys)
+            answers.update(zip(some, replies, strict=False))
+            del left[: len(replies)]
+    return [answers[base] for base in bases]
+
+
+async def queues_with_any(client: Client, queues: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Those of the queues that have a key, such as a job's, with one of these names."""
+    found: set[str] = set()
+    for start in range(0, len(names), _NAMES_A_CALL):
+        answers = await ask_queues(client, "has_any", queues, names[start : start + _NAMES_A_CALL])
+        found.update(queue for queue, has_any in zip(queues, answers, strict=True) if has_any)
+    return [queue for queue in queues if queue in found]
+
+
+def slices(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """The items in order, as many at a time as one call should carry."""
+    some: list[T] = []
+    total = 0
+    for item in items:
+        some.append(item)
+        total += size(item)
+        if total >= MAX_BATCH_BYTES or len(some) == MAX_BATCH:
+            yield some
+            some, total = [], 0
+    if some:
+        yield some
