@@ -14,6 +14,7 @@ import time
 import pytest
 
 from bullwork import Backoff, InvalidOption, JobFailed, Reason, Reject, Retry, current
+from bullwork.worker.threads import ThreadCall, ThreadInterrupted
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
 
@@ -400,3 +401,11 @@ async def test_a_handlers_forked_child_can_log_without_hanging(app, start_worker
 
     await start_worker(app)
     assert await (await parent.adelay()).aget(30) is not None
+
+
+async def test_a_call_that_is_interrupted_before_it_has_a_thread_does_not_start():
+    call = ThreadCall(lambda: pytest.fail("It ran."), asyncio.get_running_loop().create_future())
+    call.interrupt()
+    call.run()
+    with pytest.raises(ThreadInterrupted):
+        call.result()

@@ -22,6 +22,7 @@ class ThreadInterrupted(BaseException):
 class ThreadCall:
     _value: Any = None
     _error: BaseException | None = None
+    _is_interrupted = False
 
     def __init__(self, function: Callable[[], Any], done: asyncio.Future[None]) -> None:
         self.done = done
@@ -35,6 +36,7 @@ class ThreadCall:
         import ctypes
 
         with self._lock:
+            self._is_interrupted = True
             if self._thread is not None:
                 raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
                 raise_in(ctypes.c_ulong(self._thread), ctypes.py_object(ThreadInterrupted))
@@ -54,6 +56,8 @@ class ThreadCall:
         try:
             try:
                 self._thread = threading.get_ident()
+                if self._is_interrupted:
+                    raise ThreadInterrupted  # Its time ran out before it had a thread.
                 self._value = self._context.run(self._function)
             finally:
                 # Under the lock, so that an interruption lands inside the outer try or not at all.
