@@ -5,7 +5,6 @@ from __future__ import annotations
 import sqlite3
 import weakref
 
-from bullwork.brokers import urls
 from bullwork.brokers.contracts import Backend, Feature
 from bullwork.brokers.sqlite.broker import SqliteBroker
 from bullwork.brokers.sqlite.bus import SqliteBus
@@ -42,11 +41,9 @@ def _database(url: str) -> Database:
         raise InvalidOption("For a queue in memory, use the URL 'memory://'.")
     if not rest.startswith("/") or rest == "/":
         raise InvalidOption(
-            f"{urls.masked(url)!r} names no file. Write 'sqlite:///relative.db' with three slashes, or "
+            "The SQLite URL names no file. Write 'sqlite:///relative.db' with three slashes, or "
             "'sqlite:////absolute/path.db' with four."
         )
     if "=" in rest.partition("?")[2]:
-        raise InvalidOption(
-            f"A SQLite URL takes no parameters. Remove the '?' and what follows from {urls.masked(url)!r}."
-        )
+        raise InvalidOption("A SQLite URL takes no parameters. Remove the '?' and what follows.")
     return Database(rest[1:])
