@@ -99,7 +99,8 @@ class Parameters:
                 with suppress(*(() if data is None else (CodecError,))):
                     data = exact.encode(value, self._arguments)
             assert data is not None
-            data = self._arguments.accept(data)[0]
+            json, note = notes.detach(data)
+            data = notes.attach(self._arguments.accept(json, note)[0], note)
         except CodecError as error:
             raise self._refused(error, data) from None
         self.decode(data)
@@ -120,7 +121,7 @@ class Parameters:
                 pass  # The general way may mend it, and otherwise explains it.
         try:
             data, note = notes.detach(data)
-            decoded = self._arguments.accept(data)[1]
+            decoded = self._arguments.accept(data, note)[1]
             without_notes = {self.names[0]: decoded} if self._raw else dict(decoded)
             restored = exact.with_note(decoded, note)
         except CodecError as error:
@@ -182,9 +183,11 @@ class Parameters:
         self._likeliest = self.interface.without_first(len(set(supplied) & set(self.interface.perhaps_supplied)))
         self._positional = self._likeliest.positional
         if self._raw:
-            self._arguments = Reader(found.usable.get(self.names[0], Any))
+            self._arguments = Reader(found.usable.get(self.names[0], Any), [None] * (self.names[0] in found.problems))
         else:
-            self._arguments = readers.ArgumentsReader(self._types, readers.other_keywords_type(self.signature, found))
+            self._arguments = readers.ArgumentsReader(
+                self._types, readers.other_keywords_type(self.signature, found), found.problems
+            )
         self._decode_whole = self._whole_decoder()
         returns = found.usable.get(RESULT, Any)
         self._result = Reader(returns)

@@ -147,6 +147,34 @@ class Doubling(BaseModel):
         return Colour.RED if value is Colour.BLUE else Colour.BLUE
 
 
+class Splitting(BaseModel):
+    """Its validators refuse their own output."""
+
+    tags: list[str] = Field(alias="Tags")
+    count: int = Field(1, le=10)
+    at: datetime = NOON
+    patch: Patch | None = None
+
+    @pydantic.field_validator("tags", mode="before")
+    @classmethod
+    def split(cls, value):
+        return value.split(",")
+
+    @pydantic.field_validator("count")
+    @classmethod
+    def scale(cls, value):
+        return value * 5
+
+
+class Post(BaseModel):
+    parts: list[Splitting]
+
+
+@pydantic.dataclasses.dataclass
+class Renamed:
+    size: int = Field(alias="Size")
+
+
 class Rounded(BaseModel):
     ratio: float
 
@@ -250,6 +278,7 @@ STRUCTURES = [
     (Collection[str], [{"a", "b"}, ("a",), frozenset("a")]),
     (Mapping[str, float], [{"z": 1, "a": 2.5}, _moved(), Counter("abb")]),
     (dict[str, list[int]], [defaultdict(list, a=[1])]),
+    (defaultdict[str, int], [defaultdict(int, a=1), defaultdict(None)]),
     (dict[int, float], [{2: 1, 1: 2.0}]),
     (dict[str, int], [{Status.PAID: True}]),
     (dict[datetime, int], [{NOON.astimezone(BERLIN): 1}]),
@@ -272,6 +301,9 @@ MODELS = [
     (Open, [Open(z=1, a=(2,), when=NOON)]),
     (Hidden, [Hidden(required="x"), Hidden(required="x", optional=Decimal("1.50")).seen()]),
     (Doubling, [Doubling(number=1, tags=["a"], colour=Colour.RED)]),
+    (Splitting, [Splitting(Tags="a,b"), Splitting(Tags="a", count=3, at=NOON.astimezone(BERLIN), patch=Patch())]),
+    (Post, [Post(parts=[Splitting(Tags="a,b")])]),
+    (Renamed, [Renamed(Size=1)]),
     (Rounded, [Rounded(ratio=0.123)]),
     (Cat, [Cat(), Lion(pride="east")]),
     (Home, [Home(pet=Fish()), Home(pet=Lion())]),
@@ -284,10 +316,12 @@ MODELS = [
 ]
 #: Type-correct annotations that cannot drive decoding.
 UNUSABLE = [
-    ("OnlyForTypeCheckers", [1, {"a": [None]}]),
+    ("OnlyForTypeCheckers", [1, {"a": [None]}, Decimal("1.0"), {1: {NOON}}, Colour.RED]),
     ("list[OnlyForTypeCheckers]", [[1.0]]),
     (Created | Deleted, [{"kind": "deleted"}]),
-    (str | Path, ["text"]),
+    (str | Path, ["text", Path("a")]),
+    (str | uuid.UUID | date | datetime, [uuid.UUID(int=1), NOON.date(), NOON.astimezone(BERLIN)]),
+    (BaseModel | None, [None]),
     (Json, [{"a": [1, {"b": None}]}]),
     (Tree, [[1, [2]]]),
     (Named, ["text"]),

@@ -15,12 +15,12 @@ import pytest
 from dependency_injector import containers, providers
 from dependency_injector.wiring import Provide, inject
 
-from bullwork import InvalidArguments
+from bullwork import InvalidArguments, InvalidResult
 from bullwork.errors import UnknownParameter
 from tests.values import decorators
 from tests.values.decorators import Session
 from tests.values.observing import observe
-from tests.values.samples import Animal, Level, Pair, Patch
+from tests.values.samples import Animal, Level, Pair, Patch, Splitting
 
 
 @pytest.fixture
@@ -239,6 +239,18 @@ def test_a_bad_date_is_shown_a_good_one(app, annotation, bad):
     with pytest.raises(InvalidArguments, match=r"Write a .* like") as refusal:
         app.send(task.name, {"when": bad})
     app.send(task.name, {"when": str(refusal.value).split('"')[-2]})
+
+
+def test_only_an_instance_is_spared_its_validators(app):
+    @app.task
+    def take(value: Splitting) -> Splitting: ...
+
+    data = json.loads(take.parameters.encode((Splitting(Tags="a"),), {}))
+    for attempt in (lambda: run(take, data), lambda: app.send(take.name, data), lambda: take.delay(**data)):
+        with pytest.raises(InvalidArguments, match="validating it raised AttributeError"):
+            attempt()
+    with pytest.raises(InvalidResult):
+        take.parameters.encode_result(data["value"])
 
 
 def test_send_takes_typed_values_and_json_alike(app):

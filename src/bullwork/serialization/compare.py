@@ -6,7 +6,8 @@ import marshal
 import math
 import os
 import reprlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from datetime import datetime, time, timezone
 from decimal import Decimal
 from enum import Enum
@@ -24,6 +25,7 @@ _EQUAL_IS_SAME = frozenset({str, int, bool, type(None), bytes})
 _JSON_TYPES: frozenset[type] = frozenset({*NUMBERS, str, type(None), list, dict})
 #: No note on this value's parts can make up the difference.
 _DIFFERENT: Final = Note()
+_AS_INT: Final = Note(cast="int")
 _MISSING: Final = object()
 
 
@@ -53,12 +55,22 @@ class Comparison:
         self._lenient = lenient
         #: Some part is right only in the notes, and not in the JSON.
         self.has_replaced = False
+        #: Some part was given as JSON.
+        self.has_raw = False
+        self._whole: object = _MISSING
+        self._is_unusable: Callable[[str | None], bool] = lambda argument: False
 
-    def note(self, sent: Any, arrived: Any, in_object: bool = False) -> Note | None:
+    def note_on_whole(self, sent: Any, arrived: Any, is_unusable: Callable[[str | None], bool]) -> Note | None:
+        """`is_unusable` knows the arguments that have an annotation, but not one that could restore them."""
+        self._whole, self._is_unusable = sent, is_unusable
+        return self.note(sent, arrived, is_unusable(None))
+
+    def note(self, sent: Any, arrived: Any, may_replace: bool = False) -> Note | None:
         """None if they are the same. Raises Difference if no note can make them so.
 
         An object's own code, such as a validator, can change its parts as it is decoded, so there a note may replace
-        a part. Elsewhere a part that changes lacks an annotation or has the wrong one, and is refused.
+        a part. So it may in an argument whose annotation is right but unusable. Elsewhere a part that changes lacks an
+        annotation or has the wrong one, and is refused.
         """
         kind = type(sent)
         if kind is type(arrived):
@@ -67,24 +79,27 @@ class Comparison:
                     return None
             elif kind in _JSON_TYPES and is_same_plain_data(sent, arrived):
                 return None
-        note = self._refinement(sent, arrived, in_object)
-        if note is _DIFFERENT and (in_object or self._lenient):
+        elif kind is int and type(arrived) is float and sent == arrived:
+            return _AS_INT
+        note = self._refinement(sent, arrived, may_replace)
+        if note is _DIFFERENT and (may_replace or self._lenient):
             note = self._replacement(sent)
         if note is _DIFFERENT:
             raise _difference(sent, arrived)
         return None if note == NOTHING else note
 
-    def _part(self, key: Any, sent: Any, arrived: Any, in_object: bool) -> Note | None:
+    def _part(self, key: Any, sent: Any, arrived: Any, may_replace: bool) -> Note | None:
         try:
-            return self.note(sent, arrived, in_object)
+            return self.note(sent, arrived, may_replace)
         except Difference as difference:
             difference.path = _step(key) + difference.path
             raise
 
-    def _refinement(self, sent: Any, arrived: Any, in_object: bool) -> Note:
+    def _refinement(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
         if objects.field_names(type(sent)) is not None and not isinstance(sent, Enum):
             return self._object(sent, arrived)
         if isinstance(sent, Raw):  # It is JSON already, and decoding it was the proof.
+            self.has_raw = True
             return NOTHING
         if self._lenient and type(sent) in _JSON_TYPES and not isinstance(arrived, (*_JSON_TYPES, *COLLECTIONS)):
             require_storable(sent)
@@ -94,14 +109,14 @@ class Comparison:
                 return NOTHING
             return Note(member_of=objects.class_path(type(sent))) if sent == arrived else _DIFFERENT
         if isinstance(sent, dict):
-            return self._mapping(sent, arrived, in_object) if isinstance(arrived, dict) else _DIFFERENT
+            return self._mapping(sent, arrived, may_replace) if isinstance(arrived, dict) else _DIFFERENT
         if isinstance(sent, COLLECTIONS):
-            return self._collection(sent, arrived, in_object) if isinstance(arrived, COLLECTIONS) else _DIFFERENT
-        if in_object and type(sent) is type(arrived) and not _has_equality(type(sent)):
+            return self._collection(sent, arrived, may_replace) if isinstance(arrived, COLLECTIONS) else _DIFFERENT
+        if may_replace and type(sent) is type(arrived) and not _has_equality(type(sent)):
             return NOTHING  # A lock or a client, say, which the object makes for itself.
         return _scalar(scalars.simplified(sent), scalars.simplified(arrived))
 
-    def _mapping(self, sent: dict[Any, Any], arrived: dict[Any, Any], in_object: bool) -> Note:
+    def _mapping(self, sent: dict[Any, Any], arrived: dict[Any, Any], may_replace: bool) -> Note:
         if len(sent) != len(arrived):
             return _DIFFERENT
         note, entries = Note(), list(arrived.items())
@@ -111,14 +126,16 @@ class Comparison:
             entries = [entries[position] for position in note.order]
         keys, items = [], []
         for (key, item), (new_key, new_item) in zip(sent.items(), entries, strict=True):
-            keys.append(self._part(key, key, new_key, in_object))
-            items.append(self._part(key, item, new_item, in_object))
+            keys.append(self._part(key, key, new_key, may_replace))
+            items.append(
+                self._part(key, item, new_item, may_replace or (sent is self._whole and self._is_unusable(key)))
+            )
         note.keys = by_position(keys)
         if note.keys is None and all(type(key) is str for key in sent):
             note.fields = {key: item for key, item in zip(sent, items, strict=True) if item} or None
         else:
             note.items = by_position(items)
-        if type(sent) is not type(arrived) and type(sent) in MAPPINGS[1:]:
+        if type(sent) is defaultdict or (type(sent) is not type(arrived) and type(sent) in MAPPINGS[1:]):
             factory = getattr(sent, "default_factory", None)
             if factory is not None and factory not in FACTORIES and not self._lenient:
                 raise Difference("is a defaultdict whose factory cannot be stored. Convert it with dict()")
@@ -128,7 +145,7 @@ class Comparison:
             )
         return note
 
-    def _collection(self, sent: Any, arrived: Any, in_object: bool) -> Note:
+    def _collection(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
         if len(sent) != len(arrived):
             return _DIFFERENT
         note, items, new_items = Note(), list(sent), restore.in_order(arrived)
@@ -142,12 +159,12 @@ class Comparison:
             if any(item is _MISSING for item in items):
                 return _DIFFERENT
         pairs = enumerate(zip(items, new_items, strict=True))
-        note.items = by_position([self._part(index, item, new, in_object) for index, (item, new) in pairs])
+        note.items = by_position([self._part(index, item, new, may_replace) for index, (item, new) in pairs])
         base = next(kind for kind in COLLECTIONS if isinstance(sent, kind))
-        if self._lenient and base in (list, tuple) and not (in_object or isinstance(arrived, base)):
+        if self._lenient and base in (list, tuple) and not (may_replace or isinstance(arrived, base)):
             return note
         if hasattr(sent, "_make") and type(sent) is not type(arrived):
-            if not (isinstance(arrived, tuple) or in_object):
+            if not (isinstance(arrived, tuple) or may_replace):
                 return _DIFFERENT
             note.member_of = objects.class_path(type(sent))
         if not isinstance(arrived, base):
@@ -181,8 +198,11 @@ class Comparison:
 
     def _replacement(self, sent: Any) -> Note:
         if isinstance(sent, Enum):
-            note = self._replacement(sent.value)
-            return note if note is _DIFFERENT else replace(note, member_of=objects.class_path(type(sent)))
+            note, path = self._replacement(sent.value), objects.class_path(type(sent))
+            is_needed = not (self._lenient or sent == sent.value)
+            if note is _DIFFERENT or (is_needed and objects.loaded_class(path) is not type(sent)):
+                return _DIFFERENT
+            return replace(note, member_of=path, needs_class=is_needed)
         simple = scalars.simplified(sent)
         if isinstance(simple, (dict, *COLLECTIONS)) or type(simple) in _JSON_TYPES:
             name = None

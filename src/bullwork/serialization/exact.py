@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from bullwork.serialization import json_text, notes, restore, whole_numbers
-from bullwork.serialization.compare import Comparison, is_same_plain_data, require_storable
+from bullwork.serialization import json_text, notes, restore, unvalidated, whole_numbers
+from bullwork.serialization.compare import Comparison, require_storable
 from bullwork.serialization.json_text import CodecError, Writer
 from bullwork.serialization.notes import Note
 
@@ -16,8 +16,13 @@ from bullwork.serialization.notes import Note
 class Reader:
     """Decodes JSON by one annotation."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, *, is_unusable: bool = False) -> None:
         self.decoder = json_text.decoder(annotation)
+        self._is_unusable = is_unusable
+
+    def is_unusable(self, argument: str | None) -> bool:
+        """Whether this argument, or with None the whole value, has an annotation that could not be used."""
+        return argument is None and self._is_unusable
 
     def read(self, data: bytes) -> Any:
         """What the JSON alone gives."""
@@ -26,8 +31,11 @@ class Reader:
     def annotation_for(self, data: bytes) -> Any:
         return self.decoder.type
 
-    def accept(self, data: bytes) -> tuple[bytes, Any]:
+    def accept(self, data: bytes, note: Note | None = None) -> tuple[bytes, Any]:
         """For JSON that anyone may have written. Gives it in the form that fits, and its value."""
+        if note is not None and note.unvalidated:
+            with unvalidated.allowing(note.unvalidated):
+                return self.accept(data)
         try:
             return data, self.read(data)
         except CodecError as error:
@@ -46,7 +54,7 @@ def encode(value: Any, reader: Reader = PLAIN, *, lenient: bool = False) -> byte
 
 def decode(data: bytes, reader: Reader = PLAIN) -> Any:
     data, note = notes.detach(data)
-    return with_note(reader.accept(data)[1], note)
+    return with_note(reader.accept(data, note)[1], note)
 
 
 def with_note(value: Any, note: Note | None) -> Any:
@@ -61,25 +69,38 @@ def with_note(value: Any, note: Note | None) -> Any:
 def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, Note | None]:
     """The JSON and the note from which the reader gets this same value."""
     try:
-        first = _attempt(value, reader, json_text.AS_OUTPUT, lenient)
+        data, note, comparison = _attempt(value, reader, json_text.AS_OUTPUT, lenient)
     except CodecError as error:
-        with suppress(CodecError):
-            return _attempt(value, reader, json_text.AS_INPUT, lenient)[:2]
+        if (found := _in_another_form(value, reader, lenient)) is not None:
+            return found
         # A complaint about a null or about asterisks may really be about a NaN or a secret.
         if str(error) != json_text.TOO_DEEP:
             with suppress(RecursionError):
                 require_storable(value)
         raise
-    if first[2]:
+    if comparison.has_replaced:
         # Readers that skip the notes should get as much as can be had, so prefer JSON that needs no replacements.
         with suppress(CodecError):
-            if json_text.encode(value, json_text.AS_INPUT) != first[0]:
-                second = _attempt(value, reader, json_text.AS_INPUT, lenient)
-                first = first if second[2] else second
-    return first[:2]
+            if json_text.encode(value, json_text.AS_INPUT) != data:
+                other_data, other_note, comparison = _attempt(value, reader, json_text.AS_INPUT, lenient)
+                if not comparison.has_replaced:
+                    return other_data, other_note
+    return data, note
 
 
-def _attempt(value: Any, reader: Reader, write: Writer, lenient: bool) -> tuple[bytes, Note | None, bool]:
+def _in_another_form(value: Any, reader: Reader, lenient: bool) -> tuple[bytes, Note | None] | None:
+    """For values with pydantic models in them that cannot read their own output."""
+    with suppress(CodecError):
+        return _attempt(value, reader, json_text.AS_INPUT, lenient)[:2]
+    # Only an instance has been validated already. Leniency would let a dict pass for one, and so would raw JSON.
+    with suppress(CodecError), unvalidated.allowing(None) as skipped:
+        data, note, comparison = _attempt(value, reader, json_text.AS_INPUT, lenient=False)
+        if not comparison.has_raw:
+            return data, msgspec.structs.replace(note or notes.NOTHING, unvalidated=skipped or None)
+    return None
+
+
+def _attempt(value: Any, reader: Reader, write: Writer, lenient: bool) -> tuple[bytes, Note | None, Comparison]:
     data = json_text.encode(value, write)
     try:
         arrived = reader.read(data)
@@ -91,10 +112,8 @@ def _attempt(value: Any, reader: Reader, write: Writer, lenient: bool) -> tuple[
         else:
             raise
         arrived = reader.read(data)
-    if isinstance(value, msgspec.Raw) or is_same_plain_data(value, arrived):
-        return data, None, False
     comparison = Comparison(write, lenient=lenient)
     try:
-        return data, comparison.note(value, arrived), comparison.has_replaced
+        return data, comparison.note_on_whole(value, arrived, reader.is_unusable), comparison
     except RecursionError:
         raise CodecError(json_text.TOO_DEEP) from None

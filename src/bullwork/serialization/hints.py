@@ -131,6 +131,8 @@ def _is_abstract(annotation: Any, kind: Any) -> bool:
     if not isinstance(kind, type):
         # Such as LiteralString, Self and TypeGuard[...].
         return type(kind).__module__.startswith("typing") and kind is not typing.Union and _is_custom(annotation)
+    if (kind.__module__, kind.__name__) == ("pydantic.main", "BaseModel"):
+        return True
     if kind is Iterable or hasattr(kind, "__get_pydantic_core_schema__"):
         return False
     is_interface = inspect.isabstract(kind) or getattr(kind, "_is_protocol", False) or kind.__module__ == "numbers"

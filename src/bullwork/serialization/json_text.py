@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from typing import Any, get_args, get_origin
 
 import msgspec
 
-from bullwork.serialization import model_input, objects, scalars
+from bullwork.serialization import model_input, objects, scalars, unvalidated
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 100
@@ -42,10 +42,13 @@ def _encode_other(value: Any) -> Any:
         from pydantic import TypeAdapter
 
         return msgspec.Raw(TypeAdapter(type(value)).dump_json(value))
-    raise TypeError(
-        f"a {type(value).__qualname__} cannot be stored as JSON. "
-        "Use plain data, a dataclass or a model, or pass an id that the task can look up"
-    )
+    name = type(value).__qualname__
+    if isinstance(value, bool | tuple | frozenset | None):  # msgspec asks about these only when they are keys.
+        raise TypeError(f"a {name} cannot be a key in JSON. Use text as the keys, or a list of pairs")
+    advice = "Use plain data, a dataclass or a model, or pass an id that the task can look up"
+    if isinstance(value, Iterable):
+        advice = f"Convert it with {'dict' if isinstance(value, Mapping) else 'list'}(), or pass an id to look it up by"
+    raise TypeError(f"a {name} cannot be stored as JSON. {advice}")
 
 
 def _encode_other_as_input(value: Any) -> Any:
@@ -54,10 +57,12 @@ def _encode_other_as_input(value: Any) -> Any:
 
 def _decode_other(expected: Any, value: Any) -> Any:
     if objects.is_model(expected):
-        return expected.model_validate_json(msgspec.json.encode(value))
+        return unvalidated.validated(expected, value, _convert)
     kind, parts = get_origin(expected) or expected, get_args(expected) or (Any, Any)
     if kind is Iterable:
         return _convert(value, list[parts[0]])  # type: ignore[valid-type]
+    if kind is defaultdict:
+        return defaultdict(None, _convert(value, dict[parts[0], parts[1]]))  # type: ignore[valid-type]
     if kind in (Counter, OrderedDict):
         return kind(_convert(value, dict[parts[0], int if kind is Counter else parts[1]]))  # type: ignore[misc,valid-type]
     if isinstance(kind, type):
@@ -75,7 +80,7 @@ def _decode_other(expected: Any, value: Any) -> Any:
 def can_decode(kind: type) -> bool:
     """Whether `_decode_other` can make this class, which msgspec itself cannot."""
     is_known = objects.is_model(kind) or issubclass(kind, os.PathLike) or scalars.standard_base(kind) is not None
-    return is_known or scalars.is_numpy_number(kind) or kind in (object, Iterable, Counter, OrderedDict)
+    return is_known or scalars.is_numpy_number(kind) or kind in (object, Iterable, Counter, OrderedDict, defaultdict)
 
 
 def _convert(value: Any, annotation: Any) -> Any:

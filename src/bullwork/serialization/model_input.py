@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, Literal, get_origin
 
 
 def as_input(model: Any) -> Any:
     """Each field under the name that validation reads. Serializers, their aliases and exclusions play no part."""
-    from pydantic import RootModel
-
-    if isinstance(model, RootModel):
+    if is_root(type(model)):
         return model.root
     data: dict[str, Any] = {}
-    by_alias = model.model_config.get("validate_by_alias", True)
     for name, field in type(model).model_fields.items():
         if name in vars(model) and not _can_be_left_out(model, name, field):
-            _put(data, _path(field.validation_alias if by_alias else None) or [name], vars(model)[name])
+            _put(data, _path(type(model), name), vars(model)[name])
     return data | (model.model_extra or {})
+
+
+def from_input(kind: Any, data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields, by name, and the extras of what `as_input` wrote."""
+    if is_root(kind):
+        return {"root": data}, {}
+    fields, paths = {}, {name: _path(kind, name) for name in kind.model_fields}
+    for name, path in paths.items():
+        with suppress(LookupError):
+            fields[name] = reduce(getitem, path, data)
+    taken = {path[0] for path in paths.values()}
+    return fields, {name: value for name, value in dict(data).items() if name not in taken}
+
+
+def is_root(kind: type) -> bool:
+    from pydantic import RootModel
+
+    return issubclass(kind, RootModel)
 
 
 def _can_be_left_out(model: Any, name: str, field: Any) -> bool:
@@ -25,9 +43,10 @@ def _can_be_left_out(model: Any, name: str, field: Any) -> bool:
     return is_default and get_origin(field.annotation) is not Literal
 
 
-def _path(alias: Any) -> list[Any]:
+def _path(kind: Any, name: str) -> list[Any]:
+    alias = kind.model_config.get("validate_by_alias", True) and kind.model_fields[name].validation_alias
     alias = getattr(alias, "choices", [alias])[0]
-    return [alias] if isinstance(alias, str) else list(getattr(alias, "path", ()))
+    return [alias] if isinstance(alias, str) else list(getattr(alias, "path", [name]))
 
 
 def _put(container: Any, path: list[Any], value: Any) -> None:

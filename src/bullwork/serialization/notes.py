@@ -45,6 +45,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     factory: str | None = None
     #: The enum or named tuple that it is, as `module:name`.
     member_of: str | None = None
+    #: The plain value would not equal it, so a reader that lacks that class must refuse the data.
+    needs_class: bool = False
     #: For a time: its zone's name, or "" for a fixed offset.
     zone: str | None = None
     fold: int = 0
@@ -53,6 +55,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     set: list[str] | None = None
     #: For a whole call: the parameters that were passed by position.
     positional: list[str] | None = None
+    #: For a whole call or result: the pydantic models that are built without their validators, as `module:name`.
+    unvalidated: list[str] | None = None
 
 
 NOTHING = Note()
@@ -61,6 +65,11 @@ _decode = msgspec.json.Decoder(Note).decode
 
 def by_position(notes: Sequence[Note | None]) -> list[Note | None] | None:
     return list(notes) if any(notes) else None
+
+
+def unvalidated_in(parts: Sequence[Note | None]) -> list[str] | None:
+    """For the note of a whole that is put together from these parts."""
+    return sorted({path for part in parts if part for path in part.unvalidated or ()}) or None
 
 
 def attach(data: bytes, note: Note | None) -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from inspect import Parameter, Signature
 from typing import Any, Final, get_args, get_origin
 
@@ -21,11 +21,13 @@ BY_NAME: Final = msgspec.json.Decoder(dict[str, Raw])
 class ArgumentsReader(Reader):
     """Reads an object of arguments into a dict, in the order written. Any of them may be absent."""
 
-    def __init__(self, annotations: Mapping[str, Any], other_keywords: Any | None) -> None:
+    def __init__(self, annotations: Mapping[str, Any], other_keywords: Any | None, unusable: Collection[str]) -> None:
         self._annotations = annotations
         self._other_keywords = other_keywords
         self._others = None if other_keywords is None else json_text.decoder(other_keywords)
-        super().__init__(struct_of(annotations, dict.fromkeys(annotations, UNSET), closed=self._others is None))
+        super().__init__(
+            struct_of(annotations, dict.fromkeys(annotations, UNSET), closed=self._others is None), unusable
+        )
 
     def read(self, data: bytes) -> dict[str, Any]:
         values = dict(zip(self._annotations, astuple(json_text.decode(data, self.decoder))))  # noqa: B905

@@ -46,7 +46,7 @@ def restored(value: Any, note: Note | None) -> Any:
         value = _BY_NAME[note.cast](value)
     elif objects.field_names(type(value)) is not None:
         _object(value, note)
-    return value if note.member_of is None else _member(value, note.member_of)
+    return value if note.member_of is None else _member(value, note.member_of, note.needs_class)
 
 
 def replacement(value: Any, note: Note) -> Any:
@@ -134,12 +134,13 @@ def _object(value: Any, note: Note) -> None:
         value.model_fields_set.update(note.set or ())
 
 
-def _member(value: Any, path: str) -> Any:
-    """A process that has not loaded the class keeps the plain value."""
+def _member(value: Any, path: str, is_needed: bool) -> Any:
     kind: Any = objects.loaded_class(path)
     with suppress(ValueError, TypeError):
         if issubclass(kind, Enum):
             return kind(value)
         if issubclass(kind, tuple) and hasattr(kind, "_make"):
             return kind._make(value)
+    if is_needed:
+        raise CodecError(f"it holds a member of {path}, which this process has not imported")
     return value

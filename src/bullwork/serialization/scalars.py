@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 # By name, because freezegun replaces the date classes in every module while time is frozen. Not `base(value)` for
@@ -25,7 +26,8 @@ def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def standard_base(kind: type) -> type | None:
+@lru_cache(maxsize=1024)
+def standard_base(kind: Any) -> type | None:
     """The standard scalar class that this class is, or derives from."""
     return next((base for base in kind.__mro__ if full_name(base) in _TO_BASE), None)
 
@@ -42,8 +44,9 @@ def converted(value: Any, base: type, kind: type) -> Any:
 
 def simplified(value: Any) -> Any:
     """The equal value of a standard class, or the value itself if there is none."""
-    base = standard_base(type(value))
-    if base is type(value) or isinstance(value, bool):
+    kind: Any = type(value)
+    base = standard_base(kind)
+    if base is kind or kind is bool:
         return value
     if base is not None:
         simple = _TO_BASE[full_name(base)](base, value)

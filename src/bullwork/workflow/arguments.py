@@ -31,7 +31,7 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
         if self.parameter is None:
             return codec.encode(Raw(previous))
         (data, note), (previous, value_note) = notes.detach(data), notes.detach(previous)
-        note = note or notes.NOTHING
+        note = replace(note or notes.NOTHING, unvalidated=notes.unvalidated_in([note, value_note]))
         fields, field_notes = msgspec.json.decode(data, type=dict[str, Raw]), dict(note.fields or {})
         value: object = Raw(previous)
         if self.is_list:

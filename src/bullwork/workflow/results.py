@@ -47,7 +47,8 @@ def _joined(result: bytes | list[Any]) -> bytes:
     if isinstance(result, bytes):
         return codec.encode(Raw(result))
     members = [notes.detach(each if isinstance(each, bytes) else _joined(each)) for each in result]
-    note = Note(items=notes.by_position([note for _, note in members]))
+    parts = [note for _, note in members]
+    note = Note(items=notes.by_position(parts), unvalidated=notes.unvalidated_in(parts))
     return notes.attach(codec.encode([Raw(json) for json, _ in members]), note)
 
 
