@@ -183,7 +183,7 @@ class Parameters:
         self._likeliest = self.interface.without_first(len(set(supplied) & set(self.interface.perhaps_supplied)))
         self._positional = self._likeliest.positional
         if self._raw:
-            self._arguments = Reader(found.usable.get(self.names[0], Any), [None] * (self.names[0] in found.problems))
+            self._arguments = Reader(found.usable.get(self.names[0], Any), is_unusable=self.names[0] in found.problems)
         else:
             self._arguments = readers.ArgumentsReader(
                 self._types, readers.other_keywords_type(self.signature, found), found.problems

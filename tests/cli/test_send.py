@@ -25,6 +25,14 @@ def test_one_job_by_app_or_by_url(cli, shop, store, namespace):
     assert (info.task, info.data) == ("email:welcome", {"to": "é"})
 
 
+def test_whole_numbers_may_be_written_as_spreadsheets_write_them(cli, shop):
+    assert cli("send", "shop:app", "shop.add", '{"x": 1.0}').code == 0
+    assert cli("send", "shop:app", "shop.add", input='{"x": 2.0, "y": 3e2}\n').code == 0
+    assert json.dumps(pending(shop)) == '[{"x": 1}, {"x": 2, "y": 300}]'
+    refused = cli("send", "shop:app", "shop.add", '{"x": 1.5}')
+    assert (refused.code, "Expected `int`, got `float`" in refused.err) == (2, True)
+
+
 def test_without_data_or_input_it_is_one_job_without_arguments(cli, shop):
     assert cli("send", "shop:app", "shop.echo").code == 0
     assert pending(shop) == [{}]

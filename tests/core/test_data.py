@@ -244,10 +244,10 @@ def test_an_annotation_may_be_defined_after_its_task(app):
     def early(thing: "DefinedLater"): ...  # noqa: F821
 
     with pytest.raises(InvalidArguments, match="'DefinedLater' is not defined"):
-        early.delay(Colour.RED)
-    globals()["DefinedLater"] = Colour
+        early.delay(Incomparable(1))
+    globals()["DefinedLater"] = Incomparable
     try:
-        assert early.delay(Colour.RED).info().data == {"thing": "red"}
+        assert early.delay(Incomparable(1)).info().data == {"thing": {"x": 1}}
     finally:
         del globals()["DefinedLater"]
 

@@ -35,7 +35,7 @@ def show(first, second=None, *, third=None):
 
 if sys.version_info >= (3, 14):
 
-    def show(first: Context, second: Context = None, *, third: Context = None) -> Context:
+    def show(first: Context, second: Context | None = None, *, third: Context | None = None) -> Context:
         return [repr(first), repr(second), repr(third)], mark_safe("<b>")
 
 

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, TypedDict, Unpack
 from unittest import mock
 
+import msgspec
 import pydantic
 import pytest
 from dependency_injector import containers, providers
@@ -249,6 +250,8 @@ def test_only_an_instance_is_spared_its_validators(app):
     for attempt in (lambda: run(take, data), lambda: app.send(take.name, data), lambda: take.delay(**data)):
         with pytest.raises(InvalidArguments, match="validating it raised AttributeError"):
             attempt()
+    with pytest.raises(InvalidArguments):
+        take.delay(msgspec.Raw(json.dumps(data["value"]).encode()))
     with pytest.raises(InvalidResult):
         take.parameters.encode_result(data["value"])
 

@@ -185,6 +185,14 @@ def test_an_unannotated_result_is_stored_if_json_can_hold_it(value, expected):
     assert observe(parameters.decode_result(parameters.encode_result(value))) == observe(expected)
 
 
+def test_an_attribute_that_is_not_data_refuses_an_argument_but_not_a_result():
+    parameters, animal = taking(Animal), Animal("Rex")
+    animal.connection = object()
+    with pytest.raises(InvalidArguments, match=r"connection` holds the type object, which would be lost"):
+        parameters.encode((animal,), {})
+    assert vars(parameters.decode_result(parameters.encode_result(animal))) == vars(Animal("Rex"))
+
+
 def test_a_result_is_converted_to_its_annotation_where_that_loses_nothing():
     for annotation, value, expected in ((Animal, {"name": "Rex"}, Animal("Rex")), (list[int], (1, 2), [1, 2])):
         parameters = taking(annotation)

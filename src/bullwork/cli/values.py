@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from datetime import datetime
 
+import click
+
 _DURATION = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS = {
     name: size
@@ -22,7 +24,9 @@ _SECONDS = {
 def seconds(text: str) -> float:
     match = _DURATION.fullmatch(text.strip().lower())
     if match is None or match[2] not in _SECONDS:
-        raise ValueError(f"{text!r} is not a duration. Write seconds, or a number and a unit: 90, 1.5m, 2h, 1d.")
+        raise click.BadParameter(
+            f"{text!r} is not a duration. Write seconds, or a number and a unit: 90, 1.5m, 2h, 1d."
+        )
     return float(match[1]) * _SECONDS[match[2]]
 
 
@@ -30,9 +34,11 @@ def moment(text: str) -> datetime:
     try:
         value = datetime.fromisoformat(text.strip().upper())
     except ValueError:
-        raise ValueError(f"{text!r} is not a time. Write one like 2030-01-31T09:00+01:00.") from None
+        raise click.BadParameter(f"{text!r} is not a time. Write one like 2030-01-31T09:00+01:00.") from None
     if value.utcoffset() is None:
-        raise ValueError(f"{text!r} has no time zone. Add Z or an offset, as in {value.astimezone().isoformat()}.")
+        raise click.BadParameter(
+            f"{text!r} has no time zone. Add Z or an offset, as in {value.astimezone().isoformat()}."
+        )
     return value
 
 

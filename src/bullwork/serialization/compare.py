@@ -185,11 +185,15 @@ class Comparison:
         state, new_state = objects.state(sent), objects.state(arrived)
         if not new_state.keys() <= state.keys():
             return _DIFFERENT
-        fields = {
-            name: note
-            for name, part in state.items()
-            if (note := self._part(name, part, new_state.get(name, _MISSING), True))
-        }
+        fields = {}
+        for name, part in state.items():
+            try:
+                if part_note := self._part(name, part, new_state.get(name, _MISSING), True):
+                    fields[name] = part_note
+            except Difference:
+                # Finished work is not failed for an attribute that its class does not declare as a field.
+                if not self._lenient or name in (objects.field_names(kind) or ()):
+                    raise
         note = Note(fields=fields or None)
         if objects.is_model(sent):
             note.unset = sorted(arrived.model_fields_set - sent.model_fields_set) or None
@@ -277,7 +281,7 @@ def _difference(sent: Any, arrived: Any) -> Difference:
     require_storable(sent)
     kind, new_kind = type(sent).__name__, type(arrived).__name__
     if arrived is _MISSING:
-        return Difference(f"is a {kind}, which would be lost: only plain data is kept outside an object's fields")
+        return Difference(f"holds the type {kind}, which would be lost: only plain data is kept outside fields")
     if objects.field_names(type(arrived)) is not None and type(arrived) in type(sent).__mro__[1:]:
         return Difference(
             f"is a {kind} but would arrive as its base class {new_kind}, since a worker may not have loaded {kind}. "

@@ -16,13 +16,13 @@ from bullwork.serialization import json_text, pydantic_types
 RESULT = "return"
 
 
-def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """Like `inspect.signature`, which since Python 3.14 raises for an annotation that names something undefined."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
-        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 class Hints:

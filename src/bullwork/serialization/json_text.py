@@ -71,13 +71,13 @@ def _decode_other(expected: Any, value: Any) -> Any:
         if base := scalars.standard_base(kind):
             return scalars.converted(_convert(value, base), base, kind)
         if scalars.is_numpy_number(kind) and isinstance(value, int | float):
-            return kind(value)  # type: ignore[call-arg]
+            return kind(value)
         if isinstance(value, kind):
             return value
     raise TypeError(f"Expected `{getattr(expected, '__name__', expected)}`, got `{type(value).__name__}`")
 
 
-def can_decode(kind: type) -> bool:
+def can_decode(kind: Any) -> bool:
     """Whether `_decode_other` can make this class, which msgspec itself cannot."""
     is_known = objects.is_model(kind) or issubclass(kind, os.PathLike) or scalars.standard_base(kind) is not None
     return is_known or scalars.is_numpy_number(kind) or kind in (object, Iterable, Counter, OrderedDict, defaultdict)

@@ -24,10 +24,9 @@ class ArgumentsReader(Reader):
     def __init__(self, annotations: Mapping[str, Any], other_keywords: Any | None, unusable: Collection[str]) -> None:
         self._annotations = annotations
         self._other_keywords = other_keywords
+        self._unusable = set(unusable) - {hints.RESULT}
         self._others = None if other_keywords is None else json_text.decoder(other_keywords)
-        super().__init__(
-            struct_of(annotations, dict.fromkeys(annotations, UNSET), closed=self._others is None), unusable
-        )
+        super().__init__(struct_of(annotations, dict.fromkeys(annotations, UNSET), closed=self._others is None))
 
     def read(self, data: bytes) -> dict[str, Any]:
         values = dict(zip(self._annotations, astuple(json_text.decode(data, self.decoder))))  # noqa: B905
@@ -39,6 +38,12 @@ class ArgumentsReader(Reader):
             return {name: values[name] for name in written}
         except KeyError as error:
             raise json_text.CodecError(f"Object contains unknown field `{error.args[0]}`") from None
+
+    def is_unusable(self, argument: str | None) -> bool:
+        if argument is None or argument in self._annotations:
+            return argument in self._unusable
+        # The one name that is left can only be that of **kwargs.
+        return not self._unusable <= self._annotations.keys()
 
     def annotation_for(self, data: bytes) -> Any:
         if self._other_keywords is None:
