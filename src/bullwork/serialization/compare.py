@@ -13,7 +13,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any, Final
 
-from msgspec import Raw
+from msgspec import NODEFAULT, Raw
 from msgspec.structs import replace
 
 from bullwork.serialization import json_text, objects, restore, scalars
@@ -26,7 +26,7 @@ _JSON_TYPES: frozenset[type] = frozenset({*NUMBERS, str, type(None), list, dict}
 #: No note on this value's parts can make up the difference.
 _DIFFERENT: Final = Note()
 _AS_INT: Final = Note(cast="int")
-_MISSING: Final = object()
+_MISSING: Final = NODEFAULT
 
 
 class Difference(CodecError):
