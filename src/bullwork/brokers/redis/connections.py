@@ -16,7 +16,8 @@ from typing import Any
 import redis
 import redis.asyncio
 
-from bullwork.bridge import PerLoop, fork_count, is_blocking
+from bullwork import native
+from bullwork.bridge import PerLoop, fork_count, is_blocking, on_io_loop
 from bullwork.brokers.redis.address import Node
 from bullwork.brokers.redis.link import Command, Link, ask_blocking
 
@@ -54,7 +55,8 @@ class Connections:
     async def send(self, node: Node, command: Command) -> Any:
         """One try. Returns the reply, or raises redis-py's error."""
         if is_blocking():
-            return self._send_blocking(node, command)
+            # Greenlets come in thousands. The background loop's pool bounds their connections.
+            return await on_io_loop(self.send(node, command)) if native.gevent() else self._send_blocking(node, command)
         pool = self._loops.get()
         timeouts, idle, link = pool.timeouts, pool.idle[node], None
         if is_first := not pool.is_busy:
