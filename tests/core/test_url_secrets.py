@@ -1,9 +1,12 @@
 """No secret in a URL is shown, however the URL is mistyped and wherever it is given."""
 
+import sys
+
 import pytest
 
 from bullwork import App, InvalidOption
 from bullwork.brokers import urls
+from tests.support.processes import Process
 
 UNUSABLE = [
     "host:6380,password=hunter2,ssl=True",
@@ -46,6 +49,21 @@ def test_a_url_that_cannot_be_used_shows_no_secret(url, given_as, monkeypatch):
         shown = repr(app)
         app.backend  # noqa: B018
     assert "ter2" not in shown + everything_in(raised.value)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("status", "--url", UNUSABLE[0]),
+        ("status", "--url", "memory://", "--results", UNUSABLE[0]),
+        ("worker", UNUSABLE[0]),
+    ],
+)
+def test_the_command_line_shows_no_secret(arguments, tmp_path):
+    with Process(sys.executable, "-m", "bullwork", *arguments, cwd=tmp_path) as command:
+        assert command.wait(60) != 0
+        assert "Error" in command.output
+        assert "ter2" not in command.output
 
 
 @pytest.mark.parametrize(

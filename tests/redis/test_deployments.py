@@ -147,6 +147,7 @@ async def test_a_full_server_refuses_new_jobs_and_lets_workers_drain(app_at, sta
         ("redis://127.0.0.1:{port}?socket_timeout=s3cret", "socket_timeout has an invalid value"),
         ("redis://127.0.0.1:{port}?socket_timeout=0", "socket_timeout has an invalid value"),
         ("redis://127.0.0.1:{port}?password=x&s3cret=y", "unknown parameter"),
+        ("rediss://127.0.0.1:{port}?ssl_min_version=5", "ssl_min_version has an invalid value"),
         ("redis://127.0.0.1:{port}?ssl=true", "rediss"),
         ("redis+cluster://127.0.0.1:{port},password=s3cret", "host, port or database"),
         ("redis://127.0.0.1:{port}?credential_provider=nowhere:provider", "cannot be imported"),

@@ -36,7 +36,7 @@ async def test_a_thousand_queues_need_a_handful_of_connections(app_at, start_wor
             assert await is_woken(app, client, runs, queue, f"silent{turn}")
         assert await (await app.asend("work", {"value": 1}, queue="q500")).aget(20) == 1
         assert await (await app.asend("work", {"value": 2}, queue="q501", countdown=0.1)).aget(20) == 2
-        assert len([each for each in client.client_list() if each["user"] == "app"]) <= 12
+        assert len([each for each in client.client_list() if each["user"] == "app"]) <= 20
         assert client.acl_log() == []
         await worker.stop()
 

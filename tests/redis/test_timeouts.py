@@ -8,6 +8,7 @@ import pytest
 from bullwork import BrokerUnavailable
 from bullwork.brokers.redis.client import RETRY_WINDOW
 from tests.support.proxy import FaultProxy
+from tests.support.servers import RedisServer
 
 SIZE = 14_000_000
 
@@ -37,6 +38,12 @@ async def test_a_large_job_and_result_cross_a_slow_link(link_to, make_app, start
     assert len(await job.aget(60)) == SIZE
     assert len(await asyncio.to_thread(lambda: app.job(job.id, "default").get(60))) == SIZE
     await worker.stop()
+
+
+def test_a_large_job_is_sent_once_to_a_server_that_lacks_the_script(make_app):
+    with RedisServer() as server:
+        make_app(server.url).send("work", {"text": "x" * SIZE})
+        assert SIZE < server.command("INFO", "stats")["total_net_input_bytes"] < 1.1 * SIZE
 
 
 async def test_silence_is_noticed_after_the_urls_timeout(link_to, make_app, monkeypatch):

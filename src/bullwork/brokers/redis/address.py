@@ -6,6 +6,7 @@ import inspect
 import math
 import os
 import pkgutil
+import ssl
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode
@@ -20,7 +21,6 @@ from bullwork.errors import InvalidOption, did_you_mean
 #: The longest that a server may stay silent, unless the URL has `socket_timeout`.
 DEFAULT_TIMEOUT = 4.0
 
-# These stay text. Some releases of redis-py would unescape them twice.
 _LOGIN = ("username", "password", "sentinel_username", "sentinel_password", "credential_provider")
 _SOCKET = ("socket_timeout", "socket_connect_timeout", "socket_keepalive", "socket_read_size")
 # Every URL serves both sync and async callers.
@@ -110,17 +110,17 @@ def _options(query: dict[str, str], *, tls: bool) -> dict[str, Any]:
             raise InvalidOption("TLS parameters need a scheme that starts with rediss.")
         if key not in _PARAMETERS:
             # Its name is not shown: it may be the rest of a password that has an "&" in it.
-            known = f" With redis-py {redis.__version__}, they are: {', '.join(_PARAMETERS)}."
-            close = "" if key.endswith("_verify_flags") else did_you_mean(key, _PARAMETERS)
-            raise InvalidOption(f"it has an unknown parameter.{close or known}")
+            raise InvalidOption(
+                f"it has an unknown parameter.{did_you_mean(key, _PARAMETERS)} With redis-py {redis.__version__}, "
+                f"the parameters are: {', '.join(each for each in _PARAMETERS if each not in _IGNORED)}."
+            )
         if key in ("client_name", *_SOCKET, *_TLS):
             options[key] = _value(key, text)
     options.setdefault("socket_connect_timeout", options["socket_timeout"])
     if tls:
         # Before redis-py 6, the server's name goes unchecked by default.
-        options["ssl_check_hostname"] = options.get("ssl_cert_reqs") != "none" and options.get(
-            "ssl_check_hostname", True
-        )
+        wanted = options.get("ssl_check_hostname", True)
+        options["ssl_check_hostname"] = wanted and options.get("ssl_cert_reqs") != "none"
     return options
 
 
@@ -132,15 +132,15 @@ def _value(key: str, text: str) -> Any:
         if text not in ("required", "optional", "none"):
             raise InvalidOption("ssl_cert_reqs must be required, optional or none.")
     try:
-        value = (
-            int(text)
-            if key in ("socket_read_size", "ssl_min_version")
-            else _read(f"redis://?{urlencode({key: text})}")[key]
-        )
+        value = _read(f"redis://?{urlencode({key: text})}")[key]
+        if key in ("socket_read_size", "ssl_min_version"):
+            # Older releases of redis-py leave these as text.
+            value = ssl.TLSVersion(int(text)) if key == "ssl_min_version" else int(text)
         if type(value) in (int, float) and not 0 < value < math.inf:
             raise ValueError
     except ValueError:
         raise InvalidOption(f"its {key} has an invalid value.") from None
+    # Older releases also unescape text twice.
     return text if isinstance(value, str) else value
 
 

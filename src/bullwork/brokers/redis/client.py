@@ -20,6 +20,8 @@ from bullwork.errors import BrokerRefused, BrokerUnavailable, InvalidOption
 
 #: A call is not tried again after this long. Sentinel and Cluster get time to fail over.
 RETRY_WINDOW = {"": 3.0, "sentinel": 15.0, "cluster": 15.0}
+# A server that lacks a script says so only after it has taken the input. Large input goes with the script itself.
+_MOST_SENT_TWICE = 1_000_000
 
 _PASSING = (
     redis.ConnectionError,
@@ -32,7 +34,7 @@ _PASSING = (
 # Outside its cluster client, redis-py 5 leaves a cluster's errors as plain replies that start with their code.
 _PASSING_CODES = ("BUSY", "UNBLOCKED", "NOREPLICAS", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN")
 _DENIED = (exceptions.AuthenticationError, exceptions.NoPermissionError)
-_DENIED_IN_WORDS = ("AUTH", "user executing the script", "ACL failure")
+_DENIED_IN_WORDS = ("AUTH", "unauthenticated", "user executing the script", "ACL failure")
 
 
 class Client:
@@ -64,10 +66,12 @@ class Client:
         every script away instead of running it on half of the queue, and the call waits for the move to end.
         """
         code, key, packed = script(name), base + "bw:route", pack(values)
-        try:
-            return await self.call(key, ("EVALSHA", code.sha, 1 + len(keys), key, *keys, packed))
-        except exceptions.NoScriptError:
-            return await self.call(key, ("EVAL", code.source, 1 + len(keys), key, *keys, packed))
+        if len(packed) <= _MOST_SENT_TWICE:
+            try:
+                return await self.call(key, ("EVALSHA", code.sha, 1 + len(keys), key, *keys, packed))
+            except exceptions.NoScriptError:
+                pass
+        return await self.call(key, ("EVAL", code.source, 1 + len(keys), key, *keys, packed))
 
     async def call(self, key: str | Node, command: Command, *, check_role: bool = False) -> Any:
         """Sends a command that is safe to repeat, to a node or to the one that has the key.

@@ -133,7 +133,9 @@ class Link:
         if not self.connection.is_connected:
             # redis-py would connect again, without our subscriptions.
             raise redis.ConnectionError("Connection closed by server")
-        await self.connection.send_packed_command(b"".join(map(pack_command, commands)), False)
+        # Not under the watchdog, which a subscription's reader may be using.
+        async with asyncio.timeout(self._watchdog.timeout):
+            await self.connection.send_packed_command(b"".join(map(pack_command, commands)), False)
 
     async def receive(self) -> Any:
         with self._watchdog:
