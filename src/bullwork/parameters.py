@@ -71,14 +71,16 @@ class Parameters:
             named.update(kwargs)
         else:
             shape = (*map(type, args),)
-        shortcut = self._shortcuts.get(shape)
-        if shortcut is not None and (data := shortcut.encode(named)):
-            return data
+        try:
+            if (shortcut := self._shortcuts.get(shape)) and (data := shortcut(named)):
+                return data
+        except (ValueError, RecursionError, OverflowError, msgspec.DecodeError):
+            pass  # The full proof may find another form for it, and otherwise explains it.
         data, interface = self._encode_call(args, kwargs)
         is_by_name = interface is self._likeliest and len(args) <= len(self._positional) and not self._raw
         if is_by_name and named.keys() <= self._types.keys() and len(self._shortcuts) < _MOST_SHORTCUTS:
             positional = self._positional_note(interface, len(args), named)
-            self._shortcuts[shape] = Shortcut(named, self._types, self._arguments.decoder, positional)
+            self._shortcuts[shape] = Shortcut(named, self._types, self._arguments.decoder, positional).encode
         return data
 
     def encode_after_previous(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, str]:
@@ -192,7 +194,7 @@ class Parameters:
         returns = found.usable.get(RESULT, Any)
         self._result = Reader(returns)
         self._result_proof = QuickProof(returns)
-        self._shortcuts: dict[tuple[object, ...], Shortcut] = {}
+        self._shortcuts: dict[tuple[object, ...], Callable[[dict[str, Any]], bytes | None]] = {}
         # Last, so that another thread sees either the whole of this or a reason to do it again.
         self._hints, self._awaits_names = found, not found.is_final
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -30,16 +30,16 @@ class Shortcut:
         self._places = {name: index for index, name in enumerate(annotations)}
         proofs = {name: QuickProof(annotations[name]) for name in sample}
         self._unproven = [(name, proof) for name, proof in proofs.items() if type(sample[name]) not in proof.types]
+        #: Gives None, or raises, for a call that needs the full proof, which can also explain a refusal.
+        self.encode: Callable[[dict[str, Any]], bytes | None] = (
+            self._checked if self._unproven or self._notes else json_text.encode
+        )
 
-    def encode(self, named: dict[str, Any]) -> bytes | None:
-        """None leaves the call to the full proof, which can also explain a refusal."""
-        try:
-            data = json_text.encode(named)
-            for name, proof in self._unproven:
-                if not (proof.with_null if data.find(b"null") >= 0 else proof.without_null)(named[name]):
-                    return self._compared(named, data)
-        except (ValueError, RecursionError, OverflowError, msgspec.DecodeError):
-            return None
+    def _checked(self, named: dict[str, Any]) -> bytes | None:
+        data = json_text.encode(named)
+        for name, proof in self._unproven:
+            if not (proof.with_null if data.find(b"null") >= 0 else proof.without_null)(named[name]):
+                return self._compared(named, data)
         return data + self._notes
 
     def _compared(self, named: dict[str, Any], data: bytes) -> bytes | None:
