@@ -21,12 +21,16 @@ async def test_waiters_say_once_which_queue_and_store_have_no_worker(
     one = app.task("one", queue="mail")(lambda: 1)
     await start_worker(app)
     waiting = asyncio.gather(*(job.aget(30) for job in await one.adelay_many([()] * 20)))
-    await auntil(lambda: caplog.messages)
+
+    def warnings():
+        return [record.getMessage() for record in caplog.records if record.name == "bullwork"]
+
+    await auntil(warnings)
     with pytest.raises(JobTimeout) as timeout:
         await (await one.adelay()).aget(0.3)
     await start_worker(app, queues="mail")
     assert await waiting == [1] * 20
-    [warning] = caplog.messages
+    [warning] = warnings()
     for text in (warning, str(timeout.value)):
         assert "'mail'" in text
         assert str(tmp_path / "jobs.db") in text

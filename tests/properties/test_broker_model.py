@@ -5,6 +5,7 @@ import time
 import uuid
 from collections import Counter
 from dataclasses import dataclass
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import Phase, settings
@@ -299,7 +300,10 @@ def _let_the_clock_tick():
 
 @pytest.mark.timeout(sized(1800, 180))
 @pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq", "split"], indirect=True)
-def test_the_set_up_agrees_with_the_model(setup, tmp_path):
+def test_the_set_up_agrees_with_the_model(setup, tmp_path, monkeypatch):
+    # The model expires jobs only when it sweeps, and on Redis an enqueue would do so too.
+    monkeypatch.setattr("bullwork.brokers.redis.expiry.Expiry.after_enqueue", AsyncMock())
+
     def machine():
         name = uuid.uuid4().hex[:12]
         own = {role: f"sqlite:///{tmp_path / name}" for role, url in setup.items() if url.startswith("sqlite")}
