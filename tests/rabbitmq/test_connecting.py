@@ -115,6 +115,10 @@ def test_an_enqueue_with_no_server_raises_and_leaves_no_job(make_app):
         ("amqps://h//", "RabbitMQ h:5671", "guest"),
         ("amqp://u:a%40b@h/%2f", "RabbitMQ h:5672", "a@b"),
         (f"amqp://u:{PASSWORD}@h:1/v", "RabbitMQ h:1/v", PASSWORD),
+        ("amqp://u:p@rabbit/v?name=worker@box1", "RabbitMQ rabbit:5672/v", "p"),
+        ("amqp://rabbit?auth=plain&name=a:b@box1:1/x", "RabbitMQ rabbit:5672", "guest"),
+        ("amqp://u:a?b=c@[::1]:2/v?NAME=w@box1", "RabbitMQ ::1:2/v", "a?b=c"),
+        ("amqp://me@corp:p@rabbit?name=w@box1", "RabbitMQ rabbit:5672", "p"),
     ],
 )
 def test_urls_as_people_write_them(url, label, password):
@@ -126,6 +130,12 @@ def test_urls_as_people_write_them(url, label, password):
     ("url", "says"),
     [
         ("amqp://u:secret@h:port", "valid host and port"),
+        ("amqp://u:secret", "valid host and port"),
+        ("amqp://h:5672,password=secret", "valid host and port"),
+        ("amqp://h;password=secret", "valid host and port"),
+        ("amqp://u:secret@rabbit/v?nmae=worker@box1", "Did you mean 'name'"),
+        ("amqp://u:12?secret=x@h", "%3F"),
+        ("amqp://rabbit/secret@box1", "%40"),
         ("amqps://h?ca_file=x", "Did you mean 'cafile'"),
         ("amqp://h?cafile=x", "amqps://"),
         ("amqps://h?cafile=missing.pem", "missing.pem"),
@@ -135,3 +145,7 @@ def test_a_bad_url_names_its_fault(url, says):
     with pytest.raises(InvalidOption, match=says) as caught:
         Address.parse(url)
     assert "secret" not in str(caught.value)
+
+
+def test_a_connections_name_may_hold_an_at_sign():
+    assert Address.parse("amqp://u:p@rabbit/v?name=worker@box1").url.query["name"] == "worker@box1"

@@ -1,18 +1,23 @@
-"""Reads an AMQP URL."""
+"""Reads an AMQP URL. No error repeats a part that did not parse, since any such part may be a password."""
 
 from __future__ import annotations
 
+import re
 import ssl
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from yarl import URL
 
-from bullwork.brokers import urls
 from bullwork.errors import InvalidOption, did_you_mean
 
 _TLS_PARAMETERS = ("cafile", "capath", "certfile", "keyfile")
 _PARAMETERS = (*_TLS_PARAMETERS, "auth", "name")
+_HOST = re.compile(r"[\w.-]+|[0-9a-f:.]+(%.+)?")
+_PLACE = re.compile(r"(\[[^]]*\]|[\w.-]*)(:\d*)?(/.*)?", re.DOTALL)
+_QUERY_START = re.compile(r"\?(?=\s*[\w-]+\s*=)")
+_NO_HOST = "The AMQP URL has no valid host and port. Write 'amqp://user:password@host:5672/vhost'."
+_ESCAPE = "In a user name, password or virtual host, write '@' as %40, '/' as %2F and '?' as %3F."
 
 
 @dataclass(frozen=True)
@@ -27,23 +32,26 @@ class Address:
     @classmethod
     def parse(cls, url: str) -> Address:
         scheme, _, rest = url.partition("://")
+        server, parameters = _split_off_query(rest)
         # Up to the last "@", because people paste passwords with "@", "/" and "#" unescaped.
-        credentials, _, place = rest.rpartition("@")
+        credentials, _, place = server.rpartition("@")
         user, _, password = (credentials or "guest:guest").partition(":")
+        if "/" in user:
+            raise InvalidOption(f"The AMQP URL has a '/' before its '@', so its host is unclear. {_ESCAPE}")
         try:
             parts = urlsplit(f"//{place}")
             host, port = parts.hostname or "localhost", parts.port or (5671 if scheme == "amqps" else 5672)
             vhost = unquote(parts.path[1:]) or "/"
             plain = URL.build(scheme=scheme, user=unquote(user), password=unquote(password), host=host, port=port)
         except ValueError:
-            raise InvalidOption(
-                f"{urls.masked(url)!r} has no valid host and port. Write 'amqp://user:password@host:5672/vhost'."
-            ) from None
-        query = {key.strip().lower(): value for key, value in parse_qsl(parts.query)}
+            raise InvalidOption(_NO_HOST) from None
+        if not _HOST.fullmatch(host):
+            raise InvalidOption(_NO_HOST)
+        query = {key.strip().lower(): value for key, value in parse_qsl(parameters or parts.query)}
         for key in query:
             if key not in _PARAMETERS:
                 hint = did_you_mean(key, _PARAMETERS) or f" It takes: {', '.join(_PARAMETERS)}."
-                raise InvalidOption(f"An AMQP URL has no parameter {key!r}.{hint}")
+                raise InvalidOption(f"The AMQP URL has an unknown parameter.{hint} {_ESCAPE}")
             if key in _TLS_PARAMETERS and scheme != "amqps":
                 raise InvalidOption(f"{key} is for TLS. Start the URL with 'amqps://'.")
         passed_on = {key: value for key, value in query.items() if key not in _TLS_PARAMETERS}
@@ -54,6 +62,14 @@ class Address:
             _tls_context(query) if scheme == "amqps" else None,
             plain.with_path(f"/{quote(vhost, safe='')}", encoded=True).with_query(passed_on),
         )
+
+
+def _split_off_query(rest: str) -> tuple[str, str]:
+    """A parameter may hold an "@", and a password a "?". The query starts at the first "?name=" that follows a host."""
+    for mark in _QUERY_START.finditer(rest):
+        if _PLACE.fullmatch(rest[: mark.start()].rpartition("@")[2]):
+            return rest[: mark.start()], rest[mark.end() :]
+    return rest, ""
 
 
 def _tls_context(query: dict[str, str]) -> ssl.SSLContext:
