@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +14,13 @@ from tests.support.server_base import SingleServer, find_program
 # One scheduler that does not spin, so an idle node leaves the cores to the tests.
 _QUIET = "+S 1:1 +SDcpu 1:1 +sbwt none +sbwtdcpu none +sbwtdio none"
 _LOOPBACK = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+
+
+def _leaders(queues):
+    """An Erlang expression for the leaders of these queues of the default virtual host."""
+    names = ", ".join(f'<<"{queue}">>' for queue in queues)
+    lookup = 'rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, Name))'
+    return f"[amqqueue:get_pid(element(2, {lookup})) || Name <- [{names}]]"
 
 
 class RabbitServer(SingleServer):
@@ -98,3 +106,26 @@ class RabbitServer(SingleServer):
         self.ctl("add_vhost", name)
         self.ctl("set_permissions", "--vhost", name, "guest", ".*", ".*", ".*")
         return self.url + quote(name, safe="")
+
+    def stop_leaders(self, *queues):
+        """Leaves these quorum queues without a leader for good."""
+        self.ctl("eval", f"[ok = ra:stop_server(quorum_queues, L) || L <- {_leaders(queues)}].")
+
+    @contextmanager
+    def stalled(self, *queues):
+        """The leaders of these quorum queues answer nothing meanwhile, as behind a slow disk.
+
+        It yields a function that ends the stall early. The server watches a file for that, since rabbitmqctl is slow.
+        """
+        flag = self.folder / f"stall-{os.urandom(4).hex()}"
+        flag.touch()
+        self.ctl(
+            "eval",
+            f"Leaders = {_leaders(queues)}, [sys:suspend(L) || L <- Leaders], "
+            f'spawn(fun Watch() -> case filelib:is_file("{flag}") of true -> timer:sleep(20), Watch(); '
+            "false -> [sys:resume(L) || L <- Leaders] end end), ok.",
+        )
+        try:
+            yield lambda: flag.unlink(missing_ok=True)
+        finally:
+            flag.unlink(missing_ok=True)

@@ -9,10 +9,10 @@ from contextlib import suppress
 import msgspec
 
 from bullwork import bridge
-from bullwork.brokers.contracts import Consumer, Courier, Feature, Page, QueueStatus, Subscriber
+from bullwork.brokers.contracts import Consumer, Courier, Feature, Page, QueueStatus, StoreClock, Subscriber
 from bullwork.brokers.listing import Dated, Listing
-from bullwork.brokers.rabbitmq import layout
-from bullwork.brokers.rabbitmq.client import PAUSE_CACHE, Client
+from bullwork.brokers.rabbitmq import layout, pauses
+from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.consumer import RabbitConsumer
 from bullwork.brokers.rabbitmq.feed import Parcel
 from bullwork.brokers.rabbitmq.layout import Entry, Spec
@@ -30,6 +30,14 @@ class RabbitBroker(Courier):
         self._dead_letters = Listing[Record]()
         self._relay: Relay | None = None
 
+    @property
+    def clock(self) -> StoreClock:
+        return self._client.clock
+
+    @clock.setter
+    def clock(self, clock: StoreClock) -> None:
+        self._client.clock = clock
+
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         await self.send(messages, front=False)
         return {}
@@ -43,6 +51,8 @@ class RabbitBroker(Courier):
             await self._client.declare(self._client.publishing, self._layout.main(messages[0].queue))
             await self._client.publish(parcels)
 
+        if any(message.eta for message in messages):
+            await self.clock.now()
         parcels = self._client.addressed(messages, front=front)
         await self._client.tell(work())
 
@@ -65,21 +75,20 @@ class RabbitBroker(Courier):
         return list({entry.queue for entry in await self._client.ask(self._registered(), browsing=True)})
 
     async def is_paused(self, queue: str) -> bool:
-        async def work() -> bool:
-            return await self._client.is_paused(self._client.asking, queue)
-
-        return await self._client.ask(work())
+        return await bridge.on_io_loop(pauses.is_paused(self._client, queue))
 
     async def status(self, queue: str) -> QueueStatus:
-        async def count(*specs: Spec) -> int:
-            return sum([await client.count(client.asking, spec) or 0 for spec in specs])
-
         async def work() -> QueueStatus:
             if not (found := await self._waiting_places(queue)):
                 return QueueStatus(queue, {State.PENDING: 0, State.SCHEDULED: 0})
-            await client.declare(client.asking, dead := self._layout.dead(queue))
-            counts = {state: await count(*specs) for state, specs in found.items()}
-            return QueueStatus(queue, counts, await count(dead), await client.is_paused(client.asking, queue))
+            front, dead = self._layout.front(queue), self._layout.dead(queue)
+            pending = sum([await client.certain_count(spec, front) for spec in found[State.PENDING]])
+            scheduled = sum([await client.certain_count(spec) for spec in found[State.SCHEDULED]])
+            # Dead letters that another process is reading are not counted.
+            async with client.sole_reader(dead):
+                dead_letters = await client.certain_count(dead)
+            counts = {State.PENDING: pending, State.SCHEDULED: scheduled}
+            return QueueStatus(queue, counts, dead_letters, await pauses.is_paused(client, queue))
 
         client = self._client
         return await client.ask(work(), browsing=True)
@@ -89,13 +98,14 @@ class RabbitBroker(Courier):
             await self._prepare(queue)
             await self._client.publish([(self._layout.pause(queue), b"paused")])
 
-        await (self._client.tell(pause()) if paused else self._client.ask(self._empty([self._layout.pause(queue)])))
-        await bridge.sleep(PAUSE_CACHE)
+        await (self._client.tell(pause()) if paused else self._client.ask(pauses.resume(self._client, queue)))
+        await bridge.sleep(pauses.PAUSE_CACHE)
 
     async def purge(self, queue: str) -> int:
         async def work() -> int:
             places = await self._waiting_places(queue)
-            return await self._empty([*places.get(State.SCHEDULED, ()), *places.get(State.PENDING, ())])
+            specs = [*places.get(State.SCHEDULED, ()), *places.get(State.PENDING, ())]
+            return sum([await self._client.empty(spec) for spec in specs])
 
         return await self._client.ask(work(), browsing=True)
 
@@ -148,14 +158,6 @@ class RabbitBroker(Courier):
             State.PENDING: [front, self._layout.main(queue)],
             State.SCHEDULED: [self._layout.rung(queue, rung) for rung in rungs if rung is not None],
         }
-
-    async def _empty(self, specs: Sequence[Spec]) -> int:
-        link, total = self._client.asking, 0
-        for spec in specs:
-            await self._client.declare(link, spec)
-            async with link.borrowed() as channel:
-                total += (await channel.queue_purge(spec.name)).message_count or 0
-        return total
 
     async def _remove_dead(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
         async with self._client.browse(self._layout.dead(queue)) as feed:

@@ -1,16 +1,16 @@
-"""Broadcasts on RabbitMQ: a fanout exchange for each channel, and a private queue for each listener."""
+"""Broadcasts on RabbitMQ: a fanout exchange for each channel, and a private queue for each process that listens."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiormq import Channel, exceptions
 from aiormq.abc import DeliveredMessage
 
-from bullwork.bridge import cancel_and_wait, on_io_loop
+from bullwork.bridge import PerLoop, on_io_loop
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.errors import BrokerUnavailable
@@ -24,6 +24,7 @@ class RabbitBus(Bus):
     def __init__(self, client: Client) -> None:
         self._client = client
         self._declared: set[str] = set()
+        self._listeners = PerLoop[dict[str, _Listener]](dict, _close_all)
 
     async def publish(self, channel: str, payload: bytes) -> None:
         await self._client.tell(self._publish(self._client.layout.exchange(channel), payload))
@@ -34,39 +35,26 @@ class RabbitBus(Bus):
 
     @asynccontextmanager
     async def subscribe(self, channel: str) -> AsyncIterator[Inbox]:
-        inbox, loop = Inbox(), asyncio.get_running_loop()
+        async def join() -> None:
+            listeners = self._listeners.get()
+            if exchange not in listeners:
+                listeners[exchange] = _Listener(self._client, exchange)
+            listeners[exchange].inboxes[inbox] = loop
+            await asyncio.shield(listeners[exchange].first_try)
 
-        async def receive(message: DeliveredMessage) -> None:
-            if message.body:
-                with suppress(RuntimeError):  # Its loop has closed.
-                    loop.call_soon_threadsafe(inbox.put, message.body)
+        async def leave() -> None:
+            listeners = self._listeners.get()
+            if exchange in listeners:
+                listeners[exchange].inboxes.pop(inbox, None)
+                if not listeners[exchange].inboxes:
+                    await listeners.pop(exchange).close()
 
-        async def listen() -> Channel:
-            listener = await self._client.asking.channel()
-            await listener.exchange_declare(exchange, exchange_type="fanout", durable=True)
-            queue = (await listener.queue_declare(exclusive=True, auto_delete=True, arguments=_LISTENER)).queue or ""
-            await listener.basic_consume(queue, receive, no_ack=True)
-            await listener.queue_bind(queue, exchange)
-            return listener
-
-        async def keep_listening(listener: Channel) -> None:
-            try:
-                while True:
-                    await asyncio.wait([listener.closing])
-                    await asyncio.sleep(_RECONNECT_PAUSE)
-                    with suppress(BrokerUnavailable):
-                        listener = await self._client.ask(listen())
-            finally:
-                if not listener.is_closed:
-                    with suppress(BrokerUnavailable):
-                        await self._client.ask(listener.close())
-
-        exchange = self._client.layout.exchange(channel)
-        task = asyncio.create_task(on_io_loop(keep_listening(await self._client.ask(listen()))))
+        inbox, loop, exchange = Inbox(), asyncio.get_running_loop(), self._client.layout.exchange(channel)
         try:
+            await on_io_loop(join())
             yield inbox
         finally:
-            await cancel_and_wait(task)
+            await asyncio.shield(on_io_loop(leave()))
 
     async def _publish(self, exchange: str, payload: bytes) -> bool:
         await self._client.check_unblocked()
@@ -82,3 +70,50 @@ class RabbitBus(Bus):
                 self._declared.discard(exchange)
                 raise
         return True
+
+
+class _Listener:
+    """One AMQP channel and queue for all of a process's subscriptions to an exchange. Runs on the background loop."""
+
+    def __init__(self, client: Client, exchange: str) -> None:
+        self._client = client
+        self._exchange = exchange
+        self.inboxes: dict[Inbox, asyncio.AbstractEventLoop] = {}
+        self.first_try = asyncio.create_task(client.ask(self._listen()))
+        # It is told to stop, since cancelling it could leave a channel that is being opened without an owner.
+        self._stop = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._keep_listening())
+
+    async def close(self) -> None:
+        self._stop.set_result(None)
+        await asyncio.wait([self._task], timeout=1)
+
+    async def _keep_listening(self) -> None:
+        opening: Awaitable[Channel] = self.first_try
+        while True:
+            with suppress(BrokerUnavailable):
+                channel = await opening
+                await asyncio.wait([channel.closing, self._stop], return_when=asyncio.FIRST_COMPLETED)
+                if not channel.is_closed:
+                    await self._client.ask(channel.close())
+            if (await asyncio.wait([self._stop], timeout=_RECONNECT_PAUSE))[0]:
+                return
+            opening = self._client.ask(self._listen())
+
+    async def _listen(self) -> Channel:
+        channel = await self._client.asking.channel()
+        await channel.exchange_declare(self._exchange, exchange_type="fanout", durable=True)
+        queue = (await channel.queue_declare(exclusive=True, auto_delete=True, arguments=_LISTENER)).queue or ""
+        await channel.basic_consume(queue, self._receive, no_ack=True)
+        await channel.queue_bind(queue, self._exchange)
+        return channel
+
+    async def _receive(self, message: DeliveredMessage) -> None:
+        for inbox, loop in self.inboxes.items() if message.body else ():
+            with suppress(RuntimeError):  # Its loop has closed.
+                loop.call_soon_threadsafe(inbox.put, message.body)
+
+
+async def _close_all(listeners: dict[str, _Listener]) -> None:
+    while listeners:
+        await listeners.popitem()[1].close()

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import random
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from aiormq import Channel, exceptions
+from pamqp.commands import Basic
 
 from bullwork.bridge import PerLoop, on_io_loop
-from bullwork.brokers.contracts import MAX_BATCH
+from bullwork.brokers.contracts import MAX_BATCH, StoreClock
 from bullwork.brokers.rabbitmq import layout
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.brokers.rabbitmq.feed import Feed
@@ -24,8 +24,6 @@ from bullwork.message import Message
 
 T = TypeVar("T")
 
-#: A worker trusts what it last read about a pause for this long.
-PAUSE_CACHE = 0.1
 _BROWSE_TIMEOUT = 120.0
 _PUBLISH_TRIES = 7
 
@@ -36,7 +34,7 @@ class _Links:
         self.publishing, self.asking = Link(address, heartbeat=30), Link(address)
         self.declared: set[str] = set()
         self.declaring = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        self.browsing = asyncio.Lock()
+        self.browsing, self.reading_clock = asyncio.Lock(), asyncio.Lock()
 
     async def close(self) -> None:
         await asyncio.gather(self.publishing.close(), self.asking.close())
@@ -48,6 +46,7 @@ class Client:
     def __init__(self, address: Address, namespace: str) -> None:
         self.address = address
         self.layout = Layout(namespace)
+        self.clock = StoreClock()
         self._links = PerLoop(lambda: _Links(address), _Links.close)
 
     @property
@@ -57,6 +56,10 @@ class Client:
     @property
     def publishing(self) -> Link:
         return self._links.get().publishing
+
+    @property
+    def reading_clock(self) -> asyncio.Lock:
+        return self._links.get().reading_clock
 
     async def ask(self, work: Coroutine[Any, Any, T], *, browsing: bool = False) -> T:
         async def call() -> T:
@@ -83,7 +86,7 @@ class Client:
         if again:
             links.declared.discard(spec.name)
         if spec.name not in links.declared:
-            async with links.declaring[spec.name]:
+            async with link.turn(links.declaring[spec.name]):
                 if spec.name not in links.declared:
                     await self._declare(link, spec)
                     links.declared.add(spec.name)
@@ -103,7 +106,7 @@ class Client:
                 await channel.queue_delete(scratch.name)
 
     async def count(self, link: Link, spec: Spec) -> int | None:
-        """The messages that are ready. None if there is no such queue."""
+        """The messages that are ready, or None if there is no such queue. 0 is only a hint: see `SLOW_COUNT`."""
         try:
             async with link.borrowed() as channel:
                 return (await channel.queue_declare(spec.name, passive=True)).message_count or 0
@@ -111,13 +114,30 @@ class Client:
             self._links.get().declared.discard(spec.name)
             return None
 
-    async def is_paused(self, link: Link, queue: str) -> bool:
-        await self.declare(link, spec := self.layout.pause(queue))
-        return bool(await self.count(link, spec))
+    async def certain_count(self, spec: Spec, put_back_in: Spec | None = None) -> int:
+        """Tests a count of 0 by asking for a message. If one comes after all, it is returned, or else moved to
+        `put_back_in`, since a return costs a job a redelivery."""
+        if (count := await self.count(self.asking, spec)) != 0:
+            return count or 0
+        async with self.asking.borrowed() as channel:
+            message = await channel.basic_get(spec.name)
+            if not isinstance(got := message.delivery, Basic.GetOk):
+                return 0
+            if put_back_in is not None:
+                with suppress(BrokerUnavailable):
+                    await self.tell(self.publish([(put_back_in, message.body)]))
+                    await channel.basic_ack(got.delivery_tag or 0)
+            await channel.close()
+        return (got.message_count or 0) + 1
+
+    async def empty(self, spec: Spec) -> int:
+        await self.declare(self.asking, spec)
+        async with self.asking.borrowed() as channel:
+            return (await channel.queue_purge(spec.name)).message_count or 0
 
     def addressed(self, messages: Sequence[Message], *, front: bool) -> list[tuple[Spec, bytes]]:
         """Each message with the queue that it goes to next."""
-        now, specs, parcels = time.time(), dict[tuple[str, int | None], Spec](), []
+        now, specs, parcels = self.clock.estimate(), dict[tuple[str, int | None], Spec](), []
         for message in messages:
             queue = message.queue
             rung = layout.rung_for(message.eta - now) if message.eta and message.eta > now else None
@@ -151,30 +171,37 @@ class Client:
     async def browse(self, spec: Spec) -> AsyncIterator[Feed]:
         """A feed that holds all of a queue's messages. Those that are not settled go back afterwards."""
         link = self.asking
-        await self.declare(link, spec)
-        async with self._links.get().browsing:
-            channel, lock = await self._lock(link, f"{spec.name}.lock")
+        async with self.sole_reader(spec):
+            feed = await link.feed(spec.name)
             try:
-                feed = await link.feed(spec.name)
-                try:
-                    while count := await feed.count():
-                        await feed.fetch(min(count, MAX_BATCH))
-                    yield feed
-                    left = len(feed.arrived)
-                finally:
-                    await feed.channel.close()
-                # They return some time after the channel has closed, and the next reader must find them.
-                for _ in range(200):
-                    if (await self.count(link, spec) or 0) >= left:
-                        break
-                    await asyncio.sleep(0.005)
+                while (more := await feed.fetch_one()) is not None:
+                    if more:
+                        await feed.fetch(min(more, MAX_BATCH))
+                yield feed
+                left = len(feed.arrived)
+            finally:
+                await feed.channel.close()
+            # They return some time after the channel has closed, and the next reader must find them.
+            for _ in range(200):
+                if (await self.count(link, spec) or 0) >= left:
+                    break
+                await asyncio.sleep(0.005)
+
+    @asynccontextmanager
+    async def sole_reader(self, spec: Spec) -> AsyncIterator[None]:
+        """Two readers would each see a part. An exclusive queue is a lock that ends with its connection."""
+        link, lock = self.asking, f"{spec.name}.lock"
+        await self.declare(link, spec)
+        async with link.turn(self._links.get().browsing):
+            channel = await self._lock(link, lock)
+            try:
+                yield
             finally:
                 with suppress(exceptions.ChannelInvalidStateError):
                     await channel.queue_delete(lock)
                     await channel.close()
 
-    async def _lock(self, link: Link, name: str) -> tuple[Channel, str]:
-        """Two readers would each see a part. An exclusive queue is a lock that ends with its connection."""
+    async def _lock(self, link: Link, name: str) -> Channel:
         while True:
             channel = await link.channel()
             try:
@@ -182,4 +209,4 @@ class Client:
             except exceptions.ChannelLockedResource:
                 await asyncio.sleep(random.uniform(0.02, 0.1))
             else:
-                return channel, name
+                return channel

@@ -13,12 +13,13 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from bullwork.bridge import on_io_loop, wait_for_event
-from bullwork.brokers.contracts import Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
 from bullwork.brokers.rabbitmq import layout, relay
-from bullwork.brokers.rabbitmq.client import PAUSE_CACHE, Client
-from bullwork.brokers.rabbitmq.feed import Feed, Parcel
+from bullwork.brokers.rabbitmq.client import Client
+from bullwork.brokers.rabbitmq.feed import SLOW_COUNT, Feed, Parcel
 from bullwork.brokers.rabbitmq.forwarder import Forwarder, Move
 from bullwork.brokers.rabbitmq.link import Link
+from bullwork.brokers.rabbitmq.pauses import Pauses
 from bullwork.brokers.stride import Stride
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message, Outcome, State
@@ -58,7 +59,7 @@ class RabbitConsumer(Consumer):
         self._held: dict[str, tuple[Parcel, str, float]] = {}
         self._tokens = itertools.count()
         self._stride = Stride()
-        self._pauses: dict[str, tuple[float, bool]] = {}
+        self._pauses = Pauses(client)
         #: Jobs that RabbitMQ took back for running too long, with its timeout.
         self._overran: dict[str, float] = {}
         self._claiming = asyncio.Lock()
@@ -69,8 +70,11 @@ class RabbitConsumer(Consumer):
         async def work() -> None:
             async with self._claiming:
                 await self._open_feeds()
+            for queue in self._subscriber.queues:
+                await self._client.declare(self._link, self._client.layout.pause(queue))
 
         await on_io_loop(self._link.call(work(), 30))
+        await self._client.clock.now()
         return []
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
@@ -85,7 +89,7 @@ class RabbitConsumer(Consumer):
 
     async def recover(self, grace: float) -> int:
         """RabbitMQ takes back a dead worker's jobs by itself. Asking it something shows whether it is there."""
-        await self._link.call(self._client.is_paused(self._link, self._subscriber.queues[0]))
+        await self._link.call(self._client.count(self._link, self._sources[0][1]))
         return 0
 
     async def close(self) -> None:
@@ -104,7 +108,7 @@ class RabbitConsumer(Consumer):
 
     async def _settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         dead = () if self._has_store else await self._dead_feeds(outcomes)
-        now, refused, done, moves = time.time(), [], [], list[Move]()
+        now, refused, done, moves = self._client.clock.estimate(), [], [], list[Move]()
         for outcome in outcomes:
             message, state = outcome.message, outcome.state
             if (hold := self._held.pop(message.token, None)) is None:
@@ -112,7 +116,10 @@ class RabbitConsumer(Consumer):
             if self._is_lost(*hold) or hold[0].feed in dead:
                 refused.append(outcome)
             elif not state.is_final:
-                eta = now + outcome.delay if outcome.delay > 0 and state is not State.PENDING else None
+                # A store tells by a message's due time whether its job can have been deleted.
+                eta = message.eta if self._has_store else None
+                if outcome.delay > 0 and state is not State.PENDING:
+                    eta = now + outcome.delay
                 [onward] = self._client.addressed([replace(message, eta=eta)], front=outcome.front)
                 moves.append((hold[0], message.queue, onward))
             elif outcome.dead_letter is not None:
@@ -155,15 +162,8 @@ class RabbitConsumer(Consumer):
                 await self._client.declare(self._link, spec, again=feed is not None)
                 self._feeds[spec.name] = await self._link.feed(spec.name, self._on_change)
 
-    async def _is_paused(self, queue: str) -> bool:
-        now = time.monotonic()
-        read_at, paused = self._pauses.get(queue, (-PAUSE_CACHE, False))
-        if now - read_at >= PAUSE_CACHE:
-            self._pauses[queue] = (now, paused := await self._client.is_paused(self._link, queue))
-        return paused
-
     async def _deliveries(self, want: int) -> tuple[list[Message], bool]:
-        """Also says whether it stopped in a run of messages that are not due."""
+        """Also says whether it stopped in a run of messages that are not due, or at a batch of bytes."""
         taken: list[Taken] = []
         for _ in range(_MOST_HOPS):
             early: list[Taken] = []
@@ -188,27 +188,49 @@ class RabbitConsumer(Consumer):
                 if self._overran and (timeout := self._overran.pop(message.id, None)):
                     message.options = replace(message.options, fault=_overran_text(timeout))
                 deliveries.append(message)
-        return deliveries, bool(early)
+        return deliveries, bool(early) or _size(taken) >= MAX_BATCH_BYTES
 
     async def _claim(self, want: int, taken: list[Taken], early: list[Taken]) -> None:
-        """Stops at a queue that gave messages that are not due, since it may have more behind them."""
         async with self._claiming:
             await self._open_feeds()
-            for queue, spec in self._sources:
-                if early or len(taken) == want or await self._is_paused(queue):
-                    continue
-                feed, room = self._feeds[spec.name], want - len(taken)
-                if room > len(feed.arrived) and (ready := await feed.count()) and room > len(feed.arrived):
-                    await feed.fetch(min(ready, self._stride.widened(room) - len(feed.arrived)))
-                now = time.time()
-                while feed.arrived and len(taken) < want:
-                    each = _unpack_next(queue, feed)
-                    (early if (each[1].eta or 0) > now else taken).append(each)
-                if feed.arrived:
-                    self._on_change()
+            await self._take(want, taken, early, certain=False)
+            if self._subscriber.burst and not (taken or early):
+                await self._take(want, taken, early, certain=True)
             # A subscription left by a wait would refill on each acknowledgement, whatever the free slots.
             for feed in self._feeds.values() if taken or early else ():
                 await feed.unsubscribe()
+
+    async def _take(self, want: int, taken: list[Taken], early: list[Taken], *, certain: bool) -> None:
+        """Stops at a queue that gave messages that are not due, since it may have more behind them."""
+        size = _size(taken)
+        for queue, spec in self._sources:
+            if early or len(taken) == want or size >= MAX_BATCH_BYTES:
+                return
+            feed = self._feeds[spec.name]
+            if not await self._fetch(queue, feed, want - len(taken), certain=certain):
+                continue
+            now = self._client.clock.estimate()
+            while feed.arrived and len(taken) < want and size < MAX_BATCH_BYTES:
+                each = _unpack_next(queue, feed)
+                size += len(each[0].body)
+                (early if (each[1].eta or 0) > now else taken).append(each)
+            if feed.arrived:
+                self._on_change()
+
+    async def _fetch(self, queue: str, feed: Feed, room: int, *, certain: bool) -> bool:
+        """True if jobs may be taken from the feed. A quick count of 0 passes over a queue that is empty or has no
+        leader, and a wait subscribes to it all the same."""
+        ready = await feed.count() if len(feed.arrived) < room else 0
+        in_doubt = not (ready or feed.arrived) and (certain or feed.count_was_slow)
+        if not (ready or feed.arrived or in_doubt) or await self._pauses.is_paused(queue):
+            return False
+        began = time.monotonic()
+        if in_doubt:
+            ready = await feed.fetch_one() or 0
+        if len(feed.arrived) < room:
+            await feed.fill(min(len(feed.arrived) + ready, self._stride.widened(room)))
+        # The queue may have been paused while its leader stalled.
+        return time.monotonic() - began < SLOW_COUNT or not await self._pauses.is_paused(queue)
 
     async def _send_back(self, unwanted: Sequence[Taken]) -> None:
         """To the front, or to its next rung if it is not due. A plain requeue would count as a redelivery."""
@@ -234,12 +256,13 @@ class RabbitConsumer(Consumer):
             for feed in self._feeds.values():
                 await feed.retire(_CHANNEL_AGE)
             await self._open_feeds()
-            running = [self._feeds[spec.name] for queue, spec in self._sources if not await self._is_paused(queue)]
+            paused = {queue for queue in self._subscriber.queues if await self._pauses.seems_paused(queue)}
+            running = [self._feeds[spec.name] for queue, spec in self._sources if queue not in paused]
             for feed in running:
                 if any(each.arrived for each in running):
                     return True, False
                 await feed.subscribe(1)
-            return False, len(running) < len(self._sources)
+            return False, bool(paused)
 
     def _on_change(self) -> None:
         self._changed.set()
@@ -275,6 +298,10 @@ class RabbitConsumer(Consumer):
             if self._tidying is not None:
                 self._tidying.cancel()
             await self._link.close()
+
+
+def _size(taken: Sequence[Taken]) -> int:
+    return sum([len(parcel.body) for parcel, _ in taken])
 
 
 def _unpack_next(queue: str, feed: Feed) -> Taken:

@@ -15,10 +15,14 @@ from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
 from bullwork.bridge import wait_for_event
+from bullwork.brokers.contracts import MAX_BATCH_BYTES
 from bullwork.brokers.rabbitmq.sieve import returns_of
 
 # How long a message that was counted may take to come, before asking whether another consumer got it.
 _PATIENCE = 0.02
+#: RabbitMQ reports a count of 0 if a queue's leader has not answered within 0.25 s, and at once if there is no leader.
+#: Only a request for a message, which the leader must answer, proves that a queue is empty.
+SLOW_COUNT = 0.24
 
 
 class Parcel(NamedTuple):
@@ -43,7 +47,11 @@ class Feed:
         self.error = ""
         #: When the server last proved that it had the channel open, on a clock that a suspend does not stop.
         self.open_at = 0.0
+        #: Whether the latest count took so long that RabbitMQ may have given up on the queue's leader.
+        self.count_was_slow = False
         self._created_at = time.monotonic()
+        #: The mean size of the latest messages. Until some have come, they are taken to be large.
+        self._usual_size = MAX_BATCH_BYTES
         self._on_change = on_change
         self._subscription: str | None = None
         self._prefetch = 0
@@ -54,19 +62,40 @@ class Feed:
         channel.on_consumer_cancel_callbacks.add(self._cancelled)
 
     async def count(self) -> int:
-        asked_at = time.time()
+        """The messages that are ready. 0 is only a hint."""
+        asked_at, began = time.time(), time.monotonic()
         reply = await self.channel.queue_declare(self.name, passive=True)
-        self.open_at = asked_at
+        self.open_at, self.count_was_slow = asked_at, time.monotonic() - began >= SLOW_COUNT
         return reply.message_count or 0
 
-    async def fetch(self, count: int) -> None:
-        """Adds up to `count` messages to `arrived`: fewer only if the queue runs out."""
+    async def fetch_one(self) -> int | None:
+        """Returns how many more are ready, or None if the queue is certainly empty."""
         await self.unsubscribe()
+        message = await self.channel.basic_get(self.name)
+        if not isinstance(message.delivery, Basic.GetOk):
+            return None
+        self.receive(message.delivery.delivery_tag or 0, message.body, returns_of(message.header))
+        return message.delivery.message_count or 0
+
+    async def fill(self, goal: int) -> None:
+        """Fetches until `arrived` has that many messages or a batch of bytes. RabbitMQ cannot limit a prefetch by
+        bytes, so each fetch goes by the size of the messages before it."""
+        while (had := len(self.arrived)) < goal:
+            size = sum([len(parcel.body) for parcel in self.arrived])
+            if size >= MAX_BATCH_BYTES:
+                return
+            await self.fetch(count := min(goal - had, (MAX_BATCH_BYTES - size) // self._usual_size or 1))
+            if self.arrived:
+                self._usual_size = sum([len(parcel.body) for parcel in self.arrived]) // len(self.arrived) or 1
+            if len(self.arrived) < had + count:
+                return
+
+    async def fetch(self, count: int) -> None:
+        """Adds up to `count` messages to `arrived`: fewer only if the queue seems to have run out."""
         if count == 1:
-            message = await self.channel.basic_get(self.name)
-            if isinstance(message.delivery, Basic.GetOk):
-                self.receive(message.delivery.delivery_tag or 0, message.body, returns_of(message.header))
+            await self.fetch_one()
             return
+        await self.unsubscribe()
         self._expected = len(self.arrived) + count
         self._complete.clear()
         await self.subscribe(count)

@@ -74,6 +74,11 @@ class Layout:
     def scratch(self) -> Spec:
         return Spec(f"{self._prefix}.@scratch.{os.urandom(6).hex()}", _QUORUM | {"x-expires": 60_000})
 
+    def clock(self) -> Spec:
+        """Leads to itself. It is exclusive, and lasts for one reading of the server's clock."""
+        arguments = {"x-queue-type": "classic", "x-dead-letter-exchange": ""}
+        return Spec(f"{self._prefix}.@clock.{os.urandom(6).hex()}", arguments)
+
     def exchange(self, channel: str) -> str:
         return f"{self._prefix}.@{_escaped(channel, 50)}"
 

@@ -26,6 +26,8 @@ TIMEOUT = 10.0
 _CONNECT_TIMEOUT = 5.0
 _TICK = 0.5
 _NOT_ALLOWED = 530
+#: Calls beyond this many wait for a channel. RabbitMQ allows 2,047 on a connection, and hosted services far fewer.
+SHARED_CHANNELS = 16
 _FAILURES = (exceptions.AMQPError, exceptions.ChannelInvalidStateError, OSError, EOFError, RuntimeError)
 
 
@@ -40,7 +42,11 @@ class Link:
         self._open: Connection | None = None
         self._numbers = itertools.count()
         self._spare: list[Channel] = []
+        self._lendable = asyncio.Semaphore(SHARED_CHANNELS)
         self._calls: set[asyncio.Task[Any]] = set()
+        #: The calls that are waiting for other calls, not for the server.
+        self._queued: set[asyncio.Task[Any] | None] = set()
+        self._turns_ended = 0
 
     @property
     def is_blocked(self) -> bool:
@@ -58,12 +64,16 @@ class Link:
         self._calls.add(task := asyncio.create_task(work))
         task.add_done_callback(self._forget)
         # Counted in ticks, so that time in which this process could not run is not blamed on the server.
-        ticks = round(timeout / _TICK)
+        ticks, turns = round(timeout / _TICK), self._turns_ended
         while not (await asyncio.wait([task], timeout=_TICK))[0]:
             if self.is_blocked:
                 # The connection stays, so that later calls know of the alarm before they send anything.
                 if not outlast_alarm:
+                    if task in self._queued:
+                        task.cancel()
                     raise self.blocked_error()
+            elif task in self._queued and turns != self._turns_ended:
+                turns = self._turns_ended  # The line is moving, however long it is.
             elif (ticks := ticks - 1) <= 0:
                 task.cancel()
                 self.cut()
@@ -111,17 +121,37 @@ class Link:
         return feed
 
     @asynccontextmanager
+    async def turn(self, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
+        """Holds the lock. Waiting for it does not count against a call's time while the calls ahead succeed."""
+        self._queued.add(task := asyncio.current_task())
+        try:
+            await lock.acquire()
+        finally:
+            self._queued.discard(task)
+        try:
+            yield
+            self._turns_ended += 1
+        finally:
+            lock.release()
+
+    @asynccontextmanager
     async def borrowed(self) -> AsyncIterator[Channel]:
         """A channel with confirms that nobody else is using, so that an error on it harms no other call."""
-        connection = await self.connection()
-        self._spare = [each for each in self._spare if each.connection is connection and not each.is_closed]
-        channel = self._spare.pop() if self._spare else await self.channel(confirms=True)
-        try:
-            yield channel
-        except (exceptions.AMQPChannelError, exceptions.DeliveryError):
-            await channel.close()
-            raise
-        self._spare.append(channel)
+        async with self.turn(self._lendable):
+            connection = await self.connection()
+            self._spare = [each for each in self._spare if each.connection is connection and not each.is_closed]
+            channel = self._spare.pop() if self._spare else await self.channel(confirms=True)
+            try:
+                yield channel
+            except Exception:
+                await channel.close()
+                raise
+            except asyncio.CancelledError:
+                # A reply may still come, so the channel is of no use to the next call.
+                self._calls.add(closing := asyncio.create_task(channel.close()))
+                closing.add_done_callback(self._forget)
+                raise
+            self._spare.append(channel)
 
     async def publish(self, messages: Sequence[tuple[str, bytes]]) -> list[int]:
         """Returns the indexes of the (queue, body) pairs that RabbitMQ turned down."""
