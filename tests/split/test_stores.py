@@ -6,6 +6,7 @@ import pytest
 from redis import Redis
 
 from bullwork import InvalidOption, JobNotFound, Unsupported
+from bullwork.brokers.contracts import Subscriber
 from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
 
@@ -93,7 +94,7 @@ async def test_the_store_levels_off_after_the_result_ttl(make_app, start_worker,
     def left():
         groups = [key for key in redis.scan_iter(f"{namespace}:*-1:default*") if b"stats" not in key]
         fields = {field for key in groups for field in redis.hkeys(key)}
-        return {field for field in fields if not field.startswith(b"n:")} - {b"store", b"gone"}
+        return {field for field in fields if not field.startswith(b"n:")} - {b"store", b"expired", b"turn"}
 
     await auntil(all_gone, interval=0.1)
     with Redis.from_url(stores["redis"]) as redis:
@@ -126,12 +127,13 @@ async def test_a_store_that_lost_its_data_loses_no_job(make_app, start_worker, r
 
 async def test_a_job_from_a_producer_without_the_store_runs(make_app, start_worker, stores):
     app = make_app(stores["rabbitmq"], results=stores["redis"])
-    echo = declare(app, ran := [])
+    declare(app, ran := [])
+    brief = make_app(stores["rabbitmq"], results=stores["redis"], result_ttl=0.001)
     jobs = [
         await make_app(stores["rabbitmq"], results=other).asend("echo", {"text": "a"}) for other in (None, "memory://")
     ]
     # This moves the mark for jobs that were deleted on purpose past theirs.
-    await (await echo.using(countdown=600).adelay("later")).arevoke()
+    await (await brief.asend("echo", queue="default")).arevoke()
     await asyncio.sleep(0.01)
     await app.backend.jobs.sweep("default", 0.001)
     await start_worker(app)
@@ -139,17 +141,19 @@ async def test_a_job_from_a_producer_without_the_store_runs(make_app, start_work
     assert [await app.job(job.id).aget(30) for job in jobs] == ["A", "A"]
 
 
-async def test_a_revoked_job_stays_revoked_after_its_record_has_expired(make_app, start_worker, stores):
+@pytest.mark.parametrize("countdown", [None, 0.5])
+async def test_a_revoked_job_stays_revoked_after_its_record_has_expired(make_app, start_worker, stores, countdown):
     app, ran = make_app(stores["rabbitmq"], results=stores["redis"]), []
     echo = declare(app, ran)
-    revoked = await echo.adelay("revoked")
+    brief = make_app(stores["rabbitmq"], results=stores["redis"], result_ttl=0.001)
+    revoked = await brief.asend("echo", {"text": "revoked"}, countdown=countdown)
     await revoked.arevoke()
     await asyncio.sleep(0.01)
     await app.backend.jobs.sweep("default", 0.001)
     with pytest.raises(JobNotFound):
         await revoked.ainfo()
     await start_worker(app)
-    await (await echo.adelay("next")).aget(30)
+    await (await echo.using(countdown=countdown and 2 * countdown).adelay("next")).aget(30)
     assert ran == ["next"]
 
 
@@ -168,3 +172,48 @@ async def test_dead_letters_come_in_pages_newest_first(make_app, start_worker, s
         page = await make_app(stores["rabbitmq"], results=stores["redis"]).queue().adead_letters(limit=3, cursor=cursor)
         seen, cursor = seen + [info.data["n"] for info in page], page.cursor
     assert (seen, cursor) == ([6, 5, 4, 3, 2, 1, 0], None)
+
+
+async def test_a_tombstone_goes_once_its_message_is_long_past(make_app, stores, monkeypatch):
+    async def tombstones():
+        await app.backend.jobs.sweep("default", 0.001)
+        return [key for key in await app.backend.ledger.items("jobs-1:default") if key.startswith("t:")]
+
+    app = make_app(stores["rabbitmq"], results=stores["redis"], result_ttl=0.001)
+    await (await app.asend("t", countdown=7200)).arevoke()
+    assert len(await auntil(tombstones)) == 1
+    monkeypatch.setattr("bullwork.brokers.split.entries._TOMBSTONE_MARGIN", -7200)
+    await (await app.asend("t", countdown=60)).arevoke()
+
+    async def second_came_and_went():
+        return len(await tombstones()) == 1 and await app.backend.ledger.get("jobs-1:default", "expired") != [None]
+
+    await auntil(second_came_and_went)
+
+
+async def test_a_job_that_ended_without_a_promise_is_kept_for_the_longest_ttl_of_its_workers(make_app, stores):
+    app = make_app(stores["rabbitmq"], results=stores["redis"])
+    app.backend.broker.result_ttl = None
+    jobs = [await app.asend("t", queue=queue) for queue in ("served", "unserved")]
+    for job in jobs:
+        await job.arevoke()
+    await make_app(stores["rabbitmq"], results=stores["redis"]).worker(queues="served", burst=True).run()
+    for job in jobs:
+        await app.backend.jobs.sweep(job.queue, 0.001)
+    assert [await app.backend.jobs.get(job.queue, [job.id]) != [None] for job in jobs] == [True, False]
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq", "sqlite"])
+async def test_redis_as_the_store_is_warned_about_as_it_is_as_the_broker(make_app, stores, broker):
+    async def warnings(app):
+        consumer = app.backend.broker.consumer(Subscriber(("q",), "holder", 30))
+        try:
+            return await consumer.open()
+        finally:
+            await consumer.close()
+
+    with RedisServer() as store, Redis.from_url(store.url) as redis:
+        for name, value in {"appendonly": "no", "maxmemory": "100mb", "maxmemory-policy": "allkeys-lru"}.items():
+            redis.config_set(name, value)
+        as_store = await warnings(make_app(stores[broker], results=store.url))
+        assert len(as_store) == 2 and as_store == await warnings(make_app(store.url))

@@ -13,6 +13,7 @@ from bullwork.brokers.split.book import Book
 from bullwork.brokers.split.broker import SplitBroker
 from bullwork.brokers.split.jobs import SplitJobs
 from bullwork.brokers.split.pointing import ValuesBroker, ValuesJobs
+from bullwork.brokers.split.receipts import Receipts
 from bullwork.brokers.split.values import Values
 
 _FROM_THE_STORE = {Feature.STORE, Feature.RESULTS, Feature.NUMBERED, Feature.TIMED_LEASES}
@@ -32,9 +33,10 @@ def with_store(backend: Backend, store: Backend) -> Backend:
         jobs = SplitJobs(book)
         # The store's bus keeps working while the broker blocks publishers.
         return dataclasses.replace(joined, broker=SplitBroker(book, jobs, store.broker), jobs=jobs, bus=store.bus)
-    values = Values(ledger)
+    values = Values(ledger, backend.broker)
+    receipts = Receipts(ledger, backend.need_ledger("A separate store"))
     return dataclasses.replace(
         joined,
         broker=ValuesBroker(backend.broker, values, store.broker),
-        jobs=ValuesJobs(backend.need_jobs("A separate store"), values),
+        jobs=ValuesJobs(backend.need_jobs("A separate store"), values, receipts, backend.broker.clock),
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import random
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,13 +23,16 @@ from bullwork.brokers.contracts import MAX_BATCH, Bus, Courier, Ledger, TooLarge
 from bullwork.brokers.split.entries import (
     EVEN_IF_FULL,
     RECORD_PARTS,
+    SHARDS,
     Change,
     Ending,
     Groups,
     encode,
-    read_entry,
+    entries_in,
+    read_counts,
     to_record,
 )
+from bullwork.brokers.split.reading import Scan, next_count, read_each
 from bullwork.checks import DEAD_LETTER_QUEUE
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, Record, State
@@ -40,11 +44,17 @@ RESEND_AFTER = 3.0
 #: Ends the key of an unsent list that its writer leaves to `Book.resend`.
 PARKED = ":parked"
 _MOST_TRIES = 200
-_RESEND_SLICE = 100
 # The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
 _RESEND_TURN = 1.0
 
-_read_unsent = msgspec.json.Decoder(tuple[float, list[str] | None]).decode
+
+class _Unsent(msgspec.Struct, array_like=True):
+    since: float
+    #: None stands for all the waiting jobs.
+    ids: list[str] | None
+
+
+_read_unsent = msgspec.json.Decoder(_Unsent).decode
 read_lease = msgspec.json.Decoder(dict[str, float]).decode
 
 
@@ -61,11 +71,12 @@ class Book:
         self.courier = courier
         self.ledger = ledger
         self.bus = bus
+        self.result_ttl: float | None = None
 
     async def change(self, queue: str, work: Callable[[Change], Awaitable[T]]) -> tuple[Change, T]:
         """Does the work again until it meets no other writer. It may find that its own first try was stored."""
         for attempt in range(_MOST_TRIES):
-            change = Change(self.ledger, queue)
+            change = Change(self.ledger, queue, self.result_ttl)
             value = await work(change)
             if await change.commit():
                 if change.ended:
@@ -76,11 +87,14 @@ class Book:
         raise BrokerUnavailable(f"Other processes kept changing the same jobs of queue {queue!r} in the store.")
 
     async def records(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
-        found, size = list[Record | None](), len(RECORD_PARTS)
-        for some in slices(ids):
-            values = await self.ledger.get(Groups(queue).jobs, *[f"{p}:{id}" for id in some for p in RECORD_PARTS])
-            found += [to_record(queue, id, parts) for id, parts in zip(some, slices(values, size), strict=True)]
-        return found
+        found = await read_each(self.ledger, Groups(queue).jobs, ids, lambda id: [f"{p}:{id}" for p in RECORD_PARTS])
+        return [to_record(queue, id, parts) for id, parts in zip(ids, found, strict=True)]
+
+    async def counts(self, queue: str) -> Counter[str]:
+        counts = Counter[str]()
+        for shard in filter(None, await self.ledger.get(Groups(queue).jobs, *SHARDS)):
+            counts.update(read_counts(shard))
+        return counts
 
     async def send(self, change: Change, messages: Sequence[Message], *, front: bool = False) -> None:
         """Sends messages of jobs that the change lined up. Follow it with `sent`."""
@@ -104,7 +118,7 @@ class Book:
     async def dispatch(self, change: Change, *, front: bool) -> None:
         """Sends the jobs that the change lined up. They are stored, so a failure only delays them."""
         with suppress(BrokerUnavailable):
-            await self._send_stored(change, change.unsent, front=front)
+            await self.send_stored(change, change.unsent, front=front)
             await self.sent(change)
 
     async def resend(self, queue: str) -> int:
@@ -113,8 +127,8 @@ class Book:
         if not (lists := await self.ledger.items(group)):
             return 0
         now, began = await self.ledger.now(), time.monotonic()
-        for key, stored in sorted(lists.items(), key=lambda item: _read_unsent(item[1])[0]):
-            since, ids = _read_unsent(stored)
+        for key, stored in sorted(lists.items(), key=lambda item: _read_unsent(item[1]).since):
+            since, ids = msgspec.structs.astuple(_read_unsent(stored))
             spent = time.monotonic() - began
             # Dated anew, so that the other workers leave this list alone.
             taken = encode((now + spent, ids))
@@ -124,19 +138,17 @@ class Book:
                 continue
             for some in slices(ids if ids is not None else await self.waiting_ids(queue)):
                 await (change := Change(self.ledger, queue)).load(some)
-                await self._send_stored(change, some, front=False)
+                await self.send_stored(change, some, front=False)
             await self.ledger.write([Write(group, {key: None}, {key: taken})])
         return left
 
     async def waiting_ids(self, queue: str) -> list[str]:
         found: dict[str, float] = {}
-        cursor = None
-        while True:
-            page = await self.ledger.scan(Groups(queue).jobs, cursor, MAX_BATCH // 2)
-            entries = {key[2:]: read_entry(value) for key, value in page.items if key.startswith("s:")}
+        scan = Scan(self.ledger, Groups(queue).jobs)
+        while not scan.is_over:
+            entries = entries_in(await scan.next_page())
             found.update({id: entry.enqueued_at for id, entry in entries.items() if entry.state in WAITING_STATES})
-            if (cursor := page.cursor) is None:
-                return sorted(found, key=found.__getitem__)
+        return sorted(found, key=found.__getitem__)
 
     async def redeliver(self, queue: str, token: str, ids: Sequence[str], *, counted: bool = True) -> None:
         """Takes back those of the jobs that the token still owns."""
@@ -151,10 +163,13 @@ class Book:
         change, _ = await self.change(queue, work)
         await self.dispatch(change, front=True)
 
-    async def _send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
+    async def send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
         waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.state in WAITING_STATES]
-        for some in slices(waiting, _RESEND_SLICE):
+        done, count = 0, 1
+        while some := waiting[done : done + count]:
             messages = [record.message for record in await self.records(change.queue, some) if record]
+            largest_size = max([len(message.data) for message in messages], default=0)
+            done, count = done + count, next_count(count, largest_size)
             while True:
                 try:
                     await self.send(change, messages, front=front)

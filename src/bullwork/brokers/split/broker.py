@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -15,12 +14,10 @@ from bullwork.brokers.split.entries import (
     DEAD,
     EVEN_IF_FULL,
     QUEUES,
-    SHARDS,
     Change,
     Ending,
     Groups,
     encode,
-    read_counts,
 )
 from bullwork.brokers.split.jobs import SplitJobs
 from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State
@@ -37,6 +34,14 @@ class SplitBroker(Broker):
         self._jobs = jobs
         self._store = store
         self._dead_letters = Listing[tuple[str, bytes]]()
+
+    @property
+    def result_ttl(self) -> float | None:
+        return self._book.result_ttl
+
+    @result_ttl.setter
+    def result_ttl(self, seconds: float | None) -> None:
+        self._book.result_ttl = seconds
 
     def check(self, options: Options) -> None:
         self._courier.check(options)
@@ -61,7 +66,7 @@ class SplitBroker(Broker):
                 return last
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
-        return SplitConsumer(self._book, subscriber)
+        return SplitConsumer(self._book, subscriber, self._store)
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         for queue in queues:
@@ -82,10 +87,7 @@ class SplitBroker(Broker):
         return list(await self._ledger.items(QUEUES))
 
     async def status(self, queue: str) -> QueueStatus:
-        [[known], shards] = (await self._ledger.read([(QUEUES, [queue]), (Groups(queue).jobs, SHARDS)])).values
-        counts = Counter[str]()
-        for shard in filter(None, shards):
-            counts.update(read_counts(shard))
+        [known], counts = await self._ledger.get(QUEUES, queue), await self._book.counts(queue)
         paused = known is not None and await self._courier.is_paused(queue)
         return QueueStatus(queue, {state: counts[state] for state in State}, counts[DEAD], paused)
 
@@ -100,7 +102,7 @@ class SplitBroker(Broker):
             plain = [id for id in waiting if not change.entries[id].has_follow_up]
             for id in set(waiting).difference(plain):
                 change.finish(id, State.REVOKED, encode(Ending(PURGED_ERROR, Reason.PURGED)))
-            await change.forget(plain)
+            await change.forget(plain, purged=True)
             change.ended += plain
             return len(waiting)
 

@@ -13,9 +13,11 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber, Write
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
+from bullwork.brokers.split.audit import Audit
 from bullwork.brokers.split.book import PARKED, Book, read_lease
-from bullwork.brokers.split.entries import EVEN_IF_FULL, QUEUES, Change, Ending, Groups, encode
+from bullwork.brokers.split.entries import EVEN_IF_FULL, LONGEST_TTLS, QUEUES, Change, Ending, Groups, encode
+from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of, unstamped
 from bullwork.brokers.stride import Stride
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
@@ -25,6 +27,8 @@ V = TypeVar("V")
 
 # One exchange drops at most this many batches of outdated messages.
 _MOST_ROUNDS = 10
+# No store fails over or restarts in less time than this.
+_SHORTEST_OUTAGE = 0.1
 
 
 class _Unstored(NamedTuple):
@@ -33,8 +37,9 @@ class _Unstored(NamedTuple):
 
 
 class SplitConsumer(Consumer):
-    def __init__(self, book: Book, subscriber: Subscriber) -> None:
+    def __init__(self, book: Book, subscriber: Subscriber, store: Broker) -> None:
         self._book = book
+        self._store = store
         self._ledger = book.ledger
         self._subscriber = subscriber
         self._courier = book.courier.consumer(replace(subscriber, native={"has_store": True}))
@@ -43,15 +48,20 @@ class SplitConsumer(Consumer):
         self._stride = Stride()
         #: By token, which one batch of one queue shares: each unsettled job's message as it came, by id.
         self._held: dict[str, dict[str, Message]] = {}
+        #: By token: when the batch was claimed, and all its ids.
+        self._batches: dict[str, tuple[float, list[str]]] = {}
         #: Messages that came while the store could not be reached, under the token that was tried.
         self._unclaimed: list[tuple[str, list[Message]]] = []
         #: Since when each lease has been seen expired, by token and end.
         self._suspects: dict[tuple[str, float], float] = {}
+        self._audits = [Audit(book, queue) for queue in subscriber.queues]
+        self._has_backlog = False
 
     async def open(self) -> list[str]:
         known = Write(QUEUES, dict.fromkeys(self._subscriber.queues, b"0"), keep_existing=True)
         await self._ledger.write([EVEN_IF_FULL, known])
-        return await self._courier.open()
+        await self._announce_ttl()
+        return [*await self._courier.open(), *await self._store.warnings()]
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         refused: list[Outcome] = []
@@ -75,6 +85,8 @@ class SplitConsumer(Consumer):
             # An outage of the broker must not make stored outcomes look unsaved. The next wait reports it.
             if not (outcomes or deliveries):
                 raise
+        if want:
+            self._has_backlog = more or len(deliveries) == want
         return Exchange(deliveries, refused, more, revoked)
 
     async def wait(self, timeout: float) -> None:
@@ -84,23 +96,23 @@ class SplitConsumer(Consumer):
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         renewal, writes = Renewal(), []
         for queue, messages in _grouped((message.queue, message) for message in deliveries).items():
-            await (change := Change(self._ledger, queue)).load([message.id for message in messages])
+            await load_jobs_of(change := Change(self._ledger, queue), messages)
             tokens = list({message.token for message in messages})
             stored = dict(zip(tokens, await self._ledger.get(change.groups.leases, *tokens), strict=True))
             leases: dict[str, dict[str, float]] = {}
             for message in messages:
                 entry, token = change.entries.get(message.id), message.token
-                if entry is None and message.enqueued_at > change.gone:
-                    continue  # The store has lost it. Its outcome will be taken all the same.
+                if _is_claim_lost(change, message):
+                    continue  # Its outcome will be taken all the same.
                 if entry is None or entry.token != token or entry.state is not State.STARTED:
                     renewal.lost.append(message)
                     continue
                 if entry.revoked:
                     renewal.revoked.append(message)
                 if token not in leases:
-                    held = self._held.get(token, {})
-                    leases[token] = {id: end for id, end in read_lease(stored[token] or b"{}").items() if id in held}
-                leases[token][message.id] = change.store_time + self._subscriber.lease
+                    # Settled jobs stay and run out, since a store that has gone back may have them as started.
+                    leases[token] = read_lease(stored[token] or b"{}")
+                leases[token][message.id] = change.now + self._subscriber.lease
             # Compared, so that a lease that has just been given up is not written back.
             writes += [Write(change.groups.leases, {t: encode(ends)}, {t: stored[t]}) for t, ends in leases.items()]
         if writes:
@@ -114,10 +126,20 @@ class SplitConsumer(Consumer):
             watched += await self._recover(queue, grace, suspects)
         self._suspects = suspects
         await self._courier.recover(grace)
-        return watched + sum([await self._book.resend(queue) for queue in self._subscriber.queues])
+        watched += sum([await self._book.resend(queue) for queue in self._subscriber.queues])
+        return watched + sum([await audit.step(has_backlog=self._has_backlog) for audit in self._audits])
 
     async def close(self) -> None:
         await self._courier.close()
+
+    async def _announce_ttl(self) -> None:
+        ttl, queues = self._book.result_ttl or 0.0, self._subscriber.queues
+        while shorter := [
+            Write(LONGEST_TTLS, {queue: b"%r" % ttl}, {queue: stored})
+            for queue, stored in zip(queues, await self._ledger.get(LONGEST_TTLS, *queues), strict=True)
+            if float(stored or 0) < ttl
+        ]:
+            await self._ledger.write([EVEN_IF_FULL, *shorter])
 
     async def _recover(self, queue: str, grace: float, suspects: dict[tuple[str, float], float]) -> int:
         group, watched = Groups(queue).leases, 0
@@ -165,7 +187,7 @@ class SplitConsumer(Consumer):
                 change, started = await self._book.change(messages[0].queue, partial(self._start, token, messages))
                 del batches[0]
                 if started:
-                    self._held[token] = started
+                    self._held[token], self._batches[token] = started, (time.monotonic(), list(started))
                     deliveries += _deliveries(change, token, started.values())
                 if len(started) < len(messages):
                     outdated += [message for message in messages if started.get(message.id) is not message]
@@ -182,8 +204,8 @@ class SplitConsumer(Consumer):
         dropped: list[Message] = []
         try:
             for queue, messages in _grouped((message.queue, message) for message in arrived).items():
-                await (change := Change(self._ledger, queue)).load([message.id for message in messages])
-                dropped += [message for message in messages if _is_outdated(change, message)]
+                await load_jobs_of(change := Change(self._ledger, queue), messages)
+                dropped += [message for message in messages if is_outdated(change, message)]
             gone = {message.token for message in dropped}
             kept = [message for message in arrived if message.token not in gone][:room]
         finally:
@@ -196,18 +218,23 @@ class SplitConsumer(Consumer):
         return f"{self._subscriber.holder}:{next(self._claims):x}"
 
     async def _start(self, token: str, messages: Sequence[Message], change: Change) -> dict[str, Message]:
-        await change.load([message.id for message in messages])
+        await load_jobs_of(change, messages)
         started: dict[str, Message] = {}
         for message in messages:
-            id, entry, generation = message.id, change.entries.get(message.id), _stamp(message)[1]
-            if entry is not None and entry.enqueued_at < message.enqueued_at and entry.state in FINAL_STATES:
-                await change.forget([id], for_good=False)
-                entry = None
-            if _is_outdated(change, message):
+            id, entry, (store, generation) = message.id, change.entries.get(message.id), stamp_of(message)
+            if entry is not None and entry.enqueued_at < message.enqueued_at and id not in started:
+                # The id has passed to a newer job. If this store let that happen, the older one had ended.
+                await change.load_tombstones([message])
+                if entry.state in FINAL_STATES or (store == change.store and not change.has_deleted(message)):
+                    await change.forget([id], for_good=False)
+                    entry = None
+            if is_outdated(change, message):
                 continue
+            if store == change.store and (entry is None or generation > entry.generation):
+                change.resend_all(message)
             if entry is None:
                 # Its producer has no store or another one, or this one has lost it. It is a job all the same.
-                entry = change.add(_unstamped(message), State.PENDING, generation)
+                entry = change.add(unstamped(message), State.PENDING, generation)
             if entry.enqueued_at != message.enqueued_at or id in started:
                 continue
             if entry.state in WAITING_STATES:
@@ -216,7 +243,7 @@ class SplitConsumer(Consumer):
             if entry.token == token:
                 started[id] = message
         if started:
-            ends = dict.fromkeys(started, change.store_time + self._subscriber.lease)
+            ends = dict.fromkeys(started, change.now + self._subscriber.lease)
             change.indexes.append(Write(change.groups.leases, {token: encode(ends)}))
         return started
 
@@ -247,18 +274,25 @@ class SplitConsumer(Consumer):
         messages: list[Outcome] = []
         leases: list[Write] = []
         discarded: list[Message] = []
+        earlier: list[tuple[str, str, list[str]]] = []
         for outcome in outcomes:
             message = outcome.message
             if (held := self._held.get(message.token)) and (original := held.pop(message.id, None)):
                 messages.append(Outcome(original, State.SUCCESS))
                 if not held:
                     del self._held[message.token]
+                    claimed_at, ids = self._batches.pop(message.token)
+                    if len(ids) > 1 and time.monotonic() > claimed_at + _SHORTEST_OUTAGE:
+                        earlier.append((message.queue, message.token, ids))
                     leases.append(Write(Groups(message.queue).leases, {message.token: None}))
             if message.options.discard and outcome.state is State.SUCCESS:
                 discarded.append(message)
         with suppress(BrokerUnavailable):
             if messages:
                 await self._courier.exchange(messages, 0)
+            # If the store went back while a batch ran, some of its jobs are started again, and are losing their lease.
+            for queue, token, ids in earlier:
+                await self._book.redeliver(queue, token, ids, counted=False)
             if leases:
                 await self._ledger.write(leases)
             for queue, ids in _grouped((message.queue, message.id) for message in discarded).items():
@@ -266,14 +300,15 @@ class SplitConsumer(Consumer):
 
 
 async def _store(outcomes: Sequence[Outcome], change: Change) -> _Unstored:
-    await change.load([outcome.message.id for outcome in outcomes])
+    await load_jobs_of(change, [outcome.message for outcome in outcomes])
     unstored = _Unstored([], [])
     for outcome in outcomes:
         message, state = outcome.message, outcome.state
         id, entry = message.id, change.entries.get(message.id)
-        if entry is None and message.enqueued_at > change.gone:
-            entry = change.add(message, State.STARTED)
+        if _is_claim_lost(change, message):
+            entry = change.move(id, State.STARTED) if entry else change.add(message, State.STARTED)
             entry.token = message.token
+            change.resend_all(message)
         if entry is None or entry.token != message.token:
             unstored.refused.append(outcome)
             continue
@@ -297,6 +332,14 @@ async def _store(outcomes: Sequence[Outcome], change: Change) -> _Unstored:
     return unstored
 
 
+def _is_claim_lost(change: Change, message: Message) -> bool:
+    """Whether the store has lost a running job, or gone back to before the job was first claimed."""
+    if (entry := change.entries.get(message.id)) is None:
+        return not change.has_deleted(message)
+    is_untouched = entry.generation == 1 and entry.state in WAITING_STATES
+    return is_untouched and entry.enqueued_at == message.enqueued_at
+
+
 async def _discard(ids: Sequence[str], change: Change) -> None:
     await change.load(ids)
     done = [id for id, entry in change.entries.items() if entry.state is State.SUCCESS and not entry.has_follow_up]
@@ -309,7 +352,7 @@ def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list
     for message in messages:
         entry = change.entries[message.id]
         if message.options != stamped:
-            stamped, options = message.options, _unstamped(message).options
+            stamped, options = message.options, unstamped(message).options
         deliveries.append(
             Message(
                 message.id, message.task, message.queue, message.data, message.enqueued_at, options, token, entry.eta,
@@ -317,26 +360,6 @@ def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list
             )
         )  # fmt: skip
     return deliveries
-
-
-def _is_outdated(change: Change, message: Message) -> bool:
-    """Whether the message can never start its job. Once true, that stays true."""
-    store, generation = _stamp(message)
-    if (entry := change.entries.get(message.id)) is None:
-        return store == change.store and message.enqueued_at <= change.gone
-    return entry.enqueued_at == message.enqueued_at and (generation < entry.generation or entry.state in FINAL_STATES)
-
-
-def _stamp(message: Message) -> tuple[str, int]:
-    """The store that sent the message, if one did, and its generation."""
-    match (message.options.native or {}).get("copy"):
-        case [str(store), int(generation)]:
-            return store, generation
-    return "", 1
-
-
-def _unstamped(message: Message) -> Message:
-    return replace(message, options=replace(message.options, native=None))
 
 
 def _grouped(pairs: Iterable[tuple[T, V]]) -> dict[T, list[V]]:

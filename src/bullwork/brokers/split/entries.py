@@ -8,16 +8,20 @@ A queue's group `jobs-1:<queue>` holds:
   d:<key>  the id of the last job to take that dedupe key
   n:<n>    counts by state, in shards that add up, so that writers seldom meet
   store    a random name for this group, which its messages carry
-  gone     the latest enqueue time of any job that was deleted on purpose
+  gone     messages of jobs that were enqueued by this time, and have no entry, were purged
+  expired  messages that were due by this time, and have no entry, are of jobs that ended and were deleted
+  t:<hash> a tombstone: when the last message is due of a deleted job that `expired` does not cover yet
+  resent   when all waiting jobs were last sent again, because the store was found to have gone back
+Any other message without an entry is of a job that the store has lost, and runs.
 The other groups are indexes. A failed change may leave too much in them, never too little.
 """
 
 from __future__ import annotations
 
+import hashlib
 import os
 import random
-import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -27,6 +31,8 @@ from bullwork.brokers.split import expiry
 from bullwork.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 
 QUEUES = "queues-1"
+#: By queue: the longest `result_ttl` that a worker has announced. It is for jobs that ended without a promise.
+LONGEST_TTLS = "longest-ttls-1"
 SHARDS = tuple(f"n:{shard}" for shard in range(32))
 #: Counted beside the states.
 DEAD = "dead"
@@ -34,6 +40,8 @@ RECORD_PARTS = "smhrp"
 #: Leads the writes that must work in a full store, since only workers can make room. Redis at its maxmemory lets a
 #: script go on if its first write is a deletion.
 EVEN_IF_FULL = Write("room-1", {"-": None})
+# A message may reach a worker long after it is due.
+_TOMBSTONE_MARGIN = 86_400
 
 encode = msgspec.json.Encoder().encode
 
@@ -45,7 +53,10 @@ class Groups:
         self.leases = f"leases-1:{queue}"
         #: Jobs whose latest message may not have reached the broker.
         self.unsent = f"unsent-1:{queue}"
-        self.ended = f"ended-1:{queue}"
+        #: Finished jobs by when they may go, and those without such a time by when they ended.
+        self.expiring, self.ended = f"expiring-1:{queue}", f"ended-1:{queue}"
+        self.tombstones = f"tombstones-1:{queue}"
+        self.audit = f"audit-1:{queue}"
         self.dead = f"dead-1:{queue}"
         self.follow_ups = f"follow-ups-1:{queue}"
 
@@ -71,6 +82,11 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     dedupe_key: str | None = None
     #: Until when the key stays taken after the job has ended.
     dedupe_until: float = 0.0
+    # An older release drops the fields from here on when it rewrites an entry.
+    #: The latest time at which any of the job's messages is due. 0 if that is not known.
+    last_due: float = 0.0
+    #: Until when the process that ended the job promised to keep it.
+    keep_until: float | None = None
 
     def holds_key(self, now: float) -> bool:
         return self.state not in FINAL_STATES or now < self.dedupe_until
@@ -82,10 +98,23 @@ class Ending(msgspec.Struct, omit_defaults=True):
     dead_letter: str | None = None
 
 
+class _Call(msgspec.Struct, array_like=True):
+    task: str
+    options: Options
+
+
 read_entry = msgspec.json.Decoder(Entry).decode
 read_counts = msgspec.json.Decoder(dict[str, int]).decode
-_read_call = msgspec.json.Decoder(tuple[str, Options]).decode
+_read_call = msgspec.json.Decoder(_Call).decode
 _read_history = msgspec.json.Decoder(tuple[FailedAttempt, ...]).decode
+
+
+def entries_in(page: Iterable[tuple[str, bytes]]) -> dict[str, Entry]:
+    return {key[2:]: read_entry(value) for key, value in page if key.startswith("s:")}
+
+
+def _tombstone(id: str, enqueued_at: float) -> str:
+    return "t:" + hashlib.sha256(encode((id, enqueued_at))).hexdigest()[:20]
 
 
 def to_record(queue: str, id: str, parts: Sequence[bytes | None]) -> Record | None:
@@ -94,8 +123,8 @@ def to_record(queue: str, id: str, parts: Sequence[bytes | None]) -> Record | No
     if stored is None or body is None:
         return None
     entry = read_entry(stored)
-    call, _, data = body.partition(b"\n")
-    task, options = _read_call(call)
+    line, _, data = body.partition(b"\n")
+    task, options = msgspec.structs.astuple(_read_call(line))
     message = Message(
         id, task, queue, data, entry.enqueued_at, options, entry.token, entry.eta, entry.retries, entry.redeliveries,
         entry.requeues, _read_history(history) if history else (), entry.revoked,
@@ -113,16 +142,16 @@ def to_record(queue: str, id: str, parts: Sequence[bytes | None]) -> Record | No
 class Change:
     """Reads some jobs of a queue, and then stores what was done to them: all of it, or none if any has changed."""
 
-    def __init__(self, ledger: Ledger, queue: str) -> None:
+    def __init__(self, ledger: Ledger, queue: str, result_ttl: float | None = None) -> None:
         self._ledger = ledger
+        self._result_ttl = result_ttl
         self.queue = queue
         self.groups = Groups(queue)
         self.entries: dict[str, Entry] = {}
-        #: The store's clock, for leases.
-        self.store_time = 0.0
-        self.now = time.time()
+        #: The store's clock at the latest read.
+        self.now = 0.0
         self.store = ""
-        self.gone = 0.0
+        self._marks = dict.fromkeys(("gone", "expired", "resent"), 0.0)
         #: Only new jobs may be refused by a full store.
         self.needs_room = False
         self.changes: dict[str, bytes | None] = {}
@@ -132,7 +161,8 @@ class Change:
         self.unsent_key = os.urandom(8).hex()
         #: The jobs whose waiters should look again.
         self.ended: list[str] = []
-        self._expiring: list[str] = []
+        #: The keys to note in each index of `expiry`, by index and time.
+        self._notes = defaultdict[tuple[str, float], list[str]](list)
         self._read: dict[str, bytes | None] = {}
         self._expect: dict[str, bytes | None] = {}
         self._touched: dict[str, Entry] = {}
@@ -142,17 +172,35 @@ class Change:
     async def load(self, ids: Iterable[str], keys: Sequence[str] = ()) -> None:
         """Reads those jobs' entries into `entries`, and any other keys for `value`."""
         ids = [id for id in ids if f"s:{id}" not in self._read]
-        own = () if self._read else ("store", "gone", self._shard)
+        own = () if self._read else ("store", *self._marks, self._shard)
         wanted = [*[f"s:{id}" for id in ids], *own, *[key for key in keys if key not in self._read]]
         if not wanted:
             return
         reading = await self._ledger.read([(self.groups.jobs, wanted)])
         self._read.update(zip(wanted, reading.values[0], strict=True))
         self.entries.update({id: read_entry(raw) for id, raw in zip(ids, reading.values[0], strict=False) if raw})
-        self.store_time, self.now = reading.now, time.time()
+        self.now = reading.now
         if own:
             self.store = (self._read["store"] or b"").decode() or os.urandom(4).hex()
-            self.gone = float(self._read["gone"] or 0)
+            self._marks = {name: float(self._read[name] or 0) for name in self._marks}
+
+    async def load_tombstones(self, messages: Iterable[Message]) -> None:
+        await self.load((), [_tombstone(message.id, message.enqueued_at) for message in messages])
+
+    def has_deleted(self, message: Message) -> bool:
+        """For a message without an entry: whether its job was deleted on purpose, and not lost."""
+        return (
+            message.enqueued_at <= self._marks["gone"]
+            or max(message.enqueued_at, message.eta or 0) <= self._marks["expired"]
+            or self._read.get(_tombstone(message.id, message.enqueued_at)) is not None
+        )
+
+    def resend_all(self, evidence: Message) -> None:
+        """For a message that shows that the store has gone back. Other jobs may then have lost theirs. The many
+        messages from before one such finding do not cause another."""
+        if evidence.enqueued_at > self._marks["resent"]:
+            self._raise_mark("resent", max(self.now, evidence.enqueued_at))
+            self.indexes.append(Write(self.groups.unsent, {"everything": encode((self.now, None))}))
 
     def value(self, key: str) -> bytes | None:
         """The change will count only if this still holds."""
@@ -168,6 +216,7 @@ class Change:
             state, message.enqueued_at, generation, "", None, None, message.eta, message.retries,
             message.redeliveries, message.requeues,
         )  # fmt: skip
+        entry.last_due = max(message.enqueued_at, message.eta or 0)
         entry.has_follow_up = options.follow_up is not None
         if options.dedupe_key is not None:
             entry.dedupe_key = options.dedupe_key
@@ -197,9 +246,11 @@ class Change:
         self.ended.append(id)
         if dead:
             self.set_dead(entry, True)
+            entry.keep_until = None
             self.indexes.append(Write(self.groups.dead, {id: b"%r" % self.now}))
         else:
-            self._expiring.append(id)
+            entry.keep_until = None if self._result_ttl is None else self.now + self._result_ttl
+            self.expire_later(id)
         if entry.has_follow_up:
             entry.owes_follow_up = True
             self.indexes.append(Write(self.groups.follow_ups, {id: b"%r" % self.now}))
@@ -209,10 +260,15 @@ class Change:
         entry.dead = dead
 
     def expire_later(self, id: str) -> None:
-        self._expiring.append(id)
+        """Makes a sweep look at the job once its time is up."""
+        if (entry := self.entries[id]).keep_until is None:
+            self._notes[self.groups.ended, self.now].append(id)
+        else:
+            self._notes[self.groups.expiring, max(entry.keep_until, entry.dedupe_until)].append(id)
 
-    async def forget(self, ids: Sequence[str], *, for_good: bool = True) -> None:
-        """Deletes the jobs. `for_good` also drops any message of theirs that is still on its way."""
+    async def forget(self, ids: Sequence[str], *, for_good: bool = True, purged: bool = False) -> None:
+        """Deletes the jobs. `for_good` also drops any message of theirs that is still on its way. `purged` says that
+        all earlier jobs have left the courier too, so that no tombstones are needed."""
         keys = {id: f"d:{key}" for id in ids if (key := self.entries[id].dedupe_key) is not None}
         await self.load((), list(keys.values()))
         for id in ids:
@@ -224,21 +280,39 @@ class Change:
             self.changes.update({f"{part}:{id}": None for part in f"{RECORD_PARTS}l"})
             if id in keys and self.value(keys[id]) == id.encode():
                 self.changes[keys[id]] = None
-            if for_good and entry.enqueued_at > self.gone:
-                self.value("gone")
-                self.gone = entry.enqueued_at
-                self.changes["gone"] = b"%r" % self.gone
+            if not for_good:
+                continue
+            if purged or not entry.last_due:
+                self._raise_mark("gone", entry.enqueued_at)
+            elif (due := max(entry.last_due, entry.eta or 0)) <= self.now:
+                self._raise_mark("expired", due)
+            else:
+                self.changes[key := _tombstone(id, entry.enqueued_at)] = b"%r" % due
+                self._notes[self.groups.tombstones, due // 3600 * 3600 + _TOMBSTONE_MARGIN].append(key)
+
+    async def remove_tombstones(self, keys: Sequence[str]) -> None:
+        await self.load((), keys)
+        for key in keys:
+            self._raise_mark("expired", float(self.value(key) or 0))
+            self.changes[key] = None
+
+    def _raise_mark(self, name: str, to: float) -> None:
+        if to > self._marks[name]:
+            self.value(name)
+            self._marks[name], self.changes[name] = to, b"%r" % to
 
     async def commit(self) -> bool:
         changes, expect, read = self.changes, self._expect, self._read
         for id, entry in self._touched.items():
+            if entry.eta and 0 < entry.last_due < entry.eta:
+                entry.last_due = entry.eta
             key = f"s:{id}"
             changes[key], expect[key] = encode(entry), read[key]
         writes = self.indexes
-        if self._expiring:
-            writes += expiry.noted(self.groups.ended, self._expiring, self.now)
+        for (index, at), keys in self._notes.items():
+            writes += expiry.noted(index, keys, at)
         if self.unsent:
-            writes.append(Write(self.groups.unsent, {self.unsent_key: encode((self.store_time, self.unsent))}))
+            writes.append(Write(self.groups.unsent, {self.unsent_key: encode((self.now, self.unsent))}))
         if any(self._counts.values()):
             self._counts.update(read_counts(self.value(self._shard) or b"{}"))
             counts = {str(name): count for name, count in self._counts.items() if count}

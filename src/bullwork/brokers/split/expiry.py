@@ -1,4 +1,4 @@
-"""Finds what has finished long enough ago, on a ledger that has no order: one group for each minute."""
+"""Finds what is due to be deleted, on a ledger that has no order: one group for each minute."""
 
 from __future__ import annotations
 

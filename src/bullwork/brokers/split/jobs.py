@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -15,7 +14,7 @@ from bullwork.bridge import PerLoop, cancel_and_wait
 from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.book import Book, ended_channel, slices
-from bullwork.brokers.split.entries import Change, Ending, Groups, encode
+from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, encode
 from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
 
@@ -97,7 +96,7 @@ class SplitJobs(Jobs):
         return _read_texts(stored or b"[]")
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
-        group, before, cursor = Groups(queue).follow_ups, time.time() - older_than, None
+        group, before, cursor = Groups(queue).follow_ups, await self._ledger.now() - older_than, None
         listed: dict[str, bytes] = {}
         while len(listed) < limit:
             page = await self._ledger.scan(group, cursor, limit)
@@ -115,7 +114,8 @@ class SplitJobs(Jobs):
             for id, state in some:
                 if (entry := change.entries.get(id)) and entry.owes_follow_up and entry.state is state:
                     change.move(id, state).owes_follow_up = False
-                    change.expire_later(id)
+                    if not entry.dead:
+                        change.expire_later(id)
 
         for some in slices(ended):
             ids = [id for id, _ in some]
@@ -124,22 +124,30 @@ class SplitJobs(Jobs):
             await self._unlist_cleared(queue, {id: at for id, at in zip(ids, times, strict=True) if at})
 
     async def sweep(self, queue: str, ttl: float) -> bool:
-        before = time.time() - ttl
+        reading = await self._ledger.read([(LONGEST_TTLS, [queue])])
+        groups, now, ttl = Groups(queue), reading.now, max(ttl, float(reading.values[0][0] or 0))
 
-        async def work(ids: Sequence[str], change: Change) -> None:
+        async def expire(ids: Sequence[str], change: Change) -> None:
             await change.load(ids)
             expired = []
             for id, entry in change.entries.items():
                 if entry.finished_at is None or entry.dead or entry.owes_follow_up:
                     continue
-                if entry.finished_at >= before or entry.holds_key(change.now):
+                if (entry.keep_until or entry.finished_at + ttl) > change.now or entry.holds_key(change.now):
                     change.expire_later(id)
                 else:
                     expired.append(id)
             await change.forget(expired)
 
-        return await expiry.sweep(
-            self._ledger, Groups(queue).ended, before, lambda ids: self._book.change(queue, partial(work, ids))
+        async def sweep(index: str, before: float, work: Callable[[Sequence[str], Change], Awaitable[None]]) -> bool:
+            return await expiry.sweep(
+                self._ledger, index, before, lambda keys: self._book.change(queue, partial(work, keys))
+            )
+
+        return (
+            await sweep(groups.expiring, now, expire)
+            or await sweep(groups.ended, now - ttl, expire)
+            or await sweep(groups.tombstones, now, lambda keys, change: change.remove_tombstones(keys))
         )
 
     async def close(self) -> None:

@@ -15,16 +15,19 @@ from bullwork.brokers.contracts import (
     QueueStatus,
     Renewal,
     Report,
+    StoreClock,
     Subscriber,
     Watch,
 )
+from bullwork.brokers.split.receipts import Receipts
 from bullwork.brokers.split.values import Values
 from bullwork.errors import BrokerUnavailable
 from bullwork.message import Message, Options, Outcome, Record, State
 
 
 class ValuesConsumer(Consumer):
-    def __init__(self, inner: Consumer, values: Values) -> None:
+    def __init__(self, inner: Consumer, values: Values, store: Broker) -> None:
+        self._store = store
         self._inner = inner
         self._values = values
         self.depth = inner.depth
@@ -51,7 +54,7 @@ class ValuesConsumer(Consumer):
         return Exchange(deliveries, refused, result.more, result.revoked)
 
     async def open(self) -> list[str]:
-        return await self._inner.open()
+        return list(dict.fromkeys([*await self._inner.open(), *await self._store.warnings()]))
 
     async def wait(self, timeout: float) -> None:
         await self._inner.wait(timeout)
@@ -81,7 +84,7 @@ class ValuesBroker(Broker):
         self._inner.result_ttl = seconds
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
-        return ValuesConsumer(self._inner.consumer(subscriber), self._values)
+        return ValuesConsumer(self._inner.consumer(subscriber), self._values, self._store)
 
     async def close(self) -> None:
         await self._inner.close()
@@ -97,7 +100,7 @@ class ValuesBroker(Broker):
         return await self._inner.take_numbers(queue, count)
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
-        await self._inner.hold(queues, holder, lease, **({"planned": True} if planned else {}))
+        await self._inner.hold(queues, holder, lease, planned=planned)
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return await self._inner.queues(discover=discover)
@@ -107,6 +110,12 @@ class ValuesBroker(Broker):
 
     async def status(self, queue: str) -> QueueStatus:
         return await self._inner.status(queue)
+
+    async def statuses(self, queues: Sequence[str]) -> list[QueueStatus]:
+        return await self._inner.statuses(queues)
+
+    async def queues_holding(self, queues: Sequence[str], ids: Sequence[str]) -> list[str]:
+        return await self._inner.queues_holding(queues, ids)
 
     async def set_paused(self, queue: str, paused: bool) -> None:
         await self._inner.set_paused(queue, paused)
@@ -125,9 +134,11 @@ class ValuesBroker(Broker):
 
 
 class ValuesJobs(Jobs):
-    def __init__(self, inner: Jobs, values: Values) -> None:
+    def __init__(self, inner: Jobs, values: Values, receipts: Receipts, clock: StoreClock) -> None:
         self._inner = inner
         self._values = values
+        self._receipts = receipts
+        self._clock = clock
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         return await self._values.filled(queue, await self._inner.get(queue, ids))
@@ -157,7 +168,12 @@ class ValuesJobs(Jobs):
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
         records = await self._inner.follow_ups(queue, older_than, limit)
-        return [record for record in await self._values.filled(queue, records) if record]
+        if len(records) < limit:
+            listed = {record.message.id for record in records}
+            records += [
+                each for each in await self._owed_again(queue, limit - len(records)) if each.message.id not in listed
+            ]
+        return await self._values.filled_or_failed(queue, records)
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         return await self._inner.sweep(queue, ttl) or await self._values.sweep(self._inner, queue, ttl)
@@ -178,4 +194,21 @@ class ValuesJobs(Jobs):
         return await self._inner.logs(queue, id)
 
     async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
+        await self._receipts.leave(queue, [id for id, _ in ended], await self._clock.now())
+        # A job whose value is lost was reported as failed, though the broker has it as a success.
+        if failed := [id for id, state in ended if state is State.FAILURE]:
+            records = await self._inner.get(queue, failed)
+            pairs = zip(records, await self._values.filled(queue, records), strict=True)
+            lost = {record.message.id for record, filled in pairs if record and not filled}
+            ended = [(id, State.SUCCESS if id in lost else state) for id, state in ended]
         await self._inner.clear_follow_ups(queue, ended)
+
+    async def _owed_again(self, queue: str, limit: int) -> list[Record]:
+        now = await self._clock.now()
+        if not (ids := await self._receipts.owed_again(queue, limit, now)):
+            return []
+        ended = [record for record in await self._inner.get(queue, ids) if record and record.state.is_final]
+        # The others have expired, or were replayed and will be listed when they end.
+        if others := set(ids).difference(record.message.id for record in ended):
+            await self._receipts.leave(queue, list(others), now)
+        return ended

@@ -6,7 +6,6 @@ pointer in place of the value. So the broker's check of the token decides which 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,17 +13,20 @@ import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import (
+    Broker,
     Jobs,
     Ledger,
     Write,
 )
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.entries import EVEN_IF_FULL
-from bullwork.message import Message, Outcome, Record, State
+from bullwork.brokers.split.reading import read_each
+from bullwork.message import ErrorInfo, Message, Outcome, Reason, Record, State
 
 _POINTER = b'{"bullwork-value-1":'
 # How many earlier deliveries of a job are searched for a value.
 _LOOK_BACK = 20
+_LOST = ErrorInfo("ResultLost", "the job succeeded, but the separate store no longer has its value")
 
 
 def _key(message: Message, redeliveries: int) -> str:
@@ -46,8 +48,9 @@ def _pointed_to(record: Record | None) -> str | None:
 class Values:
     """The group `values-1:<queue>`: the token that wrote each value, a newline, and the value."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, broker: Broker) -> None:
         self._ledger = ledger
+        self._broker = broker
 
     async def put(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Returns the outcomes as the broker should have them."""
@@ -62,7 +65,8 @@ class Values:
             pointing.append(outcome)
         writes = [Write(f"values-1:{queue}", own, keep_existing=True) for queue, own in values.items()]
         for queue, own in values.items():
-            writes += expiry.noted(f"values-ended-1:{queue}", list(own), time.time())
+            due = self._broker.clock.estimate() + (self._broker.result_ttl or 0)
+            writes += expiry.noted(f"values-expiring-1:{queue}", list(own), due)
         if writes:
             await self._ledger.write([EVEN_IF_FULL, *writes])
         return pointing
@@ -87,13 +91,22 @@ class Values:
         """A job whose value the store no longer has is not found."""
         filled = list(records)
         if keys := {index: key for index, record in enumerate(records) if (key := _pointed_to(record))}:
-            for index, stored in zip(keys, await self._ledger.get(f"values-1:{queue}", *keys.values()), strict=True):
+            found = await read_each(self._ledger, f"values-1:{queue}", list(keys.values()), lambda key: [key])
+            for index, [stored] in zip(keys, found, strict=True):
                 record = records[index]
                 filled[index] = replace(record, value=stored.partition(b"\n")[2]) if record and stored else None
         return filled
 
+    async def filled_or_failed(self, queue: str, records: Sequence[Record]) -> list[Record]:
+        """Whatever waits for a job must hear that it has ended, even if its value is lost."""
+        return [
+            filled or replace(record, state=State.FAILURE, value=None, error=_LOST, reason=Reason.ERROR)
+            for record, filled in zip(records, await self.filled(queue, records), strict=True)
+        ]
+
     async def sweep(self, jobs: Jobs, queue: str, ttl: float) -> bool:
-        index = f"values-ended-1:{queue}"
+        """The broker keeps the promise about a job, so a value goes only when its job has."""
+        index, now = f"values-expiring-1:{queue}", await self._broker.clock.now()
 
         async def expire(keys: list[str]) -> None:
             records = await jobs.get(queue, [key.rpartition("@")[0] for key in keys])
@@ -104,9 +117,12 @@ class Values:
                 if record is not None and (_pointed_to(record) == key or not record.state.is_final)
             }
             deletion = Write(f"values-1:{queue}", {key: None for key in keys if key not in kept})
-            await self._ledger.write([deletion, *(expiry.noted(index, list(kept), time.time()) if kept else ())])
+            await self._ledger.write([deletion, *(expiry.noted(index, list(kept), now + ttl / 4) if kept else ())])
 
-        return await expiry.sweep(self._ledger, index, time.time() - ttl, expire)
+        # The second index has the values that were stored without a time to go, by when they were stored.
+        return await expiry.sweep(self._ledger, index, now, expire) or await expiry.sweep(
+            self._ledger, f"values-ended-1:{queue}", now - ttl, expire
+        )
 
 
 def _stored(outcome: Outcome) -> bytes:

@@ -1,0 +1,95 @@
+"""Finds jobs that wait in the store though the courier has no message for them, and sends them again.
+
+That is the state of a job that ran after the snapshot to which the store has gone back, and of one whose message
+was deleted with the courier's own tools. Neither side can tell that it has lost something, so they are compared:
+when the courier has nothing ready, no job should be overdue. A needless message is harmless.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+
+from bullwork.brokers.contracts import MAX_BATCH, Write
+from bullwork.brokers.split.book import Book, slices
+from bullwork.brokers.split.entries import EVEN_IF_FULL, Change, Groups, entries_in
+from bullwork.brokers.split.reading import Scan
+from bullwork.message import WAITING_STATES, State
+
+#: The least time between two audits of a queue, by any of its workers.
+INTERVAL = 10.0
+#: A job that has been due for less time than this may simply be on its way.
+OVERDUE = 3.0
+#: A worker that had just taken a job's message has started the job within this time.
+SECOND_LOOK = 1.0
+# An audit reads all of a queue's jobs, so the next waits this many times as long as that took.
+_REST = 100
+# The same loop recovers dead workers' jobs, which must not be held up.
+_LONGEST_STEP = 0.5
+_STATUS_TIMEOUT = 3.0
+_MOST_SUSPECTS = 10 * MAX_BATCH
+
+
+class Audit:
+    """One worker's part in the audits of one queue."""
+
+    def __init__(self, book: Book, queue: str) -> None:
+        self._book = book
+        self._ledger = book.ledger
+        self._queue = queue
+        self._groups = Groups(queue)
+        self._next_at = 0.0
+        self._scan: Scan | None = None
+        self._expects_some = False
+        self._due_before = 0.0
+        self._spent = 0.0
+        #: The overdue jobs, each with the generation that it had.
+        self._suspects: dict[str, int] = {}
+
+    async def step(self, *, has_backlog: bool) -> bool:
+        """Does a bounded part of an audit, if one is due. True while it is likely to bring jobs back."""
+        if time.monotonic() >= self._next_at:
+            await self._send_suspects()
+            if self._scan is None and not has_backlog:
+                await self._begin()
+            if self._scan is not None:
+                await self._search(self._scan)
+        return bool(self._suspects) or (self._scan is not None and self._expects_some)
+
+    async def _begin(self) -> None:
+        self._next_at = time.monotonic() + INTERVAL
+        counts = await self._book.counts(self._queue)
+        if not any(counts[state] for state in WAITING_STATES) or not await self._take_turn(INTERVAL, if_free=True):
+            return
+        self._due_before = await self._ledger.now() - OVERDUE
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STATUS_TIMEOUT):
+                ready = (await self._book.courier.status(self._queue)).counts[State.PENDING]
+            if not ready:
+                self._scan, self._spent = Scan(self._ledger, self._groups.jobs), 0.0
+                self._expects_some = counts[State.PENDING] > 0
+
+    async def _search(self, scan: Scan) -> None:
+        began = time.monotonic()
+        while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(self._suspects) < _MOST_SUSPECTS:
+            for id, entry in entries_in(await scan.next_page()).items():
+                if entry.state in WAITING_STATES and (entry.eta or entry.enqueued_at) < self._due_before:
+                    self._suspects[id] = entry.generation
+        self._spent += time.monotonic() - began
+        if scan.is_over:
+            self._scan = None
+        self._next_at = time.monotonic() + (SECOND_LOOK if self._suspects else 0)
+        await self._take_turn(max(INTERVAL, _REST * self._spent), if_free=False)
+
+    async def _send_suspects(self) -> None:
+        for ids in slices(list(self._suspects)):
+            await (change := Change(self._ledger, self._queue)).load(ids)
+            same = [id for id, entry in change.entries.items() if entry.generation == self._suspects[id]]
+            await self._book.send_stored(change, same, front=False)
+            for id in ids:
+                del self._suspects[id]
+
+    async def _take_turn(self, seconds: float, *, if_free: bool) -> bool:
+        turn = Write(self._groups.audit, {"turn": b"1"}, {"turn": None} if if_free else {}, ttl=seconds)
+        return None not in await self._ledger.write([EVEN_IF_FULL, turn])

@@ -1,0 +1,36 @@
+"""Each message that is sent for a stored job carries a stamp: the name of the store, and the job's generation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from bullwork.brokers.split.entries import Change
+from bullwork.message import FINAL_STATES, Message
+
+
+def stamp_of(message: Message) -> tuple[str, int]:
+    """The store that sent the message, if one did, and its generation."""
+    match (message.options.native or {}).get("copy"):
+        case [str(store), int(generation)]:
+            return store, generation
+    return "", 1
+
+
+def unstamped(message: Message) -> Message:
+    return replace(message, options=replace(message.options, native=None))
+
+
+async def load_jobs_of(change: Change, messages: Sequence[Message]) -> None:
+    """Reads what `is_outdated` needs."""
+    await change.load([message.id for message in messages])
+    await change.load_tombstones([message for message in messages if message.id not in change.entries])
+
+
+def is_outdated(change: Change, message: Message) -> bool:
+    """Whether the message can never start its job. Once true, that stays true."""
+    store, generation = stamp_of(message)
+    if (entry := change.entries.get(message.id)) is None:
+        return store == change.store and change.has_deleted(message)
+    return entry.enqueued_at == message.enqueued_at and (generation < entry.generation or entry.state in FINAL_STATES)

@@ -1,0 +1,225 @@
+"""The store goes back to an older snapshot, while the broker does not."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+from redis import Redis
+
+from bullwork import Backoff, JobFailed, chain, current
+from bullwork.brokers.split import audit, book
+from tests.conformance.conftest import Bench
+from tests.support.jobs import reaches
+from tests.support.waiting import auntil
+
+
+@pytest.fixture(autouse=True)
+def prompt(monkeypatch):
+    for module, name in ((audit, "INTERVAL"), (audit, "OVERDUE"), (audit, "SECOND_LOOK"), (book, "RESEND_AFTER")):
+        monkeypatch.setattr(module, name, 0.1)
+    monkeypatch.setattr("bullwork.worker.follow_ups.recovery.PATROL_INTERVAL", 0.2)
+
+
+@pytest.fixture
+def store_url(redis_server):
+    """Another database than the one that a Redis broker uses."""
+    return f"redis://127.0.0.1:{redis_server.port}/1"
+
+
+@pytest.fixture
+def snapshot(store_url, namespace):
+    """Takes a snapshot, and returns the function that restores it."""
+
+    def take():
+        dumps = [(key, max(redis.pttl(key), 0), redis.dump(key)) for key in redis.keys(f"{namespace}:*")]
+
+        def restore():
+            with redis.pipeline() as step:
+                step.eval("for _, key in ipairs(redis.call('KEYS', ARGV[1])) do redis.call('DEL', key) end", 0, mine)
+                for key, ttl, dump in dumps:
+                    if dump:
+                        step.restore(key, ttl, dump)
+                step.execute()
+
+        return restore
+
+    mine = f"{namespace}:*"
+    with Redis.from_url(store_url) as redis:
+        yield take
+
+
+@pytest.fixture
+def app(make_app, rabbit_server, store_url):
+    return make_app(rabbit_server.url, results=store_url, visibility_timeout=1.2)
+
+
+@pytest.fixture
+async def bench(app):
+    yield (bench := Bench(app.backend))
+    await asyncio.gather(*(taker.consumer.close() for taker in bench.takers))
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_jobs_that_ended_after_the_snapshot_run_again_and_free_their_keys(app, snapshot, start_worker, restarted):
+    go_on, ran = asyncio.Event(), Counter()
+
+    @app.task(retries=1, backoff=Backoff.fixed(1))
+    async def work(state: str):
+        ran[state] += 1
+        assert state != "retry" or current().retries
+        await go_on.wait()
+
+    worker, jobs = await start_worker(app), []
+    for state in ("retry", "started", "pending", "scheduled"):
+        jobs.append(await work.using(dedupe_key=state, countdown=1 if state == "scheduled" else None).adelay(state))
+        await reaches(jobs[-1], state)
+    restore = snapshot()
+    go_on.set()
+    await asyncio.gather(*(job.aget(30) for job in jobs))
+    if restarted:
+        await worker.stop()
+    restore()
+    if restarted:
+        await start_worker(app)
+    await asyncio.gather(*(job.aget(30) for job in jobs))
+    assert ran == {"retry": 3, "started": 2, "pending": 2, "scheduled": 2}
+    for state in list(ran):
+        assert (await work.using(dedupe_key=state).adelay("new")).id not in {job.id for job in jobs}
+
+
+async def test_a_burst_worker_runs_a_job_whose_message_is_gone(app, snapshot):
+    ran = []
+    app.task(name="t")(lambda: ran.append(1))
+    await app.asend("t")
+    restore = snapshot()
+    await app.worker(burst=True).run()
+    await asyncio.sleep(2 * audit.INTERVAL)  # The job is overdue, and the next audit is due.
+    restore()
+    await app.worker(burst=True).run()
+    assert ran == [1, 1]
+
+
+async def test_an_audit_sends_nothing_for_jobs_that_are_paused_or_not_due(app, make_app, rabbit_server, bench):
+    await bench.add("later", delay=600)
+    await bench.add("paused", queue="other")
+    await bench.broker.set_paused("other", True)
+    taker = await bench.taker("q", "other")
+    for _ in range(3):
+        await asyncio.sleep(2 * audit.INTERVAL)
+        assert await taker.recover() == 0
+    courier = Bench(make_app(rabbit_server.url).backend)
+    assert [await courier.counts(queue) for queue in ("q", "other")] == [{"scheduled": 1}, {"pending": 1}]
+
+
+async def test_a_queue_that_is_never_empty_gets_its_jobs_back_too(bench, snapshot):
+    await bench.add("lost")
+    restore, taker = snapshot(), await bench.taker()
+    await taker.succeed(*await taker.claim(1))
+    await bench.add("newer", "newest")
+    restore()
+    assert await taker.ids(1) == ["newer"]
+
+    async def is_sent():
+        return not await taker.recover()
+
+    await auntil(is_sent)
+    assert await taker.ids(2) == ["newest", "lost"]
+
+
+async def test_a_job_that_runs_while_the_store_goes_back_keeps_its_outcome(bench, snapshot):
+    await bench.add("job")
+    restore, taker = snapshot(), await bench.taker()
+    [running] = await taker.claim(1)
+    restore()
+    assert not (await taker.renew(running)).lost
+    assert await taker.succeed(running) == []
+    assert await bench.counts() == {"success": 1}
+
+
+async def test_a_started_job_is_not_forgotten_while_the_rest_of_its_batch_runs_on(bench, snapshot):
+    await bench.add("quick", "slow")
+    taker = await bench.taker()
+    quick, slow = await taker.claim(2)
+    restore = snapshot()
+    await taker.succeed(quick)
+    await asyncio.sleep(0.1)  # The outage.
+    restore()
+    await taker.renew(slow)
+    await taker.succeed(slow)
+    again = await taker.take_over()
+    assert (again.id, again.redeliveries) == ("quick", 0)
+
+
+async def test_a_newer_job_with_the_id_of_a_restored_one_runs(bench, snapshot):
+    await bench.add("id", data=b"1")
+    restore, taker = snapshot(), await bench.taker()
+    await taker.fail(*await taker.claim(1))
+    await bench.broker.delete("q", ["id"])
+    await bench.add("id", data=b"2")
+    restore()
+    assert [each.data for each in await taker.claim(1)] == [b"2"]
+
+
+async def test_a_delayed_job_from_after_the_snapshot_is_not_taken_for_an_expired_one(bench, snapshot):
+    bench.broker.result_ttl = 0.001
+    await bench.add("first", delay=600)
+    restore, taker = snapshot(), await bench.taker()
+    await bench.add("delayed", delay=1)
+    restore()
+    await bench.add("ran")
+    await bench.add("revoked", delay=600)
+    await taker.succeed(*await taker.claim(1))
+    await bench.jobs.revoke("q", "revoked")
+
+    async def have_expired():
+        await bench.jobs.sweep("q", 0.001)
+        return not any(await bench.jobs.get("q", ["ran", "revoked"]))
+
+    await auntil(have_expired)
+    assert await taker.ids(1) == ["delayed"]
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq", "redis"])
+async def test_a_line_at_a_limit_moves_on(
+    make_app, rabbit_server, redis_server, store_url, snapshot, start_worker, broker
+):
+    url = rabbit_server.url if broker == "rabbitmq" else redis_server.url
+    app, go_on = make_app(url, results=store_url, visibility_timeout=1.2), asyncio.Event()
+
+    @app.task(max_concurrency=1)
+    async def limited() -> int:
+        await go_on.wait()
+        return 1
+
+    await start_worker(app, concurrency=5)
+    jobs = await limited.adelay_many([()] * 3)
+    await reaches(jobs[-1], "scheduled")
+    restore = snapshot()
+    go_on.set()
+    await asyncio.gather(*(job.aget(30) for job in jobs))
+    restore()
+    assert await (await limited.adelay()).aget(30) == 1
+
+
+@pytest.mark.parametrize(("broker", "value"), [("rabbitmq", 1), ("redis", None), ("redis", 1)])
+async def test_a_workflow_ends(make_app, rabbit_server, redis_server, store_url, snapshot, start_worker, broker, value):
+    url = rabbit_server.url if broker == "rabbitmq" else redis_server.url
+    app = make_app(url, results=store_url, visibility_timeout=1.2)
+    step = app.task(name="step")(lambda: value)
+    workflow = await chain(step.si(), step.si(), step.si()).adelay()
+    restore, worker = snapshot(), await start_worker(app)
+    assert await workflow.aget(30) == value
+    await worker.stop()
+    restore()
+    await start_worker(app)
+    if broker == "redis" and value:
+        # Redis does not run a job again that it has as a success.
+        with pytest.raises(JobFailed, match="no longer has its value"):
+            await workflow.aget(30)
+    else:
+        assert await workflow.aget(30) == value
+
+    async def nothing_is_owed():
+        return not await app.backend.jobs.follow_ups("default", 0, 10)
+
+    await auntil(nothing_is_owed)
