@@ -11,7 +11,7 @@ import pytest
 from bullwork import JobFailed, JobRevoked, stats
 from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
-from tests.upgrade import dumps
+from tests.upgrade import dumps, growing
 from tests.upgrade.observing import observe, plain
 from tests.upgrade.shop import KINDS, MOMENT, ORDER, Size, Visit, build
 
@@ -20,15 +20,21 @@ TIMEOUT = 45
 
 @pytest.fixture
 async def shop(request, tmp_path):
-    """The application on a restored store. RabbitMQ is shared, so only one test may use each of its stores."""
-    name, urls = request.param, {}
+    """The application on a restored store. A store that is `grown` has fields that today's code does not know."""
+    (name, _, is_grown), urls = request.param.partition(" "), {}
     frozen = dumps.load(name)
+    if is_grown:
+        growing.grow_servers(frozen)
     with contextlib.ExitStack() as stack:
         if "sqlite" in frozen["setup"]:
             dumps.restore_sqlite(name, tmp_path / "bullwork.db", frozen["written_at"])
+            if is_grown:
+                growing.grow_sqlite(tmp_path / "bullwork.db")
             urls["sqlite"] = f"sqlite:///{tmp_path / 'bullwork.db'}"
         if "rabbitmq" in frozen:
-            urls["rabbitmq"] = request.getfixturevalue("rabbit_server").url
+            # The names of the queues are fixed, so a store's second copy needs a virtual host of its own.
+            rabbit = request.getfixturevalue("rabbit_server")
+            urls["rabbitmq"] = rabbit.add_vhost(f"{name}-grown") if is_grown else rabbit.url
             await dumps.restore_rabbitmq(urls["rabbitmq"], frozen["rabbitmq"])
         if "redis" in frozen:
             server = stack.enter_context(RedisServer())
@@ -55,7 +61,7 @@ def assert_same(found, wanted):
     assert (found, type(found)) == (wanted, type(wanted))
 
 
-@pytest.mark.parametrize("shop", ["sqlite", "redis", "split", "rabbitmq"], indirect=True)
+@pytest.mark.parametrize("shop", ["sqlite", "redis", "split", "rabbitmq", "sqlite grown", "redis grown"], indirect=True)
 async def test_a_released_store_opens_whole_and_its_work_is_finished(shop, start_worker):
     await asyncio.to_thread(check_that_it_reads_the_same, shop)
     await check_statistics(shop)
