@@ -1,6 +1,7 @@
 """Writes stores/ with the released code: `python -m tests.upgrade.write_stores [--source FOLDER] [SETUP ...]`.
 
-The stores stand for what users have. Never write them again to make a test pass.
+The stores stand for what users have. Never write them again to make a test pass. They hold no lifetime or delay
+that matters and is shorter than twenty years, other than those that `dumps` starts again on each restore.
 """
 
 import argparse

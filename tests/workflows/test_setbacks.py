@@ -155,3 +155,12 @@ async def test_deleting_its_dead_letter_deletes_a_workflow(app, t, start_worker)
     with pytest.raises(JobNotFound):
         await workflow.ainfo()
     assert await app.aworkflows() == []
+
+
+@pytest.mark.parametrize("setup", ["memory"], indirect=True)
+async def test_follow_ups_are_caught_up_when_large_jobs_make_their_pages_short(app, t, monkeypatch):
+    follow_ups = app.backend.jobs.follow_ups
+    monkeypatch.setattr(app.backend.jobs, "follow_ups", lambda queue, older_than, _: follow_ups(queue, older_than, 1))
+    workflows = [await chain(t.add.s(1, 1), t.add.s(1)).adelay() for _ in range(3)]
+    await app.queue().apurge()
+    assert [(await workflow.ainfo()).state for workflow in workflows] == ["revoked"] * 3
