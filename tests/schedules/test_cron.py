@@ -1,7 +1,9 @@
 """How cron expressions are read: seconds, clock changes, the two kinds of day, and ranges that wrap."""
 
+import errno
 from datetime import UTC, datetime, timedelta
 from itertools import islice
+from unittest import mock
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -146,3 +148,11 @@ def test_bull_keeps_its_own_reading():
     for refused in ("0 23-6 * * *", "0 0 * * sat-sun", "@midnight"):
         with pytest.raises(ValueError, match=r"bad|alias"):
             next_match(refused, "UTC", 0)
+
+
+def test_a_zone_is_not_called_unknown_because_descriptors_ran_out():
+    no_descriptors = OSError(errno.EMFILE, "Too many open files")
+    with mock.patch("bullwork.brokers.redis.cron.ZoneInfo", side_effect=no_descriptors), pytest.raises(OSError):
+        next_match("@daily", "Europe/Berlin", 0)
+    with pytest.raises(ValueError, match="no time zone"):
+        next_match("@daily", "Europe", 0)

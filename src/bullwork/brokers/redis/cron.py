@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 from zoneinfo import ZoneInfo
 
@@ -12,7 +13,10 @@ def next_match(expression: str, zone: str | None, after: int) -> int | None:
     """In milliseconds. Without a zone the machine's own applies, as in Node. Raises ValueError."""
     try:
         tz = ZoneInfo(zone) if zone else None
-    except (KeyError, OSError):
+    except (KeyError, OSError) as error:
+        # Running out of descriptors passes, and must not end the schedule.
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         raise ValueError(f"there is no time zone {zone!r}") from None
     return next(_read(expression).after(after, tz), None)
 

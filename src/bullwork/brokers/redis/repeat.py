@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import logging
 import re
-import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -51,14 +50,14 @@ def first_occurrence(messages: Sequence[Message]) -> dict[str, Any]:
     return occurrence
 
 
-def next_occurrence(message: Message, stored: Sequence[Any], store_time: float | None = None) -> dict[str, Any] | None:
+def next_occurrence(message: Message, stored: Sequence[Any], store_time: float) -> dict[str, Any] | None:
     """For repeat.lua: what follows a claimed job, given its fields as exchange.lua returns them."""
     try:
         opts = msgspec.json.decode(javascript.well_formed(stored[2] or b"{}"))
         if not opts.get("repeat"):
             return None
         stem, _, own_time = message.id.rpartition(":")
-        now, previous = int((store_time or time.time()) * 1000), max(int(opts.get("prevMillis") or own_time), 0)
+        now, previous = int(store_time * 1000), max(int(opts.get("prevMillis") or own_time), 0)
         occurrence = _occurrence(message.task, stored[1] or b"{}", opts, stem + ":", max(now, previous), now)
     except (ValueError, TypeError, AttributeError, KeyError, ArithmeticError, RecursionError) as error:
         log.error("The schedule of %s %s ends here, as its repeat cannot be read: %s.", message.task, message.id, error)
