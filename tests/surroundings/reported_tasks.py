@@ -1,6 +1,7 @@
 """Every kind of failure, reported by the documented Sentry recipe and by OpenTelemetry to files in this folder."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import logging
@@ -46,6 +47,13 @@ exec(section.partition("```python")[2].partition("```")[0])
 provider = TracerProvider()
 provider.add_span_processor(SpansToFile())
 otel.instrument(app, tracer_provider=provider)
+
+
+@app.middleware
+@contextlib.contextmanager
+def track(job):
+    note("entries", job.id)
+    yield
 
 
 def handler(how: str):

@@ -44,6 +44,14 @@ def test_a_dead_process(site, executor):
     assert (reported, spans) == ("ProcessDied", ["ProcessDied"])
 
 
+@pytest.mark.parametrize(("how", "error"), [("die", "ProcessDied"), ("overrun", "TimeLimitExceeded")])
+def test_each_lost_attempt_enters_middleware_once_and_is_reported_once(site, how, error):
+    events, spans = reports(site, "process", how, retries=1, time_limit=0.3 if how == "overrun" else 60)
+    assert [type for type, _ in events] == spans == [error] * 2
+    *_, first, second, _ = entries = (site.folder / "entries").read_text().splitlines()
+    assert (first, entries.count(first)) == (second, 2)
+
+
 @everywhere
 def test_decisions_log_records_and_invalid_data(site, executor):
     for how, expected in (("retry once", []), ("reject", []), ("retry", ["Retry"]), ("log", ["log"]), (5, ["log"])):

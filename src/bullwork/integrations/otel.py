@@ -22,6 +22,7 @@ except ModuleNotFoundError as error:
 
 if TYPE_CHECKING:
     from bullwork.app import App
+    from bullwork.worker import Worker
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -33,11 +34,13 @@ def instrument(app: App, *, tracer_provider: trace.TracerProvider | None = None)
     app.enqueue_wrappers.insert(0, tracing.sending)
     # Outermost, so that other middleware runs inside the span.
     app.middlewares.insert(0, tracing.processing)
+    app.worker_setups.append(tracing.watch)
 
 
 def uninstrument(app: App) -> None:
     app.enqueue_wrappers[:] = [each for each in app.enqueue_wrappers if not _is_ours(each)]
     app.middlewares[:] = [each for each in app.middlewares if not _is_ours(each)]
+    app.worker_setups[:] = [each for each in app.worker_setups if not _is_ours(each)]
 
 
 def _is_ours(wrapper: object) -> bool:
@@ -66,15 +69,25 @@ class _Tracing:
                     message.options = replace(message.options, headers=(message.options.headers or {}) | carrier)
             yield
 
+    def watch(self, worker: Worker) -> None:
+        from bullwork.worker.lost_attempts import LostAttempts
+
+        worker.extensions.append(lambda session: LostAttempts(self._record_loss))
+
+    def _record_loss(self, job: Current, error: BaseException) -> None:
+        """The attempt's own span ended with its process, unsent."""
+        with self.processing(job) as span:
+            _record(span, error)
+
     @contextmanager
-    def processing(self, job: Current) -> Iterator[None]:
+    def processing(self, job: Current) -> Iterator[trace.Span]:
         # Not on top of the worker's own context: a job that carries no trace starts one.
         parent = propagate.extract(job.headers, context.Context())
         sender = trace.get_current_span(parent).get_span_context()
         links = [trace.Link(sender)] if sender.is_valid else []
         with self._span("process", trace.SpanKind.CONSUMER, [job.message], parent, links) as span:
             span.set_attributes({"bullwork.job.retries": job.retries, "bullwork.job.redeliveries": job.redeliveries})
-            yield
+            yield span
 
     @contextmanager
     def _span(

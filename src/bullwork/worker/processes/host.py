@@ -13,14 +13,14 @@ import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
 from bullwork.app import App
 from bullwork.bridge import fork_count
 from bullwork.context import Current, running_job, storable
-from bullwork.errors import InvalidOption, TimeLimitExceeded
+from bullwork.errors import InvalidOption
 from bullwork.forks import end_forked_child
 from bullwork.loading import users_traceback
 from bullwork.retry import Reject, Retry
@@ -32,7 +32,7 @@ from bullwork.worker.journal import label_log_records
 from bullwork.worker.policy import describe, is_retryable, unwrapped
 from bullwork.worker.processes import protocol
 from bullwork.worker.processes.main_thread import MainThread
-from bullwork.worker.processes.protocol import Assignment, Loss, News, ProcessDied, Recipe, Verdict
+from bullwork.worker.processes.protocol import Assignment, News, Recipe, Verdict
 from bullwork.worker.processes.recipe import follow, named_loggers
 from bullwork.worker.threads import Threads
 from bullwork.worker.worker import enter_lifespan
@@ -166,15 +166,15 @@ class Host:
             while (assignment := await self._in_thread(receive)) is not None:
                 # In a task, so that one job's context variables do not reach the next.
                 job = HostedJob(self._app, assignment, resources, self._outbox)
-                self._outbox.put(await asyncio.create_task(self._perform(job, assignment.loss)))
+                self._outbox.put(await asyncio.create_task(self._perform(job)))
                 del job, assignment
 
-    async def _perform(self, job: HostedJob, loss: Loss | None) -> Verdict:
+    async def _perform(self, job: HostedJob) -> Verdict:
         running_job.set(job)
         own_decimal_context()
         forks, raised = fork_count(), None
         try:
-            verdict: Verdict = protocol.Returned(await self._call(job, loss))
+            verdict: Verdict = protocol.Returned(await self._call(job))
         except BaseException as error:
             verdict, raised = _judge(error, job), error
         if fork_count() != forks:
@@ -183,24 +183,16 @@ class Host:
         del raised
         return verdict
 
-    async def _call(self, job: HostedJob, loss: Loss | None) -> bytes:
+    async def _call(self, job: HostedJob) -> bytes:
         task = job.definition
-        if loss is None:
-            args, kwargs = task.parameters.decode(job.message.data)
-            handler = partial(task.function, *args, **kwargs)
-        else:
-            handler = partial(_raise, loss)
-        _, value = await call_handler(job, handler, self._main_thread.call)
+        args, kwargs = task.parameters.decode(job.message.data)
+        _, value = await call_handler(job, partial(task.function, *args, **kwargs), self._main_thread.call)
         return value
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         call = self._threads.submit(function)
         await call.done
         return call.result()
-
-
-def _raise(loss: Loss) -> NoReturn:
-    raise (TimeLimitExceeded if loss.timed_out else ProcessDied)(loss.text)
 
 
 def _judge(raised: BaseException, job: Current) -> Verdict:

@@ -22,9 +22,9 @@ from bullwork.retry import Reject, Retry
 from bullwork.subprocesses import Subprocess, describe_exit, usable_cores
 from bullwork.worker.policy import DescribedError
 from bullwork.worker.processes import protocol
-from bullwork.worker.processes.protocol import Assignment, Loss, News, ProcessDied, Recipe, Verdict
+from bullwork.worker.processes.protocol import Assignment, News, ProcessDied, Recipe, Verdict
 from bullwork.worker.processes.recipe import recipe_for
-from bullwork.worker.run import Interruption, Run
+from bullwork.worker.run import Run
 
 if TYPE_CHECKING:
     from bullwork.app import App
@@ -38,9 +38,6 @@ _EXIT_TIME = 1.5
 # A job that no process can be started for goes back to its queue after these pauses. They let a short fault,
 # such as a database that the lifespan needs, pass without using up the job's requeues.
 _START_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
-# How long the outcome of an attempt that lost its process waits for another, and then for the middleware there.
-_LOSS_START_TIME = 60.0
-_LOSS_MIDDLEWARE_TIME = 5.0
 
 
 class ProcessPool:
@@ -92,32 +89,11 @@ class ProcessPool:
         """The handler's encoded result. Cancelling this kills the process that runs it."""
         member = await self._take()
         task = run.definition
-        start_clock()
-        if task.options.soft_time_limit:
-            run.soft_deadline = time.monotonic() + task.options.soft_time_limit
         try:
-            verdict = await self._perform(member, run)
-        except ProcessDied as death:
-            await self._tell_middleware(run, Loss(False, str(death)))
-            raise
-        except asyncio.CancelledError:
-            if run.interruption is Interruption.TIME_LIMIT:
-                await self._tell_middleware(run, Loss(True, str(run.time_limit_error())))
-            raise
-        match verdict:
-            case protocol.Raised(error, retryable):
-                raise DescribedError(error, retryable=retryable)
-            case protocol.Retried(error, countdown):
-                raise Retry(countdown) from DescribedError(error, retryable=True)
-            case protocol.Rejected(requeue):
-                raise Reject(requeue)
-        with suppress(InvalidResult):
-            run.value = task.parameters.decode_result(verdict.value)
-        return verdict.value
-
-    async def _perform(self, member: _Member, run: Run, loss: Loss | None = None) -> Verdict:
-        try:
-            verdict = await member.perform(run, loss)
+            start_clock()
+            if task.options.soft_time_limit:
+                run.soft_deadline = time.monotonic() + task.options.soft_time_limit
+            verdict = await member.perform(run)
         except BaseException:
             member.kill()
             # A retry must not overlap it.
@@ -129,24 +105,16 @@ class ProcessPool:
             raise
         member.idle_since = time.monotonic()
         self._idle.append(member)
-        return verdict
-
-    async def _tell_middleware(self, run: Run, loss: Loss) -> None:
-        """The attempt's middleware ended with its process, unaware. It gets the error in another one, since it
-        may do things that belong in no worker, such as setting resource limits."""
-        run.stop_clock()
-        if not self._app.middlewares or self._recipe is None:
-            return
-        if run.future is not None:
-            run.future.uncancel()
-        with suppress(TimeoutError, ProcessDied):
-            async with asyncio.timeout(_LOSS_START_TIME):
-                member = await self._try_to_take()
-            if isinstance(member, _Member):
-                async with asyncio.timeout(_LOSS_MIDDLEWARE_TIME):
-                    await self._perform(member, run, loss)
-                return
-        log.warning("The middleware of %s %s could not be told that its process had ended.", run.task, run.id)
+        match verdict:
+            case protocol.Raised(error, retryable):
+                raise DescribedError(error, retryable=retryable)
+            case protocol.Retried(error, countdown):
+                raise Retry(countdown) from DescribedError(error, retryable=True)
+            case protocol.Rejected(requeue):
+                raise Reject(requeue)
+        with suppress(InvalidResult):
+            run.value = task.parameters.decode_result(verdict.value)
+        return verdict.value
 
     async def _take(self) -> _Member:
         for pause in _START_PAUSES:
@@ -219,11 +187,11 @@ class _Member:
     def is_alive(self) -> bool:
         return self._process.exit_code is None
 
-    async def perform(self, run: Run, loss: Loss | None) -> Verdict:
+    async def perform(self, run: Run) -> Verdict:
         self._jobs += 1
         self._run, self._verdict = run, asyncio.get_running_loop().create_future()
         try:
-            await self._process.send(Assignment(self._jobs, run.message, run.soft_deadline, loss))
+            await self._process.send(Assignment(self._jobs, run.message, run.soft_deadline))
             verdict = await self._verdict
         finally:
             self._run = self._verdict = None

@@ -77,21 +77,12 @@ class Rejected(msgspec.Struct, tag=True):
     requeue: bool
 
 
-class Loss(msgspec.Struct):
-    """Why an attempt's process ended: it was killed at the time limit, or else it died."""
-
-    timed_out: bool
-    text: str
-
-
 class Assignment(msgspec.Struct):
     #: Counts the process's jobs, so that a thread left over from one cannot report for the next.
     job: int
     message: Message
     #: On the monotonic clock, which processes share.
     soft_deadline: float
-    #: If given, the handler is not called, and this is raised inside the middleware in its place.
-    loss: Loss | None = None
 
 
 Verdict: TypeAlias = Returned | Raised | Retried | Rejected

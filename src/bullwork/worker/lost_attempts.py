@@ -1,0 +1,25 @@
+"""Tells an integration of the attempts whose middleware never saw them end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from bullwork.retry import Reject, Retry
+from bullwork.worker.background import Extension
+from bullwork.worker.policy import DescribedError
+from bullwork.worker.run import Run
+
+
+class LostAttempts(Extension):
+    """A pool process that dies, or is killed at the time limit, takes its middleware with it."""
+
+    def __init__(self, report: Callable[[Run, BaseException], None]) -> None:
+        self._report = report
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            if (error := run.exception) is None or not run.started_at or run.definition.options.executor != "process":
+                continue
+            # These come from a process that lived to tell of them.
+            if not isinstance(error, DescribedError | Retry | Reject):
+                self._report(run, error)
