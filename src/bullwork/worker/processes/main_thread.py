@@ -6,6 +6,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, nullcontext
+from queue import SimpleQueue
 from typing import Any
 
 from bullwork.subprocesses import new_event_loop, run_until
@@ -17,8 +18,12 @@ class MainThread:
     makes way for each `def` handler. If the app may have work on the loop, that carries on in another thread."""
 
     def __init__(self, *, loop_has_work: bool) -> None:
-        self._loop_has_work = loop_has_work
+        self.loop_has_work = loop_has_work
         self._loop = new_event_loop()
+        #: The stand-in runs the loop until each of these is done. It is kept, since a new thread for each job is slow.
+        self._turns: SimpleQueue[asyncio.Future[None]] = SimpleQueue()
+        self._turn_ended: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self._stand_in, name="bullwork-loop", daemon=True).start()
         #: Gets the next call to make, or None when there will be no more.
         self._next: asyncio.Future[ThreadCall | None] = self._loop.create_future()
 
@@ -30,7 +35,7 @@ class MainThread:
             task.add_done_callback(lambda _: self._next.set_result(None))
             while (call := run_until(self._next)) is not None:
                 self._next = loop.create_future()
-                with self._loop_elsewhere() if self._loop_has_work else nullcontext():
+                with self._loop_elsewhere() if self.loop_has_work else nullcontext():
                     call.run()
                 call.done.set_result(None)
                 del call
@@ -50,8 +55,11 @@ class MainThread:
     @contextmanager
     def _loop_elsewhere(self) -> Iterator[None]:
         returned: asyncio.Future[None] = self._loop.create_future()
-        stand_in = threading.Thread(target=run_until, args=(returned,), name="bullwork-loop", daemon=True)
-        stand_in.start()
+        self._turns.put(returned)
         yield
         self._loop.call_soon_threadsafe(returned.set_result, None)
-        stand_in.join()
+        self._turn_ended.get()
+
+    def _stand_in(self) -> None:
+        while True:
+            self._turn_ended.put(run_until(self._turns.get()))
