@@ -12,6 +12,7 @@ from bullwork.wrapping import Unswallowing
 
 if TYPE_CHECKING:
     from bullwork.task import Task
+    from bullwork.worker.frameworks import Framework
 
 #: A handler's value, and the JSON that is stored for it.
 Result: TypeAlias = tuple[Any, bytes]
@@ -24,20 +25,29 @@ def encoded(task: Task[..., Any], value: Any) -> Result:
     return value, task.parameters.encode_result(value) if task.options.store_result else b"null"
 
 
+def runs_on_loop(task: Task[..., Any]) -> bool:
+    """The body of an `async def` does, also under a plain decorator."""
+    return task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
+
+
+def managers_for(job: Current, framework: Framework) -> list[Any]:
+    return [middleware(job) for middleware in (*framework.middlewares, *job.definition.app.middlewares)]
+
+
 async def call_handler(
-    job: Current, handler: Callable[[], Any], in_thread: InThread, check: Check = lambda error: None
+    task: Task[..., Any],
+    managers: Sequence[Any],
+    handler: Callable[[], Any],
+    in_thread: InThread,
+    check: Check = lambda error: None,
 ) -> Result:
-    """Whatever fails the attempt is raised inside the middleware, so that a transaction there rolls back."""
-    task = job.definition
-    if not task.app.middlewares:
+    """Whatever fails the attempt is raised inside the managers, so that a transaction there rolls back."""
+    if not managers:
         value = handler() if task.is_async else await in_thread(handler)
         # A plain decorator around an `async def` hides what it is until it is called.
         return encoded(task, await value if inspect.iscoroutine(value) else value)
-    managers = [middleware(job) for middleware in task.app.middlewares]
-    # Sync middleware goes to the handler's thread, since what it opens may belong there. The body of an
-    # `async def` runs on the loop, also under a plain decorator.
-    on_loop = task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
-    threaded = [] if on_loop else [manager for manager in managers if hasattr(manager, "__enter__")]
+    # Sync middleware goes to the handler's thread, since what it opens may belong there.
+    threaded = [] if runs_on_loop(task) else [manager for manager in managers if hasattr(manager, "__enter__")]
 
     def begin() -> Any:
         value = handler()

@@ -14,7 +14,8 @@ from bullwork.bridge import fork_count
 from bullwork.context import running_job
 from bullwork.forks import end_forked_child
 from bullwork.message import Outcome, State
-from bullwork.worker.calling import call_handler, encoded
+from bullwork.worker.calling import call_handler, encoded, managers_for
+from bullwork.worker.frameworks import framework_in_use
 from bullwork.worker.isolation import AppContext, own_decimal_context
 from bullwork.worker.policy import Policy
 from bullwork.worker.pump import Pump
@@ -54,6 +55,7 @@ class Executor:
     async def open(self) -> None:
         """Call it inside the lifespan."""
         self._context = AppContext()
+        self._framework = framework_in_use()
         if any(task.options.executor == "process" for task in self._app.tasks.values()):
             await self._pool()
 
@@ -119,11 +121,13 @@ class Executor:
                 else:
                     if options.time_limit or run.message.options.time_limit:
                         self._start_clock(run)
-                    if task.is_async and not self._middlewares:
+                    is_wrapped = self._middlewares or self._framework.middlewares
+                    if task.is_async and not is_wrapped:
                         run.value, value = encoded(task, await task.function(*run.call[0], **run.call[1]))
                     else:
                         run.value, value = await call_handler(
-                            run,
+                            task,
+                            managers_for(run, self._framework) if is_wrapped else (),
                             partial(task.function, *run.call[0], **run.call[1]),
                             partial(self._in_thread, run),
                             run.check_time_limit,

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -17,6 +16,7 @@ from bullwork.info import plain
 from bullwork.message import ErrorInfo, Message, Reason, State
 from bullwork.worker.background import Extension
 from bullwork.worker.frames import BACKLOG_WITH_LOCALS
+from bullwork.worker.frameworks import framework_in_use
 from bullwork.worker.isolation import own_decimal_context
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
@@ -86,8 +86,9 @@ class HookRunner(Extension):
         self._pump = pump
         self._pending: set[asyncio.Task[None]] = set()
         self._holding_back = False
-        #: Calls one hook. An integration can replace it, to give hooks what its framework expects.
-        self.call: Callable[[Callable[[], object]], Awaitable[None]] = _call_on_loop
+
+    def prepare(self) -> None:
+        self._call = framework_in_use().call_hook
 
     def settled(self, runs: Sequence[Run]) -> None:
         keeps_locals = len(self._pending) < BACKLOG_WITH_LOCALS
@@ -125,7 +126,7 @@ class HookRunner(Extension):
         message = HookMessage(stored.id, stored.task, stored.queue, plain(stored.data), stored.retries)
         for hook in tuple(hooks):
             try:
-                await self.call(partial(hook, message, result))
+                await self._call(partial(hook, message, result))
             except (Exception, SystemExit, asyncio.CancelledError):
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
@@ -134,8 +135,3 @@ class HookRunner(Extension):
 
 def _release(run: Run, _: object) -> None:
     run.release()
-
-
-async def _call_on_loop(hook: Callable[[], object]) -> None:
-    if inspect.isawaitable(returned := hook()):
-        await returned

@@ -1,76 +1,25 @@
-"""What Django expects around each unit of work: sound database connections, and a signal at the end."""
+"""Sends Django's `task_finished` signal at the end of each job."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
-from django.db import close_old_connections, connections, reset_queries
 from django.tasks.signals import task_finished
 
+from bullwork.integrations.django_orm import like_a_request
 from bullwork.message import Record
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.frames import BACKLOG_WITH_LOCALS
-from bullwork.worker.hooks import HookRunner
 
 if TYPE_CHECKING:
-    from bullwork.app import App
-    from bullwork.context import Current
     from bullwork.integrations.django.project import Project
     from bullwork.worker.run import Run
     from bullwork.worker.session import Session
 
 _MOST_UNSIGNALLED = 1000
-
-
-def fresh_connections(app: App, job: Current) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
-    return _like_an_async_request() if app.tasks[job.task].is_async else _like_a_request()
-
-
-@contextmanager
-def _like_a_request() -> Iterator[None]:
-    reset_queries()
-    close_old_connections()
-    try:
-        yield
-    finally:
-        close_old_connections()
-
-
-@asynccontextmanager
-async def _like_an_async_request() -> AsyncIterator[None]:
-    # The job's queries get a thread of their own, so jobs share no transaction and don't wait for each other.
-    async with ThreadSensitiveContext():
-        try:
-            yield
-        finally:
-            # The thread ends with the job, so even a young connection would never be used again.
-            await sync_to_async(connections.close_all)()
-
-
-class HookConnections(Extension):
-    """Lets hooks use the ORM. They share one thread, so that they keep their order and a pile of them does not
-    open a pile of connections."""
-
-    def __init__(self, session: Session) -> None:
-        [hooks] = [each for each in session.extensions if isinstance(each, HookRunner)]
-        hooks.call = self._call
-
-    async def _call(self, hook: Callable[[], object]) -> None:
-        if inspect.isawaitable(returned := await sync_to_async(self._call_in_thread)(hook)):
-            try:
-                await returned
-            finally:
-                await sync_to_async(close_old_connections)()
-
-    def _call_in_thread(self, hook: Callable[[], object]) -> object:
-        with _like_a_request():
-            return hook()
 
 
 class FinishSignals(Extension):
@@ -122,7 +71,7 @@ class FinishSignals(Extension):
                 run.release()
 
     def _send_all(self, runs: Sequence[tuple[Run, BaseException | None]]) -> None:
-        with _like_a_request():
+        with like_a_request():
             for run, error in runs:
                 if error is None:
                     self._send(run)

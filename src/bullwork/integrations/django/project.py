@@ -22,7 +22,7 @@ from bullwork.app import App
 from bullwork.context import current
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.integrations.django import discovery, results
-from bullwork.integrations.django.lifecycle import FinishSignals, HookConnections, fresh_connections
+from bullwork.integrations.django.lifecycle import FinishSignals
 from bullwork.integrations.django.parameters import DjangoParameters
 from bullwork.message import Record, State
 from bullwork.options import TaskOptions
@@ -53,7 +53,6 @@ class Project:
         #: By module path. A name from the queue is only ever looked up here, and never imported.
         self.tasks: dict[str, Task[..., Any]] = {}
         self._has_discovered = False
-        self.app.middleware(partial(fresh_connections, self.app))
         self.app.on_worker(self._prepare)
 
     def discover(self) -> None:
@@ -115,7 +114,6 @@ class Project:
             hint = did_you_mean(path, self.tasks)
             raise InvalidOption(f"TASKS[{self._alias!r}] has task_options for {path!r}, which is not a task.{hint}")
         worker.extensions.append(partial(FinishSignals, self))
-        worker.extensions.append(HookConnections)
 
     def _running(self) -> TaskResult[..., Any]:
         result = self.result_of(Record(current().message, State.STARTED, started_at=time.time()))

@@ -25,8 +25,9 @@ from bullwork.forks import end_forked_child
 from bullwork.loading import users_traceback
 from bullwork.retry import Reject, Retry
 from bullwork.subprocesses import Parent, framed, on_stop_signals
-from bullwork.worker.calling import call_handler
+from bullwork.worker.calling import call_handler, managers_for, runs_on_loop
 from bullwork.worker.frames import clear_locals
+from bullwork.worker.frameworks import framework_in_use
 from bullwork.worker.isolation import own_decimal_context
 from bullwork.worker.journal import label_log_records
 from bullwork.worker.policy import describe, is_retryable, unwrapped
@@ -37,6 +38,7 @@ from bullwork.worker.processes.recipe import follow, named_loggers
 from bullwork.worker.threads import Threads
 from bullwork.worker.worker import enter_lifespan
 
+_ASSIGNMENTS = msgspec.msgpack.Decoder(Assignment)
 _MOST_UNSENT = 32 * 1024 * 1024
 _LONGEST_RECORD = 100_000
 
@@ -145,25 +147,25 @@ class Host:
         self._app = app
         self._parent = parent
         self._outbox = outbox
-        has_async = any(task.is_async and task.options.executor == "process" for task in app.tasks.values())
-        self._main_thread = MainThread(loop_has_work=bool(has_async or app.lifespan or app.middlewares))
+        has_async = any(runs_on_loop(task) and task.options.executor == "process" for task in app.tasks.values())
+        self._main_thread = MainThread(loop_has_work=bool(has_async or app.lifespan))
 
     def run(self, on_entered: Callable[[], None]) -> None:
         self._main_thread.run(self._serve(on_entered))
 
     async def _serve(self, on_entered: Callable[[], None]) -> None:
         self._threads = Threads()
-        receive = partial(self._parent.receive, msgspec.msgpack.Decoder(Assignment))
         async with AsyncExitStack() as stack:
             try:
                 resources = await stack.enter_async_context(enter_lifespan(self._app))
             except (Exception, SystemExit) as error:
                 reason = f'The lifespan failed in a process for executor="process":\n{users_traceback(error)}'
                 return self._outbox.put(protocol.Unfit(storable(reason, 16_000)))
+            self._framework = framework_in_use()
             label_log_records()
             on_entered()
             self._outbox.put(protocol.Ready())
-            while (assignment := await self._in_thread(receive)) is not None:
+            while (assignment := await self._next_assignment()) is not None:
                 # In a task, so that one job's context variables do not reach the next.
                 job = HostedJob(self._app, assignment, resources, self._outbox)
                 self._outbox.put(await asyncio.create_task(self._perform(job)))
@@ -186,11 +188,16 @@ class Host:
     async def _call(self, job: HostedJob) -> bytes:
         task = job.definition
         args, kwargs = task.parameters.decode(job.message.data)
-        _, value = await call_handler(job, partial(task.function, *args, **kwargs), self._main_thread.call)
+        managers = managers_for(job, self._framework)
+        if not all(hasattr(manager, "__enter__") for manager in managers):
+            self._main_thread.loop_has_work = True
+        _, value = await call_handler(task, managers, partial(task.function, *args, **kwargs), self._main_thread.call)
         return value
 
-    async def _in_thread(self, function: Callable[[], Any]) -> Any:
-        call = self._threads.submit(function)
+    async def _next_assignment(self) -> Any:
+        if not self._main_thread.loop_has_work:
+            return self._parent.receive(_ASSIGNMENTS)
+        call = self._threads.submit(partial(self._parent.receive, _ASSIGNMENTS))
         await call.done
         return call.result()
 

@@ -1,0 +1,52 @@
+"""Sound database connections around jobs and hooks, for any app in a Django project. It needs no `django.tasks`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.db import close_old_connections, connections, reset_queries
+
+from bullwork.context import Current
+from bullwork.worker.calling import runs_on_loop
+
+
+def fresh_connections(job: Current) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
+    return _like_an_async_request() if runs_on_loop(job.definition) else like_a_request()
+
+
+@contextmanager
+def like_a_request() -> Iterator[None]:
+    reset_queries()
+    close_old_connections()
+    try:
+        yield
+    finally:
+        close_old_connections()
+
+
+@asynccontextmanager
+async def _like_an_async_request() -> AsyncIterator[None]:
+    # The job's queries get a thread of their own, so jobs share no transaction and don't wait for each other.
+    async with ThreadSensitiveContext():
+        try:
+            yield
+        finally:
+            # The thread ends with the job, so even a young connection would never be used again.
+            await sync_to_async(connections.close_all)()
+
+
+async def call_hook(hook: Callable[[], object]) -> None:
+    """Hooks share one thread, so that they keep their order and a pile of them does not open a pile of connections."""
+    if inspect.isawaitable(returned := await sync_to_async(_call_in_thread)(hook)):
+        try:
+            await returned
+        finally:
+            await sync_to_async(close_old_connections)()
+
+
+def _call_in_thread(hook: Callable[[], object]) -> object:
+    with like_a_request():
+        return hook()

@@ -1,0 +1,47 @@
+"""An `App` of its own in a Django project, as after a port from Celery. It needs no `django.tasks`."""
+
+import subprocess
+import sys
+
+TASKS = """
+import asyncio, os, django
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.db import connection
+from bullwork import App
+
+settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "site.db"}})
+django.setup()
+app = App("memory://")
+
+def query_and_lose_the_connection(who):
+    connection.cursor().execute("SELECT 1")
+    os.write(1, f"{who} ".encode())
+    connection.connection.close()
+
+async def aquery(who):
+    await sync_to_async(query_and_lose_the_connection)(who)
+
+app.task(name="thread")(query_and_lose_the_connection)
+app.task(name="process", executor="process")(query_and_lose_the_connection)
+app.task(name="loop")(aquery)
+
+async def async_hook(message, result):
+    await aquery("async-hook")
+
+def work():
+    worker = app.worker(burst=True, concurrency=1)
+    worker.on_success(lambda message, result: query_and_lose_the_connection("def-hook"))
+    worker.on_success(async_hook)
+    for name in ["thread", "process", "loop"] * 2:
+        app.send(name, {"who": name})
+    asyncio.run(worker.run())
+"""
+
+
+def test_handlers_and_hooks_use_the_orm_and_outlive_dropped_connections(tmp_path):
+    (tmp_path / "tasks.py").write_text(TASKS)
+    command = [sys.executable, "-c", "import tasks; tasks.work()"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    expected = ["thread", "process", "loop"] * 2 + ["def-hook", "async-hook"] * 6
+    assert (sorted(done.stdout.split()), done.stderr) == (sorted(expected), "")
