@@ -68,6 +68,28 @@ async def test_large_results_are_read_a_few_at_a_time(bench, calls):
     assert len(await bench.jobs.follow_ups("q", 0, 100)) == 2
 
 
+@pytest.mark.parametrize("way", ["purge", "delete", "sweep"])
+async def test_large_jobs_are_deleted_a_few_at_a_time(bench, own_server, key, calls, way):
+    bench.broker.result_ttl = 0.001
+    ids = list("abcdefgh")
+    await bench.add(*ids)
+    if way != "purge":
+        taker = await bench.taker()
+        await (taker.fail if way == "delete" else taker.succeed)(*await taker.claim(8))
+    enlarge = "for _, key in ipairs(KEYS) do redis.call('HSET', key, 'data', string.rep(ARGV[1], 16000)) end"
+    own_server.command("EVAL", enlarge, 8, *map(key, ids), "x" * 1000)
+    with calls() as made:
+        if way == "sweep":
+            assert await bench.jobs.sweep("q", 600)
+            assert await bench.counts() == {"success": 2}
+            assert not await bench.jobs.sweep("q", 600)
+        else:
+            assert await (bench.broker.purge("q") if way == "purge" else bench.broker.delete("q", ids)) == 8
+    # Two slices, besides the checks of the queue's kind and counts.
+    assert made["evalsha"] == (3 if way == "delete" else 4)
+    assert own_server.command("EXISTS", *map(key, ids)) == 0
+
+
 async def test_large_tracebacks_and_logs_are_stored_a_few_at_a_time(bench, calls):
     await bench.add(*"abcdef")
     taker = await bench.taker()

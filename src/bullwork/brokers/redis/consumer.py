@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,8 +56,8 @@ class RedisConsumer(Consumer):
         self._lookout: Lookout | None = None
         limiter = (subscriber.native or {}).get("limiter")
         self._limiter = limiter is not None and read_limiter(limiter)
-        #: The next occurrences of claimed repeatable jobs, by id, until Redis has them.
-        self._occurrences: dict[tuple[str, str], dict[str, Any]] = {}
+        #: Claimed repeatable jobs, each with its fields and the time of its claim, until Redis has their successors.
+        self._repeats: dict[tuple[str, str], tuple[Message, Any, float]] = {}
 
     async def open(self) -> list[str]:
         for queue in self._bases:
@@ -65,7 +66,7 @@ class RedisConsumer(Consumer):
         return await server_settings.warnings(self._client, [*self._group_bases(), self._client.shared])
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
-        if self._occurrences:
+        if self._repeats:
             # No repeatable job is settled before the next one exists: if we die, its redelivery adds that.
             await self._add_occurrences()
         # The worker bounds a batch by its values. The tracebacks that go with failures can be as large.
@@ -134,18 +135,24 @@ class RedisConsumer(Consumer):
         return Exchange(deliveries, refused, bool(more), self._named(outcomes, revokes) if revokes else ())
 
     async def _continue_schedules(self, deliveries: list[Message], stored: list[Any]) -> None:
-        now = self._clock.estimate()
         for message, job in zip(deliveries, stored, strict=True):
-            if message.id.startswith("repeat:") and (occurrence := repeat.next_occurrence(message, job, now)):
-                self._occurrences[self._bases[message.queue], message.id] = occurrence
+            if message.id.startswith("repeat:"):
+                # A copy, because the worker changes the counters of the one that it runs.
+                self._repeats[self._bases[message.queue], message.id] = (
+                    copy.copy(message),
+                    job,
+                    self._clock.estimate(),
+                )
         # The claimed jobs must reach the worker in any case. The next exchange tries again.
-        with suppress(BrokerUnavailable):
+        # An OSError is a time zone's file that cannot be opened just now.
+        with suppress(BrokerUnavailable, OSError):
             await self._add_occurrences()
 
     async def _add_occurrences(self) -> None:
-        for (base, id), occurrence in list(self._occurrences.items()):
-            await run_on_queue(self._client, "repeat", base, occurrence)
-            self._occurrences.pop((base, id), None)
+        for (base, id), claimed in list(self._repeats.items()):
+            if occurrence := repeat.next_occurrence(*claimed):
+                await run_on_queue(self._client, "repeat", base, occurrence)
+            self._repeats.pop((base, id), None)
 
     def _named(self, outcomes: Sequence[Outcome], triples: list[bytes]) -> list[Outcome]:
         """Those that the script named, each by its base, id and token."""

@@ -5,8 +5,10 @@
 local base, ids, replay = unpack(input)
 if replay then ids = affordable(base, ids) end
 
-local count, back = 0, {}
+local count, taken, back = 0, 0, {}
 for _, id in ipairs(ids) do
+  if work >= MOST_BYTES then break end
+  taken = taken + 1
   if is_dead_letter(base, id) then
     local key = base .. id
     local exists, dedupe_key = is_job(key), fields(key, 'deid')[1]
@@ -21,9 +23,9 @@ for _, id in ipairs(ids) do
       back[#back + 1] = id
     else
       release_dedupe_key(base, id, false)
-      delete_job(base, id)
+      delete_and_count(base, id)
     end
   end
 end
 line_up_stored(base, back, false)
-return {count, #ids}
+return {count, taken}

@@ -6,12 +6,17 @@
 local base, limit, ending, promise = unpack(input)
 ending.follow_up = true
 
-local ids = call('ZRANGE', base .. 'delayed', 0, limit - 1)
-if #ids == 0 then ids = call('RPOP', base .. 'wait', limit) or call('RPOP', base .. 'paused', limit) end
+local ids, list = call('ZRANGE', base .. 'delayed', 0, limit - 1), nil
+if #ids == 0 then
+  list = base .. (call('EXISTS', base .. 'wait') == 1 and 'wait' or 'paused')
+  ids = call('RPOP', list, limit)
+end
 if not ids then return 0 end
-for _, index in ipairs({'delayed', 'bw:retry', 'priority'}) do call('ZREM', base .. index, unpack(ids)) end
-call('SREM', base .. 'bw:revoking', unpack(ids))
-for _, id in ipairs(ids) do
+call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+local taken = 0
+while taken < #ids and work < MOST_BYTES do
+  taken = taken + 1
+  local id = ids[taken]
   release_dedupe_key(base, id, false)
   leave_limited(base, id)
   end_schedule(base, id)
@@ -19,7 +24,12 @@ for _, id in ipairs(ids) do
     call('HSETNX', base .. id, 'attemptsMade', '0')
     finish(base, id, ending, promise)
   else
-    delete_job(base, id)
+    delete_and_count(base, id)
   end
 end
-return #ids
+for _, index in ipairs({'delayed', 'bw:retry', 'priority'}) do call('ZREM', base .. index, unpack(ids, 1, taken)) end
+call('SREM', base .. 'bw:revoking', unpack(ids, 1, taken))
+if list then
+  for index = #ids, taken + 1, -1 do call('RPUSH', list, ids[index]) end
+end
+return taken

@@ -90,16 +90,18 @@ local function slice_end(name, from, cutoff)
 end
 
 -- Deletes the jobs with this promise, or with none. Returns whether it passed over any others.
+-- It stops early if they are large, and the mark must then stay where it is.
 local seen = 0
 local function sweep_sorted(name, from, to, wanted)
   local key, has_failed, kept = base .. name, name ~= 'completed', false
   for _, id in ipairs(call('ZRANGEBYSCORE', key, '(' .. from, to)) do
+    if work >= MOST_BYTES then break end
     seen = seen + 1
     local is_ours, promise = examine(id, has_failed)
     if has_failed and not is_marked(base, name, id) then
       call('ZREM', key, id)
     elseif is_ours and promise == wanted then
-      delete_job(base, id)
+      delete_and_count(base, id)
       call('ZREM', key, id)
       if has_failed then remove_member(base .. 'failed', id) end
     else
@@ -115,6 +117,7 @@ local function sweep_promise(promise)
   local to = cutoff
   for _, name in ipairs(indexes) do to = slice_end(name, from, to) end
   for _, name in ipairs(indexes) do sweep_sorted(name, from, to, promise) end
+  if work >= MOST_BYTES then return true end
   promise.swept = to
   call('ZREMRANGEBYSCORE', promise.key, '-inf', to)
   if call('EXISTS', promise.key) == 1 then
@@ -128,7 +131,9 @@ end
 local function sweep_unpromised(name)
   local cutoff, from = cutoff_for(ttl), call('HGET', swept, name) or '-1'
   local to = slice_end(name, from, cutoff)
-  if sweep_sorted(name, from, to, nil) then redis.pcall('HSET', swept, name, digits(to)) end
+  local kept = sweep_sorted(name, from, to, nil)
+  if work >= MOST_BYTES then return true end
+  if kept then redis.pcall('HSET', swept, name, digits(to)) end
   return to < cutoff
 end
 
@@ -137,8 +142,9 @@ local function sweep_plain_set()
   for _, id in ipairs(scan[2]) do
     local is_ours, promise, finished = examine(id, false)
     if is_ours and finished and finished <= cutoff_for(promise and promise.ttl or ttl) then
-      delete_job(base, id)
+      delete_and_count(base, id)
       call('SREM', base .. 'completed', id)
+      if work >= MOST_BYTES then return true end
     end
   end
   if scan[1] == '0' then call('HDEL', swept, 'cursor') else redis.pcall('HSET', swept, 'cursor', scan[1]) end

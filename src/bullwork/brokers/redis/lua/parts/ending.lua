@@ -77,6 +77,14 @@ local function delete_job(base, id)
   call('UNLINK', base .. id, base .. id .. ':logs')
 end
 
+-- For deleting many. Redis frees a hash of few fields at once, in about a twentieth of the time that reading it takes.
+local function delete_and_count(base, id)
+  for _, field in ipairs({'data', 'returnvalue'}) do
+    work = work + (tonumber(redis.pcall('HSTRLEN', base .. id, field)) or 0) / 20
+  end
+  delete_job(base, id)
+end
+
 local function forget_ending(base, id)
   call('ZREM', base .. 'bw:revoked', id)
   call('ZREM', base .. 'bw:dropped', id)
@@ -90,16 +98,17 @@ local function trim(base, set, ids)
   trims_left = trims_left - #ids
   for _, id in ipairs(ids) do
     if not call('ZSCORE', base .. 'bw:follow-ups', id) then
-      delete_job(base, id)
+      delete_and_count(base, id)
       forget_ending(base, id)
       call('ZREM', set, id)
+      if work >= MOST_BYTES then return end
     end
   end
 end
 
 -- Records that `holder` has just ended jobs, which are to be kept for `promise` milliseconds. See sweep.lua.
 local function record_promise(base, promise, holder)
-  if call('ZADD', base .. 'bw:promise:' .. promise, 'GT', now(), holder) == 1 then
+  if call('ZADD', base .. 'bw:promise:' .. promise, 'GT', digits(now()), holder) == 1 then
     call('HSETNX', base .. 'bw:promises', promise, digits(now() - 1))
   end
 end
