@@ -72,6 +72,7 @@ def calls(own_server):
         own_server.command("CONFIG", "RESETSTAT")
         yield (made := Counter())
         for name, stats in own_server.command("INFO", "commandstats").items():
-            made[name.removeprefix("cmdstat_")] = stats["calls"]
+            made[name.removeprefix("cmdstat_")] = stats["calls"] - stats["failed_calls"]
+        made["scripts"] = made["eval"] + made["evalsha"]
 
     return calls

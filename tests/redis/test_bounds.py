@@ -64,7 +64,7 @@ async def test_large_results_are_read_a_few_at_a_time(bench, calls):
     with calls() as made:
         records = await bench.jobs.get("q", [*ids, "unknown"])
     assert [record and record.message.id for record in records] == [*ids, None]
-    assert made["evalsha"] == 4
+    assert made["scripts"] == 4
     assert len(await bench.jobs.follow_ups("q", 0, 100)) == 2
 
 
@@ -86,7 +86,7 @@ async def test_large_jobs_are_deleted_a_few_at_a_time(bench, own_server, key, ca
         else:
             assert await (bench.broker.purge("q") if way == "purge" else bench.broker.delete("q", ids)) == 8
     # Two slices, besides the checks of the queue's kind and counts.
-    assert made["evalsha"] == (3 if way == "delete" else 4)
+    assert made["scripts"] == (4 if way == "purge" else 3)
     assert own_server.command("EXISTS", *map(key, ids)) == 0
 
 
@@ -97,11 +97,11 @@ async def test_large_tracebacks_and_logs_are_stored_a_few_at_a_time(bench, calls
     lines = [f"{number}{'x' * 1_100_000}" for number in range(8)]
     with calls() as made:
         await bench.jobs.report([Report(messages[0], b"1", lines)])
-    assert (made["rpush"], made["evalsha"], await bench.jobs.logs("q", "a") == lines) == (2, 2, True)
+    assert (made["rpush"], made["scripts"], await bench.jobs.logs("q", "a") == lines) == (2, 2, True)
     error = ErrorInfo("Error", "", HALF_A_BATCH.decode())
     with calls() as made:
         await taker.settle(*(Outcome(each, State.FAILURE, error=error, reason=Reason.ERROR) for each in messages))
-    assert (made["evalsha"], await bench.counts()) == (3, {"failure": 6})
+    assert (made["scripts"], await bench.counts()) == (3, {"failure": 6})
 
 
 async def test_large_values_of_the_ledger_stay_out_of_its_scripts(make_app, own_server, calls):
@@ -140,7 +140,7 @@ async def test_a_line_too_long_to_lift_takes_jobs_a_few_at_a_time(bench, own_ser
     assert 950 < own_server.command("ZCARD", key("delayed")) < 1000
     with calls() as made:
         assert await bench.broker.replay("q", ids) == 99
-    assert made["evalsha"] == 1 + 4  # The check for BullMQ, then four slices.
+    assert made["scripts"] == 1 + 4  # The check for BullMQ, then four slices.
 
 
 async def test_one_claim_promotes_a_thousand_jobs_of_all_its_queues_together(bench):

@@ -112,4 +112,4 @@ def test_a_thousand_queues_are_asked_together(app, own_server, namespace, calls,
     ):
         with calls() as made:
             assert look_up() == expected
-        assert made["evalsha"] < 15
+        assert made["scripts"] < 15
