@@ -14,6 +14,7 @@ from gevent import monkey
 monkey.patch_all()
 
 import os
+import resource
 import time
 
 import gevent
@@ -28,8 +29,10 @@ def together(*calls):
 
 def many_greenlets():
     app.close()  # So that they also connect all at once.
-    sums = together(*[lambda n=n: (n, add.delay(n, n).get(60)) for n in range(100)])
-    assert sorted(sums) == [(n, 2 * n) for n in range(100)]
+    # Too few for a connection each.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    sums = together(*[lambda n=n: (n, add.delay(n, n).get(60)) for n in range(200)])
+    assert sorted(sums) == [(n, 2 * n) for n in range(200)]
 
 
 def a_waiting_get_lets_others_run():

@@ -66,22 +66,28 @@ class Lane:
             self.write(partial(schema.bring_up_to_date, path=self.path))
 
     def read(self, work: Work[T]) -> T:
-        db, locks = self.connect(), self._file_locks
-        if locks is None:
-            return _transact(db, lambda db: db.execute("BEGIN"), work)
-        try:
-            return _transact(db, locks.begin_read, work)
-        finally:
-            locks.end_read()
+        return self._transact(work, is_write=False)
 
     def write(self, work: Work[T]) -> T:
+        return self._transact(work, is_write=True)
+
+    def _transact(self, work: Work[T], *, is_write: bool) -> T:
         db, locks = self.connect(), self._file_locks
-        if locks is None:
-            return _transact(db, lambda db: db.execute("BEGIN IMMEDIATE"), work)
         try:
-            return _transact(db, locks.begin_write, work)
+            if locks is None:
+                db.execute("BEGIN IMMEDIATE" if is_write else "BEGIN")
+            else:
+                (locks.begin_write if is_write else locks.begin_read)(db)
+            value = work(db)
+            db.execute("COMMIT")
+            return value
         finally:
-            locks.end_write()
+            try:
+                if db.in_transaction:
+                    db.execute("ROLLBACK")
+            finally:
+                if locks is not None:
+                    (locks.end_write if is_write else locks.end_read)()
 
     def is_stale(self) -> bool:
         """True if the connection has files open that nobody else can reach. What it wrote there would be lost."""
@@ -99,14 +105,3 @@ class Lane:
             db.close()
 
     __del__ = disconnect
-
-
-def _transact(db: sqlite3.Connection, begin: Work[object], work: Work[T]) -> T:
-    try:
-        begin(db)
-        value = work(db)
-        db.execute("COMMIT")
-    finally:
-        if db.in_transaction:
-            db.execute("ROLLBACK")
-    return value
