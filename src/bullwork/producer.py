@@ -50,7 +50,7 @@ class Route:
         self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
         self._clock = backend.broker.clock
-        self._is_timed = bool(call.countdown or call.eta or call.expires_in or call.dedupe_window)
+        self._is_timed = bool(call.countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
         for asked, feature, what in (
             (call.lifo, Feature.LIFO, None),
             (call.priority, Feature.PRIORITY, None),
