@@ -78,6 +78,8 @@ class Subprocess:
         self.socket.setblocking(False)
         self.pid = self._process.pid
         self._received = bytearray()
+        #: It ended without reading all that it was sent. Linux always tells, and other systems may not.
+        self.left_unread = False
 
     @property
     def exit_code(self) -> int | None:
@@ -89,8 +91,10 @@ class Subprocess:
 
     async def send(self, message: object) -> None:
         """A child that has died is noticed by `receive`, not here."""
-        with suppress(OSError):
+        try:
             await asyncio.get_running_loop().sock_sendall(self.socket, framed(message))
+        except OSError:
+            self.left_unread = True
 
     async def receive(self, decoder: msgspec.msgpack.Decoder[T]) -> T | None:
         """The next message, or None once the child has ended and all that it sent has been read."""
@@ -139,6 +143,7 @@ class Subprocess:
                     return b""
                 has_ended = self.exit_code is not None
             except ConnectionError:
+                self.left_unread = True
                 return b""
 
 

@@ -144,3 +144,13 @@ async def test_a_task_that_cannot_be_imported_is_refused_when_the_worker_starts(
 
     with pytest.raises(InvalidOption, match=r"local.*another process cannot import it.*top level"):
         await app.worker().run()
+
+
+def test_a_process_that_dies_before_it_has_read_its_job_costs_no_job(site):
+    site.start(SAMPLE_POOL="1")
+    pid = site.send("introspect").get(30)["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    job = site.send("introspect")
+    until(lambda: job.info().state == "started")
+    os.kill(pid, signal.SIGKILL)
+    assert job.get(30)["pid"] != pid

@@ -87,12 +87,31 @@ class ProcessPool:
 
     async def call(self, run: Run, start_clock: Callable[[], None]) -> bytes:
         """The handler's encoded result. Cancelling this kills the process that runs it."""
+        try:
+            verdict = await self._perform(run, start_clock)
+        except ProcessDied as death:
+            if death.had_job:
+                raise
+            # The handler has not run. Only once, since it may be the size of this job that kills them.
+            run.stop_clock()
+            verdict = await self._perform(run, start_clock)
+        match verdict:
+            case protocol.Raised(error, retryable):
+                raise DescribedError(error, retryable=retryable)
+            case protocol.Retried(error, countdown):
+                raise Retry(countdown) from DescribedError(error, retryable=True)
+            case protocol.Rejected(requeue):
+                raise Reject(requeue)
+        with suppress(InvalidResult):
+            run.value = run.definition.parameters.decode_result(verdict.value)
+        return verdict.value
+
+    async def _perform(self, run: Run, start_clock: Callable[[], None]) -> Verdict:
         member = await self._take()
-        task = run.definition
         try:
             start_clock()
-            if task.options.soft_time_limit:
-                run.soft_deadline = time.monotonic() + task.options.soft_time_limit
+            if run.definition.options.soft_time_limit:
+                run.soft_deadline = time.monotonic() + run.definition.options.soft_time_limit
             verdict = await member.perform(run)
         except BaseException:
             member.kill()
@@ -105,16 +124,7 @@ class ProcessPool:
             raise
         member.idle_since = time.monotonic()
         self._idle.append(member)
-        match verdict:
-            case protocol.Raised(error, retryable):
-                raise DescribedError(error, retryable=retryable)
-            case protocol.Retried(error, countdown):
-                raise Retry(countdown) from DescribedError(error, retryable=True)
-            case protocol.Rejected(requeue):
-                raise Reject(requeue)
-        with suppress(InvalidResult):
-            run.value = task.parameters.decode_result(verdict.value)
-        return verdict.value
+        return verdict
 
     async def _take(self) -> _Member:
         for pause in _START_PAUSES:
@@ -196,6 +206,7 @@ class _Member:
         finally:
             self._run = self._verdict = None
         if isinstance(verdict, ProcessDied):
+            verdict.had_job = not self._process.left_unread
             raise verdict
         return verdict
 

@@ -15,6 +15,9 @@ PROGRAM = "bullwork.worker.processes.host"
 class ProcessDied(BullworkError):
     """The process that was running a handler ended before the handler did."""
 
+    #: False if it died before it had read the job.
+    had_job = True
+
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """How another process gets the same app."""
