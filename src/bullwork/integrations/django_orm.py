@@ -5,12 +5,22 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import close_old_connections, connections, reset_queries
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
 
 from bullwork.context import Current
 from bullwork.worker.calling import runs_on_loop
+
+_opened_by_job: ContextVar[list[object]] = ContextVar("bullwork.django_connections")
+
+
+@receiver(connection_created)
+def _note_connection(connection: object, **_: object) -> None:
+    _opened_by_job.get([]).append(connection)
 
 
 def fresh_connections(job: Current) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
@@ -29,13 +39,17 @@ def like_a_request() -> Iterator[None]:
 
 @asynccontextmanager
 async def _like_an_async_request() -> AsyncIterator[None]:
+    opened: list[object] = []
+    _opened_by_job.set(opened)
     # The job's queries get a thread of their own, so jobs share no transaction and don't wait for each other.
     async with ThreadSensitiveContext():
         try:
             yield
         finally:
-            # The thread ends with the job, so even a young connection would never be used again.
-            await sync_to_async(connections.close_all)()
+            # The thread ends with the job, so even a young connection would never be used again. A job that
+            # opened none is spared the thread, which costs several times as much as the rest of a short job.
+            if opened:
+                await sync_to_async(connections.close_all)()
 
 
 async def call_hook(hook: Callable[[], object]) -> None:
