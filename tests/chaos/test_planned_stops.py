@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.chaos.rig import LONG_LEASE, on
+from tests.support.bytecode import compiled_package  # noqa: F401
 from tests.support.waiting import until
 
 
@@ -31,8 +32,10 @@ def assert_they_finish_with_nothing_spent(rig, *tasks):
 @on("redis")
 def test_many_deploys_over_a_long_job_leave_it_healthy_and_hold_up_no_other(rig):
     job = rig.send("thread")
-    for deploy in range(1, 8):
-        worker = rig.supervised("-c", "8", "--shutdown-timeout", "0.05", lease=LONG_LEASE, ready=False)
+    # With this limit, one stop that counted would make the job a suspect, and two a dead letter.
+    flags = ("-c", "8", "--shutdown-timeout", "0.05", "--max-redeliveries", "1")
+    for deploy in range(1, 4):
+        worker = rig.supervised(*flags, lease=LONG_LEASE, ready=False)
         rig.wait_for("started", count=deploy)
         assert rig.send("quick", "other").get(30)
         worker.signal()
