@@ -61,7 +61,9 @@ def assert_same(found, wanted):
     assert (found, type(found)) == (wanted, type(wanted))
 
 
-@pytest.mark.parametrize("shop", ["sqlite", "redis", "split", "rabbitmq", "sqlite grown", "redis grown"], indirect=True)
+@pytest.mark.parametrize(
+    "shop", ["sqlite", "redis", "split", "rabbitmq", "sqlite grown", "redis grown", "rabbitmq grown"], indirect=True
+)
 async def test_a_released_store_opens_whole_and_its_work_is_finished(shop, start_worker):
     await asyncio.to_thread(check_that_it_reads_the_same, shop)
     await check_statistics(shop)

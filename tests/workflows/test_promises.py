@@ -20,7 +20,7 @@ def skewed(request, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: true_time() + request.param)
 
 
-@pytest.mark.parametrize("setup", ["redis", "split"], indirect=True)
+@pytest.mark.parametrize("setup", ["redis", "rabbitmq", "split"], indirect=True)
 async def test_the_durations_of_steps_go_by_the_stores_clock(skewed, app, start_worker):
     @app.task
     async def note(times: list[float]) -> list[float]:
@@ -97,3 +97,17 @@ async def test_a_second_ending_does_not_shorten_the_first(make_app, setup, defin
 
     await auntil(is_gone)
     assert await views[0].load()
+
+
+@pytest.mark.parametrize("setup", ["redis"], indirect=True)
+async def test_bulls_repeat_goes_by_the_stores_clock(skewed, app, start_worker):
+    lateness = []
+
+    @app.task
+    async def note() -> None:
+        lateness.append(true_time() - int(current().id.rpartition(":")[2]) / 1000)
+
+    await note.using(bull={"repeat": {"every": 100, "limit": 3}}).adelay()
+    await start_worker(app)
+    await auntil(lambda: len(lateness) == 3, 15)
+    assert all(0 <= each < 20 for each in lateness)
