@@ -1,6 +1,7 @@
 """Long runs of messages that start no job, and acknowledgements that overlap."""
 
 import asyncio
+import struct
 import time
 
 import pytest
@@ -99,3 +100,22 @@ async def test_overlapping_acknowledgements_do_not_close_the_channel(client):
 
     for head_start in range(1, 6):
         assert await client.ask(work(head_start)) == 0
+
+
+async def test_a_message_with_properties_that_cannot_be_decoded_is_claimed_like_any_other(
+    make_app, rabbit_server, client, monkeypatch
+):
+    def with_a_timestamp(kind, channel, _size, class_id, weight, body_size, *_):
+        # The only property is a timestamp, which is past any date that Python has.
+        return struct.pack(">BHIHHQHQB", kind, channel, 22, class_id, weight, body_size, 0x0040, 2**63, 0xCE)
+
+    broker = make_app(rabbit_server.url).backend.broker
+    await broker.prepare("q")
+    with monkeypatch.context() as patch:
+        patch.setattr("bullwork.brokers.rabbitmq.batch._header", with_a_timestamp)
+        await broker.enqueue(messages("odd", 3))
+    consumer = broker.consumer(Subscriber(("q",), "holder", 60, 3))
+    try:
+        assert [each.id for each in (await consumer.exchange([], 3)).deliveries] == ["odd0", "odd1", "odd2"]
+    finally:
+        await consumer.close()

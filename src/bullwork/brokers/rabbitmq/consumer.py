@@ -72,6 +72,9 @@ class RabbitConsumer(Consumer):
                 await self._open_feeds()
             for queue in self._subscriber.queues:
                 await self._client.declare(self._link, self._client.layout.pause(queue))
+            # Claiming and settling use these too, and must work once handlers have used up the file descriptors.
+            await self._client.asking.connection()
+            await self._client.publishing.connection()
 
         await on_io_loop(self._link.call(work(), 30))
         await self._client.clock.now()

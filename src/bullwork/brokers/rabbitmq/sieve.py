@@ -100,7 +100,7 @@ class Sieve:
             else:
                 if kind == _METHOD and channel == 0:
                     self._note(data[start:end])
-                self.rest.feed_data(data[at:end])
+                self.rest.feed_data(_readable_header(data[at:end]) if kind == _HEADER else data[at:end])
             at = end
         return data[at:]
 
@@ -109,6 +109,16 @@ class Sieve:
             self.is_blocked = method.startswith(_BLOCKED)
         elif method.startswith(_CLOSE):
             self.close_code = int.from_bytes(method[4:6])
+
+
+def _readable_header(frame: bytes) -> bytes:
+    """Drops the properties of a message that was asked for singly, if the library would end the connection on them."""
+    try:
+        pamqp.frame.unmarshal(frame)
+    except Exception:
+        body_size = _CONTENT(frame, _FRAME_HEADER_SIZE)[0]
+        return pamqp.frame.marshal(ContentHeader(body_size=body_size), _FRAME(frame)[1])
+    return frame
 
 
 def _returns_in(frame: bytes) -> int:
