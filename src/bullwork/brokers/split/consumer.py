@@ -9,14 +9,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
 from bullwork.brokers.split.audit import Audit
 from bullwork.brokers.split.book import PARKED, Book, read_lease
-from bullwork.brokers.split.entries import EVEN_IF_FULL, LONGEST_TTLS, QUEUES, Change, Ending, Groups, encode
+from bullwork.brokers.split.entries import EVEN_IF_FULL, LONGEST_TTLS, QUEUES, Change, Groups, encode
+from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, store_outcomes
 from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of, unstamped
 from bullwork.brokers.stride import Stride
 from bullwork.errors import BrokerUnavailable
@@ -29,11 +30,6 @@ V = TypeVar("V")
 _MOST_ROUNDS = 10
 # No store fails over or restarts in less time than this.
 _SHORTEST_OUTAGE = 0.1
-
-
-class _Unstored(NamedTuple):
-    refused: list[Outcome]
-    revoked: list[Outcome]
 
 
 class SplitConsumer(Consumer):
@@ -102,7 +98,7 @@ class SplitConsumer(Consumer):
             leases: dict[str, dict[str, float]] = {}
             for message in messages:
                 entry, token = change.entries.get(message.id), message.token
-                if _is_claim_lost(change, message):
+                if is_claim_lost(change, message):
                     continue  # Its outcome will be taken all the same.
                 if entry is None or entry.token != token or entry.state is not State.STARTED:
                     renewal.lost.append(message)
@@ -247,9 +243,9 @@ class SplitConsumer(Consumer):
             change.indexes.append(Write(change.groups.leases, {token: encode(ends)}))
         return started
 
-    async def _settle(self, queue: str, outcomes: list[Outcome]) -> _Unstored:
-        async def work(change: Change) -> _Unstored:
-            unstored = await _store(outcomes, change)
+    async def _settle(self, queue: str, outcomes: list[Outcome]) -> Unstored:
+        async def work(change: Change) -> Unstored:
+            unstored = await store_outcomes(outcomes, change)
             # More jobs put off than there are slots: the worker is skipping a throttled backlog to reach what is
             # behind it. Those jobs are woken by id, so nobody is waiting for their messages.
             if len(change.unsent) > self._subscriber.concurrency and all(
@@ -296,54 +292,7 @@ class SplitConsumer(Consumer):
             if leases:
                 await self._ledger.write(leases)
             for queue, ids in _grouped((message.queue, message.id) for message in discarded).items():
-                await self._book.change(queue, partial(_discard, ids))
-
-
-async def _store(outcomes: Sequence[Outcome], change: Change) -> _Unstored:
-    await load_jobs_of(change, [outcome.message for outcome in outcomes])
-    unstored = _Unstored([], [])
-    for outcome in outcomes:
-        message, state = outcome.message, outcome.state
-        id, entry = message.id, change.entries.get(message.id)
-        if _is_claim_lost(change, message):
-            entry = change.move(id, State.STARTED) if entry else change.add(message, State.STARTED)
-            entry.token = message.token
-            change.resend_all(message)
-        if entry is None or entry.token != message.token:
-            unstored.refused.append(outcome)
-            continue
-        if entry.state is not State.STARTED:
-            continue
-        if entry.revoked and state not in FINAL_STATES:
-            unstored.revoked.append(outcome)
-            continue
-        entry.retries, entry.requeues = message.retries, message.requeues
-        if message.history:
-            change.changes[f"h:{id}"] = encode(message.history)
-        if state is State.SUCCESS:
-            change.finish(id, state, outcome.value)
-        elif state in FINAL_STATES:
-            ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
-            change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
-        elif state is not State.PENDING and outcome.delay > 0:
-            change.line_up(id, state).eta = change.now + outcome.delay
-        else:
-            change.line_up(id)
-    return unstored
-
-
-def _is_claim_lost(change: Change, message: Message) -> bool:
-    """Whether the store has lost a running job, or gone back to before the job was first claimed."""
-    if (entry := change.entries.get(message.id)) is None:
-        return not change.has_deleted(message)
-    is_untouched = entry.generation == 1 and entry.state in WAITING_STATES
-    return is_untouched and entry.enqueued_at == message.enqueued_at
-
-
-async def _discard(ids: Sequence[str], change: Change) -> None:
-    await change.load(ids)
-    done = [id for id, entry in change.entries.items() if entry.state is State.SUCCESS and not entry.has_follow_up]
-    await change.forget([id for id in done if not change.entries[id].holds_key(change.now)], for_good=False)
+                await self._book.change(queue, partial(discard, ids))
 
 
 def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list[Message]:

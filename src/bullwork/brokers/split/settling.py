@@ -1,0 +1,62 @@
+"""What the outcomes of deliveries do to the store's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bullwork.brokers.split.entries import Change, Ending, encode
+from bullwork.brokers.split.stamps import load_jobs_of
+from bullwork.message import FINAL_STATES, WAITING_STATES, Message, Outcome, State
+
+
+class Unstored(NamedTuple):
+    refused: list[Outcome]
+    revoked: list[Outcome]
+
+
+async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstored:
+    await load_jobs_of(change, [outcome.message for outcome in outcomes])
+    unstored = Unstored([], [])
+    for outcome in outcomes:
+        message, state = outcome.message, outcome.state
+        id, entry = message.id, change.entries.get(message.id)
+        if is_claim_lost(change, message):
+            entry = change.move(id, State.STARTED) if entry else change.add(message, State.STARTED)
+            entry.token = message.token
+            change.resend_all(message)
+        if entry is None or entry.token != message.token:
+            unstored.refused.append(outcome)
+            continue
+        if entry.state is not State.STARTED:
+            continue
+        if entry.revoked and state not in FINAL_STATES:
+            unstored.revoked.append(outcome)
+            continue
+        entry.retries, entry.requeues = message.retries, message.requeues
+        if message.history:
+            change.changes[f"h:{id}"] = encode(message.history)
+        if state is State.SUCCESS:
+            change.finish(id, state, outcome.value)
+        elif state in FINAL_STATES:
+            ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
+            change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
+        elif state is not State.PENDING and outcome.delay > 0:
+            change.line_up(id, state).eta = change.now + outcome.delay
+        else:
+            change.line_up(id)
+    return unstored
+
+
+def is_claim_lost(change: Change, message: Message) -> bool:
+    """Whether the store has lost a running job, or gone back to before the job was first claimed."""
+    if (entry := change.entries.get(message.id)) is None:
+        return not change.has_deleted(message)
+    is_untouched = entry.generation == 1 and entry.state in WAITING_STATES
+    return is_untouched and entry.enqueued_at == message.enqueued_at
+
+
+async def discard(ids: Sequence[str], change: Change) -> None:
+    await change.load(ids)
+    done = [id for id, entry in change.entries.items() if entry.state is State.SUCCESS and not entry.has_follow_up]
+    await change.forget([id for id in done if not change.entries[id].holds_key(change.now)], for_good=False)
