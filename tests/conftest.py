@@ -8,6 +8,7 @@ import uuid
 import hypothesis
 import pytest
 
+from tests.support.bytecode import compiled_package  # noqa: F401
 from tests.support.servers import RabbitServer, RedisCluster, RedisServer
 from tests.support.waiting import auntil
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
 from datetime import datetime
 from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from bullwork import wrapping
 from bullwork.bridge import is_blocking
 from bullwork.errors import InvalidOption
 from bullwork.info import as_datetime, plain
 from bullwork.message import Message
 from bullwork.options import CallOptions
+from bullwork.wrapping import Unswallowing, is_async
 
 
 class NewJob:
@@ -51,10 +51,16 @@ EnqueueMiddleware: TypeAlias = Callable[[list[NewJob]], AbstractContextManager[A
 async def around(
     middlewares: Sequence[EnqueueMiddleware], messages: Sequence[Message]
 ) -> AsyncIterator[dict[str, str]]:
-    """Gives the messages the headers that were set. The caller fills the dict with what the broker deduplicated."""
+    """Gives the messages, which must share their options, the headers that were set. The caller fills the dict with
+    what the broker deduplicated."""
     jobs = [NewJob(message) for message in messages]
     existing: dict[str, str] = {}
-    async with wrapping.aentered(_managers(middlewares, jobs)):
+    async with AsyncExitStack() as stack:
+        for manager in map(Unswallowing, _managers(middlewares, jobs)):
+            if is_blocking():
+                stack.enter_context(manager)
+            else:
+                await stack.enter_async_context(manager)
         _apply_headers(jobs, messages)
         yield existing
         for job in jobs:
@@ -64,12 +70,12 @@ async def around(
 def _managers(middlewares: Sequence[EnqueueMiddleware], jobs: list[NewJob]) -> Iterator[Any]:
     for middleware in middlewares:
         manager, name = middleware(jobs), getattr(middleware, "__name__", repr(middleware))
-        if not (hasattr(manager, "__enter__") or wrapping.is_async(manager)):
+        if not (hasattr(manager, "__enter__") or is_async(manager)):
             raise InvalidOption(
                 f"The enqueue middleware {name} returned a {type(manager).__name__}, not a context manager. "
                 "Write it as a function that yields, under @contextlib.contextmanager."
             )
-        if wrapping.is_async(manager) and is_blocking():
+        if is_blocking() and not hasattr(manager, "__enter__"):
             raise InvalidOption(
                 f"The enqueue middleware {name} is async, so a sync call cannot run it. "
                 "Use the call's async form, such as adelay(), or make the middleware sync."
@@ -78,7 +84,7 @@ def _managers(middlewares: Sequence[EnqueueMiddleware], jobs: list[NewJob]) -> I
 
 
 def _apply_headers(jobs: Sequence[NewJob], messages: Sequence[Message]) -> None:
-    """The messages of a batch share their options, and are stored faster for as long as they still do."""
+    """Messages are stored faster for as long as they share one Options object."""
     options, headers = messages[0].options, messages[0].options.headers or {}
     for job, message in zip(jobs, messages, strict=True):
         if job.headers != headers:

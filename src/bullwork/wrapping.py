@@ -5,8 +5,8 @@ A wrapper that hid a failure would make a job look done, or an enqueue look stor
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
@@ -40,14 +40,6 @@ def entered(managers: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for manager in managers:
             stack.enter_context(Unswallowing(manager))
-        yield
-
-
-@asynccontextmanager
-async def aentered(managers: Iterable[Any]) -> AsyncIterator[None]:
-    async with AsyncExitStack() as stack:
-        for manager in managers:
-            await stack.enter_async_context(Unswallowing(manager))
         yield
 
 

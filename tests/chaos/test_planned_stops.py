@@ -5,7 +5,6 @@ import signal
 import pytest
 
 from tests.chaos.rig import LONG_LEASE, on
-from tests.support.bytecode import compiled_package  # noqa: F401
 from tests.support.waiting import until
 
 

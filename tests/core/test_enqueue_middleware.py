@@ -1,6 +1,6 @@
 """Wrapping enqueues, to pass on a request id or to write a tracking row."""
 
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import pytest
@@ -71,3 +71,10 @@ def test_a_mistake_in_it_stores_nothing(app):
     with pytest.raises(InvalidOption, match="returned a generator, not a context manager"):
         app.send("mail")
     assert app.queue().counts()["pending"] == 0
+
+
+async def test_a_manager_that_is_both_sync_and_async_serves_both_calls(app):
+    app.enqueue_middleware(lambda jobs: nullcontext())
+    app.send("mail")
+    await app.asend("mail")
+    assert app.queue().counts()["pending"] == 2

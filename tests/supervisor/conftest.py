@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.bytecode import compiled_package  # noqa: F401
 from tests.support.processes import WorkerProcess
 
 
