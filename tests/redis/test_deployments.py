@@ -15,7 +15,10 @@ from tests.support.servers import RedisServer, free_port
 PASSWORD = "s3cret/@:#?%é"
 ESCAPED = quote(PASSWORD, safe="")
 #: As in docs/redis.md.
-LEAST_RIGHTS = "+@read +@write +@scripting +@pubsub +@connection -@dangerous +info +time +client|setname"
+LEAST_RIGHTS = (
+    "+@read +@write +@scripting +@pubsub +@connection -@dangerous +info +time "
+    "+client|setname +client|id +client|tracking"
+)
 
 
 @pytest.fixture(scope="module")

@@ -33,6 +33,8 @@ _IGNORED = (
     *("max_connections", "timeout", "health_check_interval", "retry_on_timeout", "retry_on_error", "protocol"),
     *("decode_responses", "encoding", "encoding_errors", "legacy_responses", "lib_name", "lib_version"),
 )
+# On Redis 6, a confined user may not send the library's name, and each try would be an entry in its ACL log.
+_UNNAMED = {"driver_info": None} if hasattr(redis, "DriverInfo") else {"lib_name": None, "lib_version": None}
 _PARAMETERS = ("db", "client_name", *_LOGIN, *_SOCKET, *_TLS, *_IGNORED)
 
 
@@ -104,7 +106,7 @@ def _read(url: str) -> dict[str, Any]:
 
 def _options(query: dict[str, str], *, tls: bool) -> dict[str, Any]:
     # RESP2 is what every supported server speaks without a handshake.
-    options: dict[str, Any] = {"protocol": 2, "socket_keepalive": True, "socket_timeout": DEFAULT_TIMEOUT}
+    options: dict[str, Any] = {"protocol": 2, "socket_keepalive": True, "socket_timeout": DEFAULT_TIMEOUT} | _UNNAMED
     for key, text in query.items():
         if key.startswith("ssl") and not tls:
             raise InvalidOption("TLS parameters need a scheme that starts with rediss.")

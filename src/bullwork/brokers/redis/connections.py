@@ -106,10 +106,7 @@ class Connections:
             # Not every user may ask. A write will still show a replica for what it is.
             return []
         if b"role:slave" in info:
-            if is_blocking():
-                self._idle.pop(node, None)
-            else:
-                await self._loops.get().drop(node)
+            await self.close()
             raise redis.ReadOnlyError("it is a replica, not the primary")
         return re.findall(rb"master_replid:(\w+)", info)
 
