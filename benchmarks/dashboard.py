@@ -21,7 +21,7 @@ import psutil
 
 from bullwork import App, ErrorInfo, Reason, State, group
 from bullwork.brokers.contracts import MAX_BATCH, Subscriber
-from bullwork.message import FailedAttempt, Outcome
+from bullwork.model.message import FailedAttempt, Outcome
 from bullwork.stats.store import Deposit
 from bullwork.stats.tally import Histogram, Tally
 from tests.support.processes import Process

@@ -15,7 +15,7 @@ from benchmarks.soak import faults, ledger
 from benchmarks.soak.audit import Findings, audit
 from benchmarks.soak.fleet import Seat, Site
 from bullwork import App, BrokerUnavailable
-from bullwork.bridge import run_blocking
+from bullwork.support.bridge import run_blocking
 
 WORKERS = 4
 # How much the spared worker may gain between the second quarter of the run and the last.

@@ -6,8 +6,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from bullwork.app import App
-from bullwork.context import Current, current
-from bullwork.enqueue_middleware import NewJob
+from bullwork.client.enqueue_middleware import NewJob
+from bullwork.client.events import Event
+from bullwork.client.info import JobInfo
+from bullwork.client.job import Job
+from bullwork.client.presence import WorkerInfo
+from bullwork.client.queue import Queue
 from bullwork.errors import (
     BrokerRefused,
     BrokerUnavailable,
@@ -24,13 +28,9 @@ from bullwork.errors import (
     TimeLimitExceeded,
     Unsupported,
 )
-from bullwork.events import Event
-from bullwork.info import JobInfo
-from bullwork.job import Job
-from bullwork.message import ErrorInfo, Reason, State
-from bullwork.presence import WorkerInfo
-from bullwork.queue import Queue
-from bullwork.retry import Backoff, Reject, Retry
+from bullwork.model.context import Current, current
+from bullwork.model.message import ErrorInfo, Reason, State
+from bullwork.model.retry import Backoff, Reject, Retry
 from bullwork.task import Task
 
 if TYPE_CHECKING:

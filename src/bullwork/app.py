@@ -23,21 +23,23 @@ from typing import (
     overload,
 )
 
-from bullwork import checks, codec, events, presence
-from bullwork.bridge import run_blocking
+from bullwork.admin.dead_letters import Selection
 from bullwork.brokers import open_backend, urls
 from bullwork.brokers.contracts import Backend
-from bullwork.checks import Duration
-from bullwork.context import Current
-from bullwork.dead_letters import Selection
-from bullwork.enqueue_middleware import EnqueueMiddleware
+from bullwork.client import events, presence
+from bullwork.client.enqueue_middleware import EnqueueMiddleware
+from bullwork.client.events import EventStream
+from bullwork.client.info import JobInfo, job_info
+from bullwork.client.job import Job
+from bullwork.client.producer import EnqueueWrapper, Route
+from bullwork.client.queue import Queue
 from bullwork.errors import InvalidArguments, InvalidOption
-from bullwork.events import EventStream
-from bullwork.info import JobInfo, job_info
-from bullwork.job import Job
-from bullwork.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions, checked_task_defaults
-from bullwork.producer import EnqueueWrapper, Route
-from bullwork.queue import Queue
+from bullwork.model.context import Current
+from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions, checked_task_defaults
+from bullwork.serialization import codec
+from bullwork.support import checks
+from bullwork.support.bridge import run_blocking
+from bullwork.support.checks import Duration
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:

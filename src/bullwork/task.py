@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from bullwork import checks
-from bullwork.bridge import run_blocking
-from bullwork.context import call_directly
+from bullwork.client.job import Job
+from bullwork.client.producer import Route
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
-from bullwork.job import Job
-from bullwork.options import CallKeywords, CallOptions, TaskOptions
-from bullwork.parameters import Parameters
-from bullwork.producer import Route
+from bullwork.model.context import call_directly
+from bullwork.model.options import CallKeywords, CallOptions, TaskOptions
+from bullwork.serialization.parameters import Parameters
+from bullwork.support import checks
+from bullwork.support.bridge import run_blocking
 
 if TYPE_CHECKING:
     from bullwork.app import App

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 
 from bullwork.brokers.contracts import Subscriber
-from bullwork.message import Outcome, State
+from bullwork.model.message import Outcome, State
 from tests.chaos.rig import LONG_LEASE, RABBITMQ, SHORT_LEASE, STEADY_LEASE, on
 from tests.support.waiting import auntil
 

@@ -5,9 +5,9 @@ import signal
 import time
 from collections import Counter
 
-from bullwork.bridge import on_io_loop, run_blocking
 from bullwork.brokers.contracts import Subscriber
-from bullwork.message import Message
+from bullwork.model.message import Message
+from bullwork.support.bridge import on_io_loop, run_blocking
 from tests.chaos.rig import EVERY, LONG_LEASE, RABBITMQ, STEADY_LEASE, WITH_STORE, on, sized
 
 

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from bullwork.bridge import on_io_loop
 from bullwork.brokers.contracts import Subscriber
-from bullwork.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.support.bridge import on_io_loop
 from tests.support.waiting import auntil
 
 

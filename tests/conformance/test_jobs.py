@@ -6,7 +6,7 @@ import pytest
 
 from bullwork import InvalidOption
 from bullwork.brokers.contracts import MAX_LOG_LINES, Feature, Report
-from bullwork.message import Outcome, Reason, State
+from bullwork.model.message import Outcome, Reason, State
 from tests.support.waiting import auntil
 
 

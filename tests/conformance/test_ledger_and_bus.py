@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from bullwork.bridge import run_blocking
 from bullwork.brokers.contracts import Write
+from bullwork.support.bridge import run_blocking
 from tests.support.waiting import auntil
 
 

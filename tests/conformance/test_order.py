@@ -5,7 +5,7 @@ import time
 
 from bullwork import Backoff
 from bullwork.brokers.contracts import Feature
-from bullwork.message import Options, Outcome, State
+from bullwork.model.message import Options, Outcome, State
 
 
 async def test_a_job_arrives_as_it_was_sent(bench):

@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Feature
-from bullwork.message import ErrorInfo, FailedAttempt, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, FailedAttempt, Outcome, Reason, State
 from tests.support.waiting import auntil
 
 

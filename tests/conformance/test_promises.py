@@ -4,7 +4,7 @@ import pytest
 
 from bullwork import Backoff, JobRevoked, current
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Feature
-from bullwork.message import Outcome, State
+from bullwork.model.message import Outcome, State
 from tests.conformance.conftest import Bench
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from bullwork import Backoff, JobFailed, JobRevoked, Reason, Reject, Retry, current
-from bullwork.message import Message
+from bullwork.model.message import Message
 from tests.support.jobs import events_until, reaches
 from tests.support.waiting import auntil
 

@@ -14,7 +14,7 @@ import time
 import pytest
 
 from bullwork import Backoff, InvalidOption, JobFailed, Reason, Reject, Retry, current
-from bullwork.worker.threads import ThreadCall, ThreadInterrupted
+from bullwork.worker.executors.threads import ThreadCall, ThreadInterrupted
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
 

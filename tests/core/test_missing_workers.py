@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from bullwork import JobTimeout, missing_workers
+from bullwork import JobTimeout
+from bullwork.client import missing_workers
 from tests.support.waiting import auntil
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import bullwork
 from bullwork import App, Backoff, BullworkError, InvalidOption, NoCurrentJob, Reject, Retry, Unsupported, current
-from bullwork.options import Rate
+from bullwork.model.options import Rate
 
 
 @pytest.fixture

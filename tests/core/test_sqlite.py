@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from bullwork import BrokerRefused, IncompatibleStore
-from bullwork.bridge import run_blocking
 from bullwork.brokers.sqlite import database
+from bullwork.support.bridge import run_blocking
 from tests.support.waiting import auntil
 
 

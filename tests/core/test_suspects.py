@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from bullwork.brokers.contracts import Subscriber
-from bullwork.worker import suspects
+from bullwork.worker import crash_isolation
 from tests.support.waiting import auntil
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(suspects, "_FIRST_PATIENCE", 0.2)
-    monkeypatch.setattr(suspects, "_CLEARING_TIME", 0.1)
+    monkeypatch.setattr(crash_isolation, "_FIRST_PATIENCE", 0.2)
+    monkeypatch.setattr(crash_isolation, "_CLEARING_TIME", 0.1)
 
 
 class Shop:

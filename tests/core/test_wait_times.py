@@ -3,7 +3,7 @@
 import time
 
 from bullwork.brokers.contracts import StoreClock
-from bullwork.worker.stats import read_snapshot, snapshot
+from bullwork.stats.recorder import read_snapshot, snapshot
 
 
 async def test_a_clock_that_is_an_hour_ahead_of_the_stores_adds_nothing_to_a_wait(make_app):

@@ -5,8 +5,8 @@ import time
 from prometheus_client import CollectorRegistry
 
 from bullwork.integrations import prometheus
+from bullwork.stats.recorder import snapshot
 from bullwork.stats.tally import BOUNDS
-from bullwork.worker.stats import snapshot
 from tests.integrations.metrics import Metrics
 
 NAME = 'say "hi" \\ <b>'

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from bullwork import Backoff, BrokerUnavailable, InvalidOption, Reject, stats
+from bullwork.stats import recorder as worker_stats
 from bullwork.stats import store
 from bullwork.stats.store import Deposit
 from bullwork.stats.tally import OTHER, UNKNOWN, Histogram, Tally
-from bullwork.worker import stats as worker_stats
 from tests.support.waiting import auntil
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from bullwork import Backoff
 from bullwork.brokers.contracts import Subscriber
-from bullwork.message import Outcome, State
+from bullwork.model.message import Outcome, State
 from tests.support.waiting import auntil
 
 BOARD = """

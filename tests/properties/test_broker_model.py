@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from bullwork import App
-from bullwork.bridge import on_io_loop, run_blocking
 from bullwork.brokers.contracts import Feature, Report, Subscriber
-from bullwork.message import WAITING_STATES, ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import WAITING_STATES, ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.support.bridge import on_io_loop, run_blocking
 from tests.chaos.rig import sized
 from tests.properties.leftovers import everything_stored
 from tests.support.waiting import until

@@ -18,8 +18,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from bullwork import JobNotFound, State, current
-from bullwork.bridge import on_io_loop, run_blocking
 from bullwork.brokers.rabbitmq import layout
+from bullwork.support.bridge import on_io_loop, run_blocking
 from tests.chaos.rig import sized
 from tests.properties.strategies import any_bytes, as_json, json_values, objects_with, own_options, scalars
 from tests.support.waiting import auntil, until

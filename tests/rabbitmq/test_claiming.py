@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from bullwork.brokers import stride
+from bullwork.brokers import prefetch_growth
 from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.rabbitmq import layout
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.brokers.rabbitmq.client import Client
-from bullwork.message import Message, Options, Outcome, State
+from bullwork.model.message import Message, Options, Outcome, State
 from tests.support.waiting import auntil
 
 RUN = 400
@@ -79,7 +79,7 @@ async def test_jobs_that_came_with_a_long_run_go_to_another_worker(blocked):
 
 
 def test_a_stride_over_large_messages_is_short():
-    pace, large = stride.Stride(), Message("id", "t", "q", bytes(2**20), 0.0, Options())
+    pace, large = prefetch_growth.Stride(), Message("id", "t", "q", bytes(2**20), 0.0, Options())
     pace.note([large] * 500, found_job=False)
     assert 1 < pace.widened(1) <= 9
 

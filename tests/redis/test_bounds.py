@@ -6,7 +6,7 @@ import time
 import pytest
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Report, Write
-from bullwork.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, Message, Options, Outcome, Reason, State
 from tests.conformance.conftest import Bench
 
 HALF_A_BATCH = b'"%s"' % (b"x" * (MAX_BATCH_BYTES // 2))

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from bullwork.brokers.redis.turns import Turn
+from bullwork.brokers.redis.claim_order import Turn
 
 
 @pytest.mark.parametrize(("served", "answered"), [("ab", "ab"), ("ab", "ba"), ("ba", "ba")])

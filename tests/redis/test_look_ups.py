@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from bullwork import JobNotFound
-from bullwork.bridge import run_blocking
 from bullwork.cli import jobs, status
 from bullwork.integrations.prometheus import AppCollector, render
+from bullwork.support.bridge import run_blocking
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from bullwork.message import Outcome, State
+from bullwork.model.message import Outcome, State
 from tests.conformance.conftest import Bench
 from tests.support.waiting import auntil
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from bullwork.message import Message, Outcome, State
+from bullwork.model.message import Message, Outcome, State
 from tests.conformance.conftest import Bench
 from tests.support.processes import Process
 

@@ -8,7 +8,7 @@ import pytest
 
 from bullwork import Backoff, JobFailed
 from bullwork.brokers.contracts import Report, Subscriber, Write
-from bullwork.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, State
 
 NOW = 1_700_000_000
 

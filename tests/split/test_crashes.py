@@ -9,12 +9,12 @@ import time
 import pytest
 
 from bullwork import BrokerUnavailable
-from bullwork.bridge import on_io_loop
 from bullwork.brokers import open_backend
 from bullwork.brokers.contracts import Subscriber
-from bullwork.brokers.split import book, broker, with_store
+from bullwork.brokers.split import broker, outbox, with_store
 from bullwork.brokers.split.entries import Groups
-from bullwork.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.support.bridge import on_io_loop
 from tests.support.waiting import auntil
 
 LEASE = 0.05
@@ -131,7 +131,7 @@ class Scene:
 
 @pytest.fixture(params=[Crash, BrokerUnavailable])
 async def scene(setup, request, monkeypatch):
-    monkeypatch.setattr(book, "RESEND_AFTER", 0)
+    monkeypatch.setattr(outbox, "RESEND_AFTER", 0)
     monkeypatch.setattr(broker, "_PURGE_TIME", 0)
     scene = Scene(setup, request.param)
     yield scene
@@ -284,7 +284,7 @@ async def test_a_parked_backlog_outlives_its_worker_and_others_send_it_once(scen
     assert await delayed() == 0, "the worker did not stop to publish"
     assert {record.state for record in await scene.sound.jobs.get("q", ids)} == {State.SCHEDULED}
     others = [await scene.consumer(scene.sound, 60) for _ in range(3)]
-    monkeypatch.setattr(book, "RESEND_AFTER", 1)
+    monkeypatch.setattr(outbox, "RESEND_AFTER", 1)
 
     async def all_sent():
         watched = await asyncio.gather(*(on_io_loop(other.recover(0)) for other in others))

@@ -7,7 +7,7 @@ import pytest
 from redis import Redis
 
 from bullwork import Backoff, JobFailed, chain, current
-from bullwork.brokers.split import audit, book
+from bullwork.brokers.split import audit, outbox
 from tests.conformance.conftest import Bench
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
@@ -15,9 +15,9 @@ from tests.support.waiting import auntil
 
 @pytest.fixture(autouse=True)
 def prompt(monkeypatch):
-    for module, name in ((audit, "INTERVAL"), (audit, "OVERDUE"), (audit, "SECOND_LOOK"), (book, "RESEND_AFTER")):
+    for module, name in ((audit, "INTERVAL"), (audit, "OVERDUE"), (audit, "SECOND_LOOK"), (outbox, "RESEND_AFTER")):
         monkeypatch.setattr(module, name, 0.1)
-    monkeypatch.setattr("bullwork.worker.follow_ups.recovery.PATROL_INTERVAL", 0.2)
+    monkeypatch.setattr("bullwork.workflow.recovery.PATROL_INTERVAL", 0.2)
 
 
 @pytest.fixture

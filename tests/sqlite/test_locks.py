@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from bullwork import BrokerUnavailable
-from bullwork.bridge import run_blocking
 from bullwork.brokers.sqlite import database, locks
+from bullwork.support.bridge import run_blocking
 from tests.support.processes import Process
 
 needs_ofd_locks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's OFD locks promise this")
@@ -217,7 +217,7 @@ def work(db):
     print('writing')
     os.kill(os.getpid(), signal.SIGSTOP)
 
-bullwork.bridge.run_blocking(app.backend.broker._database.write(work))
+bullwork.support.bridge.run_blocking(app.backend.broker._database.write(work))
 """
 
 

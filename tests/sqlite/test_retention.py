@@ -7,7 +7,7 @@ import pytest
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
 from bullwork.brokers.sqlite import bus, database
-from bullwork.message import State
+from bullwork.model.message import State
 from tests.conformance.conftest import Bench
 from tests.support.waiting import auntil
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from bullwork import JobFailed, JobRevoked
-from bullwork.worker.processes import pool
+from bullwork.worker.executors.processes import pool
 from tests.supervisor import pooled_tasks as tasks
 from tests.supervisor.helpers import is_gone
 from tests.support.waiting import auntil

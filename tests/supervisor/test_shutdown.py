@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from bullwork.bridge import cancel_and_wait
+from bullwork.supervisor.lease_keeper import StandIn
 from bullwork.supervisor.protocol import Loaded
-from bullwork.supervisor.stand_in import StandIn
+from bullwork.support.bridge import cancel_and_wait
 from tests.supervisor.helpers import is_gone
 from tests.support.waiting import until
 

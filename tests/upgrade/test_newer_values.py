@@ -8,8 +8,9 @@ import msgspec
 import pytest
 from msgspec import Raw, msgpack
 
-from bullwork import chord, events, presence, stats
+from bullwork import chord, stats
 from bullwork.brokers.contracts import Write
+from bullwork.client import events, presence
 from bullwork.schedule import state as schedules
 from bullwork.stats import store as statistics
 from bullwork.stats.tally import Histogram, Tally

@@ -20,8 +20,9 @@ from django.template import Context, Engine
 from django.utils.datastructures import MultiValueDict
 from django.utils.functional import lazystr
 
-from bullwork import InvalidArguments, InvalidResult, codec
-from bullwork.parameters import Parameters
+from bullwork import InvalidArguments, InvalidResult
+from bullwork.serialization import codec
+from bullwork.serialization.parameters import Parameters
 from tests.values.observing import observe
 from tests.values.samples import BERLIN, NOON, Animal, Cat, Colour, Event, Patch, Slug, Status
 

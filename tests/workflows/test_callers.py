@@ -5,7 +5,8 @@ import contextlib
 
 import pytest
 
-from bullwork import chain, current, missing_workers
+from bullwork import chain, current
+from bullwork.client import missing_workers
 from tests.support.waiting import auntil
 
 pytestmark = pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)

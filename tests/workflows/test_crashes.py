@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 from bullwork import BrokerUnavailable, JobRevoked, State, chain, chord, group
-from bullwork.worker.follow_ups import FollowUps
 from bullwork.workflow import recovery, store
 from bullwork.workflow.progress import by_workflow, follow_up
+from bullwork.workflow.service import FollowUps
 from tests.support.processes import WorkerProcess
 from tests.support.waiting import auntil, until
 

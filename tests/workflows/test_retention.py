@@ -6,7 +6,7 @@ import pytest
 import redis
 
 from bullwork import JobFailed, JobNotFound, JobRevoked, chain, chord, group
-from bullwork.message import Message, Record, State
+from bullwork.model.message import Message, Record, State
 from bullwork.workflow import ending, recovery
 from bullwork.workflow.progress import follow_up
 from tests.support.waiting import auntil

@@ -12,11 +12,11 @@ from typing import Any
 import click
 
 from bullwork import App, InvalidOption
-from bullwork.bridge import run_blocking
 from bullwork.brokers.contracts import Feature
 from bullwork.cli.output import json_option, print_json, print_table, remark, say
 from bullwork.cli.text import printable
 from bullwork.errors import did_you_mean
+from bullwork.support.bridge import run_blocking
 
 __all__ = ["AppCommand", "json_option", "print_json", "print_table", "remark", "say"]
 

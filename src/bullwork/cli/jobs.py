@@ -8,12 +8,12 @@ from datetime import datetime
 import click
 
 from bullwork import App, JobInfo, Queue, State
-from bullwork.bridge import run_blocking
 from bullwork.brokers.contracts import Feature
 from bullwork.cli.common import AppCommand, check_task_filter, chosen_queues
 from bullwork.cli.output import data_text, json_option, print_json_array, print_table, remark, say, screen_width
 from bullwork.cli.text import excerpt, relative
-from bullwork.queue import parse_state
+from bullwork.client.queue import parse_state
+from bullwork.support.bridge import run_blocking
 
 _PAGE = 200
 _ROOM_FOR_ALL = 100

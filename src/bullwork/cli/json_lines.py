@@ -9,8 +9,9 @@ from typing import IO
 
 import msgspec
 
-from bullwork import InvalidArguments, codec
+from bullwork import InvalidArguments
 from bullwork.cli.text import excerpt
+from bullwork.serialization import codec
 
 _SPACE = " \t\r\n\ufeff"
 _NOT_UTF8 = re.compile("[\x00\ud800-\udfff]")

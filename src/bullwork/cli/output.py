@@ -10,8 +10,8 @@ from itertools import zip_longest
 import click
 import msgspec
 
-from bullwork import codec
 from bullwork.cli.text import escaped_json, printable
+from bullwork.serialization import codec
 
 #: In place of a number.
 UNKNOWN = "-"

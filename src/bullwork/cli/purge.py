@@ -8,7 +8,7 @@ from bullwork import App
 from bullwork.cli.common import AppCommand, confirm, existing_queue, yes_option
 from bullwork.cli.output import json_option, print_json, say
 from bullwork.cli.text import counted
-from bullwork.message import WAITING_STATES
+from bullwork.model.message import WAITING_STATES
 
 
 @click.command("purge", cls=AppCommand, examples=["bullwork purge tasks:app emails --yes"])

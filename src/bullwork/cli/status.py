@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import click
 
 from bullwork import App, State, WorkerInfo
-from bullwork.bridge import run_blocking
 from bullwork.cli.common import AppCommand, chosen_queues
 from bullwork.cli.output import UNKNOWN, json_option, print_json, print_table, say
 from bullwork.cli.text import duration
+from bullwork.support.bridge import run_blocking
 
 if TYPE_CHECKING:
     from bullwork.brokers.contracts import QueueStatus

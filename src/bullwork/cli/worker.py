@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import click
 
-from bullwork import checks
 from bullwork.cli.text import printable
 from bullwork.cli.values import seconds
-from bullwork.subprocesses import usable_cores
 from bullwork.supervisor import output
 from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Plan
+from bullwork.support import checks
+from bullwork.support.subprocesses import usable_cores
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -15,12 +15,13 @@ from starlette.routing import Mount, Route, Router
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
-from bullwork import App, BullworkError, InvalidOption, checks
+from bullwork import App, BullworkError, InvalidOption
 from bullwork.dashboard import actions, dead_letters, endpoints, flows, reads, stream
 from bullwork.dashboard.guard import SECURITY_HEADERS, Auth, Guard
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal, error_reply
 from bullwork.dashboard.site import Site
+from bullwork.support import checks
 
 _STATIC = Path(__file__).parent / "static"
 

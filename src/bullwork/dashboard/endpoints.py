@@ -14,9 +14,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from bullwork import BrokerUnavailable, InvalidOption, codec
+from bullwork import BrokerUnavailable, InvalidOption
 from bullwork.dashboard.replies import Refusal, json_reply
 from bullwork.dashboard.site import Site
+from bullwork.serialization import codec
 
 log = logging.getLogger("bullwork.dashboard")
 

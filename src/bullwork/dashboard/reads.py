@@ -8,11 +8,12 @@ from typing import Any
 
 import msgspec
 
-from bullwork import JobInfo, State, Task, Unsupported, checks
+from bullwork import JobInfo, State, Task, Unsupported
 from bullwork import stats as statistics
 from bullwork.brokers.contracts import Feature, QueueStatus
 from bullwork.dashboard import views
 from bullwork.dashboard.site import TIME_BUDGET, Site
+from bullwork.support import checks
 
 _MOST_LISTED = 200
 _RUNNING_PAGE = 100

@@ -6,9 +6,10 @@ import asyncio
 import logging
 import time
 
-from bullwork import App, BullworkError, InvalidOption, JobInfo, JobNotFound, checks
+from bullwork import App, BullworkError, InvalidOption, JobInfo, JobNotFound
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal
+from bullwork.support import checks
 
 log = logging.getLogger("bullwork.dashboard")
 

@@ -10,9 +10,10 @@ from collections.abc import AsyncIterator
 import msgspec
 from starlette.responses import Response, StreamingResponse
 
-from bullwork import BrokerUnavailable, Event, checks
+from bullwork import BrokerUnavailable, Event
 from bullwork.dashboard import views
 from bullwork.dashboard.site import Site
+from bullwork.support import checks
 
 #: A busy fleet emits far more than anyone can read. The rest are counted.
 MOST_A_SECOND = 500

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from bullwork import ErrorInfo, Event, JobInfo, Reason, codec
+from bullwork import ErrorInfo, Event, JobInfo, Reason
 from bullwork.dashboard.masking import Mask, Masker
+from bullwork.serialization import codec
 
 _PREVIEW, _WHOLE = 200, 50_000
 _MESSAGE, _TRACEBACK, _LOG_LINE = 4000, 20_000, 2000

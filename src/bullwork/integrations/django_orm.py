@@ -12,8 +12,8 @@ from django.db import close_old_connections, connections, reset_queries
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from bullwork.context import Current
-from bullwork.worker.calling import runs_on_loop
+from bullwork.model.context import Current
+from bullwork.worker.executors.calling import runs_on_loop
 
 _opened_by_job: ContextVar[list[object]] = ContextVar("bullwork.django_connections")
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bullwork.context import Current
-from bullwork.message import Message
-from bullwork.retry import Reject, Retry
+from bullwork.model.context import Current
+from bullwork.model.message import Message
+from bullwork.model.retry import Reject, Retry
 
 try:
     from opentelemetry import context, propagate, trace

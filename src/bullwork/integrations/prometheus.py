@@ -18,13 +18,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from bullwork.bridge import run_blocking
 from bullwork.brokers.contracts import Backend, Broker, QueueStatus
 from bullwork.errors import BullworkError
-from bullwork.message import State
+from bullwork.model.message import State
+from bullwork.stats.recorder import read_snapshot, snapshot
 from bullwork.stats.store import read_totals
 from bullwork.stats.tally import Histogram, Tallies, add_all
-from bullwork.worker.stats import read_snapshot, snapshot
+from bullwork.support.bridge import run_blocking
 
 if TYPE_CHECKING:
     from bullwork.app import App

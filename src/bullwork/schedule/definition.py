@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from bullwork import checks
-from bullwork.checks import Duration
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
 from bullwork.schedule.timing import Timing
+from bullwork.support import checks
+from bullwork.support.checks import Duration
 from bullwork.workflow.parts import Flow, Signature
 from bullwork.workflow.plan import Plan
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from bullwork.cron import Cron, Fields, allows_every_day
+from bullwork.support.cron import Cron, Fields, allows_every_day
 
 _RANGE = re.compile(r"([0-9a-z]+)-([0-9a-z]+)(?:/(0*[1-9][0-9]*))?")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")

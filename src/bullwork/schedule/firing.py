@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from bullwork import producer
 from bullwork.brokers.contracts import Write
+from bullwork.client import producer
+from bullwork.client.job import WORKFLOW_PREFIX
 from bullwork.errors import JobNotFound
-from bullwork.job import WORKFLOW_PREFIX
 from bullwork.schedule import state
 from bullwork.schedule.definition import Definition, Schedule
 from bullwork.schedule.state import Entry, LastRun
-from bullwork.stored import json_over
+from bullwork.support.stored import json_over
 from bullwork.workflow.parts import Signature
 from bullwork.workflow.starting import start
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bullwork.brokers.contracts import Ledger, Write
-from bullwork.info import as_datetime
+from bullwork.client.info import as_datetime
 from bullwork.schedule.definition import Definition
 from bullwork.schedule.timing import Timing
-from bullwork.stored import readable
+from bullwork.support.stored import readable
 
 if TYPE_CHECKING:
     from bullwork.app import App

@@ -10,10 +10,10 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import msgspec
 
-from bullwork import checks
-from bullwork.cron import ALIASES
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.schedule import expression
+from bullwork.support import checks
+from bullwork.support.cron import ALIASES
 
 _SHORTEST_INTERVAL = 0.01
 

@@ -2,5 +2,5 @@
 
 The sender proves each value: it decodes what it has encoded, and compares the two. A difference is either written
 down as a note, which the reader applies, or is the reason to refuse the value. `exact` does this for one value, and
-`bullwork.parameters` for a call.
+`parameters` for a call.
 """

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import msgspec
 
-from bullwork import checks
-from bullwork.bridge import run_blocking
 from bullwork.errors import InvalidOption
 from bullwork.stats import store
 from bullwork.stats.tally import Histogram, Tally
+from bullwork.support import checks
+from bullwork.support.bridge import run_blocking
 
 if TYPE_CHECKING:
     from bullwork.app import App

@@ -16,7 +16,7 @@ from msgspec import Raw, msgpack
 
 from bullwork.brokers.contracts import Ledger, Write
 from bullwork.stats.tally import OTHER, Tallies, Tally
-from bullwork.stored import msgpack_over, readable
+from bullwork.support.stored import msgpack_over, readable
 
 GROUP = "stats:v1"
 #: The row of a queue bucket that sums up all queues.

@@ -16,17 +16,17 @@ from collections.abc import Sequence
 
 import msgspec
 
-from bullwork.context import storable
 from bullwork.errors import BrokerUnavailable, BullworkError, InvalidOption
 from bullwork.loading import load_app, users_traceback
-from bullwork.subprocesses import Parent, on_stop_signals, run_steadily
+from bullwork.model.context import storable
+from bullwork.stats.recorder import snapshot
 from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan, Pulse, Start, Stop, pulse_interval
+from bullwork.support.subprocesses import Parent, on_stop_signals, run_steadily
 from bullwork.worker import Worker
 from bullwork.worker.background import Extension
+from bullwork.worker.lifecycle import Session
 from bullwork.worker.run import Run
-from bullwork.worker.session import Session
-from bullwork.worker.stats import snapshot
 from bullwork.worker.unserved import unserved_notice
 
 log = logging.getLogger("bullwork.worker")

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bullwork.bridge import cancel_and_wait, wait_for_event
-from bullwork.subprocesses import STOP_SIGNALS, describe_exit
+from bullwork.supervisor.lease_keeper import StandIn
 from bullwork.supervisor.logs import printable
 from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan
-from bullwork.supervisor.stand_in import StandIn
-from bullwork.supervisor.ward import Ward
+from bullwork.supervisor.worker_process import Ward
+from bullwork.support.bridge import cancel_and_wait, wait_for_event
+from bullwork.support.subprocesses import STOP_SIGNALS, describe_exit
 
 if TYPE_CHECKING:
     from bullwork.integrations.prometheus import SupervisorCollector

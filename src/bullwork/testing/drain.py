@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bullwork.bridge import io_loop
-from bullwork.checks import MAX_DURATION
+from bullwork.client.info import JobInfo, job_info
 from bullwork.errors import JobFailed, JobNotFound
-from bullwork.info import JobInfo, job_info
-from bullwork.message import WAITING_STATES, Record, State
+from bullwork.model.message import WAITING_STATES, Record, State
+from bullwork.support.bridge import io_loop
+from bullwork.support.checks import MAX_DURATION
 from bullwork.worker.background import Extension
 from bullwork.worker.worker import enter_lifespan
 
 if TYPE_CHECKING:
     from bullwork.app import App
+    from bullwork.worker.lifecycle import Session
     from bullwork.worker.run import Run
-    from bullwork.worker.session import Session
 
 
 class Drain:

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
-from bullwork import checks
 from bullwork.brokers import open_backend
 from bullwork.brokers.contracts import Backend, Feature
+from bullwork.client.info import JobInfo
 from bullwork.errors import InvalidOption
-from bullwork.info import JobInfo
-from bullwork.message import Message
+from bullwork.model.message import Message
+from bullwork.support import checks
 from bullwork.task import Task
 from bullwork.testing.drain import Drain
 from bullwork.testing.enqueued import Enqueued, Expected

@@ -8,8 +8,8 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
-from bullwork.bridge import on_io_loop
 from bullwork.errors import BullworkError
+from bullwork.support.bridge import on_io_loop
 
 if TYPE_CHECKING:
     from bullwork.worker.run import Run

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from bullwork.message import Reason, State
+from bullwork.model.message import Reason, State
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.run import Run
 
 if TYPE_CHECKING:
-    from bullwork.worker.session import Session
+    from bullwork.worker.lifecycle import Session
 
 _DELAYED = (State.SCHEDULED, State.RETRY)
 

@@ -9,17 +9,17 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from bullwork.bridge import io_loop
 from bullwork.brokers.contracts import Consumer
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import Outcome, State
+from bullwork.model.message import Outcome, State
+from bullwork.support.bridge import io_loop
 from bullwork.worker.background import within
-from bullwork.worker.execute import UNWIND_TIME
+from bullwork.worker.executors.executor import UNWIND_TIME
 from bullwork.worker.policy import revoked
 from bullwork.worker.run import Interruption, Run
 
 if TYPE_CHECKING:
-    from bullwork.worker.session import Session
+    from bullwork.worker.lifecycle import Session
 
 log = logging.getLogger("bullwork.worker")
 

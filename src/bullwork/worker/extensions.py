@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from bullwork.schedule.service import Scheduler
+from bullwork.stats.recorder import Stats
 from bullwork.worker.background import Extension
 from bullwork.worker.burst import Burst
-from bullwork.worker.follow_ups import FollowUps
-from bullwork.worker.scheduler import Scheduler
-from bullwork.worker.stats import Stats
+from bullwork.workflow.service import FollowUps
 
 if TYPE_CHECKING:
-    from bullwork.worker.session import Session
+    from bullwork.worker.lifecycle import Session
 
 
 def extensions_for(session: Session) -> list[Extension]:

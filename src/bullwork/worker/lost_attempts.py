@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from bullwork.retry import Reject, Retry
+from bullwork.model.retry import Reject, Retry
 from bullwork.worker.background import Extension
 from bullwork.worker.policy import DescribedError
 from bullwork.worker.run import Run

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import StoreClock
-from bullwork.context import storable
 from bullwork.errors import InvalidArguments, InvalidResult, UnknownParameter, did_you_mean
-from bullwork.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
-from bullwork.retry import Reject, Retry
+from bullwork.model.context import storable
+from bullwork.model.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
+from bullwork.model.retry import Reject, Retry
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.settings import Settings
 

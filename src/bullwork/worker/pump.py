@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer
-from bullwork.message import Message, Outcome
+from bullwork.model.message import Message, Outcome
 from bullwork.worker.background import ERROR_PAUSE, Trouble
 from bullwork.worker.policy import revoked
 from bullwork.worker.run import Run

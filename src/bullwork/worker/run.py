@@ -6,15 +6,15 @@ import asyncio
 import enum
 from typing import TYPE_CHECKING, Any
 
-from bullwork.context import Current
 from bullwork.errors import TimeLimitExceeded
-from bullwork.message import Message, Outcome
-from bullwork.worker.frames import clear_locals
+from bullwork.model.context import Current
+from bullwork.model.message import Message, Outcome
+from bullwork.worker.executors.frames import clear_locals
 
 if TYPE_CHECKING:
-    from bullwork.parameters import Call
-    from bullwork.worker.reports import Reporter
-    from bullwork.worker.threads import ThreadCall
+    from bullwork.serialization.parameters import Call
+    from bullwork.worker.executors.threads import ThreadCall
+    from bullwork.worker.services.reports import Reporter
 
 
 _NO_CALL: Call = ((), {})

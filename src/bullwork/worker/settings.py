@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from bullwork import checks
-from bullwork.checks import Duration
 from bullwork.errors import InvalidOption
+from bullwork.support import checks
+from bullwork.support.checks import Duration
 
 if TYPE_CHECKING:
     from bullwork.app import App

@@ -14,7 +14,7 @@ from collections import deque
 import msgspec
 
 from bullwork.brokers.contracts import Backend, Write
-from bullwork.message import Outcome, State
+from bullwork.model.message import Outcome, State
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Unpack
 
-from bullwork import checks
-from bullwork.checks import Duration
-from bullwork.context import running_job
 from bullwork.errors import InvalidOption
-from bullwork.message import State
+from bullwork.model.context import running_job
+from bullwork.model.message import State
 from bullwork.serialization.hints import signature_of
+from bullwork.support import checks
+from bullwork.support.checks import Duration
 from bullwork.worker.background import Extension
-from bullwork.worker.hooks import HookList, HookPoint, in_hook
-from bullwork.worker.journal import label_log_records
+from bullwork.worker.lifecycle import Session
+from bullwork.worker.observers.hooks import HookList, HookPoint, in_hook
+from bullwork.worker.observers.job_log import label_log_records
 from bullwork.worker.preload import preload
-from bullwork.worker.session import Session
 from bullwork.worker.settings import Settings, WorkerKeywords
 
 if TYPE_CHECKING:

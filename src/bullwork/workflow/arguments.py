@@ -9,9 +9,8 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from bullwork import codec
 from bullwork.errors import InvalidArguments
-from bullwork.serialization import notes
+from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
 
 if TYPE_CHECKING:

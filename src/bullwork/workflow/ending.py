@@ -6,10 +6,10 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
 
-from bullwork.bridge import on_some_loop
 from bullwork.brokers.contracts import Write
-from bullwork.job import tell_of_revokes
-from bullwork.message import Message
+from bullwork.client.job import tell_of_revokes
+from bullwork.model.message import Message
+from bullwork.support.bridge import on_some_loop
 from bullwork.workflow import status, store
 from bullwork.workflow.plan import Node
 from bullwork.workflow.store import End, Stored

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
-from bullwork import checks, missing_workers
-from bullwork.bridge import on_some_loop, run_blocking
 from bullwork.brokers.contracts import MAX_BATCH, Feature, Write
-from bullwork.checks import Duration
+from bullwork.client import missing_workers
+from bullwork.client.info import plain
 from bullwork.errors import BrokerUnavailable, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
-from bullwork.info import plain
-from bullwork.message import State
+from bullwork.model.message import State
+from bullwork.support import checks
+from bullwork.support.bridge import on_some_loop, run_blocking
+from bullwork.support.checks import Duration
 from bullwork.workflow import ending, snapshots, status, store
 from bullwork.workflow.parts import Flow, Group
 from bullwork.workflow.results import result_of

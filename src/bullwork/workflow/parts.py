@@ -6,14 +6,14 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from bullwork.bridge import run_blocking
 from bullwork.errors import InvalidArguments, InvalidOption
+from bullwork.support.bridge import run_blocking
 from bullwork.task import Task
 from bullwork.workflow.arguments import Opening, after_previous
 
 if TYPE_CHECKING:
     from bullwork.app import App
-    from bullwork.job import Job
+    from bullwork.client.job import Job
     from bullwork.workflow.handle import Workflow
 
 R = TypeVar("R", covariant=True)

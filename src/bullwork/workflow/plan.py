@@ -13,8 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from bullwork.errors import InvalidArguments, InvalidOption
-from bullwork.message import Message, Options
-from bullwork.workflow import handover
+from bullwork.model.message import Message, Options
+from bullwork.workflow import result_types
 from bullwork.workflow.arguments import Opening
 from bullwork.workflow.parts import Chain, Flow, Part, Signature
 
@@ -77,7 +77,7 @@ class _Ends(NamedTuple):
     tail: str
     #: A task whose result is part of the tail's, but is not stored.
     unstored: str | None
-    sources: frozenset[handover.Source]
+    sources: frozenset[result_types.Source]
 
 
 class Plan:
@@ -114,12 +114,12 @@ class Plan:
             else:
                 node.data, node.opening = signature.data_after_previous()
                 if (pair := (previous.sources, task.function)) not in self._checked:
-                    handover.check(previous.sources, task)
+                    result_types.check(previous.sources, task)
                     self._checked.add(pair)
         except InvalidArguments as error:
             raise InvalidArguments(f"Nothing was started: see step {key}, {signature!r}. {error}") from None
         self.steps += 1
-        source = handover.Source(task.name, task.function)
+        source = result_types.Source(task.name, task.function)
         return _Ends([key], key, None if task.options.store_result else task.name, frozenset([source]))
 
     def _add_chain(self, chain: Flow[Any], previous: _Ends | None, blocks: Ranges) -> _Ends:
@@ -139,7 +139,7 @@ class Plan:
         key, members, heads, unstored = f"j{self.joins}", [], [], None
         self.joins += 1
         into = (key, len(group.parts))
-        sources: set[handover.Source] = set()
+        sources: set[result_types.Source] = set()
         for part in group.parts:
             ends = self._add(part, previous, blocks)
             self.nodes[ends.tail].into = into

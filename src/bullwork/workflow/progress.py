@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from bullwork.brokers.contracts import Write
-from bullwork.message import REVOKED_ERROR, Record, State
+from bullwork.model.message import REVOKED_ERROR, Record, State
 from bullwork.workflow import ending, store
 from bullwork.workflow.plan import START, Node
 from bullwork.workflow.release import Releaser

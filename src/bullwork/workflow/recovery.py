@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bullwork.brokers.contracts import Write
-from bullwork.stored import readable
+from bullwork.support.stored import readable
 from bullwork.workflow import ending, store
 from bullwork.workflow.progress import Progress, by_workflow, follow_up
 from bullwork.workflow.store import Stored

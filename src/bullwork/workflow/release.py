@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from bullwork import producer
 from bullwork.brokers.contracts import Write
-from bullwork.codec import CodecError
-from bullwork.message import ErrorInfo, Message, Options, Reason, State
+from bullwork.client import producer
+from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
+from bullwork.serialization.codec import CodecError
 from bullwork.workflow import ending, status, store
 from bullwork.workflow.plan import START, Call, Node
 from bullwork.workflow.results import as_json

@@ -7,9 +7,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from bullwork import codec
 from bullwork.errors import JobNotFound
-from bullwork.serialization import notes
+from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
 from bullwork.workflow.store import Stored, unpack_result
 

@@ -8,17 +8,17 @@ from contextlib import nullcontext
 from itertools import takewhile
 from typing import Any
 
-from bullwork import enqueue_middleware
 from bullwork.brokers.contracts import Write
+from bullwork.client import enqueue_middleware
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import Message, new_ids
+from bullwork.model.message import Message, new_ids
+from bullwork.support.wrapping import entered
 from bullwork.workflow import store
 from bullwork.workflow.handle import EmptyWorkflow, Workflow
 from bullwork.workflow.parts import Flow
 from bullwork.workflow.plan import START, Plan
 from bullwork.workflow.progress import Progress
 from bullwork.workflow.store import Header, Stored
-from bullwork.wrapping import entered
 
 # How long the nodes of a workflow that never got its header are kept.
 _ABANDONED_AFTER = 3600.0

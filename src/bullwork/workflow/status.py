@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from bullwork.message import ErrorInfo, Reason, Record, State
+from bullwork.model.message import ErrorInfo, Reason, Record, State
 from bullwork.workflow import store
 from bullwork.workflow.plan import Node
 from bullwork.workflow.store import Setback, Stored

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from bullwork.message import REVOKED_ERROR, Reason, Record, State
+from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 from bullwork.workflow import ending, status, store
 from bullwork.workflow.plan import Node
 from bullwork.workflow.progress import Progress, by_workflow, follow_up

@@ -22,8 +22,8 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from bullwork.brokers.contracts import Write
-from bullwork.job import WORKFLOW_PREFIX
-from bullwork.message import ErrorInfo, Reason, State
+from bullwork.client.job import WORKFLOW_PREFIX
+from bullwork.model.message import ErrorInfo, Reason, State
 from bullwork.workflow.plan import Node, Ranges
 
 if TYPE_CHECKING:

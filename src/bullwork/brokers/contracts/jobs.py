@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 import msgspec
 
 from bullwork.brokers.contracts.batches import Page
-from bullwork.message import Message, Record, State
+from bullwork.model.message import Message, Record, State
 
 #: A job keeps its newest log lines.
 MAX_LOG_LINES = 1000

@@ -13,7 +13,7 @@ from aiormq import Channel
 from aiormq.abc import ChannelFrame
 from pamqp.commands import Basic
 
-from bullwork.brokers.rabbitmq.sieve import Sieve
+from bullwork.brokers.rabbitmq.frame_parser import Sieve
 
 # A content header frame of the basic class whose only property is delivery mode 2, persistent.
 _header = struct.Struct(">BHIHHQHBB").pack

@@ -8,17 +8,17 @@ from contextlib import suppress
 
 import msgspec
 
-from bullwork import bridge
 from bullwork.brokers.contracts import Consumer, Courier, Feature, Page, QueueStatus, StoreClock, Subscriber
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.rabbitmq import layout, pauses
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.consumer import RabbitConsumer
-from bullwork.brokers.rabbitmq.feed import Parcel
+from bullwork.brokers.rabbitmq.heartbeat_proxy import Relay
 from bullwork.brokers.rabbitmq.layout import Entry, Spec
-from bullwork.brokers.rabbitmq.relay import Relay
+from bullwork.brokers.rabbitmq.queue_reader import Parcel
 from bullwork.errors import BrokerUnavailable, Unsupported
-from bullwork.message import Message, Record, State
+from bullwork.model.message import Message, Record, State
+from bullwork.support import bridge
 
 _REWRITE_AFTER = 100
 

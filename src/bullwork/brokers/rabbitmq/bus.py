@@ -10,10 +10,10 @@ from typing import Any
 from aiormq import Channel, exceptions
 from aiormq.abc import DeliveredMessage
 
-from bullwork.bridge import PerLoop, on_io_loop
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.errors import BrokerUnavailable
+from bullwork.support.bridge import PerLoop, on_io_loop
 
 # A listener that is frozen or slow loses the oldest, rather than fill the server.
 _LISTENER: dict[str, Any] = {"x-queue-type": "classic", "x-max-length": 10_000, "x-message-ttl": 60_000}

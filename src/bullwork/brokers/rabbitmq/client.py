@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 from aiormq import Channel, exceptions
 from pamqp.commands import Basic
 
-from bullwork.bridge import PerLoop, on_io_loop
 from bullwork.brokers.contracts import MAX_BATCH, StoreClock
 from bullwork.brokers.rabbitmq import layout
 from bullwork.brokers.rabbitmq.address import Address
-from bullwork.brokers.rabbitmq.feed import Feed
 from bullwork.brokers.rabbitmq.layout import Layout, Spec
 from bullwork.brokers.rabbitmq.link import TIMEOUT, Link
+from bullwork.brokers.rabbitmq.queue_reader import Feed
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import Message
+from bullwork.model.message import Message
+from bullwork.support.bridge import PerLoop, on_io_loop
 
 T = TypeVar("T")
 

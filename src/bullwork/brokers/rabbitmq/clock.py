@@ -12,9 +12,9 @@ from datetime import datetime
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
-from bullwork.bridge import on_io_loop
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.errors import BrokerUnavailable
+from bullwork.support.bridge import on_io_loop
 
 # A reading makes RabbitMQ create and delete a queue, and clocks drift slowly.
 _READ_EVERY = 600.0

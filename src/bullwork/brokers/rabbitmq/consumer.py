@@ -12,17 +12,17 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from bullwork.bridge import on_io_loop, wait_for_event
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.rabbitmq import layout, relay
+from bullwork.brokers.prefetch_growth import Stride
+from bullwork.brokers.rabbitmq import heartbeat_proxy, layout
 from bullwork.brokers.rabbitmq.client import Client
-from bullwork.brokers.rabbitmq.feed import SLOW_COUNT, Feed, Parcel
 from bullwork.brokers.rabbitmq.forwarder import Forwarder, Move
 from bullwork.brokers.rabbitmq.link import Link
 from bullwork.brokers.rabbitmq.pauses import Pauses
-from bullwork.brokers.stride import Stride
+from bullwork.brokers.rabbitmq.queue_reader import SLOW_COUNT, Feed, Parcel
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import Message, Outcome, State
+from bullwork.model.message import Message, Outcome, State
+from bullwork.support.bridge import on_io_loop, wait_for_event
 
 log = logging.getLogger("bullwork.worker")
 
@@ -46,7 +46,7 @@ class RabbitConsumer(Consumer):
         self._has_store = "has_store" in (subscriber.native or {})
         # RabbitMQ gives up on a silent connection after two to three heartbeats.
         self._heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
-        self._link = Link(client.address, self._heartbeat, relay.route(client.address, subscriber.holder))
+        self._link = Link(client.address, self._heartbeat, heartbeat_proxy.route(client.address, subscriber.holder))
         self._forwarder = Forwarder(client, self._link)
         #: In the order they are drained.
         self._sources = [

@@ -14,9 +14,9 @@ from contextlib import suppress
 
 from bullwork.brokers.contracts import MAX_BATCH, TooLarge
 from bullwork.brokers.rabbitmq.client import Client
-from bullwork.brokers.rabbitmq.feed import Feed, Parcel
 from bullwork.brokers.rabbitmq.layout import Spec
 from bullwork.brokers.rabbitmq.link import Link
+from bullwork.brokers.rabbitmq.queue_reader import Feed, Parcel
 from bullwork.errors import BrokerUnavailable
 
 #: A message as it came, its job's queue, and the AMQP queue and body that it goes on with.

@@ -11,7 +11,17 @@ from urllib.parse import quote
 
 import msgspec
 
-from bullwork.message import NO_OPTIONS, ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, Record, State
+from bullwork.model.message import (
+    NO_OPTIONS,
+    ErrorInfo,
+    FailedAttempt,
+    Message,
+    Options,
+    Outcome,
+    Reason,
+    Record,
+    State,
+)
 
 VERSION = 1
 

@@ -15,8 +15,8 @@ from aiormq.abc import AbstractConnection
 from bullwork.brokers.contracts import TooLarge
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.brokers.rabbitmq.batch import publish_batch
-from bullwork.brokers.rabbitmq.feed import Feed
-from bullwork.brokers.rabbitmq.sieve import Sieve
+from bullwork.brokers.rabbitmq.frame_parser import Sieve
+from bullwork.brokers.rabbitmq.queue_reader import Feed
 from bullwork.brokers.rabbitmq.transport import Connection, Dial, Socket, dial
 from bullwork.errors import BrokerRefused, BrokerUnavailable, BullworkError
 

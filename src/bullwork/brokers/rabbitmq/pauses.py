@@ -9,7 +9,7 @@ from aiormq import Channel, exceptions
 from pamqp.commands import Basic
 
 from bullwork.brokers.rabbitmq.client import Client
-from bullwork.brokers.rabbitmq.feed import SLOW_COUNT
+from bullwork.brokers.rabbitmq.queue_reader import SLOW_COUNT
 
 #: A worker trusts what it last learned about a pause for this long.
 PAUSE_CACHE = 0.1

@@ -16,7 +16,7 @@ from aiormq.connection import TransportFactory
 from yarl import URL
 
 from bullwork.brokers.rabbitmq.address import Address
-from bullwork.brokers.rabbitmq.sieve import Sieve
+from bullwork.brokers.rabbitmq.frame_parser import Sieve
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Dial = Callable[[], Coroutine[Any, Any, Streams]]

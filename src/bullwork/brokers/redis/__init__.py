@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import Backend, Feature
 from bullwork.brokers.redis import address
 from bullwork.brokers.redis.broker import RedisBroker
@@ -13,6 +12,7 @@ from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.ledger import RedisLedger
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.watches import Watches
+from bullwork.support.bridge import PerLoop
 
 
 def open_redis(url: str, namespace: str) -> Backend:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
 from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import check_native, vanishes
@@ -18,7 +17,8 @@ from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.watches import Watches
-from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
+from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
+from bullwork.support.bridge import PerLoop
 
 
 class RedisBroker(Broker):

@@ -11,8 +11,8 @@ import msgspec
 from bullwork.brokers.redis import javascript
 from bullwork.brokers.redis.cron import next_match
 from bullwork.errors import InvalidOption, did_you_mean
-from bullwork.message import Options
-from bullwork.retry import Backoff
+from bullwork.model.message import Options
+from bullwork.model.retry import Backoff
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**50)]

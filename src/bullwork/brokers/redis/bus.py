@@ -6,10 +6,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.support.bridge import PerLoop
 
 _ROLE_CHECK_INTERVAL = 1.0
 

@@ -9,7 +9,6 @@ from typing import Any
 import redis
 from redis import exceptions
 
-from bullwork import bridge
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.redis.address import Address, Node
 from bullwork.brokers.redis.connections import Connections, is_demotion
@@ -17,6 +16,7 @@ from bullwork.brokers.redis.link import Command
 from bullwork.brokers.redis.scripts import pack, script
 from bullwork.brokers.redis.topology import topology_of
 from bullwork.errors import BrokerRefused, BrokerUnavailable, InvalidOption
+from bullwork.support import bridge
 
 #: A call is not tried again after this long. Sentinel and Cluster get time to fail over.
 RETRY_WINDOW = {"": 3.0, "sentinel": 15.0, "cluster": 15.0}

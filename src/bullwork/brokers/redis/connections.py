@@ -16,10 +16,10 @@ from typing import Any
 import redis
 import redis.asyncio
 
-from bullwork import native
-from bullwork.bridge import PerLoop, fork_count, is_blocking, on_io_loop
 from bullwork.brokers.redis.address import Node
 from bullwork.brokers.redis.link import Command, Link, ask_blocking
+from bullwork.support import native
+from bullwork.support.bridge import PerLoop, fork_count, is_blocking, on_io_loop
 
 _CALLS_PER_LOOP = 32
 

@@ -9,19 +9,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from bullwork.bridge import PerLoop
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
 from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import read_limiter
 from bullwork.brokers.redis.calls import declared_keys, run_on_queue, slices
+from bullwork.brokers.redis.claim_order import Turn
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
-from bullwork.brokers.redis.turns import Turn
 from bullwork.brokers.redis.waiting import Lookout
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import Message, Outcome, is_plain_success
+from bullwork.model.message import Message, Outcome, is_plain_success
+from bullwork.support.bridge import PerLoop
 
 
 class RedisConsumer(Consumer):

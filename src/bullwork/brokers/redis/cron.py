@@ -6,7 +6,7 @@ import errno
 import functools
 from zoneinfo import ZoneInfo
 
-from bullwork.cron import Cron, Fields, allows_every_day
+from bullwork.support.cron import Cron, Fields, allows_every_day
 
 
 def next_match(expression: str, zone: str | None, after: int) -> int | None:

@@ -13,7 +13,7 @@ from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.watches import Watches
 from bullwork.errors import InvalidOption
-from bullwork.message import REVOKED_ERROR, Reason, Record, State
+from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 
 
 class RedisJobs(Jobs):

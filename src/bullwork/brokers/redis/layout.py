@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from bullwork.brokers.redis import javascript
 from bullwork.brokers.redis.bull_options import LONGEST_TIMEOUT, read_bull_options, retention, write_bull_options
 from bullwork.brokers.redis.scripts import text
-from bullwork.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, Record, State
-from bullwork.retry import Backoff
+from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, Record, State
+from bullwork.model.retry import Backoff
 
 T = TypeVar("T")
 

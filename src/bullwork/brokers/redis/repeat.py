@@ -16,7 +16,7 @@ from bullwork.brokers.redis.bull_options import write_bull_options
 from bullwork.brokers.redis.cron import next_match
 from bullwork.brokers.redis.scripts import text
 from bullwork.errors import InvalidOption
-from bullwork.message import Message, Options
+from bullwork.model.message import Message, Options
 
 log = logging.getLogger("bullwork.worker")
 

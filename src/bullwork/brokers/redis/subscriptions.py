@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import redis
 
-from bullwork.bridge import cancel_and_wait, wait_for_event
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.link import PING_INTERVAL, Link
 from bullwork.errors import BrokerRefused, BrokerUnavailable
+from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
 #: Gets each payload, and None whenever the subscription starts: anything before that was missed.
 Listener: TypeAlias = Callable[[bytes | None], None]

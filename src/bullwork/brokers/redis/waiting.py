@@ -13,11 +13,11 @@ from functools import partial
 
 import redis
 
-from bullwork.bridge import cancel_and_wait
 from bullwork.brokers.redis.address import Node
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.tracking import ListTracker
+from bullwork.support.bridge import cancel_and_wait
 
 #: Up to this many queues, each has a connection of its own, by which Bull's getWorkers() sees the worker.
 MOST_BLOCKED_QUEUES = 20

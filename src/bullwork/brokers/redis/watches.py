@@ -10,13 +10,13 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from bullwork.bridge import PerLoop, is_blocking, on_io_loop
 from bullwork.brokers.contracts import Watch
 from bullwork.brokers.redis import javascript
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import ErrorInfo, Message, Record, State
+from bullwork.model.message import ErrorInfo, Message, Record, State
+from bullwork.support.bridge import PerLoop, is_blocking, on_io_loop
 
 _CHANNELS = {"completed": State.SUCCESS, "failed": State.FAILURE}
 # A message can trail the reply that shows its job gone, since they come on different connections.

@@ -9,10 +9,10 @@ from __future__ import annotations
 import dataclasses
 
 from bullwork.brokers.contracts import Backend, Courier, Feature
-from bullwork.brokers.split.book import Book
 from bullwork.brokers.split.broker import SplitBroker
+from bullwork.brokers.split.external_results import ValuesBroker, ValuesJobs
 from bullwork.brokers.split.jobs import SplitJobs
-from bullwork.brokers.split.pointing import ValuesBroker, ValuesJobs
+from bullwork.brokers.split.outbox import Book
 from bullwork.brokers.split.receipts import Receipts
 from bullwork.brokers.split.values import Values
 

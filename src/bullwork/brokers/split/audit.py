@@ -12,10 +12,10 @@ import time
 from contextlib import suppress
 
 from bullwork.brokers.contracts import MAX_BATCH, Write
-from bullwork.brokers.split.book import Book, slices
 from bullwork.brokers.split.entries import EVEN_IF_FULL, Change, Groups, entries_in
+from bullwork.brokers.split.outbox import Book, slices
 from bullwork.brokers.split.reading import Scan
-from bullwork.message import WAITING_STATES, State
+from bullwork.model.message import WAITING_STATES, State
 
 #: The least time between two audits of a queue, by any of its workers.
 INTERVAL = 10.0

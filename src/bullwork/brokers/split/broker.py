@@ -8,7 +8,6 @@ from functools import partial
 
 from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, TooLarge, Write
 from bullwork.brokers.listing import Dated, Listing
-from bullwork.brokers.split.book import Book, read_lease, slices
 from bullwork.brokers.split.consumer import SplitConsumer
 from bullwork.brokers.split.entries import (
     DEAD,
@@ -20,7 +19,8 @@ from bullwork.brokers.split.entries import (
     encode,
 )
 from bullwork.brokers.split.jobs import SplitJobs
-from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State
+from bullwork.brokers.split.outbox import Book, read_lease, slices
+from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State
 
 # A purge that has not ended by then is taken to have crashed.
 _PURGE_TIME = 60.0

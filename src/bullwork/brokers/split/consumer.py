@@ -14,14 +14,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
+from bullwork.brokers.prefetch_growth import Stride
 from bullwork.brokers.split.audit import Audit
-from bullwork.brokers.split.book import PARKED, Book, read_lease
 from bullwork.brokers.split.entries import EVEN_IF_FULL, LONGEST_TTLS, QUEUES, Change, Groups, encode
+from bullwork.brokers.split.outbox import PARKED, Book, read_lease
 from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, store_outcomes
 from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of, unstamped
-from bullwork.brokers.stride import Stride
 from bullwork.errors import BrokerUnavailable
-from bullwork.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
+from bullwork.model.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
 
 T = TypeVar("T")
 V = TypeVar("V")

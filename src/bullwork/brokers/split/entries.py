@@ -28,7 +28,7 @@ import msgspec
 
 from bullwork.brokers.contracts import Ledger, Write
 from bullwork.brokers.split import expiry
-from bullwork.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+from bullwork.model.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 
 QUEUES = "queues-1"
 #: By queue: the longest `result_ttl` that a worker has announced. It is for jobs that ended without a promise.

@@ -10,13 +10,13 @@ from functools import partial
 
 import msgspec
 
-from bullwork.bridge import PerLoop, cancel_and_wait
 from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
 from bullwork.brokers.split import expiry
-from bullwork.brokers.split.book import Book, ended_channel, slices
 from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, encode
+from bullwork.brokers.split.outbox import Book, ended_channel, slices
 from bullwork.errors import BrokerUnavailable, Unsupported
-from bullwork.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
+from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
+from bullwork.support.bridge import PerLoop, cancel_and_wait
 
 _read_texts = msgspec.json.Decoder(list[str]).decode
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bullwork.brokers.split.entries import Change, Ending, encode
 from bullwork.brokers.split.stamps import load_jobs_of
-from bullwork.message import FINAL_STATES, WAITING_STATES, Message, Outcome, State
+from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, Outcome, State
 
 
 class Unstored(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from bullwork.brokers.split.entries import Change
-from bullwork.message import FINAL_STATES, Message
+from bullwork.model.message import FINAL_STATES, Message
 
 
 def stamp_of(message: Message) -> tuple[str, int]:

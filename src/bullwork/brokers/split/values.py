@@ -21,7 +21,7 @@ from bullwork.brokers.contracts import (
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.entries import EVEN_IF_FULL
 from bullwork.brokers.split.reading import read_each
-from bullwork.message import ErrorInfo, Message, Outcome, Reason, Record, State
+from bullwork.model.message import ErrorInfo, Message, Outcome, Reason, Record, State
 
 _POINTER = b'{"bullwork-value-1":'
 # How many earlier deliveries of a job are searched for a value.

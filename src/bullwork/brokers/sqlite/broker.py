@@ -16,7 +16,7 @@ from bullwork.brokers.sqlite.consumer import SqliteConsumer
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.slices import write_in_slices
-from bullwork.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
+from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
 
 _DeadLetterAction = Callable[[Connection, int, list[tuple[int, Message]]], None]
 

@@ -10,10 +10,10 @@ from contextlib import asynccontextmanager
 from functools import partial
 from sqlite3 import Connection
 
-from bullwork.bridge import cancel_and_wait, wait_for_event
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.sqlite.database import Database
 from bullwork.errors import BrokerUnavailable
+from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
 _KEEP = 30.0
 _POLL_INTERVAL = 0.05

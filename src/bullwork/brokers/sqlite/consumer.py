@@ -15,7 +15,7 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exc
 from bullwork.brokers.sqlite import rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention
-from bullwork.message import Message, Outcome, State, is_plain_success
+from bullwork.model.message import Message, Outcome, State, is_plain_success
 
 _FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
 # For each queue that exists: its key, whether a job is ready, and when its next delayed ones are due.

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from bullwork import bridge, native
 from bullwork.brokers.sqlite.lane import Lane, Work
 from bullwork.errors import BrokerRefused, BrokerUnavailable
+from bullwork.support import bridge, native
 
 T = TypeVar("T")
 

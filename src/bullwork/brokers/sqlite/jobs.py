@@ -12,13 +12,13 @@ from sqlite3 import Connection
 
 import msgspec
 
-from bullwork.bridge import PerLoop, cancel_and_wait
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
 from bullwork.brokers.sqlite import listing, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention, expired_jobs
 from bullwork.brokers.sqlite.slices import write_in_slices
-from bullwork.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
+from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
+from bullwork.support.bridge import PerLoop, cancel_and_wait
 
 _BY_ID = f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE queue = ? AND id = ?"
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from bullwork import native
 from bullwork.brokers.sqlite import schema
 from bullwork.brokers.sqlite.locks import FileLocks, is_at
+from bullwork.support import native
 
 T = TypeVar("T")
 Work = Callable[[sqlite3.Connection], T]

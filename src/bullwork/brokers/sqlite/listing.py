@@ -13,7 +13,7 @@ import msgspec
 from bullwork.brokers.contracts import Page
 from bullwork.brokers.sqlite import rows
 from bullwork.errors import InvalidOption
-from bullwork.message import Record, State
+from bullwork.model.message import Record, State
 
 _MAX_SCAN = 20_000
 _MAX_PAGE_BYTES = 2 * 1024 * 1024

@@ -33,7 +33,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from bullwork import native
+from bullwork.support import native
 
 _Bytes = tuple[int, int]
 

@@ -11,7 +11,7 @@ from sqlite3 import Connection
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
 from bullwork.brokers.sqlite import rows
-from bullwork.message import FINAL_STATES
+from bullwork.model.message import FINAL_STATES
 
 _DEFAULT_TTL = 86_400.0
 

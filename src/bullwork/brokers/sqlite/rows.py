@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
-from bullwork.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+from bullwork.model.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 
 #: The rank of a job without a priority, which runs after all others.
 NO_PRIORITY = 2**31

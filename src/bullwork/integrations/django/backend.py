@@ -14,14 +14,14 @@ from django.tasks.exceptions import TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued
 
 import bullwork
-from bullwork import checks
 from bullwork.app import App
-from bullwork.bridge import run_blocking
 from bullwork.brokers.contracts import Feature
 from bullwork.errors import InvalidOption
 from bullwork.integrations.django import results
 from bullwork.integrations.django.project import Project
-from bullwork.message import Record
+from bullwork.model.message import Record
+from bullwork.support import checks
+from bullwork.support.bridge import run_blocking
 
 if TYPE_CHECKING:
     from bullwork.workflow import Signature

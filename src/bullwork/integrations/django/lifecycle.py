@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from django.tasks.signals import task_finished
 
 from bullwork.integrations.django_orm import like_a_request
-from bullwork.message import Record
+from bullwork.model.message import Record
 from bullwork.worker.background import Extension, Trouble
-from bullwork.worker.frames import BACKLOG_WITH_LOCALS
+from bullwork.worker.executors.frames import BACKLOG_WITH_LOCALS
 
 if TYPE_CHECKING:
     from bullwork.integrations.django.project import Project
+    from bullwork.worker.lifecycle import Session
     from bullwork.worker.run import Run
-    from bullwork.worker.session import Session
 
 _MOST_UNSIGNALLED = 1000
 

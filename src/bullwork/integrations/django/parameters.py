@@ -8,9 +8,9 @@ from typing import Any
 from django.tasks.base import Task
 
 from bullwork.errors import InvalidArguments, UnknownParameter
-from bullwork.parameters import Call, Parameters
 from bullwork.serialization.decorators import interface_of
 from bullwork.serialization.interface import WrongCall
+from bullwork.serialization.parameters import Call, Parameters
 
 
 class DjangoParameters(Parameters):

@@ -17,15 +17,15 @@ from django.tasks.base import Task, TaskContext, TaskResult
 from django.tasks.exceptions import InvalidTask
 from django.tasks.signals import task_started
 
-from bullwork import checks
 from bullwork.app import App
-from bullwork.context import current
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.integrations.django import discovery, results
 from bullwork.integrations.django.lifecycle import FinishSignals
 from bullwork.integrations.django.parameters import DjangoParameters
-from bullwork.message import Record, State
-from bullwork.options import TaskOptions
+from bullwork.model.context import current
+from bullwork.model.message import Record, State
+from bullwork.model.options import TaskOptions
+from bullwork.support import checks
 
 if TYPE_CHECKING:
     from bullwork.worker import Worker

@@ -1,0 +1,1 @@
+"""Operating a running system. The command line and the dashboard share this."""

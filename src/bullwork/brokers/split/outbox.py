@@ -1,0 +1,188 @@
+"""What the store and the courier do together.
+
+The store always goes first. A job that needs a message is listed as unsent in the same step as its new state, and
+taken off that list once the broker has confirmed. Whatever a crash leaves on the list, a worker sends. So a job may
+have several messages, and that is harmless: only one of them can move it from waiting to started.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from bullwork.brokers.contracts import MAX_BATCH, Bus, Courier, Ledger, TooLarge, Write
+from bullwork.brokers.split.entries import (
+    EVEN_IF_FULL,
+    RECORD_PARTS,
+    SHARDS,
+    Change,
+    Ending,
+    Groups,
+    encode,
+    entries_in,
+    read_counts,
+    to_record,
+)
+from bullwork.brokers.split.reading import Scan, next_count, read_each
+from bullwork.errors import BrokerUnavailable
+from bullwork.model.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, Record, State
+from bullwork.support import bridge
+from bullwork.support.checks import DEAD_LETTER_QUEUE
+
+T = TypeVar("T")
+
+#: A sender that is alive has usually finished by then.
+RESEND_AFTER = 3.0
+#: Ends the key of an unsent list that its writer leaves to `Book.resend`.
+PARKED = ":parked"
+_MOST_TRIES = 200
+# The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
+_RESEND_TURN = 1.0
+
+
+class _Unsent(msgspec.Struct, array_like=True):
+    since: float
+    #: None stands for all the waiting jobs.
+    ids: list[str] | None
+
+
+_read_unsent = msgspec.json.Decoder(_Unsent).decode
+read_lease = msgspec.json.Decoder(dict[str, float]).decode
+
+
+def slices(items: Sequence[T], size: int = MAX_BATCH) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def ended_channel(queue: str) -> str:
+    return f"ended-1:{queue}"
+
+
+class Book:
+    def __init__(self, courier: Courier, ledger: Ledger, bus: Bus) -> None:
+        self.courier = courier
+        self.ledger = ledger
+        self.bus = bus
+        self.result_ttl: float | None = None
+
+    async def change(self, queue: str, work: Callable[[Change], Awaitable[T]]) -> tuple[Change, T]:
+        """Does the work again until it meets no other writer. It may find that its own first try was stored."""
+        for attempt in range(_MOST_TRIES):
+            change = Change(self.ledger, queue, self.result_ttl)
+            value = await work(change)
+            if await change.commit():
+                if change.ended:
+                    with suppress(BrokerUnavailable):
+                        await self.bus.publish(ended_channel(queue), encode(change.ended))
+                return change, value
+            await bridge.sleep(random.uniform(0, min(0.001 * attempt, 0.05)))
+        raise BrokerUnavailable(f"Other processes kept changing the same jobs of queue {queue!r} in the store.")
+
+    async def records(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
+        found = await read_each(self.ledger, Groups(queue).jobs, ids, lambda id: [f"{p}:{id}" for p in RECORD_PARTS])
+        return [to_record(queue, id, parts) for id, parts in zip(ids, found, strict=True)]
+
+    async def counts(self, queue: str) -> Counter[str]:
+        counts = Counter[str]()
+        for shard in filter(None, await self.ledger.get(Groups(queue).jobs, *SHARDS)):
+            counts.update(read_counts(shard))
+        return counts
+
+    async def send(self, change: Change, messages: Sequence[Message], *, front: bool = False) -> None:
+        """Sends messages of jobs that the change lined up. Follow it with `sent`."""
+        stamps: dict[tuple[int, int], Options] = {}
+        stamped = []
+        for message in messages:
+            entry = change.entries[message.id]
+            if (options := stamps.get(key := (id(message.options), entry.generation))) is None:
+                options = stamps[key] = replace(message.options, native={"copy": (change.store, entry.generation)})
+            eta = None if entry.state is State.PENDING else entry.eta
+            stamped.append(replace(message, options=options, eta=eta))
+        if stamped:
+            await self.courier.send(stamped, front=front)
+
+    async def sent(self, change: Change) -> None:
+        if change.unsent:
+            # If this fails, they are sent once more.
+            with suppress(BrokerUnavailable):
+                await self.ledger.write([Write(change.groups.unsent, {change.unsent_key: None})])
+
+    async def dispatch(self, change: Change, *, front: bool) -> None:
+        """Sends the jobs that the change lined up. They are stored, so a failure only delays them."""
+        with suppress(BrokerUnavailable):
+            await self.send_stored(change, change.unsent, front=front)
+            await self.sent(change)
+
+    async def resend(self, queue: str) -> int:
+        """Sends what has been left unsent. Returns how many lists it is leaving for later, other than parked ones."""
+        group, left = Groups(queue).unsent, 0
+        if not (lists := await self.ledger.items(group)):
+            return 0
+        now, began = await self.ledger.now(), time.monotonic()
+        for key, stored in sorted(lists.items(), key=lambda item: _read_unsent(item[1]).since):
+            since, ids = msgspec.structs.astuple(_read_unsent(stored))
+            spent = time.monotonic() - began
+            # Dated anew, so that the other workers leave this list alone.
+            taken = encode((now + spent, ids))
+            is_due = now >= since + RESEND_AFTER and spent < _RESEND_TURN
+            if not is_due or None in await self.ledger.write([EVEN_IF_FULL, Write(group, {key: taken}, {key: stored})]):
+                left += not key.endswith(PARKED)
+                continue
+            for some in slices(ids if ids is not None else await self.waiting_ids(queue)):
+                await (change := Change(self.ledger, queue)).load(some)
+                await self.send_stored(change, some, front=False)
+            await self.ledger.write([Write(group, {key: None}, {key: taken})])
+        return left
+
+    async def waiting_ids(self, queue: str) -> list[str]:
+        found: dict[str, float] = {}
+        scan = Scan(self.ledger, Groups(queue).jobs)
+        while not scan.is_over:
+            entries = entries_in(await scan.next_page())
+            found.update({id: entry.enqueued_at for id, entry in entries.items() if entry.state in WAITING_STATES})
+        return sorted(found, key=found.__getitem__)
+
+    async def redeliver(self, queue: str, token: str, ids: Sequence[str], *, counted: bool = True) -> None:
+        """Takes back those of the jobs that the token still owns."""
+
+        async def work(change: Change) -> None:
+            await change.load(ids)
+            for id in ids:
+                if (entry := change.entries.get(id)) and entry.state is State.STARTED and entry.token == token:
+                    change.line_up(id)
+                    entry.token, entry.redeliveries = "", entry.redeliveries + counted
+
+        change, _ = await self.change(queue, work)
+        await self.dispatch(change, front=True)
+
+    async def send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
+        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.state in WAITING_STATES]
+        done, count = 0, 1
+        while some := waiting[done : done + count]:
+            messages = [record.message for record in await self.records(change.queue, some) if record]
+            largest_size = max([len(message.data) for message in messages], default=0)
+            done, count = done + count, next_count(count, largest_size)
+            while True:
+                try:
+                    await self.send(change, messages, front=front)
+                    break
+                except TooLarge as error:
+                    largest = max(messages, key=lambda each: len(each.data) + len(encode((each.history, each.options))))
+                    await self.change(change.queue, partial(_give_up, largest.id, error))
+                    messages.remove(largest)
+
+
+async def _give_up(id: str, error: TooLarge, change: Change) -> None:
+    """For a job whose failed attempts have made it outgrow the broker's limit."""
+    await change.load([id])
+    if (entry := change.entries.get(id)) and entry.state in WAITING_STATES:
+        ending = Ending(ErrorInfo("TooLarge", str(error)), Reason.INVALID_DATA, DEAD_LETTER_QUEUE)
+        change.finish(id, State.FAILURE, encode(ending), dead=True)

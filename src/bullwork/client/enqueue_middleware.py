@@ -1,0 +1,94 @@
+"""Users' context managers around the enqueues that their own code makes."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, asynccontextmanager
+from datetime import datetime
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from bullwork.client.info import as_datetime, plain
+from bullwork.errors import InvalidOption
+from bullwork.model.message import Message
+from bullwork.model.options import CallOptions
+from bullwork.support.bridge import is_blocking
+from bullwork.support.wrapping import Unswallowing, is_async
+
+
+class NewJob:
+    """A job on its way to the broker."""
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+        #: Once a duplicate has been turned away, this is the id of the job that holds its dedupe key.
+        self.id = message.id
+        self.task = message.task
+        self.queue = message.queue
+        #: Changes that are made before the job is stored travel with it.
+        self.headers = dict(message.options.headers or {})
+        #: Known only after the enqueue: the job's dedupe key was taken, so nothing was stored.
+        self.is_duplicate = False
+
+    def __repr__(self) -> str:
+        return f"<NewJob {self.id!r} of {self.task}>"
+
+    @property
+    def data(self) -> Any:
+        """The arguments, as plain JSON values."""
+        return plain(self._message.data)
+
+    @property
+    def eta(self) -> datetime | None:
+        return as_datetime(self._message.eta)
+
+
+EnqueueMiddleware: TypeAlias = Callable[[list[NewJob]], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+
+
+@asynccontextmanager
+async def around(
+    middlewares: Sequence[EnqueueMiddleware], messages: Sequence[Message]
+) -> AsyncIterator[dict[str, str]]:
+    """Gives the messages, which must share their options, the headers that were set. The caller fills the dict with
+    what the broker deduplicated."""
+    jobs = [NewJob(message) for message in messages]
+    existing: dict[str, str] = {}
+    async with AsyncExitStack() as stack:
+        for manager in map(Unswallowing, _managers(middlewares, jobs)):
+            if is_blocking():
+                stack.enter_context(manager)
+            else:
+                await stack.enter_async_context(manager)
+        _apply_headers(jobs, messages)
+        yield existing
+        for job in jobs:
+            job.id, job.is_duplicate = existing.get(job.id, job.id), job.id in existing
+
+
+def _managers(middlewares: Sequence[EnqueueMiddleware], jobs: list[NewJob]) -> Iterator[Any]:
+    for middleware in middlewares:
+        manager, name = middleware(jobs), getattr(middleware, "__name__", repr(middleware))
+        if not (hasattr(manager, "__enter__") or is_async(manager)):
+            raise InvalidOption(
+                f"The enqueue middleware {name} returned a {type(manager).__name__}, not a context manager. "
+                "Write it as a function that yields, under @contextlib.contextmanager."
+            )
+        if is_blocking() and not hasattr(manager, "__enter__"):
+            raise InvalidOption(
+                f"The enqueue middleware {name} is async, so a sync call cannot run it. "
+                "Use the call's async form, such as adelay(), or make the middleware sync."
+            )
+        yield manager
+
+
+def _apply_headers(jobs: Sequence[NewJob], messages: Sequence[Message]) -> None:
+    """Messages are stored faster for as long as they share one Options object."""
+    options, headers = messages[0].options, messages[0].options.headers or {}
+    for job, message in zip(jobs, messages, strict=True):
+        if job.headers != headers:
+            headers = job.headers
+            checked = CallOptions().updated("An enqueue middleware", {"headers": headers}).headers
+            options = replace(message.options, headers=checked or None)
+        message.options = options

@@ -1,0 +1,121 @@
+"""Events and commands: lossy broadcasts between processes."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack
+from typing import Any, Literal, Self
+
+import msgspec
+
+from bullwork.brokers.contracts import Backend, Inbox
+from bullwork.errors import BrokerUnavailable
+from bullwork.support.bridge import on_io_loop, run_blocking
+from bullwork.support.stored import readable
+
+# The number in a channel's name is the version of what is sent on it.
+EVENTS = "events-1"
+CONTROL = "control-1"
+
+log = logging.getLogger("bullwork")
+
+
+class Event(msgspec.Struct, frozen=True, omit_defaults=True):
+    type: str
+    #: Seconds since the epoch.
+    time: float
+    worker: str | None = None
+    id: str | None = None
+    task: str | None = None
+    queue: str | None = None
+    #: What else this type of event has to say.
+    data: dict[str, Any] = {}
+
+
+class Command(msgspec.Struct, frozen=True):
+    """`revoke` names a job by queue and id, `drain` a worker by id or holder; `ping` asks for heartbeats."""
+
+    action: Literal["revoke", "drain", "ping"]
+    queue: str | None = None
+    id: str | None = None
+
+
+_decode_batch = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode_event = msgspec.json.Decoder(Event).decode
+
+
+async def announce(backend: Backend, events: Sequence[Event]) -> None:
+    await _broadcast(backend, EVENTS, events)
+
+
+async def command(backend: Backend, order: Command) -> None:
+    await _broadcast(backend, CONTROL, order)
+
+
+async def _broadcast(backend: Backend, channel: str, content: object) -> None:
+    try:
+        await backend.bus.publish(channel, msgspec.json.encode(content))
+    except BrokerUnavailable as error:
+        log.debug("A broadcast on %s was lost: %s", channel, error)
+
+
+class EventStream:
+    """Events from every process, from the moment it is entered or first read. Use `async for` or `for`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._stack = AsyncExitStack()
+        self._inbox: Inbox | None = None
+        self._unread: deque[Event] = deque()
+
+    async def __aenter__(self) -> Self:
+        await self._listen()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __enter__(self) -> Self:
+        return run_blocking(on_io_loop(self.__aenter__()))
+
+    def __exit__(self, *_: object) -> None:
+        run_blocking(on_io_loop(self.aclose()))
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        entered = self._inbox is not None
+        try:
+            while True:
+                yield await self.__anext__()
+        finally:
+            if not entered:
+                await self.aclose()
+
+    def __iter__(self) -> Iterator[Event]:
+        entered = self._inbox is not None
+        try:
+            while True:
+                yield next(self)
+        finally:
+            if not entered:
+                self.__exit__()
+
+    def __next__(self) -> Event:
+        return self._unread.popleft() if self._unread else run_blocking(on_io_loop(self.__anext__()))
+
+    async def __anext__(self) -> Event:
+        inbox = await self._listen()
+        while not self._unread:
+            batch = readable(_decode_batch, await inbox.get()) or ()
+            self._unread.extend(event for each in batch if (event := readable(_decode_event, each)))
+        return self._unread.popleft()
+
+    async def aclose(self) -> None:
+        self._inbox = None
+        await self._stack.aclose()
+
+    async def _listen(self) -> Inbox:
+        if self._inbox is None:
+            self._inbox = await self._stack.enter_async_context(self._backend.bus.subscribe(EVENTS))
+        return self._inbox

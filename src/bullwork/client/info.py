@@ -1,0 +1,123 @@
+"""Snapshots of jobs, as users see them."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from bullwork.errors import BullworkError
+from bullwork.model.message import ErrorInfo, Reason, Record, State
+from bullwork.serialization import codec
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+_LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """One failed run of a job's handler."""
+
+    type: str
+    message: str
+    traceback: str
+    started_at: datetime | None
+    finished_at: datetime | None
+    worker: str | None
+
+
+class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    task: str
+    queue: str
+    #: The arguments as plain JSON values, or the stored bytes if they are not JSON.
+    data: Any
+    state: State
+    #: In the task's return type if this app knows the task, otherwise as plain JSON values.
+    value: Any = None
+    #: The final error, or while the job is unfinished, that of its latest failed attempt.
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+    #: The dead-letter queue that keeps the job, if it is a dead letter.
+    dead_letter_queue: str | None = None
+    progress: Any = None
+    priority: int | None = None
+    retries: int = 0
+    redeliveries: int = 0
+    requeues: int = 0
+    attempts: tuple[Attempt, ...] = ()
+    enqueued_at: datetime | None = None
+    eta: datetime | None = None
+    expires_at: datetime | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    #: While the job is started: the `holder` of the worker that runs it, as in `app.workers()`.
+    holder: str | None = None
+    #: Names the workflow step that this job is, if it is one.
+    follow_up: str | None = None
+
+
+def job_info(app: App, record: Record) -> JobInfo:
+    message, options = record.message, record.message.options
+    latest = message.history[-1].error if message.history and not record.state.is_final else None
+    try:
+        value = result_value(app, record)
+    except BullworkError:
+        value = plain(record.value)
+    return JobInfo(
+        id=message.id,
+        task=message.task,
+        queue=message.queue,
+        data=plain(message.data),
+        state=record.state,
+        value=value,
+        error=record.error or latest,
+        reason=record.reason,
+        dead_letter_queue=record.dead_letter,
+        progress=plain(record.progress),
+        priority=options.priority or None,
+        retries=message.retries,
+        redeliveries=message.redeliveries,
+        requeues=message.requeues,
+        attempts=tuple(
+            Attempt(
+                attempt.error.type,
+                attempt.error.message,
+                attempt.error.traceback,
+                as_datetime(attempt.started_at),
+                as_datetime(attempt.finished_at),
+                attempt.worker,
+            )
+            for attempt in message.history
+        ),
+        enqueued_at=as_datetime(message.enqueued_at),
+        eta=as_datetime(message.eta),
+        expires_at=as_datetime(options.expires_at),
+        started_at=as_datetime(record.started_at),
+        finished_at=as_datetime(record.finished_at),
+        holder=(message.token.partition(":")[0] or None) if record.state is State.STARTED else None,
+        follow_up=options.follow_up,
+    )
+
+
+def result_value(app: App, record: Record) -> Any:
+    if record.state is not State.SUCCESS or record.value is None:
+        return None
+    task = app.tasks.get(record.message.task)
+    if task is None or not task.options.store_result:
+        return plain(record.value)
+    return task.parameters.decode_result(record.value)
+
+
+def plain(data: bytes | None) -> Any:
+    """Stored JSON as plain values. Bytes that are not JSON come back as they are."""
+    try:
+        return None if data is None else codec.decode(data)
+    except codec.CodecError:
+        return data
+
+
+def as_datetime(seconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(seconds, UTC) if seconds and 0 < seconds < _LAST_MOMENT else None

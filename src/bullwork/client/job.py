@@ -1,0 +1,235 @@
+"""A handle on one job."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+from bullwork.brokers.contracts import Feature, Jobs
+from bullwork.client import events, missing_workers
+from bullwork.client.info import JobInfo, job_info, result_value
+from bullwork.errors import InvalidOption, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
+from bullwork.support import checks
+from bullwork.support.bridge import on_some_loop, run_blocking, wait_for_event
+from bullwork.support.checks import Duration
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+R = TypeVar("R", covariant=True)
+
+WORKFLOW_PREFIX = "wf1-"
+
+# Notifications are hints, so a waiter also looks for itself this often.
+_RECHECK_INTERVAL = 5.0
+# A workflow's step that is skipped never had a job, so nothing announces its end.
+_RECHECK_WAITING_STEP = 0.5
+# Even a timeout of 0 leaves this long for one look at the store.
+_READ_ALLOWANCE = 1.0
+# A job that was enqueued this recently is likelier to be announced than to be found finished.
+_JUST_ENQUEUED = 0.002
+
+
+class Origin(NamedTuple):
+    """Known of a job whose id this process made up. No other job has that id, so its announcement can be trusted."""
+
+    task: str
+    #: On the monotonic clock.
+    enqueued_at: float
+
+
+class Job(Generic[R]):
+    """One call of a task. The handle holds no state: each method asks the store."""
+
+    __slots__ = ("_app", "_origin", "id", "queue")
+
+    def __init__(self, app: App, id: str, queue: str | None = None, origin: Origin | None = None) -> None:
+        self._app = app
+        self._origin = origin
+        self.id = id
+        #: None until the job has been looked up, if it was asked for by id alone.
+        self.queue = queue
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id!r}>" if self.queue is None else f"<Job {self.id!r} in {self.queue!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Job):
+            return NotImplemented
+        return self.id == other.id and (self.queue == other.queue or None in (self.queue, other.queue))
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def get(self, timeout: Duration | None = None) -> R:
+        """Waits for the job's value. Raises JobFailed, JobRevoked, JobNotFound or TimeoutError."""
+        try:
+            return run_blocking(self.aget(timeout))
+        except JobTimeout as error:
+            with suppress(RuntimeError):
+                asyncio.get_running_loop()
+                error.add_note("get() held up this thread's event loop, and any worker on it. Use `await job.aget()`.")
+            raise
+
+    async def aget(self, timeout: Duration | None = None) -> R:
+        self._app.backend.require(Feature.RESULTS)
+        limit = None if timeout is None else checks.seconds("timeout", timeout)
+        record = await on_some_loop(self._finished(limit))
+        if record.state is State.REVOKED:
+            raise JobRevoked(f"Job {self.id!r} has no result: {(record.error or REVOKED_ERROR).message}.")
+        if record.state is State.FAILURE:
+            error = record.error or ErrorInfo("Error", "no reason was stored")
+            raise JobFailed(error.type, error.message, error.traceback, self.id)
+        task = self._app.tasks.get(record.message.task)
+        if task is not None and not task.options.store_result:
+            raise Unsupported(
+                f"Job {self.id!r} succeeded, but {task.name} has store_result=False. "
+                "Remove that option to read its results, or look at job.info().state."
+            )
+        value: R = result_value(self._app, record)
+        return value
+
+    def info(self) -> JobInfo:
+        """A snapshot of the job. Raises JobNotFound."""
+        return run_blocking(self.ainfo())
+
+    async def ainfo(self) -> JobInfo:
+        return job_info(self._app, await self._record(self._jobs("Reading a job's state")))
+
+    def logs(self) -> list[str]:
+        """The lines that the handler gave to `current().log`."""
+        return run_blocking(self.alogs())
+
+    async def alogs(self) -> list[str]:
+        jobs = self._jobs("Reading a job's log")
+        return await jobs.logs((await self._record(jobs)).message.queue, self.id)
+
+    def revoke(self) -> bool:
+        """Stops the job from starting, or tells it to stop. False if it had already finished."""
+        return run_blocking(self.arevoke())
+
+    async def arevoke(self) -> bool:
+        jobs = self._jobs("Revoking a job")
+        record = await self._record(jobs)
+        before = await revoke_job(self._app, record.message)
+        if is_step(self.id):
+            from bullwork.workflow import steps
+
+            if before is None and not (before := record.state).is_final:
+                await steps.revoke_waiting(self._app, self.id)
+            await steps.was_revoked(self._app, record.message.queue, self.id)
+        if before is None:
+            raise self._not_found()
+        return not before.is_final
+
+    def run_now(self) -> bool:
+        """Ends the wait of a `scheduled` or `retry` job. False if it was in another state."""
+        return run_blocking(self.arun_now())
+
+    async def arun_now(self) -> bool:
+        jobs = self._jobs("Running a delayed job early")
+        return bool(await jobs.run_now((await self._record(jobs)).message.queue, [self.id]))
+
+    def _jobs(self, what: str) -> Jobs:
+        return self._app.backend.need_jobs(what)
+
+    async def _finished(self, timeout: float | None) -> Record:
+        jobs = self._jobs("Reading a result")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        warn_at = time.monotonic() + missing_workers.WARN_AFTER
+        state = "unread"
+        try:
+            async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
+                queue = self.queue or (await self._record(jobs)).message.queue
+                with jobs.watch(queue, self.id) as watch:
+                    if self._origin and time.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED < deadline:
+                        await wait_for_event(watch, _JUST_ENQUEUED)
+                    while True:
+                        if self._origin and watch.announced and watch.announced.state is State.SUCCESS:
+                            watch.announced.message.task = self._origin.task
+                            return watch.announced
+                        watch.clear()
+                        record = (await jobs.get(queue, (self.id,)))[0] or watch.announced
+                        recheck = _RECHECK_INTERVAL if record else _RECHECK_WAITING_STEP
+                        if (record := record or await self._stand_in()) is None:
+                            raise self._not_found()
+                        if record.state.is_final:
+                            return record
+                        state = record.state
+                        if time.monotonic() >= deadline:
+                            raise TimeoutError
+                        if (until_warning := warn_at - time.monotonic()) > 0:
+                            recheck = min(recheck, until_warning)
+                        else:
+                            await missing_workers.warn_once(self._app.backend, queue)
+                        await wait_for_event(watch, min(deadline - time.monotonic(), recheck))
+        except TimeoutError:
+            hint = await missing_workers.hint(self._app.backend, queue) if state != "unread" else ""
+            raise JobTimeout(f"Job {self.id!r} was still {state} after {timeout:g} s. {hint}".rstrip()) from None
+
+    async def _record(self, jobs: Jobs) -> Record:
+        if self.queue is not None:
+            found = await self._look_in(jobs, [self.queue])
+        elif step := await self._stand_in():
+            found = [step]
+        else:
+            broker = self._app.backend.broker
+            found = await self._look_in(jobs, known := await broker.queues())
+            found = found or await self._look_in(jobs, [*set(await broker.queues(discover=True)) - set(known)])
+        if not found and (step := await self._stand_in()):
+            found = [step]
+        if not found:
+            raise self._not_found()
+        if len(found) > 1:
+            queues = ", ".join(sorted(repr(record.message.queue) for record in found))
+            raise InvalidOption(f"The queues {queues} each have a job {self.id!r}. Say which with queue=.")
+        self.queue = found[0].message.queue
+        return found[0]
+
+    async def _stand_in(self) -> Record | None:
+        """A workflow answers for its steps, also for those that have no job."""
+        if not is_step(self.id):
+            return None
+        from bullwork.workflow import steps
+
+        return await steps.stand_in(self._app, self.id)
+
+    async def _look_in(self, jobs: Jobs, queues: list[str]) -> list[Record]:
+        if len(queues) > 1:
+            queues = await self._app.backend.broker.queues_holding(queues, (self.id,))
+        return [record for queue in queues for record in await jobs.get(queue, (self.id,)) if record]
+
+    def _not_found(self) -> JobNotFound:
+        where = "" if self.queue is None else f" in queue {self.queue!r}"
+        return JobNotFound(
+            f"There is no job {self.id!r}{where}. It never existed here, was purged, or its result has expired."
+        )
+
+
+def is_step(job_id: str) -> bool:
+    """A quick test, which spares other jobs the import of workflows."""
+    return job_id.startswith(WORKFLOW_PREFIX)
+
+
+async def revoke_job(app: App, message: Message) -> State | None:
+    """Stores the revoke and tells whom it concerns. Returns the state that the job had, if it exists."""
+    before = await app.backend.need_jobs("Revoking a job").revoke(message.queue, message.id)
+    await tell_of_revokes(app, [(message, before)])
+    return before
+
+
+async def tell_of_revokes(app: App, revoked: Iterable[tuple[Message, State | None]]) -> None:
+    """Each job comes with the state that it had."""
+    ended = []
+    for message, before in revoked:
+        if before is State.STARTED:
+            await events.command(app.backend, events.Command("revoke", message.queue, message.id))
+        elif before in WAITING_STATES:
+            ended.append(events.Event("task_revoked", time.time(), None, message.id, message.task, message.queue))
+    if ended:
+        await events.announce(app.backend, ended)

@@ -1,0 +1,48 @@
+"""Tells a caller who waits for a result that no worker serves the job's queue."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from bullwork.brokers.contracts import Backend, Broker
+from bullwork.client import presence
+from bullwork.errors import BrokerUnavailable
+from bullwork.model.message import State
+
+log = logging.getLogger("bullwork")
+
+#: A worker that was started at the same moment as the caller has checked in by then.
+WARN_AFTER = 3.0
+# A hint must not make a timeout much later.
+_LONGEST_LOOK = 1.0
+_FIX = "Start one for that queue, and check that it has the same URL and namespace."
+
+# When each queue is next worth a look, so that a thousand waiters make one look and one warning.
+_next_look: WeakKeyDictionary[Broker, dict[str, float]] = WeakKeyDictionary()
+
+
+async def hint(backend: Backend, queue: str) -> str:
+    """Needs a loop. Sentences that say that the queue has no worker; empty if it has, or if the store cannot tell."""
+    with suppress(TimeoutError, BrokerUnavailable):
+        async with asyncio.timeout(_LONGEST_LOOK):
+            if any(queue in worker.queues for worker in await presence.live_workers(backend)):
+                return ""
+            # Node's workers do not check in, but they show in the jobs that they have started.
+            if not (await backend.broker.status(queue)).counts.get(State.STARTED):
+                return f"Is a worker running on queue {queue!r}? None is serving it on {backend.label}. {_FIX}"
+    return ""
+
+
+async def warn_once(backend: Backend, queue: str) -> None:
+    """Needs a loop. Logs the hint, once in this process for each queue."""
+    next_look = _next_look.setdefault(backend.broker, {})
+    if time.monotonic() >= next_look.get(queue, 0):
+        next_look[queue] = time.monotonic() + WARN_AFTER
+        if text := await hint(backend, queue):
+            next_look[queue] = math.inf
+            log.warning("Still waiting for a result. %s", text)

@@ -1,0 +1,122 @@
+"""Turns calls into messages and hands them to the broker in batches."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature
+from bullwork.client import enqueue_middleware
+from bullwork.client.job import Job, Origin
+from bullwork.errors import BrokerUnavailable, InvalidOption
+from bullwork.model.message import Message, Options, new_ids
+from bullwork.model.options import CallOptions, TaskOptions
+from bullwork.support.wrapping import entered
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+#: Entered around each enqueue, also those that workers make. It may replace a message's options, to add headers.
+EnqueueWrapper: TypeAlias = Callable[[Sequence[Message]], AbstractContextManager[object]]
+
+
+class Route:
+    """Where one kind of call goes and with what options, worked out once for all its jobs."""
+
+    def __init__(self, app: App, name: str, task: TaskOptions | None, call: CallOptions) -> None:
+        self._app = app
+        self._name = name
+        self._call = call
+        self.queue = call.queue or app.route(name) or (task and task.queue) or app.default_queue
+        retries = task.retries if task and call.retries is None else call.retries
+        self._options = Options(
+            # A job that says nothing follows its task, so the usual job stores no options at all.
+            max_retries=retries if call.retries is not None else retries or None,
+            backoff=call.backoff or (task.backoff if task and retries else None),
+            time_limit=call.time_limit,
+            expires_at=call.expires_at,
+            priority=call.priority or 0,
+            lifo=bool(call.lifo),
+            discard=app.discards_results,
+            dedupe_key=call.dedupe_key,
+            dedupe_window=call.dedupe_window,
+            headers=call.headers,
+            native=call.bull,
+        )
+        self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
+        backend = app.backend
+        self._clock = backend.broker.clock
+        self._is_timed = bool(call.countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
+        for asked, feature, what in (
+            (call.lifo, Feature.LIFO, None),
+            (call.priority, Feature.PRIORITY, None),
+            (call.numbered, Feature.NUMBERED, None),
+            (call.bull, Feature.BULL, None),
+            (call.id, Feature.STORE, "Keeping a custom id unique"),
+            (call.dedupe_key, Feature.STORE, "Deduplication"),
+            (task and task.is_limited, Feature.STORE, f"The limit on {name}"),
+        ):
+            if asked:
+                backend.require(feature, what)
+        backend.broker.check(self._options)
+
+    def messages(self, datas: Sequence[bytes], ids: Sequence[str]) -> list[Message]:
+        call, options, now = self._call, self._options, self._clock.estimate()
+        if call.expires_in is not None:
+            options = msgspec.structs.replace(options, expires_at=now + call.expires_in)
+        eta = now + call.countdown if call.countdown else call.eta
+        if eta is not None and eta <= now:
+            eta = None
+        name, queue = self._name, self.queue
+        return [Message(id, name, queue, data, now, options, "", eta) for id, data in zip(ids, datas)]  # noqa: B905
+
+    async def enqueue(self, datas: Sequence[bytes]) -> list[Job[Any]]:
+        app, queue = self._app, self.queue
+        if self._call.id is not None and len(datas) > 1:
+            raise InvalidOption("id= names one job, so it cannot be used for several. Enqueue them singly.")
+        jobs: list[Job[Any]] = []
+        try:
+            if self._is_timed:
+                await self._clock.now()
+            for batch in _batches(datas) if len(datas) != 1 else (datas,):
+                if self._call.numbered:
+                    last = await app.backend.broker.take_numbers(queue, len(batch))
+                    ids = [str(number) for number in range(last - len(batch) + 1, last + 1)]
+                else:
+                    ids = [self._call.id] if self._call.id else new_ids(len(batch))
+                messages = self.messages(batch, ids)
+                existing = await (_submit_in_middleware if app.enqueue_middlewares else submit)(app, messages)
+                origin = Origin(self._name, time.monotonic()) if self._has_own_ids else None
+                jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
+        except BrokerUnavailable as error:
+            error.enqueued = jobs
+            raise
+        return jobs
+
+
+async def submit(app: App, messages: Sequence[Message]) -> Mapping[str, str]:
+    """Enqueues one batch of one queue. Maps the id of each deduplicated job to the existing job's."""
+    if not app.enqueue_wrappers:
+        return await app.backend.broker.enqueue(messages)
+    with entered(wrapper(messages) for wrapper in app.enqueue_wrappers):
+        return await app.backend.broker.enqueue(messages)
+
+
+async def _submit_in_middleware(app: App, messages: Sequence[Message]) -> Mapping[str, str]:
+    async with enqueue_middleware.around(app.enqueue_middlewares, messages) as existing:
+        existing.update(await submit(app, messages))
+    return existing
+
+
+def _batches(datas: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    start = 0
+    while start < len(datas):
+        batch = datas[start : start + MAX_BATCH]
+        while len(batch) > 1 and sum(map(len, batch)) > MAX_BATCH_BYTES:
+            batch = batch[: len(batch) // 2]
+        yield batch
+        start += len(batch)

@@ -1,0 +1,114 @@
+"""A handle on one queue."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from bullwork.brokers.contracts import MAX_BATCH, Feature, QueueStatus
+from bullwork.client import events
+from bullwork.client.info import JobInfo, job_info
+from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.model.message import State
+from bullwork.support import checks
+from bullwork.support.bridge import run_blocking
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+
+class JobPage(list[JobInfo]):
+    """One page of jobs. Pass `cursor` back for the next; it is None after the last."""
+
+    def __init__(self, jobs: Iterable[JobInfo], cursor: str | None) -> None:
+        super().__init__(jobs)
+        self.cursor = cursor
+
+
+class Queue:
+    def __init__(self, app: App, name: str) -> None:
+        self._app = app
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.name!r}>"
+
+    def counts(self) -> dict[State, int]:
+        """How many jobs are in each state. The keys equal the states' names."""
+        return run_blocking(self.acounts())
+
+    async def acounts(self) -> dict[State, int]:
+        return (await self.astatus()).counts
+
+    def status(self) -> QueueStatus:
+        """The counts, with the number of dead letters, the pause and the oldest ready job's time."""
+        return run_blocking(self.astatus())
+
+    async def astatus(self) -> QueueStatus:
+        return await self._app.backend.broker.status(self.name)
+
+    def jobs(
+        self, state: State | str, *, task: str | None = None, limit: int = 100, cursor: str | None = None
+    ) -> JobPage:
+        """Waiting jobs in the order they will run, others newest first.
+
+        Each call does a bounded amount of work, so a page can be short without being the last.
+        """
+        return run_blocking(self.ajobs(state, task=task, limit=limit, cursor=cursor))
+
+    async def ajobs(
+        self, state: State | str, *, task: str | None = None, limit: int = 100, cursor: str | None = None
+    ) -> JobPage:
+        backend = self._app.backend
+        backend.require(Feature.LISTING)
+        limit = checks.count("limit", limit, least=1, most=MAX_BATCH)
+        task = None if task is None else checks.task_name(task)
+        page = await backend.need_jobs("Listing jobs").page(self.name, parse_state(state), cursor, limit, task)
+        return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
+
+    def dead_letters(self, *, limit: int = 100, cursor: str | None = None) -> JobPage:
+        """One page of the dead letters whose home is this queue."""
+        return run_blocking(self.adead_letters(limit=limit, cursor=cursor))
+
+    async def adead_letters(self, *, limit: int = 100, cursor: str | None = None) -> JobPage:
+        limit = checks.count("limit", limit, least=1, most=MAX_BATCH)
+        page = await self._app.backend.broker.dead_letters(self.name, cursor, limit)
+        return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
+
+    def pause(self) -> None:
+        """No worker starts a job from this queue until it is resumed. Running jobs finish."""
+        run_blocking(self.apause())
+
+    async def apause(self) -> None:
+        await self._set_paused(True)
+
+    def resume(self) -> None:
+        run_blocking(self.aresume())
+
+    async def aresume(self) -> None:
+        await self._set_paused(False)
+
+    def purge(self) -> int:
+        """Deletes the jobs that are waiting (`pending`, `scheduled`, `retry`), and says how many."""
+        return run_blocking(self.apurge())
+
+    async def apurge(self) -> int:
+        from bullwork.workflow import steps
+
+        count = await self._app.backend.broker.purge(self.name)
+        await steps.were_purged(self._app, self.name)
+        return count
+
+    async def _set_paused(self, paused: bool) -> None:
+        await self._app.backend.broker.set_paused(self.name, paused)
+        event = events.Event("queue_paused" if paused else "queue_resumed", time.time(), queue=self.name)
+        await events.announce(self._app.backend, [event])
+
+
+def parse_state(state: State | str) -> State:
+    try:
+        return State(str(state).strip().lower())
+    except ValueError:
+        hint = did_you_mean(str(state), map(str, State))
+        raise InvalidOption(f"{state!r} is not a state.{hint} The states are: {', '.join(State)}.") from None

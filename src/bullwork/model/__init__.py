@@ -1,0 +1,1 @@
+"""Jobs, tasks and their options as data. Nothing here does I/O."""

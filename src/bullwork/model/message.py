@@ -1,0 +1,171 @@
+"""A job as it passes between producers, brokers and workers. Times are seconds since the epoch,
+on the store's clock."""
+
+from __future__ import annotations
+
+import enum
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from bullwork.model.retry import Backoff
+
+
+class State(enum.StrEnum):
+    PENDING = "pending"
+    SCHEDULED = "scheduled"
+    STARTED = "started"
+    RETRY = "retry"
+    SUCCESS = "success"
+    FAILURE = "failure"
+    REVOKED = "revoked"
+
+    @property
+    def is_final(self) -> bool:
+        return self in FINAL_STATES
+
+
+WAITING_STATES = (State.PENDING, State.SCHEDULED, State.RETRY)
+FINAL_STATES = frozenset({State.SUCCESS, State.FAILURE, State.REVOKED})
+
+
+class Reason(enum.StrEnum):
+    """Why a job ended in `failure` or `revoked`."""
+
+    ERROR = "error"
+    RETRIES_EXHAUSTED = "retries_exhausted"
+    INVALID_DATA = "invalid_data"
+    UNKNOWN_TASK = "unknown_task"
+    TOO_MANY_REQUEUES = "too_many_requeues"
+    TOO_MANY_REDELIVERIES = "too_many_redeliveries"
+    REVOKED = "revoked"
+    EXPIRED = "expired"
+    REJECTED = "rejected"
+    PURGED = "purged"
+    SKIPPED = "skipped"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Reason:
+        """A reason that a newer release stored must not make the rest of the ending unreadable."""
+        return cls.ERROR
+
+
+class ErrorInfo(msgspec.Struct, frozen=True):
+    """An error as text, so that any process can read it."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+
+REVOKED_ERROR = ErrorInfo("JobRevoked", "the job was revoked")
+PURGED_ERROR = ErrorInfo("JobRevoked", "the job's queue was purged")
+
+
+class FailedAttempt(msgspec.Struct, frozen=True):
+    error: ErrorInfo
+    started_at: float | None = None
+    finished_at: float | None = None
+    worker: str | None = None
+
+
+class Options(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the producer decided about a job. It never changes afterwards."""
+
+    #: None leaves these three to the task, as the worker knows it.
+    max_retries: int | None = None
+    backoff: Backoff | None = None
+    time_limit: float | None = None
+    expires_at: float | None = None
+    #: 1 is the most urgent; 0 is no priority, which runs last.
+    priority: int = 0
+    lifo: bool = False
+    #: Fire and forget: delete the job as soon as it succeeds.
+    discard: bool = False
+    dedupe_key: str | None = None
+    #: The key stays taken for this long after the enqueue, even if the job finishes sooner.
+    dedupe_window: float | None = None
+    #: Names what waits for this job. Any final state puts the job on its queue's follow-up list.
+    follow_up: str | None = None
+    #: Context that travels with the job, such as a trace.
+    headers: dict[str, str] | None = None
+    #: Options that only the broker acts on, such as Bull's `removeOnComplete`.
+    native: dict[str, Any] | None = None
+    #: Set by a broker that could not read the stored job. The worker dead-letters it with this text.
+    fault: str | None = None
+
+
+NO_OPTIONS = Options()
+
+
+class Message(msgspec.Struct, gc=False):
+    id: str
+    task: str
+    queue: str
+    #: JSON, opaque to brokers.
+    data: bytes
+    enqueued_at: float
+    options: Options = NO_OPTIONS
+    #: `<holder>:<anything>`. With the queue and id, it names one delivery.
+    token: str = ""
+    #: When the job is, or last became, due.
+    eta: float | None = None
+    retries: int = 0
+    redeliveries: int = 0
+    requeues: int = 0
+    history: tuple[FailedAttempt, ...] = ()
+    #: A revoke is stored for this job.
+    revoked: bool = False
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """What became of one delivery. The broker stores it, with the message's counters and history.
+
+    A final state ends the job. `pending` puts it back now; `scheduled` and `retry` put it back after
+    `delay`, or as `pending` if that is 0.
+    """
+
+    message: Message
+    state: State
+    value: bytes = b"null"
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+    #: For `failure`: the dead-letter queue that keeps the job, if any.
+    dead_letter: str | None = None
+    delay: float = 0.0
+    #: For a job that goes back without a delay: ahead of the other jobs of its priority.
+    front: bool = False
+
+
+def is_plain_success(outcome: Outcome) -> bool:
+    """True if storing it takes only the value, so that a broker can settle many such outcomes together."""
+    options = outcome.message.options
+    return outcome.state is State.SUCCESS and not (
+        options.native or options.discard or options.dedupe_key or options.follow_up
+    )
+
+
+class Record(msgspec.Struct):
+    """All that is stored about a job."""
+
+    message: Message
+    state: State
+    value: bytes | None = None
+    #: The final error. Errors of earlier attempts are in the message's history.
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+    dead_letter: str | None = None
+    progress: bytes | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+
+
+def new_ids(count: int) -> list[str]:
+    """Ids that cannot be guessed. They start with the time, which keeps indexes on them compact."""
+    stamp = f"{time.time_ns() // 1_000_000:011x}"
+    return [stamp + tail for tail in os.urandom(9 * count).hex(" ", 9).split()]

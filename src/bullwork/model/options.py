@@ -1,0 +1,226 @@
+"""The options of tasks and of calls, checked where they are given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.model.retry import DEFAULT_BACKOFF, Backoff
+from bullwork.serialization import codec
+from bullwork.support import checks
+from bullwork.support.checks import Duration
+
+#: Bull's lowest priority that every one of its versions orders correctly.
+MAX_PRIORITY = 2**21
+
+_RATE = re.compile(r"\s*(\d{1,9})\s*(?:/|per\s)\s*(\d{1,6}(?:\.\d+)?)?\s*([a-z]+)\s*")
+_PERIODS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+}
+
+
+class TaskKeywords(TypedDict, total=False):
+    name: str | None
+    queue: str | None
+    retries: int
+    retry_on: type[BaseException] | Sequence[type[BaseException]]
+    backoff: Backoff | None
+    time_limit: Duration | None
+    soft_time_limit: Duration | None
+    rate_limit: str | None
+    max_concurrency: int | None
+    limit_key: str | None
+    executor: Literal["async", "thread", "process"] | None
+    store_result: bool
+    raw: bool
+    aliases: Sequence[str]
+
+
+class CallKeywords(TypedDict, total=False):
+    queue: str | None
+    countdown: Duration | None
+    eta: datetime | None
+    expires: Duration | datetime | None
+    priority: int | None
+    lifo: bool
+    id: str | None
+    numbered: bool
+    dedupe_key: str | None
+    dedupe_window: Duration | None
+    retries: int | None
+    backoff: Backoff | None
+    time_limit: Duration | None
+    headers: Mapping[str, str] | None
+    bull: Mapping[str, Any] | None
+
+
+class Rate(msgspec.Struct, frozen=True):
+    starts: int
+    period: float
+
+    @classmethod
+    def parse(cls, text: object) -> Rate:
+        match = _RATE.fullmatch(text.lower()) if isinstance(text, str) else None
+        if match is None or match[3] not in _PERIODS or not int(match[1]) or not float(match[2] or 1):
+            raise InvalidOption(
+                f"rate_limit must be a count above 0 and a period, like '10/s', '100/min', '5/hour' or "
+                f"'20/10s', not {text!r}."
+            )
+        return cls(int(match[1]), float(match[2] or 1) * _PERIODS[match[3]])
+
+
+class TaskOptions(msgspec.Struct, frozen=True):
+    name: str | None = None
+    queue: str | None = None
+    retries: int = 0
+    retry_on: tuple[type[BaseException], ...] = (Exception,)
+    backoff: Backoff = DEFAULT_BACKOFF
+    time_limit: float | None = None
+    soft_time_limit: float | None = None
+    rate_limit: Rate | None = None
+    max_concurrency: int | None = None
+    limit_key: str | None = None
+    executor: str | None = None
+    store_result: bool = True
+    raw: bool = False
+    aliases: tuple[str, ...] = ()
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> TaskOptions:
+        """The given options over the app's defaults. None clears a default."""
+        checks.keywords("@app.task", given, TaskKeywords.__annotations__)
+        merged = {**(defaults or {}), **given}
+        options = cls(**{key: _check(key, value) for key, value in merged.items() if value is not None})
+        if options.soft_time_limit and options.time_limit and options.soft_time_limit >= options.time_limit:
+            if "soft_time_limit" not in given:
+                # The task's own, shorter time_limit comes first.
+                return cls.checked({**given, "soft_time_limit": None}, defaults)
+            source = "" if "time_limit" in given else f" The app's task_defaults set that to {options.time_limit:g} s."
+            raise InvalidOption(f"soft_time_limit must be shorter than time_limit, or it is never reached.{source}")
+        if options.limit_key and not options.is_limited:
+            raise InvalidOption("limit_key needs a limit to apply to: add rate_limit or max_concurrency.")
+        return options
+
+    @property
+    def is_limited(self) -> bool:
+        return self.rate_limit is not None or self.max_concurrency is not None
+
+
+def checked_task_defaults(given: object) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise InvalidOption(f"task_defaults must be a dict of task options, such as {{'retries': 3}}, not {given!r}.")
+    checks.keywords("task_defaults", given, TaskKeywords.__annotations__)
+    for key in ("name", "aliases"):
+        if key in given:
+            raise InvalidOption(
+                f"task_defaults cannot hold {key}, since no two tasks can share one. Give it to the task."
+            )
+    if TaskOptions.checked(given).executor in ("async", "thread"):
+        raise InvalidOption(
+            "task_defaults takes only executor='process'. Any other follows from whether a task is async."
+        )
+    return dict(given)
+
+
+class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
+    queue: str | None = None
+    countdown: float | None = None
+    eta: float | None = None
+    expires_in: float | None = None
+    expires_at: float | None = None
+    priority: int | None = None
+    lifo: bool | None = None
+    id: str | None = None
+    numbered: bool | None = None
+    dedupe_key: str | None = None
+    dedupe_window: float | None = None
+    retries: int | None = None
+    backoff: Backoff | None = None
+    time_limit: float | None = None
+    headers: dict[str, str] | None = None
+    bull: dict[str, Any] | None = None
+
+    def updated(self, where: str, given: Mapping[str, Any]) -> CallOptions:
+        """These options with the given ones laid over them. None clears an option."""
+        checks.keywords(where, given, CallKeywords.__annotations__)
+        changes = {key: None if value is None else _check(key, value) for key, value in given.items()}
+        if "expires" in changes:
+            expires, absolute = changes.pop("expires"), isinstance(given["expires"], datetime)
+            changes.update(expires_at=expires if absolute else None, expires_in=None if absolute else expires)
+        for one, other in (("countdown", "eta"), ("id", "numbered")):
+            chosen = [key for key in (one, other) if given.get(key) is not None and given[key] is not False]
+            if len(chosen) == 2:
+                raise InvalidOption(f"Give {one} or {other}, not both.")
+            if chosen:
+                changes[other if chosen == [one] else one] = None
+        options = msgspec.structs.replace(self, **changes)
+        if options.dedupe_window is not None and options.dedupe_key is None:
+            raise InvalidOption("dedupe_window needs a dedupe_key.")
+        return options
+
+
+def _check(key: str, value: Any) -> Any:
+    match key:
+        case "queue":
+            return checks.queue_name(value)
+        case "id":
+            return checks.job_id(value)
+        case "name" | "dedupe_key" | "limit_key":
+            return checks.name(key, value)
+        case "aliases":
+            return tuple(checks.name("An alias", alias) for alias in _one_or_many(value))
+        case "countdown":
+            return checks.seconds(key, value)
+        case "eta" | "expires" if key == "eta" or isinstance(value, datetime):
+            return checks.moment(key, value)
+        case "expires" | "time_limit" | "soft_time_limit" | "dedupe_window":
+            return checks.seconds(key, value, positive=True)
+        case "retries":
+            return checks.count(key, value)
+        case "max_concurrency":
+            return checks.count(key, value, least=1)
+        case "priority":
+            return checks.count("priority (1 is the most urgent)", value, least=1, most=MAX_PRIORITY)
+        case "rate_limit":
+            return Rate.parse(value)
+        case "backoff":
+            if not isinstance(value, Backoff):
+                raise InvalidOption(
+                    f"backoff must be Backoff.none(), Backoff.fixed(delay) or Backoff.exponential(delay), "
+                    f"not {value!r}."
+                )
+            return value
+        case "retry_on":
+            kinds = _one_or_many(value)
+            if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+                raise InvalidOption(f"retry_on must be an exception class or a tuple of them, not {value!r}.")
+            return kinds
+        case "executor":
+            executors = ("async", "thread", "process")
+            if (executor := str(value).strip().lower()) not in executors:
+                hint = did_you_mean(executor, executors)
+                raise InvalidOption(f"executor must be 'async', 'thread' or 'process', not {value!r}.{hint}")
+            return executor
+        case "headers" | "bull":
+            try:
+                mapping = msgspec.convert(value, dict[str, str] if key == "headers" else dict[str, Any])
+                codec.encode(mapping)
+            except msgspec.ValidationError as error:
+                raise InvalidOption(f"{key} must be a mapping with string keys: {error}.") from None
+            except codec.CodecError as error:
+                raise InvalidOption(f"{key} cannot be stored: {error}.") from None
+            return mapping
+        case _:
+            return checks.flag(key, value)
+
+
+def _one_or_many(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)

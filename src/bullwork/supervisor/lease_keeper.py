@@ -1,0 +1,73 @@
+"""Speaks to the broker for a worker process that cannot. It connects only when that first happens."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from bullwork.brokers import open_backend, urls
+from bullwork.brokers.contracts import Backend
+from bullwork.client import presence
+from bullwork.errors import BrokerUnavailable, BullworkError
+from bullwork.supervisor.protocol import Loaded
+from bullwork.worker.services.leases import hold_for
+
+log = logging.getLogger("bullwork.supervisor")
+
+
+class StandIn:
+    def __init__(self) -> None:
+        self._backends: dict[object, Backend] = {}
+
+    async def prepare(self, worker: Loaded) -> dict[str, str]:
+        """What the worker needs in its environment for `renew` to work."""
+        # Only RabbitMQ needs anything, and opening a backend costs the memory of its client library.
+        if urls.family(worker.connection[0]) != "rabbitmq":
+            return {}
+        try:
+            return dict(await self.backend(worker).broker.stand_by())
+        except (BullworkError, OSError) as error:
+            log.warning("A handler that holds the GIL for longer than its lease may run twice: %s", error)
+            return {}
+
+    async def renew(self, worker: Loaded) -> None:
+        try:
+            await self._hold(worker, worker.lease)
+        except BrokerUnavailable as error:
+            # In an outage the worker says so itself.
+            log.debug("Could not renew the leases of %s: %s", worker.id, error)
+        except Exception:
+            log.exception("Could not renew the leases of %s.", worker.id)
+
+    async def release(self, worker: Loaded, *, planned: bool) -> None:
+        """Gives up a dead worker's jobs, permits and presence. Tries for as long as its leases would last."""
+        # Cancelled when the supervisor exits, which must not keep this quiet.
+        with suppress(TimeoutError, asyncio.CancelledError):
+            async with asyncio.timeout(max(worker.lease, 5)):
+                while True:
+                    try:
+                        await self._hold(worker, 0, planned)
+                        return await presence.check_out(self.backend(worker), worker.holder)
+                    except BrokerUnavailable as error:
+                        log.debug("Could not release the jobs of %s: %s", worker.id, error)
+                        await asyncio.sleep(0.5)
+                    except Exception:
+                        log.exception("Could not release the jobs of %s.", worker.id)
+                        return
+        log.warning("Could not release the jobs of %s. They will run again when their leases have run out.", worker.id)
+
+    async def close(self) -> None:
+        with suppress(TimeoutError, BullworkError):
+            async with asyncio.timeout(1):
+                for backend in self._backends.values():
+                    await backend.broker.close()
+
+    async def _hold(self, worker: Loaded, lease: float, planned: bool = False) -> None:
+        await hold_for(self.backend(worker), worker.queues, worker.holder, lease, planned=planned)
+
+    def backend(self, worker: Loaded) -> Backend:
+        if worker.connection not in self._backends:
+            url, namespace, _ = worker.connection
+            self._backends[worker.connection] = open_backend(url, namespace, worker.results)
+        return self._backends[worker.connection]

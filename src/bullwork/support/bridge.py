@@ -1,0 +1,250 @@
+"""Lets logic be written once, as coroutines, for sync and async callers.
+
+`run_blocking` steps a coroutine in the calling thread, with no event loop. While it does, `is_blocking()`
+is true and the lowest layer of each broker uses a blocking call where it would otherwise suspend. Code that
+needs real concurrency goes through `on_some_loop` or `on_io_loop`.
+
+Under gevent a sync caller is a greenlet, and lets the others run while it waits. The background loop still has a
+real thread: in a greenlet it would seem to be running in all the others, and Django's ORM refuses to run there.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from concurrent.futures import Executor
+from contextlib import suppress
+from contextvars import ContextVar
+from threading import get_ident
+from typing import Any, Generic, TypeVar
+
+from bullwork.support import native
+
+T = TypeVar("T")
+
+# Not a thread-local, which greenlets would share. Tasks and other threads may get a copy of a context, so the
+# list names the thread that is in `run_blocking`, and is emptied when that call ends.
+_blocking: ContextVar[list[int] | None] = ContextVar("bullwork_blocking", default=None)
+_io_loop: asyncio.AbstractEventLoop | None = None
+_io_lock = native.lock()
+# A forked child shares its parent's sockets and selectors. Their finalisers must never run here.
+_inherited: list[object] = []
+_forks = 0
+
+
+def _after_fork() -> None:
+    global _io_loop, _io_lock, _forks
+    _inherited.append(_io_loop)
+    _io_loop, _io_lock = None, native.lock()
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def fork_count() -> int:
+    """Changes in a forked child, so that connections can tell they belong to the parent."""
+    return _forks
+
+
+def is_blocking() -> bool:
+    caller = _blocking.get()
+    return caller is not None and get_ident() in caller
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    caller = [get_ident()]
+    token = _blocking.set(caller)
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        value: T = done.value
+        return value
+    finally:
+        caller.clear()
+        _blocking.reset(token)
+    coroutine.close()
+    raise RuntimeError(f"{coroutine!r} suspended in a sync call; it must go through on_some_loop()")
+
+
+class _IoLoop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor: Executor | None, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
+        """Looking up a host comes here. Under gevent a pool has greenlets, which this thread may never run."""
+        if not (gevent := native.gevent()):
+            return super().run_in_executor(executor, func, *args)
+        future: asyncio.Future[T] = self.create_future()
+
+        def settle(setter: Callable[[Any], None], outcome: object) -> None:
+            if not future.done():
+                setter(outcome)
+
+        def call() -> None:
+            try:
+                self.call_soon_threadsafe(settle, future.set_result, func(*args))
+            except Exception as error:
+                self.call_soon_threadsafe(settle, future.set_exception, error)
+            finally:
+                gevent.get_hub().destroy(destroy_loop=True)
+
+        native.start_thread(call, "bullwork-call")
+        return future
+
+
+def io_loop() -> asyncio.AbstractEventLoop:
+    """The process's background loop. No user code runs on it, so no handler can hold it up."""
+    global _io_loop
+    with _io_lock:
+        if _io_loop is None:
+            _io_loop = _start_io_loop()
+        return _io_loop
+
+
+def _start_io_loop() -> asyncio.AbstractEventLoop:
+    """The loop is made in its own thread, because gevent's selectors and sockets work only where they were made."""
+    made: list[_IoLoop | Exception] = []
+    making = native.lock()
+
+    def run() -> None:
+        try:
+            made.append(loop := _IoLoop())
+        except Exception as error:
+            made.append(error)
+            return
+        finally:
+            making.release()
+        loop.run_forever()
+
+    making.acquire()
+    native.start_thread(run, "bullwork-io")
+    making.acquire()
+    if isinstance(made[0], Exception):
+        raise made[0]
+    return made[0]
+
+
+async def on_io_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    loop = io_loop()
+    blocking = is_blocking()
+    if not blocking and asyncio.get_running_loop() is loop:
+        return await coroutine
+    if blocking and (gevent := native.gevent()):
+        return _wait_as_greenlet(gevent, loop, coroutine)
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        return future.result() if blocking else await asyncio.wrap_future(future)
+    finally:
+        future.cancel()
+
+
+def _wait_as_greenlet(gevent: Any, loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
+    """Each thread touches only its own objects. A concurrent future would share a patched lock between them."""
+    hub, done = gevent.get_hub(), importlib.import_module("gevent.event").Event()
+    started: list[asyncio.Task[T]] = []
+
+    def start() -> None:
+        started.append(loop.create_task(coroutine))
+        started[0].add_done_callback(wake)
+
+    def wake(task: asyncio.Task[T]) -> None:
+        with suppress(asyncio.CancelledError):
+            task.exception()  # Otherwise asyncio logs it, if the caller has given up.
+        if hub.loop is not None:
+            hub.loop.run_callback_threadsafe(done.set)
+
+    loop.call_soon_threadsafe(start)
+    try:
+        # Without a timer, gevent takes a wait for another thread to be a deadlock.
+        while not done.wait(60):
+            pass
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: started[0].cancel())
+        raise
+    return started[0].result()
+
+
+def on_some_loop(coroutine: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    """Runs the coroutine on the caller's loop, or on the background loop for a sync caller."""
+    return on_io_loop(coroutine) if is_blocking() else coroutine
+
+
+async def sleep(seconds: float) -> None:
+    if is_blocking():
+        time.sleep(seconds)
+    else:
+        await asyncio.sleep(seconds)
+
+
+async def wait_for_event(event: asyncio.Event, timeout: float | None) -> bool:
+    try:
+        async with asyncio.timeout(timeout):
+            return await event.wait()
+    except TimeoutError:
+        return False
+
+
+async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
+    # Before Python 3.12, wait_for() inside a library can swallow a cancellation, so ask until it holds.
+    while pending := [task for task in tasks if not task.done()]:
+        for task in pending:
+            task.cancel()
+        await asyncio.wait(pending, timeout=0.1)
+    for task in tasks:
+        if not task.cancelled():
+            task.exception()
+
+
+class PerLoop(Generic[T]):
+    """One resource for each event loop, closed when that loop shuts down and rebuilt after a fork."""
+
+    def __init__(self, create: Callable[[], T], close: Callable[[T], Awaitable[None]]) -> None:
+        self._create = create
+        self._close = close
+        self._forks = _forks
+        self._held: dict[asyncio.AbstractEventLoop, tuple[T, AsyncGenerator[None, None]]] = {}
+
+    def get(self) -> T:
+        self._forget_parents()
+        loop = asyncio.get_running_loop()
+        held = self._held.get(loop)
+        if held is None:
+            for closed in [other for other in list(self._held) if other.is_closed()]:
+                self._held.pop(closed, None)
+            resource = self._create()
+            held = self._held[loop] = (resource, self._close_with_loop(loop, resource))
+            # A loop closes the async generators started on it, which is its only shutdown hook.
+            next(held[1].asend(None).__await__(), None)
+        return held[0]
+
+    async def close(self) -> None:
+        """Closes the caller's and the background loop's resources; other loops close theirs soon."""
+        self._forget_parents()
+        current = None if is_blocking() else asyncio.get_running_loop()
+        for loop, (_, closer) in list(self._held.items()):
+            if self._held.pop(loop, None) is None:
+                continue
+            if loop is current:
+                await closer.aclose()
+            elif loop is _io_loop:
+                await on_io_loop(_finish(closer))
+            # Otherwise dropping the generator makes its own loop finalise it.
+
+    def _forget_parents(self) -> None:
+        if self._forks != _forks:
+            _inherited.append(self._held)
+            self._held, self._forks = {}, _forks
+
+    async def _close_with_loop(self, loop: asyncio.AbstractEventLoop, resource: T) -> AsyncGenerator[None]:
+        try:
+            yield
+        finally:
+            if loop in self._held and self._held[loop][0] is resource:
+                del self._held[loop]
+            if not loop.is_closed():
+                await self._close(resource)
+
+
+async def _finish(closer: AsyncGenerator[None, None]) -> None:
+    await closer.aclose()

@@ -1,0 +1,265 @@
+"""What the supervisor and the process executor share: Python children that cannot outlive their parent, and
+typed messages to and from them."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from bullwork.support.forks import take_signal
+
+T = TypeVar("T")
+
+log = logging.getLogger("bullwork.worker")
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_HEADER = 4
+
+# A copy of one of these in a forked process would hide the death of the process that it belongs to.
+_private: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _close_private() -> None:
+    for end in list(_private):
+        end.close()
+
+
+os.register_at_fork(after_in_child=_close_private)
+
+
+class Subprocess:
+    """`python -m module`, as its parent sees it. Nothing secret goes in `arguments`: `ps` shows them."""
+
+    def __init__(self, module: str, *arguments: str, own_session: bool = False, pass_fds: Sequence[int] = ()) -> None:
+        self.socket, their_socket = socket.socketpair()
+        try:
+            their_lifeline, lifeline = os.pipe()
+        except OSError:
+            self.socket.close()
+            their_socket.close()
+            raise
+        self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
+        _private.update((self.socket, self._lifeline))
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        # Otherwise a file of the user's, such as queue.py, could take the place of a module that we import.
+        if Path(__file__).parents[2] != Path.cwd():
+            flags.append("-P")
+        ends = (their_socket.fileno(), their_lifeline)
+        # The child inherits the mask, so a Ctrl-C waits until it is ready for one.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, *flags, "-m", module, *arguments, *map(str, ends)],
+                stdin=subprocess.DEVNULL if own_session else None,
+                pass_fds=(*ends, *pass_fds),
+                start_new_session=own_session,
+            )
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            their_socket.close()
+            os.close(their_lifeline)
+        self.socket.setblocking(False)
+        self.pid = self._process.pid
+        self._received = bytearray()
+        #: It ended without reading all that it was sent. Linux always tells, and other systems may not.
+        self.left_unread = False
+
+    @property
+    def exit_code(self) -> int | None:
+        """Negative for a signal; None while it runs."""
+        return self._process.poll()
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    async def send(self, message: object) -> None:
+        """A child that has died is noticed by `receive`, not here."""
+        try:
+            await asyncio.get_running_loop().sock_sendall(self.socket, framed(message))
+        except OSError:
+            self.left_unread = True
+
+    async def receive(self, decoder: msgspec.msgpack.Decoder[T]) -> T | None:
+        """The next message, or None once the child has ended and all that it sent has been read."""
+        received = self._received
+        while len(received) < (end := _HEADER + int.from_bytes(received[:_HEADER])):
+            if not (chunk := await self._read()):
+                await self.wait()
+                return None
+            received += chunk
+        payload = received[_HEADER:end]
+        del received[:end]
+        return decoder.decode(payload)
+
+    async def wait(self) -> int:
+        pause = 0.001
+        while (code := self.exit_code) is None:
+            await asyncio.sleep(pause := min(2 * pause, 0.05))
+        return code
+
+    def hang_up(self) -> None:
+        """The child's `receive` returns None from now on. It can still send."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.socket.close()
+        self._lifeline.close()
+
+    async def _read(self) -> bytes:
+        loop, has_ended = asyncio.get_running_loop(), False
+        while True:
+            # Also when there is more to read, so that a talkative child cannot hog the loop.
+            readable, descriptor = asyncio.Event(), self.socket.fileno()
+            loop.add_reader(descriptor, readable.set)
+            # Something that C code forked may hold the socket open after the child's death.
+            timer = loop.call_later(1, readable.set)
+            try:
+                await readable.wait()
+            finally:
+                timer.cancel()
+                loop.remove_reader(descriptor)
+            try:
+                return self.socket.recv(256 * 1024)
+            except BlockingIOError:
+                if has_ended:
+                    return b""
+                has_ended = self.exit_code is not None
+            except ConnectionError:
+                self.left_unread = True
+                return b""
+
+
+class Parent:
+    """The other side of a `Subprocess`. From its making on, this process dies when its parent does, along
+    with its process group if it leads one."""
+
+    def __init__(self) -> None:
+        channel, lifeline = map(int, sys.argv[-2:])
+        del sys.argv[-2:]
+        os.set_inheritable(channel, False)
+        os.set_inheritable(lifeline, False)
+        self.socket = socket.socket(fileno=channel)
+        self.socket.setblocking(True)
+        _private.add(self.socket)
+        self._sending = threading.Lock()
+        _die_when_closed(lifeline)
+
+    def send(self, message: object) -> None:
+        with self._sending, suppress(OSError):
+            self.socket.sendall(framed(message))
+
+    def receive(self, decoder: msgspec.msgpack.Decoder[T]) -> T | None:
+        """Blocks. None when the parent has hung up."""
+        payload = self._read(int.from_bytes(self._read(_HEADER)))
+        return decoder.decode(payload) if payload else None
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        with suppress(ConnectionError):
+            while len(data) < size and (chunk := self.socket.recv(min(size - len(data), 1 << 20))):
+                data += chunk
+        return data if len(data) == size else bytearray()
+
+
+def _die_when_closed(lifeline: int) -> None:
+    victim = -os.getpid() if os.getpgrp() == os.getpid() else os.getpid()
+    if sys.platform == "linux":
+        # The kernel itself sends the signal, so it works while a C call holds the GIL. Unlike a
+        # parent-death signal it reaches a whole group, and is not tied to the thread that started us.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, victim)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    # For other systems, and for a parent that died before the lines above.
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.kill(victim, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="bullwork-lifeline", daemon=True).start()
+
+
+def framed(message: object) -> bytearray:
+    frame = bytearray(_HEADER)
+    msgspec.msgpack.Encoder().encode_into(message, frame, _HEADER)
+    frame[:_HEADER] = (len(frame) - _HEADER).to_bytes(_HEADER)
+    return frame
+
+
+def on_stop_signals(handler: Callable[[], object] | None) -> None:
+    """Lets SIGTERM and SIGINT in. With None they end the process. A forked child does not inherit this."""
+    for number in STOP_SIGNALS:
+        take_signal(number, signal.SIG_DFL if handler is None else lambda *_: handler())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """Of uvloop, where that exists."""
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+def run_steadily(main: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, by way of `run_until`."""
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        loop = runner.get_loop()
+        asyncio.set_event_loop(loop)
+        return run_until(loop.create_task(main))
+
+
+def run_until(future: asyncio.Future[T]) -> T:
+    """Runs the future's loop in this thread. asyncio stops the whole loop when any task raises SystemExit or
+    KeyboardInterrupt; here that ends only the task that raised it."""
+    loop, has_ended = future.get_loop(), False
+
+    def end(_: object) -> None:
+        nonlocal has_ended
+        has_ended = True
+        loop.stop()
+
+    future.add_done_callback(end)
+    while not has_ended:
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt) as error:
+            log.debug("A task or callback raised %r. The loop carries on.", error)
+    return future.result()
+
+
+def describe_exit(code: int) -> str:
+    """Completes "The process ..."."""
+    if code >= 0:
+        return f"exited with code {code}"
+    if -code == signal.SIGKILL:
+        return "was killed by SIGKILL, which is also how the system ends a process when memory runs out"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"was killed by {name} ({signal.strsignal(-code)})"
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limits:
+        quota, period = map(int, limits.read().split())
+        cores = min(cores, -(-quota // period))
+    return cores

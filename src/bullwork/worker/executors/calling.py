@@ -1,0 +1,91 @@
+"""Calls a handler inside the app's middleware, in the worker or in a pool process."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from bullwork.model.context import Current
+from bullwork.support.wrapping import Unswallowing
+
+if TYPE_CHECKING:
+    from bullwork.task import Task
+    from bullwork.worker.frameworks import Framework
+
+#: A handler's value, and the JSON that is stored for it.
+Result: TypeAlias = tuple[Any, bytes]
+InThread: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
+#: Given what ended a call, if anything did. It raises if the attempt fails for another reason than that.
+Check: TypeAlias = Callable[[BaseException | None], None]
+
+
+def encoded(task: Task[..., Any], value: Any) -> Result:
+    return value, task.parameters.encode_result(value) if task.options.store_result else b"null"
+
+
+def runs_on_loop(task: Task[..., Any]) -> bool:
+    """The body of an `async def` does, also under a plain decorator."""
+    return task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
+
+
+def managers_for(job: Current, framework: Framework) -> list[Any]:
+    return [middleware(job) for middleware in (*framework.middlewares, *job.definition.app.middlewares)]
+
+
+async def call_handler(
+    task: Task[..., Any],
+    managers: Sequence[Any],
+    handler: Callable[[], Any],
+    in_thread: InThread,
+    check: Check = lambda error: None,
+) -> Result:
+    """Whatever fails the attempt is raised inside the managers, so that a transaction there rolls back."""
+    if not managers:
+        value = handler() if task.is_async else await in_thread(handler)
+        # A plain decorator around an `async def` hides what it is until it is called.
+        return encoded(task, await value if inspect.iscoroutine(value) else value)
+    # Sync middleware goes to the handler's thread, since what it opens may belong there.
+    threaded = [] if runs_on_loop(task) else [manager for manager in managers if hasattr(manager, "__enter__")]
+
+    def begin() -> Any:
+        value = handler()
+        return value if inspect.iscoroutine(value) else encoded(task, value)
+
+    async def finish() -> Result:
+        begun: Any = begin() if task.is_async else await in_thread(partial(_within, threaded, begin, check))
+        return encoded(task, await begun) if inspect.iscoroutine(begun) else begun
+
+    return await _awithin([manager for manager in managers if manager not in threaded], finish, check)
+
+
+# These two check at every level, because a time limit can also run out inside a middleware.
+
+
+def _within(managers: Sequence[Any], body: Callable[[], Any], check: Check) -> Any:
+    try:
+        if managers:
+            with Unswallowing(managers[0]):
+                result = _within(managers[1:], body, check)
+        else:
+            result = body()
+    except BaseException as error:
+        check(error)
+        raise
+    check(None)
+    return result
+
+
+async def _awithin(managers: Sequence[Any], body: Callable[[], Awaitable[Result]], check: Check) -> Result:
+    try:
+        if managers:
+            async with Unswallowing(managers[0]):
+                result = await _awithin(managers[1:], body, check)
+        else:
+            result = await body()
+    except BaseException as error:
+        check(error)
+        raise
+    check(None)
+    return result

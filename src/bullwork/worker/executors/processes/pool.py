@@ -1,0 +1,281 @@
+"""The worker's side of the process executor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from bullwork.errors import BullworkError, InvalidOption, InvalidResult
+from bullwork.model.context import storable
+from bullwork.model.retry import Reject, Retry
+from bullwork.support.subprocesses import Subprocess, describe_exit, usable_cores
+from bullwork.worker.executors.processes import protocol
+from bullwork.worker.executors.processes.app_locator import recipe_for
+from bullwork.worker.executors.processes.protocol import Assignment, News, ProcessDied, Recipe, Verdict
+from bullwork.worker.policy import DescribedError
+from bullwork.worker.run import Run
+
+if TYPE_CHECKING:
+    from bullwork.app import App
+
+log = logging.getLogger("bullwork.worker")
+
+_NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
+# A process beyond one for each core ends when it has had no job for this long.
+_SPARE_LIFETIME = 60.0
+_EXIT_TIME = 1.5
+# A job that no process can be started for goes back to its queue after these pauses. They let a short fault,
+# such as a database that the lifespan needs, pass without using up the job's requeues.
+_START_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
+
+
+class ProcessPool:
+    """One job at a time in each process. The worker's slots bound how many there are."""
+
+    def __init__(self, app: App, size: int) -> None:
+        self._app = app
+        self._warm = min(size, usable_cores())
+        self._members: set[_Member] = set()
+        #: The most recently used is last, and is used next.
+        self._idle: list[_Member] = []
+        self._recipe: Recipe | None = None
+        self._trimming: asyncio.TimerHandle | None = None
+
+    async def open(self) -> None:
+        """Raises if the app's tasks cannot run in another process."""
+        main = sys.modules["__main__"].__spec__ if "__main__" in sys.modules else None
+        if main is not None and main.name == protocol.PROGRAM:
+            raise InvalidOption("It starts a worker when it is imported, and so would each process of that worker.")
+        self._recipe = recipe_for(self._app)
+        try:
+            while len(self._idle) < self._warm:
+                self._idle.append(self._start())
+        except OSError as error:
+            if not self._idle:
+                raise BullworkError(_did_not_start(error)) from None
+        if (reason := await asyncio.shield(self._idle[-1].started)) is not None:
+            raise InvalidOption(reason)
+        self._trim()
+
+    async def close(self) -> None:
+        self._recipe = None
+        if self._trimming is not None:
+            self._trimming.cancel()
+        members = list(self._members)
+        try:
+            for member in members:
+                if member in self._idle:
+                    member.dismiss()
+                else:
+                    member.kill()
+            if members:
+                await asyncio.wait([member.listening for member in members])
+        finally:
+            for member in members:
+                member.kill()
+
+    async def call(self, run: Run, start_clock: Callable[[], None]) -> bytes:
+        """The handler's encoded result. Cancelling this kills the process that runs it."""
+        try:
+            verdict = await self._perform(run, start_clock)
+        except ProcessDied as death:
+            if death.had_job:
+                raise
+            # The handler has not run. Only once, since it may be the size of this job that kills them.
+            run.stop_clock()
+            verdict = await self._perform(run, start_clock)
+        match verdict:
+            case protocol.Raised(error, retryable):
+                raise DescribedError(error, retryable=retryable)
+            case protocol.Retried(error, countdown):
+                raise Retry(countdown) from DescribedError(error, retryable=True)
+            case protocol.Rejected(requeue):
+                raise Reject(requeue)
+        with suppress(InvalidResult):
+            run.value = run.definition.parameters.decode_result(verdict.value)
+        return verdict.value
+
+    async def _perform(self, run: Run, start_clock: Callable[[], None]) -> Verdict:
+        member = await self._take()
+        try:
+            start_clock()
+            if run.definition.options.soft_time_limit:
+                run.soft_deadline = time.monotonic() + run.definition.options.soft_time_limit
+            verdict = await member.perform(run)
+        except BaseException:
+            member.kill()
+            # A retry must not overlap it.
+            await asyncio.wait([member.listening])
+            if self._recipe is not None and len(self._members) < self._warm:
+                # The next job tries again, and reports it.
+                with suppress(OSError):
+                    self._idle.insert(0, self._start())
+            raise
+        member.idle_since = time.monotonic()
+        self._idle.append(member)
+        return verdict
+
+    async def _take(self) -> _Member:
+        for pause in _START_PAUSES:
+            if isinstance(found := await self._try_to_take(), _Member):
+                return found
+            log.error("%s", found)
+            await asyncio.sleep(pause)
+        # Not the job's fault, and its handler has not run. Another worker may do better.
+        raise Reject(requeue=True)
+
+    async def _try_to_take(self) -> _Member | str:
+        """A process that is ready, or the reason why there is none."""
+        while self._idle and not self._idle[-1].is_alive:
+            self._idle.pop()
+        try:
+            member = self._idle.pop() if self._idle else self._start()
+        except OSError as error:
+            return _did_not_start(error)
+        try:
+            return await asyncio.shield(member.started) or member
+        except asyncio.CancelledError:
+            self._idle.append(member)
+            raise
+
+    def _start(self) -> _Member:
+        assert self._recipe is not None
+        member = _Member(self._recipe)
+        self._members.add(member)
+        member.listening.add_done_callback(lambda _: self._members.discard(member))
+        return member
+
+    def _trim(self) -> None:
+        staying = sum(not member.is_dismissed for member in self._members)
+        spare = self._idle[: max(staying - self._warm, 0)]
+        for member in spare:
+            if time.monotonic() > member.idle_since + _SPARE_LIFETIME:
+                self._idle.remove(member)
+                member.dismiss()
+        self._trimming = asyncio.get_running_loop().call_later(_SPARE_LIFETIME / 2, self._trim)
+
+
+def _did_not_start(why: object) -> str:
+    return f'A process for executor="process" did not start: {why}'
+
+
+class _Member:
+    """One process. It leads a session of its own, so that whatever its handlers start can be killed with it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        loop = asyncio.get_running_loop()
+        # At a fatal signal the process writes its Python stack here.
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115
+        descriptor = self._last_words.fileno()
+        try:
+            self._process = Subprocess(protocol.PROGRAM, str(descriptor), own_session=True, pass_fds=[descriptor])
+        except BaseException:
+            self._last_words.close()
+            raise
+        #: None once it can take jobs, or the reason why it never will.
+        self.started: asyncio.Future[str | None] = loop.create_future()
+        # It outlives the job that may be starting it, so it must not hold that job's context.
+        self.listening = loop.create_task(self._listen(recipe), context=contextvars.Context())
+        self.idle_since = time.monotonic()
+        self.is_dismissed = False
+        self._jobs = 0
+        self._run: Run | None = None
+        self._verdict: asyncio.Future[Verdict | ProcessDied] | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.exit_code is None
+
+    async def perform(self, run: Run) -> Verdict:
+        self._jobs += 1
+        self._run, self._verdict = run, asyncio.get_running_loop().create_future()
+        try:
+            await self._process.send(Assignment(self._jobs, run.message, run.soft_deadline))
+            verdict = await self._verdict
+        finally:
+            self._run = self._verdict = None
+        if isinstance(verdict, ProcessDied):
+            verdict.had_job = not self._process.left_unread
+            raise verdict
+        return verdict
+
+    def dismiss(self) -> None:
+        """Lets an idle process leave its lifespan and exit."""
+        self.is_dismissed = True
+        self._process.hang_up()
+        asyncio.get_running_loop().call_later(_EXIT_TIME if self.started.done() else 0, self.kill)
+
+    def kill(self) -> None:
+        if self.listening.done():
+            return
+        if self.is_alive:
+            import psutil
+
+            # These may have left its process group.
+            with suppress(psutil.Error):
+                for descendant in psutil.Process(self._process.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        descendant.kill()
+        self._kill_group()
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def _listen(self, recipe: Recipe) -> None:
+        try:
+            await self._process.send(recipe)
+            # A handler can write to any descriptor, ours included.
+            with suppress(msgspec.DecodeError):
+                while (news := await self._process.receive(_NEWS)) is not None:
+                    self._hear(news)
+                    del news  # Or an idle process's last result would stay in memory.
+        finally:
+            self._kill_group()
+            try:
+                self._mourn(await self._process.wait())
+            finally:
+                self._process.close()
+                self._last_words.close()
+
+    def _hear(self, news: News) -> None:
+        match news:
+            case protocol.Ready():
+                self.started.set_result(None)
+            case protocol.Unfit(reason):
+                self.started.set_result(reason)
+            case protocol.Progress(job, value):
+                if self._run is not None and job == self._jobs:
+                    self._run.report_progress(value)
+            case protocol.Line(job, text):
+                if self._run is not None and job == self._jobs:
+                    self._run.report_line(text)
+            case protocol.Logged(fields):
+                try:
+                    logging.getLogger(fields["name"]).handle(logging.makeLogRecord(fields))
+                except Exception:
+                    log.exception("A log filter failed on a record from a handler's process.")
+            case _:
+                self._conclude(news)
+
+    def _conclude(self, verdict: Verdict | ProcessDied) -> None:
+        if self._verdict is not None and not self._verdict.done():
+            self._verdict.set_result(verdict)
+
+    def _mourn(self, code: int) -> None:
+        stack = os.pread(self._last_words.fileno(), 8000, 0).decode(errors="replace").strip()
+        cause = storable(f"{describe_exit(code)}\n{stack}".strip(), 4000)
+        if not self.started.done():
+            self.started.set_result(_did_not_start(f"it {cause}"))
+        self._conclude(ProcessDied(f"the handler's process {cause}"))

@@ -1,0 +1,130 @@
+"""Threads for `def` handlers. Unlike the standard pool, one that is stuck can be left behind."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+from bullwork.support.bridge import fork_count
+from bullwork.support.forks import end_forked_child
+
+
+class ThreadInterrupted(BaseException):
+    """Raised inside a handler's thread at its hard time limit. `except Exception` does not catch it."""
+
+
+class ThreadCall:
+    _value: Any = None
+    _error: BaseException | None = None
+    _is_interrupted = False
+
+    def __init__(self, function: Callable[[], Any], done: asyncio.Future[None]) -> None:
+        self.done = done
+        self._function = function
+        self._context = contextvars.copy_context()
+        self._thread: int | None = None
+        self._lock = threading.Lock()
+
+    def interrupt(self) -> None:
+        """Takes effect at the thread's next Python instruction, so not inside a blocking C call."""
+        import ctypes
+
+        with self._lock:
+            self._is_interrupted = True
+            if self._thread is not None:
+                raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+                raise_in(ctypes.c_ulong(self._thread), ctypes.py_object(ThreadInterrupted))
+                self._thread = None
+
+    def result(self) -> Any:
+        """Once only: the error's traceback leads back here, so it cannot stay."""
+        if self._error is None:
+            return self._value
+        try:
+            raise self._error
+        finally:
+            del self._function, self._context, self._error
+
+    def run(self) -> None:
+        forks = fork_count()
+        try:
+            try:
+                self._thread = threading.get_ident()
+                if self._is_interrupted:
+                    raise ThreadInterrupted  # Its time ran out before it had a thread.
+                self._value = self._context.run(self._function)
+            finally:
+                # Under the lock, so that an interruption lands inside the outer try or not at all.
+                with self._lock:
+                    self._thread = None
+        except BaseException as error:
+            self._error = error
+        if fork_count() != forks:
+            end_forked_child(self._error)
+
+
+class Threads:
+    """Starts a thread whenever none is idle. They are daemons, so that a stuck one cannot block exit."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._calls: deque[ThreadCall] = deque()
+        #: True wakes one idle thread, and False ends one.
+        self._alarms: SimpleQueue[bool] = SimpleQueue()
+        self._waking = False
+        self._ended: deque[ThreadCall] = deque()
+        self._collecting = False
+        self._threads = 0
+        self._busy = 0
+
+    def submit(self, function: Callable[[], Any]) -> ThreadCall:
+        if self._busy == self._threads:
+            threading.Thread(target=self._work, name=f"bullwork-job-{self._threads}", daemon=True).start()
+            self._threads += 1
+        self._busy += 1
+        call = ThreadCall(function, self._loop.create_future())
+        self._calls.append(call)
+        self._wake_one()
+        return call
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._alarms.put(False)
+
+    def _wake_one(self) -> None:
+        """Each thread wakes the next before it starts a call. So no call waits behind a slow one, and a batch of
+        quick ones does not wake a thread for each."""
+        if self._calls and not self._waking:
+            self._waking = True
+            self._alarms.put(True)
+
+    def _work(self) -> None:
+        while self._alarms.get():
+            self._waking = False
+            with suppress(IndexError):  # No call is left.
+                while True:
+                    self._run(self._calls.popleft())
+
+    def _run(self, call: ThreadCall) -> None:
+        self._wake_one()
+        call.run()
+        self._ended.append(call)
+        # One wake-up of the loop collects every call that has ended by then.
+        if not self._collecting:
+            self._collecting = True
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._collect)
+
+    def _collect(self) -> None:
+        self._collecting = False
+        while self._ended:
+            self._busy -= 1
+            done = self._ended.popleft().done
+            if not done.done():
+                done.set_result(None)

@@ -1,0 +1,1 @@
+"""What is told of outcomes, and may fail without harm to any job."""

@@ -1,0 +1,108 @@
+"""The worker's events. They are built only if someone turns out to be listening."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from bullwork.brokers.contracts import MAX_BATCH, Backend
+from bullwork.client import events
+from bullwork.client.events import Event
+from bullwork.client.info import plain
+from bullwork.errors import BrokerUnavailable
+from bullwork.model.context import storable
+from bullwork.model.message import Message, Outcome, State
+from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.run import Run
+
+_GATHER_TIME = 0.02
+_MOST_WAITING = 50_000
+_SETTLED = "settled"
+_OUTCOME_EVENTS = {
+    State.SUCCESS: "task_succeeded",
+    State.FAILURE: "task_failed",
+    State.RETRY: "task_retried",
+    State.REVOKED: "task_revoked",
+    State.SCHEDULED: "task_scheduled",
+    State.PENDING: "task_requeued",
+}
+
+
+class Announcer(Extension):
+    def __init__(self, backend: Backend, worker_id: str) -> None:
+        self._backend = backend
+        self._worker_id = worker_id
+        self._waiting: list[Event | tuple[str, float, Sequence[Run]]] = []
+        self._has_news = asyncio.Event()
+        self._sending: asyncio.Future[None] | None = None
+
+    def emit(self, type: str, data: dict[str, Any]) -> None:
+        self._add(Event(type, time.time(), self._worker_id, data=data))
+
+    def emit_for(self, type: str, runs: Sequence[Run]) -> None:
+        self._add((type, time.time(), runs))
+
+    def progressed(self, message: Message, progress: bytes) -> None:
+        self._add(self._about(message, "task_progress", time.time(), {"progress": plain(progress)}))
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        self.emit_for(_SETTLED, runs)
+
+    async def run(self) -> None:
+        await Trouble("send events").repeat(self._send_soon)
+
+    async def close(self) -> None:
+        if self._sending is not None:
+            await self._sending
+        await self._send()
+
+    async def _send(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        with suppress(BrokerUnavailable):
+            # Asked after the events happened, so whoever was listening by then gets them.
+            if waiting and await self._backend.bus.has_listeners(events.EVENTS):
+                built = [event for item in waiting for event in self._events(item)]
+                for start in range(0, len(built), MAX_BATCH):
+                    await events.announce(self._backend, built[start : start + MAX_BATCH])
+
+    async def _send_soon(self) -> None:
+        await self._has_news.wait()
+        await asyncio.sleep(_GATHER_TIME)
+        self._has_news.clear()
+        # Shielded, so that a stop cannot cut off events that were already taken.
+        self._sending = asyncio.ensure_future(self._send())
+        await asyncio.shield(self._sending)
+
+    def _add(self, item: Event | tuple[str, float, Sequence[Run]]) -> None:
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(item)
+            self._has_news.set()
+
+    def _events(self, item: Event | tuple[str, float, Sequence[Run]]) -> Iterator[Event]:
+        if isinstance(item, Event):
+            yield item
+            return
+        type, at, runs = item
+        for run in runs:
+            if type == _SETTLED and run.outcome is not None:
+                yield self._about(run.message, _OUTCOME_EVENTS[run.outcome.state], at, _details(run, run.outcome))
+            else:
+                yield self._about(run.message, type, at, {})
+
+    def _about(self, message: Message, type: str, at: float, data: dict[str, Any]) -> Event:
+        return Event(type, at, self._worker_id, storable(message.id, 1000), message.task, message.queue, data)
+
+
+def _details(run: Run, outcome: Outcome) -> dict[str, Any]:
+    details = {
+        "runtime": run.started_at and run.finished_at - run.started_at,
+        "retries": outcome.message.retries,
+        "error": outcome.error and str(outcome.error),
+        "reason": outcome.reason,
+        "delay": outcome.delay,
+        "dead_letter_queue": outcome.dead_letter,
+    }
+    return {key: value for key, value in details.items() if value}

@@ -1,0 +1,118 @@
+"""What the worker logs about jobs, its counters, and the job's identity on handlers' log records."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bullwork.model.context import Current, running_job, storable
+from bullwork.model.message import Outcome, Reason, State
+from bullwork.worker.background import Extension
+from bullwork.worker.run import Run
+
+log = logging.getLogger("bullwork.worker")
+
+# A log line costs more than a quick job does, so past this rate successes are counted instead.
+_SUCCESS_LINES_A_SECOND = 20
+_NO_JOB: dict[str, object] = dict.fromkeys(("job_id", "job_task", "job_queue"))
+
+
+class Journal(Extension):
+    def __init__(self) -> None:
+        #: Stored outcomes, by state.
+        self.counters: Counter[str] = Counter(dict.fromkeys(("success", "failure", "retry", "revoked"), 0))
+        self._lines_left = _SUCCESS_LINES_A_SECOND
+        self._unlogged = 0
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        success = State.SUCCESS
+        others = [run for run in runs if run.outcome.state is not success]  # type: ignore[union-attr]
+        self.counters["success"] += len(runs) - len(others)
+        for run in others:
+            assert run.outcome is not None
+            self.counters[run.outcome.state.value] += 1
+            _log_setback(run, run.outcome)
+        if len(others) < len(runs) and log.isEnabledFor(logging.INFO):
+            self._log_successes([run for run in runs if run not in others] if others else runs)
+
+    def refused(self, runs: Sequence[Run]) -> None:
+        self.counters["lost"] += len(runs)
+        for run in runs:
+            text = "%s %s is no longer this worker's, so its outcome was refused: its lease ran out."
+            log.warning(text, run.task, run.id, extra=_fields(run))
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await self.close()
+
+    async def close(self) -> None:
+        self._lines_left = _SUCCESS_LINES_A_SECOND
+        if self._unlogged:
+            log.info("%d more jobs succeeded", self._unlogged)
+            self._unlogged = 0
+
+    def _log_successes(self, runs: Sequence[Run]) -> None:
+        shown = runs if log.isEnabledFor(logging.DEBUG) else runs[: max(self._lines_left, 0)]
+        self._lines_left -= len(shown)
+        self._unlogged += len(runs) - len(shown)
+        for run in shown:
+            runtime = run.finished_at - run.started_at
+            log.info("%s %s succeeded in %.3f s", run.task, run.id, runtime, extra=_fields(run))
+
+
+def _log_setback(run: Run, outcome: Outcome) -> None:
+    error = outcome.error
+    if outcome.state is State.FAILURE and error is not None:
+        kept = f", and is in {outcome.dead_letter}" if outcome.dead_letter else ""
+        level, text = logging.ERROR, f"failed{kept}: {error}\n{error.traceback}".rstrip()
+    elif outcome.state is State.RETRY:
+        level, text = (
+            logging.WARNING,
+            f"gets retry {outcome.message.retries} in {outcome.delay:.1f} s: {error}",
+        )
+    elif outcome.state is State.REVOKED and error is not None:
+        level, text = logging.INFO, f"ended: {error.message}"
+    elif outcome.reason is Reason.UNKNOWN_TASK:
+        why = error.message if error else "its task is unknown"
+        level, text = logging.WARNING, f"cannot run here, and is offered again in {outcome.delay:g} s: {why}"
+    elif log.isEnabledFor(logging.DEBUG):
+        level, text = logging.DEBUG, f"was put back as {outcome.state}"
+    else:
+        return
+    # The id of an undecodable job may not be valid text.
+    id = storable(run.id, 1000)
+    fields = _fields(run) | {"job_id": id}
+    if outcome.state is State.FAILURE and outcome.reason is not None:
+        fields["job_reason"] = outcome.reason.value
+    log.log(level, "%s %s %s", run.task, id, text, extra=fields)
+
+
+def _fields(run: Current) -> dict[str, object]:
+    return {"job_id": run.id, "job_task": run.task, "job_queue": run.queue}
+
+
+def label_log_records() -> None:
+    """Puts `job_id`, `job_task` and `job_queue` on every log record; they are None outside a handler."""
+    if not isinstance(factory := logging.getLogRecordFactory(), _LabellingFactory):
+        logging.setLogRecordFactory(_LabellingFactory(factory))
+
+
+class _LabellingFactory:
+    def __init__(self, make_record: Callable[..., logging.LogRecord]) -> None:
+        self._make_record = make_record
+
+    def __call__(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
+        record, job = self._make_record(*args, **kwargs), running_job.get()
+        record.__dict__ = _RecordFields(_fields(job) if job else _NO_JOB, **vars(record))
+        return record
+
+
+class _RecordFields(dict[str, Any]):
+    """logging refuses a name in `extra=` that is already `in` the record's fields, and callers may use ours."""
+
+    def __contains__(self, name: object) -> bool:
+        return name not in _NO_JOB and super().__contains__(name)

@@ -1,0 +1,1 @@
+"""What runs beside the jobs, and correctness depends on."""

@@ -1,0 +1,66 @@
+"""Keeps the leases of held jobs alive, and takes back those of dead workers. Runs on the background loop."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from bullwork.brokers.contracts import Backend, Consumer
+from bullwork.limits.state import vouch
+from bullwork.worker.background import Trouble
+from bullwork.worker.run import Interruption, Run
+from bullwork.worker.settings import Settings
+
+# After an outage, owners need this long to reconnect and renew before their jobs are fair game.
+_SHORTEST_GRACE = 0.5
+
+
+class Leases:
+    def __init__(
+        self,
+        consumer: Consumer,
+        settings: Settings,
+        held: set[Run],
+        interrupt: Callable[[Run, Interruption], None],
+    ) -> None:
+        self._consumer = consumer
+        self._settings = settings
+        self._held = held
+        self._interrupt = interrupt
+        #: When the latest successful renewal began, on the monotonic clock.
+        self.renewed_at = time.monotonic()
+        self.recovery = Trouble("look for jobs of dead workers")
+        #: Expired leases under watch; None before the first look.
+        self.suspects: int | None = None
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            Trouble("renew leases").repeat(self._renew, self._settings.renewal_interval),
+            self.recovery.repeat(self._recover, self._settings.upkeep_interval),
+        )
+
+    async def _renew(self) -> None:
+        began = time.monotonic()
+        if runs := {id(run.message): run for run in self._held.copy()}:
+            renewal = await self._consumer.renew([run.message for run in runs.values()])
+            for message in renewal.lost:
+                self._interrupt(runs[id(message)], Interruption.LOST_LEASE)
+            for message in renewal.revoked:
+                self._interrupt(runs[id(message)], Interruption.REVOKE)
+        self.renewed_at = began
+
+    async def _recover(self) -> None:
+        settings = self._settings
+        # Back from an outage or a freeze, a worker must not take its own jobs for a dead one's.
+        if time.monotonic() - self.renewed_at > settings.visibility_timeout:
+            await self._renew()
+        self.suspects = await self._consumer.recover(max(0.9 * settings.upkeep_interval, _SHORTEST_GRACE))
+
+
+async def hold_for(backend: Backend, queues: Sequence[str], holder: str, lease: float, *, planned: bool) -> None:
+    """Stands in for a worker that cannot speak for itself: renews its leases and its permits under limits,
+    or with a lease of 0 gives them all up. After a `planned` stop that counts no redelivery."""
+    await backend.broker.hold(queues, holder, lease, planned=planned)
+    if backend.ledger is not None:
+        await backend.ledger.write([vouch(holder, lease)])
