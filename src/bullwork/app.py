@@ -2,44 +2,34 @@
 
 from __future__ import annotations
 
-import fnmatch
-import importlib
 import inspect
-import os
-import re
-import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import cached_property
 from typing import (
     TYPE_CHECKING,
     Any,
-    Literal,
-    Never,
     ParamSpec,
     Protocol,
-    TypeAlias,
     TypeVar,
     Unpack,
     overload,
 )
 
 from bullwork.admin.dead_letters import Selection
-from bullwork.brokers import open_backend, urls
-from bullwork.brokers.contracts import Backend
 from bullwork.client import events, presence
 from bullwork.client.enqueue_middleware import EnqueueMiddleware
 from bullwork.client.events import EventStream
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.job import Job
-from bullwork.client.producer import EnqueueWrapper, Route
+from bullwork.client.job_owner import JobOwner
+from bullwork.client.producer import Route
 from bullwork.client.queue import Queue
+from bullwork.client.runtime import Middleware, Runtime
 from bullwork.errors import InvalidArguments, InvalidOption
-from bullwork.model.context import Current
-from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions, checked_task_defaults
+from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
 from bullwork.serialization import codec
 from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
-from bullwork.support.checks import Duration
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
@@ -50,14 +40,9 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Lifespan: TypeAlias = Callable[..., AbstractAsyncContextManager[Any]] | AbstractAsyncContextManager[Any]
-Middleware: TypeAlias = Callable[[Current], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 M = TypeVar("M", bound=Middleware)
 E = TypeVar("E", bound=EnqueueMiddleware)
 W = TypeVar("W", bound="Callable[[Worker], object]")
-
-DEFAULT_URL = "sqlite:///bullwork.db"
-DEFAULT_NAMESPACE = "bull"
 
 
 class _TaskDecorator(Protocol):
@@ -67,78 +52,24 @@ class _TaskDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> SyncTask[P, R]: ...
 
 
-class App:
+class App(Runtime):
     """Tasks and the broker they share. Nothing connects until it is first used."""
 
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        namespace: str | None = None,
-        results: str | Literal[False] | None = None,
-        default_queue: str = "default",
-        routes: Mapping[str, str] | Mapping[re.Pattern[str], str] | Mapping[Any, str] | None = None,
-        lifespan: Lifespan | None = None,
-        visibility_timeout: Duration = 12,
-        result_ttl: Duration = 86_400,
-        include: Sequence[str] = (),
-        task_defaults: TaskKeywords | None = None,
-        **misspelt: Never,
-    ) -> None:
-        checks.keywords("App()", misspelt, App.__init__.__kwdefaults__ or ())
-        if url is None:
-            url = os.environ.get("BULLWORK_URL", "").strip() or DEFAULT_URL
-        self._url = _anchored(urls.normalised(url))
-        self._results = results if results is None or results is False else _anchored(urls.normalised(results))
-        self.namespace_is_set = namespace is not None
-        self.namespace = DEFAULT_NAMESPACE if namespace is None else checks.name("namespace", namespace)
-        self.default_queue = checks.queue_name(default_queue)
-        if not isinstance(routes, Mapping | None):
-            raise InvalidOption(f"routes must map task-name globs or regexes to queues, not be {routes!r}.")
-        self._routes = [(_pattern(key), checks.queue_name(queue)) for key, queue in (routes or {}).items()]
-        if not (lifespan is None or callable(lifespan) or hasattr(lifespan, "__aenter__")):
-            raise InvalidOption(f"lifespan must be an async context manager or return one, not {lifespan!r}.")
-        self.lifespan = lifespan
-        self.visibility_timeout = checks.seconds("visibility_timeout", visibility_timeout, positive=True)
-        self.result_ttl = checks.seconds("result_ttl", result_ttl, positive=True)
-        self._include = [include] if isinstance(include, str) else list(include)
-        self._task_defaults = checked_task_defaults({} if task_defaults is None else task_defaults)
-        #: By name and by alias.
-        self.tasks: dict[str, Task[..., Any]] = {}
-        self.declared_schedules: dict[str, Schedule] = {}
-        self.middlewares: list[Middleware] = []
-        self.enqueue_middlewares: list[EnqueueMiddleware] = []
-        self.enqueue_wrappers: list[EnqueueWrapper] = []
-        self.worker_setups: list[Callable[[Worker], object]] = []
-        self._backend: Backend | None = None
-        self._opening = threading.Lock()
+    tasks: dict[str, Task[..., Any]]
 
-    def __repr__(self) -> str:
-        return f"<App {urls.masked(self._url)} namespace={self.namespace!r}>"
+    @cached_property
+    def declared_schedules(self) -> dict[str, Schedule]:
+        return {}
 
-    @property
-    def backend(self) -> Backend:
-        """The storage behind this app. Its contracts are not a stable API."""
-        if self._backend is None:
-            with self._opening:
-                if self._backend is None:
-                    self.backend = open_backend(self._url, self.namespace, self._results)
-        assert self._backend is not None
-        return self._backend
+    @cached_property
+    def worker_setups(self) -> list[Callable[[Worker], object]]:
+        return []
 
-    @backend.setter
-    def backend(self, backend: Backend) -> None:
-        backend.broker.result_ttl = self.result_ttl
-        self._backend = backend
+    @cached_property
+    def job_owner(self) -> JobOwner:
+        from bullwork.workflow.steps import StepOwner
 
-    @property
-    def connection(self) -> tuple[str, str, str | Literal[False] | None]:
-        """What `open_backend` needs to reach the same storage from another process. It holds passwords."""
-        return self._url, self.namespace, self._results
-
-    @property
-    def discards_results(self) -> bool:
-        return self._results is False
+        return StepOwner(self)
 
     # Declaring
 
@@ -196,15 +127,6 @@ class App:
         """Calls `setup(worker)` for each worker of this app as it is made, to add hooks."""
         self.worker_setups.append(setup)
         return setup
-
-    def import_tasks(self) -> None:
-        """Imports the modules named in `include`. Workers do so when they are made."""
-        for module in self._include:
-            importlib.import_module(module)
-
-    def route(self, task_name: str) -> str | None:
-        """The queue of the first route that matches."""
-        return next((queue for pattern, queue in self._routes if pattern.match(task_name)), None)
 
     def worker(self, **options: Unpack[WorkerKeywords]) -> Worker:
         from bullwork.worker import Worker
@@ -344,20 +266,6 @@ class App:
     async def aclose(self) -> None:
         if self._backend is not None:
             await self._backend.broker.close()
-
-
-def _anchored(url: str) -> str:
-    """Fixes a relative SQLite path now, so that a later chdir cannot split the app over two files."""
-    path = url.removeprefix("sqlite:///")
-    if path == url or not path or path == ":memory:":
-        return url
-    return f"sqlite:///{os.path.abspath(os.path.expanduser(path))}"
-
-
-def _pattern(route: object) -> re.Pattern[str]:
-    if isinstance(route, re.Pattern):
-        return route
-    return re.compile(fnmatch.translate(checks.name("A route's glob", route)))
 
 
 def _redefines(new: Callable[..., Any], old: Callable[..., Any]) -> bool:

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from bullwork.brokers.contracts import Backend
-from bullwork.client.job import is_step
+from bullwork.client.runtime import Runtime
 from bullwork.model.message import Record
 from bullwork.support import checks
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 _PAGE = 500
 
@@ -49,15 +45,11 @@ class Selection(msgspec.Struct, frozen=True):
             total += await action(queue, await self._ids(backend, queue))
         return total
 
-    async def delete(self, app: App) -> int:
-        """A failed workflow goes with its last dead letter."""
-
+    async def delete(self, app: Runtime) -> int:
         async def delete_from(queue: str, ids: Sequence[str]) -> int:
             count = await app.backend.broker.delete(queue, ids)
-            if count and any(map(is_step, ids)):
-                from bullwork.workflow import steps
-
-                await steps.were_deleted(app, ids)
+            if count:
+                await app.job_owner.deleted(ids)
             return count
 
         return await self.apply(app.backend, delete_from)

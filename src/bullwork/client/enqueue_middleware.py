@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from bullwork.client.info import as_datetime, plain
 from bullwork.errors import InvalidOption
 from bullwork.model.message import Message
 from bullwork.model.options import CallOptions
+from bullwork.model.plain import as_datetime, plain
 from bullwork.support.bridge import is_blocking
 from bullwork.support.wrapping import Unswallowing, is_async
 

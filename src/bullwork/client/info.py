@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from datetime import datetime
+from typing import Any
 
 import msgspec
 
+from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError
 from bullwork.model.message import ErrorInfo, Reason, Record, State
-from bullwork.serialization import codec
-
-if TYPE_CHECKING:
-    from bullwork.app import App
-
-_LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+from bullwork.model.plain import as_datetime, plain
 
 
 class Attempt(msgspec.Struct, frozen=True):
@@ -59,7 +55,7 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     follow_up: str | None = None
 
 
-def job_info(app: App, record: Record) -> JobInfo:
+def job_info(app: Runtime, record: Record) -> JobInfo:
     message, options = record.message, record.message.options
     latest = message.history[-1].error if message.history and not record.state.is_final else None
     try:
@@ -102,22 +98,10 @@ def job_info(app: App, record: Record) -> JobInfo:
     )
 
 
-def result_value(app: App, record: Record) -> Any:
+def result_value(app: Runtime, record: Record) -> Any:
     if record.state is not State.SUCCESS or record.value is None:
         return None
     task = app.tasks.get(record.message.task)
     if task is None or not task.options.store_result:
         return plain(record.value)
     return task.parameters.decode_result(record.value)
-
-
-def plain(data: bytes | None) -> Any:
-    """Stored JSON as plain values. Bytes that are not JSON come back as they are."""
-    try:
-        return None if data is None else codec.decode(data)
-    except codec.CodecError:
-        return data
-
-
-def as_datetime(seconds: float | None) -> datetime | None:
-    return datetime.fromtimestamp(seconds, UTC) if seconds and 0 < seconds < _LAST_MOMENT else None

@@ -7,28 +7,25 @@ import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.client import events, missing_workers
 from bullwork.client.info import JobInfo, job_info, result_value
+from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
 from bullwork.support import checks
 from bullwork.support.bridge import on_some_loop, run_blocking, wait_for_event
 from bullwork.support.checks import Duration
 
-if TYPE_CHECKING:
-    from bullwork.app import App
-
 R = TypeVar("R", covariant=True)
 
-WORKFLOW_PREFIX = "wf1-"
 
 # Notifications are hints, so a waiter also looks for itself this often.
 _RECHECK_INTERVAL = 5.0
-# A workflow's step that is skipped never had a job, so nothing announces its end.
-_RECHECK_WAITING_STEP = 0.5
+# Nothing announces the end of a job that the broker never had.
+_RECHECK_PLACEHOLDER = 0.5
 # Even a timeout of 0 leaves this long for one look at the store.
 _READ_ALLOWANCE = 1.0
 # A job that was enqueued this recently is likelier to be announced than to be found finished.
@@ -48,7 +45,7 @@ class Job(Generic[R]):
 
     __slots__ = ("_app", "_origin", "id", "queue")
 
-    def __init__(self, app: App, id: str, queue: str | None = None, origin: Origin | None = None) -> None:
+    def __init__(self, app: Runtime, id: str, queue: str | None = None, origin: Origin | None = None) -> None:
         self._app = app
         self._origin = origin
         self.id = id
@@ -117,12 +114,7 @@ class Job(Generic[R]):
         jobs = self._jobs("Revoking a job")
         record = await self._record(jobs)
         before = await revoke_job(self._app, record.message)
-        if is_step(self.id):
-            from bullwork.workflow import steps
-
-            if before is None and not (before := record.state).is_final:
-                await steps.revoke_waiting(self._app, self.id)
-            await steps.was_revoked(self._app, record.message.queue, self.id)
+        before = await self._app.job_owner.revoked(record, before)
         if before is None:
             raise self._not_found()
         return not before.is_final
@@ -155,8 +147,8 @@ class Job(Generic[R]):
                             return watch.announced
                         watch.clear()
                         record = (await jobs.get(queue, (self.id,)))[0] or watch.announced
-                        recheck = _RECHECK_INTERVAL if record else _RECHECK_WAITING_STEP
-                        if (record := record or await self._stand_in()) is None:
+                        recheck = _RECHECK_INTERVAL if record else _RECHECK_PLACEHOLDER
+                        if (record := record or await self._app.job_owner.placeholder(self.id)) is None:
                             raise self._not_found()
                         if record.state.is_final:
                             return record
@@ -175,14 +167,14 @@ class Job(Generic[R]):
     async def _record(self, jobs: Jobs) -> Record:
         if self.queue is not None:
             found = await self._look_in(jobs, [self.queue])
-        elif step := await self._stand_in():
-            found = [step]
+        elif placeholder := await self._app.job_owner.placeholder(self.id):
+            found = [placeholder]
         else:
             broker = self._app.backend.broker
             found = await self._look_in(jobs, known := await broker.queues())
             found = found or await self._look_in(jobs, [*set(await broker.queues(discover=True)) - set(known)])
-        if not found and (step := await self._stand_in()):
-            found = [step]
+        if not found and (placeholder := await self._app.job_owner.placeholder(self.id)):
+            found = [placeholder]
         if not found:
             raise self._not_found()
         if len(found) > 1:
@@ -190,14 +182,6 @@ class Job(Generic[R]):
             raise InvalidOption(f"The queues {queues} each have a job {self.id!r}. Say which with queue=.")
         self.queue = found[0].message.queue
         return found[0]
-
-    async def _stand_in(self) -> Record | None:
-        """A workflow answers for its steps, also for those that have no job."""
-        if not is_step(self.id):
-            return None
-        from bullwork.workflow import steps
-
-        return await steps.stand_in(self._app, self.id)
 
     async def _look_in(self, jobs: Jobs, queues: list[str]) -> list[Record]:
         if len(queues) > 1:
@@ -211,19 +195,14 @@ class Job(Generic[R]):
         )
 
 
-def is_step(job_id: str) -> bool:
-    """A quick test, which spares other jobs the import of workflows."""
-    return job_id.startswith(WORKFLOW_PREFIX)
-
-
-async def revoke_job(app: App, message: Message) -> State | None:
+async def revoke_job(app: Runtime, message: Message) -> State | None:
     """Stores the revoke and tells whom it concerns. Returns the state that the job had, if it exists."""
     before = await app.backend.need_jobs("Revoking a job").revoke(message.queue, message.id)
     await tell_of_revokes(app, [(message, before)])
     return before
 
 
-async def tell_of_revokes(app: App, revoked: Iterable[tuple[Message, State | None]]) -> None:
+async def tell_of_revokes(app: Runtime, revoked: Iterable[tuple[Message, State | None]]) -> None:
     """Each job comes with the state that it had."""
     ended = []
     for message, before in revoked:

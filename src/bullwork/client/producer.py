@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature
 from bullwork.client import enqueue_middleware
 from bullwork.client.job import Job, Origin
+from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidOption
 from bullwork.model.message import Message, Options, new_ids
 from bullwork.model.options import CallOptions, TaskOptions
 from bullwork.support.wrapping import entered
 
-if TYPE_CHECKING:
-    from bullwork.app import App
-
-#: Entered around each enqueue, also those that workers make. It may replace a message's options, to add headers.
-EnqueueWrapper: TypeAlias = Callable[[Sequence[Message]], AbstractContextManager[object]]
-
 
 class Route:
     """Where one kind of call goes and with what options, worked out once for all its jobs."""
 
-    def __init__(self, app: App, name: str, task: TaskOptions | None, call: CallOptions) -> None:
+    def __init__(self, app: Runtime, name: str, task: TaskOptions | None, call: CallOptions) -> None:
         self._app = app
         self._name = name
         self._call = call
@@ -98,7 +92,7 @@ class Route:
         return jobs
 
 
-async def submit(app: App, messages: Sequence[Message]) -> Mapping[str, str]:
+async def submit(app: Runtime, messages: Sequence[Message]) -> Mapping[str, str]:
     """Enqueues one batch of one queue. Maps the id of each deduplicated job to the existing job's."""
     if not app.enqueue_wrappers:
         return await app.backend.broker.enqueue(messages)
@@ -106,7 +100,7 @@ async def submit(app: App, messages: Sequence[Message]) -> Mapping[str, str]:
         return await app.backend.broker.enqueue(messages)
 
 
-async def _submit_in_middleware(app: App, messages: Sequence[Message]) -> Mapping[str, str]:
+async def _submit_in_middleware(app: Runtime, messages: Sequence[Message]) -> Mapping[str, str]:
     async with enqueue_middleware.around(app.enqueue_middlewares, messages) as existing:
         existing.update(await submit(app, messages))
     return existing

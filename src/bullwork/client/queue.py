@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature, QueueStatus
 from bullwork.client import events
 from bullwork.client.info import JobInfo, job_info
+from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.model.message import State
 from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 
 class JobPage(list[JobInfo]):
@@ -27,7 +24,7 @@ class JobPage(list[JobInfo]):
 
 
 class Queue:
-    def __init__(self, app: App, name: str) -> None:
+    def __init__(self, app: Runtime, name: str) -> None:
         self._app = app
         self.name = name
 
@@ -94,10 +91,8 @@ class Queue:
         return run_blocking(self.apurge())
 
     async def apurge(self) -> int:
-        from bullwork.workflow import steps
-
         count = await self._app.backend.broker.purge(self.name)
-        await steps.were_purged(self._app, self.name)
+        await self._app.job_owner.purged(self.name)
         return count
 
     async def _set_paused(self, paused: bool) -> None:

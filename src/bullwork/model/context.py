@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Mapping
 from contextvars import ContextVar
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bullwork.errors import InvalidArguments, NoCurrentJob
-from bullwork.model.message import Message, new_ids
+from bullwork.model.definition import TaskDefinition
+from bullwork.model.message import Message
 from bullwork.serialization import codec
-
-if TYPE_CHECKING:
-    from bullwork.task import Task
 
 MAX_LINE_LENGTH = 10_000
 
@@ -24,7 +20,7 @@ class Current(ABC):
     """The running job, as `current()` returns it."""
 
     message: Message
-    definition: Task[..., Any]
+    definition: TaskDefinition
     #: The job has been revoked. A `def` handler should look now and then, and return early.
     revoked = False
     #: What the app's `lifespan` yielded.
@@ -89,73 +85,19 @@ class Current(ABC):
     def report_line(self, line: str) -> None: ...
 
 
-class _DirectCall(Current):
-    """What `current()` gives in a task that was called as a function: an only attempt, which stores nothing."""
-
-    def __init__(self, task: Task[..., Any]) -> None:
-        self.definition = task
-
-    @cached_property
-    def message(self) -> Message:  # type: ignore[override]
-        task, app = self.definition, self.definition.app
-        queue = app.route(task.name) or task.options.queue or app.default_queue
-        # An id of its own, since handlers use theirs as an idempotency key.
-        return Message(new_ids(1)[0], task.name, queue, b"{}", time.time())
-
-    @cached_property
-    def resources(self) -> Any:
-        if self.definition.app.lifespan is not None:
-            raise NoCurrentJob(
-                f"{self.task} was called directly, and only a worker has the lifespan's resources. "
-                "Enqueue the task with .delay() instead of calling it."
-            )
-
-    @property
-    def allowed_retries(self) -> int:
-        return 0
-
-    def report_progress(self, value: bytes) -> None:
-        pass
-
-    def report_line(self, line: str) -> None:
-        pass
-
-
 running_job: ContextVar[Current | None] = ContextVar("bullwork.running_job", default=None)
-_direct_call: ContextVar[_DirectCall | None] = ContextVar("bullwork.direct_call", default=None)
+direct_call: ContextVar[Current | None] = ContextVar("bullwork.direct_call", default=None)
 
 
 def current() -> Current:
     """The job whose handler is calling."""
-    job = running_job.get() or _direct_call.get()
+    job = running_job.get() or direct_call.get()
     if job is None:
         raise NoCurrentJob(
             "current() works only inside a handler, and the functions that it calls. "
             "For a thread that a handler starts, pass it the job or use contextvars.copy_context().run."
         )
     return job
-
-
-def call_directly(task: Task[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Calls the task's function so that `current()` works in it. Inside a job, that remains the job."""
-    call, outer = _DirectCall(task), _direct_call.get()
-    _direct_call.set(call)
-    try:
-        value = task.function(*args, **kwargs)
-    finally:
-        _direct_call.set(outer)
-    return _await_directly(call, value) if inspect.iscoroutine(value) else value
-
-
-async def _await_directly(call: _DirectCall, body: Coroutine[Any, Any, Any]) -> Any:
-    outer = _direct_call.get()
-    _direct_call.set(call)
-    try:
-        return await body
-    finally:
-        # The collector may close an abandoned coroutine in some other context.
-        if _direct_call.get() is call:
-            _direct_call.set(outer)
 
 
 def storable(text: str, limit: int) -> str:

@@ -19,7 +19,6 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
 from bullwork.client import producer
-from bullwork.client.job import WORKFLOW_PREFIX
 from bullwork.errors import JobNotFound
 from bullwork.schedule import state
 from bullwork.schedule.definition import Definition, Schedule
@@ -27,6 +26,7 @@ from bullwork.schedule.state import Entry, LastRun
 from bullwork.support.stored import json_over
 from bullwork.workflow.parts import Signature
 from bullwork.workflow.starting import start
+from bullwork.workflow.store import PREFIX as WORKFLOW_PREFIX
 
 if TYPE_CHECKING:
     from bullwork.app import App

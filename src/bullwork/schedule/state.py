@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bullwork.brokers.contracts import Ledger, Write
-from bullwork.client.info import as_datetime
+from bullwork.model.plain import as_datetime
 from bullwork.schedule.definition import Definition
 from bullwork.schedule.timing import Timing
 from bullwork.support.stored import readable

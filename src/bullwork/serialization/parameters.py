@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -11,7 +11,6 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from bullwork.errors import InvalidArguments, InvalidOption, InvalidResult, UnknownParameter
-from bullwork.model.options import CallKeywords
 from bullwork.serialization import decorators, exact, json_text, notes, readers
 from bullwork.serialization.compare import Difference
 from bullwork.serialization.exact import Reader
@@ -37,7 +36,11 @@ class _NamedCall(tuple[Sequence[Any], Mapping[str, Any]]):
 
 
 class Parameters:
-    def __init__(self, task: str, function: Callable[..., Any], *, raw: bool) -> None:
+    def __init__(
+        self, task: str, function: Callable[..., Any], *, raw: bool, call_options: Collection[str] = ()
+    ) -> None:
+        """`call_options` are names that a caller may mistake for parameters."""
+        self._call_options = call_options
         self._task = task
         self._function = function
         self._raw = raw
@@ -249,7 +252,7 @@ class Parameters:
         return self._passing.note_for(interface, count, named) if self._is_decorated else None
 
     def wrong_call(self, error: WrongCall) -> InvalidArguments:
-        if error.unknown in CallKeywords.__annotations__:
+        if error.unknown in self._call_options:
             return self._invalid(error, f" Options go in using(), as in task.using({error.unknown}=...).delay(...).")
         return self._invalid(error, self.interface.suggestion(error.unknown) if error.unknown else "")
 

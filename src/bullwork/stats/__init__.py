@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 
+from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption
 from bullwork.stats import store
 from bullwork.stats.tally import Histogram, Tally
 from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 __all__ = ["Durations", "Point", "Series", "TaskStats", "Window", "aseries", "atasks", "series", "tasks"]
 
@@ -69,12 +67,12 @@ class TaskStats(msgspec.Struct, frozen=True):
     wait: Durations | None
 
 
-def series(app: App, window: Window = "hour", *, queue: str | None = None) -> Series:
+def series(app: Runtime, window: Window = "hour", *, queue: str | None = None) -> Series:
     """Outcomes and waiting time of one queue or of all: by the minute for an hour, by the quarter for a day."""
     return run_blocking(aseries(app, window, queue=queue))
 
 
-async def aseries(app: App, window: Window = "hour", *, queue: str | None = None) -> Series:
+async def aseries(app: Runtime, window: Window = "hour", *, queue: str | None = None) -> Series:
     ring = store.QUEUE_RINGS[_window(window)]
     row = store.ALL_QUEUES if queue is None else checks.queue_name(queue)
     now, buckets = await store.read_ring(app.backend.need_ledger("Reading statistics"), ring)
@@ -88,12 +86,12 @@ async def aseries(app: App, window: Window = "hour", *, queue: str | None = None
     return Series(ring.step, points)
 
 
-def tasks(app: App, window: Window = "hour", *, queue: str | None = None) -> list[TaskStats]:
+def tasks(app: Runtime, window: Window = "hour", *, queue: str | None = None) -> list[TaskStats]:
     """Each task's runs, failure rate and durations, busiest first."""
     return run_blocking(atasks(app, window, queue=queue))
 
 
-async def atasks(app: App, window: Window = "hour", *, queue: str | None = None) -> list[TaskStats]:
+async def atasks(app: Runtime, window: Window = "hour", *, queue: str | None = None) -> list[TaskStats]:
     ring = store.TASK_RINGS[_window(window)]
     wanted = None if queue is None else checks.queue_name(queue)
     _, buckets = await store.read_ring(app.backend.need_ledger("Reading statistics"), ring)

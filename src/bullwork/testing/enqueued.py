@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from bullwork.client.info import as_datetime, plain
 from bullwork.client.job import Job
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
 from bullwork.model.message import Message
+from bullwork.model.plain import as_datetime, plain
 from bullwork.task import Task
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from bullwork.app import Middleware
+    from bullwork.client.runtime import Middleware
 
 
 async def _call_on_loop(hook: Callable[[], object]) -> None:

@@ -7,20 +7,17 @@ import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import StoreClock
 from bullwork.errors import InvalidArguments, InvalidResult, UnknownParameter, did_you_mean
 from bullwork.model.context import storable
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
 from bullwork.model.retry import Reject, Retry
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.settings import Settings
-
-if TYPE_CHECKING:
-    from bullwork.task import Task
 
 MAX_HISTORY = 50
 _MAX_UNKNOWN_TASK_DELAY = 60.0
@@ -37,7 +34,7 @@ class DescribedError(Exception):
 
 
 class Policy:
-    def __init__(self, settings: Settings, tasks: Mapping[str, Task[..., Any]], clock: StoreClock) -> None:
+    def __init__(self, settings: Settings, tasks: Mapping[str, TaskDefinition], clock: StoreClock) -> None:
         self._settings = settings
         self._tasks = tasks
         self._clock = clock
@@ -147,7 +144,7 @@ def unwrapped(exception: BaseException) -> BaseException:
     return exception
 
 
-def is_retryable(exception: BaseException, task: Task[..., Any]) -> bool:
+def is_retryable(exception: BaseException, task: TaskDefinition) -> bool:
     if isinstance(exception, DescribedError):
         return exception.retryable
     if isinstance(exception, BaseExceptionGroup) and all(is_retryable(each, task) for each in exception.exceptions):

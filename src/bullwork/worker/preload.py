@@ -7,10 +7,8 @@ or stopping a job.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from bullwork.app import App
+from bullwork.client.runtime import Runtime
 
 _MODULES = (
     "concurrent.futures.thread",  # asyncio looks up hosts in it.
@@ -22,7 +20,7 @@ _MODULES = (
 )
 
 
-def preload(app: App) -> None:
+def preload(app: Runtime) -> None:
     for name in _MODULES:
         importlib.import_module(name)
     if any(task.options.executor == "process" for task in app.tasks.values()):

@@ -6,14 +6,12 @@ import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
+from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption
 from bullwork.support import checks
 from bullwork.support.checks import Duration
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 MAX_CONCURRENCY = 100_000
 
@@ -49,7 +47,7 @@ class Settings:
     bull_limiter: Mapping[str, object] | None = None
 
     @classmethod
-    def checked(cls, app: App, given: Mapping[str, Any]) -> Settings:
+    def checked(cls, app: Runtime, given: Mapping[str, Any]) -> Settings:
         checks.keywords("Worker()", given, WorkerKeywords.__annotations__)
         values: dict[str, Any] = {
             "queues": app.default_queue,

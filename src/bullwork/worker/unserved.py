@@ -5,15 +5,13 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from bullwork.app import App
+from bullwork.client.runtime import Runtime
 
 _MOST_NAMED = 5
 
 
-def unserved_notice(app: App, served: Sequence[str], *, as_flag: bool) -> str | None:
+def unserved_notice(app: Runtime, served: Sequence[str], *, as_flag: bool) -> str | None:
     """One line, which ends with the fix: a flag of the command, or else a keyword of `app.worker()`."""
     unserved = defaultdict[str, list[str]](list)
     for name, task in sorted(app.tasks.items()):

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments
 from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
-
-if TYPE_CHECKING:
-    from bullwork.task import Task
 
 
 class Opening(msgspec.Struct, frozen=True, array_like=True):
@@ -43,7 +41,7 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
         return notes.attach(codec.encode({self.parameter: value, **fields}), replace(note, fields=field_notes or None))
 
 
-def after_previous(task: Task[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, Opening]:
+def after_previous(task: BoundTask[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, Opening]:
     """Checks and encodes the arguments that follow the previous result."""
     interface = task.parameters.interface
     first = interface.positional[0] if interface.positional else interface.rest

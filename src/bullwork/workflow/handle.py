@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 import logging
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature, Write
 from bullwork.client import missing_workers
-from bullwork.client.info import plain
+from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model.message import State
+from bullwork.model.plain import plain
 from bullwork.support import checks
 from bullwork.support.bridge import on_some_loop, run_blocking
 from bullwork.support.checks import Duration
@@ -22,9 +23,6 @@ from bullwork.workflow.parts import Flow, Group
 from bullwork.workflow.results import result_of
 from bullwork.workflow.snapshots import Graph, StepInfo, WorkflowInfo
 from bullwork.workflow.store import Stored
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 log = logging.getLogger("bullwork")
 
@@ -41,7 +39,7 @@ _LONGEST_HINT = 1.0
 class Workflow(Generic[R]):
     """A started workflow. The handle holds no state: each method asks the store."""
 
-    def __init__(self, app: App, id: str) -> None:
+    def __init__(self, app: Runtime, id: str) -> None:
         self._app = app
         self.id = id
 
@@ -199,7 +197,7 @@ class EmptyWorkflow(Workflow[Any]):
         return False
 
 
-async def open_workflows(app: App, limit: int) -> list[WorkflowInfo]:
+async def open_workflows(app: Runtime, limit: int) -> list[WorkflowInfo]:
     ledger, cursor = app.backend.need_ledger("Listing workflows"), None
     ids: set[str] = set()
     while len(ids) < MAX_BATCH:

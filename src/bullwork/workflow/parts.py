@@ -6,13 +6,13 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from bullwork.client.runtime import Runtime
+from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.support.bridge import run_blocking
-from bullwork.task import Task
 from bullwork.workflow.arguments import Opening, after_previous
 
 if TYPE_CHECKING:
-    from bullwork.app import App
     from bullwork.client.job import Job
     from bullwork.workflow.handle import Workflow
 
@@ -28,7 +28,7 @@ class Part(Generic[R]):
 
     __slots__ = ()
     #: None if there is no step in it.
-    app: App | None
+    app: Runtime | None
     size = 1
     depth = 0
 
@@ -40,10 +40,10 @@ class Signature(Part[R]):
     """A call to run later."""
 
     __slots__ = ("_args", "_complete", "_follower", "_kwargs", "app", "takes_previous", "task")
-    app: App
+    app: Runtime
 
     def __init__(
-        self, task: Task[..., R], args: Sequence[Any], kwargs: Mapping[str, Any], *, takes_previous: bool
+        self, task: BoundTask[..., R], args: Sequence[Any], kwargs: Mapping[str, Any], *, takes_previous: bool
     ) -> None:
         self.task, self.app, self.takes_previous = task, task.app, takes_previous
         self._args, self._kwargs = args, kwargs
@@ -167,7 +167,7 @@ def _spread(given: Sequence[object]) -> Iterable[object]:
 
 
 def _not_a_part(value: object) -> InvalidOption:
-    if isinstance(value, Task):
+    if isinstance(value, BoundTask):
         fix = f"Write {value.function.__name__}.s(...)."
     elif isinstance(value, list | tuple):
         fix = "Wrap a list of calls in group(...)."

@@ -7,19 +7,17 @@ A node's key is a step's number, `j<number>` for the join that ends a group, or 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.model.message import Message, Options
 from bullwork.workflow import result_types
 from bullwork.workflow.arguments import Opening
 from bullwork.workflow.parts import Chain, Flow, Part, Signature
-
-if TYPE_CHECKING:
-    from bullwork.task import Task
 
 START = "start"
 
@@ -84,7 +82,7 @@ class Plan:
     def __init__(self, flow: Flow[Any]) -> None:
         self.nodes: dict[str, Node] = {}
         self.steps = self.joins = 0
-        self.calls: dict[Task[..., Any], Call] = {}
+        self.calls: dict[BoundTask[..., Any], Call] = {}
         self._checked: set[object] = set()
         ends = self._add(flow, None, ())
         self.nodes[START] = Node(next=ends.heads)
@@ -153,7 +151,7 @@ class Plan:
         return _Ends(heads or [key], key, unstored, listed)
 
 
-def _call_of(task: Task[..., Any]) -> Call:
+def _call_of(task: BoundTask[..., Any]) -> Call:
     given = task.call_options
     for option in ("id", "numbered", "dedupe_key"):
         if getattr(given, option):

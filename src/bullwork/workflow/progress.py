@@ -8,23 +8,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from bullwork.brokers.contracts import Write
+from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, Record, State
 from bullwork.workflow import ending, store
 from bullwork.workflow.plan import START, Node
 from bullwork.workflow.release import Releaser
 from bullwork.workflow.store import Setback, Stored
 
-if TYPE_CHECKING:
-    from bullwork.app import App
-
 # Up to this size, reviewing at each setback costs little. Larger workflows are left to the patrol.
 _REVIEW_AT_ONCE = 100
 
 
-async def follow_up(app: App, workflow: str, records: Sequence[Record]) -> None:
+async def follow_up(app: Runtime, workflow: str, records: Sequence[Record]) -> None:
     """Does all that the ends of these jobs call for, and then takes them off the follow-up list."""
     stored = Stored(app, workflow)
     if await stored.load():

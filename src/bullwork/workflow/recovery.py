@@ -7,18 +7,15 @@ is done twice. Where no workflow has ever started, a look costs one read.
 from __future__ import annotations
 
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from bullwork.brokers.contracts import Write
+from bullwork.client.runtime import Runtime
 from bullwork.support.stored import readable
 from bullwork.workflow import ending, store
 from bullwork.workflow.progress import Progress, by_workflow, follow_up
 from bullwork.workflow.store import Stored
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 PATROL_INTERVAL = 2.0
 #: Work that has been left for this long is taken to have lost its process.
@@ -38,7 +35,7 @@ _decode_turn = msgspec.json.Decoder(_Turn).decode
 
 
 class Patrol:
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: Runtime) -> None:
         self._app = app
         self._ledger = app.backend.need_ledger("A workflow")
         self._error: Exception | None = None

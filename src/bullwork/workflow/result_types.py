@@ -9,15 +9,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from msgspec import inspect as types
 
+from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments
 from bullwork.serialization.hints import RESULT, Hints
-
-if TYPE_CHECKING:
-    from bullwork.task import Task
 
 _SCALARS = (types.NoneType, types.BoolType, types.IntType, types.FloatType, types.StrType, types.LiteralType)
 
@@ -31,7 +29,7 @@ class Source(NamedTuple):
     depth: int = 0
 
 
-def check(sources: Iterable[Source], task: Task[..., Any]) -> None:
+def check(sources: Iterable[Source], task: BoundTask[..., Any]) -> None:
     interface = task.parameters.interface
     parameter = interface.positional[0] if interface.positional else str(interface.rest)
     hints = task.parameters.hints

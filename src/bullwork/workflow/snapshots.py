@@ -6,8 +6,8 @@ from datetime import datetime
 
 import msgspec
 
-from bullwork.client.info import as_datetime
 from bullwork.model.message import ErrorInfo, Reason, State
+from bullwork.model.plain import as_datetime
 from bullwork.workflow import status
 from bullwork.workflow.plan import Node
 from bullwork.workflow.store import Stored

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
+from bullwork.client.job_owner import JobOwner
+from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 from bullwork.workflow import ending, status, store
 from bullwork.workflow.plan import Node
@@ -12,47 +13,51 @@ from bullwork.workflow.progress import Progress, by_workflow, follow_up
 from bullwork.workflow.recovery import Patrol
 from bullwork.workflow.store import Setback, Stored
 
-if TYPE_CHECKING:
-    from bullwork.app import App
+
+class StepOwner(JobOwner):
+    def __init__(self, app: Runtime) -> None:
+        self._app = app
+
+    async def placeholder(self, id: str) -> Record | None:
+        """For a step that is waiting, was skipped, or whose job has expired."""
+        if found := await _find(self._app, id):
+            stored, key, node = found
+            return (await status.step_records(stored, {key: node}))[key][0]
+        return None
+
+    async def revoked(self, record: Record, before: State | None) -> State | None:
+        message = record.message
+        if store.step_of(message.id) is None:
+            return before
+        if before is None and not (before := record.state).is_final:
+            await self._revoke_waiting(message.id)
+        # The workflow is told at once, since no worker will see this job end.
+        records = await self._app.backend.need_jobs("A workflow").get(message.queue, [message.id])
+        for workflow, ended in by_workflow(each for each in records if each and each.state.is_final).items():
+            await follow_up(self._app, workflow, ended)
+        return before
+
+    async def purged(self, queue: str) -> None:
+        if (ledger := self._app.backend.ledger) is not None and any(await ledger.get(store.QUEUES, queue)):
+            await Patrol(self._app).catch_up(queue)
+
+    async def deleted(self, ids: Sequence[str]) -> None:
+        """A failed workflow goes with its last dead letter."""
+        for workflow in {step[0] for step in map(store.step_of, ids) if step}:
+            await ending.review(Stored(self._app, workflow))
+
+    async def _revoke_waiting(self, id: str) -> None:
+        """Revokes a step that had no job a moment ago."""
+        if found := await _find(self._app, id):
+            stored, key, node = found
+            assert node.call is not None
+            task, queue = node.call.task, node.call.queue
+            setback = Setback(task, queue, State.REVOKED, REVOKED_ERROR, Reason.REVOKED, stored.now, node.blocks)
+            await Progress(stored).set_back({key: setback})
+            await ending.revoke_jobs(stored, {key: node})
 
 
-async def stand_in(app: App, job_id: str) -> Record | None:
-    """The record of a step that has no job: it is waiting, was skipped, or its job has expired."""
-    if found := await _find(app, job_id):
-        stored, key, node = found
-        return (await status.step_records(stored, {key: node}))[key][0]
-    return None
-
-
-async def revoke_waiting(app: App, job_id: str) -> None:
-    """Revokes a step that had no job a moment ago."""
-    if found := await _find(app, job_id):
-        stored, key, node = found
-        assert node.call is not None
-        task, queue = node.call.task, node.call.queue
-        setback = Setback(task, queue, State.REVOKED, REVOKED_ERROR, Reason.REVOKED, stored.now, node.blocks)
-        await Progress(stored).set_back({key: setback})
-        await ending.revoke_jobs(stored, {key: node})
-
-
-async def was_revoked(app: App, queue: str, job_id: str) -> None:
-    """Tells the workflow at once, since no worker will see this job end."""
-    records = await app.backend.need_jobs("A workflow").get(queue, [job_id])
-    for workflow, ended in by_workflow(each for each in records if each and each.state.is_final).items():
-        await follow_up(app, workflow, ended)
-
-
-async def were_purged(app: App, queue: str) -> None:
-    if (ledger := app.backend.ledger) is not None and any(await ledger.get(store.QUEUES, queue)):
-        await Patrol(app).catch_up(queue)
-
-
-async def were_deleted(app: App, job_ids: Iterable[str]) -> None:
-    for workflow in {step[0] for step in map(store.step_of, job_ids) if step}:
-        await ending.review(Stored(app, workflow))
-
-
-async def _find(app: App, job_id: str) -> tuple[Stored, str, Node] | None:
+async def _find(app: Runtime, job_id: str) -> tuple[Stored, str, Node] | None:
     if (step := store.step_of(job_id)) is None:
         return None
     stored, key = Stored(app, step[0]), step[1]

@@ -17,21 +17,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from bullwork.brokers.contracts import Write
-from bullwork.client.job import WORKFLOW_PREFIX
+from bullwork.client.runtime import Runtime
 from bullwork.model.message import ErrorInfo, Reason, State
 from bullwork.workflow.plan import Node, Ranges
 
-if TYPE_CHECKING:
-    from bullwork.app import App
-
 T = TypeVar("T")
 
-PREFIX = WORKFLOW_PREFIX
+PREFIX = "wf1-"
 OPEN, STARTING, WATCHED, QUEUES, PATROL = (
     f"wf1:{name}" for name in ("open", "starting", "watched", "queues", "patrol")
 )
@@ -89,7 +86,7 @@ class Stored:
 
     header: Header
 
-    def __init__(self, app: App, id: str) -> None:
+    def __init__(self, app: Runtime, id: str) -> None:
         self.app, self.id = app, id
         self.ledger = app.backend.need_ledger("A workflow")
         self.jobs = app.backend.need_jobs("A workflow")

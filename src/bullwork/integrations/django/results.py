@@ -16,8 +16,8 @@ from django.tasks.base import TASK_MAX_PRIORITY, Task, TaskError, TaskResult, Ta
 from django.utils import timezone
 from django.utils.json import normalize_json
 
-from bullwork.client.info import as_datetime, plain
 from bullwork.model.message import ErrorInfo, Record, State
+from bullwork.model.plain import as_datetime, plain
 from bullwork.serialization.hints import signature_of
 from bullwork.serialization.scalars import simplified
 

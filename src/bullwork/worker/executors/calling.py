@@ -7,11 +7,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from bullwork.client.runtime import Middleware
 from bullwork.model.context import Current
+from bullwork.model.definition import TaskDefinition
 from bullwork.support.wrapping import Unswallowing
 
 if TYPE_CHECKING:
-    from bullwork.task import Task
     from bullwork.worker.frameworks import Framework
 
 #: A handler's value, and the JSON that is stored for it.
@@ -21,21 +22,21 @@ InThread: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 Check: TypeAlias = Callable[[BaseException | None], None]
 
 
-def encoded(task: Task[..., Any], value: Any) -> Result:
+def encoded(task: TaskDefinition, value: Any) -> Result:
     return value, task.parameters.encode_result(value) if task.options.store_result else b"null"
 
 
-def runs_on_loop(task: Task[..., Any]) -> bool:
+def runs_on_loop(task: TaskDefinition) -> bool:
     """The body of an `async def` does, also under a plain decorator."""
     return task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
 
 
-def managers_for(job: Current, framework: Framework) -> list[Any]:
-    return [middleware(job) for middleware in (*framework.middlewares, *job.definition.app.middlewares)]
+def managers_for(job: Current, framework: Framework, middlewares: Sequence[Middleware]) -> list[Any]:
+    return [middleware(job) for middleware in (*framework.middlewares, *middlewares)]
 
 
 async def call_handler(
-    task: Task[..., Any],
+    task: TaskDefinition,
     managers: Sequence[Any],
     handler: Callable[[], Any],
     in_thread: InThread,

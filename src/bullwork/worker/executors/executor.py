@@ -127,7 +127,7 @@ class Executor:
                     else:
                         run.value, value = await call_handler(
                             task,
-                            managers_for(run, self._framework) if is_wrapped else (),
+                            managers_for(run, self._framework, self._app.middlewares) if is_wrapped else (),
                             partial(task.function, *run.call[0], **run.call[1]),
                             partial(self._in_thread, run),
                             run.check_time_limit,

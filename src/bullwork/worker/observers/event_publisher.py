@@ -11,10 +11,10 @@ from typing import Any
 from bullwork.brokers.contracts import MAX_BATCH, Backend
 from bullwork.client import events
 from bullwork.client.events import Event
-from bullwork.client.info import plain
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.context import storable
 from bullwork.model.message import Message, Outcome, State
+from bullwork.model.plain import plain
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.run import Run
 

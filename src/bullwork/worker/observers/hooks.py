@@ -11,9 +11,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
-from bullwork.client.info import plain
 from bullwork.errors import InvalidOption
 from bullwork.model.message import ErrorInfo, Message, Reason, State
+from bullwork.model.plain import plain
 from bullwork.worker.background import Extension
 from bullwork.worker.executors.frames import BACKLOG_WITH_LOCALS
 from bullwork.worker.executors.job_context import own_decimal_context

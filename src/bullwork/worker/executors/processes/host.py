@@ -188,7 +188,7 @@ class Host:
     async def _call(self, job: HostedJob) -> bytes:
         task = job.definition
         args, kwargs = task.parameters.decode(job.message.data)
-        managers = managers_for(job, self._framework)
+        managers = managers_for(job, self._framework, self._app.middlewares)
         if not all(hasattr(manager, "__enter__") for manager in managers):
             self._main_thread.loop_has_work = True
         _, value = await call_handler(task, managers, partial(task.function, *args, **kwargs), self._main_thread.call)

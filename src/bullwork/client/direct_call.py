@@ -1,0 +1,69 @@
+"""Calling a task as a plain function."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Coroutine, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from bullwork.client.runtime import Runtime
+from bullwork.errors import NoCurrentJob
+from bullwork.model.context import Current, direct_call
+from bullwork.model.definition import TaskDefinition
+from bullwork.model.message import Message, new_ids
+
+
+class _DirectCall(Current):
+    """What `current()` gives in a task that was called as a function: an only attempt, which stores nothing."""
+
+    def __init__(self, app: Runtime, task: TaskDefinition) -> None:
+        self._app, self.definition = app, task
+
+    @cached_property
+    def message(self) -> Message:  # type: ignore[override]
+        task, app = self.definition, self._app
+        queue = app.route(task.name) or task.options.queue or app.default_queue
+        # An id of its own, since handlers use theirs as an idempotency key.
+        return Message(new_ids(1)[0], task.name, queue, b"{}", time.time())
+
+    @cached_property
+    def resources(self) -> Any:
+        if self._app.lifespan is not None:
+            raise NoCurrentJob(
+                f"{self.task} was called directly, and only a worker has the lifespan's resources. "
+                "Enqueue the task with .delay() instead of calling it."
+            )
+
+    @property
+    def allowed_retries(self) -> int:
+        return 0
+
+    def report_progress(self, value: bytes) -> None:
+        pass
+
+    def report_line(self, line: str) -> None:
+        pass
+
+
+def call_directly(app: Runtime, task: TaskDefinition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls the task's function so that `current()` works in it. Inside a job, that remains the job."""
+    call, outer = _DirectCall(app, task), direct_call.get()
+    direct_call.set(call)
+    try:
+        value = task.function(*args, **kwargs)
+    finally:
+        direct_call.set(outer)
+    return _await_directly(call, value) if inspect.iscoroutine(value) else value
+
+
+async def _await_directly(call: _DirectCall, body: Coroutine[Any, Any, Any]) -> Any:
+    outer = direct_call.get()
+    direct_call.set(call)
+    try:
+        return await body
+    finally:
+        # The collector may close an abandoned coroutine in some other context.
+        if direct_call.get() is call:
+            direct_call.set(outer)

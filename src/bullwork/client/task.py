@@ -1,0 +1,93 @@
+"""A task of an app, and the ways to call it as a job."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from bullwork.client.direct_call import call_directly
+from bullwork.client.job import Job
+from bullwork.client.producer import Route
+from bullwork.client.runtime import Runtime
+from bullwork.errors import InvalidArguments
+from bullwork.model.definition import TaskDefinition
+from bullwork.model.options import CallKeywords, CallOptions, TaskOptions
+from bullwork.support import checks
+from bullwork.support.bridge import run_blocking
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class BoundTask(TaskDefinition, Generic[P, R]):
+    def __init__(self, app: Runtime, function: Callable[..., Any], options: TaskOptions) -> None:
+        super().__init__(function, options)
+        # Not the function's __dict__, whose entries could hide this class's methods.
+        functools.update_wrapper(self, function, updated=())
+        if self.is_async and sys.version_info >= (3, 12):
+            inspect.markcoroutinefunction(self)
+        self.app = app
+        self.call_options = CallOptions()
+        self._route: Route | None = None
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return call_directly(self.app, self, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    def __reduce__(self) -> str:
+        """By name, like the function that it replaced, so that a process pool can still be given it."""
+        return self.function.__qualname__
+
+    @property
+    def route(self) -> Route:
+        if self._route is None or self._routed_to is not self.app.backend:
+            self._routed_to: object = self.app.backend
+            self._route = Route(self.app, self.name, self.options, self.call_options)
+        return self._route
+
+    def using(self, **options: Unpack[CallKeywords]) -> Self:
+        """The same task, with these options for the calls made through it."""
+        task = object.__new__(type(self))
+        vars(task).update(vars(self))
+        task.call_options = self.call_options.updated("using()", options)
+        task._route = None
+        return task
+
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Enqueues a call. When this returns, the job is stored."""
+        return run_blocking(self.route.enqueue((self.parameters.encode(args, kwargs),)))[0]
+
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return (await self.route.enqueue((self.parameters.encode(args, kwargs),)))[0]
+
+    def delay_many(self, calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> list[Job[R]]:
+        """Enqueues a job for each tuple of arguments or dict of keywords. All are checked first."""
+        return run_blocking(self.route.enqueue(self._encode_all(calls)))
+
+    async def adelay_many(self, calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> list[Job[R]]:
+        return await self.route.enqueue(self._encode_all(calls))
+
+    def _encode_all(self, calls: Iterable[object]) -> list[bytes]:
+        encode = self.parameters.encode
+        datas: list[bytes] = []
+        for call in checks.several("calls", calls):
+            try:
+                if isinstance(call, tuple):
+                    datas.append(encode(call, _NO_KEYWORDS))
+                elif isinstance(call, Mapping):
+                    datas.append(encode((), call))
+                else:
+                    raise InvalidArguments(
+                        f"It is a {type(call).__name__}, not a tuple of arguments or a dict of keywords. "
+                        "Write a single argument as (value,)."
+                    )
+            except InvalidArguments as error:
+                raise InvalidArguments(f"Nothing was enqueued: see calls[{len(datas)}]. {error}") from None
+        return datas

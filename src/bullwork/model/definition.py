@@ -1,0 +1,58 @@
+"""A task as it was declared: its function, its name and its options."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.model.options import CallKeywords, TaskOptions
+from bullwork.serialization.parameters import Parameters
+from bullwork.support import checks
+
+
+class TaskDefinition:
+    def __init__(self, function: Callable[..., Any], options: TaskOptions) -> None:
+        if not (inspect.isfunction(inspect.unwrap(function)) or inspect.ismethod(function)):
+            raise InvalidOption(
+                f"@app.task takes a function, not {function!r}. Give options by keyword, as in @app.task(name='...')."
+            )
+        self.function = function
+        self.options = options
+        self.name = options.name or checks.name("A task name", _default_name(function))
+        self.is_async = inspect.iscoroutinefunction(function)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidOption(f"Task {self.name!r} is a generator, which no worker would iterate.")
+        if options.executor == ("thread" if self.is_async else "async"):
+            raise InvalidOption(
+                f"Task {self.name!r} cannot use executor={options.executor!r}: "
+                "`async def` runs on the loop and `def` in a thread."
+            )
+        self.parameters = Parameters(self.name, function, raw=options.raw, call_options=CallKeywords.__annotations__)
+        if (key := options.limit_key) is not None and key not in self.parameters.names:
+            hint = did_you_mean(key, self.parameters.names)
+            raise InvalidOption(f"limit_key={key!r} is not a parameter of task {self.name!r}.{hint}")
+
+
+def _default_name(function: Callable[..., Any]) -> str:
+    return f"{importable_name(function.__module__)}.{function.__name__}"
+
+
+def importable_name(module_name: str) -> str:
+    """The name under which a worker imports the module, also when it is running as a script."""
+    if module_name not in ("__main__", "__mp_main__"):
+        return module_name
+    module = sys.modules[module_name]
+    if module.__spec__ is not None:
+        return module.__spec__.name
+    if not getattr(module, "__file__", None):
+        return "__main__"
+    # Not pathlib, which would add a twentieth to the time that importing bullwork takes.
+    folder, name = os.path.split(os.path.splitext(os.path.abspath(str(module.__file__)))[0])
+    while os.path.basename(folder) and os.path.exists(os.path.join(folder, "__init__.py")):
+        folder, package = os.path.split(folder)
+        name = f"{package}.{name}"
+    return name
