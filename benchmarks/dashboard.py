@@ -21,7 +21,8 @@ import psutil
 
 from bullwork import App, ErrorInfo, Reason, State, group
 from bullwork.brokers.contracts import MAX_BATCH, Subscriber
-from bullwork.model.message import FailedAttempt, Outcome
+from bullwork.model.message import FailedAttempt
+from bullwork.model.transitions import Finish
 from bullwork.stats.store import Deposit
 from bullwork.stats.tally import Histogram, Tally
 from tests.support.processes import Process
@@ -45,14 +46,14 @@ async def add(app, count, **options):
 def failure(message):
     error = ErrorInfo(random.choice(("OSError", "KeyError", "TimeoutError")), f"job {message.id} broke", TRACEBACK)
     message.history = (FailedAttempt(error),)
-    return Outcome(message, State.FAILURE, error=error, reason=Reason.ERROR, dead_letter="dead_letter")
+    return Finish(message, State.FAILURE, error=error, reason=Reason.ERROR, dead_letter="dead_letter")
 
 
 async def fill(app, total):
     """Settles jobs through the broker, since a million handlers would only make the set-up slow."""
     consumer = app.backend.broker.consumer(Subscriber(("default",), "filler", 86_400))
     await consumer.open()
-    for share, end in ((SUCCEEDED, lambda message: Outcome(message, State.SUCCESS)), (DEAD, failure)):
+    for share, end in ((SUCCEEDED, lambda message: Finish(message, State.SUCCESS)), (DEAD, failure)):
         await add(app, int(total * share))
         taken = []
         while taken := (await consumer.exchange([end(message) for message in taken], MAX_BATCH)).deliveries:

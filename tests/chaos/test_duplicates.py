@@ -5,7 +5,8 @@ import time
 from collections import Counter
 
 from bullwork.brokers.contracts import Subscriber
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
+from bullwork.model.transitions import Delay
 from tests.chaos.rig import LONG_LEASE, RABBITMQ, SHORT_LEASE, STEADY_LEASE, on
 from tests.support.waiting import auntil
 
@@ -113,7 +114,7 @@ async def at_its_last_chance(rig):
         await auntil(claim)
         await broker.hold(["default"], "doomed", 0)
     [message] = await auntil(claim)
-    await consumer.exchange([Outcome(message, State.SCHEDULED, delay=3600)], 0)
+    await consumer.exchange([Delay(message, State.SCHEDULED, delay=3600)], 0)
     await consumer.close()
     return job
 

@@ -8,7 +8,8 @@ import time
 import pytest
 
 from bullwork.brokers.contracts import Subscriber
-from bullwork.model.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
+from bullwork.model.transitions import Finish
 from bullwork.support.bridge import on_io_loop
 from tests.support.waiting import auntil
 
@@ -47,13 +48,13 @@ class Taker:
         return [outcome.message.id for outcome in (await self.consumer.exchange(outcomes, 0)).refused]
 
     async def succeed(self, *messages, value=b"1"):
-        return await self.settle(*(Outcome(message, State.SUCCESS, value) for message in messages))
+        return await self.settle(*(Finish(message, State.SUCCESS, value) for message in messages))
 
     async def fail(self, *messages, dead_letter="dead_letter"):
         error = ErrorInfo("ValueError", 'it "broke": né', "Traceback…")
         return await self.settle(
             *(
-                Outcome(each, State.FAILURE, error=error, reason=Reason.ERROR, dead_letter=dead_letter)
+                Finish(each, State.FAILURE, error=error, reason=Reason.ERROR, dead_letter=dead_letter)
                 for each in messages
             )
         )

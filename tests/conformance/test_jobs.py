@@ -6,7 +6,8 @@ import pytest
 
 from bullwork import InvalidOption
 from bullwork.brokers.contracts import MAX_LOG_LINES, Feature, Report
-from bullwork.model.message import Outcome, Reason, State
+from bullwork.model.message import Reason, State
+from bullwork.model.transitions import Delay, Requeue
 from tests.support.waiting import auntil
 
 
@@ -28,7 +29,7 @@ async def test_a_dedupe_key_is_taken_until_its_job_ends(bench):
     taker = await bench.taker()
     [a] = await taker.claim(1)
     assert await bench.add("c", dedupe_key="k") == {"c": "a"}
-    await taker.settle(Outcome(a, State.PENDING))
+    await taker.settle(Requeue(a))
     assert await bench.add("d", dedupe_key="k") == {"d": "a"}
     await taker.succeed(*await taker.claim(1))
     assert await bench.add("e", dedupe_key="k") == {}
@@ -140,7 +141,7 @@ async def fill_every_state(bench):
     await bench.jobs.revoke("q", "revoked")
     await taker.succeed(success)
     await taker.fail(failure)
-    await taker.settle(Outcome(retry, State.RETRY, delay=600))
+    await taker.settle(Delay(retry, State.RETRY, delay=600))
 
 
 async def test_counts_and_pages_agree_for_every_state(bench, needs):

@@ -5,7 +5,8 @@ import time
 
 from bullwork import Backoff
 from bullwork.brokers.contracts import Feature
-from bullwork.model.message import Options, Outcome, State
+from bullwork.model.message import Options
+from bullwork.model.transitions import Requeue
 
 
 async def test_a_job_arrives_as_it_was_sent(bench):
@@ -132,7 +133,7 @@ async def test_a_pause_holds_for_ready_new_due_and_returned_jobs(bench):
     await bench.broker.set_paused("q", True)
     await bench.add("new")
     await bench.add("due", delay=0.01)
-    await taker.settle(Outcome(held, State.PENDING))
+    await taker.settle(Requeue(held))
     late = await bench.taker()
     assert await taker.finds_nothing()
     assert await late.finds_nothing()

@@ -6,7 +6,8 @@ import time
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Feature
-from bullwork.model.message import ErrorInfo, FailedAttempt, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, FailedAttempt, Reason, State
+from bullwork.model.transitions import Delay, Finish, Requeue
 from tests.support.waiting import auntil
 
 
@@ -15,7 +16,7 @@ async def test_one_exchange_settles_and_claims(bench):
     taker = await bench.taker()
     a, b = await taker.claim(2)
     assert await bench.state("c") is State.PENDING
-    result = await taker.consumer.exchange([Outcome(a, State.SUCCESS, b'{"ok":[]}'), Outcome(b, State.SUCCESS)], 5)
+    result = await taker.consumer.exchange([Finish(a, State.SUCCESS, b'{"ok":[]}'), Finish(b, State.SUCCESS)], 5)
     assert not result.refused
     assert [message.id for message in result.deliveries or await taker.claim(1)] == ["c"]
     records = await bench.jobs.get("q", ["a", "b", "c", "nobody"])
@@ -32,7 +33,7 @@ async def test_a_repeated_outcome_changes_nothing_and_is_not_refused(bench):
     for _ in range(2):
         assert await taker.succeed(done) == []
         assert await taker.fail(failed) == []
-        assert await taker.settle(Outcome(later, State.RETRY, delay=60)) == []
+        assert await taker.settle(Delay(later, State.RETRY, delay=60)) == []
     assert [await bench.state(id) for id in ("done", "broken", "later")] == ["success", "failure", "retry"]
     assert len(await bench.dead()) == 1
     assert await taker.finds_nothing()
@@ -44,7 +45,7 @@ async def test_a_job_put_back_keeps_its_counters_and_history(bench):
     [first] = await taker.claim(1)
     history = (FailedAttempt(ErrorInfo("KeyError", "'é'", "line 1\nline 2"), 1.5, 2.5, "w:1"),)
     began = time.time()
-    await taker.settle(Outcome(replace(first, retries=1, requeues=2, history=history), State.RETRY, delay=0.3))
+    await taker.settle(Delay(replace(first, retries=1, requeues=2, history=history), State.RETRY, delay=0.3))
     [second] = await taker.claim(1)
     assert time.time() >= began + 0.29
     assert (second.retries, second.requeues, second.redeliveries, second.history) == (1, 2, 0, history)
@@ -58,7 +59,7 @@ async def test_a_job_put_back_goes_to_the_end_it_asked_for(bench, needs):
     await bench.add("back", "front1", "front2", "waiting")
     taker = await bench.taker()
     back, *fronts = await taker.claim(3)
-    await taker.settle(Outcome(back, State.PENDING), *(Outcome(each, State.PENDING, front=True) for each in fronts))
+    await taker.settle(Requeue(back), *(Requeue(each, front=True) for each in fronts))
     assert await taker.ids(4) == ["front1", "front2", "waiting", "back"]
 
 
@@ -79,7 +80,7 @@ async def test_a_stale_token_is_refused_for_every_kind_of_outcome(bench, needs):
     fresh = await other.take_over()
     assert (await slow.renew(stale)).lost == [stale]
     assert await slow.fail(stale) == ["a"]
-    assert await slow.settle(Outcome(stale, State.PENDING)) == ["a"]
+    assert await slow.settle(Requeue(stale)) == ["a"]
     assert await slow.succeed(stale, value=b'"stale"') == ["a"]
     assert await other.succeed(fresh, value=b'"fresh"') == []
     assert await slow.succeed(stale, value=b'"stale"') == ["a"]
@@ -171,7 +172,7 @@ async def test_failures_without_a_dead_letter_queue_and_revokes_are_no_dead_lett
     taker = await bench.taker()
     dropped, revoked = await taker.claim(2)
     await taker.fail(dropped, dead_letter=None)
-    await taker.settle(Outcome(revoked, State.REVOKED, error=ErrorInfo("JobRevoked", "no"), reason=Reason.EXPIRED))
+    await taker.settle(Finish(revoked, State.REVOKED, error=ErrorInfo("JobRevoked", "no"), reason=Reason.EXPIRED))
     assert await bench.dead() == []
     assert (await bench.broker.status("q")).dead_letters == 0
     assert await bench.broker.replay("q", ["dropped", "revoked"]) == 0

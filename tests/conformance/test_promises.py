@@ -4,7 +4,8 @@ import pytest
 
 from bullwork import Backoff, JobRevoked, current
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Feature
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
+from bullwork.model.transitions import Delay, Finish, Requeue
 from tests.conformance.conftest import Bench
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
@@ -16,12 +17,12 @@ async def test_a_job_with_a_stored_revoke_does_not_go_back_to_wait(bench, state,
     taker = await bench.taker()
     revoked, other = await taker.claim(2)
     assert await bench.jobs.revoke("q", "revoked") is State.STARTED
-    outcomes = [Outcome(revoked, state, delay=delay), Outcome(other, State.RETRY, delay=600)]
+    outcomes = [Delay(revoked, state, delay) if delay else Requeue(revoked), Delay(other, State.RETRY, delay=600)]
     for _ in range(2):  # The second is a repeat after a lost reply.
         result = await taker.consumer.exchange(outcomes, 0)
         assert (list(result.revoked), list(result.refused)) == (outcomes[:1], [])
     assert (await bench.state("revoked"), await bench.state("other")) == ("started", "retry")
-    assert await taker.settle(Outcome(revoked, State.REVOKED)) == []
+    assert await taker.settle(Finish(revoked, State.REVOKED)) == []
     assert await bench.state("revoked") == "revoked"
 
 
@@ -47,7 +48,7 @@ async def test_the_outcome_alone_says_where_a_retry_lines_up(bench, needs, front
     await bench.add("retried", lifo=True)
     taker = await bench.taker()
     [message] = await taker.claim(1)
-    await taker.settle(Outcome(message, State.RETRY, front=front))
+    await taker.settle(Requeue(message, State.RETRY, front=front))
     assert await taker.ids(2) == order
 
 

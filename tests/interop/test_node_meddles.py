@@ -8,7 +8,8 @@ import pytest
 
 from bullwork import Backoff
 from bullwork.brokers.contracts import Subscriber
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
+from bullwork.model.transitions import Finish
 from tests.support.waiting import auntil
 
 BOARD = """
@@ -137,7 +138,7 @@ async def test_our_outcome_is_refused_after_nodes_stall_check_took_the_job(
     await node.begin(redis_server, namespace, settings={"stalledInterval": 20, "maxStalledCount": stalls_allowed})
     await node.work()
     await node.until_state(job.id, "completed", "failed")
-    late = Outcome(message, State.SUCCESS, b'"too late"')
+    late = Finish(message, State.SUCCESS, b'"too late"')
     assert (await consumer.renew([message])).lost == [message]
     assert (await consumer.exchange([late], 0)).refused == [late]
     info = await job.ainfo()
@@ -152,7 +153,7 @@ async def test_a_job_that_a_late_node_limiter_puts_off_while_we_run_it_does_not_
     redis.zadd(base + "delayed", {job.id: 1})
     redis.sadd(base + "limiter:limited", job.id)
     redis.hset(base + "limiter:index", job.id, base + "limiter:limited")
-    result = await consumer.exchange([Outcome(message, State.SUCCESS)], 1)
+    result = await consumer.exchange([Finish(message, State.SUCCESS)], 1)
     assert (result.deliveries, list(result.refused), (await job.ainfo()).state) == ([], [], "success")
     assert not redis.exists(base + "limiter:limited", base + "limiter:index")
 

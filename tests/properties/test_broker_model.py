@@ -14,7 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from bullwork import App
 from bullwork.brokers.contracts import Feature, Report, Subscriber
-from bullwork.model.message import WAITING_STATES, ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, State
+from bullwork.model.transitions import Delay, Finish, Requeue
 from bullwork.support.bridge import on_io_loop, run_blocking
 from tests.chaos.rig import sized
 from tests.properties.leftovers import everything_stored
@@ -25,14 +26,16 @@ HOUR = 3600
 IDS = [f"job-{letter}" for letter in "abcde"]
 ERROR = ErrorInfo("ValueError", "broke")
 ENDINGS = {
-    "success": {"state": State.SUCCESS},
-    "dead": {"state": State.FAILURE, "error": ERROR, "reason": Reason.ERROR, "dead_letter": "dead_letter"},
-    "dropped": {"state": State.FAILURE, "error": ERROR, "reason": Reason.ERROR},
-    "rejected": {"state": State.REVOKED, "error": ERROR, "reason": Reason.REJECTED},
-    "back": {"state": State.PENDING},
-    "front": {"state": State.PENDING, "front": True},
-    "later": {"state": State.SCHEDULED, "delay": HOUR},
-    "retry": {"state": State.RETRY, "error": ERROR, "delay": HOUR},
+    "success": lambda message, value: Finish(message, State.SUCCESS, value),
+    "dead": lambda message, _: Finish(
+        message, State.FAILURE, error=ERROR, reason=Reason.ERROR, dead_letter="dead_letter"
+    ),
+    "dropped": lambda message, _: Finish(message, State.FAILURE, error=ERROR, reason=Reason.ERROR),
+    "rejected": lambda message, _: Finish(message, State.REVOKED, error=ERROR, reason=Reason.REJECTED),
+    "back": lambda message, _: Requeue(message),
+    "front": lambda message, _: Requeue(message, front=True),
+    "later": lambda message, _: Delay(message, State.SCHEDULED, HOUR),
+    "retry": lambda message, _: Delay(message, State.RETRY, HOUR, ERROR),
 }
 
 ids = st.sampled_from(IDS)
@@ -85,7 +88,7 @@ class Machine(RuleBasedStateMachine):
         return self.consumers[message.token.partition(":")[0]]
 
     def outcome(self, message, ending):
-        return Outcome(message, value=b"%d" % next(self.values), **ENDINGS[ending])
+        return ENDINGS[ending](message, b"%d" % next(self.values))
 
     @rule(
         batch=st.lists(ids, min_size=1, max_size=3, unique=True),

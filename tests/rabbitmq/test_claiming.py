@@ -11,7 +11,8 @@ from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.rabbitmq import layout
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.brokers.rabbitmq.client import Client
-from bullwork.model.message import Message, Options, Outcome, State
+from bullwork.model.message import Message, Options, State
+from bullwork.model.transitions import Finish
 from tests.support.waiting import auntil
 
 RUN = 400
@@ -54,7 +55,7 @@ async def test_one_slot_gets_past_a_long_run_in_few_claims_and_keeps_the_order(b
         ran = claim.deliveries
         assert len(ran) == 1
         while len(ran) < 5:
-            ran += (await consumer.exchange([Outcome(ran[-1], State.SUCCESS)], 1)).deliveries
+            ran += (await consumer.exchange([Finish(ran[-1], State.SUCCESS)], 1)).deliveries
         assert [(each.id, each.redeliveries) for each in ran] == [(f"job{n}", 0) for n in range(5)]
     finally:
         await consumer.close()

@@ -6,7 +6,8 @@ import time
 import pytest
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Report, Write
-from bullwork.model.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
+from bullwork.model.transitions import Finish
 from tests.conformance.conftest import Bench
 
 HALF_A_BATCH = b'"%s"' % (b"x" * (MAX_BATCH_BYTES // 2))
@@ -100,7 +101,7 @@ async def test_large_tracebacks_and_logs_are_stored_a_few_at_a_time(bench, calls
     assert (made["rpush"], made["scripts"], await bench.jobs.logs("q", "a") == lines) == (2, 2, True)
     error = ErrorInfo("Error", "", HALF_A_BATCH.decode())
     with calls() as made:
-        await taker.settle(*(Outcome(each, State.FAILURE, error=error, reason=Reason.ERROR) for each in messages))
+        await taker.settle(*(Finish(each, State.FAILURE, error=error, reason=Reason.ERROR) for each in messages))
     assert (made["scripts"], await bench.counts()) == (3, {"failure": 6})
 
 

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
+from bullwork.model.transitions import Finish, Requeue
 from tests.conformance.conftest import Bench
 from tests.support.waiting import auntil
 
@@ -64,7 +65,7 @@ async def test_a_short_promise_covers_only_what_its_worker_ended(
     taker = await bench.taker()
     await bench.add("brief", lifo=True, **options)
     brief, retried = await taker.claim(2)
-    await taker.settle(Outcome(retried, State.RETRY), Outcome(brief, State.SUCCESS))
+    await taker.settle(Requeue(retried, State.RETRY), Finish(brief, State.SUCCESS))
     base = f"{namespace}:q:"
     redis_server.command("HSET", base + "older", "bw:by", "another:0")
     for id in ("retried", "older"):

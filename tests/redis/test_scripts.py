@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from bullwork.model.message import Message, Outcome, State
+from bullwork.model.message import Message, State
+from bullwork.model.transitions import Delay, Finish
 from tests.conformance.conftest import Bench
 from tests.support.processes import Process
 
@@ -39,7 +40,7 @@ async def test_scripts_declare_every_key_with_a_fixed_name(make_app, own_server,
         await bench.add("job6", "job7", delay=60)
         taker = await bench.taker()
         done, retried, dead, running = await taker.claim(4)
-        await taker.settle(Outcome(done, State.SUCCESS), Outcome(retried, State.RETRY, delay=60))
+        await taker.settle(Finish(done, State.SUCCESS), Delay(retried, State.RETRY, delay=60))
         await taker.fail(dead)
         await taker.renew(running)
         await taker.recover()

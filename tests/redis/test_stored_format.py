@@ -8,7 +8,8 @@ import pytest
 
 from bullwork import Backoff, JobFailed
 from bullwork.brokers.contracts import Report, Subscriber, Write
-from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Reason, State
+from bullwork.model.transitions import Delay, Finish
 
 NOW = 1_700_000_000
 
@@ -56,7 +57,7 @@ async def test_a_plain_job_from_added_to_completed(app, consumer, redis, namespa
     assert keys() == always | {"q:active": "list", "q:j:lock": "string", "q:j:logs": "list"}
     assert redis.get(f"{namespace}:q:j:lock") == "me:0"
 
-    await consumer.exchange([Outcome(message, State.SUCCESS, b"[1]")], 0)
+    await consumer.exchange([Finish(message, State.SUCCESS, b"[1]")], 0)
     promised = {"q:bw:promises": "hash", "q:bw:promise:86400000": "zset"}
     assert keys() == always | promised | {"q:completed": "zset", "q:j:logs": "list"}
     stored = job("j")
@@ -102,9 +103,9 @@ async def test_retries_and_endings(app, consumer, redis, namespace, keys, job):
     retry.history = dead.history = (FailedAttempt(error, 1.0, 2.0, "host:1"),)
     await consumer.exchange(
         [
-            Outcome(retry, State.RETRY, error=error, delay=60),
-            Outcome(dead, State.FAILURE, error=error, reason=Reason.ERROR, dead_letter="dead_letter"),
-            Outcome(dropped, State.FAILURE, error=error, reason=Reason.INVALID_DATA),
+            Delay(retry, State.RETRY, error=error, delay=60),
+            Finish(dead, State.FAILURE, error=error, reason=Reason.ERROR, dead_letter="dead_letter"),
+            Finish(dropped, State.FAILURE, error=error, reason=Reason.INVALID_DATA),
         ],
         0,
     )

@@ -13,7 +13,8 @@ from bullwork.brokers import open_backend
 from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.split import broker, outbox, with_store
 from bullwork.brokers.split.entries import Groups
-from bullwork.model.message import ErrorInfo, Message, Options, Outcome, Reason, State
+from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
+from bullwork.model.transitions import Delay, Finish
 from bullwork.support.bridge import on_io_loop
 from tests.support.waiting import auntil
 
@@ -117,7 +118,7 @@ class Scene:
             watched = await on_io_loop(self.survivor.recover(0))
             deliveries = (await self.survivor.exchange([], 10)).deliveries
             ran.extend(deliveries)
-            outcomes = [Outcome(each, State.SUCCESS, b'"survivor"') for each in deliveries]
+            outcomes = [Finish(each, State.SUCCESS, b'"survivor"') for each in deliveries]
             assert not (await self.survivor.exchange(outcomes, 0)).refused
             record = await self.record(id)
             return not (watched or deliveries) and (record is None or record.state.is_final)
@@ -186,7 +187,7 @@ async def test_a_job_whose_success_was_stored_is_not_run_again(scene):
         assert (len(ran), (await scene.record(id)).value) == expected
 
     await scene.at_every_step(
-        prepare, lambda id, message: scene.victim.exchange([Outcome(message, State.SUCCESS, b'"victim"')], 0), check
+        prepare, lambda id, message: scene.victim.exchange([Finish(message, State.SUCCESS, b'"victim"')], 0), check
     )
 
 
@@ -198,7 +199,7 @@ async def test_a_retry_that_was_cut_short_runs_once(scene):
 
     async def act(id, message):
         message.retries = 1
-        await scene.victim.exchange([Outcome(message, State.RETRY, delay=0.02)], 0)
+        await scene.victim.exchange([Delay(message, State.RETRY, delay=0.02)], 0)
 
     async def check(id):
         [again] = await scene.finish(id)
@@ -212,7 +213,7 @@ async def test_a_replay_that_was_cut_short_and_repeated_runs_once(scene):
     async def prepare(id):
         await scene.add(id)
         message, error = await scene.claim(scene.survivor), ErrorInfo("E", "m")
-        await scene.survivor.exchange([Outcome(message, State.FAILURE, b"", error, Reason.ERROR, "dead_letter")], 0)
+        await scene.survivor.exchange([Finish(message, State.FAILURE, b"", error, Reason.ERROR, "dead_letter")], 0)
 
     async def check(id):
         await scene.sound.broker.replay("q", [id])
@@ -268,7 +269,7 @@ async def park_a_backlog(scene):
     parker = await scene.consumer(scene.sound, 60)
     while len(claimed) < len(ids):
         claimed += (await parker.exchange([], len(ids))).deliveries
-    await parker.exchange([Outcome(each, State.SCHEDULED, delay=600) for each in claimed], 0)
+    await parker.exchange([Delay(each, State.SCHEDULED, delay=600) for each in claimed], 0)
     await parker.close()
     return ids
 

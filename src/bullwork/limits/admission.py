@@ -17,8 +17,9 @@ import msgspec
 from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
 from bullwork.limits.state import Gate, Line, vouch
 from bullwork.limits.waker import WAITING, GateName, Usher
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
 from bullwork.model.options import TaskOptions
+from bullwork.model.transitions import Delay, Outcome
 from bullwork.worker.background import Extension, Trouble, in_background
 from bullwork.worker.policy import handed_back
 from bullwork.worker.run import Run
@@ -211,7 +212,7 @@ class Limits(Extension):
                     verdicts.changes[f"j:{line_name}:{run.id}"] = b"%d" % line.tail
                     line.tail += 1
                 delay = gate.expected_wait(limits, ahead, now - run.message.enqueued_at, now)
-                verdicts.park.append(Outcome(run.message, State.SCHEDULED, delay=delay))
+                verdicts.park.append(Delay(run.message, State.SCHEDULED, delay=delay))
                 verdicts.parked.append(run)
         gate.count_starts(limits, len(verdicts.start), now)
         if limits.max_concurrency:

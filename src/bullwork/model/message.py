@@ -123,33 +123,6 @@ class Message(msgspec.Struct, gc=False):
     revoked: bool = False
 
 
-class Outcome(msgspec.Struct, gc=False):
-    """What became of one delivery. The broker stores it, with the message's counters and history.
-
-    A final state ends the job. `pending` puts it back now; `scheduled` and `retry` put it back after
-    `delay`, or as `pending` if that is 0.
-    """
-
-    message: Message
-    state: State
-    value: bytes = b"null"
-    error: ErrorInfo | None = None
-    reason: Reason | None = None
-    #: For `failure`: the dead-letter queue that keeps the job, if any.
-    dead_letter: str | None = None
-    delay: float = 0.0
-    #: For a job that goes back without a delay: ahead of the other jobs of its priority.
-    front: bool = False
-
-
-def is_plain_success(outcome: Outcome) -> bool:
-    """True if storing it takes only the value, so that a broker can settle many such outcomes together."""
-    options = outcome.message.options
-    return outcome.state is State.SUCCESS and not (
-        options.native or options.discard or options.dedupe_key or options.follow_up
-    )
-
-
 class Record(msgspec.Struct):
     """All that is stored about a job."""
 

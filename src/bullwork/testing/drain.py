@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from bullwork.client.info import JobInfo, job_info
 from bullwork.errors import JobFailed, JobNotFound
-from bullwork.model.message import WAITING_STATES, Record, State
+from bullwork.model.message import WAITING_STATES, State
+from bullwork.model.transitions import Finish
 from bullwork.support.bridge import io_loop
 from bullwork.support.checks import MAX_DURATION
 from bullwork.worker.background import Extension
@@ -72,9 +73,8 @@ class Drain:
     def note(self, run: Run) -> None:
         self._runs[run.task] += 1
         outcome = run.outcome
-        if outcome is not None and outcome.state.is_final:
-            record = Record(outcome.message, outcome.state, outcome.value, outcome.error, outcome.reason)
-            record.dead_letter = outcome.dead_letter
+        if isinstance(outcome, Finish):
+            record = outcome.record()
             record.started_at, record.finished_at = run.started_at, run.finished_at
             self.finished.append(info := job_info(self._app, record))
             if outcome.state is State.FAILURE:

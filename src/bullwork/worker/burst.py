@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from bullwork.model.message import Reason, State
+from bullwork.model.transitions import Delay
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.run import Run
 
@@ -33,7 +34,7 @@ class Burst(Extension):
         now = time.monotonic()
         for run in runs:
             outcome = run.outcome
-            if outcome and outcome.delay and outcome.reason is not Reason.UNKNOWN_TASK:
+            if isinstance(outcome, Delay) and outcome.reason is not Reason.UNKNOWN_TASK:
                 self._put_off[run.queue, run.id] = now + outcome.delay
             elif self._put_off:
                 self._put_off.pop((run.queue, run.id), None)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from bullwork.brokers.contracts import Consumer
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
+from bullwork.model.transitions import Delay, Outcome
 from bullwork.support.bridge import io_loop
 from bullwork.worker.background import within
 from bullwork.worker.executors.executor import UNWIND_TIME
@@ -102,4 +103,4 @@ class Drain:
     def _put_off(self, run: Run) -> Outcome:
         if run.told is Interruption.REVOKE:
             return revoked(run.message)
-        return Outcome(run.message, State.SCHEDULED, delay=self._delay)
+        return Delay(run.message, State.SCHEDULED, delay=self._delay)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bullwork.limits.admission import Limits
-from bullwork.model.message import Message, Outcome
+from bullwork.model.message import Message
+from bullwork.model.transitions import Outcome
 from bullwork.support.bridge import on_io_loop
 from bullwork.worker.crash_isolation import Suspects
 from bullwork.worker.policy import handed_back

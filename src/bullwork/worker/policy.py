@@ -14,8 +14,9 @@ from bullwork.brokers.contracts import StoreClock
 from bullwork.errors import InvalidArguments, InvalidResult, UnknownParameter, did_you_mean
 from bullwork.model.context import storable
 from bullwork.model.definition import TaskDefinition
-from bullwork.model.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Outcome, Reason, State
+from bullwork.model.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Reason, State
 from bullwork.model.retry import Reject, Retry
+from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.settings import Settings
 
@@ -55,7 +56,7 @@ class Policy:
             return revoked(message)
         if options.expires_at is not None and options.expires_at <= self._clock.estimate():
             error = ErrorInfo("JobRevoked", "the job expired before it started")
-            return Outcome(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
+            return Finish(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
         try:
             run.call = task.parameters.decode(message.data)
         except UnknownParameter as error:
@@ -72,7 +73,7 @@ class Policy:
             if exception.requeue:
                 return self.requeued(message, "rejected")
             error = ErrorInfo("JobRevoked", str(exception))
-            return Outcome(message, State.REVOKED, error=error, reason=Reason.REJECTED)
+            return Finish(message, State.REVOKED, error=error, reason=Reason.REJECTED)
         # `raise Retry()` in an except block says nothing itself: the error that it handled does.
         cause = isinstance(exception, Retry) and (exception.__cause__ or exception.__context__)
         error = describe(cause or exception)
@@ -89,7 +90,9 @@ class Policy:
         delay = exception.countdown if isinstance(exception, Retry) else None
         if delay is None:
             delay = (message.options.backoff or task.options.backoff).before(message.retries)
-        return Outcome(message, State.RETRY, error=error, delay=delay, front=message.options.lifo)
+        if not delay:
+            return Requeue(message, State.RETRY, message.options.lifo, error)
+        return Delay(message, State.RETRY, delay, error)
 
     def interrupted(self, run: Run, exception: BaseException | None = None) -> Outcome:
         if run.interruption is Interruption.TIME_LIMIT:
@@ -100,7 +103,7 @@ class Policy:
         if message.requeues >= self._settings.max_requeues:
             error = ErrorInfo("TooManyRequeues", f"the job was {how} {message.requeues + 1} times")
             return self._failure(message, error, Reason.TOO_MANY_REQUEUES)
-        return Outcome(replace(message, requeues=message.requeues + 1), State.PENDING)
+        return Requeue(replace(message, requeues=message.requeues + 1))
 
     def _unknown_task(self, message: Message) -> Outcome:
         if outcome := self._offered_again(message, ErrorInfo("UnknownTask", "its task is unknown here")):
@@ -115,7 +118,9 @@ class Policy:
             return None
         delay = min(settings.unknown_task_backoff * 2.0 ** min(message.requeues, 64), _MAX_UNKNOWN_TASK_DELAY)
         requeued = replace(message, requeues=message.requeues + 1)
-        return Outcome(requeued, State.SCHEDULED, error=why, reason=Reason.UNKNOWN_TASK, delay=delay)
+        if not delay:
+            return Requeue(requeued, State.SCHEDULED, error=why, reason=Reason.UNKNOWN_TASK)
+        return Delay(requeued, State.SCHEDULED, delay, why, Reason.UNKNOWN_TASK)
 
     def invalid(self, run: Run, exception: BaseException) -> Outcome:
         run.exception = exception
@@ -123,16 +128,16 @@ class Policy:
 
     def _failure(self, message: Message, error: ErrorInfo, reason: Reason) -> Outcome:
         dead_letter = self._settings.dead_letter_queue
-        return Outcome(message, State.FAILURE, error=error, reason=reason, dead_letter=dead_letter)
+        return Finish(message, State.FAILURE, error=error, reason=reason, dead_letter=dead_letter)
 
 
 def handed_back(message: Message) -> Outcome:
     """The job goes back as if it had never been claimed."""
-    return Outcome(message, State.PENDING, front=True)
+    return Requeue(message, front=True)
 
 
 def revoked(message: Message) -> Outcome:
-    return Outcome(message, State.REVOKED, error=REVOKED_ERROR, reason=Reason.REVOKED)
+    return Finish(message, State.REVOKED, error=REVOKED_ERROR, reason=Reason.REVOKED)
 
 
 def unwrapped(exception: BaseException) -> BaseException:

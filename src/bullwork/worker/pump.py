@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer
-from bullwork.model.message import Message, Outcome
+from bullwork.model.message import Message
+from bullwork.model.transitions import Finish, Outcome
 from bullwork.worker.background import ERROR_PAUSE, Trouble
 from bullwork.worker.policy import revoked
 from bullwork.worker.run import Run
@@ -121,7 +122,9 @@ class Pump:
         finished = self._finished
         size = self._share if len(finished) <= self._settings.concurrency else MAX_BATCH
         outcomes: list[Outcome] = [run.outcome for run in finished[:size]]  # type: ignore[misc]
-        while len(outcomes) > 1 and sum([len(outcome.value) for outcome in outcomes]) > MAX_BATCH_BYTES:
+        while (
+            len(outcomes) > 1 and sum([len(each.value) for each in outcomes if type(each) is Finish]) > MAX_BATCH_BYTES
+        ):
             del outcomes[len(outcomes) // 2 :]
         runs = finished[: len(outcomes)]
         del finished[: len(outcomes)]

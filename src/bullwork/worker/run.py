@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from bullwork.errors import TimeLimitExceeded
 from bullwork.model.context import Current
-from bullwork.model.message import Message, Outcome
+from bullwork.model.message import Message
+from bullwork.model.transitions import Outcome
 from bullwork.worker.executors.frames import clear_locals
 
 if TYPE_CHECKING:

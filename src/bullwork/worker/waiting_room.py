@@ -14,7 +14,8 @@ from collections import deque
 import msgspec
 
 from bullwork.brokers.contracts import Backend, Write
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
+from bullwork.model.transitions import Delay
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 
@@ -50,7 +51,7 @@ class WaitingRoom:
             self._unnoted[key] = b"%r" % (self._clock.estimate() + at_least)
             self.is_noting = True
             self._has_unnoted.set()
-        self._pump.finish(run, Outcome(run.message, State.SCHEDULED, delay=delay))
+        self._pump.finish(run, Delay(run.message, State.SCHEDULED, delay=delay))
 
     async def write_notes(self) -> None:
         await self._has_unnoted.wait()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bullwork.model.message import Record
+from bullwork.model.transitions import Finish
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.run import Run
 from bullwork.workflow import recovery
@@ -39,11 +40,7 @@ class FollowUps(Extension):
         if self._backlog > _MAX_BACKLOG:
             self._must_catch_up = True
             return
-        records = (
-            Record(each.message, each.state, each.value, each.error, each.reason, each.dead_letter)
-            for each in steps
-            if each and each.state.is_final
-        )
+        records = (each.record() for each in steps if isinstance(each, Finish))
         for workflow, ended in by_workflow(records).items():
             self._waiting.setdefault(workflow, []).extend(ended)
             self._backlog += len(ended)

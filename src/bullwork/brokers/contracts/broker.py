@@ -10,7 +10,8 @@ import msgspec
 from bullwork.brokers.contracts.batches import Page
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.errors import BrokerRefused
-from bullwork.model.message import Message, Options, Outcome, Record, State
+from bullwork.model.message import Message, Options, Record, State
+from bullwork.model.transitions import Outcome
 
 
 class QueueStatus(msgspec.Struct):

@@ -21,7 +21,8 @@ from bullwork.brokers.rabbitmq.link import Link
 from bullwork.brokers.rabbitmq.pauses import Pauses
 from bullwork.brokers.rabbitmq.queue_reader import SLOW_COUNT, Feed, Parcel
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import Message, Outcome, State
+from bullwork.model.message import Message
+from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
 from bullwork.support.bridge import on_io_loop, wait_for_event
 
 log = logging.getLogger("bullwork.worker")
@@ -113,17 +114,18 @@ class RabbitConsumer(Consumer):
         dead = () if self._has_store else await self._dead_feeds(outcomes)
         now, refused, done, moves = self._client.clock.estimate(), [], [], list[Move]()
         for outcome in outcomes:
-            message, state = outcome.message, outcome.state
+            message = outcome.message
             if (hold := self._held.pop(message.token, None)) is None:
                 continue
             if self._is_lost(*hold) or hold[0].feed in dead:
                 refused.append(outcome)
-            elif not state.is_final:
+            elif not isinstance(outcome, Finish):
                 # A store tells by a message's due time whether its job can have been deleted.
                 eta = message.eta if self._has_store else None
-                if outcome.delay > 0 and state is not State.PENDING:
+                if isinstance(outcome, Delay):
                     eta = now + outcome.delay
-                [onward] = self._client.addressed([replace(message, eta=eta)], front=outcome.front)
+                front = isinstance(outcome, Requeue) and outcome.front
+                [onward] = self._client.addressed([replace(message, eta=eta)], front=front)
                 moves.append((hold[0], message.queue, onward))
             elif outcome.dead_letter is not None:
                 onward = (self._client.layout.dead(message.queue), layout.encode(message, outcome, now))

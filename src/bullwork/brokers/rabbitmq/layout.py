@@ -11,17 +11,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from bullwork.model.message import (
-    NO_OPTIONS,
-    ErrorInfo,
-    FailedAttempt,
-    Message,
-    Options,
-    Outcome,
-    Reason,
-    Record,
-    State,
-)
+from bullwork.model.message import NO_OPTIONS, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+from bullwork.model.transitions import Finish
 
 VERSION = 1
 
@@ -148,7 +139,7 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(_Head).decode
 
 
-def encode(message: Message, death: Outcome | None = None, now: float = 0.0) -> bytes:
+def encode(message: Message, death: Finish | None = None, now: float = 0.0) -> bytes:
     options = NO_OPTIONS if message.options == NO_OPTIONS else message.options
     head = _Head(
         VERSION, message.id, message.task, message.enqueued_at, options, message.eta, message.retries,

@@ -20,7 +20,8 @@ from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.waiting import Lookout
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import Message, Outcome, is_plain_success
+from bullwork.model.message import Message
+from bullwork.model.transitions import Finish, Outcome, is_plain_success
 from bullwork.support.bridge import PerLoop
 
 
@@ -223,4 +224,5 @@ class RedisConsumer(Consumer):
 
 def _size(outcome: Outcome) -> int:
     errors = [outcome.error, *(attempt.error for attempt in outcome.message.history)]
-    return len(outcome.value) + sum(len(error.message) + len(error.traceback) for error in errors if error)
+    value = outcome.value if isinstance(outcome, Finish) else b""
+    return len(value) + sum(len(error.message) + len(error.traceback) for error in errors if error)

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from bullwork.brokers.redis import javascript
 from bullwork.brokers.redis.bull_options import LONGEST_TIMEOUT, read_bull_options, retention, write_bull_options
 from bullwork.brokers.redis.scripts import text
-from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Outcome, Reason, Record, State
+from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 from bullwork.model.retry import Backoff
+from bullwork.model.transitions import Finish, Outcome, Requeue
 
 T = TypeVar("T")
 
@@ -106,7 +107,7 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
     message, state = outcome.message, outcome.state
     options = message.options
     packed: dict[str, Any] = {"base": base, "id": message.id, "token": message.token, "fields": []}
-    if state is State.SUCCESS:
+    if isinstance(outcome, Finish) and state is State.SUCCESS:
         value = outcome.value.decode()
         keep = {"keep_count": 0} if options.discard else retention(options, "removeOnComplete")
         ending = {"set": "completed", "text": value, "fields": ["returnvalue", value], **keep}
@@ -115,12 +116,13 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
     packed["fields"] = ["attemptsMade", str(message.retries + attempted), *_history_fields(message)]
     if message.requeues:
         packed["fields"] += ["bw:requeues", str(message.requeues)]
-    if state.is_final:
+    if isinstance(outcome, Finish):
         ending = failed_ending(state, outcome.error, outcome.reason, outcome.dead_letter, attempted=attempted)
         ending.update(retention(options, "removeOnFail"), follow_up=options.follow_up is not None)
         return packed | {"ending": ending}
-    delay = 0 if state is State.PENDING else milliseconds(outcome.delay)
-    return packed | {"delay": delay, "retry": state is State.RETRY, "front": outcome.front}
+    if isinstance(outcome, Requeue):
+        return packed | {"delay": 0, "front": outcome.front}
+    return packed | {"delay": milliseconds(outcome.delay), "retry": state is State.RETRY, "front": False}
 
 
 def failed_ending(

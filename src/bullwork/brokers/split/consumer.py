@@ -21,7 +21,8 @@ from bullwork.brokers.split.outbox import PARKED, Book, read_lease
 from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, store_outcomes
 from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of, unstamped
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, Outcome, State
+from bullwork.model.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, State
+from bullwork.model.transitions import Finish, Outcome, Requeue
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -190,7 +191,7 @@ class SplitConsumer(Consumer):
         finally:
             self._unclaimed += batches
             if outdated:
-                await self._courier.exchange([Outcome(message, State.SUCCESS) for message in outdated], 0)
+                await self._courier.exchange([Finish(message, State.SUCCESS) for message in outdated], 0)
         self._stride.note(dropped + outdated, found_job=len(deliveries) > had)
         return more or bool(dropped or outdated)
 
@@ -206,8 +207,8 @@ class SplitConsumer(Consumer):
             kept = [message for message in arrived if message.token not in gone][:room]
         finally:
             dealt_with = {message.token for message in kept + dropped}
-            back = [Outcome(each, State.PENDING, front=True) for each in arrived if each.token not in dealt_with]
-            await self._courier.exchange([*(Outcome(message, State.SUCCESS) for message in dropped), *back], 0)
+            back = [Requeue(each, front=True) for each in arrived if each.token not in dealt_with]
+            await self._courier.exchange([*(Finish(message, State.SUCCESS) for message in dropped), *back], 0)
         return kept, dropped
 
     def _new_token(self) -> str:
@@ -257,7 +258,11 @@ class SplitConsumer(Consumer):
         change, unstored = await self._book.change(queue, work)
         if change.unsent and not change.unsent_key.endswith(PARKED):
             again = set(change.unsent)
-            lines = _grouped((each.front, each.message) for each in outcomes if each.message.id in again)
+            lines = _grouped(
+                (isinstance(each, Requeue) and each.front, each.message)
+                for each in outcomes
+                if each.message.id in again
+            )
             # The outcomes are stored. What the broker does not take now is sent when it can.
             with suppress(BrokerUnavailable):
                 for front, messages in lines.items():
@@ -274,7 +279,7 @@ class SplitConsumer(Consumer):
         for outcome in outcomes:
             message = outcome.message
             if (held := self._held.get(message.token)) and (original := held.pop(message.id, None)):
-                messages.append(Outcome(original, State.SUCCESS))
+                messages.append(Finish(original, State.SUCCESS))
                 if not held:
                     del self._held[message.token]
                     claimed_at, ids = self._batches.pop(message.token)

@@ -22,7 +22,8 @@ from bullwork.brokers.contracts import (
 from bullwork.brokers.split.receipts import Receipts
 from bullwork.brokers.split.values import Values
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import Message, Options, Outcome, Record, State
+from bullwork.model.message import Message, Options, Record, State
+from bullwork.model.transitions import Outcome
 
 
 class ValuesConsumer(Consumer):

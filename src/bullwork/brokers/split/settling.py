@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from bullwork.brokers.split.entries import Change, Ending, encode
 from bullwork.brokers.split.stamps import load_jobs_of
-from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, Outcome, State
+from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, State
+from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
 
 
 class Unstored(NamedTuple):
@@ -36,15 +37,16 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
         entry.retries, entry.requeues = message.retries, message.requeues
         if message.history:
             change.changes[f"h:{id}"] = encode(message.history)
-        if state is State.SUCCESS:
-            change.finish(id, state, outcome.value)
-        elif state in FINAL_STATES:
-            ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
-            change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
-        elif state is not State.PENDING and outcome.delay > 0:
-            change.line_up(id, state).eta = change.now + outcome.delay
-        else:
-            change.line_up(id)
+        match outcome:
+            case Finish(state=State.SUCCESS):
+                change.finish(id, state, outcome.value)
+            case Finish():
+                ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
+                change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
+            case Delay():
+                change.line_up(id, state).eta = change.now + outcome.delay
+            case Requeue():
+                change.line_up(id)
     return unstored
 
 

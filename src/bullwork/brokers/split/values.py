@@ -21,7 +21,8 @@ from bullwork.brokers.contracts import (
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.entries import EVEN_IF_FULL
 from bullwork.brokers.split.reading import read_each
-from bullwork.model.message import ErrorInfo, Message, Outcome, Reason, Record, State
+from bullwork.model.message import ErrorInfo, Message, Reason, Record, State
+from bullwork.model.transitions import Finish, Outcome
 
 _POINTER = b'{"bullwork-value-1":'
 # How many earlier deliveries of a job are searched for a value.
@@ -58,10 +59,10 @@ class Values:
         pointing = []
         for outcome in outcomes:
             message = outcome.message
-            if outcome.state is State.SUCCESS and outcome.value != b"null" and not message.options.discard:
+            if isinstance(outcome, Finish) and outcome.value != b"null" and not message.options.discard:
                 key = _key(message, message.redeliveries)
                 values.setdefault(message.queue, {})[key] = _stored(outcome)
-                outcome = Outcome(message, State.SUCCESS, _pointer(key))
+                outcome = Finish(message, State.SUCCESS, _pointer(key))
             pointing.append(outcome)
         writes = [Write(f"values-1:{queue}", own, keep_existing=True) for queue, own in values.items()]
         for queue, own in values.items():
@@ -72,7 +73,7 @@ class Values:
         return pointing
 
     async def take_back(self, refused: Sequence[Outcome]) -> None:
-        keys = [(each, _key(each.message, each.message.redeliveries)) for each in refused]
+        keys = [(each, _key(each.message, each.message.redeliveries)) for each in refused if isinstance(each, Finish)]
         await self._ledger.write(
             [Write(f"values-1:{each.message.queue}", {key: None}, {key: _stored(each)}) for each, key in keys]
         )
@@ -85,7 +86,7 @@ class Values:
         )
         found = [next(filter(None, values), None) for values in reading.values]
         pairs = zip(messages, found, strict=True)
-        return [Outcome(message, State.SUCCESS, stored.partition(b"\n")[2]) for message, stored in pairs if stored]
+        return [Finish(message, State.SUCCESS, stored.partition(b"\n")[2]) for message, stored in pairs if stored]
 
     async def filled(self, queue: str, records: Sequence[Record | None]) -> list[Record | None]:
         """A job whose value the store no longer has is not found."""
@@ -125,5 +126,5 @@ class Values:
         )
 
 
-def _stored(outcome: Outcome) -> bytes:
+def _stored(outcome: Finish) -> bytes:
     return b"\n".join((outcome.message.token.encode(), outcome.value))

@@ -15,7 +15,8 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exc
 from bullwork.brokers.sqlite import rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention
-from bullwork.model.message import Message, Outcome, State, is_plain_success
+from bullwork.model.message import Message, State
+from bullwork.model.transitions import Delay, Finish, Outcome, Requeue, is_plain_success
 
 _FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
 # For each queue that exists: its key, whether a job is ready, and when its next delayed ones are due.
@@ -120,31 +121,30 @@ class SqliteConsumer(Consumer):
                 continue  # A repeat of an outcome that is stored.
             elif has_revoke == 1 and not outcome.state.is_final:
                 revoked.append(outcome)
-            elif self._store(db, queue, key, outcome, now):
-                lines[outcome.front].append(key)
+            else:
+                self._store(db, queue, key, outcome, now)
+                if isinstance(outcome, Requeue):
+                    lines[outcome.front].append(key)
         for front, keys in lines.items():
             rows.make_pending(db, queue, keys, front=front)
 
-    def _store(self, db: Connection, queue: int, key: int, outcome: Outcome, now: float) -> bool:
-        """True if the job is still to be lined up as pending."""
+    def _store(self, db: Connection, queue: int, key: int, outcome: Outcome, now: float) -> None:
+        """A requeued job is still to be lined up after this."""
         message, state = outcome.message, outcome.state
-        value = outcome.value if state is State.SUCCESS else None
+        value = outcome.value if isinstance(outcome, Finish) and state is State.SUCCESS else None
         history = msgspec.json.encode(message.history) if message.history else None
         db.execute(
             "UPDATE bullwork_jobs SET retries = ?, requeues = ?, history = ?, value = ? WHERE key = ?",
             (message.retries, message.requeues, history, value, key),
         )
-        if state.is_final:
+        if isinstance(outcome, Finish):
             ending = rows.Ending(outcome.error, outcome.reason, outcome.dead_letter)
             rows.finish(db, queue, key, message, state, ending, now, self._retention.rank)
             if state is State.SUCCESS and message.options.discard and message.options.follow_up is None:
                 db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
-        elif state is not State.PENDING and outcome.delay > 0:
+        elif isinstance(outcome, Delay):
             sql = "UPDATE bullwork_jobs SET state = ?1, position = ?2, eta = ?2 WHERE key = ?3"
             db.execute(sql, (state.value, now + outcome.delay, key))
-        else:
-            return True
-        return False
 
     async def wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout

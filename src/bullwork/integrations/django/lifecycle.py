@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from django.tasks.signals import task_finished
 
 from bullwork.integrations.django_orm import like_a_request
-from bullwork.model.message import Record
+from bullwork.model.transitions import Finish
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.executors.frames import BACKLOG_WITH_LOCALS
 
@@ -85,9 +85,8 @@ class FinishSignals(Extension):
                     self._send(run)
 
     def _send(self, run: Run) -> None:
-        outcome = run.outcome
-        assert outcome is not None
-        record = Record(outcome.message, outcome.state, outcome.value, outcome.error, outcome.reason)
+        assert isinstance(run.outcome, Finish)
+        record = run.outcome.record()
         record.started_at, record.finished_at = run.started_at, run.finished_at or time.time()
         if (result := self._project.result_of(record)) is not None:
             task_finished.send_robust(self._project.sender, task_result=result)

@@ -11,7 +11,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bullwork.model.context import running_job
-from bullwork.model.message import Outcome, State
+from bullwork.model.message import State
+from bullwork.model.transitions import Finish, Outcome
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
 from bullwork.worker.executors.calling import call_handler, encoded, managers_for
@@ -105,6 +106,7 @@ class Executor:
     async def _execute(self, run: Run) -> None:
         task = run.definition
         options = task.options
+        outcome: Outcome
         exception = None
         try:
             if run.interruption is None:
@@ -132,7 +134,7 @@ class Executor:
                             partial(self._in_thread, run),
                             run.check_time_limit,
                         )
-                outcome = Outcome(run.message, State.SUCCESS, value)
+                outcome = Finish(run.message, State.SUCCESS, value)
         except BaseException as error:
             exception = run.raised = error
         if fork_count() != self._forks:

@@ -13,8 +13,9 @@ from bullwork.client import events
 from bullwork.client.events import Event
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.context import storable
-from bullwork.model.message import Message, Outcome, State
+from bullwork.model.message import Message, State
 from bullwork.model.plain import plain
+from bullwork.model.transitions import Finish, Outcome, delay_of
 from bullwork.worker.background import Extension, Trouble
 from bullwork.worker.run import Run
 
@@ -102,7 +103,7 @@ def _details(run: Run, outcome: Outcome) -> dict[str, Any]:
         "retries": outcome.message.retries,
         "error": outcome.error and str(outcome.error),
         "reason": outcome.reason,
-        "delay": outcome.delay,
-        "dead_letter_queue": outcome.dead_letter,
+        "delay": delay_of(outcome),
+        "dead_letter_queue": isinstance(outcome, Finish) and outcome.dead_letter,
     }
     return {key: value for key, value in details.items() if value}

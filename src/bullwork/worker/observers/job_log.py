@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bullwork.model.context import Current, running_job, storable
-from bullwork.model.message import Outcome, Reason, State
+from bullwork.model.message import Reason, State
+from bullwork.model.transitions import Finish, Outcome, delay_of
 from bullwork.worker.background import Extension
 from bullwork.worker.run import Run
 
@@ -66,19 +67,19 @@ class Journal(Extension):
 
 def _log_setback(run: Run, outcome: Outcome) -> None:
     error = outcome.error
-    if outcome.state is State.FAILURE and error is not None:
+    if isinstance(outcome, Finish) and outcome.state is State.FAILURE and error is not None:
         kept = f", and is in {outcome.dead_letter}" if outcome.dead_letter else ""
         level, text = logging.ERROR, f"failed{kept}: {error}\n{error.traceback}".rstrip()
     elif outcome.state is State.RETRY:
         level, text = (
             logging.WARNING,
-            f"gets retry {outcome.message.retries} in {outcome.delay:.1f} s: {error}",
+            f"gets retry {outcome.message.retries} in {delay_of(outcome):.1f} s: {error}",
         )
     elif outcome.state is State.REVOKED and error is not None:
         level, text = logging.INFO, f"ended: {error.message}"
     elif outcome.reason is Reason.UNKNOWN_TASK:
         why = error.message if error else "its task is unknown"
-        level, text = logging.WARNING, f"cannot run here, and is offered again in {outcome.delay:g} s: {why}"
+        level, text = logging.WARNING, f"cannot run here, and is offered again in {delay_of(outcome):g} s: {why}"
     elif log.isEnabledFor(logging.DEBUG):
         level, text = logging.DEBUG, f"was put back as {outcome.state}"
     else:

@@ -1,0 +1,62 @@
+"""What becomes of a delivery, as data. Policy chooses one, and a broker stores it with the message's counters and
+history, without deciding anything."""
+
+from __future__ import annotations
+
+from typing import TypeAlias, TypeGuard
+
+import msgspec
+
+from bullwork.model.message import ErrorInfo, Message, Reason, Record, State
+
+
+class Finish(msgspec.Struct, gc=False):
+    """The job ends, in a final state."""
+
+    message: Message
+    state: State
+    value: bytes = b"null"
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+    #: For `failure`: the dead-letter queue that keeps the job, if any.
+    dead_letter: str | None = None
+
+    def record(self) -> Record:
+        return Record(self.message, self.state, self.value, self.error, self.reason, self.dead_letter)
+
+
+class Requeue(msgspec.Struct, gc=False):
+    """The job is `pending` again at once."""
+
+    message: Message
+    #: What observers are told, such as `retry` for a retry without a backoff.
+    state: State = State.PENDING
+    #: Ahead of the other jobs of its priority.
+    front: bool = False
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+
+
+class Delay(msgspec.Struct, gc=False):
+    """The job waits as `scheduled` or `retry`, and then joins the back of its queue."""
+
+    message: Message
+    state: State
+    delay: float
+    error: ErrorInfo | None = None
+    reason: Reason | None = None
+
+
+Outcome: TypeAlias = Finish | Requeue | Delay
+
+
+def delay_of(outcome: Outcome) -> float:
+    return outcome.delay if isinstance(outcome, Delay) else 0.0
+
+
+def is_plain_success(outcome: Outcome) -> TypeGuard[Finish]:
+    """True if storing it takes only the value, so that a broker can settle many such outcomes together."""
+    options = outcome.message.options
+    return outcome.state is State.SUCCESS and not (
+        options.native or options.discard or options.dedupe_key or options.follow_up
+    )
