@@ -34,7 +34,7 @@ from bullwork.model.retry import Backoff, Reject, Retry
 from bullwork.task import Task
 
 if TYPE_CHECKING:
-    from bullwork.worker import Worker
+    from bullwork.worker.worker import Worker
     from bullwork.workflow import Signature, Workflow, WorkflowInfo, chain, chord, group
 
 __all__ = [
@@ -47,7 +47,7 @@ __all__ = [
 
 # A process that only enqueues does not pay for importing these.
 _LAZY = {
-    "Worker": "worker",
+    "Worker": "worker.worker",
     **dict.fromkeys(("Signature", "Workflow", "WorkflowInfo", "chain", "chord", "group"), "workflow"),
 }
 

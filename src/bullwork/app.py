@@ -34,7 +34,8 @@ from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
     from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords
-    from bullwork.worker import Worker, WorkerKeywords
+    from bullwork.worker.settings import WorkerKeywords
+    from bullwork.worker.worker import Worker
     from bullwork.workflow import Part, Workflow, WorkflowInfo
 
 P = ParamSpec("P")
@@ -129,7 +130,7 @@ class App(Runtime):
         return setup
 
     def worker(self, **options: Unpack[WorkerKeywords]) -> Worker:
-        from bullwork.worker import Worker
+        from bullwork.worker.worker import Worker
 
         return Worker(self, **options)
 

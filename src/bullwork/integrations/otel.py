@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
 
 if TYPE_CHECKING:
     from bullwork.app import App
-    from bullwork.worker import Worker
+    from bullwork.worker.worker import Worker
 
 __all__ = ["instrument", "uninstrument"]
 

@@ -28,7 +28,7 @@ from bullwork.support.bridge import run_blocking
 
 if TYPE_CHECKING:
     from bullwork.app import App
-    from bullwork.worker import Worker
+    from bullwork.worker.worker import Worker
 
 __all__ = ["CONTENT_TYPE", "AppCollector", "SupervisorCollector", "WorkerCollector", "render"]
 

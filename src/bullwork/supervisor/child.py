@@ -23,11 +23,11 @@ from bullwork.stats.recorder import snapshot
 from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan, Pulse, Start, Stop, pulse_interval
 from bullwork.support.subprocesses import Parent, on_stop_signals, run_steadily
-from bullwork.worker import Worker
 from bullwork.worker.background import Extension
 from bullwork.worker.lifecycle import Session
 from bullwork.worker.run import Run
 from bullwork.worker.unserved import unserved_notice
+from bullwork.worker.worker import Worker
 
 log = logging.getLogger("bullwork.worker")
 

@@ -28,7 +28,7 @@ from bullwork.model.options import TaskOptions
 from bullwork.support import checks
 
 if TYPE_CHECKING:
-    from bullwork.worker import Worker
+    from bullwork.worker.worker import Worker
 
 _APP_OPTIONS = ("url", "namespace", "results", "lifespan", "visibility_timeout", "result_ttl", "include")
 _TASK_OPTIONS = ("retries", "retry_on", "backoff", "time_limit", "soft_time_limit", "rate_limit", "max_concurrency")
