@@ -1,6 +1,8 @@
 """Decorators, data from outside, and annotations that cannot drive decoding."""
 
 import functools
+import inspect
+import itertools
 import json
 import logging
 import os
@@ -104,6 +106,27 @@ def test_an_unannotated_parameter_may_be_supplied_by_a_decorator_that_cannot_be_
         return session, day
 
     assert as_job(close, date(2030, 1, 31)) == close(date(2030, 1, 31))
+
+
+@pytest.mark.parametrize("name", ["spying", "session_if_absent", "session_first"])
+def test_a_decorator_with_no_source_gets_the_same_call_and_the_same_names(app, name):
+    namespace = {}
+    exec(inspect.getsource(decorators), namespace)
+
+    def first(session: Session, day: date, again: bool = False):
+        return session, day, again
+
+    def last(day: date, again: bool = False, session=None):
+        return session, day, again
+
+    function, day = first if name == "session_first" else last, date(2030, 1, 31)
+    tasks = [app.task(name=f"t{n}")(each[name](function)) for n, each in enumerate((namespace, vars(decorators)))]
+    for sender, worker in itertools.product(tasks, repeat=2):
+        data = sender.parameters.encode((day,), {"again": True})
+        assert json.loads(data) == {"day": "2030-01-31", "again": True}
+        seen, result = run(worker, data)
+        assert result == sender(day, again=True)[1]
+        assert sender is not worker or seen == sender(day, again=True)[0]
 
 
 def test_a_wrapper_with_a_signature_of_its_own_and_a_decorated_method(app):

@@ -111,7 +111,7 @@ class Tiger(Cat):
         (Guarded, Guarded().holding([pydantic.SecretStr("hunter2")]), "stored in clear"),
         (Guarded, Guarded().holding(threading.Lock()), r"`\$.value._token` is the lock"),
         (Cat, Tiger(), "is a Tiger but would arrive as its base class Cat"),
-        (dict[str, int], defaultdict(lambda: 1), "defaultdict whose factory"),
+        (defaultdict[str, int], defaultdict(lambda: 1), "defaultdict whose factory"),
         (dict[str, Any], MultiValueDict({"a": [1, 2]}), "would arrive as"),
         (Any, Colour.RED, "would arrive as the str"),
         (float, numpy.float32("nan"), "NaN"),
@@ -132,7 +132,9 @@ def test_a_refusal_names_the_cause(annotation, value, complaint):
     [
         (float, 1.0, math.nan),
         (list[float], [1.0], [math.inf]),
+        (list[float | None], [None], [None, math.inf, -math.inf]),
         (list[int], [1], ["1"]),
+        (list[int], [1], [1.5]),
         (Any, {"a": 1.0}, {"a": math.nan}),
         (Any, {"a": 1}, {1: 1}),
         (Animal, Animal("Rex"), Animal("Rex", math.nan)),
@@ -207,9 +209,10 @@ def test_a_result_that_json_would_falsify_is_refused(value):
 
 
 def test_notes_are_invisible_to_a_json_reader_and_absent_from_plain_calls():
-    data = taking(Patch).encode((Patch(name="Ann"),), {})
-    assert json.loads(data) == {"value": {"name": "Ann", "email": None}}
-    assert data.rstrip() == b'{"value":{"name":"Ann","email":null}}' != data
+    data = taking(Patch).encode_result(Patch(name="Ann"))
+    assert json.loads(data) == {"name": "Ann", "email": None}
+    assert data.rstrip() == b'{"name":"Ann","email":null}' != data
+    assert taking(Patch).encode((Patch(name="Ann"),), {}) == b'{"value":{"name":"Ann"}}'
     assert taking(Animal).encode((Animal("Rex"),), {}) == b'{"value":{"name":"Rex","weight":1.5}}'
 
 
@@ -233,9 +236,9 @@ def test_notes_of_version_1_are_read_and_other_white_space_is_skipped():
 
 def test_the_notes_on_many_models_stay_small():
     parameters, patches = taking(list[Patch]), [Patch(name="Ann"), Patch(email="a@b")] * 10_000
-    data = parameters.encode((patches,), {})
+    data = parameters.encode_result(patches)
     assert len(data) < 1.05 * len(data.rstrip())
-    assert [each.model_fields_set for each in parameters.decode(data)[0][0]] == [{"name"}, {"email"}] * 10_000
+    assert [each.model_fields_set for each in parameters.decode_result(data)] == [{"name"}, {"email"}] * 10_000
 
 
 def test_notes_count_towards_the_limit_on_size():

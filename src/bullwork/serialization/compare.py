@@ -57,6 +57,8 @@ class Comparison:
         self.has_replaced = False
         #: Some part was given as JSON.
         self.has_raw = False
+        #: The pairs of objects met so far, by their ids. Holding them keeps the ids from being reused.
+        self._met: dict[tuple[int, int], object] = {}
         self._whole: object = _MISSING
         self._is_unusable: Callable[[str | None], bool] = lambda argument: False
 
@@ -72,6 +74,8 @@ class Comparison:
         a part. So it may in an argument whose annotation is right but unusable. Elsewhere a part that changes lacks an
         annotation or has the wrong one, and is refused.
         """
+        if sent is arrived:
+            return None
         kind = type(sent)
         if kind is type(arrived):
             if kind in _EQUAL_IS_SAME:
@@ -105,8 +109,6 @@ class Comparison:
             require_storable(sent)
             return NOTHING
         if isinstance(sent, Enum):
-            if sent is arrived:
-                return NOTHING
             return Note(member_of=objects.class_path(type(sent))) if sent == arrived else _DIFFERENT
         if isinstance(sent, dict):
             return self._mapping(sent, arrived, may_replace) if isinstance(arrived, dict) else _DIFFERENT
@@ -135,14 +137,13 @@ class Comparison:
             note.fields = {key: item for key, item in zip(sent, items, strict=True) if item} or None
         else:
             note.items = by_position(items)
-        if type(sent) is defaultdict or (type(sent) is not type(arrived) and type(sent) in MAPPINGS[1:]):
-            factory = getattr(sent, "default_factory", None)
-            if factory is not None and factory not in FACTORIES and not self._lenient:
+        factory = getattr(sent, "default_factory", None)
+        if factory is not None and factory not in FACTORIES:
+            # Where the annotation asks for no more than a dict, a dict will do.
+            if type(arrived) is defaultdict and not self._lenient:
                 raise Difference("is a defaultdict whose factory cannot be stored. Convert it with dict()")
-            note.cast, note.factory = (
-                type(sent).__name__,
-                factory.__name__ if factory and factory in FACTORIES else None,
-            )
+        elif type(sent) is defaultdict or (type(sent) is not type(arrived) and type(sent) in MAPPINGS[1:]):
+            note.cast, note.factory = type(sent).__name__, factory and factory.__name__
         return note
 
     def _collection(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
@@ -182,23 +183,41 @@ class Comparison:
             self.has_replaced = True
             start = Note(json_text.encode(sent, self._write).decode(), subclass=kind.__qualname__)
             return _after(start, self._object(sent, restore.replacement(arrived, start)))
+        if (pair := (id(sent), id(arrived))) in self._met:
+            return NOTHING  # An attribute has led back to it, as from a child to its parent.
+        self._met[pair] = sent, arrived
         state, new_state = objects.state(sent), objects.state(arrived)
         if not new_state.keys() <= state.keys():
             return _DIFFERENT
-        fields = {}
+        note = Note(fields=self._attributes(sent, arrived, state, new_state) or None)
+        if objects.is_model(sent) and (given := sent.model_fields_set) != (read := arrived.model_fields_set):
+            note.unset, note.set = sorted(read - given) or None, sorted(given - read) or None
+        return note
+
+    def _attributes(self, sent: Any, arrived: Any, state: dict[str, Any], new_state: dict[str, Any]) -> dict[str, Note]:
+        notes: dict[str, Note] = {}
+        if is_same_plain_data(state, new_state):
+            return notes
         for name, part in state.items():
             try:
-                if part_note := self._part(name, part, new_state.get(name, _MISSING), True):
-                    fields[name] = part_note
-            except Difference:
-                # Finished work is not failed for an attribute that its class does not declare as a field.
-                if not self._lenient or name in (objects.field_names(kind) or ()):
+                if name not in new_state and not objects.can_gain(arrived, name):
+                    raise Difference(f"has an attribute {name!r} that would be lost. Declare it as a field")
+                if note := self._part(name, part, new_state.get(name, _MISSING), True):
+                    notes[name] = note
+            except (CodecError, RecursionError):
+                if not self._can_do_without(sent, name, is_made_again=name in new_state):
                     raise
-        note = Note(fields=fields or None)
-        if objects.is_model(sent):
-            note.unset = sorted(arrived.model_fields_set - sent.model_fields_set) or None
-            note.set = sorted(sent.model_fields_set - arrived.model_fields_set) or None
-        return note
+        return notes
+
+    def _can_do_without(self, sent: Any, name: str, *, is_made_again: bool) -> bool:
+        """For an attribute that cannot be stored. Outside the fields it is a helper, such as a cache or a client."""
+        if name in (objects.field_names(type(sent)) or ()):
+            return False
+        if self._lenient:  # Finished work is not failed for it.
+            return True
+        # A model's extras and private attributes count towards its equality, so they are part of its value.
+        is_part_of_model = objects.is_model(sent) and name not in vars(sent)
+        return not is_part_of_model and (is_made_again or name.startswith("_"))
 
     def _replacement(self, sent: Any) -> Note:
         if isinstance(sent, Enum):

@@ -16,6 +16,9 @@ from bullwork.serialization.notes import Note
 class Reader:
     """Decodes JSON by one annotation."""
 
+    #: The ways to write a value for it, the best first. Anyone may read a result or raw data, so those are whole.
+    writers: tuple[Writer, ...] = (json_text.AS_OUTPUT, json_text.AS_INPUT)
+
     def __init__(self, annotation: Any, *, is_unusable: bool = False) -> None:
         self.decoder = json_text.decoder(annotation)
         self._is_unusable = is_unusable
@@ -68,40 +71,45 @@ def with_note(value: Any, note: Note | None) -> Any:
 
 def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, Note | None]:
     """The JSON and the note from which the reader gets this same value."""
-    try:
-        data, note, comparison = _attempt(value, reader, json_text.AS_OUTPUT, lenient)
-    except CodecError as error:
-        if (found := _in_another_form(value, reader, lenient)) is not None:
-            return found
-        # A complaint about a null or about asterisks may really be about a NaN or a secret.
-        if str(error) != json_text.TOO_DEEP:
-            with suppress(RecursionError):
-                require_storable(value)
-        raise
-    if comparison.has_replaced:
+    tried: list[bytes] = []
+    proven: list[tuple[bytes, Note | None]] = []
+    errors: list[CodecError] = []
+    for write in reader.writers:
+        try:
+            if (data := json_text.encode(value, write)) in tried:
+                continue
+            tried.append(data)
+            data, note, comparison = _attempt(value, data, reader, write, lenient)
+        except CodecError as error:
+            errors.append(error)
+            continue
         # Readers that skip the notes should get as much as can be had, so prefer JSON that needs no replacements.
-        with suppress(CodecError):
-            if json_text.encode(value, json_text.AS_INPUT) != data:
-                other_data, other_note, comparison = _attempt(value, reader, json_text.AS_INPUT, lenient)
-                if not comparison.has_replaced:
-                    return other_data, other_note
-    return data, note
+        if not comparison.has_replaced:
+            return data, note
+        proven.append((data, note))
+    if found := (proven[0] if proven else _unvalidated(value, reader)):
+        return found
+    # A complaint about a null or about asterisks may really be about a NaN or a secret.
+    if str(errors[0]) != json_text.TOO_DEEP:
+        with suppress(RecursionError):
+            require_storable(value)
+    raise errors[0]
 
 
-def _in_another_form(value: Any, reader: Reader, lenient: bool) -> tuple[bytes, Note | None] | None:
-    """For values with pydantic models in them that cannot read their own output."""
-    with suppress(CodecError):
-        return _attempt(value, reader, json_text.AS_INPUT, lenient)[:2]
+def _unvalidated(value: Any, reader: Reader) -> tuple[bytes, Note] | None:
+    """For values with pydantic models in them whose validators refuse their own output."""
     # Only an instance has been validated already. Leniency would let a dict pass for one, and so would raw JSON.
     with suppress(CodecError), unvalidated.allowing(None) as skipped:
-        data, note, comparison = _attempt(value, reader, json_text.AS_INPUT, lenient=False)
+        data = json_text.encode(value, json_text.AS_INPUT)
+        data, note, comparison = _attempt(value, data, reader, json_text.AS_INPUT, lenient=False)
         if not comparison.has_raw:
             return data, msgspec.structs.replace(note or notes.NOTHING, unvalidated=skipped or None)
     return None
 
 
-def _attempt(value: Any, reader: Reader, write: Writer, lenient: bool) -> tuple[bytes, Note | None, Comparison]:
-    data = json_text.encode(value, write)
+def _attempt(
+    value: Any, data: bytes, reader: Reader, write: Writer, lenient: bool
+) -> tuple[bytes, Note | None, Comparison]:
     try:
         arrived = reader.read(data)
     except CodecError as error:

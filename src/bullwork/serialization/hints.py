@@ -135,7 +135,9 @@ def _is_abstract(annotation: Any, kind: Any) -> bool:
         return True
     if kind is Iterable or hasattr(kind, "__get_pydantic_core_schema__"):
         return False
-    is_interface = inspect.isabstract(kind) or getattr(kind, "_is_protocol", False) or kind.__module__ == "numbers"
+    # By name, for typing_extensions' own.
+    is_protocol = any(base.__name__ == "Protocol" for base in kind.__bases__)
+    is_interface = is_protocol or inspect.isabstract(kind) or kind.__module__ == "numbers"
     return is_interface and _is_custom(kind)
 
 

@@ -51,6 +51,12 @@ def _encode_other(value: Any) -> Any:
     raise TypeError(f"a {name} cannot be stored as JSON. {advice}")
 
 
+def _encode_other_without_unset(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return model_input.without_unset(value, value.model_dump(mode="json", by_alias=True, round_trip=True))
+    return _encode_other(value)
+
+
 def _encode_other_as_input(value: Any) -> Any:
     return model_input.as_input(value) if hasattr(type(value), "model_fields") else _encode_other(value)
 
@@ -89,8 +95,9 @@ def _convert(value: Any, annotation: Any) -> Any:
 
 Writer = Callable[[Any], bytes]
 
-#: The two ways to write pydantic models: as they dump themselves, and as the input that would make them.
+#: The ways to write pydantic models: their own dump, that dump less its unset fields, and what validation reads.
 AS_OUTPUT: Writer = msgspec.json.Encoder(enc_hook=_encode_other).encode
+WITHOUT_UNSET: Writer = msgspec.json.Encoder(enc_hook=_encode_other_without_unset).encode
 AS_INPUT: Writer = msgspec.json.Encoder(enc_hook=_encode_other_as_input).encode
 encode_sorted = msgspec.json.Encoder(enc_hook=_encode_other, order="deterministic").encode
 

@@ -1,11 +1,35 @@
-"""Writes a pydantic model as the input that would make it, for models whose own output does not."""
+"""Writes a pydantic model as the input that would make it, which its own output need not be."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import getitem
 from typing import Any, Literal, get_origin
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_NO_DEFAULT = object()
+
+
+def without_unset(value: Any, dumped: Any) -> Any:
+    """Takes out of a value's dump the unset fields that a reader would fill in the same, so that they stay unset."""
+    if isinstance(value, list | tuple) and type(dumped) is list:
+        for item, dumped_item in zip(value, dumped, strict=False):
+            if type(item) not in _SCALARS:
+                without_unset(item, dumped_item)
+    elif isinstance(value, dict) and type(dumped) is dict:
+        without_unset(list(value.values()), list(dumped.values()))
+    elif (fields := _fields(type(value))) and fields[0][0] == "root" and is_root(type(value)):
+        without_unset(value.root, dumped)
+    elif fields and type(dumped) is dict:
+        state, given = vars(value), value.model_fields_set
+        for name, key, default in fields:
+            if name not in given and _is_default(state.get(name), default):
+                dumped.pop(key, None)
+            elif type(dumped.get(key)) not in _SCALARS:
+                without_unset(state.get(name), dumped[key])
+    return dumped
 
 
 def as_input(model: Any) -> Any:
@@ -13,8 +37,8 @@ def as_input(model: Any) -> Any:
     if is_root(type(model)):
         return model.root
     data: dict[str, Any] = {}
-    for name, field in type(model).model_fields.items():
-        if name in vars(model) and not _can_be_left_out(model, name, field):
+    for name, _, default in _fields(type(model)):
+        if name in vars(model) and (name in model.model_fields_set or not _is_default(vars(model)[name], default)):
             _put(data, _path(type(model), name), vars(model)[name])
     return data | (model.model_extra or {})
 
@@ -37,10 +61,26 @@ def is_root(kind: type) -> bool:
     return issubclass(kind, RootModel)
 
 
-def _can_be_left_out(model: Any, name: str, field: Any) -> bool:
-    """A default need not be valid input. But a factory's value is the sender's own, and a literal may be a tag."""
-    is_default = name not in model.model_fields_set and (vars(model)[name] == field.default) is True
-    return is_default and get_origin(field.annotation) is not Literal
+def _find_fields(kind: Any) -> list[tuple[str, str, Any]]:
+    """Each field's name, its key in a dump, and its default. None at all for a class that is not a model."""
+    fields = kind.model_fields if hasattr(kind, "model_construct") else {}
+    return [(name, field.serialization_alias or name, _constant_default(field)) for name, field in fields.items()]
+
+
+_fields: Callable[[Any], list[tuple[str, str, Any]]] = lru_cache(maxsize=1024)(_find_fields)
+
+
+def _constant_default(field: Any) -> Any:
+    """Most factories make a new value each time, and a literal may be the tag that says which class this is."""
+    if field.default_factory in (list, dict, set):
+        return field.default_factory()
+    is_constant = not (field.is_required() or field.default_factory or get_origin(field.annotation) is Literal)
+    return field.default if is_constant else _NO_DEFAULT
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    """An unset field can still have been changed in place."""
+    return value is default or (value == default) is True
 
 
 def _path(kind: Any, name: str) -> list[Any]:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
@@ -25,6 +26,8 @@ END = b"\t"
 _TO_SPACE = bytes.maketrans(b"01", b" \t")
 _TO_BITS = bytes.maketrans(b" \t", b"01")
 _MOST_UNPACKED = 4 * MAX_BYTES
+#: For the parts of a value that its JSON leaves out, such as private attributes.
+_SPARE_NOTES = 200_000
 
 
 class Note(msgspec.Struct, omit_defaults=True):
@@ -36,7 +39,7 @@ class Note(msgspec.Struct, omit_defaults=True):
     subclass: str | None = None
     #: For a dict: the position that each entry has now, in the order that they should have.
     order: list[int] | None = None
-    #: Notes on its parts: attributes and text keys by name, and anything else by position.
+    #: Notes on its parts: attributes and text keys by name, and anything else by position. A list of one is for all.
     fields: dict[str, Note] | None = None
     keys: list[Note | None] | None = None
     items: list[Note | None] | None = None
@@ -64,7 +67,17 @@ _decode = msgspec.json.Decoder(Note).decode
 
 
 def by_position(notes: Sequence[Note | None]) -> list[Note | None] | None:
-    return list(notes) if any(notes) else None
+    """For `keys` or `items`."""
+    if not any(notes):
+        return None
+    return [notes[0]] if notes.count(notes[0]) == len(notes) else list(notes)
+
+
+def for_each(notes: list[Note | None] | None, count: int) -> list[Note | None]:
+    """The reverse of `by_position`. Notes on another number of parts are for some other value."""
+    if notes and len(notes) == count:
+        return notes
+    return [notes[0] if notes and len(notes) == 1 else None] * count
 
 
 def unvalidated_in(parts: Sequence[Note | None]) -> list[str] | None:
@@ -76,7 +89,7 @@ def attach(data: bytes, note: Note | None) -> bytes:
     if note is None or note == NOTHING:
         return data
     text = msgspec.json.encode(note)
-    if len(text) > _MOST_UNPACKED:
+    if not _is_in_proportion(text, data):
         raise CodecError("it has too many parts. Store it elsewhere and pass a reference")
     data += _pack_short(text) if len(text) < 500 else _pack(text)
     check_limits(data)
@@ -88,20 +101,21 @@ def detach(data: bytes) -> tuple[bytes, Note | None]:
     if not data.endswith(END):
         return data, None
     json, _, spaces = data[:-1].rpartition(b"\n")
-    note = _unpack_short(spaces) if len(spaces) < 2000 else _unpack(spaces)
-    return (json, note) if json and note else (data, None)
-
-
-def _unpack(spaces: bytes) -> Note | None:
-    if not spaces or len(spaces) % 8 or spaces.strip(b" \t"):
-        return None
+    if not (json and spaces) or len(spaces) % 8 or spaces.strip(b" \t"):
+        return data, None
     packed = int(spaces.translate(_TO_BITS), 2).to_bytes(len(spaces) // 8)
     if packed[0] != VERSION:
-        return None
-    try:
-        return _decode(zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed[1:], _MOST_UNPACKED))
-    except (zlib.error, ValueError, RecursionError, msgspec.DecodeError):
-        raise CodecError("the notes that follow its JSON are damaged") from None
+        return data, None
+    with suppress(zlib.error, ValueError, RecursionError):
+        text = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed[1:], _MOST_UNPACKED)
+        if _is_in_proportion(text, json):
+            return json, _decode(text)
+    raise CodecError("the notes that follow its JSON are damaged")
+
+
+def _is_in_proportion(text: bytes, json: bytes) -> bool:
+    """Notes compress a thousandfold and each takes 150 bytes of memory, so there may be about one for each value."""
+    return len(text) <= _MOST_UNPACKED and text.count(b"{") <= len(json) // 2 + _SPARE_NOTES
 
 
 def _pack(text: bytes) -> bytes:
@@ -111,4 +125,3 @@ def _pack(text: bytes) -> bytes:
 
 # Most calls of one task have the same note.
 _pack_short = lru_cache(maxsize=256)(_pack)
-_unpack_short = lru_cache(maxsize=256)(_unpack)

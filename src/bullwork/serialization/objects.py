@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable
 from functools import cached_property, lru_cache
@@ -44,9 +45,18 @@ def state(value: Any) -> dict[str, Any]:
     if tuple(found) != names:
         found = {name: each for name, each in found.items() if not _is_cached(getattr(kind, name, None))}
         found |= {name: getattr(value, name) for name in names if hasattr(value, name)}
-    for more in _model_dicts(value):
-        found |= more
+    if is_model(value):
+        found |= value.model_extra or ()
+        found |= value.__pydantic_private__ or ()
     return found
+
+
+def can_gain(value: Any, name: str) -> bool:
+    """Whether a note may add this attribute. It must not call a setter, hide a method or add a field to a model."""
+    if is_model(value):
+        return name in value.__private_attributes__ or (value.model_extra is not None and not hasattr(value, name))
+    on_class = inspect.getattr_static(type(value), name, None)
+    return not name.startswith("__") and (inspect.ismemberdescriptor(on_class) or not hasattr(on_class, "__get__"))
 
 
 def set_attribute(value: Any, name: str, new: Any) -> None:
@@ -83,10 +93,6 @@ def loaded_class(path: str) -> type | None:
     for name in qualified.split("."):
         found = getattr(found, "__dict__", {}).get(name)
     return found if issubclass(type(found), type) else None
-
-
-def _model_dicts(value: Any) -> tuple[dict[str, Any], ...]:
-    return (value.model_extra or {}, value.__pydantic_private__ or {}) if is_model(value) else ()
 
 
 def _is_cached(attribute: object) -> bool:

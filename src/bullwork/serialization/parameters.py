@@ -18,8 +18,7 @@ from bullwork.serialization.hints import RESULT, Hints, is_never_data, signature
 from bullwork.serialization.interface import Interface, WrongCall
 from bullwork.serialization.json_text import CodecError
 from bullwork.serialization.passing import Passing
-from bullwork.serialization.quick_proof import QuickProof
-from bullwork.serialization.shortcut import Shortcut
+from bullwork.serialization.shortcut import Shortcut, kept_types, tests_for
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -79,11 +78,14 @@ class Parameters:
                 return data
         except (ValueError, RecursionError, OverflowError, msgspec.DecodeError):
             pass  # The full proof may find another form for it, and otherwise explains it.
+        # Taken first, so that a shortcut from annotations that another thread then replaces is lost with them.
+        shortcuts = self._shortcuts
         data, interface = self._encode_call(args, kwargs)
         is_by_name = interface is self._likeliest and len(args) <= len(self._positional) and not self._raw
-        if is_by_name and named.keys() <= self._types.keys() and len(self._shortcuts) < _MOST_SHORTCUTS:
+        is_new = shape not in shortcuts and len(shortcuts) < _MOST_SHORTCUTS
+        if is_new and is_by_name and named.keys() <= self._types.keys():
             positional = self._positional_note(interface, len(args), named)
-            self._shortcuts[shape] = Shortcut(named, self._types, self._arguments.decoder, positional).encode
+            shortcuts[shape] = Shortcut(named, self._types, self._arguments.decoder, positional).encode
         return data
 
     def encode_after_previous(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, str]:
@@ -132,6 +134,8 @@ class Parameters:
         except CodecError as error:
             raise self._refused(error, data) from None
         named = {self.names[0]: restored} if self._raw else restored
+        if not isinstance(named, dict):
+            raise self._invalid("the notes that follow its JSON do not fit it")
         try:
             call = _NamedCall(self._passing.call(named, None if note is None else note.positional))
         except KeyError as missing:
@@ -157,13 +161,9 @@ class Parameters:
 
     def encode_result(self, value: Any) -> bytes:
         try:
-            proof = self._result_proof
-            if type(value) in proof.types:
+            kind = type(value)
+            if kind in self._kept_results or (kind in self._result_tests and self._result_tests[kind](value)):
                 return json_text.encode(value)
-            if proof.without_null(value):
-                data = json_text.encode(value)
-                if data.find(b"null") < 0 or proof.with_null(value):
-                    return data
             self._refresh()
             return exact.encode(value, self._result, lenient=True)
         except CodecError as error:
@@ -196,7 +196,7 @@ class Parameters:
         self._decode_whole = self._whole_decoder()
         returns = found.usable.get(RESULT, Any)
         self._result = Reader(returns)
-        self._result_proof = QuickProof(returns)
+        self._kept_results, self._result_tests = kept_types(returns), tests_for(returns)
         self._shortcuts: dict[tuple[object, ...], Callable[[dict[str, Any]], bytes | None]] = {}
         # Last, so that another thread sees either the whole of this or a reason to do it again.
         self._hints, self._awaits_names = found, not found.is_final

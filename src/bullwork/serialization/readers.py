@@ -21,6 +21,9 @@ BY_NAME: Final = msgspec.json.Decoder(dict[str, Raw])
 class ArgumentsReader(Reader):
     """Reads an object of arguments into a dict, in the order written. Any of them may be absent."""
 
+    # A model's unset fields are left out as omitted arguments are, so that they stay unset without any note.
+    writers = (json_text.WITHOUT_UNSET, *Reader.writers)
+
     def __init__(self, annotations: Mapping[str, Any], other_keywords: Any | None, unusable: Collection[str]) -> None:
         self._annotations = annotations
         self._other_keywords = other_keywords

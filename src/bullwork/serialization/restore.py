@@ -19,7 +19,7 @@ import msgspec
 
 from bullwork.serialization import json_text, objects
 from bullwork.serialization.json_text import CodecError
-from bullwork.serialization.notes import Note
+from bullwork.serialization.notes import Note, for_each
 
 NUMBERS = (bool, int, float)
 COLLECTIONS = (list, tuple, set, frozenset)
@@ -43,7 +43,8 @@ def restored(value: Any, note: Note | None) -> Any:
     elif isinstance(value, datetime | time):
         value = _time(value, note)
     elif type(value) in NUMBERS and _BY_NAME.get(note.cast) in NUMBERS:
-        value = _BY_NAME[note.cast](value)
+        cast = _BY_NAME[note.cast](value)
+        value = cast if cast == value else value
     elif objects.field_names(type(value)) is not None:
         _object(value, note)
     return value if note.member_of is None else _member(value, note.member_of, note.needs_class)
@@ -79,7 +80,7 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 
 
 def _each(values: list[Any], notes: list[Note | None] | None) -> list[Any]:
-    return list(map(restored, values, notes)) if notes and len(notes) == len(values) else values
+    return list(map(restored, values, for_each(notes, len(values)))) if notes else values
 
 
 def _mapping(value: dict[Any, Any], note: Note) -> Any:
@@ -126,12 +127,12 @@ def _object(value: Any, note: Note) -> None:
     if note.fields:
         state = objects.state(value)
         for name, inner in note.fields.items():
-            if not name.startswith("__") and (name in state or inner.value is not None):
+            if name in state or (inner.value is not None and objects.can_gain(value, name)):
                 with suppress(AttributeError):
                     objects.set_attribute(value, name, restored(state.get(name), inner))
     if objects.is_model(value):
         value.model_fields_set.difference_update(note.unset or ())
-        value.model_fields_set.update(note.set or ())
+        value.model_fields_set.update(objects.state(value).keys() & note.set if note.set else ())
 
 
 def _member(value: Any, path: str, is_needed: bool) -> Any:

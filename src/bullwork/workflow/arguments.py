@@ -33,7 +33,7 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
         value: object = Raw(previous)
         if self.is_list:
             others = msgspec.json.decode(fields.pop(self.parameter, b"[]"), type=list[Raw])
-            other_notes = field_notes.pop(self.parameter, notes.NOTHING).items or [None] * len(others)
+            other_notes = notes.for_each(field_notes.pop(self.parameter, notes.NOTHING).items, len(others))
             items = notes.by_position([value_note, *other_notes])
             value, value_note = [value, *others], Note(items=items) if items else None
         if value_note is not None:

@@ -24,7 +24,9 @@ async def as_json(stored: Stored, keys: list[str]) -> AsyncIterator[dict[str, by
 
     def read(task: str, value: bytes) -> bytes:
         nonlocal total
-        total += len(value)
+        json = value.rstrip()
+        # Notes shrink to almost nothing once they are joined, so they count only enough to bound the memory used.
+        total += len(json) + (len(value) - len(json)) // 16
         if total > codec.MAX_BYTES:
             raise codec.CodecError("they take over 16 MiB as JSON. Store them elsewhere and return references")
         return value
