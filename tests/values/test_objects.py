@@ -66,11 +66,17 @@ def test_an_object_arrives_without_the_helpers_that_it_was_given():
     assert arrived.on_change.__self__ is arrived
 
 
-def test_an_attribute_that_the_worker_would_not_set_is_refused():
-    patch = Patch()
-    object.__setattr__(patch, "label", "a")
-    with pytest.raises(InvalidArguments, match="attribute 'label' that would be lost"):
-        round_trip(Patch, patch)
+def test_an_attribute_that_hides_a_method_is_refused():
+    with pytest.raises(InvalidArguments, match="attribute 'copy' that would be lost"):
+        round_trip(Patch, Patch().model_copy(update={"copy": 1}))
+
+
+def test_a_model_keeps_an_attribute_that_is_not_its_field_and_may_have_a_dump_of_its_own():
+    class Odd(Patch):
+        def model_dump(self, **options):
+            raise NotImplementedError
+
+    assert round_trip(Odd, Odd().model_copy(update={"label": "a"})).label == "a"
 
 
 def test_a_tree_whose_children_know_their_parent_arrives():

@@ -52,9 +52,8 @@ def _encode_other(value: Any) -> Any:
 
 
 def _encode_other_without_unset(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return model_input.without_unset(value, value.model_dump(mode="json", by_alias=True, round_trip=True))
-    return _encode_other(value)
+    written = _encode_other(value)
+    return model_input.without_unset(value, msgspec.json.decode(written)) if objects.is_model(value) else written
 
 
 def _encode_other_as_input(value: Any) -> Any:

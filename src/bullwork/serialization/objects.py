@@ -52,9 +52,7 @@ def state(value: Any) -> dict[str, Any]:
 
 
 def can_gain(value: Any, name: str) -> bool:
-    """Whether a note may add this attribute. It must not call a setter, hide a method or add a field to a model."""
-    if is_model(value):
-        return name in value.__private_attributes__ or (value.model_extra is not None and not hasattr(value, name))
+    """Whether a note may add this attribute. It must not call a setter or hide a method."""
     on_class = inspect.getattr_static(type(value), name, None)
     return not name.startswith("__") and (inspect.ismemberdescriptor(on_class) or not hasattr(on_class, "__get__"))
 
