@@ -74,6 +74,24 @@ class FailedAttempt(msgspec.Struct, frozen=True):
     worker: str | None = None
 
 
+class Line(msgspec.Struct, frozen=True, array_like=True):
+    """Names a line of held jobs, within a queue."""
+
+    #: The lines of one group follow one rule, as those of one task do.
+    group: str
+    key: str
+
+
+class Turn(msgspec.Struct, frozen=True):
+    """Comes with a delivery that was let out of a line."""
+
+    line: Line
+    #: Rises along the line.
+    place: int
+    #: The line held no other job when this one was claimed.
+    is_last: bool
+
+
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the producer decided about a job. It never changes afterwards."""
 
@@ -98,6 +116,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     native: dict[str, Any] | None = None
     #: Set by a broker that could not read the stored job. The worker dead-letters it with this text.
     fault: str | None = None
+    #: While this line holds jobs, the job joins it before its first delivery.
+    line: Line | None = None
 
 
 NO_OPTIONS = Options()
@@ -121,6 +141,7 @@ class Message(msgspec.Struct, gc=False):
     history: tuple[FailedAttempt, ...] = ()
     #: A revoke is stored for this job.
     revoked: bool = False
+    turn: Turn | None = None
 
 
 class Record(msgspec.Struct):

@@ -3,11 +3,12 @@ history, without deciding anything."""
 
 from __future__ import annotations
 
-from typing import TypeAlias, TypeGuard
+from typing import ClassVar, TypeAlias, TypeGuard
 
 import msgspec
 
-from bullwork.model.message import ErrorInfo, Message, Reason, Record, State
+from bullwork.model.effects import Effects
+from bullwork.model.message import ErrorInfo, Line, Message, Reason, Record, State
 
 
 class Finish(msgspec.Struct, gc=False):
@@ -20,6 +21,8 @@ class Finish(msgspec.Struct, gc=False):
     reason: Reason | None = None
     #: For `failure`: the dead-letter queue that keeps the job, if any.
     dead_letter: str | None = None
+    #: Only for a job with a follow-up.
+    effects: Effects | None = None
 
     def record(self) -> Record:
         return Record(self.message, self.state, self.value, self.error, self.reason, self.dead_letter)
@@ -47,7 +50,24 @@ class Delay(msgspec.Struct, gc=False):
     reason: Reason | None = None
 
 
-Outcome: TypeAlias = Finish | Requeue | Delay
+class Hold(msgspec.Struct, gc=False):
+    """The job waits in a line until it is woken: at the back, or at its old place if its turn was from that line."""
+
+    message: Message
+    line: Line
+    #: The line's deadline becomes this many seconds from now. None leaves it, and makes a new line due at once.
+    delay: float | None
+    #: Stands for the code that decided this. It is kept for the line's group, so that other code can tell.
+    rule: str = ""
+    #: The seconds between the line's starts, from its deadline on, for each job's ETA. With 0 they have none.
+    spacing: float = 0.0
+
+    state: ClassVar[State] = State.SCHEDULED
+    error: ClassVar[ErrorInfo | None] = None
+    reason: ClassVar[Reason | None] = None
+
+
+Outcome: TypeAlias = Finish | Requeue | Delay | Hold
 
 
 def delay_of(outcome: Outcome) -> float:

@@ -20,7 +20,10 @@ from bullwork.brokers.contracts.broker import (
 from bullwork.brokers.contracts.bus import Bus, Inbox
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
-from bullwork.brokers.contracts.ledger import Ledger, Reading, Write
+from bullwork.brokers.contracts.ledger import Ledger, Reading
+from bullwork.brokers.contracts.lines import Wake
+from bullwork.brokers.contracts.permits import Permits
+from bullwork.model.effects import Write
 
 __all__ = [
     "MAX_BATCH",
@@ -37,6 +40,7 @@ __all__ = [
     "Jobs",
     "Ledger",
     "Page",
+    "Permits",
     "QueueStatus",
     "Reading",
     "Renewal",
@@ -44,6 +48,7 @@ __all__ = [
     "StoreClock",
     "Subscriber",
     "TooLarge",
+    "Wake",
     "Watch",
     "Write",
 ]

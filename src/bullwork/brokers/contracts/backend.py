@@ -9,6 +9,7 @@ from bullwork.brokers.contracts.broker import Broker
 from bullwork.brokers.contracts.bus import Bus
 from bullwork.brokers.contracts.jobs import Jobs
 from bullwork.brokers.contracts.ledger import Ledger
+from bullwork.brokers.contracts.permits import Permits
 from bullwork.errors import Unsupported
 
 
@@ -22,6 +23,7 @@ class Feature(enum.Enum):
     RESULTS = "Reading a result", "Give App a store with results='redis://...' or 'sqlite:///...'."
     STORE = "This", "Give App a store with results='redis://...' or 'sqlite:///...'."
     TIMED_LEASES = "A lease that lapses while its worker stays connected", "Use Redis or SQLite as the broker."
+    EFFECTS = "Committing a follow-up with its job", "Use SQLite, or Redis without Cluster, as broker and store."
     BULL = "An option of Bull's", "Use Redis as the broker."
 
 
@@ -34,9 +36,10 @@ class Backend:
     broker: Broker
     bus: Bus
     features: frozenset[Feature]
-    #: Both are there exactly when the features include STORE.
+    #: These three are there exactly when the features include STORE.
     jobs: Jobs | None = None
     ledger: Ledger | None = None
+    permits: Permits | None = None
     #: Other applications may be using the same server.
     shared: bool = False
 
@@ -49,6 +52,11 @@ class Backend:
         self.require(Feature.STORE, what)
         assert self.jobs is not None
         return self.jobs
+
+    def need_permits(self, what: str) -> Permits:
+        self.require(Feature.STORE, what)
+        assert self.permits is not None
+        return self.permits
 
     def need_ledger(self, what: str) -> Ledger:
         self.require(Feature.STORE, what)

@@ -9,9 +9,10 @@ import msgspec
 
 from bullwork.brokers.contracts.batches import Page
 from bullwork.brokers.contracts.clock import StoreClock
-from bullwork.errors import BrokerRefused
+from bullwork.brokers.contracts.lines import Wake
+from bullwork.errors import BrokerRefused, Unsupported
 from bullwork.model.message import Message, Options, Record, State
-from bullwork.model.transitions import Outcome
+from bullwork.model.transitions import Finish, Outcome
 
 
 class QueueStatus(msgspec.Struct):
@@ -33,6 +34,10 @@ class Exchange(msgspec.Struct):
     #: Outcomes that would have put their job back, and were not stored because a revoke is. The delivery still
     #: owns the job, and must settle it again.
     revoked: Sequence[Outcome] = ()
+    #: Endings that were stored without the effects that they came with.
+    owed: Sequence[Finish] = ()
+    #: After a claim: by queue and group, the rule of the latest hold, for each group that has lines in these queues.
+    rules: Mapping[tuple[str, str], str] = {}
 
 
 class Renewal(msgspec.Struct):
@@ -127,6 +132,14 @@ class Broker(ABC):
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         """Renews every lease of a holder, on its behalf. A lease of 0 recovers its jobs at once, and that costs
         them no redelivery if the holder's end was `planned`."""
+
+    async def wake(self, wakes: Sequence[Wake]) -> None:
+        """Changes lines, which `lines` describes, and tells the queues' consumers if that makes one due."""
+        raise Unsupported("Holding jobs needs a store.")
+
+    async def reopen_lines(self, queue: str, group: str, rule: str) -> None:
+        """Brings the deadline of each of the group's lines forward to now, in slices, and then records the rule."""
+        raise Unsupported("Holding jobs needs a store.")
 
     async def stand_by(self) -> Mapping[str, str]:
         """Prepares this process to `hold` for workers that it will start. They need the result in their

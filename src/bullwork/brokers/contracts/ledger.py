@@ -3,25 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from bullwork.brokers.contracts.batches import MAX_BATCH, Page
-
-
-class Write(msgspec.Struct):
-    """One atomic change to one group of the ledger."""
-
-    group: str
-    #: None deletes the key.
-    changes: Mapping[str, bytes | None] = {}
-    #: Change nothing unless these keys hold these values. None means absent.
-    expect: Mapping[str, bytes | None] = {}
-    #: Leave keys that exist as they are.
-    keep_existing: bool = False
-    #: The whole group expires this many seconds from now. Infinity clears an expiry; None leaves it.
-    ttl: float | None = None
+from bullwork.model.effects import Write
 
 
 class Reading(msgspec.Struct):

@@ -25,7 +25,7 @@ def open_redis(url: str, namespace: str) -> Backend:
         label=client.address.label,
         broker=broker,
         bus=RedisBus(client, subscriptions),
-        features=frozenset(Feature),
+        features=frozenset(Feature) - {Feature.EFFECTS},
         jobs=broker.jobs,
         ledger=RedisLedger(client),
         shared=True,

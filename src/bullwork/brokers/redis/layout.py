@@ -16,7 +16,7 @@ from bullwork.brokers.redis.bull_options import LONGEST_TIMEOUT, read_bull_optio
 from bullwork.brokers.redis.scripts import text
 from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 from bullwork.model.retry import Backoff
-from bullwork.model.transitions import Finish, Outcome, Requeue
+from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
 
 T = TypeVar("T")
 
@@ -122,6 +122,7 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
         return packed | {"ending": ending}
     if isinstance(outcome, Requeue):
         return packed | {"delay": 0, "front": outcome.front}
+    assert isinstance(outcome, Delay)
     return packed | {"delay": milliseconds(outcome.delay), "retry": state is State.RETRY, "front": False}
 
 

@@ -1,0 +1,31 @@
+"""Holding jobs until they are woken.
+
+A held job waits in a *line* of its queue, behind those that were held there before it. It reads as `scheduled`, and is
+counted, listed, revoked, purged and run early like any scheduled job, but it has no due time of its own.
+
+A line has a *credit* and a *deadline*. Before a claim takes jobs from a queue that is not paused, each line that has
+credit lets out that many jobs, and each line that has none and is past its deadline lets out one. Never more are let
+out than the claim wants. They go to the front of their priority, in order, and are delivered with a `Turn`. Letting
+jobs out spends the credit and moves the deadline to a lease from now, so a line moves on even if whoever should wake
+it dies.
+
+A job that names a line in its options, and has never been claimed, is not delivered while that line holds jobs: the
+claim puts it at the back of the line instead. So a long backlog of one key costs a worker nothing, and cannot overtake.
+
+A line that holds no job is deleted at its deadline.
+"""
+
+from __future__ import annotations
+
+import msgspec
+
+from bullwork.model.message import Line
+
+
+class Wake(msgspec.Struct, frozen=True):
+    queue: str
+    line: Line
+    #: The line's credit becomes at least this. A line that holds no job yet keeps it for those that come.
+    count: int
+    #: The line's deadline becomes this many seconds from now.
+    delay: float
