@@ -1,5 +1,6 @@
 """Run by test_django_values.py, with an interpreter that has Django 6. It fails by raising."""
 
+import functools
 import sys
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,20 @@ if sys.version_info >= (3, 14):
 show = task(show)
 
 
+def with_session(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function("opened", *args, **kwargs)
+
+    return wrapper
+
+
+@task
+@with_session
+def log_in(session, user, password):
+    return [session, user, password]
+
+
 def raises(kind, function, *args, **kwargs):
     try:
         function(*args, **kwargs)
@@ -58,6 +73,12 @@ with Sandbox(get_app()) as sandbox:
     sandbox.drain()
     result.refresh()
     assert result.return_value == [["'<p>'", "Status.PAID", "['Later']"], "<b>"], result
+    result = log_in.enqueue("ann", "hunter2")
+    # Secrets are masked by these names.
+    assert get_app().job(result.id).info().data["args"] == {"user": "ann", "password": "hunter2"}
+    sandbox.drain()
+    result.refresh()
+    assert result.return_value == ["opened", "ann", "hunter2"], result
 decode = get_app().tasks[show.module_path].parameters.decode
 raises(UnknownParameter, decode, b'{"args": {"first": 1}, "kwargs": {"added": 1}}')
 raises(UnknownParameter, decode, b'{"args": {"first": 1, "second": 2, "added": 3}, "kwargs": {}}')

@@ -129,6 +129,25 @@ def test_a_decorator_with_no_source_gets_the_same_call_and_the_same_names(app, n
         assert sender is not worker or seen == sender(day, again=True)[0]
 
 
+def test_a_wrapper_may_supply_an_argument_by_way_of_another_function(app):
+    def retried(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            def attempt(*args, **kwargs):
+                return function(*args, **kwargs)
+
+            return attempt(*args, session="opened", **kwargs)
+
+        return wrapper
+
+    @app.task
+    @retried
+    def close(day: date, session: str):
+        return day, session
+
+    assert as_job(close, date(2030, 1, 31)) == (date(2030, 1, 31), "opened")
+
+
 def test_a_wrapper_with_a_signature_of_its_own_and_a_decorated_method(app):
     def for_user(function):
         @functools.wraps(function)

@@ -1,6 +1,16 @@
 """Stores calls and results as JSON, so that a job makes the same call with the same values.
 
+There are two ways in. `parameters.Parameters` encodes and decodes one task's calls and results, and `codec` does the
+same for values that have no annotation. Workflows also use `notes`, to put results into other jobs' data.
+
 The sender proves each value: it decodes what it has encoded, and compares the two. A difference is either written
-down as a note, which the reader applies, or is the reason to refuse the value. `exact` does this for one value, and
-`parameters` for a call.
+down as a note, which the reader applies, or is the reason to refuse the value. Start with `exact`, which does this.
+
+For one value, `json_text` writes and reads the JSON, `compare` finds the notes, `notes` stores them and `restore`
+applies them. `objects`, `scalars` and `whole_numbers` know particular kinds of value, and `pydantic_types`,
+`model_input` and `unvalidated` know pydantic's.
+
+For one call, `interface` and `decorators` say which arguments a function takes, `passing` whether each goes by position
+or by keyword, `hints` which annotations can be used, and `readers` makes decoders of those. `shortcut` skips the proof
+for common values.
 """

@@ -1,8 +1,10 @@
 """Works out which calls a decorated function takes.
 
 `functools.wraps` reports the inner function's signature, but the wrapper may supply some of those arguments, or take
-others of its own. Only its source can tell, short of calling it. Where that does not show what it passes on, it gets
-the benefit of the doubt: it may supply any parameter.
+others of its own. Signatures cannot tell: under one wrapper `close(17)` fills the first of two parameters, and under
+another, which passes a session ahead of it, the second. The names in a job's data, and so `limit_key`, depend on which.
+So this reads the wrapper's source. Where there is none, or it does not plainly show what is passed on, the wrapper may
+supply any parameter.
 """
 
 from __future__ import annotations
@@ -37,12 +39,14 @@ def interface_of(function: Callable[..., Any]) -> Interface:
     if hasattr(function, "__signature__") and (declared := Interface.of(signature_of(function))) != inner:
         return declared
     if not isinstance(function, FunctionType):
-        return _doubted(inner)
+        return _may_supply_any(inner)
     own, wrapper = _own_interface(function.__code__, function), _Wrapper(function)
     if wrapper.leading is None:
         keywords = inner.keywords | own.keywords | wrapper.taken
         is_subset = own.rest is None and own.positional and set(own.positional) <= set(inner.positional)
-        return _doubted(inner._replace(keywords=keywords, positional=own.positional if is_subset else inner.positional))
+        return _may_supply_any(
+            inner._replace(keywords=keywords, positional=own.positional if is_subset else inner.positional)
+        )
     # An argument that the wrapper passes straight on is stored under the function's name for it.
     renamed = dict(zip(wrapper.leading, inner.positional, strict=False))
     left = inner.without_first(len(wrapper.leading))
@@ -61,10 +65,10 @@ def interface_of(function: Callable[..., Any]) -> Interface:
         is_certain=left.is_certain,
         supplied_by_keyword=left.supplied_by_keyword | wrapper.supplied,
     )
-    return interface if wrapper.are_keywords_clear else _doubted(interface)
+    return interface if wrapper.are_keywords_clear else _may_supply_any(interface)
 
 
-def _doubted(inner: Interface) -> Interface:
+def _may_supply_any(inner: Interface) -> Interface:
     required = inner.required + inner.perhaps_supplied
     optional = inner.keywords.difference(required)
     return inner._replace(required=(), perhaps_supplied=required, is_certain=False, supplied_by_keyword=optional)
@@ -136,9 +140,9 @@ class _Wrapper:
                 return method in _READS
             case ast.Call(func=ast.Attribute(attr=method)), _:
                 return method in _LOGS
-            case ast.Dict(keys=[None, *_]) | ast.keyword(
-                arg=None
-            ) | ast.Subscript() | ast.Compare() | ast.FormattedValue(), _:
+            case ast.keyword(arg=None), ast.Call(func=ast.Name(id=callee)):
+                return callee in self._inner  # Any other function might add to them and then call it.
+            case ast.Dict(keys=[None]) | ast.Subscript() | ast.Compare() | ast.FormattedValue(), _:
                 return True
         return False
 

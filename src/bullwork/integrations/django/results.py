@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import Enum
+from functools import lru_cache
 from itertools import count, islice
 from typing import Any
 
@@ -18,8 +19,10 @@ from django.utils.json import normalize_json
 
 from bullwork.model.message import ErrorInfo, Record, State
 from bullwork.model.plain import as_datetime, plain
-from bullwork.serialization.hints import signature_of
+from bullwork.serialization.decorators import interface_of
 from bullwork.serialization.scalars import simplified
+
+_interface_of = lru_cache(maxsize=1024)(interface_of)
 
 _STATUSES = {
     State.STARTED: TaskResultStatus.RUNNING,
@@ -71,13 +74,9 @@ def _simplified(value: Any) -> Any:
 
 def _positional_names(task: Task[..., Any]) -> Iterator[str]:
     """Without end: those past the named parameters are numbered."""
-    rest = "args"
-    for index, each in enumerate(signature_of(task.func).parameters.values()):
-        if each.kind is each.VAR_POSITIONAL:
-            rest = each.name
-        elif each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) and (index or not task.takes_context):
-            yield each.name
-    yield from (f"{rest}[{number}]" for number in count())
+    takes = _interface_of(task.func).without_first(int(task.takes_context))
+    yield from takes.positional
+    yield from (f"{takes.rest or 'args'}[{number}]" for number in count())
 
 
 def to_bullwork_priority(priority: int) -> int:
