@@ -79,8 +79,8 @@ async def test_jobs_that_came_with_a_long_run_go_to_another_worker(blocked):
         await asyncio.gather(busy.close(), idle.close())
 
 
-def test_a_stride_over_large_messages_is_short():
-    pace, large = prefetch_growth.Stride(), Message("id", "t", "q", bytes(2**20), 0.0, Options())
+def test_the_prefetch_grows_little_over_large_messages():
+    pace, large = prefetch_growth.PrefetchGrowth(), Message("id", "t", "q", bytes(2**20), 0.0, Options())
     pace.note([large] * 500, found_job=False)
     assert 1 < pace.widened(1) <= 9
 

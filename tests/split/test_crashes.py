@@ -141,14 +141,14 @@ async def scene(setup, request, monkeypatch):
 
 
 both = pytest.mark.parametrize("setup", ["rabbitmq", "split"], indirect=True)
-courier = pytest.mark.parametrize("setup", ["rabbitmq"], indirect=True)
+transport = pytest.mark.parametrize("setup", ["rabbitmq"], indirect=True)
 
 
 async def nothing(id):
     pass
 
 
-@courier
+@transport
 async def test_an_enqueue_that_failed_blocks_no_later_one_and_the_job_runs_once(scene):
     async def check(id):
         await scene.add(id, dedupe_key=id)
@@ -157,7 +157,7 @@ async def test_an_enqueue_that_failed_blocks_no_later_one_and_the_job_runs_once(
     await scene.at_every_step(nothing, lambda id, _: scene.add(id, scene.doomed, dedupe_key=id), check)
 
 
-@courier
+@transport
 async def test_an_enqueue_that_failed_leaves_no_job_or_one_that_runs(scene):
     async def check(id):
         stored = await scene.record(id) is not None
@@ -223,7 +223,7 @@ async def test_a_replay_that_was_cut_short_and_repeated_runs_once(scene):
     await scene.at_every_step(prepare, lambda id, _: scene.doomed.broker.replay("q", [id]), check)
 
 
-@courier
+@transport
 async def test_a_wake_up_that_was_cut_short_and_repeated_runs_once(scene):
     async def check(id):
         await scene.sound.jobs.run_now("q", [id])
@@ -234,7 +234,7 @@ async def test_a_wake_up_that_was_cut_short_and_repeated_runs_once(scene):
     )
 
 
-@courier
+@transport
 async def test_a_purge_that_was_cut_short_strands_no_job(scene):
     async def check(id):
         stored = await scene.record(id) is not None
@@ -243,7 +243,7 @@ async def test_a_purge_that_was_cut_short_strands_no_job(scene):
     await scene.at_every_step(scene.add, lambda id, _: scene.doomed.broker.purge("q"), check)
 
 
-@courier
+@transport
 async def test_a_recovery_that_was_cut_short_is_finished_by_the_next(scene):
     async def prepare(id):
         await scene.add(id)
@@ -274,7 +274,7 @@ async def park_a_backlog(scene):
     return ids
 
 
-@courier
+@transport
 @pytest.mark.parametrize("scene", [Crash], indirect=True)
 async def test_a_parked_backlog_outlives_its_worker_and_others_send_it_once(scene, setup, monkeypatch):
     async def delayed():

@@ -107,8 +107,8 @@ async def test_an_audit_sends_nothing_for_jobs_that_are_paused_or_not_due(app, m
     for _ in range(3):
         await asyncio.sleep(2 * audit.INTERVAL)
         assert await taker.recover() == 0
-    courier = Bench(make_app(rabbit_server.url).backend)
-    assert [await courier.counts(queue) for queue in ("q", "other")] == [{"scheduled": 1}, {"pending": 1}]
+    transport = Bench(make_app(rabbit_server.url).backend)
+    assert [await transport.counts(queue) for queue in ("q", "other")] == [{"scheduled": 1}, {"pending": 1}]
 
 
 async def test_a_queue_that_is_never_empty_gets_its_jobs_back_too(bench, snapshot):

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Literal
 
 from bullwork.brokers import urls
-from bullwork.brokers.contracts import Backend, Courier, Feature
+from bullwork.brokers.contracts import Backend, Feature, Transport
 from bullwork.errors import InvalidOption
 
 
@@ -22,7 +22,7 @@ def open_backend(url: str, namespace: str, results: str | Literal[False] | None 
     from bullwork.brokers.split import with_store
 
     store = _open(results, namespace)
-    if isinstance(backend.broker, Courier):
+    if isinstance(backend.broker, Transport):
         backend.broker.clock = store.broker.clock
     joined = with_store(backend, store)
     joined.broker.clock = backend.broker.clock

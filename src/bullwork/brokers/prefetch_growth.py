@@ -1,4 +1,4 @@
-"""Gets a courier's consumer past a long run of messages that start no job, whatever its free slots."""
+"""Gets a transport's consumer past a long run of messages that start no job, whatever its free slots."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LONG_RUN = 16
 _MOST_BYTES = 8 * 1024 * 1024
 
 
-class Stride:
+class PrefetchGrowth:
     def __init__(self) -> None:
         self._run = 0
         self._extra = 0

@@ -10,12 +10,12 @@ from bullwork.brokers.contracts.batches import MAX_BATCH, MAX_BATCH_BYTES, Page
 from bullwork.brokers.contracts.broker import (
     Broker,
     Consumer,
-    Courier,
     Exchange,
     QueueStatus,
     Renewal,
     Subscriber,
     TooLarge,
+    Transport,
 )
 from bullwork.brokers.contracts.bus import Bus, Inbox
 from bullwork.brokers.contracts.clock import StoreClock
@@ -33,7 +33,6 @@ __all__ = [
     "Broker",
     "Bus",
     "Consumer",
-    "Courier",
     "Exchange",
     "Feature",
     "Inbox",
@@ -48,6 +47,7 @@ __all__ = [
     "StoreClock",
     "Subscriber",
     "TooLarge",
+    "Transport",
     "Wake",
     "Watch",
     "Write",

@@ -190,10 +190,10 @@ class Broker(ABC):
 
 
 class TooLarge(BrokerRefused):
-    """A courier's server will never take one of the messages. Those before it may have been stored."""
+    """A transport's server will never take one of the messages. Those before it may have been stored."""
 
 
-class Courier(Broker):
+class Transport(Broker):
     """A broker that only carries messages, and cannot find one by its id. So `enqueue` stores an id again,
     and a lease lasts as long as the consumer's connection. A separate store makes up for both."""
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from bullwork.brokers.contracts import Consumer, Courier, Feature, Page, QueueStatus, StoreClock, Subscriber
+from bullwork.brokers.contracts import Consumer, Feature, Page, QueueStatus, StoreClock, Subscriber, Transport
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.rabbitmq import layout, pauses
 from bullwork.brokers.rabbitmq.client import Client
@@ -23,7 +23,7 @@ from bullwork.support import bridge
 _REWRITE_AFTER = 100
 
 
-class RabbitBroker(Courier):
+class RabbitBroker(Transport):
     def __init__(self, client: Client) -> None:
         self._client = client
         self._layout = client.layout

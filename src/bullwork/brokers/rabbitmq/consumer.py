@@ -13,7 +13,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.prefetch_growth import Stride
+from bullwork.brokers.prefetch_growth import PrefetchGrowth
 from bullwork.brokers.rabbitmq import heartbeat_proxy, layout
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.forwarder import Forwarder, Move
@@ -59,7 +59,7 @@ class RabbitConsumer(Consumer):
         #: By token: the delivery, its job's id, and when it was claimed.
         self._held: dict[str, tuple[Parcel, str, float]] = {}
         self._tokens = itertools.count()
-        self._stride = Stride()
+        self._prefetch = PrefetchGrowth()
         self._pauses = Pauses(client)
         #: Jobs that RabbitMQ took back for running too long, with its timeout.
         self._overran: dict[str, float] = {}
@@ -181,7 +181,7 @@ class RabbitConsumer(Consumer):
                 break
             finally:
                 await self._send_back(early)
-            self._stride.note([message for _, message in early], found_job=bool(taken))
+            self._prefetch.note([message for _, message in early], found_job=bool(taken))
             if not early or len(taken) == want:
                 break
         holder, now, deliveries = self._subscriber.holder, time.monotonic(), []
@@ -233,7 +233,7 @@ class RabbitConsumer(Consumer):
         if in_doubt:
             ready = await feed.fetch_one() or 0
         if len(feed.arrived) < room:
-            await feed.fill(min(len(feed.arrived) + ready, self._stride.widened(room)))
+            await feed.fill(min(len(feed.arrived) + ready, self._prefetch.widened(room)))
         # The queue may have been paused while its leader stalled.
         return time.monotonic() - began < SLOW_COUNT or not await self._pauses.is_paused(queue)
 

@@ -1,18 +1,18 @@
 """A broker with a separate store, written once on the store's ledger and bus.
 
-A broker that keeps jobs by id stays in charge of them, and only their values move (`values`). For a courier, the
-store keeps each job's state, and a message is only a call to look at it (`book`).
+A broker that keeps jobs by id stays in charge of them, and only their values move (`values`). For a transport, the
+store keeps each job's state, and a message is only a call to look at it (`outbox`).
 """
 
 from __future__ import annotations
 
 import dataclasses
 
-from bullwork.brokers.contracts import Backend, Courier, Feature
+from bullwork.brokers.contracts import Backend, Feature, Transport
 from bullwork.brokers.split.broker import SplitBroker
-from bullwork.brokers.split.external_results import ValuesBroker, ValuesJobs
+from bullwork.brokers.split.external_results import ExternalResultsBroker, ExternalResultsJobs
 from bullwork.brokers.split.jobs import SplitJobs
-from bullwork.brokers.split.outbox import Book
+from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.receipts import Receipts
 from bullwork.brokers.split.values import Values
 
@@ -24,19 +24,20 @@ def with_store(backend: Backend, store: Backend) -> Backend:
     joined = dataclasses.replace(
         backend,
         label=f"{backend.label} with results in {store.label}",
-        features=backend.features | _FROM_THE_STORE,
+        features=(backend.features | _FROM_THE_STORE) - {Feature.EFFECTS},
         ledger=ledger,
+        permits=store.permits,
         shared=backend.shared or store.shared,
     )
-    if isinstance(backend.broker, Courier):
-        book = Book(backend.broker, ledger, store.bus)
-        jobs = SplitJobs(book)
+    if isinstance(backend.broker, Transport):
+        outbox = Outbox(backend.broker, ledger, store.bus)
+        jobs = SplitJobs(outbox)
         # The store's bus keeps working while the broker blocks publishers.
-        return dataclasses.replace(joined, broker=SplitBroker(book, jobs, store.broker), jobs=jobs, bus=store.bus)
+        return dataclasses.replace(joined, broker=SplitBroker(outbox, jobs, store.broker), jobs=jobs, bus=store.bus)
     values = Values(ledger, backend.broker)
     receipts = Receipts(ledger, backend.need_ledger("A separate store"))
     return dataclasses.replace(
         joined,
-        broker=ValuesBroker(backend.broker, values, store.broker),
-        jobs=ValuesJobs(backend.need_jobs("A separate store"), values, receipts, backend.broker.clock),
+        broker=ExternalResultsBroker(backend.broker, values, store.broker),
+        jobs=ExternalResultsJobs(backend.need_jobs("A separate store"), values, receipts, backend.broker.clock),
     )

@@ -1,8 +1,8 @@
-"""Finds jobs that wait in the store though the courier has no message for them, and sends them again.
+"""Finds jobs that wait in the store though the transport has no message for them, and sends them again.
 
 That is the state of a job that ran after the snapshot to which the store has gone back, and of one whose message
-was deleted with the courier's own tools. Neither side can tell that it has lost something, so they are compared:
-when the courier has nothing ready, no job should be overdue. A needless message is harmless.
+was deleted with the transport's own tools. Neither side can tell that it has lost something, so they are compared:
+when the transport has nothing ready, no job should be overdue. A needless message is harmless.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from bullwork.brokers.contracts import MAX_BATCH, Write
 from bullwork.brokers.split.entries import EVEN_IF_FULL, Change, Groups, entries_in
-from bullwork.brokers.split.outbox import Book, slices
+from bullwork.brokers.split.outbox import Outbox, slices
 from bullwork.brokers.split.reading import Scan
 from bullwork.model.message import WAITING_STATES, State
 
@@ -34,9 +34,9 @@ _MOST_SUSPECTS = 10 * MAX_BATCH
 class Audit:
     """One worker's part in the audits of one queue."""
 
-    def __init__(self, book: Book, queue: str) -> None:
-        self._book = book
-        self._ledger = book.ledger
+    def __init__(self, outbox: Outbox, queue: str) -> None:
+        self._outbox = outbox
+        self._ledger = outbox.ledger
         self._queue = queue
         self._groups = Groups(queue)
         self._next_at = 0.0
@@ -59,13 +59,13 @@ class Audit:
 
     async def _begin(self) -> None:
         self._next_at = time.monotonic() + INTERVAL
-        counts = await self._book.counts(self._queue)
+        counts = await self._outbox.counts(self._queue)
         if not any(counts[state] for state in WAITING_STATES) or not await self._take_turn(INTERVAL, if_free=True):
             return
         self._due_before = await self._ledger.now() - OVERDUE
         with suppress(TimeoutError):
             async with asyncio.timeout(_STATUS_TIMEOUT):
-                ready = (await self._book.courier.status(self._queue)).counts[State.PENDING]
+                ready = (await self._outbox.transport.status(self._queue)).counts[State.PENDING]
             if not ready:
                 self._scan, self._spent = Scan(self._ledger, self._groups.jobs), 0.0
                 self._expects_some = counts[State.PENDING] > 0
@@ -86,7 +86,7 @@ class Audit:
         for ids in slices(list(self._suspects)):
             await (change := Change(self._ledger, self._queue)).load(ids)
             same = [id for id, entry in change.entries.items() if entry.generation == self._suspects[id]]
-            await self._book.send_stored(change, same, front=False)
+            await self._outbox.send_stored(change, same, front=False)
             for id in ids:
                 del self._suspects[id]
 

@@ -1,4 +1,4 @@
-"""The broker contract on a courier and a store."""
+"""The broker contract on a transport and a store."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from bullwork.brokers.split.entries import (
     encode,
 )
 from bullwork.brokers.split.jobs import SplitJobs
-from bullwork.brokers.split.outbox import Book, read_lease, slices
+from bullwork.brokers.split.outbox import Outbox, read_lease, slices
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State
 
 # A purge that has not ended by then is taken to have crashed.
@@ -27,35 +27,35 @@ _PURGE_TIME = 60.0
 
 
 class SplitBroker(Broker):
-    def __init__(self, book: Book, jobs: SplitJobs, store: Broker) -> None:
-        self._book = book
-        self._ledger = book.ledger
-        self._courier = book.courier
+    def __init__(self, outbox: Outbox, jobs: SplitJobs, store: Broker) -> None:
+        self._outbox = outbox
+        self._ledger = outbox.ledger
+        self._transport = outbox.transport
         self._jobs = jobs
         self._store = store
         self._dead_letters = Listing[tuple[str, bytes]]()
 
     @property
     def result_ttl(self) -> float | None:
-        return self._book.result_ttl
+        return self._outbox.result_ttl
 
     @result_ttl.setter
     def result_ttl(self, seconds: float | None) -> None:
-        self._book.result_ttl = seconds
+        self._outbox.result_ttl = seconds
 
     def check(self, options: Options) -> None:
-        self._courier.check(options)
+        self._transport.check(options)
 
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         # First, so that an enqueue during an outage of the broker leaves no job behind.
-        await self._courier.prepare(queue := messages[0].queue)
-        change, (new, existing) = await self._book.change(queue, partial(_add, messages))
+        await self._transport.prepare(queue := messages[0].queue)
+        change, (new, existing) = await self._outbox.change(queue, partial(_add, messages))
         try:
-            await self._book.send(change, new)
+            await self._outbox.send(change, new)
         except TooLarge:
-            await self._book.change(queue, partial(_withdraw, [message.id for message in new]))
+            await self._outbox.change(queue, partial(_withdraw, [message.id for message in new]))
             raise
-        await self._book.sent(change)
+        await self._outbox.sent(change)
         return existing
 
     async def take_numbers(self, queue: str, count: int) -> int:
@@ -66,7 +66,7 @@ class SplitBroker(Broker):
                 return last
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
-        return SplitConsumer(self._book, subscriber, self._store)
+        return SplitConsumer(self._outbox, subscriber, self._store)
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         for queue in queues:
@@ -78,7 +78,7 @@ class SplitBroker(Broker):
             for token, stored in own.items():
                 ids = list(read_lease(stored))
                 if not lease:
-                    await self._book.redeliver(queue, token, ids, counted=not planned)
+                    await self._outbox.redeliver(queue, token, ids, counted=not planned)
                 renewed = encode(dict.fromkeys(ids, until)) if lease else None
                 writes.append(Write(group, {token: renewed}, {token: stored}))
             await self._ledger.write(writes)
@@ -87,13 +87,13 @@ class SplitBroker(Broker):
         return list(await self._ledger.items(QUEUES))
 
     async def status(self, queue: str) -> QueueStatus:
-        [known], counts = await self._ledger.get(QUEUES, queue), await self._book.counts(queue)
-        paused = known is not None and await self._courier.is_paused(queue)
+        [known], counts = await self._ledger.get(QUEUES, queue), await self._outbox.counts(queue)
+        paused = known is not None and await self._transport.is_paused(queue)
         return QueueStatus(queue, {state: counts[state] for state in State}, counts[DEAD], paused)
 
     async def set_paused(self, queue: str, paused: bool) -> None:
         await self._ledger.write([EVEN_IF_FULL, Write(QUEUES, {queue: b"0"}, keep_existing=True)])
-        await self._courier.set_paused(queue, paused)
+        await self._transport.set_paused(queue, paused)
 
     async def purge(self, queue: str) -> int:
         async def work(ids: Sequence[str], change: Change) -> int:
@@ -111,9 +111,9 @@ class SplitBroker(Broker):
         unsent, note = Groups(queue).unsent, os.urandom(8).hex()
         everything = encode((await self._ledger.now() + _PURGE_TIME, None))
         await self._ledger.write([EVEN_IF_FULL, Write(unsent, {note: everything})])
-        await self._courier.purge(queue)
-        ids = await self._book.waiting_ids(queue)
-        total = sum([(await self._book.change(queue, partial(work, some)))[1] for some in slices(ids, 500)])
+        await self._transport.purge(queue)
+        ids = await self._outbox.waiting_ids(queue)
+        total = sum([(await self._outbox.change(queue, partial(work, some)))[1] for some in slices(ids, 500)])
         await self._ledger.write([Write(unsent, {note: None})])
         return total
 
@@ -124,7 +124,7 @@ class SplitBroker(Broker):
             return [(float(at), id, (id, at)) for id, at in (await self._ledger.items(group)).items()]
 
         page = await self._dead_letters.page(queue, read, cursor, limit)
-        records = await self._book.records(queue, [id for id, _ in page.items])
+        records = await self._outbox.records(queue, [id for id, _ in page.items])
         dead = [record for record in records if record and record.dead_letter is not None]
         await self._unlist(group, dict(page.items), keep={record.message.id for record in dead})
         return Page(dead, page.cursor)
@@ -146,10 +146,10 @@ class SplitBroker(Broker):
 
         total = 0
         for some in slices(ids):
-            await self._courier.prepare(queue)
+            await self._transport.prepare(queue)
             listed = await self._listed(queue, some)
-            change, _ = await self._book.change(queue, partial(work, some))
-            await self._book.dispatch(change, front=False)
+            change, _ = await self._outbox.change(queue, partial(work, some))
+            await self._outbox.dispatch(change, front=False)
             await self._unlist(Groups(queue).dead, listed)
             total += len(change.unsent)
         return total
@@ -162,13 +162,13 @@ class SplitBroker(Broker):
         total = 0
         for some in slices(ids):
             listed = await self._listed(queue, some)
-            total += (await self._book.change(queue, partial(work, some)))[1]
+            total += (await self._outbox.change(queue, partial(work, some)))[1]
             await self._unlist(Groups(queue).dead, listed)
         return total
 
     async def close(self) -> None:
         await self._jobs.close()
-        await self._courier.close()
+        await self._transport.close()
         await self._store.close()
 
     async def _listed(self, queue: str, ids: Sequence[str]) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""A worker's side of a courier and a store. The store decides who owns a job, so a job outlives the connection
+"""A worker's side of a transport and a store. The store decides who owns a job, so a job outlives the connection
 that brought it: its message may come again, and is then dropped."""
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
-from bullwork.brokers.prefetch_growth import Stride
+from bullwork.brokers.prefetch_growth import PrefetchGrowth
 from bullwork.brokers.split.audit import Audit
 from bullwork.brokers.split.entries import EVEN_IF_FULL, LONGEST_TTLS, QUEUES, Change, Groups, encode
-from bullwork.brokers.split.outbox import PARKED, Book, read_lease
-from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, store_outcomes
+from bullwork.brokers.split.outbox import PARKED, Outbox, read_lease
+from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, owed, store_outcomes
 from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of, unstamped
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, State
@@ -34,15 +34,15 @@ _SHORTEST_OUTAGE = 0.1
 
 
 class SplitConsumer(Consumer):
-    def __init__(self, book: Book, subscriber: Subscriber, store: Broker) -> None:
-        self._book = book
+    def __init__(self, outbox: Outbox, subscriber: Subscriber, store: Broker) -> None:
+        self._outbox = outbox
         self._store = store
-        self._ledger = book.ledger
+        self._ledger = outbox.ledger
         self._subscriber = subscriber
-        self._courier = book.courier.consumer(replace(subscriber, native={"has_store": True}))
-        self.depth = self._courier.depth
+        self._transport = outbox.transport.consumer(replace(subscriber, native={"has_store": True}))
+        self.depth = self._transport.depth
         self._claims = itertools.count()
-        self._stride = Stride()
+        self._prefetch = PrefetchGrowth()
         #: By token, which one batch of one queue shares: each unsettled job's message as it came, by id.
         self._held: dict[str, dict[str, Message]] = {}
         #: By token: when the batch was claimed, and all its ids.
@@ -51,14 +51,14 @@ class SplitConsumer(Consumer):
         self._unclaimed: list[tuple[str, list[Message]]] = []
         #: Since when each lease has been seen expired, by token and end.
         self._suspects: dict[tuple[str, float], float] = {}
-        self._audits = [Audit(book, queue) for queue in subscriber.queues]
+        self._audits = [Audit(outbox, queue) for queue in subscriber.queues]
         self._has_backlog = False
 
     async def open(self) -> list[str]:
         known = Write(QUEUES, dict.fromkeys(self._subscriber.queues, b"0"), keep_existing=True)
         await self._ledger.write([EVEN_IF_FULL, known])
         await self._announce_ttl()
-        return [*await self._courier.open(), *await self._store.warnings()]
+        return [*await self._transport.open(), *await self._store.warnings()]
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         refused: list[Outcome] = []
@@ -84,11 +84,11 @@ class SplitConsumer(Consumer):
                 raise
         if want:
             self._has_backlog = more or len(deliveries) == want
-        return Exchange(deliveries, refused, more, revoked)
+        return Exchange(deliveries, refused, more, revoked, owed(outcomes, refused))
 
     async def wait(self, timeout: float) -> None:
         if not self._unclaimed:
-            await self._courier.wait(timeout)
+            await self._transport.wait(timeout)
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         renewal, writes = Renewal(), []
@@ -122,15 +122,15 @@ class SplitConsumer(Consumer):
         for queue in self._subscriber.queues:
             watched += await self._recover(queue, grace, suspects)
         self._suspects = suspects
-        await self._courier.recover(grace)
-        watched += sum([await self._book.resend(queue) for queue in self._subscriber.queues])
+        await self._transport.recover(grace)
+        watched += sum([await self._outbox.resend(queue) for queue in self._subscriber.queues])
         return watched + sum([await audit.step(has_backlog=self._has_backlog) for audit in self._audits])
 
     async def close(self) -> None:
-        await self._courier.close()
+        await self._transport.close()
 
     async def _announce_ttl(self) -> None:
-        ttl, queues = self._book.result_ttl or 0.0, self._subscriber.queues
+        ttl, queues = self._outbox.result_ttl or 0.0, self._subscriber.queues
         while shorter := [
             Write(LONGEST_TTLS, {queue: b"%r" % ttl}, {queue: stored})
             for queue, stored in zip(queues, await self._ledger.get(LONGEST_TTLS, *queues), strict=True)
@@ -154,7 +154,7 @@ class SplitConsumer(Consumer):
             if owned and (key not in self._suspects or time.monotonic() < since + grace):
                 watched += len(owned)
                 continue
-            await self._book.redeliver(queue, token, owned)
+            await self._outbox.redeliver(queue, token, owned)
             rest = {id: end for id, end in ends.items() if end >= now}
             lease = Write(group, {token: encode(rest) if rest else None}, {token: stored})
             await self._ledger.write([EVEN_IF_FULL, lease])
@@ -167,7 +167,7 @@ class SplitConsumer(Consumer):
         more, had = bool(batches), len(deliveries)
         dropped: list[Message] = []
         if not batches:
-            brought = await self._courier.exchange((), self._stride.widened(want - had))
+            brought = await self._transport.exchange((), self._prefetch.widened(want - had))
             arrived, more = brought.deliveries, brought.more
             if len(arrived) > want - had:
                 arrived, dropped = await self._thin_out(arrived, want - had)
@@ -181,7 +181,7 @@ class SplitConsumer(Consumer):
                     # If the first try was stored after all, its lease runs out and those jobs are recovered.
                     batches[:1] = [(self._new_token(), messages[:room]), (self._new_token(), messages[room:])]
                     continue
-                change, started = await self._book.change(messages[0].queue, partial(self._start, token, messages))
+                change, started = await self._outbox.change(messages[0].queue, partial(self._start, token, messages))
                 del batches[0]
                 if started:
                     self._held[token], self._batches[token] = started, (time.monotonic(), list(started))
@@ -191,8 +191,8 @@ class SplitConsumer(Consumer):
         finally:
             self._unclaimed += batches
             if outdated:
-                await self._courier.exchange([Finish(message, State.SUCCESS) for message in outdated], 0)
-        self._stride.note(dropped + outdated, found_job=len(deliveries) > had)
+                await self._transport.exchange([Finish(message, State.SUCCESS) for message in outdated], 0)
+        self._prefetch.note(dropped + outdated, found_job=len(deliveries) > had)
         return more or bool(dropped or outdated)
 
     async def _thin_out(self, arrived: list[Message], room: int) -> tuple[list[Message], list[Message]]:
@@ -208,7 +208,7 @@ class SplitConsumer(Consumer):
         finally:
             dealt_with = {message.token for message in kept + dropped}
             back = [Requeue(each, front=True) for each in arrived if each.token not in dealt_with]
-            await self._courier.exchange([*(Finish(message, State.SUCCESS) for message in dropped), *back], 0)
+            await self._transport.exchange([*(Finish(message, State.SUCCESS) for message in dropped), *back], 0)
         return kept, dropped
 
     def _new_token(self) -> str:
@@ -255,7 +255,7 @@ class SplitConsumer(Consumer):
                 change.unsent_key += PARKED
             return unstored
 
-        change, unstored = await self._book.change(queue, work)
+        change, unstored = await self._outbox.change(queue, work)
         if change.unsent and not change.unsent_key.endswith(PARKED):
             again = set(change.unsent)
             lines = _grouped(
@@ -266,8 +266,8 @@ class SplitConsumer(Consumer):
             # The outcomes are stored. What the broker does not take now is sent when it can.
             with suppress(BrokerUnavailable):
                 for front, messages in lines.items():
-                    await self._book.send(change, messages, front=front)
-                await self._book.sent(change)
+                    await self._outbox.send(change, messages, front=front)
+                await self._outbox.sent(change)
         return unstored
 
     async def _acknowledge(self, outcomes: Sequence[Outcome]) -> None:
@@ -290,14 +290,14 @@ class SplitConsumer(Consumer):
                 discarded.append(message)
         with suppress(BrokerUnavailable):
             if messages:
-                await self._courier.exchange(messages, 0)
+                await self._transport.exchange(messages, 0)
             # If the store went back while a batch ran, some of its jobs are started again, and are losing their lease.
             for queue, token, ids in earlier:
-                await self._book.redeliver(queue, token, ids, counted=False)
+                await self._outbox.redeliver(queue, token, ids, counted=False)
             if leases:
                 await self._ledger.write(leases)
             for queue, ids in _grouped((message.queue, message.id) for message in discarded).items():
-                await self._book.change(queue, partial(discard, ids))
+                await self._outbox.change(queue, partial(discard, ids))
 
 
 def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""How the store keeps the jobs of a courier's queue, and the one way to change them.
+"""How the store keeps the jobs of a transport's queue, and the one way to change them.
 
 A queue's group `jobs-1:<queue>` holds:
   s:<id>   the job's `Entry`, which every change must compare and set
@@ -268,7 +268,7 @@ class Change:
 
     async def forget(self, ids: Sequence[str], *, for_good: bool = True, purged: bool = False) -> None:
         """Deletes the jobs. `for_good` also drops any message of theirs that is still on its way. `purged` says that
-        all earlier jobs have left the courier too, so that no tombstones are needed."""
+        all earlier jobs have left the transport too, so that no tombstones are needed."""
         keys = {id: f"d:{key}" for id in ids if (key := self.entries[id].dedupe_key) is not None}
         await self.load((), list(keys.values()))
         for id in ids:

@@ -17,16 +17,18 @@ from bullwork.brokers.contracts import (
     Report,
     StoreClock,
     Subscriber,
+    Wake,
     Watch,
 )
 from bullwork.brokers.split.receipts import Receipts
+from bullwork.brokers.split.settling import owed
 from bullwork.brokers.split.values import Values
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message, Options, Record, State
 from bullwork.model.transitions import Outcome
 
 
-class ValuesConsumer(Consumer):
+class ExternalResultsConsumer(Consumer):
     def __init__(self, inner: Consumer, values: Values, store: Broker) -> None:
         self._store = store
         self._inner = inner
@@ -34,10 +36,10 @@ class ValuesConsumer(Consumer):
         self.depth = inner.depth
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
-        pointing = await self._values.put(outcomes)
-        result = await self._inner.exchange(pointing, want)
+        for_broker = await self._values.put(outcomes)
+        result = await self._inner.exchange(for_broker, want)
         lost = {id(outcome) for outcome in result.refused}
-        refused = [own for own, sent in zip(outcomes, pointing, strict=True) if id(sent) in lost] if lost else []
+        refused = [own for own, sent in zip(outcomes, for_broker, strict=True) if id(sent) in lost] if lost else []
         if refused:
             with suppress(BrokerUnavailable):
                 await self._values.take_back(refused)
@@ -52,7 +54,7 @@ class ValuesConsumer(Consumer):
             except BrokerUnavailable:
                 # They may have finished already, so they must not run. Their leases will run out.
                 deliveries = [message for message in deliveries if not message.redeliveries]
-        return Exchange(deliveries, refused, result.more, result.revoked)
+        return Exchange(deliveries, refused, result.more, result.revoked, owed(outcomes, refused), result.rules)
 
     async def open(self) -> list[str]:
         return list(dict.fromkeys([*await self._inner.open(), *await self._store.warnings()]))
@@ -70,7 +72,7 @@ class ValuesConsumer(Consumer):
         await self._inner.close()
 
 
-class ValuesBroker(Broker):
+class ExternalResultsBroker(Broker):
     def __init__(self, inner: Broker, values: Values, store: Broker) -> None:
         self._inner = inner
         self._values = values
@@ -85,7 +87,7 @@ class ValuesBroker(Broker):
         self._inner.result_ttl = seconds
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
-        return ValuesConsumer(self._inner.consumer(subscriber), self._values, self._store)
+        return ExternalResultsConsumer(self._inner.consumer(subscriber), self._values, self._store)
 
     async def close(self) -> None:
         await self._inner.close()
@@ -102,6 +104,12 @@ class ValuesBroker(Broker):
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         await self._inner.hold(queues, holder, lease, planned=planned)
+
+    async def wake(self, wakes: Sequence[Wake]) -> None:
+        await self._inner.wake(wakes)
+
+    async def reopen_lines(self, queue: str, group: str, rule: str) -> None:
+        await self._inner.reopen_lines(queue, group, rule)
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return await self._inner.queues(discover=discover)
@@ -134,7 +142,7 @@ class ValuesBroker(Broker):
         return await self._inner.delete(queue, ids)
 
 
-class ValuesJobs(Jobs):
+class ExternalResultsJobs(Jobs):
     def __init__(self, inner: Jobs, values: Values, receipts: Receipts, clock: StoreClock) -> None:
         self._inner = inner
         self._values = values

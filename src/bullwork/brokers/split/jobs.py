@@ -1,4 +1,4 @@
-"""Jobs by id, for a courier and a store."""
+"""Jobs by id, for a transport and a store."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import msgspec
 from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, encode
-from bullwork.brokers.split.outbox import Book, ended_channel, slices
+from bullwork.brokers.split.outbox import Outbox, ended_channel, slices
 from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
 from bullwork.support.bridge import PerLoop, cancel_and_wait
@@ -22,13 +22,13 @@ _read_texts = msgspec.json.Decoder(list[str]).decode
 
 
 class SplitJobs(Jobs):
-    def __init__(self, book: Book) -> None:
-        self._book = book
-        self._ledger = book.ledger
-        self._watchers = PerLoop(partial(_Watcher, book.bus), _Watcher.close)
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._ledger = outbox.ledger
+        self._watchers = PerLoop(partial(_Watcher, outbox.bus), _Watcher.close)
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
-        return await self._book.records(queue, ids)
+        return await self._outbox.records(queue, ids)
 
     @contextmanager
     def watch(self, queue: str, id: str) -> Iterator[Watch]:
@@ -56,7 +56,7 @@ class SplitJobs(Jobs):
             return states
 
         return [
-            state for some in slices(ids, 500) for state in (await self._book.change(queue, partial(work, some)))[1]
+            state for some in slices(ids, 500) for state in (await self._outbox.change(queue, partial(work, some)))[1]
         ]
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
@@ -68,8 +68,8 @@ class SplitJobs(Jobs):
 
         total = 0
         for some in slices(ids):
-            change, _ = await self._book.change(queue, partial(work, some))
-            await self._book.dispatch(change, front=True)
+            change, _ = await self._outbox.change(queue, partial(work, some))
+            await self._outbox.dispatch(change, front=True)
             total += len(change.unsent)
         return total
 
@@ -89,7 +89,7 @@ class SplitJobs(Jobs):
                     change.changes[f"l:{id}"] = encode(lines[-MAX_LOG_LINES:])
 
         for queue in {report.message.queue for report in reports}:
-            await self._book.change(queue, partial(work, [each for each in reports if each.message.queue == queue]))
+            await self._outbox.change(queue, partial(work, [each for each in reports if each.message.queue == queue]))
 
     async def logs(self, queue: str, id: str) -> list[str]:
         [stored] = await self._ledger.get(Groups(queue).jobs, f"l:{id}")
@@ -119,7 +119,7 @@ class SplitJobs(Jobs):
 
         for some in slices(ended):
             ids = [id for id, _ in some]
-            await self._book.change(queue, partial(work, some))
+            await self._outbox.change(queue, partial(work, some))
             times = await self._ledger.get(Groups(queue).follow_ups, *ids)
             await self._unlist_cleared(queue, {id: at for id, at in zip(ids, times, strict=True) if at})
 
@@ -141,7 +141,7 @@ class SplitJobs(Jobs):
 
         async def sweep(index: str, before: float, work: Callable[[Sequence[str], Change], Awaitable[None]]) -> bool:
             return await expiry.sweep(
-                self._ledger, index, before, lambda keys: self._book.change(queue, partial(work, keys))
+                self._ledger, index, before, lambda keys: self._outbox.change(queue, partial(work, keys))
             )
 
         return (

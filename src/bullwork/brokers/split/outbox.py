@@ -1,4 +1,4 @@
-"""What the store and the courier do together.
+"""What the store and the transport do together.
 
 The store always goes first. A job that needs a message is listed as unsent in the same step as its new state, and
 taken off that list once the broker has confirmed. Whatever a crash leaves on the list, a worker sends. So a job may
@@ -18,7 +18,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import MAX_BATCH, Bus, Courier, Ledger, TooLarge, Write
+from bullwork.brokers.contracts import MAX_BATCH, Bus, Ledger, TooLarge, Transport, Write
 from bullwork.brokers.split.entries import (
     EVEN_IF_FULL,
     RECORD_PARTS,
@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 #: A sender that is alive has usually finished by then.
 RESEND_AFTER = 3.0
-#: Ends the key of an unsent list that its writer leaves to `Book.resend`.
+#: Ends the key of an unsent list that its writer leaves to `Outbox.resend`.
 PARKED = ":parked"
 _MOST_TRIES = 200
 # The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
@@ -66,9 +66,9 @@ def ended_channel(queue: str) -> str:
     return f"ended-1:{queue}"
 
 
-class Book:
-    def __init__(self, courier: Courier, ledger: Ledger, bus: Bus) -> None:
-        self.courier = courier
+class Outbox:
+    def __init__(self, transport: Transport, ledger: Ledger, bus: Bus) -> None:
+        self.transport = transport
         self.ledger = ledger
         self.bus = bus
         self.result_ttl: float | None = None
@@ -107,7 +107,7 @@ class Book:
             eta = None if entry.state is State.PENDING else entry.eta
             stamped.append(replace(message, options=options, eta=eta))
         if stamped:
-            await self.courier.send(stamped, front=front)
+            await self.transport.send(stamped, front=front)
 
     async def sent(self, change: Change) -> None:
         if change.unsent:

@@ -50,6 +50,12 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
     return unstored
 
 
+def owed(outcomes: Sequence[Outcome], refused: Sequence[Outcome]) -> list[Finish]:
+    """A broker and a separate store cannot commit in one step, so no ending is stored with its effects."""
+    lost = {id(outcome) for outcome in refused}
+    return [each for each in outcomes if isinstance(each, Finish) and each.effects is not None and id(each) not in lost]
+
+
 def is_claim_lost(change: Change, message: Message) -> bool:
     """Whether the store has lost a running job, or gone back to before the job was first claimed."""
     if (entry := change.entries.get(message.id)) is None:

@@ -56,21 +56,24 @@ class Values:
     async def put(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Returns the outcomes as the broker should have them."""
         values: dict[str, dict[str, bytes | None]] = {}
-        pointing = []
+        for_broker = []
         for outcome in outcomes:
             message = outcome.message
             if isinstance(outcome, Finish) and outcome.value != b"null" and not message.options.discard:
                 key = _key(message, message.redeliveries)
                 values.setdefault(message.queue, {})[key] = _stored(outcome)
                 outcome = Finish(message, State.SUCCESS, _pointer(key))
-            pointing.append(outcome)
+            elif isinstance(outcome, Finish) and outcome.effects is not None:
+                # The broker would write them to its own ledger, which nobody reads.
+                outcome = replace(outcome, effects=None)
+            for_broker.append(outcome)
         writes = [Write(f"values-1:{queue}", own, keep_existing=True) for queue, own in values.items()]
         for queue, own in values.items():
             due = self._broker.clock.estimate() + (self._broker.result_ttl or 0)
             writes += expiry.noted(f"values-expiring-1:{queue}", list(own), due)
         if writes:
             await self._ledger.write([EVEN_IF_FULL, *writes])
-        return pointing
+        return for_broker
 
     async def take_back(self, refused: Sequence[Outcome]) -> None:
         keys = [(each, _key(each.message, each.message.redeliveries)) for each in refused if isinstance(each, Finish)]
