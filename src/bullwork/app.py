@@ -25,6 +25,7 @@ from bullwork.client.job_owner import JobOwner
 from bullwork.client.producer import Route
 from bullwork.client.queue import Queue
 from bullwork.client.runtime import Middleware, Runtime
+from bullwork.client.task import with_options
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
 from bullwork.serialization import codec
@@ -164,7 +165,7 @@ class App(Runtime):
     def _route_for(self, name: str, options: Mapping[str, Any]) -> Route:
         name = checks.name("A task name", name)
         task = self.tasks.get(name)
-        return Route(self, name, task.options if task else None, CallOptions().updated("send()", options))
+        return Route(self, name, task.options if task else None, with_options(CallOptions(), "send()", options))
 
     # Looking and operating
 

@@ -5,14 +5,12 @@ from contextlib import closing
 
 import redis
 
-from bullwork.brokers import urls
-
 _JOB_TABLES = ("jobs", "logs", "follow_ups", "dedupe")
 
 
 def everything_stored(url, namespace):
     """One line of text for each key, member and row."""
-    if urls.family(url) == "redis":
+    if url.startswith("redis"):
         return _in_redis(url, namespace)
     return _in_sqlite(url.removeprefix("sqlite:///"), namespace) if url.startswith("sqlite") else []
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import pkgutil
+from collections.abc import Callable
 from typing import Literal
 
-from bullwork.brokers import urls
 from bullwork.brokers.contracts import Backend, Feature, Transport
+from bullwork.brokers.registry import kind_of
 from bullwork.errors import InvalidOption
 
 
@@ -17,11 +19,13 @@ def open_backend(url: str, namespace: str, results: str | Literal[False] | None 
         return dataclasses.replace(backend, features=backend.features - {Feature.RESULTS})
     if results is None or (results == url and backend.jobs is not None):
         return backend
-    if urls.family(results) == "rabbitmq":
-        raise InvalidOption("RabbitMQ cannot keep results. Give results= a Redis, SQLite or memory URL.")
     from bullwork.brokers.split import with_store
 
     store = _open(results, namespace)
+    if store.ledger is None:
+        raise InvalidOption(
+            f"{kind_of(results).name} cannot keep results. Give results= a Redis, SQLite or memory URL."
+        )
     if isinstance(backend.broker, Transport):
         backend.broker.clock = store.broker.clock
     joined = with_store(backend, store)
@@ -30,29 +34,18 @@ def open_backend(url: str, namespace: str, results: str | Literal[False] | None 
 
 
 def _open(url: str, namespace: str) -> Backend:
+    kind = kind_of(url)
     try:
-        return _open_family(url, namespace)
+        open_kind: Callable[[str, str], Backend] = pkgutil.resolve_name(kind.opener)
+    except ModuleNotFoundError as error:
+        if kind.extra is None:
+            raise
+        raise InvalidOption(
+            f"{kind.name} needs the package {error.name}. Install bullwork with its {kind.extra!r} extra."
+        ) from None
+    try:
+        return open_kind(url, namespace)
     except InvalidOption as error:
         # A parser's own error can quote a password, and error trackers show even a suppressed context.
         error.__context__ = None
         raise
-
-
-def _open_family(url: str, namespace: str) -> Backend:
-    # Each client library is imported only if it is used: they take longer to load than all of bullwork.
-    family = urls.family(url)
-    if family == "redis":
-        from bullwork.brokers.redis import open_redis
-
-        return open_redis(url, namespace)
-    if family == "rabbitmq":
-        try:
-            from bullwork.brokers.rabbitmq import open_rabbitmq
-        except ModuleNotFoundError as error:
-            raise InvalidOption(
-                f"RabbitMQ needs the package {error.name}. Install bullwork with its 'rabbitmq' extra."
-            ) from None
-        return open_rabbitmq(url, namespace)
-    from bullwork.brokers.sqlite import open_sqlite
-
-    return open_sqlite(url, namespace)

@@ -4,21 +4,8 @@ from __future__ import annotations
 
 import re
 
+from bullwork.brokers.registry import BY_SCHEME
 from bullwork.errors import InvalidOption, did_you_mean
-
-FAMILIES = {
-    "memory": "memory",
-    "sqlite": "sqlite",
-    "redis": "redis",
-    "rediss": "redis",
-    "unix": "redis",
-    "redis+sentinel": "redis",
-    "rediss+sentinel": "redis",
-    "redis+cluster": "redis",
-    "rediss+cluster": "redis",
-    "amqp": "rabbitmq",
-    "amqps": "rabbitmq",
-}
 
 # Only what is known to be harmless is shown, since a password can end up in any part of a mistyped URL.
 _HOST = r"(\[[\w:.%]+\]|[\w.-]*)(:\d+)?"
@@ -35,7 +22,7 @@ _SECRET_PARAMETER = re.compile(r"(sentinel_|ssl_)?password=", re.IGNORECASE)
 def masked(url: str) -> str:
     """The URL with `***` for all that may be secret. If its parts are unclear, that is all but the scheme."""
     scheme, _, rest = url.partition("://")
-    if scheme.lower() not in FAMILIES:
+    if scheme.lower() not in BY_SCHEME:
         return "***"
     location, _, query = rest.partition("?")
     if "@" in query.partition("=")[0]:
@@ -74,11 +61,7 @@ def normalised(url: object) -> str:
             "That is not a broker URL, as it has no scheme. Write one like 'sqlite:///jobs.db', "
             "'redis://localhost:6379' or 'amqp://localhost'."
         )
-    if scheme.lower() not in FAMILIES:
-        hint = did_you_mean(scheme, FAMILIES) or f" The schemes are: {', '.join(FAMILIES)}."
+    if scheme.lower() not in BY_SCHEME:
+        hint = did_you_mean(scheme, BY_SCHEME) or f" The schemes are: {', '.join(BY_SCHEME)}."
         raise InvalidOption(f"The broker URL has an unknown scheme.{hint}")
     return f"{scheme.lower()}://{rest}"
-
-
-def family(url: str) -> str:
-    return FAMILIES[url.partition("://")[0]]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
+from bullwork.brokers.registry import check_job_id
 from bullwork.client.direct_call import call_directly
 from bullwork.client.job import Job
 from bullwork.client.producer import Route
@@ -56,7 +57,7 @@ class BoundTask(TaskDefinition, Generic[P, R]):
         """The same task, with these options for the calls made through it."""
         task = object.__new__(type(self))
         vars(task).update(vars(self))
-        task.call_options = self.call_options.updated("using()", options)
+        task.call_options = with_options(self.call_options, "using()", options)
         task._route = None
         return task
 
@@ -91,3 +92,10 @@ class BoundTask(TaskDefinition, Generic[P, R]):
             except InvalidArguments as error:
                 raise InvalidArguments(f"Nothing was enqueued: see calls[{len(datas)}]. {error}") from None
         return datas
+
+
+def with_options(options: CallOptions, where: str, given: Mapping[str, Any]) -> CallOptions:
+    options = options.updated(where, given)
+    if options.id is not None:
+        check_job_id(options.id)
+    return options

@@ -6,8 +6,9 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from bullwork.brokers import open_backend, urls
+from bullwork.brokers import open_backend
 from bullwork.brokers.contracts import Backend
+from bullwork.brokers.registry import kind_of
 from bullwork.client import presence
 from bullwork.errors import BrokerUnavailable, BullworkError
 from bullwork.supervisor.protocol import Loaded
@@ -22,8 +23,8 @@ class StandIn:
 
     async def prepare(self, worker: Loaded) -> dict[str, str]:
         """What the worker needs in its environment for `renew` to work."""
-        # Only RabbitMQ needs anything, and opening a backend costs the memory of its client library.
-        if urls.family(worker.connection[0]) != "rabbitmq":
+        # Opening a backend costs the memory of its client library.
+        if not kind_of(worker.connection[0]).has_connection_leases:
             return {}
         try:
             return dict(await self.backend(worker).broker.stand_by())

@@ -17,13 +17,6 @@ MAX_DURATION = 100 * 365 * 86_400
 DEAD_LETTER_QUEUE = "dead_letter"
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-# On Redis a job's hash sits beside its queue's own keys. Every broker refuses the same ids, so that a
-# program that works on one works on all.
-_QUEUE_KEYS = (
-    "id|wait|paused|active|priority|delayed|completed|failed|stalled|stalled-check|meta|meta-paused"
-    "|repeat|limiter|lock|logs|events"
-)
-_RESERVED_ID = re.compile(rf"(?:.*:)?(?:{_QUEUE_KEYS})|(?:bw|de|limiter|metrics|repeat):.*")
 
 
 def seconds(option: str, value: object, *, positive: bool = False) -> float:
@@ -92,8 +85,6 @@ def job_id(value: object) -> str:
             f"The id {text!r} is reserved: plain numbers belong to the queue's counter. "
             f"Add a prefix, as in 'order-{text}', or use numbered=True."
         )
-    if _RESERVED_ID.fullmatch(text):
-        raise InvalidOption(f"The id {text!r} is reserved for the queue's own keys. Choose another.")
     if '"' in text or "\\" in text:
         raise InvalidOption(f"A job id must not contain quotes or backslashes: {text!r}.")
     return text

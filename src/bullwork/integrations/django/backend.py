@@ -16,6 +16,7 @@ from django.tasks.signals import task_enqueued
 import bullwork
 from bullwork.app import App
 from bullwork.brokers.contracts import Feature
+from bullwork.brokers.registry import check_job_id
 from bullwork.errors import InvalidOption
 from bullwork.integrations.django import results
 from bullwork.integrations.django.project import Project
@@ -97,7 +98,7 @@ class Backend(BaseTaskBackend):
 
     async def _record(self, id: str) -> Record | None:
         try:
-            id = checks.job_id(id)
+            check_job_id(id := checks.job_id(id))
         except InvalidOption:
             return None
         backend = self.project.app.backend
