@@ -14,6 +14,12 @@ class InvalidOption(BullworkError, ValueError):
     """A URL, name, id or option cannot be used as given."""
 
 
+class AmbiguousJob(InvalidOption):
+    """Several queues have a job with the id that was asked for."""
+
+    queues: Sequence[str] = ()
+
+
 class InvalidArguments(BullworkError, TypeError, ValueError):
     """A job's data does not fit its task, or would not arrive as it was sent."""
 

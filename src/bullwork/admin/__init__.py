@@ -1,1 +1,6 @@
 """Operating a running system. The command line and the dashboard share this."""
+
+from bullwork.admin.operations import Admin
+from bullwork.brokers.contracts import QueueStatus
+
+__all__ = ["Admin", "QueueStatus"]

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from bullwork import App, InvalidOption
-from bullwork.brokers.contracts import Feature
+from bullwork.admin import Admin
 from bullwork.cli.output import json_option, print_json, print_table, remark, say
 from bullwork.cli.text import printable
 from bullwork.errors import did_you_mean
@@ -102,6 +102,8 @@ def open_app(target: str | None, url: str | None, namespace: str | None, results
     if target is None and not names_store:
         target = os.environ.get("BULLWORK_APP", "").strip() or None
     if target is None:
+        # As with an app, a module that the URL names may be in this folder.
+        sys.path.append(os.getcwd())
         return App(url, namespace=namespace, results=results)
     from bullwork.loading import AppNotLoaded, load_app
 
@@ -116,22 +118,14 @@ def open_app(target: str | None, url: str | None, namespace: str | None, results
 
 
 def queue_hint(app: App, name: str) -> str | None:
-    """None if the app or the store knows the queue. Otherwise a suggestion, which is empty if none is near."""
-    known = {app.default_queue, *(app.route(task.name) or task.options.queue or "" for task in app.tasks.values())}
-    for discover in (False, True):
-        if name not in known:
-            known.update(run_blocking(app.backend.broker.queues(discover=discover)))
-    # On a large Redis that search may have missed a queue that only Node has used.
-    if name in known or (Feature.BULL in app.backend.features and any(app.queue(name).counts().values())):
-        return None
-    return did_you_mean(name, known)
+    return run_blocking(Admin(app).queue_hint(name))
 
 
 def chosen_queues(app: App, name: str | None) -> list[str]:
     """The one named, or else all that are known after a bounded search."""
     if name is not None:
         return [existing_queue(app, name)]
-    return sorted(run_blocking(app.backend.broker.queues(discover=True)))
+    return run_blocking(Admin(app).queue_names(discover=True))
 
 
 def existing_queue(app: App, name: str, advice: str = "") -> str:

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING
 import click
 
 from bullwork import App, BullworkError, InvalidOption
+from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, remark
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def command(
         read_only=read_only,
         mask=_split(mask),
     )
-    where = f"{app.backend.label}, namespace {app.namespace!r}"
+    where = f"{Admin(app).label}, namespace {app.namespace!r}"
     server = Server(dashboard, host, port)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("bullwork.dashboard").setLevel(logging.INFO)

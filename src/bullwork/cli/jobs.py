@@ -8,7 +8,7 @@ from datetime import datetime
 import click
 
 from bullwork import App, JobInfo, Queue, State
-from bullwork.brokers.contracts import Feature
+from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, check_task_filter, chosen_queues
 from bullwork.cli.output import data_text, json_option, print_json_array, print_table, remark, say, screen_width
 from bullwork.cli.text import excerpt, relative
@@ -89,9 +89,9 @@ class Listing:
 def _worth_reading(app: App, queues: list[str], states: Iterable[State]) -> list[tuple[str, State]]:
     """Each queue with each state, less those that counting shows to be empty where there are many."""
     pairs = [(queue, state) for state in states for queue in queues]
-    if len(queues) < _MANY_QUEUES or Feature.LISTING not in app.backend.features:
+    if len(queues) < _MANY_QUEUES or not Admin(app).can_list_jobs:
         return pairs
-    counts = {status.name: status.counts for status in run_blocking(app.backend.broker.statuses(queues))}
+    counts = {status.name: status.counts for status in run_blocking(Admin(app).statuses(queues))}
     return [(queue, state) for queue, state in pairs if counts[queue][state] or counts[queue][_TWINS.get(state, state)]]
 
 

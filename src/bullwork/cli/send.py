@@ -16,7 +16,7 @@ import click
 import msgspec
 
 from bullwork import App, BrokerUnavailable, InvalidArguments, InvalidOption, Job, JobFailed, JobRevoked, JobTimeout
-from bullwork.brokers.contracts import Feature
+from bullwork.admin import Admin
 from bullwork.cli import json_lines, values
 from bullwork.cli.common import AppCommand, queue_hint
 from bullwork.cli.output import json_option, print_json, remark, say
@@ -83,7 +83,7 @@ def command(
     # Sending no jobs checks the name and the options, so that a mistake in them shows before any input is read.
     app.send_many(task, (), **options)
     if wait:
-        app.backend.require(Feature.RESULTS, "--wait")
+        Admin(app).require_results("--wait")
         if task in app.tasks and not app.tasks[task].options.store_result:
             raise InvalidOption(f"--wait has no result to print: {task} has store_result=False.")
     if not force:

@@ -8,9 +8,12 @@ import click
 import msgspec
 
 from bullwork import App, InvalidOption, JobInfo, State
+from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, existing_queue
 from bullwork.cli.output import data_text, json_option, print_json, say
 from bullwork.cli.text import duration, excerpt, local, printable
+from bullwork.errors import AmbiguousJob
+from bullwork.support.bridge import run_blocking
 
 _LONGEST_VALUE = 2000
 
@@ -24,7 +27,7 @@ queue_option = click.option("-q", "--queue", metavar="NAME", help="The job's que
 def command(app: App, id: str, queue: str | None, as_json: bool) -> None:
     """Show a job's data, result, errors and log."""
     job = find_job(app, id, queue)
-    log = app.job(job.id, job.queue).logs()
+    log = run_blocking(Admin(app).logs(job))
     if as_json:
         print_json({**msgspec.structs.asdict(job), "log": log})
         return
@@ -45,7 +48,7 @@ def find_job(app: App, id: str, queue: str | None) -> JobInfo:
     queue = None if queue is None else existing_queue(app, queue)
     try:
         return app.job(id, queue).info()
-    except InvalidOption as error:
+    except AmbiguousJob as error:
         raise InvalidOption(str(error).replace("with queue=", "with --queue")) from None
 
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
 import click
 
 from bullwork import App, State, WorkerInfo
+from bullwork.admin import Admin, QueueStatus
 from bullwork.cli.common import AppCommand, chosen_queues
 from bullwork.cli.output import UNKNOWN, json_option, print_json, print_table, say
 from bullwork.cli.text import duration
 from bullwork.support.bridge import run_blocking
-
-if TYPE_CHECKING:
-    from bullwork.brokers.contracts import QueueStatus
 
 
 @click.command(
@@ -30,12 +27,12 @@ def command(app: App, queue: str | None, discover: bool, as_json: bool) -> None:
     if discover:
         app.queues(discover=True)
     queues = chosen_queues(app, queue)
-    statuses = run_blocking(app.backend.broker.statuses(queues))
+    statuses = run_blocking(Admin(app).statuses(queues))
     workers = [worker for worker in app.workers() if queue is None or queues[0] in worker.queues]
     if as_json:
         print_json({"namespace": app.namespace, "queues": list(map(_as_plain, statuses)), "workers": workers})
         return
-    say(f"{app.backend.label}, namespace {app.namespace}\n")
+    say(f"{Admin(app).label}, namespace {app.namespace}\n")
     if statuses:
         print_table(
             ["QUEUE", *(state.upper() for state in State), "DEAD"],

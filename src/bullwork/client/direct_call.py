@@ -24,7 +24,7 @@ class _DirectCall(Current):
     @cached_property
     def message(self) -> Message:  # type: ignore[override]
         task, app = self.definition, self._app
-        queue = app.route(task.name) or task.options.queue or app.default_queue
+        queue = app.queue_of(task)
         # An id of its own, since handlers use theirs as an idempotency key.
         return Message(new_ids(1)[0], task.name, queue, b"{}", time.time())
 

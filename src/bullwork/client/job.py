@@ -13,7 +13,7 @@ from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.client import events, missing_workers
 from bullwork.client.info import JobInfo, job_info, result_value
 from bullwork.client.runtime import Runtime
-from bullwork.errors import InvalidOption, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
 from bullwork.support import checks
 from bullwork.support.bridge import on_some_loop, run_blocking, wait_for_event
@@ -178,8 +178,12 @@ class Job(Generic[R]):
         if not found:
             raise self._not_found()
         if len(found) > 1:
-            queues = ", ".join(sorted(repr(record.message.queue) for record in found))
-            raise InvalidOption(f"The queues {queues} each have a job {self.id!r}. Say which with queue=.")
+            queues = sorted(record.message.queue for record in found)
+            error = AmbiguousJob(
+                f"The queues {', '.join(map(repr, queues))} each have a job {self.id!r}. Say which with queue=."
+            )
+            error.queues = queues
+            raise error
         self.queue = found[0].message.queue
         return found[0]
 

@@ -116,6 +116,10 @@ class Runtime:
         """The queue of the first route that matches."""
         return next((queue for pattern, queue in self._routes if pattern.match(task_name)), None)
 
+    def queue_of(self, task: TaskDefinition) -> str:
+        """Where the task's jobs go unless their call says otherwise."""
+        return self.route(task.name) or task.options.queue or self.default_queue
+
     @cached_property
     def job_owner(self) -> JobOwner:
         return JobOwner()

@@ -40,11 +40,9 @@ async def retry(site: Site, *, id: str, queue: str | None = None) -> dict[str, A
         return {"id": job.id, "queue": job.queue}
     if not job.state.is_final:
         raise Refusal(409, "conflict", f"The job has not finished: its state is {job.state}.")
-    # The stored bytes, since decoding and encoding them again can change what the handler gets.
-    [record] = await site.app.backend.need_jobs("Running a job again").get(job.queue, [job.id])
-    if record is None:
+    if (data := await site.admin.stored_data(job)) is None:
         raise Refusal(409, "conflict", "The job is no longer stored, so there is no data to run it with.")
-    copy = await site.app.asend(job.task, msgspec.Raw(record.message.data), queue=job.queue, priority=job.priority)
+    copy = await site.app.asend(job.task, msgspec.Raw(data), queue=job.queue, priority=job.priority)
     return {"id": copy.id, "queue": copy.queue}
 
 
@@ -99,7 +97,7 @@ def _chosen(ids: list[str] | None, all: bool) -> list[str] | None:
 
 async def _existing(site: Site, queue: str) -> str:
     """Pausing a misspelt queue would report success, and leave the real one running."""
-    name, known = site.app.queue(queue).name, await site.queue_names()
-    if name not in known:
-        raise Refusal(404, "not_found", f"There is no queue {name!r}.{did_you_mean(name, known)}")
+    name = site.app.queue(queue).name
+    if (hint := await site.admin.queue_hint(name)) is not None:
+        raise Refusal(404, "not_found", f"There is no queue {name!r}.{hint}")
     return name

@@ -41,8 +41,7 @@ def read(path: str, call: Call, site: Site) -> Route:
             async with asyncio.timeout(READ_TIMEOUT):
                 result = await call(site, **msgspec.structs.asdict(arguments))
         except TimeoutError:
-            label = site.app.backend.label
-            raise BrokerUnavailable(f"{label} did not answer within {READ_TIMEOUT:g} s.") from None
+            raise BrokerUnavailable(f"{site.admin.label} did not answer within {READ_TIMEOUT:g} s.") from None
         return result if isinstance(result, Response) else json_reply(result)
 
     return Route(path, endpoint, methods=["GET"])

@@ -10,29 +10,27 @@ import msgspec
 
 from bullwork import JobInfo, State, Task, Unsupported
 from bullwork import stats as statistics
-from bullwork.brokers.contracts import Feature, QueueStatus
 from bullwork.dashboard import views
 from bullwork.dashboard.site import TIME_BUDGET, Site
 from bullwork.support import checks
 
 _MOST_LISTED = 200
 _RUNNING_PAGE = 100
-_READS_AT_ONCE = 8
 
 
 async def meta(site: Site) -> dict[str, Any]:
     """Reads nothing from the broker, so the page can load while that is down."""
     app = site.app
     return {
-        "broker": app.backend.label,
+        "broker": site.admin.label,
         "namespace": app.namespace,
         "default_queue": app.default_queue,
         "read_only": site.read_only,
-        "has_store": Feature.STORE in app.backend.features,
+        "has_store": site.admin.has_store,
         "tasks": [
             {
                 "name": name,
-                "queue": app.route(name) or task.options.queue or app.default_queue,
+                "queue": app.queue_of(task),
                 "parameters": _required_parameters(task),
             }
             for name, task in sorted(app.tasks.items())
@@ -42,12 +40,7 @@ async def meta(site: Site) -> dict[str, Any]:
 
 
 async def queues(site: Site) -> dict[str, Any]:
-    names, statuses = await site.queue_names(), list[QueueStatus]()
-    # A few reads at once, for a broker that has to ask about each queue in turn.
-    size = len(names) // _READS_AT_ONCE + 1
-    parts = (names[start : start + size] for start in range(0, len(names), size))
-    for some in await asyncio.gather(*map(site.app.backend.broker.statuses, parts)):
-        statuses += some
+    statuses = await site.admin.statuses(await site.queue_names())
     return {"now": time.time(), "queues": statuses, "unusable": site.unusable_names()}
 
 
@@ -73,8 +66,7 @@ async def jobs(
 
 async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any]:
     info = await site.find_job(id, queue)
-    # `Job.logs` would first read the job again, and that can be 16 MiB.
-    logs = await site.app.backend.need_jobs("Reading a job's log").logs(info.queue, info.id)
+    logs = await site.admin.logs(info)
     detail = await asyncio.to_thread(views.job_detail, info, logs, site.masker)
     holders = {each.holder: each.id for each in await site.app.aworkers()} if info.holder else {}
     return detail | {"worker": holders.get(info.holder or "")}

@@ -6,9 +6,11 @@ import asyncio
 import logging
 import time
 
-from bullwork import App, BullworkError, InvalidOption, JobInfo, JobNotFound
+from bullwork import App, BullworkError, InvalidOption, JobInfo
+from bullwork.admin import Admin
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal
+from bullwork.errors import AmbiguousJob
 from bullwork.support import checks
 
 log = logging.getLogger("bullwork.dashboard")
@@ -23,6 +25,7 @@ _BETWEEN_SEARCHES = 10.0
 class Site:
     def __init__(self, app: App, masker: Masker, *, read_only: bool) -> None:
         self.app = app
+        self.admin = Admin(app)
         self.masker = masker
         self.read_only = read_only
         self.closing = False
@@ -33,7 +36,7 @@ class Site:
 
     async def queue_names(self) -> list[str]:
         await self.keep_discovering()
-        return sorted(filter(_is_usable, await self.app.backend.broker.queues()))
+        return list(filter(_is_usable, await self.admin.queue_names()))
 
     def unusable_names(self) -> list[str]:
         return [name for name in self.discovered if not _is_usable(name)]
@@ -46,28 +49,13 @@ class Site:
                 await asyncio.wait([self._search], timeout=_FIRST_SEARCH_WAIT)
 
     async def find_job(self, id: str, queue: str | None) -> JobInfo:
-        """Unlike `app.job(id)`, it names the queues to choose from if several have the id."""
         if not id.strip():
             raise InvalidOption("Give the job's id.")
-        if queue is not None:
+        try:
             return await self.app.job(id, queue).ainfo()
-
-        async def look(name: str) -> JobInfo | None:
-            try:
-                return await self.app.job(id, name).ainfo()
-            except JobNotFound:
-                return None
-
-        holding = await self.app.backend.broker.queues_holding(await self.queue_names(), [checks.wanted_id(id)])
-        names = holding or [self.app.default_queue]
-        # A workflow answers for its step whichever queue is asked, so one job can come several times.
-        found = list({job.queue: job for name in names if (job := await look(name))}.values())
-        if not found:
-            raise JobNotFound(f"No queue has a job {id.strip()!r}. It never existed here, was purged, or has expired.")
-        if len(found) > 1:
-            queues = [job.queue for job in found]
-            raise Refusal(409, "ambiguous", f"Several queues have a job {id.strip()!r}. Say which.", queues=queues)
-        return found[0]
+        except AmbiguousJob as error:
+            text = f"Several queues have a job {id.strip()!r}. Say which."
+            raise Refusal(409, "ambiguous", text, queues=error.queues) from None
 
     def close(self) -> None:
         self.closing = True
@@ -76,7 +64,7 @@ class Site:
 
     async def _discover(self) -> None:
         try:
-            self.discovered = await self.app.backend.broker.queues(discover=True)
+            self.discovered = await self.admin.queue_names(discover=True)
         except BullworkError as error:
             log.debug("Could not search for queues: %s", error)
         self._next_search = time.monotonic() + _BETWEEN_SEARCHES

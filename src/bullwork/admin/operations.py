@@ -1,0 +1,70 @@
+"""What the command line and the dashboard ask of an app, beyond the handles on its jobs, queues and workers."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+from bullwork.brokers.contracts import Feature, QueueStatus
+from bullwork.client.info import JobInfo
+from bullwork.client.queue import Queue
+from bullwork.client.runtime import Runtime
+from bullwork.errors import did_you_mean
+from bullwork.support.bridge import on_some_loop
+
+_READS_AT_ONCE = 8
+
+
+class Admin:
+    def __init__(self, app: Runtime) -> None:
+        self._app = app
+
+    @property
+    def label(self) -> str:
+        """Where the app keeps its jobs, with no password."""
+        return self._app.backend.label
+
+    @property
+    def has_store(self) -> bool:
+        return Feature.STORE in self._app.backend.features
+
+    @property
+    def can_list_jobs(self) -> bool:
+        return Feature.LISTING in self._app.backend.features
+
+    def require_results(self, what: str) -> None:
+        self._app.backend.require(Feature.RESULTS, what)
+
+    async def queue_names(self, *, discover: bool = False) -> list[str]:
+        """`discover` first searches a bounded part of the store for the queues of other clients."""
+        return sorted(await self._app.backend.broker.queues(discover=discover))
+
+    async def queue_hint(self, name: str) -> str | None:
+        """None if the app or the store knows the queue. Otherwise a suggestion, which is empty if none is near."""
+        app = self._app
+        known = {app.default_queue, *map(app.queue_of, app.tasks.values())}
+        for discover in (False, True):
+            if name not in known:
+                known.update(await self.queue_names(discover=discover))
+        # On a large store that search may have missed a queue that only another client has used.
+        if name in known or (self.can_list_jobs and any((await Queue(app, name).acounts()).values())):
+            return None
+        return did_you_mean(name, known)
+
+    async def statuses(self, queues: Sequence[str]) -> list[QueueStatus]:
+        async def read() -> list[list[QueueStatus]]:
+            # A few reads at once, for a broker that has to ask about each queue in turn.
+            size = len(queues) // _READS_AT_ONCE + 1
+            parts = (queues[start : start + size] for start in range(0, len(queues), size))
+            return await asyncio.gather(*map(self._app.backend.broker.statuses, parts))
+
+        return [status for some in await on_some_loop(read()) for status in some]
+
+    async def logs(self, job: JobInfo) -> list[str]:
+        """`Job.logs` would first read the job again, and that can be 16 MiB."""
+        return await self._app.backend.need_jobs("Reading a job's log").logs(job.queue, job.id)
+
+    async def stored_data(self, job: JobInfo) -> bytes | None:
+        """For running it again: decoding and encoding the data can change what the handler gets."""
+        [record] = await self._app.backend.need_jobs("Running a job again").get(job.queue, [job.id])
+        return None if record is None else record.message.data
