@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from bullwork.supervisor.lease_keeper import StandIn
+from bullwork.supervisor.lease_keeper import LeaseKeeper
 from bullwork.supervisor.protocol import Loaded
 from bullwork.support.bridge import cancel_and_wait
 from tests.supervisor.helpers import is_gone
@@ -76,9 +76,9 @@ def test_a_second_signal_stops_at_once(site, task, data):
 
 
 async def test_a_release_that_the_exit_cuts_short_is_reported(monkeypatch, caplog):
-    monkeypatch.setattr(StandIn, "_hold", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(LeaseKeeper, "_hold", lambda *_: asyncio.Event().wait())
     worker = Loaded("box", "holder", ("memory://", "shop", None), "memory", ("default",), (), 1, 600)
-    release = asyncio.create_task(StandIn().release(worker, planned=False))
+    release = asyncio.create_task(LeaseKeeper().release(worker, planned=False))
     await asyncio.sleep(0)
     await cancel_and_wait(release)
     assert "Could not release the jobs of box" in caplog.text

@@ -10,13 +10,10 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bullwork.errors import InvalidOption
 from bullwork.integrations import prometheus
-
-if TYPE_CHECKING:
-    from bullwork.supervisor.supervisor import Supervisor
 
 log = logging.getLogger("bullwork.supervisor")
 
@@ -24,11 +21,13 @@ _TEXT = "text/plain; charset=utf-8"
 
 
 @contextmanager
-def serving(supervisor: Supervisor, host: str, port: int) -> Iterator[prometheus.SupervisorCollector]:
+def serving(
+    is_live: Callable[[], bool], is_ready: Callable[[], bool], host: str, port: int
+) -> Iterator[prometheus.SupervisorCollector]:
     metrics = prometheus.SupervisorCollector()
     pages: dict[str, Callable[[], tuple[HTTPStatus, str, bytes]]] = {
-        "/livez": lambda: _probe("live", supervisor.is_live),
-        "/readyz": lambda: _probe("ready", supervisor.is_ready),
+        "/livez": lambda: _probe("live", is_live()),
+        "/readyz": lambda: _probe("ready", is_ready()),
         "/metrics": lambda: (HTTPStatus.OK, prometheus.CONTENT_TYPE, prometheus.render(metrics)),
     }
     not_found = (HTTPStatus.NOT_FOUND, _TEXT, f"The pages here are {', '.join(pages)}.\n".encode())

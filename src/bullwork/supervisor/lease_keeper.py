@@ -17,7 +17,7 @@ from bullwork.worker.services.leases import hold_for
 log = logging.getLogger("bullwork.supervisor")
 
 
-class StandIn:
+class LeaseKeeper:
     def __init__(self) -> None:
         self._backends: dict[object, Backend] = {}
 

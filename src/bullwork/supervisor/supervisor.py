@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from bullwork.supervisor.lease_keeper import StandIn
+from bullwork.supervisor.lease_keeper import LeaseKeeper
 from bullwork.supervisor.logs import printable
 from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan
-from bullwork.supervisor.worker_process import Ward
+from bullwork.supervisor.worker_process import WorkerProcess
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 from bullwork.support.subprocesses import STOP_SIGNALS, describe_exit
 
@@ -40,8 +40,8 @@ _TASKS_SHOWN = 12
 class Supervisor:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.wards: set[Ward] = set()
-        self._stand_in = StandIn()
+        self.processes: set[WorkerProcess] = set()
+        self._lease_keeper = LeaseKeeper()
         self._releases: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         #: Set, and replaced, when the source changes or a stop begins.
@@ -54,13 +54,11 @@ class Supervisor:
         self.error: str | None = None
         self._exit_code = 0
 
-    @property
-    def is_live(self) -> bool:
-        return not any(ward.is_frozen for ward in self.wards.copy())
+    def _is_live(self) -> bool:
+        return not any(process.is_frozen for process in self.processes.copy())
 
-    @property
-    def is_ready(self) -> bool:
-        return not self._stopping.is_set() and any(ward.is_ready for ward in self.wards.copy())
+    def _is_ready(self) -> bool:
+        return not self._stopping.is_set() and any(process.is_ready for process in self.processes.copy())
 
     async def run(self) -> int:
         """Returns the command's exit code. Stop signals are ignored from then on."""
@@ -74,11 +72,13 @@ class Supervisor:
         async with AsyncExitStack() as stack:
             for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.SIG_IGN)
-            stack.push_async_callback(self._stand_in.close)
+            stack.push_async_callback(self._lease_keeper.close)
             if plan.health_port is not None:
                 from bullwork.supervisor.health import serving
 
-                self._metrics = stack.enter_context(serving(self, plan.health_host, plan.health_port))
+                self._metrics = stack.enter_context(
+                    serving(self._is_live, self._is_ready, plan.health_host, plan.health_port)
+                )
             if plan.reload:
                 from bullwork.supervisor.reload import watching
 
@@ -96,47 +96,49 @@ class Supervisor:
         while not self._stopping.is_set():
             wake, began = self._wake, time.monotonic()
             try:
-                ward = Ward(plan, self._stand_in, self._hear)
+                process = WorkerProcess(plan, self._lease_keeper, self._hear)
             except OSError as error:
                 log.error("Could not start a worker process, and will keep trying: %s", error)
                 await wait_for_event(wake, _LONGEST_DELAY_AT_WORK)
                 continue
-            code = await self._look_after(ward)
-            farewell = ward.farewell or Farewell(Ending.STOPPED if ward.was_told_to_stop else Ending.CRASHED)
+            code = await self._watch(process)
+            farewell = process.farewell or Farewell(Ending.STOPPED if process.was_told_to_stop else Ending.CRASHED)
             if farewell.ending is Ending.FINISHED:
                 return
             if farewell.ending is Ending.STOPPED:
                 deaths = 0
-                if ward.pulse and not (ward.farewell or ward.was_killed):
-                    log.warning("Worker process %d %s.", ward.pid, describe_exit(code))
+                if process.pulse and not (process.farewell or process.was_killed):
+                    log.warning("Worker process %d %s.", process.pid, describe_exit(code))
             elif self._stopping.is_set():
                 if self.error is None and farewell.error:
                     log.error("%s", farewell.error)
                     self._exit_code = self._exit_code or 1
-            elif self._cannot_start(ward, farewell, code):
+            elif self._cannot_start(process, farewell, code):
                 reason = farewell.error or f"The worker process {describe_exit(code)} before it was ready."
                 self._give_up(reason, farewell.exit_code)
                 await wake.wait()
             else:
-                deaths = 1 if ward.pulse and time.monotonic() > began + _STEADY_AFTER else deaths + 1
-                longest = _LONGEST_DELAY_AT_WORK if ward.pulse else _LONGEST_DELAY
+                deaths = 1 if process.pulse and time.monotonic() > began + _STEADY_AFTER else deaths + 1
+                longest = _LONGEST_DELAY_AT_WORK if process.pulse else _LONGEST_DELAY
                 delay = min(_FIRST_DELAY * 2 ** min(deaths - 1, 20), longest)
                 cause = farewell.error and f"\n{farewell.error}"
-                log.error("Worker process %d %s. Restarting in %.1f s.%s", ward.pid, describe_exit(code), delay, cause)
+                log.error(
+                    "Worker process %d %s. Restarting in %.1f s.%s", process.pid, describe_exit(code), delay, cause
+                )
                 await wait_for_event(wake, delay)
 
-    async def _look_after(self, ward: Ward) -> int:
-        self.wards.add(ward)
+    async def _watch(self, process: WorkerProcess) -> int:
+        self.processes.add(process)
         try:
-            code = await ward.watch()
+            code = await process.watch()
         finally:
-            self.wards.remove(ward)
+            self.processes.remove(process)
             if self._metrics is not None:
-                self._metrics.retire(ward)
+                self._metrics.retire(process)
         self._reap_strays()
-        self._was_online |= ward.pulse is not None
-        if ward.loaded and ward.may_hold_jobs:
-            release = asyncio.create_task(self._stand_in.release(ward.loaded, planned=ward.ended_as_planned))
+        self._was_online |= process.pulse is not None
+        if process.loaded and process.may_hold_jobs:
+            release = asyncio.create_task(self._lease_keeper.release(process.loaded, planned=process.ended_as_planned))
             self._releases.add(release)
             release.add_done_callback(self._releases.discard)
             # Before a replacement starts, so that one in burst mode finds those jobs.
@@ -148,16 +150,16 @@ class Supervisor:
         if sys.platform == "linux":
             with suppress(ChildProcessError):
                 while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                    if any(ward.pid == ended.si_pid for ward in self.wards):
+                    if any(process.pid == ended.si_pid for process in self.processes):
                         break
                     os.waitpid(ended.si_pid, 0)
 
-    def _cannot_start(self, ward: Ward, farewell: Farewell, code: int) -> bool:
+    def _cannot_start(self, process: WorkerProcess, farewell: Farewell, code: int) -> bool:
         if farewell.ending is Ending.REFUSED:
             return True
         # What worked before may work again, and a kill from outside says nothing about the app.
-        has_worked = self._was_online or any(other.pulse for other in self.wards)
-        was_killed = ward.farewell is None and -code in (signal.SIGKILL, *STOP_SIGNALS)
+        has_worked = self._was_online or any(other.pulse for other in self.processes)
+        was_killed = process.farewell is None and -code in (signal.SIGKILL, *STOP_SIGNALS)
         return not (has_worked or was_killed)
 
     def _give_up(self, error: str, exit_code: int) -> None:
@@ -178,8 +180,8 @@ class Supervisor:
             self._signalled_at = math.inf
             log.warning("Got a second signal. Stopping at once; running jobs will be delivered again.")
             self._exit_code = 128 + number
-            for ward in self.wards:
-                ward.stop(0, _HURRIED_CLEANUP_TIME)
+            for process in self.processes:
+                process.stop(0, _HURRIED_CLEANUP_TIME)
 
     def _stop(self) -> None:
         self._stopping.set()
@@ -194,18 +196,18 @@ class Supervisor:
     def _replace_all(self) -> None:
         self._wake.set()
         self._wake = asyncio.Event()
-        for ward in self.wards:
-            ward.stop(self._plan.shutdown_timeout)
+        for process in self.processes:
+            process.stop(self._plan.shutdown_timeout)
 
-    def _hear(self, ward: Ward, news: Loaded | Metrics) -> None:
+    def _hear(self, process: WorkerProcess, news: Loaded | Metrics) -> None:
         if isinstance(news, Metrics):
             if self._metrics is not None:
-                self._metrics.update(ward, news.snapshot)
+                self._metrics.update(process, news.snapshot)
         elif not self._has_greeted:
             self._has_greeted = True
             self._greet(news)
             if self._metrics is not None:
-                self._metrics.watch(self._stand_in.backend(news), news.queues)
+                self._metrics.watch(self._lease_keeper.backend(news), news.queues)
 
     def _greet(self, worker: Loaded) -> None:
         plan, tasks = self._plan, list(worker.tasks)

@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from bullwork.supervisor import process_stats
-from bullwork.supervisor.lease_keeper import StandIn
+from bullwork.supervisor.lease_keeper import LeaseKeeper
 from bullwork.supervisor.protocol import (
     Ending,
     Farewell,
@@ -42,10 +42,12 @@ _BLOCKED_AFTER = 1.5
 _BLOCKED_CLEANUP_TIME = 1.0
 
 
-class Ward:
-    def __init__(self, plan: Plan, stand_in: StandIn, on_news: Callable[[Ward, Loaded | Metrics], None]) -> None:
+class WorkerProcess:
+    def __init__(
+        self, plan: Plan, lease_keeper: LeaseKeeper, on_news: Callable[[WorkerProcess, Loaded | Metrics], None]
+    ) -> None:
         self._plan = plan
-        self._stand_in = stand_in
+        self._lease_keeper = lease_keeper
         self._on_news = on_news
         self._process = Subprocess("bullwork.supervisor.child", plan.target)
         self.pid = self._process.pid
@@ -110,7 +112,7 @@ class Ward:
             self.pulse = news
         elif isinstance(news, Loaded):
             self.loaded = news
-            self._orders.put_nowait(Start(await self._stand_in.prepare(news)))
+            self._orders.put_nowait(Start(await self._lease_keeper.prepare(news)))
             self._on_news(self, news)
         elif isinstance(news, Metrics):
             self._on_news(self, news)
@@ -144,7 +146,7 @@ class Ward:
                 if is_late and not process_stats.is_stopped(self.pid):
                     with suppress(TimeoutError):
                         async with asyncio.timeout(max(loaded.lease / 3, 2)):
-                            await self._stand_in.renew(loaded)
+                            await self._lease_keeper.renew(loaded)
                     await asyncio.sleep(loaded.lease / 6)
             await asyncio.sleep(pulse_interval(loaded.lease) if loaded else 0.1)
 
