@@ -84,3 +84,20 @@ def test_a_working_reader_misses_nothing(site, start):
     assert done.stdout == (b"p" * 9_999 + b"\n" + b"o" * 9_999 + b"\n") * 250 + b"from a program\n"
     assert done.stderr.count(b"w" * 9_999) == done.stderr.count(b"d" * 9_999) == 250
     assert done.stderr.endswith(b"Stopped.\n")
+
+
+def test_a_program_that_a_handler_left_running_keeps_its_output_after_the_stop(site, start):
+    with (site.folder / "tasks.py").open("a") as source:
+        source.write(
+            "\n@app.task\ndef detach():\n"
+            "    script = 'until [ -e gate ]; do sleep 0.02; done; echo still here'\n"
+            "    subprocess.Popen(['sh', '-c', script], start_new_session=True)\n"
+        )
+    worker, fifo = start(">fifo")
+    try:
+        site.send("detach").get(30)
+        worker.signal()
+        assert worker.wait(10) == 0
+    finally:
+        site.open_gate()
+    assert until(fifo.read) == b"still here\n"

@@ -6,6 +6,8 @@ so this also covers `print()`, the app's own log handlers, C code and the progra
 
 from __future__ import annotations
 
+import subprocess
+
 import logging
 import os
 import select
@@ -76,8 +78,13 @@ class _Relay:
         self._is_closed = True
         for descriptor in self._descriptors:
             os.dup2(self._destination, descriptor)
-        # A program that a handler left running can keep the pipe from ever ending.
         self._reader.join(_STALLED_AFTER)
+        if self._reader.is_alive():
+            # A program that a handler left running still has the pipe, and would die once nothing reads it.
+            with suppress(OSError):
+                subprocess.Popen(
+                    ["cat"], stdin=self._source, stdout=self._destination, stderr=subprocess.DEVNULL, start_new_session=True
+                )
         give_up_at = time.monotonic() + _LONGEST_FLUSH
         with self._changed:
             while self._unwritten and time.monotonic() < give_up_at and self._changed.wait(_STALLED_AFTER):
