@@ -117,17 +117,17 @@ class App(Runtime):
 
     def middleware(self, middleware: M) -> M:
         """Wraps every handler in the context manager that `middleware(current())` returns."""
-        self.middlewares.append(middleware)
+        _add(self.middlewares, middleware)
         return middleware
 
     def enqueue_middleware(self, middleware: E) -> E:
         """Wraps each batch that the application enqueues in the context manager that `middleware(jobs)` returns."""
-        self.enqueue_middlewares.append(middleware)
+        _add(self.enqueue_middlewares, middleware)
         return middleware
 
     def on_worker(self, setup: W) -> W:
         """Calls `setup(worker)` for each worker of this app as it is made, to add hooks."""
-        self.worker_setups.append(setup)
+        _add(self.worker_setups, setup)
         return setup
 
     def worker(self, **options: Unpack[WorkerKeywords]) -> Worker:
@@ -268,6 +268,19 @@ class App(Runtime):
     async def aclose(self) -> None:
         if self._backend is not None:
             await self._backend.broker.close()
+
+
+def _add(functions: list[Any], new: Callable[..., Any]) -> None:
+    """When a notebook's cell is run again, its function takes the place of the one that it added before."""
+    for index, old in enumerate(functions):
+        first, second = inspect.unwrap(old), inspect.unwrap(new)
+        if inspect.isfunction(first) and inspect.isfunction(second) and _redefines(second, first):
+            one, other = first.__code__, second.__code__
+            # Further down the same file it is another function, as with `def _`.
+            if one.co_filename != other.co_filename or one.co_firstlineno == other.co_firstlineno:
+                functions[index] = new
+                return
+    functions.append(new)
 
 
 def _redefines(new: Callable[..., Any], old: Callable[..., Any]) -> bool:

@@ -15,7 +15,7 @@ from bullwork.client.info import JobInfo, job_info, result_value
 from bullwork.client.runtime import Runtime
 from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
-from bullwork.support import checks
+from bullwork.support import checks, clock
 from bullwork.support.bridge import on_some_loop, run_blocking, wait_for_event
 from bullwork.support.checks import Duration
 
@@ -132,14 +132,14 @@ class Job(Generic[R]):
 
     async def _finished(self, timeout: float | None) -> Record:
         jobs = self._jobs("Reading a result")
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        warn_at = time.monotonic() + missing_workers.WARN_AFTER
+        deadline = math.inf if timeout is None else clock.monotonic() + timeout
+        warn_at = clock.monotonic() + missing_workers.WARN_AFTER
         state = "unread"
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
                 queue = self.queue or (await self._record(jobs)).message.queue
                 with jobs.watch(queue, self.id) as watch:
-                    if self._origin and time.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED < deadline:
+                    if self._origin and clock.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED < deadline:
                         await wait_for_event(watch, _JUST_ENQUEUED)
                     while True:
                         if self._origin and watch.announced and watch.announced.state is State.SUCCESS:
@@ -153,13 +153,13 @@ class Job(Generic[R]):
                         if record.state.is_final:
                             return record
                         state = record.state
-                        if time.monotonic() >= deadline:
+                        if clock.monotonic() >= deadline:
                             raise TimeoutError
-                        if (until_warning := warn_at - time.monotonic()) > 0:
+                        if (until_warning := warn_at - clock.monotonic()) > 0:
                             recheck = min(recheck, until_warning)
                         else:
                             await missing_workers.warn_once(self._app.backend, queue)
-                        await wait_for_event(watch, min(deadline - time.monotonic(), recheck))
+                        await wait_for_event(watch, min(deadline - clock.monotonic(), recheck))
         except TimeoutError:
             hint = await missing_workers.hint(self._app.backend, queue) if state != "unread" else ""
             raise JobTimeout(f"Job {self.id!r} was still {state} after {timeout:g} s. {hint}".rstrip()) from None

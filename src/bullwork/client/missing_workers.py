@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-import time
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
@@ -13,6 +12,7 @@ from bullwork.brokers.contracts import Backend, Broker
 from bullwork.client import presence
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import State
+from bullwork.support import clock
 
 log = logging.getLogger("bullwork")
 
@@ -41,8 +41,8 @@ async def hint(backend: Backend, queue: str) -> str:
 async def warn_once(backend: Backend, queue: str) -> None:
     """Needs a loop. Logs the hint, once in this process for each queue."""
     next_look = _next_look.setdefault(backend.broker, {})
-    if time.monotonic() >= next_look.get(queue, 0):
-        next_look[queue] = time.monotonic() + WARN_AFTER
+    if clock.monotonic() >= next_look.get(queue, 0):
+        next_look[queue] = clock.monotonic() + WARN_AFTER
         if text := await hint(backend, queue):
             next_look[queue] = math.inf
             log.warning("Still waiting for a result. %s", text)

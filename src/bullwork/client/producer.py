@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidOption
 from bullwork.model.message import Message, Options, new_ids
 from bullwork.model.options import CallOptions, TaskOptions
+from bullwork.support import clock
 from bullwork.support.wrapping import entered
 
 
@@ -84,7 +84,7 @@ class Route:
                     ids = [self._call.id] if self._call.id else new_ids(len(batch))
                 messages = self.messages(batch, ids)
                 existing = await (_submit_in_middleware if app.enqueue_middlewares else submit)(app, messages)
-                origin = Origin(self._name, time.monotonic()) if self._has_own_ids else None
+                origin = Origin(self._name, clock.monotonic()) if self._has_own_ids else None
                 jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
         except BrokerUnavailable as error:
             error.enqueued = jobs

@@ -6,12 +6,11 @@ so this also covers `print()`, the app's own log handlers, C code and the progra
 
 from __future__ import annotations
 
-import subprocess
-
 import logging
 import os
 import select
 import stat
+import subprocess
 import sys
 import threading
 import time
@@ -83,7 +82,11 @@ class _Relay:
             # A program that a handler left running still has the pipe, and would die once nothing reads it.
             with suppress(OSError):
                 subprocess.Popen(
-                    ["cat"], stdin=self._source, stdout=self._destination, stderr=subprocess.DEVNULL, start_new_session=True
+                    ["cat"],
+                    stdin=self._source,
+                    stdout=self._destination,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
                 )
         give_up_at = time.monotonic() + _LONGEST_FLUSH
         with self._changed:

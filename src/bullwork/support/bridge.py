@@ -21,7 +21,7 @@ from contextvars import ContextVar
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
-from bullwork.support import native
+from bullwork.support import clock, native
 
 T = TypeVar("T")
 
@@ -71,6 +71,9 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class _IoLoop(asyncio.SelectorEventLoop):
+    def time(self) -> float:
+        return clock.monotonic()
+
     def run_in_executor(self, executor: Executor | None, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
         """Looking up a host comes here. Under gevent a pool has greenlets, which this thread may never run."""
         if not (gevent := native.gevent()):
