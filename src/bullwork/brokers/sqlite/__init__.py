@@ -11,8 +11,10 @@ from bullwork.brokers.sqlite.bus import SqliteBus
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.jobs import SqliteJobs
 from bullwork.brokers.sqlite.ledger import SqliteLedger
+from bullwork.brokers.sqlite.permits import SqlitePermits
 from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.rows import Queues
+from bullwork.brokers.sqlite.settling import Settler
 from bullwork.errors import InvalidOption, Unsupported
 
 _named_memories: weakref.WeakValueDictionary[str, Database] = weakref.WeakValueDictionary()
@@ -23,13 +25,15 @@ def open_sqlite(url: str, namespace: str) -> Backend:
         raise Unsupported(f"bullwork needs SQLite 3.35 or newer; this Python has {sqlite3.sqlite_version}.")
     database = _database(url)
     queues, retention = Queues(namespace), Retention()
+    ledger = SqliteLedger(database, namespace)
     return Backend(
         label=f"SQLite {database.path}" if database.path else "memory",
-        broker=SqliteBroker(database, queues, retention),
+        broker=SqliteBroker(database, queues, retention, Settler(queues, retention, ledger)),
         bus=SqliteBus(database, namespace),
         features=frozenset(Feature) - {Feature.BULL},
         jobs=SqliteJobs(database, queues, retention),
-        ledger=SqliteLedger(database, namespace),
+        ledger=ledger,
+        permits=SqlitePermits(database, namespace),
     )
 
 

@@ -8,13 +8,12 @@ from functools import partial
 from sqlite3 import Connection
 from typing import Any
 
-import msgspec
-
-from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
-from bullwork.brokers.sqlite import listing, rows
+from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
+from bullwork.brokers.sqlite import lines, listing, rows
 from bullwork.brokers.sqlite.consumer import SqliteConsumer
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention
+from bullwork.brokers.sqlite.settling import Settler
 from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
 
@@ -22,10 +21,11 @@ _DeadLetterAction = Callable[[Connection, int, list[tuple[int, Message]]], None]
 
 
 class SqliteBroker(Broker):
-    def __init__(self, database: Database, queues: rows.Queues, retention: Retention) -> None:
+    def __init__(self, database: Database, queues: rows.Queues, retention: Retention, settler: Settler) -> None:
         self._database = database
         self._queues = queues
         self._retention = retention
+        self._settler = settler
 
     @property
     def result_ttl(self) -> float | None:
@@ -36,39 +36,9 @@ class SqliteBroker(Broker):
         self._retention.result_ttl = seconds
 
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
-        return await self._database.write(partial(self._insert, messages))
-
-    def _insert(self, messages: Sequence[Message], db: Connection) -> dict[str, str]:
-        queue, now = self._queues.make(db, messages[0].queue), time.time()
-        existing: dict[str, str] = {}
-        new: list[tuple[object, ...]] = []
-        options, encoded = None, b""
-        for message, position in zip(messages, rows.take_positions(db, queue, len(messages)), strict=True):
-            if message.options is not options:
-                options, encoded = message.options, msgspec.json.encode(message.options)
-            if options.dedupe_key is not None:
-                sql = "SELECT 1 FROM bullwork_jobs WHERE queue = ? AND id = ?"
-                if db.execute(sql, (queue, message.id)).fetchall():
-                    continue
-                if (holder := rows.take_dedupe_key(db, queue, message, now)) != message.id:
-                    existing[message.id] = holder
-                    continue
-            priority = options.priority or rows.NO_PRIORITY
-            if message.eta is None:
-                place: tuple[object, ...] = ("pending", priority, -position if options.lifo else position)
-            else:
-                place = ("scheduled", 0, message.eta)
-            new.append(
-                (queue, message.id, *place, priority, message.task, message.enqueued_at, message.eta, encoded,
-                 message.data)
-            )  # fmt: skip
-        db.executemany(
-            "INSERT OR IGNORE INTO bullwork_jobs "
-            "(queue, id, state, rank, position, priority, task, enqueued_at, eta, options, data) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            new,
+        return await self._database.write(
+            lambda db: rows.insert(db, self._queues.make(db, messages[0].queue), messages, time.time())
         )
-        return existing
 
     async def take_numbers(self, queue: str, count: int) -> int:
         sql = "UPDATE bullwork_queues SET last_number = last_number + ? WHERE key = ? RETURNING last_number"
@@ -77,7 +47,7 @@ class SqliteBroker(Broker):
         )
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
-        return SqliteConsumer(self._database, self._queues, self._retention, subscriber)
+        return SqliteConsumer(self._database, self._queues, self._retention, self._settler, subscriber)
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         def work(db: Connection) -> None:
@@ -92,6 +62,25 @@ class SqliteBroker(Broker):
                     rows.redeliver(db, mine[0], [key for (key,) in found], counted=not planned)
 
         await self._database.write(work)
+
+    async def wake(self, wakes: Sequence[Wake]) -> None:
+        def work(db: Connection) -> None:
+            queues, now = {name: self._queues.make(db, name) for name in {each.queue for each in wakes}}, time.time()
+            for each in wakes:
+                lines.wake(db, queues[each.queue], each, now)
+
+        await self._database.write(work)
+
+    async def reopen_lines(self, queue: str, group: str, rule: str) -> None:
+        def reopen_slice(start: str, db: Connection) -> str | None:
+            key = self._queues.find(db, queue)
+            if (following := lines.reopen(db, key, group, start, time.time())) is None:
+                lines.record_rule(db, key, group, rule)
+            return following
+
+        start: str | None = ""
+        while start is not None:
+            start = await self._database.write(partial(reopen_slice, start))
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         sql = "SELECT name FROM bullwork_queues WHERE namespace = ?"

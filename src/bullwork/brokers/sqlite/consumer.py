@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import itertools
-import math
 import time
 from collections.abc import Sequence
 from functools import partial
 from sqlite3 import Connection
+from typing import Any
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.sqlite import rows
+from bullwork.brokers.sqlite import lines, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention
-from bullwork.model.message import Message, State
-from bullwork.model.transitions import Delay, Finish, Outcome, Requeue, is_plain_success
+from bullwork.brokers.sqlite.settling import Settler
+from bullwork.model.message import Message
+from bullwork.model.transitions import Outcome
 
 _FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
-# For each queue that exists: its key, whether a job is ready, and when its next delayed ones are due.
+_NEVER = 1e300
 _OUTLOOK = f"""
     SELECT q.key, q.name, q.paused,
         EXISTS (SELECT 1 FROM bullwork_jobs WHERE queue = q.key AND state = 'pending'),
-        min(coalesce({_FIRST.format("scheduled")}, 1e300), coalesce({_FIRST.format("retry")}, 1e300))
+        min(coalesce({_FIRST.format("scheduled")}, {_NEVER}), coalesce({_FIRST.format("retry")}, {_NEVER})),
+        (SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key)
     FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
 """
 _DUE = (
@@ -33,8 +35,28 @@ _DUE = (
 _NEXT = "FROM bullwork_jobs WHERE queue = ? AND state = 'pending' ORDER BY rank, position LIMIT ?"
 
 
+class _Outlook(msgspec.Struct, gc=False):
+    """The columns of _OUTLOOK, which has a row for each of the consumer's queues that exists."""
+
+    key: int
+    name: str
+    is_paused: bool
+    has_pending: bool
+    delayed_due_at: float
+    #: None if it has no lines.
+    line_due_at: float | None
+
+    def needs_claim_at(self) -> float:
+        if self.is_paused:
+            return self.delayed_due_at
+        return 0 if self.has_pending else min(self.delayed_due_at, self.line_due_at or _NEVER)
+
+
 class SqliteConsumer(Consumer):
-    def __init__(self, database: Database, queues: rows.Queues, retention: Retention, subscriber: Subscriber) -> None:
+    def __init__(
+        self, database: Database, queues: rows.Queues, retention: Retention, settler: Settler, subscriber: Subscriber
+    ) -> None:
+        self._settler = settler
         self._database = database
         self._queues = queues
         self._retention = retention
@@ -56,106 +78,73 @@ class SqliteConsumer(Consumer):
 
     def _exchange(self, outcomes: Sequence[Outcome], want: int, token: str, db: Connection) -> Exchange:
         now = time.time()
-        refused: list[Outcome] = []
-        revoked: list[Outcome] = []
-        for name in {outcome.message.queue for outcome in outcomes}:
-            own = [outcome for outcome in outcomes if outcome.message.queue == name]
-            self._settle(db, self._queues.find(db, name), own, now, refused, revoked)
-        result, room = Exchange([], refused, revoked=revoked), MAX_BATCH_BYTES
-        for queue, name, paused, ready, due in db.execute(_OUTLOOK, self._scope).fetchall() if want else ():
-            if due <= now:
-                self._promote(db, queue, now)
-            if (ready or due <= now) and not paused and (wanted := want - len(result.deliveries)):
-                found = db.execute(f"SELECT {rows.MESSAGE} {_NEXT}", (queue, wanted))
-                batch, room = rows.fetch_batch(found, lambda row: len(row[2]), room)
-                result.deliveries += self._lease(db, queue, [rows.to_message(name, row) for row in batch], token, now)
-                if room <= 0:
-                    result.more = len(result.deliveries) < want
-                    break
+        result = self._settler.settle(db, outcomes, now)
+        if want:
+            outlook = self._outlook(db)
+            result.deliveries, result.more = self._claim(db, outlook, want, token, now)
+            result.rules = {
+                (queue.name, group): rule
+                for queue in outlook
+                if queue.line_due_at is not None
+                for group, rule in lines.rules(db, queue.key)
+            }
         return result
+
+    def _outlook(self, db: Connection) -> list[_Outlook]:
+        return [_Outlook(*row) for row in db.execute(_OUTLOOK, self._scope)]
+
+    def _claim(
+        self, db: Connection, outlook: list[_Outlook], want: int, token: str, now: float
+    ) -> tuple[list[Message], bool]:
+        """The deliveries, and whether it stopped short to bound its work."""
+        deliveries: list[Message] = []
+        room = MAX_BATCH_BYTES
+        for queue in outlook:
+            if queue.delayed_due_at <= now:
+                self._promote(db, queue.key, now)
+            count, stopped_short = want - len(deliveries), False
+            if not count or queue.is_paused or queue.needs_claim_at() > now:
+                continue
+            if queue.line_due_at is not None:
+                more_due = queue.line_due_at <= now and lines.let_out(db, queue.key, count, self._subscriber.lease, now)
+                count, more_to_hold = lines.hold_newcomers(db, queue.key, count, now)
+                stopped_short = more_due or more_to_hold
+            found = db.execute(f"SELECT {rows.MESSAGE}, turn {_NEXT}", (queue.key, count))
+            batch, room = rows.fetch_batch(found, lambda row: len(row[2]), room)
+            deliveries += self._lease(db, queue, batch, token, now)
+            if stopped_short or room <= 0:
+                return deliveries, len(deliveries) < want
+        return deliveries, False
 
     def _promote(self, db: Connection, queue: int, now: float) -> None:
         sql = f"{_DUE.format('scheduled')} UNION ALL {_DUE.format('retry')} ORDER BY 1, 2 LIMIT {MAX_BATCH}"
         due, _ = rows.fetch_batch(db.execute(sql, (queue, now)))
         rows.make_pending(db, queue, [key for _, key, _ in due], front=False)
 
-    def _lease(self, db: Connection, queue: int, next_in_line: list[Message], token: str, now: float) -> list[Message]:
+    def _lease(self, db: Connection, queue: _Outlook, batch: list[Any], token: str, now: float) -> list[Message]:
+        """`batch` has the rows of the queue's next pending jobs."""
         db.execute(
             "UPDATE bullwork_jobs SET state = 'started', rank = 0, position = ?, token = ?, started_at = ?, "
-            f"suspected_at = NULL WHERE key IN (SELECT key {_NEXT})",
-            (now + self._subscriber.lease, token, now, queue, len(next_in_line)),
+            f"suspected_at = NULL, turn = NULL WHERE key IN (SELECT key {_NEXT})",
+            (now + self._subscriber.lease, token, now, queue.key, len(batch)),
         )
-        for message in next_in_line:
+        messages = [rows.to_message(queue.name, row) for row in batch]
+        for message in messages:
             message.token = token
-        return next_in_line
-
-    def _settle(
-        self,
-        db: Connection,
-        queue: int,
-        outcomes: list[Outcome],
-        now: float,
-        refused: list[Outcome],
-        revoked: list[Outcome],
-    ) -> None:
-        """Stores the outcomes, except those that it adds to `refused` or `revoked`."""
-        plain, rank = [outcome for outcome in outcomes if is_plain_success(outcome)], self._retention.rank
-        stored = db.executemany(
-            "UPDATE bullwork_jobs SET state = 'success', rank = ?, position = ?, value = ?, revoked = 0 "
-            "WHERE queue = ? AND id = ? AND token = ? AND +state = 'started'",
-            [(rank, now, outcome.value, queue, outcome.message.id, outcome.message.token) for outcome in plain],
-        ).rowcount
-        rows.count_successes(db, queue, stored)
-        if stored == len(outcomes):
-            return
-        lines: dict[bool, list[int]] = {True: [], False: []}
-        for outcome in outcomes:
-            if stored == len(plain) and is_plain_success(outcome):
-                continue
-            message = outcome.message
-            sql = "SELECT key, state, token, revoked FROM bullwork_jobs WHERE queue = ? AND id = ?"
-            key, state, token, has_revoke = db.execute(sql, (queue, message.id)).fetchone() or (0, None, None, 0)
-            if token != message.token:
-                refused.append(outcome)
-            elif state != State.STARTED:
-                continue  # A repeat of an outcome that is stored.
-            elif has_revoke == 1 and not outcome.state.is_final:
-                revoked.append(outcome)
-            else:
-                self._store(db, queue, key, outcome, now)
-                if isinstance(outcome, Requeue):
-                    lines[outcome.front].append(key)
-        for front, keys in lines.items():
-            rows.make_pending(db, queue, keys, front=front)
-
-    def _store(self, db: Connection, queue: int, key: int, outcome: Outcome, now: float) -> None:
-        """A requeued job is still to be lined up after this."""
-        message, state = outcome.message, outcome.state
-        value = outcome.value if isinstance(outcome, Finish) and state is State.SUCCESS else None
-        history = msgspec.json.encode(message.history) if message.history else None
-        db.execute(
-            "UPDATE bullwork_jobs SET retries = ?, requeues = ?, history = ?, value = ? WHERE key = ?",
-            (message.retries, message.requeues, history, value, key),
-        )
-        if isinstance(outcome, Finish):
-            ending = rows.Ending(outcome.error, outcome.reason, outcome.dead_letter)
-            rows.finish(db, queue, key, message, state, ending, now, self._retention.rank)
-            if state is State.SUCCESS and message.options.discard and message.options.follow_up is None:
-                db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
-        elif isinstance(outcome, Delay):
-            sql = "UPDATE bullwork_jobs SET state = ?1, position = ?2, eta = ?2 WHERE key = ?3"
-            db.execute(sql, (state.value, now + outcome.delay, key))
+        if turns := [(messages[index], row[-1]) for index, row in enumerate(batch) if row[-1]]:
+            lines.attach_turns(db, queue.key, turns)
+        return messages
 
     async def wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > 0:
             version = self._database.version()
-            outlook = self._database.peek(lambda db: db.execute(_OUTLOOK, self._scope).fetchall(), None)
+            outlook = self._database.peek(self._outlook, None)
             if outlook is None:
                 await self._database.changed(version, min(left, 0.05))
                 return
-            until_due = min((row[4] for row in outlook), default=math.inf) - time.time()
-            if until_due <= 0 or any(ready and not paused for _, _, paused, ready, _ in outlook):
+            until_due = min((queue.needs_claim_at() for queue in outlook), default=_NEVER) - time.time()
+            if until_due <= 0:
                 return
             await self._database.changed(version, min(left, until_due))
 

@@ -74,11 +74,12 @@ class Database:
         with _forking:
             _databases.add(self)
 
-    async def write(self, work: Work[T], signal: Signal | None = None) -> T:
-        """Runs `work` in a transaction that is on disk when this returns. It may be run again."""
+    async def write(self, work: Work[T], signal: Signal | None = None, *, sync: bool = True) -> T:
+        """Runs `work` in a transaction, which with `sync` is on disk when this returns. It may be run again."""
 
         def transact() -> T:
             db = self._writer.connect()
+            self._writer.set_sync(sync)
             before = db.total_changes
             value = self._writer.write(work)
             if db.total_changes != before:

@@ -13,7 +13,7 @@ from sqlite3 import Connection
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
-from bullwork.brokers.sqlite import listing, rows
+from bullwork.brokers.sqlite import lines, listing, permits, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention, expired_jobs
 from bullwork.brokers.sqlite.slices import write_in_slices
@@ -34,7 +34,7 @@ class SqliteJobs(Jobs):
         def work(db: Connection) -> list[Record | None]:
             key = self._queues.find(db, queue)
             found = (db.execute(_BY_ID, (key, id)).fetchall() for id in ids)
-            return [rows.to_record(queue, row[0]) if row else None for row in found]
+            return [rows.to_record(db, queue, row[0]) if row else None for row in found]
 
         return await self._database.read(work)
 
@@ -67,7 +67,7 @@ class SqliteJobs(Jobs):
         row = db.execute(_BY_ID, (key, id)).fetchone()
         if row is None:
             return None
-        record, job = rows.to_record(queue, row), row[-1]
+        record, job = rows.to_record(db, queue, row), row[-1]
         if record.state is State.STARTED:
             db.execute("UPDATE bullwork_jobs SET revoked = 1 WHERE key = ?", (job,))
         elif record.state in WAITING_STATES:
@@ -79,7 +79,7 @@ class SqliteJobs(Jobs):
         def work(db: Connection, key: int, last_first: Sequence[str]) -> int:
             now = time.time()
             sql = (
-                "UPDATE bullwork_jobs SET eta = ? "
+                f"UPDATE bullwork_jobs SET eta = ?, {lines.GIVE_TURN} "
                 "WHERE queue = ? AND id = ? AND +state IN ('scheduled', 'retry') RETURNING key"
             )
             jobs = [job for id in reversed(last_first) for (job,) in db.execute(sql, (now, key, id)).fetchall()]
@@ -100,8 +100,8 @@ class SqliteJobs(Jobs):
                 ).fetchall()
                 if owned and report.lines:
                     [(job,)] = owned
-                    lines = [(job, line) for line in report.lines]
-                    db.executemany("INSERT INTO bullwork_logs (job, line) VALUES (?, ?)", lines)
+                    logged = [(job, line) for line in report.lines]
+                    db.executemany("INSERT INTO bullwork_logs (job, line) VALUES (?, ?)", logged)
                     db.execute(
                         "DELETE FROM bullwork_logs WHERE job = ?1 AND key <= "
                         "(SELECT key FROM bullwork_logs WHERE job = ?1 ORDER BY key DESC LIMIT 1 OFFSET ?2)",
@@ -126,7 +126,7 @@ class SqliteJobs(Jobs):
                 "(SELECT job FROM bullwork_follow_ups WHERE queue = ? AND since <= ? ORDER BY since LIMIT ?)",
                 (self._queues.find(db, queue), time.time() - older_than, limit),
             )
-            return [rows.to_record(queue, row) for row in rows.fetch_batch(found, rows.bytes_in)[0]]
+            return [rows.to_record(db, queue, row) for row in rows.fetch_batch(found, rows.bytes_in)[0]]
 
         return await self._database.read(work)
 
@@ -145,7 +145,11 @@ class SqliteJobs(Jobs):
         def is_anything_due(db: Connection) -> bool:
             key, now = self._queues.find(db, queue), time.time()
             sql = "SELECT 1 FROM bullwork_dedupe WHERE queue = ? AND free_at < ? LIMIT 1"
-            return bool(db.execute(sql, (key, now)).fetchall() or expired_jobs(db, key, ttl, now)[0])
+            return bool(
+                db.execute(sql, (key, now)).fetchall()
+                or db.execute(permits.UNUSED_LIMITS, (now,)).fetchall()
+                or expired_jobs(db, key, ttl, now)[0]
+            )
 
         def work(db: Connection) -> bool:
             key, now = self._queues.find(db, queue), time.time()
@@ -157,7 +161,7 @@ class SqliteJobs(Jobs):
                 "(SELECT key FROM bullwork_dedupe WHERE queue = ?1 AND free_at < ?2 LIMIT ?3)",
                 (key, now, MAX_BATCH),
             ).rowcount
-            return more or keys == MAX_BATCH
+            return MAX_BATCH in (keys, permits.delete_unused_limits(db, now)) or more
 
         # Reading first keeps an idle sweep away from the write lock.
         return await self._database.read(is_anything_due) and await self._database.write(work)

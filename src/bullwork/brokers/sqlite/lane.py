@@ -28,6 +28,7 @@ class Lane:
         self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
         self.connection: sqlite3.Connection | None = None
         self.connections_made = 0
+        self._syncs = True
         self._file: os.stat_result | None = None
         self._file_locks: FileLocks | None = None
 
@@ -35,7 +36,7 @@ class Lane:
         if self.connection is not None:
             return self.connection
         db = sqlite3.connect(self.path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False)
-        self.connection = db
+        self.connection, self._syncs = db, True
         # By default, one cell that is not UTF-8 fails the whole query.
         db.text_factory = partial(str, encoding="utf-8", errors="replace")
         try:
@@ -64,6 +65,12 @@ class Lane:
             db.execute(f"PRAGMA {pragma}").fetchall()
         if not is_current:
             self.write(partial(schema.bring_up_to_date, path=self.path))
+
+    def set_sync(self, sync: bool) -> None:
+        """Without it, a power cut may undo the commits since the last synced one. It cannot damage the file."""
+        if sync != self._syncs:
+            self.connect().execute(f"PRAGMA synchronous={'FULL' if sync else 'NORMAL'}")
+            self._syncs = sync
 
     def read(self, work: Work[T]) -> T:
         return self._transact(work, is_write=False)

@@ -21,7 +21,7 @@ class SqliteLedger(Ledger):
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
         def work(db: Connection) -> Reading:
             now = time.time()
-            return Reading(now, [_values(db, self._find(db, name, now)[0], keys) for name, keys in requests])
+            return Reading(now, [_values(db, self.find(db, name, now)[0], keys) for name, keys in requests])
 
         return await self._database.read(work)
 
@@ -33,7 +33,7 @@ class SqliteLedger(Ledger):
                 "(SELECT key FROM bullwork_groups WHERE expires_at <= ? LIMIT ?)",
                 (now, MAX_BATCH + len(writes)),
             )
-            return [self._apply(db, write, now) for write in writes]
+            return [self.apply(db, write, now) if self.is_as_expected(db, write, now) else None for write in writes]
 
         return await self._database.write(work, self._unheard)
 
@@ -41,14 +41,14 @@ class SqliteLedger(Ledger):
         def work(db: Connection) -> Page[tuple[str, bytes]]:
             found = db.execute(
                 "SELECT key, value FROM bullwork_entries WHERE grp = ? AND key >= ? ORDER BY key LIMIT ?",
-                (self._find(db, group, time.time())[0], cursor or "", limit + 1),
+                (self.find(db, group, time.time())[0], cursor or "", limit + 1),
             ).fetchall()
             return Page(found[:limit], found[limit][0] if len(found) > limit else None)
 
         return await self._database.read(work)
 
     async def size(self, group: str) -> int:
-        return await self._database.read(lambda db: self._find(db, group, time.time())[1])
+        return await self._database.read(lambda db: self.find(db, group, time.time())[1])
 
     async def drop(self, group: str) -> None:
         await self._database.write(lambda db: self._drop(db, group), self._unheard)
@@ -56,7 +56,7 @@ class SqliteLedger(Ledger):
     def _drop(self, db: Connection, name: str) -> None:
         db.execute("DELETE FROM bullwork_groups WHERE namespace = ? AND name = ?", (self._namespace, name))
 
-    def _find(self, db: Connection, name: str, now: float) -> tuple[int, int]:
+    def find(self, db: Connection, name: str, now: float) -> tuple[int, int]:
         """The group's key and size; zeros if it is absent or has expired."""
         found: list[tuple[int, int]] = db.execute(
             "SELECT key, size FROM bullwork_groups "
@@ -65,10 +65,13 @@ class SqliteLedger(Ledger):
         ).fetchall()
         return found[0] if found else (0, 0)
 
-    def _apply(self, db: Connection, write: Write, now: float) -> int | None:
-        group, size = self._find(db, write.group, now)
-        if _values(db, group, write.expect) != list(write.expect.values()):
-            return None
+    def is_as_expected(self, db: Connection, write: Write, now: float) -> bool:
+        expect = write.expect
+        return not expect or _values(db, self.find(db, write.group, now)[0], expect) == list(expect.values())
+
+    def apply(self, db: Connection, write: Write, now: float) -> int:
+        """Whatever the write expects. Returns the group's size after it."""
+        group, size = self.find(db, write.group, now)
         if not group:
             self._drop(db, write.group)
             sql = "INSERT INTO bullwork_groups (namespace, name) VALUES (?, ?)"

@@ -58,6 +58,6 @@ def page(
             after = tuple(place)
             if task in (None, name):
                 [row] = db.execute(f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE key = ?", (place[2],)).fetchall()
-                page.items.append(rows.to_record(queue[1], row))
+                page.items.append(rows.to_record(db, queue[1], row))
                 size += rows.bytes_in(row)
         return page

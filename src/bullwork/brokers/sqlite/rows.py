@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from sqlite3 import Connection, Cursor
 from typing import Annotated, Any
@@ -119,17 +120,62 @@ def to_message(queue: str, row: Sequence[Any]) -> Message:
     )  # fmt: skip
 
 
-def to_record(queue: str, row: Sequence[Any]) -> Record:
-    state, value, stored_ending, progress, started_at, _, position, _ = row[12:]
+def to_record(db: Connection, queue: str, row: Sequence[Any]) -> Record:
+    state, value, stored_ending, progress, started_at, rank, position, _ = row[12:]
     try:
         ending = msgspec.json.decode(stored_ending, type=Ending) if stored_ending else Ending()
     except (ValueError, RecursionError):
         ending = Ending()
     finished_at = position if state in FINAL_STATES else None
+    message = to_message(queue, row)
+    if rank and state == State.SCHEDULED:
+        message.eta = _expected_start(db, rank, position)
     return Record(
-        to_message(queue, row), State(state), value, ending.error, ending.reason, ending.dead_letter,
-        progress, started_at, finished_at,
-    )  # fmt: skip
+        message, State(state), value, ending.error, ending.reason, ending.dead_letter, progress, started_at, finished_at
+    )
+
+
+def _expected_start(db: Connection, line: int, place: float) -> float | None:
+    found = db.execute(
+        "SELECT max(deadline, ?) + spacing * (? - (SELECT min(position) FROM bullwork_jobs "
+        "WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key)) "
+        "FROM bullwork_lines AS line WHERE key = ? AND spacing > 0",
+        (time.time(), place, line),
+    ).fetchall()
+    return found[0][0] if found else None
+
+
+def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) -> dict[str, str]:
+    """As `Broker.enqueue`."""
+    existing: dict[str, str] = {}
+    new: list[tuple[object, ...]] = []
+    options, encoded = None, b""
+    for message, position in zip(messages, take_positions(db, queue, len(messages)), strict=True):
+        if message.options is not options:
+            options, encoded = message.options, msgspec.json.encode(message.options)
+        if options.dedupe_key is not None:
+            sql = "SELECT 1 FROM bullwork_jobs WHERE queue = ? AND id = ?"
+            if db.execute(sql, (queue, message.id)).fetchall():
+                continue
+            if (holder := take_dedupe_key(db, queue, message, now)) != message.id:
+                existing[message.id] = holder
+                continue
+        priority = options.priority or NO_PRIORITY
+        if message.eta is None:
+            place: tuple[object, ...] = ("pending", priority, -position if options.lifo else position)
+        else:
+            place = ("scheduled", 0, message.eta)
+        new.append(
+            (queue, message.id, *place, priority, message.task, message.enqueued_at, message.eta, encoded,
+             message.data)
+        )  # fmt: skip
+    db.executemany(
+        "INSERT OR IGNORE INTO bullwork_jobs "
+        "(queue, id, state, rank, position, priority, task, enqueued_at, eta, options, data) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        new,
+    )
+    return existing
 
 
 def take_positions(db: Connection, queue: int, count: int) -> range:
@@ -161,8 +207,9 @@ def redeliver(db: Connection, queue: int, keys: Sequence[int], *, counted: bool 
 
 
 def finish(
-    db: Connection, queue: int, key: int, message: Message, state: State, end: Ending, now: float, rank: int
-) -> None:
+    db: Connection, queue: int, key: int, message: Message, state: State, end: Ending, now: float, rank: int,
+    *, is_followed_up: bool = False,
+) -> None:  # fmt: skip
     """`rank` is that of the process's `Retention`."""
     db.execute(
         "UPDATE bullwork_jobs SET state = ?, rank = ?, position = ?, ending = ?, revoked = 0 WHERE key = ?",
@@ -172,7 +219,7 @@ def finish(
         count_successes(db, queue, 1)
     window = message.options.dedupe_window
     release_dedupe_key(db, queue, message, message.enqueued_at + window if window else 0, now)
-    if message.options.follow_up is not None:
+    if message.options.follow_up is not None and not is_followed_up:
         db.execute("INSERT OR REPLACE INTO bullwork_follow_ups VALUES (?, ?, ?)", (key, queue, now))
 
 

@@ -1,4 +1,4 @@
--- Schema version 2, which the files in migrations/ add up to. This file explains it, and only tests run it.
+-- Schema version 3, which the files in migrations/ add up to. This file explains it, and only tests run it.
 -- Times are seconds since the epoch. Names have a prefix so that the file can be shared.
 
 CREATE TABLE bullwork_schema (version INTEGER NOT NULL);
@@ -21,6 +21,7 @@ CREATE TABLE bullwork_queues (
 --   state              rank                    position
 --   pending            priority                place in line; negative at the front
 --   scheduled, retry   0                       when it is due
+--   scheduled, held    the key of its line     place in that line
 --   started            0                       when its lease ends
 --   a dead letter      1                       when it finished
 --   other final states minus the milliseconds  when it finished
@@ -52,6 +53,8 @@ CREATE TABLE bullwork_jobs (
     progress BLOB,
     value BLOB,
     data BLOB NOT NULL,
+    -- [[group, name], place] of the line that let it out, until it is claimed.
+    turn TEXT,
     UNIQUE (queue, id)
 );
 CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
@@ -109,3 +112,38 @@ CREATE TABLE bullwork_broadcasts (
 CREATE INDEX bullwork_broadcasts_by_age ON bullwork_broadcasts (sent_at);
 
 CREATE TABLE bullwork_listeners (channel TEXT PRIMARY KEY, until REAL NOT NULL) WITHOUT ROWID;
+
+CREATE TABLE bullwork_lines (
+    key INTEGER PRIMARY KEY,
+    queue INTEGER NOT NULL,
+    grp TEXT NOT NULL,
+    name TEXT NOT NULL,
+    deadline REAL NOT NULL,
+    -- When a claim must next look at it: its deadline, or the moment since which it has had both credit and jobs.
+    due_at REAL NOT NULL,
+    credit INTEGER NOT NULL DEFAULT 0,
+    last_place INTEGER NOT NULL DEFAULT 0,
+    -- The seconds between its jobs' expected starts; 0 if they have none.
+    spacing REAL NOT NULL DEFAULT 0,
+    UNIQUE (queue, grp, name)
+);
+CREATE INDEX bullwork_lines_in_order ON bullwork_lines (queue, due_at);
+
+-- A row goes with the last line of its group.
+CREATE TABLE bullwork_line_rules (
+    queue INTEGER NOT NULL,
+    grp TEXT NOT NULL,
+    rule TEXT NOT NULL,
+    PRIMARY KEY (queue, grp)
+) WITHOUT ROWID;
+
+CREATE TABLE bullwork_limits (
+    namespace TEXT NOT NULL,
+    grp TEXT NOT NULL,
+    key TEXT NOT NULL,
+    expires_at REAL NOT NULL,
+    -- Its permits, starts and waiting lines, as the JSON of ../permit_rule.py.
+    state BLOB NOT NULL,
+    UNIQUE (namespace, grp, key)
+);
+CREATE INDEX bullwork_limits_by_expiry ON bullwork_limits (expires_at);

@@ -1,0 +1,211 @@
+"""Lines of held jobs, as `contracts.lines` describes them. Everything here runs inside a write transaction.
+
+A held job is `scheduled`, with its line's key as its rank and its place as its position. So the jobs' one index keeps
+each line in order, and whatever ends or deletes a job takes it out of its line too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from sqlite3 import Connection
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Wake
+from bullwork.brokers.sqlite import rows
+from bullwork.model.message import Line, Message, Turn
+from bullwork.model.transitions import Hold
+
+_HAS_JOBS = "EXISTS (SELECT 1 FROM bullwork_jobs WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key)"
+_LINES = (
+    f"SELECT key, grp, deadline, due_at, credit, last_place, spacing, {_HAS_JOBS} "
+    "FROM bullwork_lines AS line WHERE queue = ?"
+)
+_NAMED = f"{_LINES} AND grp = ? AND name = ?"
+_PUT_IN_LINE = "UPDATE bullwork_jobs SET state = 'scheduled', rank = ?, position = ?, eta = NULL WHERE key = ?"
+#: The assignment that gives a held job its turn. It leaves other jobs without one.
+GIVE_TURN = (
+    "turn = (SELECT json_array(json_array(grp, name), CAST(position AS INTEGER)) "
+    "FROM bullwork_lines WHERE bullwork_lines.key = rank)"
+)
+_decode_turn = msgspec.json.Decoder(tuple[Line, int]).decode
+
+
+class _Line(msgspec.Struct, gc=False):
+    """The columns of _LINES."""
+
+    key: int
+    group: str
+    deadline: float
+    due_at: float
+    credit: int = 0
+    last_place: int = 0
+    spacing: float = 0.0
+    has_jobs: bool = False
+
+    def next_place(self) -> int:
+        self.last_place += 1
+        return self.last_place
+
+    def save(self, db: Connection, now: float) -> None:
+        # Lines are served in the order in which they became due.
+        self.due_at = min(self.due_at, now) if self.credit and self.has_jobs else self.deadline
+        db.execute(
+            "UPDATE bullwork_lines SET deadline = ?, due_at = ?, credit = ?, last_place = ?, spacing = ? WHERE key = ?",
+            (self.deadline, self.due_at, self.credit, self.last_place, self.spacing, self.key),
+        )
+
+
+def _find_or_make(db: Connection, queue: int, name: Line, now: float) -> _Line:
+    found = db.execute(_NAMED, (queue, name.group, name.key)).fetchall()
+    if not found:
+        sql = "INSERT INTO bullwork_lines (queue, grp, name, deadline, due_at) VALUES (?1, ?2, ?3, ?4, ?4)"
+        return _Line(db.execute(sql, (queue, name.group, name.key, now)).lastrowid or 0, name.group, now, now)
+    line = _Line(*found[0])
+    if not line.has_jobs and line.deadline <= now:
+        line.credit = 0  # It counts as deleted, although no claim has come to do that.
+    return line
+
+
+def _finder(db: Connection, queue: int) -> Callable[[Line], _Line | None]:
+    """Looks up lines that hold jobs, each only once."""
+
+    @functools.cache
+    def find(name: Line) -> _Line | None:
+        found = db.execute(_NAMED, (queue, name.group, name.key)).fetchall()
+        return _Line(*found[0]) if found and found[0][-1] else None
+
+    return find
+
+
+def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: float) -> None:
+    """Each hold comes with its job's key."""
+    lines = {name: _find_or_make(db, queue, name, now) for name in dict.fromkeys(each.line for _, each in holds)}
+    places = []
+    for job, each in holds:
+        line, turn = lines[each.line], each.message.turn
+        # A place beyond the last is from a line of this name that has since been deleted.
+        if turn is not None and turn.line == each.line and turn.place <= line.last_place:
+            places.append((line.key, turn.place, job))
+        else:
+            places.append((line.key, line.next_place(), job))
+        line.has_jobs, line.spacing = True, each.spacing
+        if each.delay is not None:
+            line.deadline = now + each.delay
+    db.executemany(_PUT_IN_LINE, places)
+    for line in lines.values():
+        line.save(db, now)
+    for group, rule in {each.line.group: each.rule for _, each in holds}.items():
+        record_rule(db, queue, group, rule)
+
+
+def wake(db: Connection, queue: int, wake: Wake, now: float) -> None:
+    line = _find_or_make(db, queue, wake.line, now)
+    line.credit, line.deadline = max(line.credit, wake.count), now + wake.delay
+    line.save(db, now)
+
+
+def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> bool:
+    """Makes up to `want` jobs of the due lines pending. True if it stopped short to bound its work."""
+    due = db.execute(f"{_LINES} AND due_at <= ? ORDER BY due_at LIMIT {MAX_BATCH}", (queue, now))
+    # Read first, because changing a line moves it in the index that this query walks.
+    lines, _ = rows.fetch_batch(due, lambda row: row[-1], want)
+    jobs: list[int] = []
+    room = MAX_BATCH_BYTES
+    for line in (_Line(*row) for row in lines):
+        if len(jobs) == want or room <= 0:
+            break
+        if line.has_jobs:
+            count = min(line.credit or 1, want - len(jobs))
+            found = db.execute(
+                f"SELECT key, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = 'scheduled' AND rank = ? "
+                "ORDER BY position LIMIT ?",
+                (queue, line.key, count + 1),
+            ).fetchall()
+            for job, size in found[:count]:
+                if room > 0:
+                    jobs.append(job)
+                    room, line.credit = room - size, max(line.credit - 1, 0)
+            line.has_jobs, line.deadline, line.due_at = found[-1][0] != jobs[-1], now + lease, now
+        if line.has_jobs or line.deadline > now:
+            line.save(db, now)
+        else:
+            _delete(db, queue, line)
+    sql = f"UPDATE bullwork_jobs SET eta = ?, {GIVE_TURN} WHERE key IN (SELECT value FROM json_each(?))"
+    db.execute(sql, (now, rows.json_list(jobs)))
+    rows.make_pending(db, queue, jobs, front=True)
+    return len(lines) == MAX_BATCH or room <= 0
+
+
+def _delete(db: Connection, queue: int, line: _Line) -> None:
+    db.execute("DELETE FROM bullwork_lines WHERE key = ?", (line.key,))
+    db.execute(
+        "DELETE FROM bullwork_line_rules WHERE queue = ?1 AND grp = ?2 "
+        "AND NOT EXISTS (SELECT 1 FROM bullwork_lines WHERE queue = ?1 AND grp = ?2)",
+        (queue, line.group),
+    )
+
+
+def hold_newcomers(db: Connection, queue: int, want: int, now: float) -> tuple[int, bool]:
+    """Moves the jobs that must join their line out of a claim's way.
+
+    Returns how many of the next pending jobs may be delivered, up to `want`, and whether it stopped short.
+    """
+    find, free, room = _finder(db, queue), 0, MAX_BATCH_BYTES
+    places: list[tuple[int, int, int]] = []
+    joined: dict[int, _Line] = {}
+    sql = (
+        f"SELECT key, options, started_at IS NULL AND turn IS NULL, {rows.SIZE} FROM bullwork_jobs "
+        "WHERE queue = ? AND state = 'pending' ORDER BY rank, position"
+    )
+    with closing(db.execute(sql, (queue,))) as pending:
+        for job, options, is_new, size in pending:
+            if is_new and (name := rows.read_options(options).line) and (line := find(name)):
+                places.append((line.key, line.next_place(), job))
+                joined[line.key] = line
+                room -= size
+            else:
+                free += 1
+            if free == want or len(places) == MAX_BATCH or room <= 0:
+                break
+    db.executemany(_PUT_IN_LINE, places)
+    for line in joined.values():
+        line.save(db, now)
+    return free, len(places) == MAX_BATCH or room <= 0
+
+
+def attach_turns(db: Connection, queue: int, turns: Sequence[tuple[Message, str]]) -> None:
+    """Each delivery comes with its job's column `turn`."""
+    find = _finder(db, queue)
+    for message, stored in turns:
+        try:
+            name, place = _decode_turn(stored)
+        except (ValueError, TypeError):
+            continue  # One damaged row must not stall its queue.
+        message.turn = Turn(name, place, is_last=find(name) is None)
+
+
+def rules(db: Connection, queue: int) -> list[tuple[str, str]]:
+    return db.execute("SELECT grp, rule FROM bullwork_line_rules WHERE queue = ?", (queue,)).fetchall()
+
+
+def record_rule(db: Connection, queue: int, group: str, rule: str) -> None:
+    db.execute(
+        "INSERT INTO bullwork_line_rules SELECT ?1, ?2, ?3 "
+        "WHERE EXISTS (SELECT 1 FROM bullwork_lines WHERE queue = ?1 AND grp = ?2) "
+        "ON CONFLICT (queue, grp) DO UPDATE SET rule = ?3 WHERE rule != ?3",
+        (queue, group, rule),
+    )
+
+
+def reopen(db: Connection, queue: int, group: str, start: str, now: float) -> str | None:
+    """Makes a slice of the group's lines due, from the name `start` on. Returns where the next slice starts."""
+    sql = "SELECT key, name FROM bullwork_lines WHERE queue = ? AND grp = ? AND name >= ? ORDER BY name LIMIT ?"
+    found = db.execute(sql, (queue, group, start, MAX_BATCH + 1)).fetchall()
+    db.executemany(
+        "UPDATE bullwork_lines SET deadline = min(deadline, ?1), due_at = min(due_at, ?1) WHERE key = ?2",
+        [(now, key) for key, _ in found[:MAX_BATCH]],
+    )
+    return found[MAX_BATCH][1] if len(found) > MAX_BATCH else None

@@ -1,0 +1,112 @@
+"""Storing the outcomes of deliveries, with their effects. Everything here runs inside a write transaction."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+import msgspec
+
+from bullwork.brokers.contracts import Exchange
+from bullwork.brokers.sqlite import lines, rows
+from bullwork.brokers.sqlite.ledger import SqliteLedger
+from bullwork.brokers.sqlite.retention import Retention
+from bullwork.model.effects import Effects
+from bullwork.model.message import State
+from bullwork.model.transitions import Delay, Finish, Hold, Outcome, Requeue, is_plain_success
+
+
+class Settler:
+    def __init__(self, queues: rows.Queues, retention: Retention, ledger: SqliteLedger) -> None:
+        self._queues = queues
+        self._retention = retention
+        self._ledger = ledger
+
+    def settle(self, db: Connection, outcomes: Sequence[Outcome], now: float) -> Exchange:
+        """The result has no deliveries yet."""
+        refused: list[Outcome] = []
+        revoked: list[Outcome] = []
+        owed: list[Finish] = []
+        for name in {outcome.message.queue for outcome in outcomes}:
+            queue, own = self._queues.find(db, name), [each for each in outcomes if each.message.queue == name]
+            # By their jobs' keys, so that an outcome that comes twice counts once.
+            waiting: dict[int, Outcome] = {}
+            for outcome in self._store_plain_successes(db, queue, own, now):
+                sql = "SELECT key, state, token, revoked FROM bullwork_jobs WHERE queue = ? AND id = ?"
+                found = db.execute(sql, (queue, outcome.message.id)).fetchone()
+                key, state, token, has_revoke = found or (0, None, None, 0)
+                if token != outcome.message.token:
+                    refused.append(outcome)
+                elif isinstance(outcome, Finish):
+                    # In any other state, this is a repeat of an outcome that is stored.
+                    if state == State.STARTED:
+                        self._finish(db, queue, key, outcome, now)
+                    sql = "SELECT 1 FROM bullwork_follow_ups WHERE job = ?"
+                    if outcome.effects is not None and db.execute(sql, (key,)).fetchall():
+                        owed.append(outcome)
+                elif state == State.STARTED and has_revoke == 1:
+                    revoked.append(outcome)
+                elif state == State.STARTED:
+                    waiting[key] = outcome
+            if waiting:
+                _put_back(db, queue, waiting, now)
+        return Exchange([], refused, revoked=revoked, owed=owed)
+
+    def _store_plain_successes(self, db: Connection, queue: int, outcomes: list[Outcome], now: float) -> list[Outcome]:
+        """Returns the outcomes that are still to be looked at one by one."""
+        plain, rank = [outcome for outcome in outcomes if is_plain_success(outcome)], self._retention.rank
+        stored = db.executemany(
+            "UPDATE bullwork_jobs SET state = 'success', rank = ?, position = ?, value = ?, revoked = 0 "
+            "WHERE queue = ? AND id = ? AND token = ? AND +state = 'started'",
+            [(rank, now, outcome.value, queue, outcome.message.id, outcome.message.token) for outcome in plain],
+        ).rowcount
+        rows.count_successes(db, queue, stored)
+        if stored == len(outcomes):
+            return []
+        return outcomes if stored < len(plain) else [outcome for outcome in outcomes if not is_plain_success(outcome)]
+
+    def _finish(self, db: Connection, queue: int, key: int, outcome: Finish, now: float) -> None:
+        options, has_succeeded = outcome.message.options, outcome.state is State.SUCCESS
+        _store_attempt(db, key, outcome, outcome.value if has_succeeded else None)
+        ending = rows.Ending(outcome.error, outcome.reason, outcome.dead_letter)
+        is_followed_up = outcome.effects is not None and self._apply(db, outcome.effects, now)
+        rank = self._retention.rank
+        rows.finish(db, queue, key, outcome.message, outcome.state, ending, now, rank, is_followed_up=is_followed_up)
+        if has_succeeded and options.discard and options.follow_up is None:
+            db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
+
+    def _apply(self, db: Connection, effects: Effects, now: float) -> bool:
+        """False, with nothing changed, if one of their conditions fails."""
+        if effects.unless_last is not None:
+            group, complete_at = effects.unless_last
+            if self._ledger.find(db, group, now)[1] + 1 >= complete_at:
+                return False
+        if not all(self._ledger.is_as_expected(db, write, now) for write in effects.writes):
+            return False
+        for write in effects.writes:
+            self._ledger.apply(db, write, now)
+        for name, jobs in itertools.groupby(effects.jobs, key=lambda job: job.queue):
+            rows.insert(db, self._queues.make(db, name), list(jobs), now)
+        return True
+
+
+def _put_back(db: Connection, queue: int, outcomes: dict[int, Outcome], now: float) -> None:
+    for key, outcome in outcomes.items():
+        _store_attempt(db, key, outcome, None)
+        if isinstance(outcome, Delay):
+            sql = "UPDATE bullwork_jobs SET state = ?1, position = ?2, eta = ?2 WHERE key = ?3"
+            db.execute(sql, (outcome.state.value, now + outcome.delay, key))
+    for front in (True, False):
+        keys = [key for key, each in outcomes.items() if isinstance(each, Requeue) and each.front == front]
+        rows.make_pending(db, queue, keys, front=front)
+    lines.hold(db, queue, [(key, each) for key, each in outcomes.items() if isinstance(each, Hold)], now)
+
+
+def _store_attempt(db: Connection, key: int, outcome: Outcome, value: bytes | None) -> None:
+    message = outcome.message
+    db.execute(
+        "UPDATE bullwork_jobs SET retries = ?, requeues = ?, history = ?, value = ? WHERE key = ?",
+        (message.retries, message.requeues, msgspec.json.encode(message.history) if message.history else None, value,
+         key),
+    )  # fmt: skip
