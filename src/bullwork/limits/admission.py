@@ -20,7 +20,7 @@ from bullwork.limits.waker import WAITING, GateName, Usher
 from bullwork.model.message import State
 from bullwork.model.options import TaskOptions
 from bullwork.model.transitions import Delay, Outcome
-from bullwork.worker.background import Extension, Trouble, in_background
+from bullwork.worker.background import Extension, RetryLoop, in_background
 from bullwork.worker.policy import handed_back
 from bullwork.worker.run import Run
 
@@ -97,9 +97,9 @@ class Limits(Extension):
             await self._has_visits.wait()
         interval = self._session.settings.renewal_interval
         await asyncio.gather(
-            Trouble("check limits").repeat(self._visit_all),
-            Trouble("check limits").repeat(self._restate_permits, interval),
-            in_background(lambda: Trouble("renew permits").repeat(self._vouch, interval)),
+            RetryLoop("check limits").repeat(self._visit_all),
+            RetryLoop("check limits").repeat(self._restate_permits, interval),
+            in_background(lambda: RetryLoop("renew permits").repeat(self._vouch, interval)),
             self._usher.run(),
         )
 

@@ -13,7 +13,7 @@ from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
 from bullwork.limits.state import Gate, holder_group
 from bullwork.model.message import Record, State
 from bullwork.model.options import TaskOptions
-from bullwork.worker.background import Trouble
+from bullwork.worker.background import RetryLoop
 
 if TYPE_CHECKING:
     from bullwork.worker.lifecycle import Session
@@ -54,8 +54,8 @@ class Usher:
     async def run(self) -> None:
         try:
             await asyncio.gather(
-                Trouble("wake throttled jobs").repeat(self._look),
-                Trouble("patrol limits").repeat(self._patrol, self._session.settings.upkeep_interval),
+                RetryLoop("wake throttled jobs").repeat(self._look),
+                RetryLoop("patrol limits").repeat(self._patrol, self._session.settings.upkeep_interval),
             )
         finally:
             for timer in self._timers.values():

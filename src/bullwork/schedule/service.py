@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from bullwork.schedule.firing import Firing
 from bullwork.schedule.state import forget_removed
 from bullwork.support.bridge import on_io_loop
-from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.background import Extension, RetryLoop
 
 if TYPE_CHECKING:
     from bullwork.worker.lifecycle import Session
@@ -31,8 +31,8 @@ class Scheduler(Extension):
     async def _run(self) -> None:
         declared = self._session.app.declared_schedules
         await asyncio.gather(
-            Trouble("fire schedules").repeat(self._look),
-            Trouble("forget removed schedules").repeat(lambda: forget_removed(self._ledger, declared), 3600),
+            RetryLoop("fire schedules").repeat(self._look),
+            RetryLoop("forget removed schedules").repeat(lambda: forget_removed(self._ledger, declared), 3600),
         )
 
     async def _look(self) -> None:

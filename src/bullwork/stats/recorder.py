@@ -16,7 +16,7 @@ from msgspec import msgpack
 from bullwork.model.message import State
 from bullwork.stats.store import Deposit
 from bullwork.stats.tally import UNKNOWN, Histogram, Tallies, Tally, add_all
-from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.background import Extension, RetryLoop
 
 if TYPE_CHECKING:
     from bullwork.worker.lifecycle import Session
@@ -92,8 +92,8 @@ class Stats(Extension):
             self._sum_up()
 
     async def run(self) -> None:
-        storing = Trouble("store statistics").repeat(self._store_in_a_while)
-        await asyncio.gather(storing, Trouble("sum up statistics").repeat(self._refresh_totals, 1.0))
+        storing = RetryLoop("store statistics").repeat(self._store_in_a_while)
+        await asyncio.gather(storing, RetryLoop("sum up statistics").repeat(self._refresh_totals, 1.0))
 
     async def close(self) -> None:
         await self._store()

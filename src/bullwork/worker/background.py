@@ -20,7 +20,7 @@ ERROR_PAUSE = 1.0
 _REPEAT_LOG_AFTER = 30.0
 
 
-class Trouble:
+class RetryLoop:
     """Logs one activity's errors without flooding the log, and knows whether it is failing now."""
 
     def __init__(self, activity: str) -> None:

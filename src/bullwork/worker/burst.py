@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from bullwork.model.message import Reason, State
 from bullwork.model.transitions import Delay
-from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.background import Extension, RetryLoop
 from bullwork.worker.run import Run
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Burst(Extension):
                 self._put_off.pop((run.queue, run.id), None)
 
     async def run(self) -> None:
-        await Trouble("tell whether the queues are drained").repeat(self._stop_if_drained)
+        await RetryLoop("tell whether the queues are drained").repeat(self._stop_if_drained)
 
     async def _stop_if_drained(self) -> None:
         session, pump = self._session, self._session.pump

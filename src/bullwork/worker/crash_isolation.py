@@ -14,7 +14,7 @@ from weakref import WeakSet
 
 from bullwork.brokers.contracts import Backend
 from bullwork.support.bridge import wait_for_event
-from bullwork.worker.background import Extension, Trouble, within
+from bullwork.worker.background import Extension, RetryLoop, within
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
@@ -62,8 +62,8 @@ class Suspects(Extension):
 
     async def run(self) -> None:
         await asyncio.gather(
-            Trouble("run suspect jobs apart").repeat(self._try_one),
-            Trouble("note waiting suspects").repeat(self._waiting_room.write_notes),
+            RetryLoop("run suspect jobs apart").repeat(self._try_one),
+            RetryLoop("note waiting suspects").repeat(self._waiting_room.write_notes),
         )
 
     async def _try_one(self) -> None:

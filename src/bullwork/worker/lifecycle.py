@@ -18,7 +18,7 @@ from bullwork.brokers.contracts import Feature, Inbox, Subscriber
 from bullwork.client import events, presence
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.support.bridge import cancel_and_wait, on_io_loop
-from bullwork.worker.background import ERROR_PAUSE, Extension, Trouble, in_background
+from bullwork.worker.background import ERROR_PAUSE, Extension, RetryLoop, in_background
 from bullwork.worker.drain import Drain
 from bullwork.worker.executors.executor import Executor
 from bullwork.worker.extensions import extensions_for
@@ -154,7 +154,7 @@ class Session:
 
     async def _connect(self, subscription: AsyncExitStack) -> Inbox:
         """An outage is waited out. What no wait can mend, such as a wrong password, is raised."""
-        trouble = Trouble("reach the broker")
+        trouble = RetryLoop("reach the broker")
         while True:
             try:
                 warnings = await self._consumer.open()

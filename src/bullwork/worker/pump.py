@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer
 from bullwork.model.message import Message
 from bullwork.model.transitions import Finish, Outcome
-from bullwork.worker.background import ERROR_PAUSE, Trouble
+from bullwork.worker.background import ERROR_PAUSE, RetryLoop
 from bullwork.worker.policy import revoked
 from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
@@ -46,13 +46,13 @@ class Pump:
         self._watchers: list[asyncio.Future[None]] = []
         self._out_of_work = asyncio.Event()
         self.in_flight = 0
-        self.trouble = Trouble("settle and claim jobs")
+        self.trouble = RetryLoop("settle and claim jobs")
         #: Jobs to claim beyond the free slots, while a run of throttled jobs is being skipped.
         self.look_ahead = 0
 
     def loops(self, receiver: Receiver) -> list[Coroutine[Any, Any, None]]:
         lanes = [self._lane(receiver) for _ in range(self._lanes)]
-        return [Trouble("wait for jobs").repeat(self._wait_for_work), *lanes]
+        return [RetryLoop("wait for jobs").repeat(self._wait_for_work), *lanes]
 
     @property
     def is_idle(self) -> bool:

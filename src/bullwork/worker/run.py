@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bullwork.errors import TimeLimitExceeded
 from bullwork.model.context import Current
-from bullwork.model.message import Message
+from bullwork.model.message import Line, Message, Turn
 from bullwork.model.transitions import Outcome
 from bullwork.worker.executors.frames import clear_locals
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 _NO_CALL: Call = ((), {})
+#: Where jobs that were in progress at several worker deaths wait. Every other line belongs to a task's limit.
+SUSPECTS_LINE = Line("bullwork:suspects", "all")
 
 
 class Interruption(enum.Enum):
@@ -62,6 +64,12 @@ class Run(Current):
     @property
     def time_limit(self) -> float | None:
         return self.message.options.time_limit or self.definition.options.time_limit
+
+    @property
+    def limit_turn(self) -> Turn | None:
+        """Its turn, if it was let out of the line of a task's limit."""
+        turn = self.message.turn
+        return None if turn is None or turn.line == SUSPECTS_LINE else turn
 
     def time_limit_error(self, stopped_by: BaseException | None = None) -> TimeLimitExceeded:
         """Its traceback shows where the handler was when it was stopped."""

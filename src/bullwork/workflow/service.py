@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bullwork.model.message import Record
 from bullwork.model.transitions import Finish
-from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.background import Extension, RetryLoop
 from bullwork.worker.run import Run
 from bullwork.workflow import recovery
 from bullwork.workflow.progress import by_workflow, follow_up
@@ -30,7 +30,7 @@ class FollowUps(Extension):
         #: Workflows being moved on. Their steps that end meanwhile make up the next batch.
         self._in_hand: set[str] = set()
         self._arrived = asyncio.Event()
-        self._trouble = Trouble("move a workflow on")
+        self._trouble = RetryLoop("move a workflow on")
         # A burst may be over before its first turn, and must not leave work behind.
         self._must_catch_up = session.settings.burst
 
@@ -51,7 +51,7 @@ class FollowUps(Extension):
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(Trouble("recover workflows").repeat(self._recover, recovery.PATROL_INTERVAL))
+            tasks.create_task(RetryLoop("recover workflows").repeat(self._recover, recovery.PATROL_INTERVAL))
             while True:
                 await self._arrived.wait()
                 self._arrived.clear()

@@ -11,7 +11,7 @@ from django.tasks.signals import task_finished
 
 from bullwork.integrations.django_orm import like_a_request
 from bullwork.model.transitions import Finish
-from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.background import Extension, RetryLoop
 from bullwork.worker.executors.frames import BACKLOG_WITH_LOCALS
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class FinishSignals(Extension):
         return self._sending or bool(self._finished)
 
     async def run(self) -> None:
-        await Trouble("send task_finished").repeat(self._send_batch)
+        await RetryLoop("send task_finished").repeat(self._send_batch)
 
     async def _send_batch(self) -> None:
         await self._has_finished.wait()

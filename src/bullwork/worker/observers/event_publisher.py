@@ -16,7 +16,7 @@ from bullwork.model.context import storable
 from bullwork.model.message import Message, State
 from bullwork.model.plain import plain
 from bullwork.model.transitions import Finish, Outcome, delay_of
-from bullwork.worker.background import Extension, Trouble
+from bullwork.worker.background import Extension, RetryLoop
 from bullwork.worker.run import Run
 
 _GATHER_TIME = 0.02
@@ -53,7 +53,7 @@ class Announcer(Extension):
         self.emit_for(_SETTLED, runs)
 
     async def run(self) -> None:
-        await Trouble("send events").repeat(self._send_soon)
+        await RetryLoop("send events").repeat(self._send_soon)
 
     async def close(self) -> None:
         if self._sending is not None:

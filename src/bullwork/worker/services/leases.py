@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from bullwork.brokers.contracts import Backend, Consumer
 from bullwork.limits.state import vouch
-from bullwork.worker.background import Trouble
+from bullwork.worker.background import RetryLoop
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.settings import Settings
 
@@ -30,13 +30,13 @@ class Leases:
         self._interrupt = interrupt
         #: When the latest successful renewal began, on the monotonic clock.
         self.renewed_at = time.monotonic()
-        self.recovery = Trouble("look for jobs of dead workers")
+        self.recovery = RetryLoop("look for jobs of dead workers")
         #: Expired leases under watch; None before the first look.
         self.suspects: int | None = None
 
     async def run(self) -> None:
         await asyncio.gather(
-            Trouble("renew leases").repeat(self._renew, self._settings.renewal_interval),
+            RetryLoop("renew leases").repeat(self._renew, self._settings.renewal_interval),
             self.recovery.repeat(self._recover, self._settings.upkeep_interval),
         )
 

@@ -11,7 +11,7 @@ import msgspec
 from bullwork.brokers.contracts import Backend, Inbox
 from bullwork.client import events, presence
 from bullwork.client.presence import WorkerInfo
-from bullwork.worker.background import Trouble
+from bullwork.worker.background import RetryLoop
 from bullwork.worker.services.expiry import Expiry
 from bullwork.worker.settings import Settings
 
@@ -35,10 +35,10 @@ class Upkeep:
 
     async def run(self, commands: Inbox) -> None:
         await asyncio.gather(
-            Trouble("obey commands").repeat(lambda: self._take_command(commands)),
-            Trouble("send heartbeats").repeat(self._beat_when_due),
-            Trouble("forget dead workers").repeat(lambda: presence.forget_dead(self._backend), 600),
-            Trouble("expire results").repeat(self._expiry.sweep, self._expiry.interval),
+            RetryLoop("obey commands").repeat(lambda: self._take_command(commands)),
+            RetryLoop("send heartbeats").repeat(self._beat_when_due),
+            RetryLoop("forget dead workers").repeat(lambda: presence.forget_dead(self._backend), 600),
+            RetryLoop("expire results").repeat(self._expiry.sweep, self._expiry.interval),
         )
 
     async def check_in(self) -> None:

@@ -10,7 +10,7 @@ from bullwork.brokers.contracts import MAX_LOG_LINES, Jobs, Report
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message
 from bullwork.support.bridge import fork_count, io_loop
-from bullwork.worker.background import Trouble
+from bullwork.worker.background import RetryLoop
 
 _GATHER_TIME = 0.05
 
@@ -24,7 +24,7 @@ class Reporter:
         self._lock = threading.Lock()
         self._flushing = asyncio.Lock()
         self._waiting = asyncio.Event()
-        self._trouble = Trouble("store progress and logs")
+        self._trouble = RetryLoop("store progress and logs")
 
     def add(self, message: Message, progress: bytes | None = None, line: str | None = None) -> None:
         """From any thread."""

@@ -1,0 +1,55 @@
+"""Collects items on an event loop, and handles together all that arrived while the last batch was handled."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Batcher(Generic[T]):
+    """Its owner calls `handle_next` in a loop. A batch whose handling fails is dropped, unless it is put back."""
+
+    def __init__(self, handle: Callable[[list[T]], Awaitable[object]], *, linger: float = 0.0) -> None:
+        self._handle = handle
+        self._linger = linger
+        self._items: list[T] = []
+        self._has_items = asyncio.Event()
+        self._handling = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._items)
+
+    def is_busy(self) -> bool:
+        return bool(self._items or self._handling)
+
+    def add(self, *items: T) -> None:
+        if items:
+            self._items += items
+            self._has_items.set()
+
+    def put_back(self, items: Iterable[T]) -> None:
+        """They go ahead of newer items."""
+        self._items[:0] = items
+        if self._items:
+            self._has_items.set()
+
+    async def handle_next(self) -> None:
+        """Waits for an item, and then `linger` seconds for more."""
+        await self._has_items.wait()
+        if self._linger:
+            await asyncio.sleep(self._linger)
+        await self.flush()
+
+    async def flush(self) -> None:
+        batch, self._items = self._items, []
+        self._has_items.clear()
+        if batch:
+            self._handling += 1
+            try:
+                await self._handle(batch)
+            finally:
+                self._handling -= 1
