@@ -113,7 +113,7 @@ class App(Runtime):
         """Declares a periodic job or workflow, by `cron` or `every`. This app's workers fire it."""
         from bullwork.schedule import declare
 
-        return declare(self, name, call, options)
+        return declare(self, self.declared_schedules, name, call, options)
 
     def middleware(self, middleware: M) -> M:
         """Wraps every handler in the context manager that `middleware(current())` returns."""
@@ -195,7 +195,7 @@ class App(Runtime):
     async def aschedules(self) -> list[ScheduleInfo]:
         from bullwork.schedule.state import list_schedules
 
-        return await list_schedules(self)
+        return await list_schedules(self, self.declared_schedules)
 
     def queue(self, name: str | None = None) -> Queue:
         return Queue(self, self.default_queue if name is None else checks.queue_name(name))

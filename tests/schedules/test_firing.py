@@ -44,7 +44,7 @@ class Fleet:
         async def tidy(version: int) -> None: ...
 
         app.schedule("tidy", chain(tidy.s(version), tidy.si(0)) if workflow else tidy.s(version), **options)
-        firing = Firing(app)
+        firing = Firing(app, app.declared_schedules)
         firing.app = app
         return firing
 
@@ -176,7 +176,7 @@ async def test_new_arguments_take_over_without_losing_or_repeating_a_tick(fleet)
 @in_memory
 async def test_a_removed_schedule_stops_and_is_forgotten(fleet):
     await fleet.look([1, 10], fleet.worker(every=10))
-    await fleet.look([20, 30, 40], Firing(fleet.app))
+    await fleet.look([20, 30, 40], Firing(fleet.app, {}))
     await state.forget_removed(fleet.app.backend.ledger)
     [info] = await fleet.app.aschedules()
     assert (fleet.fired, info.active, info.next_run) == ([10], False, None)

@@ -7,7 +7,7 @@ import pytest
 
 from bullwork import JobNotFound, JobRevoked, chain, current
 from bullwork.workflow import ending
-from bullwork.workflow.store import Stored
+from bullwork.workflow.store import StoredWorkflow
 from tests.support.waiting import auntil
 
 true_time = time.time
@@ -87,7 +87,7 @@ async def test_a_second_ending_does_not_shorten_the_first(make_app, setup, defin
     day, brief = make_app(**setup), make_app(**setup, result_ttl=0.5)
     add = define(brief).add
     kept, unpromised = [await chain(add.s(1, 1)).adelay() for _ in range(2)]
-    views = [Stored(day, kept.id), Stored(brief, kept.id), Stored(brief, unpromised.id)]
+    views = [StoredWorkflow(day, kept.id), StoredWorkflow(brief, kept.id), StoredWorkflow(brief, unpromised.id)]
     assert all([await view.load() for view in views])
     for view in views:
         await ending.close(view, succeeded=False)

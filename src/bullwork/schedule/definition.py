@@ -6,21 +6,19 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import tzinfo
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
 from bullwork.schedule.timing import Timing
 from bullwork.support import checks
 from bullwork.support.checks import Duration
 from bullwork.workflow.parts import Flow, Signature
 from bullwork.workflow.plan import Plan
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 _POLICIES = ("skip", "once", "all")
 # Without a bound, missed="all" could answer a long outage with millions of jobs.
@@ -58,19 +56,21 @@ class Schedule:
     definition: Definition
 
 
-def declare(app: App, name: str, call: object, options: Mapping[str, Any]) -> Schedule:
+def declare(
+    app: Runtime, declared: dict[str, Schedule], name: str, call: object, options: Mapping[str, Any]
+) -> Schedule:
     name = checks.name("A schedule's name", name)
     try:
         schedule = _checked(app, name, call, options)
     except (InvalidOption, InvalidArguments) as error:
         raise type(error)(f"Schedule {name!r}: {error}") from None
-    if app.declared_schedules.get(name, schedule).definition != schedule.definition:
+    if declared.get(name, schedule).definition != schedule.definition:
         raise InvalidOption(f"There is already another schedule named {name!r}. Give each its own name.")
-    app.declared_schedules[name] = schedule
+    declared[name] = schedule
     return schedule
 
 
-def _checked(app: App, name: str, call: object, options: Mapping[str, Any]) -> Schedule:
+def _checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) -> Schedule:
     checks.keywords("app.schedule()", options, ScheduleKeywords.__annotations__)
     timing = Timing.checked(options.get("cron"), options.get("every"), options.get("tz"))
     missed = str(options.get("missed", "once")).strip().lower()

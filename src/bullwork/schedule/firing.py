@@ -9,27 +9,27 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain, islice
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
 from bullwork.client import producer
+from bullwork.client.job import Job
+from bullwork.client.runtime import Runtime
 from bullwork.errors import JobNotFound
 from bullwork.schedule import state
 from bullwork.schedule.definition import Definition, Schedule
 from bullwork.schedule.state import Entry, LastRun
 from bullwork.support.stored import json_over
+from bullwork.workflow.handle import Workflow
 from bullwork.workflow.parts import Signature
+from bullwork.workflow.plan import Plan
 from bullwork.workflow.starting import start
 from bullwork.workflow.store import PREFIX as WORKFLOW_PREFIX
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 log = logging.getLogger("bullwork.worker")
 
@@ -51,7 +51,8 @@ _DEFINITIONS_REMEMBERED = 5
 class Firing:
     """One worker's part."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: Runtime, schedules: Mapping[str, Schedule]) -> None:
+        self._schedules = schedules
         self._app = app
         self._ledger = app.backend.need_ledger("A schedule")
         #: When this worker first looked at each schedule.
@@ -61,7 +62,7 @@ class Firing:
 
     async def look(self) -> float:
         """Fires what is due. Returns the seconds until the next look."""
-        schedules = list(self._app.declared_schedules.values())
+        schedules = list(self._schedules.values())
         reading = await self._ledger.read([(state.GROUP, [schedule.name for schedule in schedules])])
         now = int(reading.now * 1000)
         wake, errors = now + LOOK_EVERY, []
@@ -128,8 +129,8 @@ class Firing:
     async def _is_going(self, run: LastRun) -> bool:
         try:
             if run.queue is not None:
-                return not (await self._app.job(run.id, run.queue).ainfo()).state.is_final
-            info = await self._app.workflow(run.id).ainfo()
+                return not (await Job(self._app, run.id, run.queue).ainfo()).state.is_final
+            info = await Workflow(self._app, run.id).ainfo()
         except JobNotFound:
             return False
         return info.done + info.failed + info.skipped < info.total
@@ -151,7 +152,7 @@ class Firing:
         ]
         if not isinstance(call, Signature):
             for tick, own in zip(ticks, headers, strict=True):
-                workflow = await start(call, f"{WORKFLOW_PREFIX}{tick:011x}{digest}", own)
+                workflow = await start(self._app, Plan(call), f"{WORKFLOW_PREFIX}{tick:011x}{digest}", own)
             return LastRun(ticks[-1], workflow.id, None)
         await self._app.backend.broker.clock.now()
         messages = call.task.route.messages([call.data()] * len(ticks), [f"tick-{digest}-{tick}" for tick in ticks])

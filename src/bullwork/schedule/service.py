@@ -19,7 +19,7 @@ class Scheduler(Extension):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._ledger = session.backend.need_ledger("A schedule")
-        self._firing = Firing(session.app)
+        self._firing = Firing(session.app, session.app.declared_schedules)
         self._is_firing = False
 
     def is_busy(self) -> bool:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from bullwork.brokers.contracts import Ledger, Write
+from bullwork.client.runtime import Runtime
 from bullwork.model.plain import as_datetime
-from bullwork.schedule.definition import Definition
+from bullwork.schedule.definition import Definition, Schedule
 from bullwork.schedule.timing import Timing
 from bullwork.support.stored import readable
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 GROUP = "schedules1"
 
@@ -77,13 +74,13 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
     next_run: datetime | None
 
 
-async def list_schedules(app: App) -> list[ScheduleInfo]:
+async def list_schedules(app: Runtime, schedules: Mapping[str, Schedule]) -> list[ScheduleInfo]:
     ledger = app.backend.need_ledger("A schedule")
     app.import_tasks()
     entries = {name: entry for name, value in (await ledger.items(GROUP)).items() if (entry := read(value))}
     now, found = int(await ledger.now() * 1000), []
-    for name in sorted(entries.keys() | app.declared_schedules.keys()):
-        entry, declared = entries.get(name), app.declared_schedules.get(name)
+    for name in sorted(entries.keys() | schedules.keys()):
+        entry, declared = entries.get(name), schedules.get(name)
         active, last = entry is not None and entry.declared_until > now, entry.last if entry else None
         definition = declared.definition if declared and not active else entries[name].definition
         timing = definition.timing

@@ -15,7 +15,7 @@ from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
 
 
-class Opening(msgspec.Struct, frozen=True, array_like=True):
+class ResultSlot(msgspec.Struct, frozen=True, array_like=True):
     """Where the previous result goes in a job's data. It is stored, so filling it needs no knowledge of the task."""
 
     #: None for a raw task, whose data is the result itself.
@@ -41,7 +41,9 @@ class Opening(msgspec.Struct, frozen=True, array_like=True):
         return notes.attach(codec.encode({self.parameter: value, **fields}), replace(note, fields=field_notes or None))
 
 
-def after_previous(task: BoundTask[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, Opening]:
+def after_previous(
+    task: BoundTask[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[bytes, ResultSlot]:
     """Checks and encodes the arguments that follow the previous result."""
     interface = task.parameters.interface
     first = interface.positional[0] if interface.positional else interface.rest
@@ -56,4 +58,4 @@ def after_previous(task: BoundTask[..., Any], args: Sequence[Any], kwargs: Mappi
         data, name = task.parameters.encode_after_previous(args, kwargs)
     except InvalidArguments as error:
         raise InvalidArguments(f"{error} {advice}") from None
-    return data, Opening(None if task.options.raw else name, name == interface.rest)
+    return data, ResultSlot(None if task.options.raw else name, name == interface.rest)

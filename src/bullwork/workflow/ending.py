@@ -11,8 +11,8 @@ from bullwork.client.job import tell_of_revokes
 from bullwork.model.message import Message
 from bullwork.support.bridge import on_some_loop
 from bullwork.workflow import status, store
-from bullwork.workflow.plan import Node
-from bullwork.workflow.store import End, Stored
+from bullwork.workflow.nodes import Node
+from bullwork.workflow.store import End, StoredWorkflow
 
 # A batch shares a commit, and the batches of a slice share the wait for the network.
 _REVOKE_BATCH = 25
@@ -21,7 +21,7 @@ _LARGE = 5000
 _TIME_TO_DELETE_LARGE = 3600.0
 
 
-async def close(stored: Stored, *, succeeded: bool) -> None:
+async def close(stored: StoredWorkflow, *, succeeded: bool) -> None:
     """Marks the end, and gives every entry its expiry. The index entries go last, as they ask for a repeat."""
     id, header = stored.id, stored.header
     is_first = stored.end is None
@@ -42,10 +42,10 @@ async def close(stored: Stored, *, succeeded: bool) -> None:
     await stored.wake_waiters()
 
 
-async def review(stored: Stored) -> bool:
+async def review(stored: StoredWorkflow) -> bool:
     """Ends or deletes a watched workflow if its time has come. True if it did."""
     if not await stored.load():
-        await delete(stored, [stored.done, stored.setbacks, stored.id])
+        await delete(stored, [stored.done, stored.failures, stored.id])
     elif stored.end is not None:
         if stored.now >= stored.expires_at(stored.end):
             await delete(stored, stored.groups())
@@ -62,10 +62,10 @@ async def review(stored: Stored) -> bool:
     return True
 
 
-async def _end_if_stuck(stored: Stored) -> bool:
+async def _end_if_stuck(stored: StoredWorkflow) -> bool:
     found: list[status.Blocker] = []
     async for page in status.blockers(stored):
-        if any(blocker.setback.dead_letter for blocker in page):
+        if any(blocker.failure.dead_letter for blocker in page):
             return False
         found += page
     if not found or await stored.count_done() + len(found) + status.count_skipped(found) < stored.header.steps:
@@ -77,20 +77,20 @@ async def _end_if_stuck(stored: Stored) -> bool:
     return True
 
 
-async def delete(stored: Stored, groups: list[str]) -> None:
+async def delete(stored: StoredWorkflow, groups: list[str]) -> None:
     for group in groups:
         await stored.ledger.drop(group)
     await stored.ledger.write([Write(index, {stored.id: None}) for index in (store.OPEN, store.WATCHED)])
 
 
-async def revoke_all_jobs(stored: Stored) -> int:
+async def revoke_all_jobs(stored: StoredWorkflow) -> int:
     """Returns how many were unfinished."""
     # Newest first: that is the end of the queue at which Redis starts its search.
     keys = [str(number) for number in reversed(range(stored.header.steps))]
     return sum([await revoke_jobs(stored, nodes) async for nodes in stored.nodes(keys)])
 
 
-async def revoke_jobs(stored: Stored, nodes: Mapping[str, Node]) -> int:
+async def revoke_jobs(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> int:
     jobs = await status.jobs_of(stored, status.queues_of(nodes))
     unfinished = [job.message for job in jobs.values() if not job.state.is_final]
     if unfinished:
@@ -98,7 +98,7 @@ async def revoke_jobs(stored: Stored, nodes: Mapping[str, Node]) -> int:
     return len(unfinished)
 
 
-async def _revoke_together(stored: Stored, messages: list[Message]) -> None:
+async def _revoke_together(stored: StoredWorkflow, messages: list[Message]) -> None:
     by_queue = defaultdict(list)
     for message in messages:
         by_queue[message.queue].append(message)

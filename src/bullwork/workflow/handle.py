@@ -19,10 +19,9 @@ from bullwork.support import checks
 from bullwork.support.bridge import on_some_loop, run_blocking
 from bullwork.support.checks import Duration
 from bullwork.workflow import ending, snapshots, status, store
-from bullwork.workflow.parts import Flow, Group
 from bullwork.workflow.results import result_of
 from bullwork.workflow.snapshots import Graph, StepInfo, WorkflowInfo
-from bullwork.workflow.store import Stored
+from bullwork.workflow.store import StoredWorkflow
 
 log = logging.getLogger("bullwork")
 
@@ -108,8 +107,8 @@ class Workflow(Generic[R]):
         await ending.revoke_all_jobs(stored)
         return True
 
-    async def _load(self) -> Stored:
-        stored = Stored(self._app, self.id)
+    async def _load(self) -> StoredWorkflow:
+        stored = StoredWorkflow(self._app, self.id)
         if not await stored.load():
             raise JobNotFound(
                 f"There is no workflow {self.id!r}. It never existed here, its result has expired, "
@@ -117,7 +116,7 @@ class Workflow(Generic[R]):
             )
         return stored
 
-    async def _if_succeeded(self) -> Stored | None:
+    async def _if_succeeded(self) -> StoredWorkflow | None:
         """None while it runs. Raises if it has ended in any other way."""
         stored = await self._load()
         if stored.end is not None and stored.end.succeeded:
@@ -128,13 +127,13 @@ class Workflow(Generic[R]):
             if not (page := await anext(pages, None)):
                 return None
         blocker = status.in_order_of_blame(page)[0]
-        if blocker.setback.state is State.REVOKED:
+        if blocker.failure.state is State.REVOKED:
             raise JobRevoked(f"Workflow {self.id!r} has no result: {status.describe(stored, blocker)}.")
-        error = blocker.setback.error
+        error = blocker.failure.error
         raise JobFailed(error.type, error.message, error.traceback, stored.job_id(blocker.key))
 
-    async def _wait(self, timeout: float | None) -> Stored:
-        channel = Stored(self._app, self.id).channel
+    async def _wait(self, timeout: float | None) -> StoredWorkflow:
+        channel = StoredWorkflow(self._app, self.id).channel
         now = asyncio.get_running_loop().time
         deadline = None if timeout is None else now() + timeout
         began, warn_after = now(), missing_workers.WARN_AFTER
@@ -174,15 +173,12 @@ class Workflow(Generic[R]):
 class EmptyWorkflow(Workflow[Any]):
     """Groups without members. With no task there is no app to store it in, and nothing to wait for."""
 
-    def __init__(self, flow: Flow[Any]) -> None:
+    def __init__(self, result: list[Any]) -> None:
         self.id = store.PREFIX + "0"
-        self._flow = flow
+        self._result = result
 
     async def aget(self, timeout: Duration | None = None) -> Any:
-        def result(flow: Any) -> Any:
-            return list(map(result, flow.parts)) if isinstance(flow, Group) else result(flow.parts[-1])
-
-        return result(self._flow)
+        return self._result
 
     async def ainfo(self) -> WorkflowInfo:
         return WorkflowInfo(id=self.id, state=State.SUCCESS)
@@ -207,7 +203,7 @@ async def open_workflows(app: Runtime, limit: int) -> list[WorkflowInfo]:
             break
     # Ids start with the time.
     found = []
-    for stored in (Stored(app, id) for id in sorted(ids, reverse=True)[:limit]):
+    for stored in (StoredWorkflow(app, id) for id in sorted(ids, reverse=True)[:limit]):
         try:
             if await stored.load():
                 found.append(await snapshots.workflow_info(stored))

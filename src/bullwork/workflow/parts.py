@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
+from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
 from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.support.bridge import run_blocking
-from bullwork.workflow.arguments import Opening, after_previous
-
-if TYPE_CHECKING:
-    from bullwork.client.job import Job
-    from bullwork.workflow.handle import Workflow
+from bullwork.workflow.arguments import ResultSlot, after_previous
+from bullwork.workflow.handle import EmptyWorkflow, Workflow
+from bullwork.workflow.nodes import Ranges
+from bullwork.workflow.plan import Ends, Plan
+from bullwork.workflow.starting import start
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
@@ -35,6 +36,9 @@ class Part(Generic[R]):
     def __or__(self, following: Part[T]) -> Flow[T]:
         return Chain((self, following))
 
+    def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+        raise NotImplementedError
+
 
 class Signature(Part[R]):
     """A call to run later."""
@@ -48,7 +52,7 @@ class Signature(Part[R]):
         self.task, self.app, self.takes_previous = task, task.app, takes_previous
         self._args, self._kwargs = args, kwargs
         self._complete: bytes | None = None
-        self._follower: tuple[bytes, Opening] | None = None
+        self._follower: tuple[bytes, ResultSlot] | None = None
         # Whether a result will come first is not known yet, so either reading of the arguments will do. Both
         # are encoded now, so that changing an argument afterwards does not change the call.
         problems = []
@@ -76,11 +80,14 @@ class Signature(Part[R]):
     async def adelay(self) -> Job[R]:
         return (await self.task.route.enqueue((self.data(),)))[0]
 
+    def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+        return plan.add_step(self, previous, blocks)
+
     def data(self) -> bytes:
         """The job's data when no result comes before the arguments."""
         return self._complete or self.task.parameters.encode(self._args, self._kwargs)
 
-    def data_after_previous(self) -> tuple[bytes, Opening]:
+    def data_after_previous(self) -> tuple[bytes, ResultSlot]:
         return self._follower or after_previous(self.task, self._args, self._kwargs)
 
 
@@ -111,9 +118,9 @@ class Flow(Part[R]):
         return run_blocking(self.adelay())
 
     async def adelay(self) -> Workflow[R]:
-        from bullwork.workflow.starting import start
-
-        return await start(self)
+        if self.app is None:
+            return EmptyWorkflow(_result_of_empty(self))
+        return await start(self.app, Plan(self))
 
     def _add(self, part: Part[Any]) -> None:
         self.parts.append(part)
@@ -121,6 +128,9 @@ class Flow(Part[R]):
 
 
 class Chain(Flow[R]):
+    def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+        return plan.add_chain(self.parts, previous, blocks)
+
     def _add(self, part: Part[Any]) -> None:
         # Flat, so that a chain that is grown in a loop is not a deep one.
         if isinstance(part, Chain):
@@ -131,7 +141,8 @@ class Chain(Flow[R]):
 
 
 class Group(Flow[R]):
-    pass
+    def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+        return plan.add_group(self.parts, previous, blocks)
 
 
 @overload
@@ -158,6 +169,10 @@ def group(*parts: Any) -> Flow[Any]:
 def chord(parts: Iterable[Part[Any]] | Flow[list[Any]], callback: Part[T]) -> Flow[T]:
     """Runs the parts side by side, and then the callback with the list of their results."""
     return Chain((parts if isinstance(parts, Group) else Group(_spread((parts,))), callback))
+
+
+def _result_of_empty(flow: Any) -> list[Any]:
+    return list(map(_result_of_empty, flow.parts)) if isinstance(flow, Group) else _result_of_empty(flow.parts[-1])
 
 
 def _spread(given: Sequence[object]) -> Iterable[object]:

@@ -13,17 +13,17 @@ from bullwork.brokers.contracts import Write
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, Record, State
 from bullwork.workflow import ending, store
-from bullwork.workflow.plan import START, Node
+from bullwork.workflow.nodes import START, Node
 from bullwork.workflow.release import Releaser
-from bullwork.workflow.store import Setback, Stored
+from bullwork.workflow.store import StepFailure, StoredWorkflow
 
-# Up to this size, reviewing at each setback costs little. Larger workflows are left to the patrol.
+# Up to this size, reviewing at each failure costs little. Larger workflows are left to the patrol.
 _REVIEW_AT_ONCE = 100
 
 
 async def follow_up(app: Runtime, workflow: str, records: Sequence[Record]) -> None:
     """Does all that the ends of these jobs call for, and then takes them off the follow-up list."""
-    stored = Stored(app, workflow)
+    stored = StoredWorkflow(app, workflow)
     if await stored.load():
         await Progress(stored).ended(records)
     by_queue = defaultdict(list)
@@ -44,7 +44,7 @@ def by_workflow(records: Iterable[Record]) -> dict[str, list[Record]]:
 
 
 class Progress:
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredWorkflow) -> None:
         self._stored = stored
         self._releaser = Releaser(stored)
 
@@ -71,7 +71,7 @@ class Progress:
     async def _record(self, records: Mapping[str, Record]) -> None:
         stored = self._stored
         nodes = await stored.all_nodes(list(records))
-        results, setbacks = {}, {}
+        results, failures = {}, {}
         for key, node in nodes.items():
             record, message = records[key], records[key].message
             if record.state is State.SUCCESS:
@@ -79,20 +79,20 @@ class Progress:
                 results[key] = store.pack_result(message.task, value)
             else:
                 error, at = record.error or REVOKED_ERROR, record.finished_at or stored.now
-                setbacks[key] = Setback(
+                failures[key] = StepFailure(
                     message.task, message.queue, record.state, error, record.reason, at, node.blocks, record.dead_letter
                 )
         if results:
-            writes = [Write(stored.done, results, keep_existing=True), Write(stored.setbacks, dict.fromkeys(results))]
+            writes = [Write(stored.done, results, keep_existing=True), Write(stored.failures, dict.fromkeys(results))]
             await self._pass_on({key: nodes[key] for key in results}, writes)
-        if setbacks:
-            await self.set_back(setbacks)
+        if failures:
+            await self.record_failures(failures)
 
-    async def set_back(self, setbacks: Mapping[str, Setback]) -> None:
+    async def record_failures(self, failures: Mapping[str, StepFailure]) -> None:
         stored = self._stored
-        encoded = ((key, store.encode(setback)) for key, setback in setbacks.items())
+        encoded = ((key, store.encode(failure)) for key, failure in failures.items())
         for entries in store.sliced((entry, len(entry[1])) for entry in encoded):
-            await stored.ledger.write([Write(stored.setbacks, dict(entries)), stored.watch()])
+            await stored.ledger.write([Write(stored.failures, dict(entries)), stored.watch()])
         await stored.wake_waiters()
         if stored.header.steps <= _REVIEW_AT_ONCE:
             await ending.review(stored)
@@ -111,7 +111,7 @@ class Progress:
             sources = {following: key for key, node in finished.items() for following in node.next or ()}
             await self._releaser.release({key: source for key, source in sources.items() if key.isdigit()})
             if refused := self._releaser.take_refused():
-                await self.set_back(refused)
+                await self.record_failures(refused)
             # A join that is started, and not arrived at, is that of an empty group.
             complete += [key for key in sources if not key.isdigit()]
             if stored.header.result in finished and await stored.load():

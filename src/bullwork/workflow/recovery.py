@@ -15,7 +15,7 @@ from bullwork.client.runtime import Runtime
 from bullwork.support.stored import readable
 from bullwork.workflow import ending, store
 from bullwork.workflow.progress import Progress, by_workflow, follow_up
-from bullwork.workflow.store import Stored
+from bullwork.workflow.store import StoredWorkflow
 
 PATROL_INTERVAL = 2.0
 #: Work that has been left for this long is taken to have lost its process.
@@ -74,7 +74,7 @@ class Patrol:
             await self._follow_up(queue, overdue)
 
     async def _begin(self, id: str) -> None:
-        stored = Stored(self._app, id)
+        stored = StoredWorkflow(self._app, id)
         if await stored.load():
             await Progress(stored).begin()
         else:
@@ -98,7 +98,7 @@ class Patrol:
             cursor, ended = page.cursor, 0
             for id, _ in page.items:
                 try:
-                    ended += await ending.review(Stored(self._app, id))
+                    ended += await ending.review(StoredWorkflow(self._app, id))
                 except Exception as error:
                     self._error = error
             if cursor is None or not ended:

@@ -14,49 +14,49 @@ from bullwork.client import producer
 from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
 from bullwork.serialization.codec import CodecError
 from bullwork.workflow import ending, status, store
-from bullwork.workflow.plan import START, Call, Node
+from bullwork.workflow.nodes import START, Call, Node
 from bullwork.workflow.results import as_json
-from bullwork.workflow.store import Setback, Stored
+from bullwork.workflow.store import StepFailure, StoredWorkflow
 
 # A long start says this often that it is still under way, so that workers do not take it over.
 _SIGN_OF_LIFE = 1.0
 
 
 class Releaser:
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredWorkflow) -> None:
         self._stored = stored
         #: Steps that this process has enqueued already.
         self.enqueued: Collection[str] = ()
         #: Steps' results that need not be read back.
         self.at_hand: dict[str, bytes] = {}
         self._last_read: Mapping[str, bytes | CodecError] = {}
-        self._refused: dict[str, Setback] = {}
+        self._refused: dict[str, StepFailure] = {}
 
     async def release(self, sources: Mapping[str, str]) -> None:
         """`sources` maps each step to the node whose result it has waited for."""
         stored, alive_at = self._stored, self._stored.now
         async for nodes in stored.nodes(list(sources)):
             keys = list(nodes)
-            marks = [(stored.id, [store.REVOKED]), (stored.setbacks, keys)]
+            marks = [(stored.id, [store.REVOKED]), (stored.failures, keys)]
             reading = await stored.ledger.read([*marks, (stored.done, keys)])
-            [revoked], setbacks, done = reading.values
+            [revoked], failures, done = reading.values
             if keys and sources[keys[0]] == START and reading.now > alive_at + _SIGN_OF_LIFE:
                 alive_at = reading.now
                 await stored.ledger.write([Write(store.STARTING, {stored.id: repr(alive_at).encode()})])
-            unended = (key for key, *ends in zip(keys, setbacks, done, strict=True) if not any(ends))
+            unended = (key for key, *ends in zip(keys, failures, done, strict=True) if not any(ends))
             due = {key: nodes[key] for key in unended if key not in self.enqueued}
             if due and not revoked:
                 await self._with_results(due, sources)
                 # A revoke that came meanwhile may have looked for these jobs too early.
-                [revoked], setbacks = (await stored.ledger.read(marks)).values
+                [revoked], failures = (await stored.ledger.read(marks)).values
             unwanted = {
                 key: nodes[key]
-                for key, setback in zip(keys, setbacks, strict=True)
-                if revoked or (setback and store.decode_setback(setback).state is State.REVOKED)
+                for key, failure in zip(keys, failures, strict=True)
+                if revoked or (failure and store.decode_failure(failure).state is State.REVOKED)
             }
             await ending.revoke_jobs(stored, unwanted)
 
-    def take_refused(self) -> dict[str, Setback]:
+    def take_refused(self) -> dict[str, StepFailure]:
         """The steps that could not be made into jobs."""
         refused, self._refused = self._refused, {}
         return refused
@@ -66,7 +66,7 @@ class Releaser:
         unread = defaultdict(list)
         for key, node in nodes.items():
             source = sources[key]
-            previous = (self.at_hand.get(source) or self._last_read.get(source)) if node.opening else b""
+            previous = (self.at_hand.get(source) or self._last_read.get(source)) if node.result_slot else b""
             if previous is not None:
                 ready[key] = previous
             else:
@@ -95,10 +95,10 @@ class Releaser:
             try:
                 if isinstance(previous, CodecError):
                     raise previous
-                data = node.opening.fill(node.data, previous) if node.opening else node.data
+                data = node.result_slot.fill(node.data, previous) if node.result_slot else node.data
             except CodecError as problem:
                 error = ErrorInfo("InvalidArguments", f"{call.task} cannot be given the results before it: {problem}.")
-                self._refused[key] = Setback(
+                self._refused[key] = StepFailure(
                     call.task, call.queue, State.FAILURE, error, Reason.INVALID_DATA, now, node.blocks
                 )
                 continue

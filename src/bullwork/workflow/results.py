@@ -10,15 +10,15 @@ from msgspec import Raw
 from bullwork.errors import JobNotFound
 from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
-from bullwork.workflow.store import Stored, unpack_result
+from bullwork.workflow.store import StoredWorkflow, unpack_result
 
 
-async def result_of(stored: Stored, key: str, read: Callable[[str, bytes], Any]) -> Any:
+async def result_of(stored: StoredWorkflow, key: str, read: Callable[[str, bytes], Any]) -> Any:
     """`read` makes a step's value from its task's name and its JSON."""
     return (await _results(stored, [key], read))[0]
 
 
-async def as_json(stored: Stored, keys: list[str]) -> AsyncIterator[dict[str, bytes | codec.CodecError]]:
+async def as_json(stored: StoredWorkflow, keys: list[str]) -> AsyncIterator[dict[str, bytes | codec.CodecError]]:
     """The nodes' results, up to 16 MiB of them at a time. An error stands for one that no job's data could hold."""
     total = 0
 
@@ -53,7 +53,7 @@ def _joined(result: bytes | list[Any]) -> bytes:
     return notes.attach(codec.encode([Raw(json) for json, _ in members]), note)
 
 
-async def _results(stored: Stored, keys: list[str], read: Callable[[str, bytes], Any]) -> list[Any]:
+async def _results(stored: StoredWorkflow, keys: list[str], read: Callable[[str, bytes], Any]) -> list[Any]:
     found: dict[str, Any] = {}
     async for values in stored.values(stored.done, [key for key in keys if key.isdigit()]):
         found.update((key, read(*unpack_result(value))) for key, value in values if value is not None)

@@ -9,8 +9,8 @@ import msgspec
 from bullwork.model.message import ErrorInfo, Reason, State
 from bullwork.model.plain import as_datetime
 from bullwork.workflow import status
-from bullwork.workflow.plan import Node
-from bullwork.workflow.store import Stored
+from bullwork.workflow.nodes import Node
+from bullwork.workflow.store import StoredWorkflow
 
 
 class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,7 +55,7 @@ class Graph(msgspec.Struct, frozen=True):
     omitted: int = 0
 
 
-async def workflow_info(stored: Stored) -> WorkflowInfo:
+async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
     header, end = stored.header, stored.end
     succeeded = end is not None and end.succeeded
     found = [] if succeeded else await status.all_blockers(stored)
@@ -66,8 +66,8 @@ async def workflow_info(stored: Stored) -> WorkflowInfo:
         state, error, finished_at = State.REVOKED, status.WORKFLOW_REVOKED, stored.revoked_at
         skipped = max(header.steps - done - len(found), 0)
     elif found:
-        key, setback, _ = found[0]
-        state, error, failed_job, finished_at = setback.state, setback.error, stored.job_id(key), setback.at
+        key, failure, _ = found[0]
+        state, error, failed_job, finished_at = failure.state, failure.error, stored.job_id(key), failure.at
     return WorkflowInfo(
         id=stored.id,
         state=state,
@@ -83,7 +83,7 @@ async def workflow_info(stored: Stored) -> WorkflowInfo:
     )
 
 
-async def step_infos(stored: Stored, nodes: dict[str, Node]) -> list[StepInfo]:
+async def step_infos(stored: StoredWorkflow, nodes: dict[str, Node]) -> list[StepInfo]:
     records = await status.step_records(stored, nodes)
     return [
         StepInfo(
@@ -99,7 +99,7 @@ async def step_infos(stored: Stored, nodes: dict[str, Node]) -> list[StepInfo]:
     ]
 
 
-async def graph(stored: Stored, limit: int) -> Graph:
+async def graph(stored: StoredWorkflow, limit: int) -> Graph:
     """Of a larger workflow, the first and the last steps, since that is where its shape shows."""
     total = stored.header.steps
     last = limit // 4 if total > limit else 0

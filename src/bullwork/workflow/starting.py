@@ -10,42 +10,42 @@ from typing import Any
 
 from bullwork.brokers.contracts import Write
 from bullwork.client import enqueue_middleware
+from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message, new_ids
 from bullwork.support.wrapping import entered
 from bullwork.workflow import store
-from bullwork.workflow.handle import EmptyWorkflow, Workflow
-from bullwork.workflow.parts import Flow
-from bullwork.workflow.plan import START, Plan
+from bullwork.workflow.handle import Workflow
+from bullwork.workflow.nodes import START
+from bullwork.workflow.plan import Plan
 from bullwork.workflow.progress import Progress
-from bullwork.workflow.store import Header, Stored
+from bullwork.workflow.store import Header, StoredWorkflow
 
 # How long the nodes of a workflow that never got its header are kept.
 _ABANDONED_AFTER = 3600.0
 _TASKS_NAMED = 10
 
 
-async def start(flow: Flow[Any], id: str | None = None, headers: Mapping[str, str] | None = None) -> Workflow[Any]:
+async def start(
+    app: Runtime, plan: Plan, id: str | None = None, headers: Mapping[str, str] | None = None
+) -> Workflow[Any]:
     """A schedule gives an `id`, with which starting again changes nothing."""
-    if flow.app is None:
-        return EmptyWorkflow(flow)
-    stored = Stored(flow.app, id or store.PREFIX + new_ids(1)[0])
-    plan = Plan(flow)
-    workflow: Workflow[Any] = Workflow(flow.app, stored.id)
+    stored = StoredWorkflow(app, id or store.PREFIX + new_ids(1)[0])
+    workflow: Workflow[Any] = Workflow(app, stored.id)
     is_stored = await stored.load()
     first = {} if is_stored else await _first_batch(stored, plan, headers or {})
     try:
         if not is_stored:
             batch = list(first.values())
-            middlewares = flow.app.enqueue_middlewares if batch and id is None else ()
+            middlewares = app.enqueue_middlewares if batch and id is None else ()
             # Stored inside these, so that the headers they add reach steps that another process releases.
             async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
-                with entered(wrapper(batch) for wrapper in flow.app.enqueue_wrappers if batch):
+                with entered(wrapper(batch) for wrapper in app.enqueue_wrappers if batch):
                     carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
                     await _write(stored, plan, dict(carried))
                     is_stored = True
                     if batch:
-                        await flow.app.backend.broker.enqueue(batch)
+                        await app.backend.broker.enqueue(batch)
         await Progress(stored).begin(enqueued=first.keys())
     except BrokerUnavailable as error:
         if is_stored:
@@ -55,7 +55,7 @@ async def start(flow: Flow[Any], id: str | None = None, headers: Mapping[str, st
     return workflow
 
 
-async def _first_batch(stored: Stored, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
+async def _first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
     """The first steps, by key, for as long as they share their task and options."""
     heads = [key for key in (plan.nodes[START].next or ())[: store.SLICE] if key.isdigit()]
     if not heads or (call := plan.nodes[heads[0]].call) is None:
@@ -67,7 +67,7 @@ async def _first_batch(stored: Stored, plan: Plan, headers: Mapping[str, str]) -
     return {key: call.message(stored.job_id(key), plan.nodes[key].data, now, options) for key in keys}
 
 
-async def _write(stored: Stored, plan: Plan, headers: dict[str, str]) -> None:
+async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str]) -> None:
     """The workflow exists from the last write on, which also tells workers to see its start through."""
     id, absent = stored.id, {store.HEADER: None}
     stored.header = Header(

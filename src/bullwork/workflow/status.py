@@ -10,23 +10,23 @@ from msgspec.structs import replace
 
 from bullwork.model.message import ErrorInfo, Reason, Record, State
 from bullwork.workflow import store
-from bullwork.workflow.plan import Node
-from bullwork.workflow.store import Setback, Stored
+from bullwork.workflow.nodes import Node
+from bullwork.workflow.store import StepFailure, StoredWorkflow
 
 WORKFLOW_REVOKED = ErrorInfo("JobRevoked", "its workflow was revoked")
 _NEAR_THE_FRONT = 50
 
 
 class Blocker(NamedTuple):
-    """A setback that still holds."""
+    """A failure that still holds."""
 
     key: str
-    setback: Setback
+    failure: StepFailure
     #: It was a dead letter, and that has been deleted.
     deleted: bool
 
 
-async def jobs_of(stored: Stored, queues: Mapping[str, str]) -> dict[str, Record]:
+async def jobs_of(stored: StoredWorkflow, queues: Mapping[str, str]) -> dict[str, Record]:
     """The jobs that exist, for steps given with their queue."""
     by_queue = defaultdict(list)
     for key, queue in queues.items():
@@ -42,7 +42,7 @@ def queues_of(nodes: Mapping[str, Node]) -> dict[str, str]:
     return {key: node.call.queue for key, node in nodes.items() if node.call}
 
 
-async def awaited_queues(stored: Stored) -> list[str]:
+async def awaited_queues(stored: StoredWorkflow) -> list[str]:
     """Those with a step that waits for a worker. Steps end roughly in order, so only those near the front are read."""
     done = await stored.count_done()
     numbers = range(max(done - _NEAR_THE_FRONT, 0), min(done + _NEAR_THE_FRONT, stored.header.steps))
@@ -50,25 +50,25 @@ async def awaited_queues(stored: Stored) -> list[str]:
     return sorted({job.message.queue for job in jobs.values() if not job.state.is_final})
 
 
-async def blockers(stored: Stored) -> AsyncGenerator[list[Blocker]]:
-    """In pages. A replay touches only the job, so each setback is checked against its job."""
+async def blockers(stored: StoredWorkflow) -> AsyncGenerator[list[Blocker]]:
+    """In pages. A replay touches only the job, so each failure is checked against its job."""
     cursor, seen = None, set[str]()
     while True:
-        page = await stored.ledger.scan(stored.setbacks, cursor, 100)
-        setbacks = {key: store.decode_setback(value) for key, value in page.items if key not in seen}
-        seen.update(setbacks)
-        jobs = await jobs_of(stored, {key: setback.queue for key, setback in setbacks.items()})
+        page = await stored.ledger.scan(stored.failures, cursor, 100)
+        failures = {key: store.decode_failure(value) for key, value in page.items if key not in seen}
+        seen.update(failures)
+        jobs = await jobs_of(stored, {key: failure.queue for key, failure in failures.items()})
         # A job does not expire before its success is in `done`, so reading in this order misses none.
-        gone = [key for key in setbacks if key not in jobs]
+        gone = [key for key in failures if key not in jobs]
         done = {key async for values in stored.values(stored.done, gone) for key, value in values if value}
         holding = []
-        for key, setback in setbacks.items():
+        for key, failure in failures.items():
             if (job := jobs.get(key)) is None:
                 if key not in done:
-                    holding.append(Blocker(key, replace(setback, dead_letter=None), bool(setback.dead_letter)))
+                    holding.append(Blocker(key, replace(failure, dead_letter=None), bool(failure.dead_letter)))
             elif job.state in (State.FAILURE, State.REVOKED):
-                error = job.error or setback.error
-                latest = replace(setback, state=job.state, error=error, reason=job.reason, dead_letter=job.dead_letter)
+                error = job.error or failure.error
+                latest = replace(failure, state=job.state, error=error, reason=job.reason, dead_letter=job.dead_letter)
                 holding.append(Blocker(key, latest, False))
         if holding:
             yield holding
@@ -76,39 +76,39 @@ async def blockers(stored: Stored) -> AsyncGenerator[list[Blocker]]:
             return
 
 
-async def all_blockers(stored: Stored) -> list[Blocker]:
+async def all_blockers(stored: StoredWorkflow) -> list[Blocker]:
     return in_order_of_blame([blocker async for page in blockers(stored) for blocker in page])
 
 
 def in_order_of_blame(found: list[Blocker]) -> list[Blocker]:
-    return sorted(found, key=lambda each: (each.setback.state is not State.FAILURE, each.setback.at, int(each.key)))
+    return sorted(found, key=lambda each: (each.failure.state is not State.FAILURE, each.failure.at, int(each.key)))
 
 
 def count_skipped(found: Sequence[Blocker]) -> int:
     """Steps that wait for a blocker, and are not one themselves."""
     own = {int(blocker.key) for blocker in found}
     count = reached = 0
-    for start, end in sorted({blocked for blocker in found for blocked in blocker.setback.blocks}):
+    for start, end in sorted({blocked for blocker in found for blocked in blocker.failure.blocks}):
         fresh = range(max(start, reached), end)
         count += len(fresh) - len(own.intersection(fresh))
         reached = max(reached, end)
     return count
 
 
-def describe(stored: Stored, blocker: Blocker) -> str:
-    setback = blocker.setback
-    how = f"failed with {setback.error}" if setback.state is State.FAILURE else f"ended: {setback.error.message}"
-    return f"{setback.task} (job {stored.job_id(blocker.key)}) {how}"
+def describe(stored: StoredWorkflow, blocker: Blocker) -> str:
+    failure = blocker.failure
+    how = f"failed with {failure.error}" if failure.state is State.FAILURE else f"ended: {failure.error.message}"
+    return f"{failure.task} (job {stored.job_id(blocker.key)}) {how}"
 
 
-async def step_records(stored: Stored, nodes: Mapping[str, Node]) -> dict[str, tuple[Record, bool]]:
+async def step_records(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> dict[str, tuple[Record, bool]]:
     """Each step's job, or a stand-in if it has none, and whether it is waiting for earlier steps."""
     jobs = await jobs_of(stored, queues_of(nodes))
     missing = [key for key in queues_of(nodes) if key not in jobs]
     done = {key: value async for values in stored.values(stored.done, missing) for key, value in values if value}
     found = await all_blockers(stored) if len(done) < len(missing) else []
-    own = {blocker.key: blocker.setback for blocker in found}
-    causes = {blocked: blocker for blocker in reversed(found) for blocked in blocker.setback.blocks}
+    own = {blocker.key: blocker.failure for blocker in found}
+    causes = {blocked: blocker for blocker in reversed(found) for blocked in blocker.failure.blocks}
     records = {key: (job, False) for key, job in jobs.items()}
     for key in missing:
         call = nodes[key].call
@@ -119,13 +119,13 @@ async def step_records(stored: Stored, nodes: Mapping[str, Node]) -> dict[str, t
         record = Record(message, State.REVOKED, reason=Reason.SKIPPED)
         if key in done:
             record = Record(message, State.SUCCESS, store.unpack_result(done[key])[1])
-        elif setback := own.get(key):
-            record = Record(message, setback.state, None, setback.error, setback.reason, finished_at=setback.at)
+        elif failure := own.get(key):
+            record = Record(message, failure.state, None, failure.error, failure.reason, finished_at=failure.at)
         elif stored.revoked_at is not None:
             record.error, record.finished_at = WORKFLOW_REVOKED, stored.revoked_at
         elif cause := next((each for (start, end), each in causes.items() if start <= int(key) < end), None):
             record.error = ErrorInfo("JobRevoked", f"it was skipped because {describe(stored, cause)}")
-            record.finished_at = cause.setback.at
+            record.finished_at = cause.failure.at
         else:
             record = Record(message, State.SCHEDULED)
         records[key] = record, record.state is State.SCHEDULED

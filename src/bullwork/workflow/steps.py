@@ -8,10 +8,10 @@ from bullwork.client.job_owner import JobOwner
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 from bullwork.workflow import ending, status, store
-from bullwork.workflow.plan import Node
+from bullwork.workflow.nodes import Node
 from bullwork.workflow.progress import Progress, by_workflow, follow_up
 from bullwork.workflow.recovery import Patrol
-from bullwork.workflow.store import Setback, Stored
+from bullwork.workflow.store import StepFailure, StoredWorkflow
 
 
 class StepOwner(JobOwner):
@@ -44,7 +44,7 @@ class StepOwner(JobOwner):
     async def deleted(self, ids: Sequence[str]) -> None:
         """A failed workflow goes with its last dead letter."""
         for workflow in {step[0] for step in map(store.step_of, ids) if step}:
-            await ending.review(Stored(self._app, workflow))
+            await ending.review(StoredWorkflow(self._app, workflow))
 
     async def _revoke_waiting(self, id: str) -> None:
         """Revokes a step that had no job a moment ago."""
@@ -52,14 +52,14 @@ class StepOwner(JobOwner):
             stored, key, node = found
             assert node.call is not None
             task, queue = node.call.task, node.call.queue
-            setback = Setback(task, queue, State.REVOKED, REVOKED_ERROR, Reason.REVOKED, stored.now, node.blocks)
-            await Progress(stored).set_back({key: setback})
+            failure = StepFailure(task, queue, State.REVOKED, REVOKED_ERROR, Reason.REVOKED, stored.now, node.blocks)
+            await Progress(stored).record_failures({key: failure})
             await ending.revoke_jobs(stored, {key: node})
 
 
-async def _find(app: Runtime, job_id: str) -> tuple[Stored, str, Node] | None:
+async def _find(app: Runtime, job_id: str) -> tuple[StoredWorkflow, str, Node] | None:
     if (step := store.step_of(job_id)) is None:
         return None
-    stored, key = Stored(app, step[0]), step[1]
+    stored, key = StoredWorkflow(app, step[0]), step[1]
     nodes = await stored.all_nodes([key]) if await stored.load() else {}
     return (stored, key, nodes[key]) if nodes else None

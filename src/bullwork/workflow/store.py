@@ -6,7 +6,7 @@
     <id>:j<n>       the members that have reached a join; its size is the count
     wf1:open        workflows that may still move
     wf1:starting    those whose first steps may not all be enqueued, and since when
-    wf1:watched     those whose end takes a review: they had a setback, were revoked, or are large
+    wf1:watched     those whose end takes a review: they had a failure, were revoked, or are large
     wf1:queues      the queues that steps have used
     wf1:patrol      that workflows are in use, when recovery last took a turn, and how far its reviews are
 
@@ -24,7 +24,7 @@ import msgspec
 from bullwork.brokers.contracts import Write
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import ErrorInfo, Reason, State
-from bullwork.workflow.plan import Node, Ranges
+from bullwork.workflow.nodes import Node, Ranges
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class End(msgspec.Struct):
     ttl: float = 0.0
 
 
-class Setback(msgspec.Struct):
+class StepFailure(msgspec.Struct):
     """How a step ended, other than in success. Its job, while there is one, has the last word."""
 
     task: str
@@ -78,10 +78,10 @@ class Setback(msgspec.Struct):
     dead_letter: str | None = None
 
 
-decode_setback = msgspec.msgpack.Decoder(Setback).decode
+decode_failure = msgspec.msgpack.Decoder(StepFailure).decode
 
 
-class Stored:
+class StoredWorkflow:
     """One workflow's entries. The attributes are as of the last `load`."""
 
     header: Header
@@ -90,7 +90,7 @@ class Stored:
         self.app, self.id = app, id
         self.ledger = app.backend.need_ledger("A workflow")
         self.jobs = app.backend.need_jobs("A workflow")
-        self.done, self.setbacks = f"{id}:done", f"{id}:setbacks"
+        self.done, self.failures = f"{id}:done", f"{id}:setbacks"
         self.channel = f"workflow.{id}"
         self.now = 0.0
         self.revoked_at: float | None = None
@@ -121,7 +121,7 @@ class Stored:
 
     def groups(self) -> list[str]:
         """The one with the header comes last, since it is needed to find the others."""
-        return [*(self.join(f"j{n}") for n in range(self.header.joins)), self.done, self.setbacks, self.id]
+        return [*(self.join(f"j{n}") for n in range(self.header.joins)), self.done, self.failures, self.id]
 
     def watch(self) -> Write:
         return Write(WATCHED, {self.id: b"1"})

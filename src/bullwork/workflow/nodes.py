@@ -1,0 +1,65 @@
+"""A workflow's graph, in the form in which it is stored.
+
+Steps are numbered in the order they were written, so all that follows a step is a few ranges of numbers.
+A node's key is a step's number, `j<number>` for the join that ends a group, or `start`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from bullwork.model.message import Message, Options
+from bullwork.workflow.arguments import ResultSlot
+
+START = "start"
+
+Ranges = tuple[tuple[int, int], ...]
+
+
+class Call(msgspec.Struct, frozen=True, array_like=True):
+    """All that is needed to make a step's job, in a process that has never heard of its task."""
+
+    task: str
+    queue: str
+    options: Options
+    countdown: float | None
+    eta: float | None
+    expires_in: float | None
+
+    def options_at(self, now: float, workflow: str, inherited: Mapping[str, str]) -> Options:
+        return replace(
+            self.options,
+            follow_up=workflow,
+            # The job must outlast its run: its id is what stops a second release.
+            discard=False,
+            headers={**inherited, **(self.options.headers or {})} or None,
+            expires_at=self.options.expires_at if self.expires_in is None else now + self.expires_in,
+        )
+
+    def message(self, id: str, data: bytes, now: float, options: Options) -> Message:
+        eta = now + self.countdown if self.countdown else self.eta
+        return Message(id, self.task, self.queue, data, now, options, "", eta if eta and eta > now else None)
+
+
+class Node(msgspec.Struct, array_like=True, gc=False):
+    """A node leads to `next` or `into`; the one that has neither gives the workflow's result."""
+
+    call: Call | None = None
+    data: bytes = b""
+    result_slot: ResultSlot | None = None
+    #: The steps that cannot run unless this one succeeds.
+    blocks: Ranges = ()
+    #: Of a join.
+    members: list[str] | None = None
+    #: What starts with this node's result.
+    next: list[str] | None = None
+    #: The join that this node is a member of, and how many members that has.
+    into: tuple[str, int] | None = None
+
+    def passed_on(self, message: Message) -> dict[str, str]:
+        """The headers of this step's job that are not the step's own."""
+        own = (self.call.options.headers if self.call else None) or {}
+        return {name: value for name, value in (message.options.headers or {}).items() if name not in own}
