@@ -1,6 +1,7 @@
 """Nothing is lost when a process drops SQLite's POSIX locks, which it does by closing any descriptor of the file."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -268,3 +269,54 @@ def test_processes_that_keep_dropping_their_locks_store_every_job(path):
         processes = [stack.enter_context(program(path, COPY_AND_SEND)) for _ in range(3)]
         assert [(process.wait(120), process.output) for process in processes] == [(0, "")] * 3
     assert stored(path) == 450
+
+
+KILLED_WITHOUT_A_WAL = """
+import sqlite3
+own = sqlite3.connect(path)
+own.executescript("CREATE TABLE notes (text); INSERT INTO notes VALUES ('kept'); PRAGMA cache_size=1")
+own.execute("UPDATE notes SET text = zeroblob(1000000)")
+os._exit(0)
+"""
+
+
+def test_a_rollback_journal_that_a_killed_process_left_is_rolled_back(make_app, path, monkeypatch):
+    """Bullwork leaves one too, if it is killed as it puts a new file in WAL mode."""
+    monkeypatch.setattr(database, "LOCK_TIMEOUT", 1)
+    run(path, KILLED_WITHOUT_A_WAL)
+    assert os.path.getsize(f"{path}-journal")
+    make_app(url=f"sqlite:///{path}").send("t")
+    assert (stored(path), plain_sqlite(path, "SELECT * FROM notes")) == (1, "[('kept',)]")
+
+
+class Interrupt(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("call", ["send", "close"])
+def test_an_interrupt_after_any_call_into_the_system_leaves_no_lock_behind(app, make_app, path, monkeypatch, call):
+    """Ctrl-C and a thread's time limit both arrive as such a call returns."""
+    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0.5)
+    other = make_app(url=f"sqlite:///{path}", namespace="n")
+
+    def interrupt(frame, event, function):
+        nonlocal left
+        if event == "c_return" and function.__name__ in ("fcntl", "flock", "lockf", "pread", "execute", "close"):
+            left -= 1
+            if left == 0:
+                raise Interrupt
+
+    for calls in itertools.count(1):
+        app.send("t")
+        left = calls
+        with contextlib.suppress(Interrupt):
+            sys.setprofile(interrupt)
+            try:
+                app.send("t") if call == "send" else store(app).close()
+            finally:
+                sys.setprofile(None)
+        other.send("t")
+        other.close()
+        if left > 0:
+            break
+    assert calls > 5

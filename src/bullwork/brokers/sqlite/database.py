@@ -165,8 +165,8 @@ class Database:
             )
         if code in _BUSY:
             return BrokerUnavailable(
-                f"Another process has kept {self.path} locked for {LOCK_TIMEOUT:g} s. It may be frozen, "
-                "or have left a transaction open."
+                f"{self.path} has been locked for {LOCK_TIMEOUT:g} s. Another process may be frozen, or a transaction "
+                "is open on that file. If it is your own, call bullwork after it commits."
             )
         return BrokerUnavailable(f"Cannot write {self.path}: {error}. Check the disk and its free space.")
 

@@ -28,7 +28,7 @@ class Lane:
         self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
         self.connection: sqlite3.Connection | None = None
         self.connections_made = 0
-        self._syncs = True
+        self._syncs: bool | None = True
         self._file: os.stat_result | None = None
         self._file_locks: FileLocks | None = None
 
@@ -53,10 +53,13 @@ class Lane:
         if self.path and os.access(self.path, os.W_OK, effective_ids=True):
             locks = self._file_locks = FileLocks(self.path)
             with locks.opening():
+                if locks.has_journal():
+                    with locks.allowing_exclusive_lock():
+                        db.execute("PRAGMA schema_version").fetchall()  # Any read rolls it back.
                 # The version comes first, so that a newer file is refused before anything in it changes.
                 is_current = schema.is_current(db, self.path)
                 if db.execute("PRAGMA journal_mode").fetchall() != [("wal",)]:
-                    with locks.entering_wal_mode():
+                    with locks.allowing_exclusive_lock():
                         db.execute("PRAGMA journal_mode=WAL").fetchall()
                     is_current = schema.is_current(db, self.path)  # A read opens the WAL.
         else:
@@ -69,6 +72,7 @@ class Lane:
     def set_sync(self, sync: bool) -> None:
         """Without it, a power cut may undo the commits since the last synced one. It cannot damage the file."""
         if sync != self._syncs:
+            self._syncs = None  # Unknown, should this be interrupted.
             self.connect().execute(f"PRAGMA synchronous={'FULL' if sync else 'NORMAL'}")
             self._syncs = sync
 

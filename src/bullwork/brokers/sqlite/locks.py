@@ -23,15 +23,15 @@ the POSIX locks back and checks that the WAL was not deleted meanwhile.
 
 from __future__ import annotations
 
-import errno
 import fcntl
+import functools
 import os
 import sqlite3
 import struct
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from bullwork.support import native
 
@@ -52,25 +52,25 @@ _INDEX_HEADER_SIZE = 48
 _LONGEST_WAIT_TO_CLOSE = 0.25
 #: Linux's `struct flock`: kind, whence, start, length and process id.
 _FLOCK = struct.Struct("hhqqi0q")
+_SET_OFD_LOCK: int = getattr(fcntl, "F_OFD_SETLK", -1)
 
 
-def _set_ofd_lock(descriptor: int, kind: int, span: _Bytes) -> None:
-    if sys.platform != "linux":
-        raise OSError(errno.EINVAL, "no OFD locks")
-    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, *span, 0))
+@functools.cache
+def _request(kind: int, span: _Bytes) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, *span, 0)
 
 
 def _has_ofd_locks() -> bool:
     """Some kernels that imitate Linux lack them."""
     try:
         with open(os.devnull, "rb") as file:
-            _set_ofd_lock(file.fileno(), fcntl.F_UNLCK, _EVERYTHING)
-    except (OSError, AttributeError):
+            fcntl.fcntl(file, _SET_OFD_LOCK, _request(fcntl.F_UNLCK, _EVERYTHING))
+    except OSError:
         return False
     return True
 
 
-HAS_OFD_LOCKS = _has_ofd_locks()
+HAS_OFD_LOCKS = sys.platform == "linux" and _has_ofd_locks()
 
 
 class Busy(sqlite3.OperationalError):
@@ -107,9 +107,13 @@ class FileLocks:
         self._shm_file = os.fstat(self._shm)
         _lock(self._file, fcntl.F_UNLCK, _OPENING)
 
+    def has_journal(self) -> bool:
+        """One is left by a process that is killed in a write before the file is in WAL mode."""
+        return os.path.exists(f"{self._path}-journal")
+
     @contextmanager
-    def entering_wal_mode(self) -> Iterator[None]:
-        """For that, SQLite needs the file to itself."""
+    def allowing_exclusive_lock(self) -> Iterator[None]:
+        """SQLite needs the file to itself to roll a journal back, and to enter WAL mode."""
         _lock(self._file, fcntl.F_UNLCK, _SHARED)
         yield
         _need(_lock(self._file, fcntl.F_RDLCK, _SHARED))
@@ -145,25 +149,27 @@ class FileLocks:
         return _share_posix_lock(self._shm, _WRITE) and _lock(self._shm, fcntl.F_RDLCK, _WRITE)
 
     def end_write(self) -> None:
-        _lock(self._shm, fcntl.F_UNLCK, _WRITE)
-        fcntl.flock(self._wal, fcntl.LOCK_UN)
+        # Ctrl-C, or a thread's time limit, raises as a system call returns. A lock left then would stop everyone.
+        try:
+            _lock(self._shm, fcntl.F_UNLCK, _WRITE)
+        finally:
+            fcntl.flock(self._wal, fcntl.LOCK_UN)
 
     def close(self, db: sqlite3.Connection) -> None:
         """Closes the connection too. The last one to close moves the WAL into the file, and deletes it."""
-        try:
+        with ExitStack() as at_the_end:
+            at_the_end.callback(_descriptors.give_back, self._file, self._shm, self._wal)
+            at_the_end.callback(_lock, self._file, fcntl.F_UNLCK, _EVERYTHING)
+            at_the_end.callback(db.close)
+            at_the_end.callback(_lock, self._file, fcntl.F_UNLCK, _SHARED)
             if self._shm >= 0:
+                at_the_end.callback(_lock, self._shm, fcntl.F_UNLCK, _EVERYTHING)
                 # One at a time, so that none opens the WAL as it is deleted, and no two leave it to each other.
                 deadline = time.monotonic() + _LONGEST_WAIT_TO_CLOSE
                 while not _lock(self._file, fcntl.F_WRLCK, _OPENING) and time.monotonic() < deadline:
                     native.sleep(0.001)
                 # Ours would stop SQLite from finding that it is the last, so its own must take over again.
                 self._restore_posix_locks()
-                _lock(self._shm, fcntl.F_UNLCK, _EVERYTHING)
-            _lock(self._file, fcntl.F_UNLCK, _SHARED)
-        finally:
-            db.close()
-            _lock(self._file, fcntl.F_UNLCK, _EVERYTHING)
-            _descriptors.give_back(self._file, self._shm, self._wal)
 
     def _restore_posix_locks(self) -> bool:
         return _share_posix_lock(self._file, _SHARED) and _share_posix_lock(self._shm, _DEAD_MAN)
@@ -174,7 +180,7 @@ class FileLocks:
 
 
 def _lock(descriptor: int, kind: int, span: _Bytes) -> bool:
-    return not HAS_OFD_LOCKS or _granted(_set_ofd_lock, descriptor, kind, span)
+    return not HAS_OFD_LOCKS or _granted(fcntl.fcntl, descriptor, _SET_OFD_LOCK, _request(kind, span))
 
 
 def _share_posix_lock(descriptor: int, span: _Bytes) -> bool:
@@ -204,7 +210,7 @@ def is_at(path: str, file: os.stat_result) -> bool:
 
 def _may_be_locked(descriptor: int, database: str) -> bool:
     if sys.platform == "linux" and HAS_OFD_LOCKS:
-        found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *_EVERYTHING, 0))
+        found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _request(fcntl.F_WRLCK, _EVERYTHING))
         return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
     return os.path.exists(f"{database}-shm") or os.path.exists(f"{database}-journal")
 
