@@ -20,7 +20,10 @@ from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
 from bullwork.support.bridge import PerLoop, cancel_and_wait
 
-_BY_ID = f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE queue = ? AND id = ?"
+_BY_ID = (
+    f"SELECT {rows.RECORD} FROM bullwork_jobs "
+    "WHERE queue = (SELECT key FROM bullwork_queues WHERE namespace = ? AND name = ?) AND id = ?"
+)
 
 
 class SqliteJobs(Jobs):
@@ -32,8 +35,7 @@ class SqliteJobs(Jobs):
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         def work(db: Connection) -> list[Record | None]:
-            key = self._queues.find(db, queue)
-            found = (db.execute(_BY_ID, (key, id)).fetchall() for id in ids)
+            found = (db.execute(_BY_ID, (self._queues.namespace, queue, id)).fetchall() for id in ids)
             return [rows.to_record(db, queue, row[0]) if row else None for row in found]
 
         return await self._database.read(work)
@@ -64,7 +66,7 @@ class SqliteJobs(Jobs):
         return list(chain.from_iterable(await write_in_slices(self._database, self._queues, queue, ids, work)))
 
     def _revoke(self, db: Connection, key: int, queue: str, id: str) -> State | None:
-        row = db.execute(_BY_ID, (key, id)).fetchone()
+        row = db.execute(_BY_ID, (self._queues.namespace, queue, id)).fetchone()
         if row is None:
             return None
         record, job = rows.to_record(db, queue, row), row[-1]

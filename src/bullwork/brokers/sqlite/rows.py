@@ -180,9 +180,10 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
 
 def take_positions(db: Connection, queue: int, count: int) -> range:
     """Places at the back of the line, in order. Negated, they are places at the front, foremost last."""
-    sql = "UPDATE bullwork_queues SET last_position = last_position + ? WHERE key = ? RETURNING last_position"
-    [(last,)] = db.execute(sql, (count, queue)).fetchall()
-    return range(last - count + 1, last + 1)
+    # Two plain statements cost less than one with RETURNING, which builds a temporary table.
+    [(last,)] = db.execute("SELECT last_position FROM bullwork_queues WHERE key = ?", (queue,)).fetchall()
+    db.execute("UPDATE bullwork_queues SET last_position = ? WHERE key = ?", (last + count, queue))
+    return range(last + 1, last + count + 1)
 
 
 def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool) -> None:
