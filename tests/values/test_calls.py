@@ -148,6 +148,18 @@ def test_a_wrapper_may_supply_an_argument_by_way_of_another_function(app):
     assert as_job(close, date(2030, 1, 31)) == (date(2030, 1, 31), "opened")
 
 
+def test_a_decorator_may_change_the_result(app):
+    def count(n: int) -> int:
+        return n
+
+    parameters = app.task(name="wrapped")(decorators.spying(count)).parameters
+    for value in (1, {"data": 1}, [date(2030, 1, 31)]):
+        assert parameters.decode_result(parameters.encode_result(value)) == value
+    for each, value in ((parameters, object()), (app.task(count).parameters, {"data": 1})):
+        with pytest.raises(InvalidResult):
+            each.encode_result(value)
+
+
 def test_a_wrapper_with_a_signature_of_its_own_and_a_decorated_method(app):
     def for_user(function):
         @functools.wraps(function)

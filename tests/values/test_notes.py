@@ -31,11 +31,11 @@ def test_a_note_changes_the_class_of_a_number_but_never_its_value():
     assert after_deploy(list[float], set[float], [3, 1.5]) == {3, 1.5}
 
 
-def test_a_field_that_a_deploy_removed_is_not_in_the_models_dump():
+def test_a_field_that_a_deploy_removed_is_not_in_the_dump_of_a_result():
     class After(pydantic.BaseModel):
         tags: list[str] = []
 
-    arrived = after_deploy(Doubling, After, Doubling(number=1))
+    arrived = taking(After).decode_result(taking(Doubling).encode_result(Doubling(number=1)))
     assert (arrived.model_dump(), arrived.model_fields_set) == ({"tags": []}, set())
 
 

@@ -96,6 +96,21 @@ class Guarded(pydantic.BaseModel):
         return self
 
 
+class NaTType(datetime):
+    """Like pandas' own."""
+
+    __hash__ = None
+
+    def __eq__(self, other):
+        return False
+
+    def __ne__(self, other):
+        return True
+
+    def timetz(self):
+        raise ValueError("NaTType does not support timetz")
+
+
 class Tiger(Cat):
     stripes: int = 1
 
@@ -117,7 +132,11 @@ class Tiger(Cat):
         (float, numpy.float32("nan"), "NaN"),
         (list[float | None], [None, math.inf], "NaN or an infinity"),
         (Any, numpy.arange(2), "ndarray cannot be stored"),
-        (date, NOON, "Write a date like"),
+        (date, NOON, r"`\$.value` is the datetime .* does not fit `date`"),
+        (float, Decimal("0.1"), r"is the Decimal Decimal\('0.1'\), which does not fit `float`"),
+        (dict[str, list[Animal]], {"a": [Animal("Rex", Decimal(1))]}, "is the Decimal"),
+        (date, "31/01/2030", "Write a date like"),
+        (datetime, NaTType(1, 1, 1), "NaTType is a missing value.*Use None"),
     ],
     ids=lambda each: type(each).__name__,
 )
@@ -212,7 +231,7 @@ def test_notes_are_invisible_to_a_json_reader_and_absent_from_plain_calls():
     data = taking(Patch).encode_result(Patch(name="Ann"))
     assert json.loads(data) == {"name": "Ann", "email": None}
     assert data.rstrip() == b'{"name":"Ann","email":null}' != data
-    assert taking(Patch).encode((Patch(name="Ann"),), {}) == b'{"value":{"name":"Ann"}}'
+    assert taking(Patch).encode((Patch(name="Ann"),), {}).rstrip() == b'{"value":{"name":"Ann"}}'
     assert taking(Animal).encode((Animal("Rex"),), {}) == b'{"value":{"name":"Rex","weight":1.5}}'
 
 

@@ -7,8 +7,8 @@ The sender proves each value: it decodes what it has encoded, and compares the t
 down as a note, which the reader applies, or is the reason to refuse the value. Start with `exact`, which does this.
 
 For one value, `json_text` writes and reads the JSON, `compare` finds the notes, `notes` stores them and `restore`
-applies them. `objects`, `scalars` and `whole_numbers` know particular kinds of value, and `pydantic_types`,
-`model_input` and `unvalidated` know pydantic's.
+applies them. `misfits` words a refusal. `objects`, `scalars` and `whole_numbers` know particular kinds of value, and
+`pydantic_types`, `model_input` and `unvalidated` know pydantic's.
 
 For one call, `interface` and `decorators` say which arguments a function takes, `passing` whether each goes by position
 or by keyword, `hints` which annotations can be used, and `readers` makes decoders of those. `shortcut` skips the proof

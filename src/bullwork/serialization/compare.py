@@ -8,6 +8,7 @@ import os
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime, time, timezone
 from decimal import Decimal
 from enum import Enum
@@ -16,7 +17,7 @@ from typing import Any, Final
 from msgspec import NODEFAULT, Raw
 from msgspec.structs import replace
 
-from bullwork.serialization import json_text, objects, restore, scalars
+from bullwork.serialization import json_text, model_input, objects, restore, scalars
 from bullwork.serialization.json_text import CodecError
 from bullwork.serialization.notes import NOTHING, Note, by_position
 from bullwork.serialization.restore import COLLECTIONS, FACTORIES, MAPPINGS, NUMBERS, TEXT_TYPES
@@ -59,6 +60,8 @@ class Comparison:
         self.has_raw = False
         #: The pairs of objects met so far, by their ids. Holding them keeps the ids from being reused.
         self._met: dict[tuple[int, int], object] = {}
+        #: False inside a part that an object makes for itself.
+        self._is_from_json = True
         self._whole: object = _MISSING
         self._is_unusable: Callable[[str | None], bool] = lambda argument: False
 
@@ -177,7 +180,7 @@ class Comparison:
         if kind is not type(arrived) and objects.unparameterized(kind) is not objects.unparameterized(type(arrived)):
             if self._lenient and type(arrived) in _JSON_TYPES:
                 require_storable(sent)
-                return NOTHING
+                return Note(if_object=self._note_with_its_class(sent))
             if objects.subclass_named(type(arrived), kind.__qualname__) is not kind:
                 return _DIFFERENT
             self.has_replaced = True
@@ -190,15 +193,32 @@ class Comparison:
         if not new_state.keys() <= state.keys():
             return _DIFFERENT
         note = Note(fields=self._attributes(sent, arrived, state, new_state) or None)
-        if objects.is_model(sent) and (given := sent.model_fields_set) != (read := arrived.model_fields_set):
-            note.unset, note.set = sorted(read - given) or None, sorted(given - read) or None
+        if objects.is_model(sent):
+            given, read = sent.model_fields_set, arrived.model_fields_set
+            if given != read:
+                # model_copy() can set a name that is not a field, which no reader would know.
+                known = (name for name in given - read if model_input.field_now_named(arrived, name))
+                note.unset, note.set = sorted(read - given) or None, sorted(known) or None
+            # Not for results, since a workflow's next step may well ask for fewer fields.
+            if (read or note.set) and self._is_from_json and not self._lenient:
+                note.read = sorted(read)
         return note
+
+    def _note_with_its_class(self, sent: Any) -> Note | None:
+        """The next step of a workflow may name the class that this result's annotation does not."""
+        with suppress(Exception):  # Decoding runs users' code, and the result is fine without this.
+            arrived = json_text.decode(json_text.encode(sent, self._write), restore.decoder_of(sent.__class__))
+            return Comparison(self._write, lenient=True).note(sent, arrived)
+        return None
 
     def _attributes(self, sent: Any, arrived: Any, state: dict[str, Any], new_state: dict[str, Any]) -> dict[str, Note]:
         notes: dict[str, Note] = {}
         if is_same_plain_data(state, new_state):
             return notes
+        was_from_json = self._is_from_json
+        in_json = arrived.model_fields_set if objects.is_model(arrived) else objects.field_names(type(sent)) or ()
         for name, part in state.items():
+            self._is_from_json = was_from_json and name in in_json
             try:
                 if name not in new_state and not objects.can_gain(arrived, name):
                     raise Difference(f"has an attribute {name!r} that would be lost. Declare it as a field")
@@ -207,6 +227,8 @@ class Comparison:
             except (CodecError, RecursionError):
                 if not self._can_do_without(sent, name, is_made_again=name in new_state):
                     raise
+            finally:
+                self._is_from_json = was_from_json
         return notes
 
     def _can_do_without(self, sent: Any, name: str, *, is_made_again: bool) -> bool:
@@ -301,6 +323,11 @@ def _difference(sent: Any, arrived: Any) -> Difference:
     kind, new_kind = type(sent).__name__, type(arrived).__name__
     if arrived is _MISSING:
         return Difference(f"holds the type {kind}, which would be lost: only plain data is kept outside fields")
+    if type(sent) is not type(arrived) and objects.class_path(type(sent)) == objects.class_path(type(arrived)):
+        return Difference(
+            f"is a {kind}, but {kind} has been defined more than once, as when a notebook's cell is run again, and the "
+            "annotation names another one. Declare the task again, and make the value from the latest class"
+        )
     if objects.field_names(type(arrived)) is not None and type(arrived) in type(sent).__mro__[1:]:
         return Difference(
             f"is a {kind} but would arrive as its base class {new_kind}, since a worker may not have loaded {kind}. "

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from bullwork.serialization import json_text, notes, restore, unvalidated, whole_numbers
+from bullwork.serialization import json_text, misfits, notes, restore, unvalidated, whole_numbers
 from bullwork.serialization.compare import Comparison, require_storable
-from bullwork.serialization.json_text import CodecError, Writer
+from bullwork.serialization.json_text import CodecError, UnknownField, Writer
 from bullwork.serialization.notes import Note
 
 
@@ -38,10 +38,13 @@ class Reader:
         """For JSON that anyone may have written. Gives it in the form that fits, and its value."""
         if note is not None and note.unvalidated:
             with unvalidated.allowing(note.unvalidated):
-                return self.accept(data)
+                return self.accept(data, msgspec.structs.replace(note, unvalidated=None))
         try:
             return data, self.read(data)
         except CodecError as error:
+            # Data with notes was proven by its sender, whose model therefore has that field.
+            if note is not None and "[type=extra_forbidden" in str(error):
+                raise UnknownField(str(error)) from None
             if "got `float`" not in str(error):
                 raise
         data = whole_numbers.from_floats(data, self.annotation_for(data))
@@ -57,7 +60,7 @@ def encode(value: Any, reader: Reader = PLAIN, *, lenient: bool = False) -> byte
 
 def decode(data: bytes, reader: Reader = PLAIN) -> Any:
     data, note = notes.detach(data)
-    return with_note(reader.accept(data, note)[1], note)
+    return with_note((PLAIN if note and note.unannotated else reader).accept(data, note)[1], note)
 
 
 def with_note(value: Any, note: Note | None) -> Any:
@@ -93,7 +96,7 @@ def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, 
     if str(errors[0]) != json_text.TOO_DEEP:
         with suppress(RecursionError):
             require_storable(value)
-    raise errors[0]
+    raise misfits.explained(errors[0], value)
 
 
 def _unvalidated(value: Any, reader: Reader) -> tuple[bytes, Note] | None:

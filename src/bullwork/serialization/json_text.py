@@ -29,6 +29,10 @@ class CodecError(ValueError):
     """Says what is wrong with a value. The caller adds whose value it is."""
 
 
+class UnknownField(CodecError):
+    """The sender's model has a field that this process's version of it does not read."""
+
+
 def _encode_other(value: Any) -> Any:
     if hasattr(value, "model_dump_json"):
         return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True).encode())
@@ -38,6 +42,8 @@ def _encode_other(value: Any) -> Any:
         raise TypeError(f"it holds {SECRET}")
     if (simple := scalars.simplified(value)) is not value:
         return simple
+    if scalars.standard_base(value.__class__) and value != value:
+        raise TypeError(f"a {type(value).__name__} is a missing value, which JSON cannot store. Use None")
     if hasattr(value, "__get_pydantic_core_schema__"):
         from pydantic import TypeAdapter
 

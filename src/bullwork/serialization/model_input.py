@@ -55,6 +55,17 @@ def from_input(kind: Any, data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return fields, {name: value for name, value in dict(data).items() if name not in taken}
 
 
+def field_now_named(model: Any, name: str) -> str | None:
+    """The field or extra that the sender called `name`. A field that was renamed keeps its old name as an alias."""
+    fields = type(model).model_fields
+    if name in fields or name in (model.model_extra or ()):
+        return name
+    for new_name, field in fields.items():
+        if name in getattr(field.validation_alias, "choices", [field.validation_alias]):
+            return str(new_name)
+    return None
+
+
 def is_root(kind: type) -> bool:
     from pydantic import RootModel
 

@@ -56,6 +56,12 @@ class Note(msgspec.Struct, omit_defaults=True):
     #: For a pydantic model: the names to take out of its `model_fields_set`, and to put in.
     unset: list[str] | None = None
     set: list[str] | None = None
+    #: For a model in a call: the fields that its JSON gives. A reader that would lose one must not run the job.
+    read: list[str] | None = None
+    #: For an object in a result with no annotation: the note for a reader that makes an object of it again.
+    if_object: Note | None = None
+    #: For a whole result: a decorator changed it, so the function's annotation does not apply.
+    unannotated: bool = False
     #: For a whole call: the parameters that were passed by position.
     positional: list[str] | None = None
     #: For a whole call or result: the pydantic models that are built without their validators, as `module:name`.

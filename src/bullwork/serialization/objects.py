@@ -6,10 +6,12 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import msgspec
+
+_SCRIPTS = ("__main__", "__mp_main__")
 
 
 def is_model(value: Any) -> bool:
@@ -81,16 +83,27 @@ def subclass_named(base: type, name: str) -> type | None:
 
 
 def class_path(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    """The same whether its module runs as a script or is imported."""
+    module = _script_name(kind.__module__) if kind.__module__ in _SCRIPTS else kind.__module__
+    return f"{module}:{kind.__qualname__}"
 
 
 def loaded_class(path: str) -> type | None:
     """Imports nothing and runs no module's `__getattr__`, so a job cannot choose what code is loaded."""
     module, _, qualified = path.partition(":")
     found: Any = sys.modules.get(module)
+    if found is None and module == _script_name("__main__"):
+        found = sys.modules["__main__"]
     for name in qualified.split("."):
         found = getattr(found, "__dict__", {}).get(name)
     return found if issubclass(type(found), type) else None
+
+
+@cache
+def _script_name(module: str) -> str:
+    from bullwork.model.definition import importable_name  # That module imports this one.
+
+    return importable_name(module)
 
 
 def _is_cached(attribute: object) -> bool:

@@ -16,7 +16,7 @@ from bullwork.serialization.compare import Difference
 from bullwork.serialization.exact import Reader
 from bullwork.serialization.hints import RESULT, Hints, is_never_data, signature_of
 from bullwork.serialization.interface import Interface, WrongCall
-from bullwork.serialization.json_text import CodecError
+from bullwork.serialization.json_text import CodecError, UnknownField
 from bullwork.serialization.passing import Passing
 from bullwork.serialization.shortcut import Shortcut, kept_types, tests_for
 
@@ -165,7 +165,14 @@ class Parameters:
             if kind in self._kept_results or (kind in self._result_tests and self._result_tests[kind](value)):
                 return json_text.encode(value)
             self._refresh()
-            return exact.encode(value, self._result, lenient=True)
+            try:
+                return exact.encode(value, self._result, lenient=True)
+            except CodecError:
+                if not self._is_decorated:
+                    raise
+            # The annotation is the inner function's, and its decorator may return something else.
+            data, note = exact.prove(value, exact.PLAIN, lenient=True)
+            return notes.attach(data, replace(note or notes.NOTHING, unannotated=True))
         except CodecError as error:
             raise InvalidResult(f"The result of {self._task} cannot be stored: {error}.") from None
 
@@ -261,7 +268,8 @@ class Parameters:
         if data and isinstance(reader, readers.ArgumentsReader) and (unknown := reader.unknown_names(data)):
             problem = f"Object contains unknown field `{unknown[0]}`"
             return UnknownParameter(*self._invalid(problem, self.interface.suggestion(unknown[0])).args)
-        return self._invalid(error, self._why_unannotated(error))
+        refusal = self._invalid(error, self._why_unannotated(error))
+        return UnknownParameter(*refusal.args) if isinstance(error, UnknownField) else refusal
 
     def _why_unannotated(self, error: CodecError) -> str:
         if not isinstance(error, Difference):

@@ -11,14 +11,14 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
-from functools import cache
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
 import msgspec
 
-from bullwork.serialization import json_text, objects
-from bullwork.serialization.json_text import CodecError
+from bullwork.serialization import json_text, model_input, objects
+from bullwork.serialization.json_text import CodecError, UnknownField
 from bullwork.serialization.notes import Note, for_each
 
 NUMBERS = (bool, int, float)
@@ -46,7 +46,7 @@ def restored(value: Any, note: Note | None) -> Any:
         cast = _BY_NAME[note.cast](value)
         value = cast if cast == value else value
     elif objects.field_names(type(value)) is not None:
-        _object(value, note)
+        _object(value, note.if_object or note)
     return value if note.member_of is None else _member(value, note.member_of, note.needs_class)
 
 
@@ -63,7 +63,7 @@ def replacement(value: Any, note: Note) -> Any:
         kind = objects.subclass_named(type(value), note.subclass)
         if kind is None:
             raise CodecError(f"it holds a {note.subclass}, which is not a subclass of {type(value).__name__} here")
-    return json_text.decode(note.value.encode(), _decoder(kind))
+    return json_text.decode(note.value.encode(), decoder_of(kind))
 
 
 def in_order(collection: Any) -> list[Any]:
@@ -71,8 +71,8 @@ def in_order(collection: Any) -> list[Any]:
     return sorted(collection, key=repr) if isinstance(collection, set | frozenset) else list(collection)
 
 
-@cache
-def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+@lru_cache(maxsize=1024)
+def decoder_of(kind: Any) -> msgspec.json.Decoder[Any]:
     try:
         return json_text.decoder(kind)
     except (TypeError, NameError) as error:
@@ -124,15 +124,34 @@ def _time(value: datetime | time, note: Note) -> datetime | time:
 
 
 def _object(value: Any, note: Note) -> None:
+    names = _names_in_model(value, note) if objects.is_model(value) else {}
     if note.fields:
         state = objects.state(value)
-        for name, inner in note.fields.items():
+        for old_name, inner in note.fields.items():
+            name = names.get(old_name) or old_name
             if name in state or (inner.value is not None and objects.can_gain(value, name)):
                 with suppress(AttributeError):
                     objects.set_attribute(value, name, restored(state.get(name), inner))
-    if objects.is_model(value):
-        value.model_fields_set.difference_update(note.unset or ())
-        value.model_fields_set.update(objects.state(value).keys() & note.set if note.set else ())
+    if note.unset and names:
+        value.model_fields_set.difference_update(map(names.get, note.unset))
+    if note.set and names:
+        value.model_fields_set.update(filter(None, map(names.get, note.set)))
+
+
+def _names_in_model(model: Any, note: Note) -> dict[str, str | None]:
+    """What this version of the model calls each field in the note. Raises UnknownField if it has lost a value."""
+    read, unset, was_read = note.read or (), note.unset or (), model.model_fields_set
+    if not (note.fields or unset or note.set) and was_read.issuperset(read):
+        return {}
+    noted = (*read, *unset, *(note.set or ()), *(note.fields or ()))
+    names = {name: model_input.field_now_named(model, name) for name in noted}
+    # A field that is gone is no loss if the sender had not set it.
+    lost = [name for name in read if (names[name] or name) not in was_read and (names[name] or name not in unset)]
+    if note.read is not None:
+        lost += [name for name in note.set or () if names[name] is None]
+    if lost:
+        raise UnknownField(f"the sender's {type(model).__name__} has a field {lost[0]!r}, which this one does not read")
+    return names
 
 
 def _member(value: Any, path: str, is_needed: bool) -> Any:

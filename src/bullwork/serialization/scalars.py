@@ -49,7 +49,10 @@ def simplified(value: Any) -> Any:
     if base is kind or kind is bool:
         return value
     if base is not None:
-        simple = _TO_BASE[full_name(base)](base, value)
+        try:
+            simple = _TO_BASE[full_name(base)](base, value)
+        except ValueError:  # pandas' NaT is a datetime with no date or time.
+            return value
     elif is_numpy_number(type(value)):
         simple = value.item()
     elif isinstance(value, getattr(sys.modules.get("django.utils.functional"), "Promise", ())):

@@ -49,10 +49,14 @@ def validated(kind: Any, value: Any, convert: Callable[[Any, Any], Any]) -> Any:
         # It may be a pydantic dataclass, which is written by its fields' names and not by their aliases.
         return kind.model_validate_json(msgspec.json.encode(value), by_name=True)
     fields, extras = model_input.from_input(kind, value)
+    for name, field in kind.model_fields.items():
+        if field.is_required() and name not in fields:
+            raise ValueError(f"{kind.__name__} lacks the required field {name!r}")
     for name, each in fields.items():
         # The sender compares the outcome, so a field that stays plain JSON is either put right or refused.
         with suppress(ValueError, TypeError, NameError, msgspec.DecodeError):
             fields[name] = convert(each, pydantic_types.adapted(kind.model_fields[name].annotation))
     model = kind.model_construct(*fields.values()) if model_input.is_root(kind) else kind.model_construct(**extras)
     vars(model).update(fields)
+    model.model_fields_set.update(fields)
     return model
