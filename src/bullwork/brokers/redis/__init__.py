@@ -10,6 +10,7 @@ from bullwork.brokers.redis.broker import RedisBroker
 from bullwork.brokers.redis.bus import RedisBus
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.ledger import RedisLedger
+from bullwork.brokers.redis.permits import RedisPermits
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.watches import Watches
 from bullwork.support.bridge import PerLoop
@@ -25,8 +26,9 @@ def open_redis(url: str, namespace: str) -> Backend:
         label=client.address.label,
         broker=broker,
         bus=RedisBus(client, subscriptions),
-        features=frozenset(Feature) - {Feature.EFFECTS},
+        features=frozenset(Feature) - ({Feature.EFFECTS} if client.address.mode == "cluster" else set()),
         jobs=broker.jobs,
         ledger=RedisLedger(client),
+        permits=RedisPermits(client),
         shared=True,
     )

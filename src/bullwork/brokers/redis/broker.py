@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber
+from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
 from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import check_native, vanishes
 from bullwork.brokers.redis.calls import ask_queues, queues_with_any, run_on_ids, run_on_queue
@@ -98,6 +98,20 @@ class RedisBroker(Broker):
             offset = 0
             while offset >= 0:
                 offset = await run_on_queue(self._client, "hold", base, offset, *terms)
+
+    async def wake(self, wakes: Sequence[Wake]) -> None:
+        by_queue: dict[str, list[tuple[str, int, int]]] = {}
+        for wake in wakes:
+            packed = (layout.line_name(wake.line), wake.count, layout.milliseconds(wake.delay))
+            by_queue.setdefault(wake.queue, []).append(packed)
+        for queue, own in by_queue.items():
+            for start in range(0, len(own), MAX_BATCH):
+                await run_on_queue(self._client, "wake", self._client.base(queue), own[start : start + MAX_BATCH])
+
+    async def reopen_lines(self, queue: str, group: str, rule: str) -> None:
+        base, cursor = self._client.base(queue), "0"
+        while (cursor := text(await run_on_queue(self._client, "reopen", base, cursor, group, rule))) != "0":
+            pass
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return await self._registry.queues(discover=discover)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from datetime import datetime
 from typing import Annotated, Any
@@ -120,6 +121,7 @@ def write_bull_options(options: Options, delay: int) -> str:
     return msgspec.json.encode(opts).decode()
 
 
+@functools.lru_cache(maxsize=256)
 def read_bull_options(stored: bytes, *, ours: bool) -> tuple[Options, float]:
     """The options, and the delay in seconds. Raises ValueError if they are not a JSON object."""
     opts = msgspec.json.decode(javascript.well_formed(stored), type=dict[str, Any] | None) or {}

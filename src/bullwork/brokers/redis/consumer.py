@@ -15,13 +15,13 @@ from bullwork.brokers.redis.bull_options import read_limiter
 from bullwork.brokers.redis.calls import declared_keys, run_on_queue, slices
 from bullwork.brokers.redis.claim_order import Turn
 from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.outcomes import Batch, size
 from bullwork.brokers.redis.registry import Registry
-from bullwork.brokers.redis.scripts import text
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.waiting import Lookout
-from bullwork.errors import BrokerUnavailable
+from bullwork.errors import BrokerUnavailable, BullworkError
 from bullwork.model.message import Message
-from bullwork.model.transitions import Finish, Outcome, is_plain_success
+from bullwork.model.transitions import Finish, Outcome
 from bullwork.support.bridge import PerLoop
 
 
@@ -70,14 +70,15 @@ class RedisConsumer(Consumer):
         if self._repeats:
             # No repeatable job is settled before the next one exists: if we die, its redelivery adds that.
             await self._add_occurrences()
-        # The worker bounds a batch by its values. The tracebacks that go with failures can be as large.
-        has_errors = any([outcome.message.history or outcome.error for outcome in outcomes])  # noqa: C419
-        if len(self._groups) == 1 and not has_errors:
+        # The worker bounds a batch by its values. The tracebacks and effects that go with them can be as large.
+        has_more = any([each.error or each.message.history or each.message.options.follow_up for each in outcomes])  # noqa: C419
+        if len(self._groups) == 1 and not has_more:
             return await self._exchange(self._groups[0], outcomes, want)
+        await self._register_following(outcomes)
         first, *others = [
             (queues, some)
             for queues in self._groups
-            for some in list(slices([each for each in outcomes if each.message.queue in queues], _size)) or [[]]
+            for some in list(slices([each for each in outcomes if each.message.queue in queues], size)) or [[]]
         ]
         # Outcomes go first, so that an error never drops jobs that were already claimed.
         results = [await self._exchange(queues, some, 0) for queues, some in others if some]
@@ -95,30 +96,31 @@ class RedisConsumer(Consumer):
                 deliveries += result.deliveries
                 more = result.more or sum([len(each.data) for each in deliveries]) >= MAX_BATCH_BYTES
                 own = []
-        refused = [outcome for result in results for outcome in result.refused]
-        return Exchange(deliveries, refused, more, [outcome for result in results for outcome in result.revoked])
+        return Exchange(
+            deliveries,
+            [outcome for result in results for outcome in result.refused],
+            more,
+            [outcome for result in results for outcome in result.revoked],
+            [outcome for result in results for outcome in result.owed],
+            {group: rule for result in results for group, rule in result.rules.items()},
+        )
+
+    async def _register_following(self, outcomes: Sequence[Outcome]) -> None:
+        effects = [each.effects for each in outcomes if isinstance(each, Finish) and each.effects]
+        for queue in {job.queue for each in effects for job in each.jobs} - self._registry.known:
+            # The follow-up is then owed, and its own enqueue reports the error.
+            with suppress(BullworkError):
+                await self._registry.register(queue)
 
     async def _exchange(self, queues: list[str], outcomes: Sequence[Outcome], want: int) -> Exchange:
-        successes: dict[str, tuple[str, list[str], list[str], list[str]]] = {}
-        others: list[dict[str, Any]] = []
-        for outcome in outcomes:
-            message = outcome.message
-            if is_plain_success(outcome):
-                batch = successes.get(message.queue)
-                if batch is None:
-                    batch = successes[message.queue] = (self._bases[message.queue], [], [], [])
-                batch[1].append(message.id)
-                batch[2].append(message.token)
-                batch[3].append(outcome.value.decode())
-            else:
-                others.append(layout.other_outcome(self._bases[message.queue], outcome))
+        batch = Batch(self._client, self._bases, self._registry.known, outcomes)
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
-        request = (token, self._lease, want, bases, list(successes.values()), others, self._limiter, self._promise)
+        request = (token, self._lease, want, bases, batch.successes, batch.others, self._limiter, self._promise)
         turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
         try:
             reply = await self._client.run("exchange", bases[0], *request, keys=self._keys[queues[0]])
-            refusals, claims, due_in, served_at, revokes, more = reply
+            claims, due_in, served_at, more, notes = reply
             if claims:
                 await turn.wait(served_at)
         finally:
@@ -132,8 +134,10 @@ class RedisConsumer(Consumer):
             await self._continue_schedules(deliveries, [job for _, _, jobs in claims for job in jobs])
         if want:
             self._look_out().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
-        refused = self._named(outcomes, refusals) if refusals else ()
-        return Exchange(deliveries, refused, bool(more), self._named(outcomes, revokes) if revokes else ())
+        result = Exchange(deliveries, more=bool(more))
+        if notes or batch.left_out:
+            batch.read_notes(notes, result)
+        return result
 
     async def _continue_schedules(self, deliveries: list[Message], stored: list[Any]) -> None:
         for message, job in zip(deliveries, stored, strict=True):
@@ -154,16 +158,6 @@ class RedisConsumer(Consumer):
             if occurrence := repeat.next_occurrence(*claimed):
                 await run_on_queue(self._client, "repeat", base, occurrence)
             self._repeats.pop((base, id), None)
-
-    def _named(self, outcomes: Sequence[Outcome], triples: list[bytes]) -> list[Outcome]:
-        """Those that the script named, each by its base, id and token."""
-        names = list(map(text, triples))
-        named = set(zip(names[::3], names[1::3], names[2::3], strict=True))
-        return [
-            outcome
-            for outcome in outcomes
-            if (self._bases[outcome.message.queue], outcome.message.id, outcome.message.token) in named
-        ]
 
     async def wait(self, timeout: float) -> None:
         await self._look_out().wait(timeout)
@@ -220,9 +214,3 @@ class RedisConsumer(Consumer):
 
     def _group_bases(self) -> list[str]:
         return [self._bases[queues[0]] for queues in self._groups]
-
-
-def _size(outcome: Outcome) -> int:
-    errors = [outcome.error, *(attempt.error for attempt in outcome.message.history)]
-    value = outcome.value if isinstance(outcome, Finish) else b""
-    return len(value) + sum(len(error.message) + len(error.traceback) for error in errors if error)

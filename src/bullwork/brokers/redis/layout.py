@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from bullwork.brokers.redis import javascript
 from bullwork.brokers.redis.bull_options import LONGEST_TIMEOUT, read_bull_options, retention, write_bull_options
 from bullwork.brokers.redis.scripts import text
-from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+from bullwork.model.message import ErrorInfo, FailedAttempt, Line, Message, Options, Reason, Record, State, Turn
 from bullwork.model.retry import Backoff
-from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
+from bullwork.model.transitions import Finish, Hold, Outcome, Requeue
 
 T = TypeVar("T")
 
@@ -38,6 +38,8 @@ class _Own(msgspec.Struct, omit_defaults=True):
     headers: dict[str, str] | None = None
     #: Only where it is too long for Node.
     time_limit: float | None = None
+    #: Must stay last, where turns.lua finds it without decoding the rest.
+    line: Line | None = None
 
 
 class _End(msgspec.Struct, omit_defaults=True):
@@ -62,6 +64,10 @@ class _Attempt(msgspec.Struct, array_like=True):
     worker: str | None
 
 
+_read_own = msgspec.json.Decoder(_Own).decode
+_read_line = msgspec.json.Decoder(Line).decode
+
+
 def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
@@ -78,12 +84,17 @@ def marker(options: Options) -> str:
         options.follow_up,
         options.headers,
         options.time_limit if (options.time_limit or 0) * 1000 > LONGEST_TIMEOUT else None,
+        options.line,
     )
     return _json(own)
 
 
+def line_name(line: Line) -> str:
+    return _json(line)
+
+
 def add_run(first: Message) -> dict[str, Any]:
-    """For add.lua: all but the ids and data of jobs that are like this one."""
+    """For adding.lua: all but the ids and data of jobs that are like this one."""
     options, timestamp = first.options, int(first.enqueued_at * 1000)
     delay = max(milliseconds(first.eta) - timestamp, 1) if first.eta else 0
     fields = [
@@ -122,7 +133,12 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
         return packed | {"ending": ending}
     if isinstance(outcome, Requeue):
         return packed | {"delay": 0, "front": outcome.front}
-    assert isinstance(outcome, Delay)
+    if isinstance(outcome, Hold):
+        line, turn = outcome.line, message.turn
+        delay = outcome.delay is not None and milliseconds(outcome.delay)
+        place = turn is not None and turn.line == line and turn.place
+        packed["hold"] = (line_name(line), line.group, outcome.rule, outcome.spacing * 1000, delay, place)
+        return packed
     return packed | {"delay": milliseconds(outcome.delay), "retry": state is State.RETRY, "front": False}
 
 
@@ -174,7 +190,7 @@ def read_options(opts: bytes | None, marker: bytes | None) -> tuple[Options, flo
         options, delay = read_bull_options(opts or b"{}", ours=marker is not None)
         if marker is None:
             return options, delay
-        own = msgspec.json.decode(marker, type=_Own)
+        own = _read_own(marker)
     except (ValueError, OverflowError, RecursionError) as error:
         return Options(fault=f"its stored options cannot be read: {error}"), 0
     if own.v > FORMAT_VERSION:
@@ -189,6 +205,7 @@ def read_options(opts: bytes | None, marker: bytes | None) -> tuple[Options, flo
         follow_up=own.follow_up,
         headers=own.headers,
         time_limit=own.time_limit or options.time_limit,
+        line=own.line,
     ), delay
 
 
@@ -208,11 +225,14 @@ def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Messa
     if delay:
         message.eta = enqueued_at + delay
     if len(job) > 7:
-        requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, revoked = job[7]
+        requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, revoked, *turn = job[7]
         message.retries, message.redeliveries = int(_number(job[5])), int(_number(job[6]))
         message.requeues, message.revoked = int(_number(requeues)), bool(revoked)
         message.eta = _number(due) / 1000 or message.eta
-        message.history = _read_history(traces, attempts)
+        if traces:
+            message.history = _read_history(traces, attempts)
+        for line, place, is_last in turn:
+            message.turn = Turn(_read_line(line), int(place), bool(is_last))
         if old_attempts or old_backoff:
             message.options = _with_old_fields(options, old_attempts, old_backoff, old_delay)
     return message
@@ -220,7 +240,7 @@ def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Messa
 
 def read_record(queue: str, stored: Sequence[Any]) -> Record:
     """From what read_job in states.lua returns."""
-    id, state_name, pairs, score, is_dead = stored
+    id, state_name, pairs, due, is_dead = stored
     field, state = dict(zip(pairs[::2], pairs[1::2], strict=True)).get, State(state_name.decode())
     past = (
         b"bw:requeues",
@@ -234,8 +254,8 @@ def read_record(queue: str, stored: Sequence[Any]) -> Record:
     names = (b"name", b"data", b"opts", b"timestamp", b"bw", b"attemptsMade", b"stalledCounter")
     token = text(field(b"bw:by", b"")).lstrip("-").partition("#")[0]
     message = read_message(queue, id, [*map(field, names), [*map(field, past), False]], token)
-    if score:
-        message.eta = _number(score) // 4096 / 1000
+    if due:
+        message.eta = _number(due) / 1000 or None
     record = Record(message, state, progress=field(b"progress"))
     record.started_at = _number(field(b"processedOn")) / 1000 or None
     if state.is_final:

@@ -1,7 +1,11 @@
-"""The ledger on Redis: a hash for each group. In a cluster they share a slot, so a batch is one call."""
+"""The ledger on Redis: a hash for each group.
+
+In a cluster, a group whose name starts with a hash tag is in that tag's slot, and all the others share one.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +22,18 @@ class RedisLedger(Ledger):
         self._client = client
 
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
-        reads = [(self._key(group), list(keys)) for group, keys in requests]
+        routes = [self._route(group) for group, _ in requests]
+        by_route: dict[str, list[tuple[str, list[str]]]] = {} if routes else {self._client.shared: []}
+        for route, (group, keys) in zip(routes, requests, strict=True):
+            by_route.setdefault(route, []).append((group_key(self._client, group), list(keys)))
+        readings = {route: await self._read(route, reads) for route, reads in by_route.items()}
+        values = {route: iter(reading.values) for route, reading in readings.items()}
+        return Reading(max(each.now for each in readings.values()), [next(values[route]) for route in routes])
+
+    async def _read(self, route: str, reads: list[tuple[str, list[str]]]) -> Reading:
         groups = list({key for key, _ in reads})
         while True:
-            time, values, _, left_out = await self._client.run("ledger", self._client.shared, reads, (), keys=groups)
+            time, values, _, left_out = await self._client.run("ledger", route, reads, (), keys=groups)
             if not left_out or await self._read_large_values(reads, values):
                 return Reading(int(time[0]) + int(time[1]) / 1e6, values)
 
@@ -39,34 +51,49 @@ class RedisLedger(Ledger):
         return True
 
     async def write(self, writes: Sequence[Write]) -> list[int | None]:
-        packed = [self._packed(write) for write in writes]
-        groups = list({write["key"] for write in packed})
-        _, _, sizes, _ = await self._client.run("ledger", self._client.shared, (), packed, keys=groups)
+        sizes: list[int] = []
+        for route, neighbours in itertools.groupby(writes, lambda write: self._route(write.group)):
+            packed = [pack_write(self._client, write) for write in neighbours]
+            sizes += (await self._client.run("ledger", route, (), packed, keys=list({each[0] for each in packed})))[2]
         return [None if size < 0 else size for size in sizes]
 
     async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
-        key = self._key(group)
-        following, pairs = await self._client.run(
-            "ledger_scan", self._client.shared, key, cursor or "0", limit, keys=(key,)
-        )
+        key, route = group_key(self._client, group), self._route(group)
+        following, pairs = await self._client.run("ledger_scan", route, key, cursor or "0", limit, keys=(key,))
         entries = list(zip(map(text, pairs[::2]), pairs[1::2], strict=True))
         return Page(entries, None if following == b"0" else following.decode())
 
     async def drop(self, group: str) -> None:
-        await self._client.call(self._key(group), ("UNLINK", self._key(group)))
+        key = group_key(self._client, group)
+        await self._client.call(key, ("UNLINK", key))
 
-    def _key(self, group: str) -> str:
-        return f"{self._client.shared}{group}:ledger"
+    def _route(self, group: str) -> str:
+        """The start of a key in the group's slot. Groups with the same route can be reached in one call."""
+        client = self._client
+        if client.address.mode == "cluster" and (tag := _own_tag(group)):
+            return f"{client.namespace}:@bullwork:{tag}"
+        return client.shared
 
-    def _packed(self, write: Write) -> dict[str, Any]:
-        changes = write.changes.items()
-        return {
-            "key": self._key(write.group),
-            "expect": [
-                part for key, value in write.expect.items() for part in (key, value is not None and binary(value))
-            ],
-            "puts": [part for key, value in changes if value is not None for part in (key, binary(value))],
-            "deletes": [key for key, value in changes if value is None],
-            "keep_existing": write.keep_existing,
-            "ttl": write.ttl is not None and (-1 if write.ttl == math.inf else milliseconds(write.ttl)),
-        }
+
+def _own_tag(group: str) -> str:
+    return group[: group.find("}") + 1] if group.startswith("{") and not group.startswith("{}") else ""
+
+
+def group_key(client: Client, group: str) -> str:
+    return f"{client.namespace}:@bullwork:{group}:ledger" if _own_tag(group) else f"{client.shared}{group}:ledger"
+
+
+def pack_write(client: Client, write: Write) -> tuple[Any, ...]:
+    """For writes.lua."""
+    expect: list[object] = []
+    puts: list[object] = []
+    deletes: list[str] = []
+    for key, value in write.expect.items():
+        expect += key, value is not None and binary(value)
+    for key, value in write.changes.items():
+        if value is None:
+            deletes.append(key)
+        else:
+            puts += key, binary(value)
+    ttl = write.ttl is not None and (-1 if write.ttl == math.inf else milliseconds(write.ttl))
+    return group_key(client, write.group), expect, puts, deletes, write.keep_existing, ttl

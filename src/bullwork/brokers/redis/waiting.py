@@ -37,7 +37,8 @@ class Lookout:
         self._client = client
         self._news = asyncio.Event()
         self._wanted = asyncio.Event()
-        self._due = math.inf
+        # Only a claim tells when the next job or line is due, so the first wait ends at once.
+        self._due = 0.0
         self._courtesy = 0.0
         # A block is renewed only to notice a dead connection, so many queues each do it less often.
         self._longest_block = _LONGEST_BLOCK * math.ceil(len(queues) / 5)

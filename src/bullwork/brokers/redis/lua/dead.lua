@@ -1,4 +1,4 @@
--- needs: line ending
+-- needs: ready ending
 -- keys: wait paused meta-paused priority completed failed bw:revoked bw:dropped bw:follow-ups
 -- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay.
 -- Returns how many there were, and how many of the first ids it has dealt with.
@@ -27,5 +27,5 @@ for _, id in ipairs(ids) do
     end
   end
 end
-line_up_stored(base, back, false)
+make_stored_ready(base, back, false)
 return {count, taken}

@@ -1,5 +1,5 @@
--- needs: ending states
--- keys: active delayed bw:retry completed failed bw:revoked bw:dropped
+-- needs: ending held states
+-- keys: active delayed bw:retry bw:line-states completed failed bw:revoked bw:dropped
 -- Input: base, ids. Returns read_job of the first ids, and of at least one.
 local base, ids = unpack(input)
 

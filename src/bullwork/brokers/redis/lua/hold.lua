@@ -1,4 +1,4 @@
--- needs: line lease recovery
+-- needs: ready lease recovery
 -- keys: wait paused meta-paused priority active stalled bw:suspects
 -- Renews one holder's leases in a slice of `active`, or with a lease of 0 takes its jobs back.
 -- Input: base, offset, prefix of the holder's tokens, lease, planned. Returns the next offset, or -1.

@@ -1,4 +1,4 @@
--- needs: ending
+-- needs: ending held
 -- keys: wait paused priority delayed bw:retry limiter:index repeat
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Deletes a slice of the waiting jobs; one with a follow-up is revoked instead.
@@ -19,6 +19,7 @@ while taken < #ids and work < MOST_BYTES do
   local id = ids[taken]
   release_dedupe_key(base, id, false)
   leave_limited(base, id)
+  leave_line(base, id, fields(base .. id, 'bw:held')[1])
   end_schedule(base, id)
   if has_follow_up(base, id) then
     call('HSETNX', base .. id, 'attemptsMade', '0')

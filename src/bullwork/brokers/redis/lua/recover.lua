@@ -1,4 +1,4 @@
--- needs: line lease recovery
+-- needs: ready lease recovery
 -- keys: wait paused meta-paused priority active stalled bw:suspects
 -- Looks through one slice of `active` for jobs without a lock, and takes back those that were already seen so.
 -- Input: base, offset, grace, and the longer grace for a job that we did not claim: a Bull worker takes a

@@ -1,4 +1,4 @@
--- needs: ending states
+-- needs: ending held states
 -- keys: wait paused priority active delayed bw:retry limiter:index repeat
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending and promise (see finish).
@@ -22,6 +22,7 @@ if state == 'started' or (removed == 0 and call('LPOS', base .. 'active', id)) t
 end
 call('ZREM', base .. 'priority', id)
 leave_limited(base, id)
+leave_line(base, id, fields(base .. id, 'bw:held')[1])
 end_schedule(base, id)
 ending.follow_up = has_follow_up(base, id)
 finish(base, id, ending, promise)

@@ -1,4 +1,4 @@
--- needs: line
+-- needs: ready
 -- keys: wait paused meta-paused priority delayed bw:retry
 -- Moves delayed jobs to the front. Input: base, ids (the last to run foremost).
 -- Returns how many were delayed, and how many of the first ids it has dealt with.

@@ -24,7 +24,7 @@ local function redeliver(base, offset, slice, places, planned)
     end
   end
   call('LREM', base .. 'active', -#places, GONE)
-  line_up_stored(base, back, true)
+  make_stored_ready(base, back, true)
 end
 
 -- One slice of `active`, counted from its oldest end, where new claims do not shift it.

@@ -19,12 +19,13 @@ local function state_of(base, id)
   return place and 'started' or 'pending'
 end
 
--- False, or {id, state, hash, score in `delayed`, whether it is a dead letter}.
+-- False, or {id, state, hash, due time (0 if it is unknown) or false, whether it is a dead letter}.
 local function read_job(base, id)
   if not is_job(base .. id) then return false end
   local hash = call('HGETALL', base .. id)
   for _, part in ipairs(hash) do work = work + #part end
   local state = state_of(base, id)
-  local due = (state == 'scheduled' or state == 'retry') and call('ZSCORE', base .. 'delayed', id)
+  local score = (state == 'scheduled' or state == 'retry') and call('ZSCORE', base .. 'delayed', id)
+  local due = score and digits(expected_start(base, id, score) or math.floor(score / 4096))
   return {id, state, hash, due, state == 'failure' and not is_marked(base, 'bw:dropped', id)}
 end

@@ -1,4 +1,4 @@
--- Putting jobs in line: ready, or delayed.
+-- Placing jobs in Bull's structures: among the ready ones, or the delayed.
 
 local function ready_list(base)
   return base .. (call('EXISTS', base .. 'meta-paused') == 1 and 'paused' or 'wait')
@@ -60,9 +60,9 @@ local function insert(list, groups)
   if #right > 0 then insert_under(list, 'RPOP', 'RPUSH', right) end
 end
 
--- Lines up the ids of each priority in the order given. The right end of the list stays exactly the members of
+-- Places the ids of each priority in the order given. The right end of the list stays exactly the members of
 -- `priority`, which Bull's placement relies on: so "front" is the front of a priority, not of the list.
-local function line_up(base, by_priority, front)
+local function make_ready(base, by_priority, front)
   if not next(by_priority) then return end
   local list, index, plain = ready_list(base), base .. 'priority', by_priority[0]
   local groups = {}
@@ -104,13 +104,13 @@ local function priority_of(base, id)
 end
 
 -- The same for stored jobs, each by its own priority.
-local function line_up_stored(base, ids, front)
+local function make_stored_ready(base, ids, front)
   local by_priority = {}
   for _, id in ipairs(ids) do add_to_group(by_priority, priority_of(base, id), id) end
-  line_up(base, by_priority, front)
+  make_ready(base, by_priority, front)
 end
 
--- The first of the ids, as many as one script should line up. That is all of them, unless so many jobs with a
+-- The first of the ids, as many as one script should make ready. That is all of them, unless so many jobs with a
 -- priority are waiting that lifting them would take too long. Then each job searches for its own place.
 local function affordable(base, ids)
   local MOST_LIFTED = 250000
@@ -142,5 +142,5 @@ local function promote(base, ids, front)
   for _, id in ipairs(ids) do
     if fields(base .. id, 'delay')[1] then call('HSET', base .. id, 'delay', '0') end
   end
-  line_up_stored(base, ids, front)
+  make_stored_ready(base, ids, front)
 end

@@ -1,0 +1,53 @@
+-- Adding jobs. A run is jobs that differ only in id and data: fields (for HSET), priority, lifo, ids, datas, and
+-- optionally due, dedupe_key, dedupe_ttl.
+
+local function dedupe_holder(base, run, id, repeated)
+  local key = base .. 'de:' .. run.dedupe_key
+  local holder = call('GET', key)
+  -- Bull's empty() and its 3.x workers leave keys behind that nobody would release.
+  if holder and call('PTTL', key) == -1 then
+    holder = is_job(base .. holder) and not fields(base .. holder, 'finishedOn')[1] and holder
+  end
+  if holder or repeated then return holder end
+  call('SET', key, id)
+  if run.dedupe_ttl then call('PEXPIRE', key, run.dedupe_ttl) end
+end
+
+-- Stores the runs in order. An id that exists changes nothing, and nor does a call that is `repeated`.
+-- Appends to `reply` each deduplicated id and the id that holds its key.
+local function add_runs(base, runs, repeated, reply)
+  local keys, count = {}, 0
+  for _, run in ipairs(runs) do
+    for _, id in ipairs(run.ids) do
+      count = count + 1
+      keys[count] = base .. id
+    end
+  end
+  local may_exist = call('EXISTS', unpack(keys)) > 0
+  local back, front, seen, at = {}, {}, {}, 0
+  for _, run in ipairs(runs) do
+    local datas, shared, due, dedupe_key = run.datas, run.fields, run.due, run.dedupe_key
+    local groups, priority = run.lifo and front or back, run.priority
+    for index, id in ipairs(run.ids) do
+      at = at + 1
+      if seen[id] or (may_exist and call('EXISTS', keys[at]) == 1) then
+        publish(base .. 'duplicated@bullwork', id)
+      else
+        local holder = dedupe_key and dedupe_holder(base, run, id, repeated)
+        if holder then
+          reply[#reply + 1] = id
+          reply[#reply + 1] = holder
+          publish(base .. 'debounced@bullwork', holder)
+        elseif not repeated then
+          call('HSET', keys[at], 'data', datas[index], unpack(shared))
+          seen[id] = true
+          if due then delay(base, id, due) else add_to_group(groups, priority, id) end
+        end
+      end
+    end
+    if due then announce_due(base, due) end
+  end
+  make_ready(base, back, false)
+  for priority, ids in pairs(front) do front[priority] = reversed(ids) end
+  make_ready(base, front, true)
+end

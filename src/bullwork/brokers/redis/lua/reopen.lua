@@ -1,0 +1,18 @@
+-- needs: ready held lines
+-- keys: bw:lines bw:line-states bw:line-groups
+-- Makes a slice of one group's lines due. Input: base, cursor, group, rule. Returns the next cursor, or "0".
+-- The rule is recorded with the last slice, so a caller that dies halfway leaves the work for the next to see.
+local base, cursor, group, rule = unpack(input)
+
+call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+local scan = call('ZSCAN', base .. 'bw:lines', cursor, 'COUNT', 500)
+for index = 1, #scan[2], 2 do
+  local name = scan[2][index]
+  if cjson.decode(name)[1] == group then
+    local line = open_line(base, name)
+    line.deadline = math.min(line.deadline, now())
+  end
+end
+if opened[base] then save_lines(base, {}) end
+if scan[1] == '0' then change_group(base, group, 0, rule) end
+return scan[1]

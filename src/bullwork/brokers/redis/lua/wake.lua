@@ -1,0 +1,12 @@
+-- needs: ready held lines
+-- keys: bw:lines bw:line-states bw:line-groups
+-- Gives lines credit and a new deadline. Input: base, wakes ({line's name, count, delay} each). Returns nothing.
+-- Credit never falls here, so a repeat changes nothing.
+local base, wakes = unpack(input)
+
+call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+for _, wake in ipairs(wakes) do
+  local line = open_line(base, wake[1])
+  line.credit, line.deadline = math.max(line.credit, wake[2]), now() + wake[3]
+end
+save_lines(base, {})

@@ -1,0 +1,116 @@
+"""A batch of outcomes as the input of exchange.lua, and what the script notes about them."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Exchange
+from bullwork.brokers.redis import layout
+from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.ledger import group_key, pack_write
+from bullwork.brokers.redis.scripts import text
+from bullwork.model.effects import Effects
+from bullwork.model.message import State
+from bullwork.model.transitions import Finish, Outcome
+
+
+class Batch:
+    """Effects go with it only if their jobs are for `registered` queues."""
+
+    def __init__(
+        self, client: Client, bases: Mapping[str, str], registered: Container[str], outcomes: Sequence[Outcome]
+    ) -> None:
+        self._client = client
+        self._bases = bases
+        self._registered = registered
+        self._outcomes = outcomes
+        #: Endings whose effects the script is not given.
+        self.left_out: list[Finish] = []
+        self.others: list[dict[str, Any]] = []
+        by_queue: dict[str, tuple[str, list[str], list[str], list[str], dict[str, object]]] = {}
+        for outcome in outcomes:
+            message = outcome.message
+            options = message.options
+            if outcome.state is State.SUCCESS and not (options.native or options.discard or options.dedupe_key):
+                assert isinstance(outcome, Finish)
+                successes = by_queue.get(message.queue)
+                if successes is None:
+                    successes = by_queue[message.queue] = (bases[message.queue], [], [], [], {})
+                successes[1].append(message.id)
+                successes[2].append(message.token)
+                successes[3].append(outcome.value.decode())
+                if options.follow_up is not None:
+                    successes[4][message.id] = self._effects_of(outcome) or True
+            else:
+                self.others.append(packed := layout.other_outcome(bases[message.queue], outcome))
+                if isinstance(outcome, Finish):
+                    packed["effects"] = self._effects_of(outcome)
+        self.successes = list(by_queue.values())
+
+    def read_notes(self, notes: list[list[Any]], result: Exchange) -> None:
+        queues = {base: queue for queue, base in self._bases.items()}
+        rules: dict[tuple[str, str], str] = {}
+        named: dict[tuple[str, ...], bytes] = {}
+        for kind, base, *rest in notes:
+            if kind == b"groups":
+                for group, stored in zip(rest[0][::2], rest[0][1::2], strict=True):
+                    if b" " in stored:
+                        rules[queues[text(base)], text(group)] = text(stored.partition(b" ")[2])
+            else:
+                named[queues[text(base)], *map(text, rest)] = kind
+        result.rules = rules
+        if named or self.left_out:
+            by_kind: dict[bytes | None, list[Any]] = {b"refused": [], b"revoked": [], b"owed": [], None: []}
+            left_out = set(map(id, self.left_out))
+            for outcome in self._outcomes:
+                message, usual = outcome.message, b"owed" if id(outcome) in left_out else None
+                by_kind[named.get((message.queue, message.id, message.token), usual)].append(outcome)
+            result.refused, result.revoked = by_kind[b"refused"], by_kind[b"revoked"]
+            result.owed = [each for each in by_kind[b"owed"] if isinstance(each, Finish) and each.effects is not None]
+
+    def _effects_of(self, outcome: Finish) -> tuple[Any, ...] | None:
+        """For effects.lua."""
+        effects, client = outcome.effects, self._client
+        if effects is None:
+            return None
+        if not self._fits_one_script(effects):
+            self.left_out.append(outcome)
+            return None
+        jobs = []
+        for job in effects.jobs:
+            run = layout.add_run(job)
+            run["ids"], run["datas"] = (job.id,), (text(job.data),)
+            jobs.append((client.base(job.queue), run))
+        writes = [pack_write(client, write) for write in effects.writes]
+        if effects.unless_last is None:
+            return writes, jobs
+        return writes, jobs, group_key(client, effects.unless_last[0]), effects.unless_last[1]
+
+    def _fits_one_script(self, effects: Effects) -> bool:
+        """Bull's own options and numbered ids need the further steps of an enqueue."""
+        if self._client.address.mode == "cluster" or len(effects.jobs) > MAX_BATCH:
+            return False
+        if len(effects.jobs) > 1 and sum([len(job.data) for job in effects.jobs]) > MAX_BATCH_BYTES:
+            return False
+        for job in effects.jobs:
+            if job.options.native or job.id.isdecimal() or job.queue not in self._registered:
+                return False
+        return True
+
+
+def size(outcome: Outcome) -> int:
+    """In bytes. Each job that it adds counts for enough that a call adds about one batch at most."""
+    total = 0
+    if outcome.error or outcome.message.history:
+        errors = [outcome.error, *(attempt.error for attempt in outcome.message.history)]
+        total = sum(len(error.message) + len(error.traceback) for error in errors if error)
+    if isinstance(outcome, Finish):
+        total += len(outcome.value)
+        if effects := outcome.effects:
+            for job in effects.jobs:
+                total += max(len(job.data), MAX_BATCH_BYTES // MAX_BATCH)
+            for write in effects.writes:
+                for value in write.changes.values():
+                    total += len(value or b"")
+    return total

@@ -1,0 +1,66 @@
+"""Permits on Redis: a hash for each limit, changed by one script."""
+
+from __future__ import annotations
+
+import asyncio
+import zlib
+from collections.abc import Sequence
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Permits
+from bullwork.brokers.contracts.permits import RATE_STEPS, Answer, Change
+from bullwork.brokers.redis.calls import slices
+from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.layout import milliseconds
+from bullwork.support.bridge import on_some_loop
+
+# A cluster's limits are spread over this many slots, which is also the most calls that a batch needs at a time.
+# It is part of the stored format: workers that disagreed would count one limit in two places.
+_SHARDS = 8
+
+_read_answers = msgspec.msgpack.Decoder(list[tuple[list[bool], int, float, list[str]]]).decode
+
+
+class RedisPermits(Permits):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def change(self, changes: Sequence[Change], lease: float) -> list[Answer]:
+        if self._client.address.mode != "cluster":
+            return await self._change(self._client.shared, changes, lease)
+        return await on_some_loop(self._change_in_shards(changes, lease))
+
+    async def _change_in_shards(self, changes: Sequence[Change], lease: float) -> list[Answer]:
+        shards = [zlib.crc32(_name(change).encode("utf-8", "surrogateescape")) % _SHARDS for change in changes]
+        by_shard: dict[int, list[Change]] = {}
+        for shard, change in zip(shards, changes, strict=True):
+            by_shard.setdefault(shard, []).append(change)
+        calls = [self._change(self._client.base(f"@bullwork:{shard}"), own, lease) for shard, own in by_shard.items()]
+        answers = dict(zip(by_shard, map(iter, await asyncio.gather(*calls)), strict=True))
+        return [next(answers[shard]) for shard in shards]
+
+    async def _change(self, base: str, changes: Sequence[Change], lease: float) -> list[Answer]:
+        answers: list[Answer] = []
+        for some in slices(changes, _cost):
+            keys = [f"{base}{_name(change)}:permits".encode("utf-8", "surrogateescape") for change in some]
+            packed = list(map(_packed, some))
+            reply = await self._client.run("permits", base, milliseconds(lease), RATE_STEPS, packed, keys=keys)
+            answers += [Answer(*answer) for answer in _read_answers(reply)]
+        return answers
+
+
+def _name(change: Change) -> str:
+    """The length keeps the group "a:b" apart from a key "b:…" of the group "a"."""
+    return f"{len(change.group)}:{change.group}:{change.key}"
+
+
+def _cost(change: Change) -> int:
+    """So that a call carries about a batch of jobs."""
+    return (len(change.returns) + len(change.requests)) * (MAX_BATCH_BYTES // MAX_BATCH)
+
+
+def _packed(change: Change) -> tuple[object, ...]:
+    rule, as_tuple = change.rule, msgspec.structs.astuple
+    returns, requests = list(map(as_tuple, change.returns)), list(map(as_tuple, change.requests))
+    return rule.concurrency, rule.starts, milliseconds(rule.period), returns, requests
