@@ -58,6 +58,7 @@ class Hold(msgspec.Struct, gc=False):
     #: The line's deadline becomes this many seconds from now. None leaves it, and makes a new line due at once.
     delay: float | None
     #: Stands for the code that decided this. It is kept for the line's group, so that other code can tell.
+    #: If the group has another, it becomes empty, which no code takes for its own.
     rule: str = ""
     #: The seconds between the line's starts, from its deadline on, for each job's ETA. With 0 they have none.
     spacing: float = 0.0

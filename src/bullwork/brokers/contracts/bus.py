@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
 
@@ -35,6 +36,12 @@ class Bus(ABC):
     @abstractmethod
     async def has_listeners(self, channel: str) -> bool:
         """May say True when unsure."""
+
+    async def notify(self, channels: Sequence[str]) -> None:
+        """Publishes `1` on each channel. A store that pays for each round trip does them all in one."""
+        for channel in channels:
+            if await self.has_listeners(channel):
+                await self.publish(channel, b"1")
 
     @abstractmethod
     def subscribe(self, channel: str) -> AbstractAsyncContextManager[Inbox]:

@@ -24,6 +24,10 @@ class Ledger(ABC):
     After a lost reply, a write with `expect` may report a conflict with its own first try.
     """
 
+    #: Groups whose names start with the same `{tag}` are then a partition, which may be on a server of its own. `write`
+    #: is still in order, but is one step only for each run of writes to one partition, or to none.
+    is_partitioned = False
+
     @abstractmethod
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
         """The values of each (group, keys)."""

@@ -33,7 +33,7 @@ class Request(msgspec.Struct, gc=False):
     line: str
     #: Without a turn, or a permit to take over, a job is refused while its line is waiting.
     has_turn: bool = False
-    #: If this job is granted, its line is no longer waiting.
+    #: A job that had a turn and is granted leaves its line waiting, unless it was the last.
     is_last: bool = False
     #: The handler is already running, so the permit is granted whatever the count is, and counts no start.
     is_running: bool = False
@@ -73,6 +73,7 @@ class Permits(ABC):
     """Each change is applied by the store itself, so callers never conflict. It works in a store that is full.
 
     A limit that nobody uses is deleted once its permits have lapsed and its starts are older than its period.
+    It remembers waiting lines for about a lease after that.
     """
 
     @abstractmethod
