@@ -35,7 +35,7 @@ def test_empty_states(visit, page):
         ("schedules", "Schedules", "No schedules"),
         ("workflows", "Workflows", "No open workflows"),
         ("events", "Events", "Nothing yet"),
-        ("job?id=nothing", "Job", "No queue has a job 'nothing'"),
+        ("job?id=nothing", "Job", "There is no job 'nothing'"),
         ("workflow?id=nothing", "Workflow", "There is no workflow"),
     ]:
         expect(visit(route, heading)).to_contain_text(text)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +10,7 @@ from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.model.options import CallKeywords, TaskOptions
 from bullwork.serialization.parameters import Parameters
 from bullwork.support import checks
+from bullwork.support.modules import importable_name
 
 
 class TaskDefinition:
@@ -39,20 +38,3 @@ class TaskDefinition:
 
 def _default_name(function: Callable[..., Any]) -> str:
     return f"{importable_name(function.__module__)}.{function.__name__}"
-
-
-def importable_name(module_name: str) -> str:
-    """The name under which a worker imports the module, also when it is running as a script."""
-    if module_name not in ("__main__", "__mp_main__"):
-        return module_name
-    module = sys.modules[module_name]
-    if module.__spec__ is not None:
-        return module.__spec__.name
-    if not getattr(module, "__file__", None):
-        return "__main__"
-    # Not pathlib, which would add a twentieth to the time that importing bullwork takes.
-    folder, name = os.path.split(os.path.splitext(os.path.abspath(str(module.__file__)))[0])
-    while os.path.basename(folder) and os.path.exists(os.path.join(folder, "__init__.py")):
-        folder, package = os.path.split(folder)
-        name = f"{package}.{name}"
-    return name

@@ -11,6 +11,8 @@ from typing import Any
 
 import msgspec
 
+from bullwork.support.modules import importable_name
+
 _SCRIPTS = ("__main__", "__mp_main__")
 
 
@@ -101,8 +103,6 @@ def loaded_class(path: str) -> type | None:
 
 @cache
 def _script_name(module: str) -> str:
-    from bullwork.model.definition import importable_name  # That module imports this one.
-
     return importable_name(module)
 
 
