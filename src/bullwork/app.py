@@ -135,6 +135,13 @@ class App(Runtime):
 
         return Worker(self, **options)
 
+    def set_up_worker(self, worker: Worker) -> None:
+        from bullwork.features import add_features
+
+        add_features(worker, self, self.declared_schedules)
+        for setup in self.worker_setups:
+            setup(worker)
+
     # Sending
 
     def send(self, name: str, data: Any = ..., **options: Unpack[CallKeywords]) -> Job[Any]:

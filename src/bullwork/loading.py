@@ -6,24 +6,13 @@ import importlib
 import os
 import pkgutil
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
 
 from bullwork.app import App
-from bullwork.errors import BullworkError, did_you_mean
+from bullwork.errors import did_you_mean
+from bullwork.support.importing import AppNotLoaded, entry_modules, import_file, users_code
 
 _FORMS = "Name it as in 'tasks:app', 'package.tasks' or 'tasks.py'."
-_MACHINERY = (str(Path(__file__).parent) + os.sep, str(Path(importlib.__file__).parent) + os.sep, "<frozen ")
-
-#: The module that each loaded app was named by. Importing it sets the app up in full.
-entry_modules: dict[App, ModuleType] = {}
-
-
-class AppNotLoaded(BullworkError):
-    """The named app does not exist, or importing it failed."""
 
 
 def load_app(target: str) -> App:
@@ -41,36 +30,14 @@ def load_app(target: str) -> App:
     else:
         raise AppNotLoaded(f"{target!r} names no module. {_FORMS}")
     app = _named_app(module, attribute) if attribute else _only_app(module)
-    with _users_code("a module in the app's include="):
+    with users_code("a module in the app's include="):
         app.import_tasks()
     entry_modules[app] = module
     return app
 
 
-def import_file(name: str) -> ModuleType:
-    """Imports a file under the name that other code would import it by, so that its tasks keep their names."""
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    if path.is_dir():
-        path /= "__init__.py"
-    elif not path.suffix:
-        path = path.with_suffix(".py")
-    if not path.is_file():
-        hint = did_you_mean(path.name, [sibling.name for sibling in path.parent.glob("*.py")])
-        raise AppNotLoaded(f"There is no file {str(path)!r}.{hint}")
-    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (root / "__init__.py").exists() and root != root.parent:
-        root, parts = root.parent, [root.name, *parts]
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
-    with _users_code(repr(name)):
-        module = importlib.import_module(".".join(parts))
-    if not path.samefile(getattr(module, "__file__", None) or os.devnull):
-        raise AppNotLoaded(f"{name!r} has the name of another module, {module!r}. Rename the file.")
-    return module
-
-
 def _import_dotted(name: str, attribute: str) -> tuple[ModuleType, str]:
-    with _users_code(repr(name)):
+    with users_code(repr(name)):
         try:
             return importlib.import_module(name), attribute
         except ModuleNotFoundError as error:
@@ -123,17 +90,3 @@ def _apps_in(module: ModuleType) -> dict[str, App]:
 def _label(module: ModuleType) -> str:
     file = getattr(module, "__file__", None)
     return f"The module {module.__name__!r}" + (f" ({file})" if file else "")
-
-
-@contextmanager
-def _users_code(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise AppNotLoaded(f"Could not import {what}:\n{users_traceback(error)}") from error
-
-
-def users_traceback(error: BaseException) -> str:
-    """The error with the files and lines that led to it, less those of bullwork and of the import system."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_MACHINERY)]
-    return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()

@@ -105,7 +105,8 @@ def open_app(target: str | None, url: str | None, namespace: str | None, results
         # As with an app, a module that the URL names may be in this folder.
         sys.path.append(os.getcwd())
         return App(url, namespace=namespace, results=results)
-    from bullwork.loading import AppNotLoaded, load_app
+    from bullwork.loading import load_app
+    from bullwork.support.importing import AppNotLoaded
 
     try:
         # What the app prints as it is imported must not get into a script's JSON.

@@ -112,6 +112,9 @@ class Runtime:
         for module in self._include:
             importlib.import_module(module)
 
+    def set_up_worker(self, worker: Any) -> None:
+        """Called with each `Worker` as it is made, so that the layers above can add to it."""
+
     def route(self, task_name: str) -> str | None:
         """The queue of the first route that matches."""
         return next((queue for pattern, queue in self._routes if pattern.match(task_name)), None)

@@ -70,9 +70,9 @@ class _Tracing:
             yield
 
     def watch(self, worker: Worker) -> None:
-        from bullwork.worker.lost_attempts import LostAttempts
+        from bullwork.worker.observers.lost_attempts import LostAttempts
 
-        worker.extensions.append(lambda session: LostAttempts(self._record_loss))
+        worker.extensions.append(lambda controls: LostAttempts(self._record_loss))
 
     def _record_loss(self, job: Current, error: BaseException) -> None:
         """The attempt's own span ended with its process, unsent."""

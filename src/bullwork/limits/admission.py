@@ -8,24 +8,23 @@ import os
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
+from bullwork.brokers.contracts import MAX_BATCH, Backend, Write
 from bullwork.limits.state import Gate, Line, vouch
 from bullwork.limits.waker import WAITING, GateName, Usher
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import State
 from bullwork.model.options import TaskOptions
 from bullwork.model.transitions import Delay, Outcome
-from bullwork.worker.background import Extension, RetryLoop, in_background
+from bullwork.worker.background import RetryLoop, in_background
+from bullwork.worker.contracts import Limiter
+from bullwork.worker.controls import Controls
 from bullwork.worker.policy import handed_back
 from bullwork.worker.run import Run
-
-if TYPE_CHECKING:
-    from bullwork.worker.lifecycle import Session
 
 # A job that arrives just before its turn waits here for those ahead, which another worker is admitting.
 _PATIENCE = 0.1
@@ -44,12 +43,13 @@ class _Verdicts:
     changes: dict[str, bytes | None] = field(default_factory=dict)
 
 
-class Limits(Extension):
-    def __init__(self, session: Session, ledger: Ledger, start: Callable[[list[Run]], None]) -> None:
+class Limits(Limiter):
+    def __init__(self, backend: Backend, tasks: Mapping[str, TaskDefinition], session: Controls) -> None:
+        self._tasks = tasks
         self._session = session
-        self._ledger = ledger
-        self._start = start
-        self._usher = Usher(session, self._ledger)
+        self._ledger = backend.need_ledger("A limit")
+        self._start = session.start
+        self._usher = Usher(backend, tasks, session)
         #: The gates to visit next, with the runs that ask to pass each.
         self._visits: defaultdict[GateName, list[Run]] = defaultdict(list)
         self._has_visits = asyncio.Event()
@@ -59,7 +59,14 @@ class Limits(Extension):
         self._permit_of: dict[Run, GateName] = {}
         self._early_since: dict[Run, float] = {}
 
-    def admit(self, run: Run) -> None:
+    def admit(self, runs: list[Run]) -> None:
+        for run in runs:
+            self._admit(run)
+
+    def refused(self, runs: Sequence[Run]) -> None:
+        self.settled(runs)
+
+    def _admit(self, run: Run) -> None:
         task, key = run.definition, ""
         if task.options.limit_key:
             try:
@@ -72,7 +79,7 @@ class Limits(Extension):
         self._visits[name].append(run)
         self._has_visits.set()
 
-    def release(self, run: Run) -> None:
+    def ended(self, run: Run) -> None:
         if (name := self._permit_of.pop(run, None)) is not None:
             self._permits[name] -= 1
             if not self._permits[name]:
@@ -93,7 +100,7 @@ class Limits(Extension):
 
     async def run(self) -> None:
         # A worker whose tasks have no limits sends nothing to the store for them.
-        if not any(task.options.is_limited for task in self._session.app.tasks.values()):
+        if not any(task.options.is_limited for task in self._tasks.values()):
             await self._has_visits.wait()
         interval = self._session.settings.renewal_interval
         await asyncio.gather(
@@ -133,7 +140,7 @@ class Limits(Extension):
     def _drop_unwanted(self, visits: dict[GateName, list[Run]]) -> None:
         session = self._session
         for runs in visits.values():
-            if unwanted := [run for run in runs if session.is_stopping or run.interruption]:
+            if unwanted := [run for run in runs if session.is_stopping() or run.interruption]:
                 runs[:] = [run for run in runs if run not in unwanted]
                 for run in unwanted:
                     self._early_since.pop(run, None)
@@ -145,11 +152,11 @@ class Limits(Extension):
         reading = await self._ledger.read(
             [(name.group, ["gate", *(f"j:{_line_of(run)}:{run.id}" for run in runs)]) for name, runs in visits.items()]
         )
-        slots = session.executor.free_slots
+        slots = session.free_slots()
         tried: list[tuple[GateName, Gate, _Verdicts, int | None]] = []
         writes: list[Write] = []
         for (name, runs), (stored, *tickets) in zip(visits.items(), reading.values, strict=True):
-            limits = session.app.tasks[name.task].options
+            limits = self._tasks[name.task].options
             gate = msgspec.json.decode(stored or b"{}", type=Gate)
             had_lines = bool(gate.lines)
             verdicts = self._judge(name, gate, limits, runs, tickets, slots, reading.now)
@@ -235,9 +242,6 @@ class Limits(Extension):
                 self._permits[name] += 1
                 self._permit_of[run] = name
         self._start(verdicts.start)
-        for run in verdicts.start:
-            if run.outcome is not None:
-                self.release(run)
 
     def _adjust_look_ahead(self, done: list[_Verdicts]) -> None:
         """A wall of throttled jobs is skipped in growing strides, to reach the jobs behind it soon."""

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Mapping
 from itertools import takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
+from bullwork.brokers.contracts import MAX_BATCH, Backend, Write
 from bullwork.limits.state import Gate, holder_group
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import Record, State
 from bullwork.model.options import TaskOptions
 from bullwork.worker.background import RetryLoop
-
-if TYPE_CHECKING:
-    from bullwork.worker.lifecycle import Session
+from bullwork.worker.controls import Controls
 
 #: The gates that have a line, so that none is forgotten when the worker that was timing it dies.
 WAITING = "limits-waiting-1"
@@ -33,10 +33,11 @@ class GateName(NamedTuple):
 
 
 class Usher:
-    def __init__(self, session: Session, ledger: Ledger) -> None:
+    def __init__(self, backend: Backend, tasks: Mapping[str, TaskDefinition], session: Controls) -> None:
+        self._tasks = tasks
         self._session = session
-        self._ledger = ledger
-        self._jobs = session.backend.need_jobs("A task with a rate_limit or max_concurrency")
+        self._ledger = backend.need_ledger("A limit")
+        self._jobs = backend.need_jobs("A task with a rate_limit or max_concurrency")
         self._due: set[GateName] = set()
         self._has_due = asyncio.Event()
         self._looking = False
@@ -55,7 +56,7 @@ class Usher:
         try:
             await asyncio.gather(
                 RetryLoop("wake throttled jobs").repeat(self._look),
-                RetryLoop("patrol limits").repeat(self._patrol, self._session.settings.upkeep_interval),
+                RetryLoop("patrol limits").repeat(self._patrol, self._session.settings.recovery_interval),
             )
         finally:
             for timer in self._timers.values():
@@ -135,7 +136,7 @@ class Usher:
         dead = {holder for holder, (sign,) in zip(holders, alive.values, strict=True) if sign is None}
         for (group, entry), (stored,), gate in zip(page.items, reading.values, gates, strict=True):
             name = GateName(*msgspec.json.decode(entry)[:2])
-            task = self._session.app.tasks.get(name.task)
+            task = self._tasks.get(name.task)
             if stored is None or not gate.lines:
                 # The entry is rewritten whenever a line forms, so this cannot drop a newer one.
                 await self._ledger.write([Write(WAITING, {group: None}, {group: entry})])
@@ -148,7 +149,7 @@ class Usher:
                 self.look_at(name)
 
     def _limits(self, name: GateName) -> TaskOptions:
-        return self._session.app.tasks[name.task].options
+        return self._tasks[name.task].options
 
 
 def _may_still_run(record: Record) -> bool:

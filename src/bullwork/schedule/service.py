@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
 
+from bullwork.brokers.contracts import Ledger
+from bullwork.schedule.definition import Schedule
 from bullwork.schedule.firing import Firing
 from bullwork.schedule.state import forget_removed
 from bullwork.support.bridge import on_io_loop
-from bullwork.worker.background import Extension, RetryLoop
-
-if TYPE_CHECKING:
-    from bullwork.worker.lifecycle import Session
+from bullwork.worker.background import RetryLoop
+from bullwork.worker.contracts import Service
 
 
-class Scheduler(Extension):
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._ledger = session.backend.need_ledger("A schedule")
-        self._firing = Firing(session.app, session.app.declared_schedules)
+class Scheduler(Service):
+    def __init__(
+        self, firing: Firing, ledger: Ledger, declared: Mapping[str, Schedule], is_stopping: Callable[[], bool]
+    ) -> None:
+        self._firing = firing
+        self._ledger = ledger
+        self._declared = declared
+        self._is_stopping = is_stopping
         self._is_firing = False
 
     def is_busy(self) -> bool:
@@ -29,16 +32,15 @@ class Scheduler(Extension):
         await on_io_loop(self._run())
 
     async def _run(self) -> None:
-        declared = self._session.app.declared_schedules
         await asyncio.gather(
             RetryLoop("fire schedules").repeat(self._look),
-            RetryLoop("forget removed schedules").repeat(lambda: forget_removed(self._ledger, declared), 3600),
+            RetryLoop("forget removed schedules").repeat(lambda: forget_removed(self._ledger, self._declared), 3600),
         )
 
     async def _look(self) -> None:
         began, wait = time.monotonic(), 1.0
         # A worker that is draining may be old code on its way out, so it lets go of its schedules.
-        if self._session.app.declared_schedules and not self._session.is_stopping:
+        if self._declared and not self._is_stopping():
             self._is_firing = True
             try:
                 wait = await self._firing.look()

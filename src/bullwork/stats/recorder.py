@@ -7,21 +7,20 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 from msgspec import msgpack
 
+from bullwork.brokers.contracts import Backend
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import State
 from bullwork.stats.store import Deposit
 from bullwork.stats.tally import UNKNOWN, Histogram, Tallies, Tally, add_all
-from bullwork.worker.background import Extension, RetryLoop
-
-if TYPE_CHECKING:
-    from bullwork.worker.lifecycle import Session
-    from bullwork.worker.run import Run
-    from bullwork.worker.worker import Worker
+from bullwork.worker.background import RetryLoop
+from bullwork.worker.contracts import Observer
+from bullwork.worker.run import Run
+from bullwork.worker.worker import Worker
 
 STORE_INTERVAL = 3.0
 _MOST_SAMPLES = 4096
@@ -57,12 +56,12 @@ class _Samples:
         return Tally(self.success, failure, retry, revoked, Histogram.of(self.runs), Histogram.of(self.waits))
 
 
-class Stats(Extension):
-    def __init__(self, session: Session) -> None:
-        self._worker = session.worker
-        self._tasks = session.app.tasks
-        self._ledger = session.backend.ledger
-        self._clock = session.backend.broker.clock
+class Stats(Observer):
+    def __init__(self, worker: Worker, tasks: Mapping[str, TaskDefinition], backend: Backend) -> None:
+        self._worker = worker
+        self._tasks = tasks
+        self._ledger = backend.ledger
+        self._clock = backend.broker.clock
         self._samples: dict[tuple[str, str], _Samples] = {}
         self._sampled = 0
         self._unstored: Tallies = {}

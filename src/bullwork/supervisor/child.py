@@ -17,15 +17,17 @@ from collections.abc import Sequence
 import msgspec
 
 from bullwork.errors import BrokerUnavailable, BullworkError, InvalidOption
-from bullwork.loading import load_app, users_traceback
+from bullwork.loading import load_app
 from bullwork.model.context import storable
 from bullwork.stats.recorder import snapshot
 from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan, Pulse, Start, Stop, pulse_interval
+from bullwork.support.importing import users_traceback
 from bullwork.support.subprocesses import Parent, on_stop_signals, run_steadily
-from bullwork.worker.background import Extension
-from bullwork.worker.lifecycle import Session
+from bullwork.worker.contracts import Service
+from bullwork.worker.controls import Controls
 from bullwork.worker.run import Run
+from bullwork.worker.stop import Stop as WorkerStop
 from bullwork.worker.unserved import unserved_notice
 from bullwork.worker.worker import Worker
 
@@ -35,7 +37,7 @@ log = logging.getLogger("bullwork.worker")
 _YOUNG_OBJECTS = 20_000
 
 
-class Supervised(Extension):
+class Supervised(Service):
     """Runs the worker, keeps the supervisor informed, and obeys it."""
 
     def __init__(self, parent: Parent, plan: Plan, worker: Worker, default_log: DefaultLog) -> None:
@@ -44,11 +46,11 @@ class Supervised(Extension):
         self._plan = plan
         self._worker = worker
         self._interval = pulse_interval(worker.settings.visibility_timeout)
-        self._session: Session | None = None
+        self._run_stop: WorkerStop | None = None
         self._was_online = False
         self._stops: list[float | None] = []
         self._jobs = 0
-        self._looped_at = self._measured_at = time.monotonic()
+        self._looped_at = self._measured_at = self._renewed_at = time.monotonic()
         worker.is_supervised = True
         worker.extensions.append(self._join)
 
@@ -66,7 +68,7 @@ class Supervised(Extension):
             farewell = Farewell(Ending.FINISHED if is_finished else Ending.STOPPED)
         ticking.cancel()
         self._send_metrics()
-        farewell.holds_jobs = bool(self._session and self._session.left_jobs)
+        farewell.holds_jobs = worker.left_jobs
         # Said now, because closing the loop and the interpreter waits for whatever threads handlers left.
         self._parent.send(farewell)
         return farewell
@@ -85,23 +87,23 @@ class Supervised(Extension):
             self._jobs += len(runs)
             return
         self._jobs += sum([run.started_at > 0 for run in runs])
-        if self._jobs >= most and self._session is not None and not self._session.is_stopping:
+        if self._jobs >= most and self._run_stop is not None and not self._run_stop.is_requested:
             log.info("Recycling this process after %d jobs.", self._jobs)
             self._stops.append(None)
             # At once, so that jobs claimed in this same exchange are handed back unstarted.
-            self._session.request_stop(None)
+            self._run_stop.request()
 
-    def _join(self, session: Session) -> Extension:
-        self._session = session
+    def _join(self, controls: Controls) -> Service:
+        self._run_stop = controls.stop
         for timeout in self._stops:
-            session.soon(session.request_stop, timeout)
+            controls.stop.request_threadsafe(timeout)
         return self
 
     def _stop(self, timeout: float | None) -> None:
         """Repeating it changes nothing: Ctrl-C arrives both directly and by way of the supervisor."""
         self._stops.append(timeout)
-        if (session := self._session) is not None:
-            session.soon(session.request_stop, timeout)
+        if self._run_stop is not None:
+            self._run_stop.request_threadsafe(timeout)
 
     async def _tick(self) -> None:
         while True:
@@ -115,8 +117,8 @@ class Supervised(Extension):
                 if (stop := self._parent.receive(stops)) is None:
                     return
                 self._stop(stop.timeout)
-                if stop.timeout is not None and self._session is not None:
-                    self._session.drain.expect_kill(stop.timeout)
+                if stop.timeout is not None:
+                    self._worker.expect_kill(stop.timeout)
             self._send_pulse()
             if time.monotonic() > self._measured_at + 1:
                 self._send_metrics()
@@ -127,8 +129,8 @@ class Supervised(Extension):
             self._parent.send(Metrics(snapshot(self._worker)))
 
     def _send_pulse(self) -> None:
-        if self._was_online and self._session is not None:
-            renewed_at = self._session.leases.renewed_at
+        if self._was_online:
+            self._renewed_at = renewed_at = self._worker.renewed_at or self._renewed_at
             self._parent.send(Pulse(self._worker.is_ready, self._looped_at, renewed_at, self._jobs > 0))
 
 

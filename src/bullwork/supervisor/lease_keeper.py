@@ -11,8 +11,8 @@ from bullwork.brokers.contracts import Backend
 from bullwork.brokers.registry import kind_of
 from bullwork.client import presence
 from bullwork.errors import BrokerUnavailable, BullworkError
+from bullwork.limits.state import vouch
 from bullwork.supervisor.protocol import Loaded
-from bullwork.worker.services.leases import hold_for
 
 log = logging.getLogger("bullwork.supervisor")
 
@@ -65,7 +65,10 @@ class LeaseKeeper:
                     await backend.broker.close()
 
     async def _hold(self, worker: Loaded, lease: float, planned: bool = False) -> None:
-        await hold_for(self.backend(worker), worker.queues, worker.holder, lease, planned=planned)
+        backend = self.backend(worker)
+        await backend.broker.hold(worker.queues, worker.holder, lease, planned=planned)
+        if backend.ledger is not None:
+            await backend.ledger.write([vouch(worker.holder, lease)])
 
     def backend(self, worker: Loaded) -> Backend:
         if worker.connection not in self._backends:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
@@ -18,12 +17,13 @@ from bullwork.model.message import WAITING_STATES, State
 from bullwork.model.transitions import Finish
 from bullwork.support.bridge import io_loop
 from bullwork.support.checks import MAX_DURATION
-from bullwork.worker.background import Extension
-from bullwork.worker.worker import enter_lifespan
+from bullwork.support.clock import monotonic
+from bullwork.worker.contracts import Service
+from bullwork.worker.lifespan import enter_lifespan
 
 if TYPE_CHECKING:
     from bullwork.app import App
-    from bullwork.worker.lifecycle import Session
+    from bullwork.worker.controls import Controls
     from bullwork.worker.run import Run
 
 
@@ -39,7 +39,7 @@ class Drain:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        with _in_real_time(loop, since=loop.time()), _in_real_time(io_loop(), since=_real_time()):
+        with _in_real_time(loop, since=loop.time()), _in_real_time(io_loop(), since=monotonic()):
             await self._run_rounds()
 
     async def _run_rounds(self) -> None:
@@ -54,7 +54,7 @@ class Drain:
                     # No lease may run out because the test has moved the clock.
                     visibility_timeout=MAX_DURATION,
                 )
-                worker.extensions.append(partial(_FastForward, self))
+                worker.extensions.append(partial(_FastForward, self, app))
                 with _in_process_and_unthrottled(app):
                     await worker.run()
                 if self.is_overrun:
@@ -113,10 +113,11 @@ class Drain:
         return any(status.counts[state] for status in statuses if not status.paused for state in WAITING_STATES)
 
 
-class _FastForward(Extension):
-    def __init__(self, drain: Drain, session: Session) -> None:
+class _FastForward(Service):
+    def __init__(self, drain: Drain, app: App, controls: Controls) -> None:
         self._drain = drain
-        self._session = session
+        self._app = app
+        self._controls = controls
         self._may_be_delayed = asyncio.Event()
         self._may_be_delayed.set()
         self._looking = False
@@ -126,28 +127,27 @@ class _FastForward(Extension):
             self._drain.note(run)
         self._may_be_delayed.set()
         if self._drain.is_overrun:
-            self._session.request_stop(None)
+            self._controls.stop.request()
 
     def is_busy(self) -> bool:
-        return (self._looking or self._may_be_delayed.is_set()) and not self._session.is_stopping
+        return (self._looking or self._may_be_delayed.is_set()) and not self._controls.is_stopping()
 
     async def run(self) -> None:
-        session = self._session
-        others = [extension for extension in session.extensions if extension is not self]
+        pump, parts = self._controls.pump, self._controls.parts
         while await self._may_be_delayed.wait():
-            await session.pump.until(lambda: session.pump.is_idle and not any(e.is_busy() for e in others), 0.002)
+            await pump.until(lambda: pump.is_idle and not parts.is_busy(apart_from=self), 0.002)
             self._may_be_delayed.clear()
             self._looking = True
             if await self._release_earliest():
                 self._may_be_delayed.set()
-                session.pump.look_for_work()
+                pump.look_for_work()
             self._looking = False
 
     async def _release_earliest(self) -> bool:
-        jobs = self._session.backend.need_jobs("Draining")
+        jobs = self._app.backend.need_jobs("Draining")
         firsts = [
             record.message
-            for queue in self._session.settings.queues
+            for queue in self._controls.settings.queues
             for state in (State.SCHEDULED, State.RETRY)
             for record in (await jobs.page(queue, state, None, 1)).items
         ]
@@ -156,14 +156,10 @@ class _FastForward(Extension):
         message = min(firsts, key=lambda message: message.eta or 0)
         if (expires_at := message.options.expires_at) is not None and expires_at <= (message.eta or 0):
             # It would have expired while it waited, so skipping the wait must not let it run.
-            await self._session.app.job(message.id, message.queue).arevoke()
+            await self._app.job(message.id, message.queue).arevoke()
         else:
             await jobs.run_now(message.queue, [message.id])
         return True
-
-
-def _real_time() -> float:
-    return time.clock_gettime(time.CLOCK_MONOTONIC)
 
 
 @contextmanager
@@ -172,8 +168,8 @@ def _in_real_time(loop: asyncio.AbstractEventLoop, since: float) -> Iterator[Non
     if not isinstance(loop, asyncio.BaseEventLoop) or "time" in vars(loop):
         yield
         return
-    offset = since - _real_time()
-    vars(loop)["time"] = lambda: _real_time() + offset
+    offset = since - monotonic()
+    vars(loop)["time"] = lambda: monotonic() + offset
     try:
         yield
     finally:

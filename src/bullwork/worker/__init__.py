@@ -1,2 +1,2 @@
-"""The worker. A job passes through `pump` (claim), `dispatch` and `policy` (admit), `limits`, `execute`,
-and `pump` again (settle). `leases` and `upkeep` run beside that, on the background loop."""
+"""The worker. Start with `pipeline`, which has the steps that each job goes through. `lifecycle` puts the parts of a
+run together, and `contracts` says how features join in."""

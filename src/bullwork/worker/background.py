@@ -1,18 +1,16 @@
-"""Loops that outlive errors, and the parts of a worker that run beside its jobs."""
+"""Loops that outlive errors, and calls from one event loop to another."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any
 
 from bullwork.errors import BullworkError
 from bullwork.support.bridge import on_io_loop
-
-if TYPE_CHECKING:
-    from bullwork.worker.run import Run
 
 log = logging.getLogger("bullwork.worker")
 
@@ -68,23 +66,7 @@ async def within(seconds: float, waiting: Awaitable[object]) -> bool:
     return True
 
 
-class Extension:
-    """A part of the worker that is told of stored outcomes. All its methods run on the worker's loop."""
-
-    def prepare(self) -> None:
-        """Called once the app's lifespan is entered, before the worker connects."""
-
-    async def run(self) -> None:
-        """Runs beside the jobs until it is cancelled, after the last outcome is stored."""
-
-    def settled(self, runs: Sequence[Run]) -> None:
-        """These runs' outcomes were just stored. This is the hot path: do next to nothing for each.
-
-        A run's call, value and exception are freed afterwards, unless it is retained."""
-
-    def is_busy(self) -> bool:
-        """True holds back the end of a burst, and of a stop until its timeout."""
-        return False
-
-    async def close(self) -> None:
-        """A last, best-effort flush. It is cut short after about a second."""
+def call_soon_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+    """From any thread."""
+    with suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(callback, *args)

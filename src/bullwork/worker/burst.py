@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
 
+from bullwork.brokers.contracts import Backend
 from bullwork.model.message import Reason, State
 from bullwork.model.transitions import Delay
-from bullwork.worker.background import Extension, RetryLoop
-from bullwork.worker.run import Run
-
-if TYPE_CHECKING:
-    from bullwork.worker.lifecycle import Session
+from bullwork.worker.background import RetryLoop
+from bullwork.worker.contracts import Service
+from bullwork.worker.parts import Parts
+from bullwork.worker.pump import Pump
+from bullwork.worker.run import SUSPECTS_LINE, Run
+from bullwork.worker.services.leases import Leases
+from bullwork.worker.stop import Stop
 
 _DELAYED = (State.SCHEDULED, State.RETRY)
 
 
-class Burst(Extension):
+class Burst(Service):
     """Drained means that nothing is ready or running, and that nothing this worker put off is still to come:
-    it waits for its own retries and throttled jobs, but not for jobs scheduled for later."""
+    it waits for its own retries and for held jobs, but not for jobs scheduled for later."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(
+        self, backend: Backend, tasks: Mapping[str, object], pump: Pump, leases: Leases, parts: Parts, stop: Stop
+    ) -> None:
+        self._backend, self._tasks, self._pump = backend, tasks, pump
+        self._leases, self._parts, self._stop = leases, parts, stop
         #: When each job that was put off is due, on the monotonic clock.
         self._put_off: dict[tuple[str, str], float] = {}
         self._settled_batches = 0
@@ -43,20 +48,26 @@ class Burst(Extension):
         await RetryLoop("tell whether the queues are drained").repeat(self._stop_if_drained)
 
     async def _stop_if_drained(self) -> None:
-        session, pump = self._session, self._session.pump
-        await pump.until(lambda: pump.is_idle and session.leases.suspects == 0 and not session.is_busy())
-        batches = self._settled_batches
-        waiting = await self._awaits_any()
+        pump = self._pump
+        await pump.until(lambda: pump.is_idle and self._leases.expired == 0 and not self._parts.is_busy())
+        batches, rules = self._settled_batches, pump.rules
+        waiting = await self._has_held_jobs() or await self._awaits_any()
         # Hooks and workflows may have added jobs since the last claim found none.
         pump.look_for_work()
         await pump.until(lambda: pump.is_idle)
-        if not waiting and self._settled_batches == batches:
-            session.request_stop(None)
+        if not waiting and self._settled_batches == batches and pump.rules == rules:
+            self._stop.request()
         await asyncio.sleep(0.1 if waiting else 0)
+
+    async def _has_held_jobs(self) -> bool:
+        """The store puts jobs in line without delivering them, and keeps a line for a while after it is empty."""
+        queues = {queue for queue, group in self._pump.rules if group in self._tasks or group == SUSPECTS_LINE.group}
+        statuses = await self._backend.broker.statuses(sorted(queues)) if queues else ()
+        return any(status.counts.get(State.SCHEDULED) and not status.paused for status in statuses)
 
     async def _awaits_any(self) -> bool:
         """Another worker, a revoke or a purge may have dealt with a job that this one put off."""
-        jobs = self._session.backend.jobs
+        jobs = self._backend.jobs
         while self._put_off:
             for (queue, id), due in list(islice(self._put_off.items(), 100)):
                 if jobs is None:

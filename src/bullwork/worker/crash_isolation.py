@@ -14,7 +14,9 @@ from weakref import WeakSet
 
 from bullwork.brokers.contracts import Backend
 from bullwork.support.bridge import wait_for_event
-from bullwork.worker.background import Extension, RetryLoop, within
+from bullwork.worker.background import RetryLoop, within
+from bullwork.worker.contracts import Service
+from bullwork.worker.policy import handed_back
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
@@ -28,37 +30,44 @@ _CLEARING_TIME = 10.0
 _FIRST_PATIENCE = 5.0
 
 
-class Suspects(Extension):
-    def __init__(self, settings: Settings, pump: Pump, backend: Backend, proceed: Callable[[Run], None]) -> None:
+class CrashIsolation(Service):
+    def __init__(self, settings: Settings, pump: Pump, backend: Backend) -> None:
         self._last_chance = settings.max_redeliveries
         #: Redeliveries that make a job a suspect.
-        self.threshold: float = max(min(_SUSPECT_FROM, settings.max_redeliveries - 1), 1)
+        self._threshold: float = max(min(_SUSPECT_FROM, settings.max_redeliveries - 1), 1)
         if settings.concurrency == 1:
-            self.threshold = math.inf
+            self._threshold = math.inf
         self._pump = pump
         self._jobs = backend.jobs
-        self._proceed = proceed
         self._current: Run | None = None
         self._in_the_way = WeakSet[Run]()
         #: By queue and id: since when a suspect has been kept from running alone, on the monotonic clock.
         self._first_tries: dict[tuple[str, str], float] = {}
         self._arrived = asyncio.Event()
         self._waiting_room = WaitingRoom(backend, pump, settings.queues)
-        self._look_every = settings.upkeep_interval
+        self._look_every = settings.recovery_interval
 
-    def take(self, run: Run) -> None:
+    def divert_suspects(self, runs: list[Run], claimed: list[Run], proceed: Callable[[list[Run]], None]) -> list[Run]:
+        """Returns the runs that may go on now. A suspect goes on later, through `proceed`."""
+        threshold = self._threshold
+        if suspects := [run for run in runs if run.message.redeliveries >= threshold]:
+            runs = [run for run in runs if run.message.redeliveries < threshold]
+            for run in suspects:
+                self._take(run, proceed)
+        if self._current is None or all(run.redeliveries < self._last_chance for run in (self._current, *claimed)):
+            return runs
+        # A job at its last chance must not share the blame for one of these.
+        for run in runs:
+            self._pump.finish(run, handed_back(run.message))
+        return []
+
+    def _take(self, run: Run, proceed: Callable[[list[Run]], None]) -> None:
         if self._current is None:
-            self._current = run
+            self._current, self._proceed = run, proceed
             self._arrived.set()
         else:
             # It must wait in the broker: held here, it would share the blame for the next death.
             self._waiting_room.send_in(run)
-
-    def bars_company(self, arrivals: list[Run]) -> bool:
-        """Whether these must go back unstarted, lest a job at its last chance share the blame for one of them."""
-        if self._current is None:
-            return False
-        return any(run.redeliveries >= self._last_chance for run in (self._current, *arrivals))
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -85,13 +94,13 @@ class Suspects(Extension):
                 return
             await pump.until(lambda: not (pump.in_flight or pump.unsaved))
             await pump.until(lambda: not self._waiting_room.is_noting, 0.005)
-            self._proceed(run)
+            self._proceed([run])
             if alone:
                 await pump.until(lambda: run not in pump.held)
         finally:
             pump.resume_claims()
         # A long job must not keep all the others waiting. Each further death buys it more time by itself.
-        await within(2 * 5 ** min(run.redeliveries - self.threshold, 3), pump.until(lambda: run not in pump.held))
+        await within(2 * 5 ** min(run.redeliveries - self._threshold, 3), pump.until(lambda: run not in pump.held))
 
     async def _clear_the_way(self, run: Run) -> bool:
         """Waits, while claims are paused, for the running jobs to end. False if the suspect went back to the broker."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from bullwork.client.runtime import Middleware
+from bullwork.client.runtime import Middleware
+from bullwork.model.context import Current
 
 
 async def _call_on_loop(hook: Callable[[], object]) -> None:
@@ -21,10 +21,13 @@ class Framework(NamedTuple):
     middlewares: tuple[Middleware, ...] = ()
     call_hook: Callable[[Callable[[], object]], Awaitable[None]] = _call_on_loop
 
+    def managers_for(self, job: Current, middlewares: Sequence[Middleware]) -> list[Any]:
+        return [middleware(job) for middleware in (*self.middlewares, *middlewares)]
+
 
 def framework_in_use() -> Framework:
     if "django.apps" not in sys.modules or not sys.modules["django.apps"].apps.ready:
         return Framework()
-    from bullwork.integrations import django_orm
+    from bullwork.worker import django_orm
 
     return Framework((django_orm.fresh_connections,), django_orm.call_hook)

@@ -7,128 +7,143 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from bullwork.brokers.contracts import Feature, Inbox, Subscriber
+from bullwork.brokers.contracts import Inbox, Subscriber
 from bullwork.client import events, presence
+from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerRefused, BrokerUnavailable
+from bullwork.model.message import State
 from bullwork.support.bridge import cancel_and_wait, on_io_loop
-from bullwork.worker.background import ERROR_PAUSE, Extension, RetryLoop, in_background
+from bullwork.worker.background import ERROR_PAUSE, RetryLoop, call_soon_on, in_background
+from bullwork.worker.burst import Burst
+from bullwork.worker.controls import Controls, Extension
+from bullwork.worker.crash_isolation import CrashIsolation
 from bullwork.worker.drain import Drain
 from bullwork.worker.executors.executor import Executor
-from bullwork.worker.extensions import extensions_for
-from bullwork.worker.observers.event_publisher import Announcer
-from bullwork.worker.observers.hooks import HookRunner
-from bullwork.worker.observers.job_log import Journal
-from bullwork.worker.pipeline import Dispatcher
+from bullwork.worker.observers.event_publisher import EventPublisher
+from bullwork.worker.observers.hooks import HookList, HookRunner
+from bullwork.worker.observers.job_log import JobLog
+from bullwork.worker.parts import Parts
+from bullwork.worker.pipeline import Pipeline
 from bullwork.worker.policy import Policy
 from bullwork.worker.pump import Pump
+from bullwork.worker.services.interrupts import Interrupts
 from bullwork.worker.services.leases import Leases
-from bullwork.worker.services.maintenance import Upkeep
+from bullwork.worker.services.maintenance import Maintenance
 from bullwork.worker.services.reports import Reporter
+from bullwork.worker.settings import Settings
+from bullwork.worker.stop import Stop
 from bullwork.worker.unserved import unserved_notice
-
-if TYPE_CHECKING:
-    from bullwork.worker.worker import Worker
 
 log = logging.getLogger("bullwork.worker")
 
 
+@dataclass
+class RunSummary:
+    """What is kept of a run once it is over."""
+
+    counters: Mapping[str, int] = field(default_factory=dict)
+    was_drained: bool = False
+    left_jobs: bool = False
+
+
 class Session:
-    def __init__(self, worker: Worker) -> None:
-        self.worker, self.app, self.settings, self.holder = worker, worker.app, worker.settings, worker.holder
-        self.backend = backend = self.app.backend
-        self.loop = asyncio.get_running_loop()
-        settings = self.settings
-        native = None
-        if settings.bull_limiter is not None:
-            backend.require(Feature.BULL, "Bull's limiter")
-            native = {"limiter": settings.bull_limiter}
-        self._consumer = backend.broker.consumer(
-            Subscriber(
-                settings.queues,
-                self.holder,
-                settings.visibility_timeout,
-                settings.concurrency,
-                native,
-                burst=settings.burst,
-            )
+    def __init__(
+        self,
+        app: Runtime,
+        settings: Settings,
+        holder: str,
+        hooks: dict[State, HookList],
+        extensions: Sequence[Extension],
+        *,
+        is_supervised: bool,
+    ) -> None:
+        self._app, self._settings, self._holder, self._is_supervised = app, settings, holder, is_supervised
+        self._backend = backend = app.backend
+        lease, native = settings.visibility_timeout, settings.broker_options or None
+        subscriber = Subscriber(settings.queues, holder, lease, settings.concurrency, native, settings.burst)
+        self._consumer = consumer = backend.broker.consumer(subscriber)
+
+        policy = Policy(settings, app.tasks, backend.broker.clock)
+        self.pump = pump = Pump(consumer, settings)
+        self.stop = stop = Stop(on_request=pump.pause_claims)
+        self.executor = executor = Executor(app, settings.concurrency, policy, pump)
+
+        self._parts = parts = Parts(stop.fail)
+        job_log = parts.add(JobLog())
+        parts.add(HookRunner(hooks, pump))
+        self._events = publisher = parts.add(EventPublisher(backend, settings.id))
+        isolation = parts.add(CrashIsolation(settings, pump, backend))
+
+        # These work on the background loop.
+        self._interrupts = interrupts = Interrupts(pump.held, executor.interrupt)
+        self._reporter = reporter = Reporter(backend.jobs, partial(call_soon_on, stop.loop, publisher.progressed))
+        self.leases = leases = Leases(consumer, settings, pump.held, interrupts.interrupt)
+        self._maintenance = Maintenance(backend, settings, app.result_ttl, self.describe, self._obey)
+
+        self._pipeline = Pipeline(
+            app.tasks, policy, pump, executor, isolation, interrupts, reporter, publisher, job_log, parts, stop
         )
-        self.policy = Policy(settings, self.app.tasks, backend.broker.clock)
-        self.pump = Pump(self._consumer, settings)
-        self.executor = Executor(self.app, settings.concurrency, self.policy, self.pump)
-        self.journal = Journal()
-        self.announcer = Announcer(backend, settings.id)
-        self.reporter = Reporter(backend.jobs, partial(self.soon, self.announcer.progressed))
-        self.extensions: list[Extension] = [self.journal, HookRunner(worker.hooks, self.pump), self.announcer]
-        self.dispatcher = Dispatcher(self)
-        self.leases = Leases(self._consumer, settings, self.pump.held, self.dispatcher.interrupt_from_afar)
-        self._upkeep = Upkeep(backend, settings, self.app.result_ttl, self.describe, self._obey)
-        self.extensions += extensions_for(self)
+        self.drain = Drain(
+            settings, backend, consumer, pump, executor, leases, parts, stop, is_supervised=is_supervised
+        )
+        if settings.burst:
+            parts.add(Burst(backend, app.tasks, pump, leases, parts, stop))
+        start_permitted = partial(self._pipeline.start, is_permitted=True)
+        controls = Controls(settings, holder, policy, pump, stop, parts, start_permitted, lambda: executor.free_slots)
+        for extension in extensions:
+            if (part := extension(controls)) is not None:
+                parts.add(part)
+
+        self.summary = RunSummary(job_log.counters)
         self._tasks: list[asyncio.Task[None]] = []
         self._started_at = time.time()
-        self._stop_requested = asyncio.Event()
-        self.drain = Drain(self, self._consumer)
-        self._crash: BaseException | None = None
-        self.is_online = False
-        self.is_stopping = False
-        #: It stopped before all of its claims were answered and all of its outcomes stored.
-        self.left_jobs = False
+        self._is_online = False
 
     async def run(self, resources: object) -> None:
-        self.executor.resources = resources
-        for extension in self.extensions:
-            extension.prepare()
+        for part in self._parts:
+            part.prepare()
         # Its contents belong to the background loop.
         subscription = AsyncExitStack()
         try:
-            await self.executor.open()
+            await self.executor.open(resources)
             if await self._come_online(subscription):
                 try:
-                    await self._stop_requested.wait()
+                    await self.stop.wait()
                     await self._drain()
                 except asyncio.CancelledError:
-                    self.request_stop(0)
+                    self.stop.request(0)
                     await self._drain()
                     raise
         finally:
             await self._go_offline(subscription)
-        if self._crash is not None:
-            raise self._crash
-
-    def request_stop(self, timeout: float | None) -> None:
-        if not self.is_stopping:
-            self.is_stopping = True
-            self.pump.pause_claims()
-            self._stop_requested.set()
-        if timeout is not None:
-            self.drain.end_within(timeout)
-
-    def is_busy(self) -> bool:
-        return any(extension.is_busy() for extension in self.extensions)
+        if self.stop.error is not None:
+            raise self.stop.error
 
     @property
-    def is_cut_off(self) -> bool:
-        return self.pump.trouble.failing or self.leases.recovery.failing
+    def is_ready(self) -> bool:
+        return self._is_online and not (self.stop.is_requested or self.drain.is_cut_off)
 
     def describe(self) -> presence.WorkerInfo:
-        settings = self.settings
+        settings = self._settings
         return presence.WorkerInfo(
             id=settings.id,
-            holder=self.holder,
+            holder=self._holder,
             host=socket.gethostname(),
             pid=os.getpid(),
             queues=settings.queues,
-            tasks=tuple(sorted(self.app.tasks.copy())),
+            tasks=tuple(sorted(self._app.tasks)),
             concurrency=settings.concurrency,
             running=settings.concurrency - self.executor.free_slots,
-            counters=dict(self.journal.counters),
-            draining=self.is_stopping,
+            counters=dict(self.summary.counters),
+            draining=self.stop.is_requested,
             started_at=self._started_at,
             seen_at=time.time(),
         )
@@ -136,7 +151,7 @@ class Session:
     async def _come_online(self, subscription: AsyncExitStack) -> bool:
         """False if the worker was stopped first."""
         connecting = asyncio.create_task(self._connect(subscription))
-        stopped = asyncio.create_task(self._stop_requested.wait())
+        stopped = asyncio.create_task(self.stop.wait())
         try:
             await asyncio.wait([connecting, stopped], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -144,38 +159,38 @@ class Session:
         if connecting.cancelled():
             return False
         commands = connecting.result()
-        self.is_online = True
-        self.announcer.emit("worker_online", msgspec.to_builtins(self.describe()))
-        for background in (self.leases.run, partial(self._upkeep.run, commands), self.reporter.run):
+        self._is_online = True
+        self._events.emit("worker_online", msgspec.to_builtins(self.describe()))
+        for background in (self.leases.run, partial(self._maintenance.run, commands), self._reporter.run):
             self._spawn(in_background(background))
-        for loop in (*self.pump.loops(self.dispatcher), *(extension.run() for extension in self.extensions)):
+        for loop in (*self.pump.loops(self._pipeline), *map(self._parts.run, self._parts)):
             self._spawn(loop)
         return True
 
     async def _connect(self, subscription: AsyncExitStack) -> Inbox:
         """An outage is waited out. What no wait can mend, such as a wrong password, is raised."""
-        trouble = RetryLoop("reach the broker")
+        connecting = RetryLoop("reach the broker")
         while True:
             try:
                 warnings = await self._consumer.open()
-                listening = self.backend.bus.subscribe(events.CONTROL)
+                listening = self._backend.bus.subscribe(events.CONTROL)
                 commands = await on_io_loop(subscription.enter_async_context(listening))
                 break
             except BrokerRefused:
                 raise
             except BrokerUnavailable as error:
-                trouble.failed(error)
+                connecting.failed(error)
                 await asyncio.sleep(ERROR_PAUSE)
-        trouble.worked()
+        connecting.worked()
         # A full store refuses this write, and only a running worker can make room.
         with suppress(BrokerUnavailable):
-            await self._upkeep.check_in()
-        if self.backend.shared and not self.app.namespace_is_set:
+            await self._maintenance.check_in()
+        if self._backend.shared and not self._app.namespace_is_set:
             warnings.append(
-                f"No namespace is set, so this worker shares the default {self.app.namespace!r} with every "
+                f"No namespace is set, so this worker shares the default {self._app.namespace!r} with every "
                 "other application on this server. Set one with App(namespace=...)."
             )
-        if not self.worker.is_supervised and (notice := unserved_notice(self.app, self.settings.queues, as_flag=False)):
+        if not self._is_supervised and (notice := unserved_notice(self._app, self._settings.queues, as_flag=False)):
             warnings.append(notice)
         for warning in warnings:
             log.warning(warning)
@@ -183,13 +198,12 @@ class Session:
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(task := asyncio.create_task(coroutine))
-        task.add_done_callback(self._part_ended)
+        task.add_done_callback(self._loop_ended)
 
-    def _part_ended(self, task: asyncio.Task[None]) -> None:
-        """Each part outlives errors by itself. If one dies all the same, the worker must not limp on."""
-        if not task.cancelled() and task.exception() is not None:
-            self._crash = self._crash or task.exception()
-            self.request_stop(0)
+    def _loop_ended(self, task: asyncio.Task[None]) -> None:
+        """Each loop outlives errors by itself. If one dies all the same, the worker must not limp on."""
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self.stop.fail(error)
 
     async def _drain(self) -> None:
         self._spawn(self._say_draining())
@@ -199,32 +213,27 @@ class Session:
         """Only if the drain takes a while, so that in a quick stop this write cannot land after the check-out."""
         await asyncio.sleep(0.25)
         with suppress(BrokerUnavailable):
-            await self._upkeep.check_in()
+            await self._maintenance.check_in()
 
     async def _go_offline(self, subscription: AsyncExitStack) -> None:
-        patience = 0.15 if self.is_cut_off or not self.is_online else 2.0
-        self.left_jobs = bool(self.pump.held or self.pump.in_flight)
+        timeout = 0.15 if self.drain.is_cut_off or not self._is_online else 2.0
+        self.summary.left_jobs = bool(self.pump.held or self.pump.in_flight)
         await cancel_and_wait(*self._tasks)
-        farewells = [on_io_loop(subscription.aclose()), self._consumer.close(), self.executor.close()]
-        if self.is_online:
-            self.is_online = False
-            self.announcer.emit("worker_offline", msgspec.to_builtins(self.describe()))
-            farewells += [extension.close() for extension in self.extensions]
-            farewells.append(presence.check_out(self.backend, self.holder))
-        tasks = [asyncio.create_task(farewell) for farewell in farewells]
-        await asyncio.wait(tasks, timeout=patience)
+        closings = [on_io_loop(subscription.aclose()), self._consumer.close(), self.executor.close()]
+        if self._is_online:
+            self._is_online = False
+            self._events.emit("worker_offline", msgspec.to_builtins(self.describe()))
+            closings += [part.close() for part in self._parts]
+            closings.append(presence.check_out(self._backend, self._holder))
+        tasks = [asyncio.create_task(closing) for closing in closings]
+        await asyncio.wait(tasks, timeout=timeout)
         await cancel_and_wait(*tasks)
 
     def _obey(self, command: events.Command) -> None:
         """Called on the background loop."""
-        if command.action == "revoke" and command.queue in self.settings.queues and command.id:
-            self.dispatcher.revoke_from_afar(command.queue, command.id)
-        elif command.action == "drain" and command.id in (self.settings.id, self.holder):
+        if command.action == "revoke" and command.queue in self._settings.queues and command.id:
+            self._interrupts.revoke(command.queue, command.id)
+        elif command.action == "drain" and command.id in (self._settings.id, self._holder):
             log.info("Draining, as commanded.")
-            self.worker.was_drained = True
-            self.soon(self.request_stop, None)
-
-    def soon(self, callback: Callable[..., object], *args: object) -> None:
-        """Calls back on the worker's loop, from any thread."""
-        with suppress(RuntimeError):  # The loop has closed.
-            self.loop.call_soon_threadsafe(callback, *args)
+            self.summary.was_drained = True
+            self.stop.request_threadsafe()

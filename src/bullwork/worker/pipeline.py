@@ -1,133 +1,131 @@
-"""The path of a job through the worker: from a claim, past each check, to a slot, and on to those who want
-to know its outcome."""
+"""The steps that a worker takes for each job, in order. A job that fails a step goes straight to the last."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from bullwork.limits.admission import Limits
-from bullwork.model.message import Message
+from bullwork.brokers.contracts import Exchange
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.transitions import Outcome
-from bullwork.support.bridge import on_io_loop
-from bullwork.worker.crash_isolation import Suspects
-from bullwork.worker.policy import handed_back
-from bullwork.worker.run import Interruption, Run
+from bullwork.worker.crash_isolation import CrashIsolation
+from bullwork.worker.executors.executor import Executor
+from bullwork.worker.observers.event_publisher import EventPublisher
+from bullwork.worker.observers.job_log import JobLog
+from bullwork.worker.parts import Parts
+from bullwork.worker.policy import Policy, handed_back, revoked
+from bullwork.worker.pump import Pump
+from bullwork.worker.run import Run
+from bullwork.worker.services.interrupts import Interrupts
+from bullwork.worker.services.reports import Reporter
+from bullwork.worker.stop import Stop
 
-if TYPE_CHECKING:
-    from bullwork.worker.lifecycle import Session
 
-log = logging.getLogger("bullwork.worker")
+@dataclass
+class Pipeline:
+    tasks: Mapping[str, TaskDefinition]
+    policy: Policy
+    pump: Pump
+    executor: Executor
+    isolation: CrashIsolation
+    interrupts: Interrupts
+    reporter: Reporter
+    events: EventPublisher
+    job_log: JobLog
+    parts: Parts
+    stop: Stop
 
-# A revoke can overtake the reply to the claim of its job.
-_REMEMBER_REVOKES = 5.0
-
-
-class Dispatcher:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._pump = session.pump
-        self._executor = session.executor
-        backend = session.backend
-        self._suspects = Suspects(session.settings, self._pump, backend, lambda run: self._throttle([run]))
-        session.extensions.append(self._suspects)
-        self._limits: Limits | None = None
-        for task in session.app.tasks.values():
-            if task.options.is_limited:
-                backend.need_ledger(f"The limit on {task.name}")
-        if backend.ledger is not None:
-            self._limits = Limits(session, backend.ledger, self._start)
-            self._executor.on_limited_exit = self._limits.release
-            session.extensions.append(self._limits)
-        self._recent_revokes: set[tuple[str, str]] = set()
-
-    def delivered(self, messages: list[Message]) -> None:
-        session, pump = self._session, self._pump
-        reporter = session.reporter
-        runs = [Run(message, reporter) for message in messages]
-        pump.take(runs)
-        session.announcer.emit_for("task_received", runs)
-        if self._recent_revokes:
-            self._apply_recent_revokes(messages)
-        admit = _hand_back if session.is_stopping else session.policy.admit
-        suspect_from, admitted = self._suspects.threshold, []
+    def receive(self, claim: Exchange) -> None:
+        """Step 1: take the jobs of a claim, and say so."""
+        runs = [Run(message, self.reporter) for message in claim.deliveries]
+        self.pump.take(runs)
+        self.events.emit_for("task_received", runs)
+        self.interrupts.apply_early_revokes(claim.deliveries)
+        if self.parts.follow_ups and (followed := _with_follow_up(runs)):
+            self.parts.tell(self.parts.follow_ups.claimed, followed)
+        passed = []
         for run in runs:
-            if (outcome := admit(run)) is not None:
-                pump.finish(run, outcome)
-            elif run.message.redeliveries >= suspect_from:
-                self._suspects.take(run)
+            if (outcome := handed_back(run.message) if self.stop.is_requested else self.check(run)) is None:
+                passed.append(run)
             else:
-                admitted.append(run)
-        if self._suspects.bars_company(runs):
-            for run in admitted:
-                pump.finish(run, _hand_back(run))
-        else:
-            self._throttle(admitted)
+                self.pump.finish(run, outcome)
+        self.limit(self.isolation.divert_suspects(passed, runs, self.limit))
 
-    def _throttle(self, runs: list[Run]) -> None:
-        unlimited = []
-        for run in runs:
-            options = run.definition.options
-            if (options.rate_limit is None and options.max_concurrency is None) or self._limits is None:
-                unlimited.append(run)
-            else:
-                self._limits.admit(run)
-        self._start(unlimited)
+    def check(self, run: Run) -> Outcome | None:
+        """Steps 2 to 5. None if the job may run, in which case the run has its task and arguments."""
+        message, policy = run.message, self.policy
+        if message.options.fault is not None:
+            return policy.unreadable(run)
+        if (task := self.tasks.get(message.task)) is None:  # Step 2
+            return policy.unknown_task(message)
+        if message.redeliveries > policy.max_redeliveries:  # Step 3
+            return policy.too_many_redeliveries(message)
+        if message.revoked:  # Step 4
+            return revoked(message)
+        if message.options.expires_at is not None and (expired := policy.expired(message)):  # Step 5
+            return expired
+        try:
+            run.call, run.definition = task.parameters.decode(message.data), task
+        except BaseException as error:  # Decoding runs users' validators, which can raise anything.
+            return policy.undecodable(run, error)
+        return None
 
-    def _start(self, runs: list[Run]) -> None:
-        room = 0 if self._session.is_stopping else self._executor.free_slots
+    def limit(self, runs: list[Run]) -> None:
+        """Step 6: the limiter holds a limited job in the broker, or else starts it."""
+        limiter = self.parts.limiter
+        if limiter and (limited := [run for run in runs if _is_limited(run)]):
+            runs = [run for run in runs if not _is_limited(run)]
+            self.parts.tell(limiter.admit, limited)
+        self.start(runs)
+
+    def start(self, runs: list[Run], *, is_permitted: bool = False) -> None:
+        """Step 7: run the handlers. The executor gives each outcome to the pump."""
+        on_end = self._tell_limiter_of_end if is_permitted else None
+        room = 0 if self.stop.is_requested else self.executor.free_slots
         if len(runs) > room:
-            self._pump.look_ahead = 0
+            self.pump.look_ahead = 0
             for run in runs[room:]:
-                self._pump.finish(run, _hand_back(run))
+                if on_end:
+                    on_end(run)
+                self.pump.finish(run, handed_back(run.message))
             runs = runs[:room]
         if runs:
-            self._session.announcer.emit_for("task_started", runs)
-            self._executor.start(runs)
+            self.events.emit_for("task_started", runs)
+            self.executor.start(runs, on_end)
 
-    def settled(self, stored: list[Run], refused: Sequence[Run]) -> None:
+    async def settling(self, runs: list[Run]) -> None:
+        """Step 8 is the pump's: it stores outcomes and acknowledges in one exchange. This must come before that."""
+        if any([run.has_reported for run in runs]):  # noqa: C419
+            await self.reporter.flush_from_worker()
+        if self.parts.follow_ups and (followed := _with_follow_up(runs)):
+            await self.parts.follow_ups.settling(followed)
+
+    def settled(self, stored: list[Run], refused: list[Run], exchange: Exchange) -> None:
+        """And this comes after each exchange."""
+        parts = self.parts
         if refused:
-            self._session.journal.refused(refused)
-            if self._limits is not None:
-                self._limits.settled(refused)
-        for extension in self._session.extensions:
-            try:
-                extension.settled(stored)
-            except Exception:
-                log.exception("%s failed on stored outcomes.", type(extension).__name__)
-        for run in (*stored, *refused) if refused else stored:
-            run.release()
+            self.job_log.refused(refused)
+            if parts.limiter:
+                parts.tell(parts.limiter.refused, refused)
+        if stored or refused:
+            parts.settled(stored)
+            followed, lost = _with_follow_up(stored), refused and _with_follow_up(refused)
+            if parts.follow_ups and (followed or lost):
+                parts.tell(parts.follow_ups.stored, followed, exchange.owed, lost)
+            for run in stored + refused:
+                run.release()
+        if exchange.rules and parts.limiter:
+            parts.tell(parts.limiter.saw_rules, exchange.rules)
 
-    async def flush_reports(self) -> None:
-        await on_io_loop(self._session.reporter.flush())
-
-    def interrupt_from_afar(self, run: Run, why: Interruption) -> None:
-        """From any thread. The flag is set at once, since a handler that blocks the loop may watch it."""
-        if run.outcome is None:
-            run.told, run.revoked = run.told or why, True
-            self._session.soon(self._executor.interrupt, run, why)
-
-    def revoke_from_afar(self, queue: str, id: str) -> None:
-        if not self._revoke_held(queue, id):
-            self._session.soon(self._remember_revoke, queue, id)
-
-    def _revoke_held(self, queue: str, id: str) -> bool:
-        runs = [run for run in self._pump.held.copy() if run.id == id and run.queue == queue]
-        for run in runs:
-            self.interrupt_from_afar(run, Interruption.REVOKE)
-        return bool(runs)
-
-    def _remember_revoke(self, queue: str, id: str) -> None:
-        if not self._revoke_held(queue, id):
-            self._recent_revokes.add((queue, id))
-            self._session.loop.call_later(_REMEMBER_REVOKES, self._recent_revokes.discard, (queue, id))
-
-    def _apply_recent_revokes(self, messages: Sequence[Message]) -> None:
-        for message in messages:
-            if (message.queue, message.id) in self._recent_revokes:
-                message.revoked = True
+    def _tell_limiter_of_end(self, run: Run) -> None:
+        assert self.parts.limiter is not None
+        self.parts.tell(self.parts.limiter.ended, run)
 
 
-def _hand_back(run: Run) -> Outcome:
-    return handed_back(run.message)
+def _with_follow_up(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.message.options.follow_up]
+
+
+def _is_limited(run: Run) -> bool:
+    options = run.definition.options
+    return bool(options.rate_limit or options.max_concurrency or (run.message.turn and run.limit_turn))

@@ -39,32 +39,27 @@ class Policy:
         self._settings = settings
         self._tasks = tasks
         self._clock = clock
+        self.max_redeliveries = settings.max_redeliveries
 
-    def admit(self, run: Run) -> Outcome | None:
-        """None if the handler may run, in which case the run has its task and arguments."""
-        message = run.message
-        options = message.options
-        if options.fault is not None:
-            return self.invalid(run, InvalidArguments(f"The job cannot be run: {options.fault}."))
-        task = self._tasks.get(message.task)
-        if task is None:
-            return self._unknown_task(message)
-        if message.redeliveries > self._settings.max_redeliveries:
-            text = f"its worker died or lost touch {message.redeliveries} times while it held this job"
-            return self._failure(message, ErrorInfo("TooManyRedeliveries", text), Reason.TOO_MANY_REDELIVERIES)
-        if message.revoked:
-            return revoked(message)
-        if options.expires_at is not None and options.expires_at <= self._clock.estimate():
-            error = ErrorInfo("JobRevoked", "the job expired before it started")
-            return Finish(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
-        try:
-            run.call = task.parameters.decode(message.data)
-        except UnknownParameter as error:
-            return self._offered_again(message, describe(error)) or self.invalid(run, error)
-        except BaseException as error:  # Decoding runs users' validators, which can raise anything.
-            return self.invalid(run, error)
-        run.definition = task
-        return None
+    def unreadable(self, run: Run) -> Outcome:
+        return self.invalid(run, InvalidArguments(f"The job cannot be run: {run.message.options.fault}."))
+
+    def too_many_redeliveries(self, message: Message) -> Outcome:
+        text = f"its worker died or lost touch {message.redeliveries} times while it held this job"
+        return self._failure(message, ErrorInfo("TooManyRedeliveries", text), Reason.TOO_MANY_REDELIVERIES)
+
+    def expired(self, message: Message) -> Outcome | None:
+        """None while there is still time."""
+        if message.options.expires_at is None or message.options.expires_at > self._clock.estimate():
+            return None
+        # Not "before it started": an attempt that a stop cut short leaves no trace on the job.
+        error = ErrorInfo("JobRevoked", "the job expired before this attempt could start")
+        return Finish(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
+
+    def undecodable(self, run: Run, error: BaseException) -> Outcome:
+        if isinstance(error, UnknownParameter) and (outcome := self._offered_again(run.message, describe(error))):
+            return outcome
+        return self.invalid(run, error)
 
     def raised(self, run: Run, exception: BaseException) -> Outcome:
         message, task = run.message, run.definition
@@ -105,7 +100,7 @@ class Policy:
             return self._failure(message, error, Reason.TOO_MANY_REQUEUES)
         return Requeue(replace(message, requeues=message.requeues + 1))
 
-    def _unknown_task(self, message: Message) -> Outcome:
+    def unknown_task(self, message: Message) -> Outcome:
         if outcome := self._offered_again(message, ErrorInfo("UnknownTask", "its task is unknown here")):
             return outcome
         text = f"no worker knew the task {message.task!r}.{did_you_mean(message.task, self._tasks)}"

@@ -4,11 +4,10 @@ the slots that frees. Nothing waits to fill a batch."""
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Protocol
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer
-from bullwork.model.message import Message
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange
 from bullwork.model.transitions import Finish, Outcome
 from bullwork.worker.background import ERROR_PAUSE, RetryLoop
 from bullwork.worker.policy import revoked
@@ -21,9 +20,9 @@ _LARGEST_SHARE = 250
 
 
 class Receiver(Protocol):
-    def delivered(self, messages: list[Message]) -> None: ...
-    def settled(self, stored: list[Run], refused: Sequence[Run]) -> None: ...
-    def flush_reports(self) -> Awaitable[None]: ...
+    def receive(self, claim: Exchange) -> None: ...
+    def settling(self, runs: list[Run]) -> Awaitable[None]: ...
+    def settled(self, stored: list[Run], refused: list[Run], exchange: Exchange) -> None: ...
 
 
 class Pump:
@@ -46,7 +45,9 @@ class Pump:
         self._watchers: list[asyncio.Future[None]] = []
         self._out_of_work = asyncio.Event()
         self.in_flight = 0
-        self.trouble = RetryLoop("settle and claim jobs")
+        #: `Exchange.rules`, as of the latest claim.
+        self.rules: Mapping[tuple[str, str], str] = {}
+        self.exchanging = RetryLoop("settle and claim jobs")
         #: Jobs to claim beyond the free slots, while a run of throttled jobs is being skipped.
         self.look_ahead = 0
 
@@ -106,7 +107,7 @@ class Pump:
                 try:
                     await self._exchange(receiver)
                 except Exception as error:
-                    self.trouble.failed(error)
+                    self.exchanging.failed(error)
                     await asyncio.sleep(ERROR_PAUSE)
             else:
                 self._sleepers.append(sleeper := loop.create_future())
@@ -138,8 +139,8 @@ class Pump:
         self._occupied += reserved
         self.in_flight += 1
         try:
-            if any([run.has_reported for run in runs]):  # noqa: C419
-                await receiver.flush_reports()
+            if runs:
+                await receiver.settling(runs)
             result = await self._consumer.exchange(outcomes, want)
         except BaseException:
             self._finished[:0] = runs
@@ -148,24 +149,26 @@ class Pump:
         finally:
             self._occupied -= reserved
             self.in_flight -= 1
-        self.trouble.worked()
+        self.exchanging.worked()
         if result.revoked:
             runs = self._revoke(runs, result.revoked)
         self._occupied -= freed
         self.held.difference_update(runs)
         if want:
+            self.rules = result.rules
             self._has_backlog = len(result.deliveries) == want
             self._may_have_work = self._has_backlog or result.more or hints != self._hints
             if not self._may_have_work:
                 self.look_ahead = 0
         elif runs:
             self._may_have_work = True
-        if runs:
-            lost = {id(outcome) for outcome in result.refused}
-            refused = [run for run in runs if id(run.outcome) in lost] if lost else ()
-            receiver.settled([run for run in runs if run not in refused] if lost else runs, refused)
+        refused = []
+        if lost := result.refused and {id(outcome) for outcome in result.refused}:
+            refused = [run for run in runs if id(run.outcome) in lost]
+            runs = [run for run in runs if id(run.outcome) not in lost]
+        receiver.settled(runs, refused, result)
         if result.deliveries:
-            receiver.delivered(result.deliveries)
+            receiver.receive(result)
         if not self._may_have_work:
             # Last, so that a quick job's outcome goes out ahead of the next wait for work.
             self._out_of_work.set()

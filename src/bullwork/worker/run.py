@@ -50,7 +50,7 @@ class Run(Current):
     has_reported = False
     interruption: Interruption | None = None
     #: Why another thread set `revoked`.
-    told: Interruption | None = None
+    flagged_for: Interruption | None = None
     #: While the handler runs.
     future: asyncio.Task[None] | None = None
     thread_call: ThreadCall | None = None
@@ -85,13 +85,17 @@ class Run(Current):
                 self.future.uncancel()
             raise self.time_limit_error(stopped_by) from None
 
+    def flag(self, why: Interruption) -> None:
+        """From any thread: lets the handler see that it should stop. The first reason stands."""
+        self.flagged_for, self.revoked = self.flagged_for or why, True
+
     def stop_clock(self) -> None:
         if self.timer is not None:
             self.timer.cancel()
             self.timer = None
 
     def retain(self) -> None:
-        """Keeps the value and the exception past `Extension.settled`, until a matching `release`."""
+        """Keeps the value and the exception past `Part.settled`, until a matching `release`."""
         self._holders += 1
 
     def release(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 from bullwork.client.runtime import Runtime
@@ -44,7 +44,8 @@ class Settings:
     max_redeliveries: int = 5
     unknown_task_backoff: float = 1.0
     burst: bool = False
-    bull_limiter: Mapping[str, object] | None = None
+    #: The keywords that have no field here. The worker passes them to its broker unread.
+    broker_options: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
     def checked(cls, app: Runtime, given: Mapping[str, Any]) -> Settings:
@@ -55,7 +56,8 @@ class Settings:
             "visibility_timeout": app.visibility_timeout,
         }
         values |= {key: value for key, value in given.items() if value is not None or key == "dead_letter_queue"}
-        settings = cls(**{key: _check(key, value) for key, value in values.items()})
+        foreign = {key: values.pop(key) for key in values.keys() - {each.name for each in fields(cls)}}
+        settings = cls(**{key: _check(key, value) for key, value in values.items()}, broker_options=foreign)
         if settings.dead_letter_queue in settings.queues:
             raise InvalidOption(
                 f"{settings.dead_letter_queue!r} is this worker's dead-letter queue, which no worker consumes. "
@@ -68,7 +70,7 @@ class Settings:
         return max(self.visibility_timeout / 3, 0.05)
 
     @property
-    def upkeep_interval(self) -> float:
+    def recovery_interval(self) -> float:
         return min(max(self.visibility_timeout / 6, 0.05), 2.0)
 
 
@@ -89,7 +91,5 @@ def _check(key: str, value: Any) -> Any:
             return None if value is None else checks.name(key, value)
         case "burst":
             return checks.flag(key, value)
-        case "bull_limiter":
-            return value
         case _:
             return checks.seconds(key, value, positive=key != "unknown_task_backoff")

@@ -15,7 +15,7 @@ def unserved_notice(app: Runtime, served: Sequence[str], *, as_flag: bool) -> st
     """One line, which ends with the fix: a flag of the command, or else a keyword of `app.worker()`."""
     unserved = defaultdict[str, list[str]](list)
     for name, task in sorted(app.tasks.items()):
-        queue = app.route(name) or task.options.queue or app.default_queue
+        queue = app.queue_of(task)
         if name == task.name and queue not in served:
             unserved[queue].append(name)
     if not unserved:

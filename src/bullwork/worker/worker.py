@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import inspect
 import os
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
-from bullwork.errors import InvalidOption
+from bullwork.client.runtime import Runtime
 from bullwork.model.context import running_job
 from bullwork.model.message import State
-from bullwork.serialization.hints import signature_of
 from bullwork.support import checks
 from bullwork.support.checks import Duration
-from bullwork.worker.background import Extension
-from bullwork.worker.lifecycle import Session
+from bullwork.worker.controls import Extension
+from bullwork.worker.lifecycle import RunSummary, Session
+from bullwork.worker.lifespan import enter_lifespan
 from bullwork.worker.observers.hooks import HookList, HookPoint, in_hook
 from bullwork.worker.observers.job_log import label_log_records
 from bullwork.worker.preload import preload
 from bullwork.worker.settings import Settings, WorkerKeywords
-
-if TYPE_CHECKING:
-    from bullwork.app import App
 
 
 class Worker:
@@ -34,24 +28,22 @@ class Worker:
     on_failure = HookPoint(State.FAILURE)
     on_retry = HookPoint(State.RETRY)
 
-    def __init__(self, app: App, **options: Unpack[WorkerKeywords]) -> None:
-        self.app = app
+    def __init__(self, app: Runtime, **options: Unpack[WorkerKeywords]) -> None:
+        #: The `App` that it was given. That class is a layer above this one, so it cannot be named here.
+        self.app: Any = app
         self.settings = Settings.checked(app, options)
         #: Starts every lease token of the current or next run.
         self.holder = _new_holder()
-        #: True once a `drain_worker` command has stopped it.
-        self.was_drained = False
         self.hooks = {state: HookList() for state in (State.SUCCESS, State.FAILURE, State.RETRY)}
         #: Each is called at the start of a run. Not a stable API.
-        self.extensions: list[Callable[[Session], Extension]] = []
+        self.extensions: list[Extension] = []
         #: A supervisor speaks for it at the start, and ends its process after a stop. Not a stable API.
         self.is_supervised = False
         self._session: Session | None = None
         self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._counters: dict[str, int] = {}
+        self._latest = RunSummary()
         app.import_tasks()
-        for setup in app.worker_setups:
-            setup(self)
+        app.set_up_worker(self)
 
     def __repr__(self) -> str:
         return f"<Worker {self.id!r} on {', '.join(self.settings.queues)}>"
@@ -67,13 +59,27 @@ class Worker:
     @property
     def is_ready(self) -> bool:
         """In touch with its broker, and not stopping."""
-        session = self._session
-        return session is not None and session.is_online and not (session.is_stopping or session.is_cut_off)
+        return (session := self._session) is not None and session.is_ready
+
+    @property
+    def was_drained(self) -> bool:
+        """True once a `drain_worker` command has stopped the current or latest run."""
+        return self._latest.was_drained
+
+    @property
+    def left_jobs(self) -> bool:
+        """The latest run stopped before all of its claims were answered and all of its outcomes stored."""
+        return self._latest.left_jobs
+
+    @property
+    def renewed_at(self) -> float | None:
+        """When the latest successful renewal of leases began, on the monotonic clock. None outside a run."""
+        return None if (session := self._session) is None else session.leases.renewed_at
 
     @property
     def counters(self) -> dict[str, int]:
         """Outcomes of the current or latest run, by state."""
-        return dict(self._counters)
+        return dict(self._latest.counters)
 
     async def run(self) -> None:
         """Works until `stop()`. A second call while it runs does nothing."""
@@ -83,8 +89,10 @@ class Worker:
         preload(self.app)
         self._stopped = stopped = concurrent.futures.Future[None]()
         stopped.set_running_or_notify_cancel()
-        self._session = session = Session(self)
-        self._counters = session.journal.counters
+        self._session = session = Session(
+            self.app, self.settings, self.holder, self.hooks, self.extensions, is_supervised=self.is_supervised
+        )
+        self._latest = session.summary
         try:
             async with enter_lifespan(self.app) as resources:
                 label_log_records()  # Again, in case the lifespan set a record factory of its own.
@@ -97,7 +105,12 @@ class Worker:
         """Begins a stop without waiting for it. Safe from any thread; a later call can shorten the timeout."""
         seconds = None if timeout is None else checks.seconds("timeout", timeout)
         if (session := self._session) is not None:
-            session.soon(session.request_stop, seconds)
+            session.stop.request_threadsafe(seconds)
+
+    def expect_kill(self, timeout: float) -> None:
+        """From any thread: a supervisor ends this process soon after `timeout`. Not a stable API."""
+        if (session := self._session) is not None:
+            session.drain.expect_kill(timeout)
 
     async def stop(self, timeout: Duration | None = None) -> None:
         """Claims nothing more and waits for running jobs. After `timeout`, they are delivered again."""
@@ -106,27 +119,12 @@ class Worker:
         session, stopped = self._session, self._stopped
         if session is None:
             return
-        if session.loop is asyncio.get_running_loop():
-            session.request_stop(None)
+        if session.stop.loop is asyncio.get_running_loop():
+            session.stop.request()
         self.request_stop(timeout)
         # The stop waits for its own handlers and hooks, so they cannot wait for it.
         if running_job.get() not in session.pump.held and not in_hook.get():
             await asyncio.wrap_future(stopped)
-
-
-def enter_lifespan(app: App) -> AbstractAsyncContextManager[Any]:
-    lifespan: Any = app.lifespan or nullcontext()
-    if not hasattr(type(lifespan), "__aenter__"):
-        lifespan = lifespan(app) if signature_of(lifespan).parameters else lifespan()
-    if not hasattr(type(lifespan), "__aenter__"):
-        if inspect.iscoroutine(lifespan):
-            lifespan.close()
-        raise InvalidOption(
-            f"lifespan returned a {type(lifespan).__name__}, not an async context manager. "
-            "Write it as an `async def` that yields, under @contextlib.asynccontextmanager."
-        )
-    manager: AbstractAsyncContextManager[Any] = lifespan
-    return manager
 
 
 def _new_holder() -> str:

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
+from bullwork.client.runtime import Runtime
 from bullwork.model.message import Record
 from bullwork.model.transitions import Finish
-from bullwork.worker.background import Extension, RetryLoop
+from bullwork.worker.background import RetryLoop
+from bullwork.worker.contracts import Service
 from bullwork.worker.run import Run
 from bullwork.workflow import recovery
 from bullwork.workflow.progress import by_workflow, follow_up
-
-if TYPE_CHECKING:
-    from bullwork.worker.lifecycle import Session
 
 _AT_ONCE = 16
 # The store lists every follow-up too. So those past this many, and those that fail, can be left to the patrol.
 _MAX_BACKLOG = 20_000
 
 
-class FollowUps(Extension):
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._patrol = recovery.Patrol(session.app)
+class FollowUps(Service):
+    def __init__(self, app: Runtime, *, burst: bool, is_stopping: Callable[[], bool]) -> None:
+        self._app = app
+        self._is_stopping = is_stopping
+        self._patrol = recovery.Patrol(app)
         self._waiting: dict[str, list[Record]] = {}
         self._backlog = 0
         #: Workflows being moved on. Their steps that end meanwhile make up the next batch.
@@ -32,7 +31,7 @@ class FollowUps(Extension):
         self._arrived = asyncio.Event()
         self._trouble = RetryLoop("move a workflow on")
         # A burst may be over before its first turn, and must not leave work behind.
-        self._must_catch_up = session.settings.burst
+        self._must_catch_up = burst
 
     def settled(self, runs: Sequence[Run]) -> None:
         if not (steps := [run.outcome for run in runs if run.message.options.follow_up]):
@@ -47,7 +46,7 @@ class FollowUps(Extension):
         self._arrived.set()
 
     def is_busy(self) -> bool:
-        return bool(self._backlog) or (self._must_catch_up and not self._session.is_stopping)
+        return bool(self._backlog) or (self._must_catch_up and not self._is_stopping())
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -63,7 +62,7 @@ class FollowUps(Extension):
 
     async def _move_on(self, workflow: str, records: list[Record]) -> None:
         try:
-            await follow_up(self._session.app, workflow, records)
+            await follow_up(self._app, workflow, records)
         except Exception as error:
             self._trouble.failed(error)
             self._must_catch_up = True

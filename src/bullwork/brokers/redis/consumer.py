@@ -55,7 +55,7 @@ class RedisConsumer(Consumer):
         self._claims = itertools.count()
         self._turns: dict[str, Turn] = {}
         self._lookout: Lookout | None = None
-        limiter = (subscriber.native or {}).get("limiter")
+        limiter = (subscriber.native or {}).get("bull_limiter")
         self._limiter = limiter is not None and read_limiter(limiter)
         #: Claimed repeatable jobs, each with its fields and the time of its claim, until Redis has their successors.
         self._repeats: dict[tuple[str, str], tuple[Message, Any, float]] = {}

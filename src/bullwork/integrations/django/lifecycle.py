@@ -4,61 +4,55 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container, Sequence
 
 from django.tasks.signals import task_finished
 
-from bullwork.integrations.django_orm import like_a_request
+from bullwork.model.message import Record
 from bullwork.model.transitions import Finish
-from bullwork.worker.background import Extension, RetryLoop
+from bullwork.support.batcher import Batcher
+from bullwork.worker.background import RetryLoop
+from bullwork.worker.contracts import Observer
+from bullwork.worker.django_orm import like_a_request
 from bullwork.worker.executors.frames import BACKLOG_WITH_LOCALS
-
-if TYPE_CHECKING:
-    from bullwork.integrations.django.project import Project
-    from bullwork.worker.lifecycle import Session
-    from bullwork.worker.run import Run
+from bullwork.worker.pump import Pump
+from bullwork.worker.run import Run
 
 _MOST_UNSIGNALLED = 1000
 
 
-class FinishSignals(Extension):
+class FinishSignals(Observer):
     """Sends `task_finished` once the outcome is stored: only then is it known to be final, and to count."""
 
-    def __init__(self, project: Project, session: Session) -> None:
-        self._project = project
-        self._pump = session.pump
-        self._finished: list[tuple[Run, BaseException | None]] = []
+    def __init__(
+        self, sender: type, tasks: Container[str], result_of: Callable[[Record], object | None], pump: Pump
+    ) -> None:
+        self._sender = sender
+        self._tasks = tasks
+        self._result_of = result_of
+        self._pump = pump
+        self._finished = Batcher(self._send_batch)
         self._retained: list[Run] = []
-        self._has_finished = asyncio.Event()
-        self._sending = False
         self._holding_back = False
 
     def settled(self, runs: Sequence[Run]) -> None:
-        tasks = self._project.tasks
-        keeps_locals = len(self._finished) < BACKLOG_WITH_LOCALS
-        for run in runs:
-            if run.outcome and run.outcome.state.is_final and run.task in tasks:
-                self._finished.append((run, run.exception))
-                if keeps_locals:
-                    run.retain()
-                    self._retained.append(run)
-        if self._finished:
-            self._has_finished.set()
-        if len(self._finished) > _MOST_UNSIGNALLED and not self._holding_back:
+        ended = [run for run in runs if isinstance(run.outcome, Finish) and run.task in self._tasks]
+        if self._finished.waiting < BACKLOG_WITH_LOCALS:
+            for run in ended:
+                run.retain()
+            self._retained += ended
+        self._finished.add(*[(run, run.exception) for run in ended])
+        if self._finished.waiting > _MOST_UNSIGNALLED and not self._holding_back:
             self._holding_back = True
             self._pump.pause_claims()
 
     def is_busy(self) -> bool:
-        return self._sending or bool(self._finished)
+        return self._finished.is_busy()
 
     async def run(self) -> None:
-        await RetryLoop("send task_finished").repeat(self._send_batch)
+        await RetryLoop("send task_finished").repeat(self._finished.handle_next)
 
-    async def _send_batch(self) -> None:
-        await self._has_finished.wait()
-        self._has_finished.clear()
-        runs, self._finished, self._sending = self._finished, [], True
+    async def _send_batch(self, runs: list[tuple[Run, BaseException | None]]) -> None:
         retained, self._retained = self._retained, []
         if self._holding_back:
             self._holding_back = False
@@ -66,7 +60,6 @@ class FinishSignals(Extension):
         try:
             await asyncio.to_thread(self._send_all, runs)
         finally:
-            self._sending = False
             for run in retained:
                 run.release()
 
@@ -88,5 +81,5 @@ class FinishSignals(Extension):
         assert isinstance(run.outcome, Finish)
         record = run.outcome.record()
         record.started_at, record.finished_at = run.started_at, run.finished_at or time.time()
-        if (result := self._project.result_of(record)) is not None:
-            task_finished.send_robust(self._project.sender, task_result=result)
+        if (result := self._result_of(record)) is not None:
+            task_finished.send_robust(self._sender, task_result=result)

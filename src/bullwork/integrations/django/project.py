@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Mapping
 from datetime import datetime
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -113,7 +112,7 @@ class Project:
         for path in self._task_options.keys() - {"*", *self.tasks}:
             hint = did_you_mean(path, self.tasks)
             raise InvalidOption(f"TASKS[{self._alias!r}] has task_options for {path!r}, which is not a task.{hint}")
-        worker.extensions.append(partial(FinishSignals, self))
+        worker.extensions.append(lambda controls: FinishSignals(self.sender, self.tasks, self.result_of, controls.pump))
 
     def _running(self) -> TaskResult[..., Any]:
         result = self.result_of(Record(current().message, State.STARTED, started_at=time.time()))

@@ -5,15 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from bullwork.client.runtime import Middleware
-from bullwork.model.context import Current
 from bullwork.model.definition import TaskDefinition
 from bullwork.support.wrapping import Unswallowing
-
-if TYPE_CHECKING:
-    from bullwork.worker.frameworks import Framework
 
 #: A handler's value, and the JSON that is stored for it.
 Result: TypeAlias = tuple[Any, bytes]
@@ -29,10 +24,6 @@ def encoded(task: TaskDefinition, value: Any) -> Result:
 def runs_on_loop(task: TaskDefinition) -> bool:
     """The body of an `async def` does, also under a plain decorator."""
     return task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
-
-
-def managers_for(job: Current, framework: Framework, middlewares: Sequence[Middleware]) -> list[Any]:
-    return [middleware(job) for middleware in (*framework.middlewares, *middlewares)]
 
 
 async def call_handler(

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from bullwork.client.runtime import Runtime
 from bullwork.model.context import running_job
 from bullwork.model.message import State
 from bullwork.model.transitions import Finish, Outcome
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
-from bullwork.worker.executors.calling import call_handler, encoded, managers_for
+from bullwork.worker.executors.calling import call_handler, encoded
 from bullwork.worker.executors.job_context import AppContext, own_decimal_context
 from bullwork.worker.executors.threads import Threads
 from bullwork.worker.frameworks import framework_in_use
@@ -24,7 +25,6 @@ from bullwork.worker.pump import Pump
 from bullwork.worker.run import Interruption, Run
 
 if TYPE_CHECKING:
-    from bullwork.app import App
     from bullwork.worker.executors.processes import ProcessPool
 
 log = logging.getLogger("bullwork.worker")
@@ -36,7 +36,7 @@ _INSISTENT = (Interruption.TIME_LIMIT, Interruption.SHUTDOWN)
 
 
 class Executor:
-    def __init__(self, app: App, concurrency: int, policy: Policy, pump: Pump) -> None:
+    def __init__(self, app: Runtime, concurrency: int, policy: Policy, pump: Pump) -> None:
         self._loop = asyncio.get_running_loop()
         self._app = app
         self._middlewares = app.middlewares
@@ -48,13 +48,11 @@ class Executor:
         self._forks = fork_count()
         self._opening = asyncio.Lock()
         self.free_slots = concurrency
-        self.resources: Any = None
         self._stuck = 0
-        #: Called when the handler of a task with limits has really ended.
-        self.on_limited_exit: Callable[[Run], None] = lambda run: None
 
-    async def open(self) -> None:
-        """Call it inside the lifespan."""
+    async def open(self, resources: object) -> None:
+        """Call it inside the lifespan, with what that yielded."""
+        self._resources = resources
         self._context = AppContext()
         self._framework = framework_in_use()
         if any(task.options.executor == "process" for task in self._app.tasks.values()):
@@ -80,15 +78,16 @@ class Executor:
         if self._processes is not None:
             await self._processes.close()
 
-    def start(self, runs: list[Run]) -> None:
+    def start(self, runs: list[Run], on_end: Callable[[Run], None] | None) -> None:
+        """`on_end` is called when a handler has really ended, or will never start."""
         self.free_slots -= len(runs)
         # Not the caller's context, which may be that of a job that has just ended.
-        self._context.variables.copy().run(self._create_tasks, runs)
+        self._context.variables.copy().run(self._create_tasks, runs, on_end)
 
-    def _create_tasks(self, runs: list[Run]) -> None:
+    def _create_tasks(self, runs: list[Run], on_end: Callable[[Run], None] | None) -> None:
         create_task, execute = self._loop.create_task, self._execute
         for run in runs:
-            run.future = create_task(execute(run))
+            run.future = create_task(execute(run, on_end))
 
     def interrupt(self, run: Run, why: Interruption) -> None:
         """Stops the handler as far as it can be stopped. The first reason stands."""
@@ -103,7 +102,7 @@ class Executor:
         if why is Interruption.TIME_LIMIT:
             run.timer = self._loop.call_later(UNWIND_TIME, self._abandon, run)
 
-    async def _execute(self, run: Run) -> None:
+    async def _execute(self, run: Run, on_end: Callable[[Run], None] | None) -> None:
         task = run.definition
         options = task.options
         outcome: Outcome
@@ -113,7 +112,7 @@ class Executor:
                 running_job.set(run)
                 if self._context.has_decimal:
                     own_decimal_context()
-                run.resources = self.resources
+                run.resources = self._resources
                 run.started_at = time.time()
                 if options.soft_time_limit:
                     run.soft_deadline = time.monotonic() + options.soft_time_limit
@@ -129,7 +128,7 @@ class Executor:
                     else:
                         run.value, value = await call_handler(
                             task,
-                            managers_for(run, self._framework, self._app.middlewares) if is_wrapped else (),
+                            self._framework.managers_for(run, self._middlewares) if is_wrapped else (),
                             partial(task.function, *run.call[0], **run.call[1]),
                             partial(self._in_thread, run),
                             run.check_time_limit,
@@ -143,7 +142,7 @@ class Executor:
             run.stop_clock()
         if run.revoked:
             # The handler may have seen the flag and returned before the interruption reached this loop.
-            run.interruption = run.interruption or run.told
+            run.interruption = run.interruption or run.flagged_for
         if run.interruption is not None:
             outcome = self._policy.interrupted(run, exception)
         elif isinstance(exception, asyncio.CancelledError) and run.future and run.future.cancelling():
@@ -156,8 +155,8 @@ class Executor:
             self.free_slots += 1
         else:
             self._stuck -= 1
-        if options.max_concurrency:
-            self.on_limited_exit(run)
+        if on_end is not None:
+            on_end(run)
         if run.outcome is None:
             run.finished_at = time.time()
             self._pump.finish(run, outcome)

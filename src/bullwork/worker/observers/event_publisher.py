@@ -16,7 +16,8 @@ from bullwork.model.context import storable
 from bullwork.model.message import Message, State
 from bullwork.model.plain import plain
 from bullwork.model.transitions import Finish, Outcome, delay_of
-from bullwork.worker.background import Extension, RetryLoop
+from bullwork.worker.background import RetryLoop
+from bullwork.worker.contracts import Observer
 from bullwork.worker.run import Run
 
 _GATHER_TIME = 0.02
@@ -32,7 +33,7 @@ _OUTCOME_EVENTS = {
 }
 
 
-class Announcer(Extension):
+class EventPublisher(Observer):
     def __init__(self, backend: Backend, worker_id: str) -> None:
         self._backend = backend
         self._worker_id = worker_id

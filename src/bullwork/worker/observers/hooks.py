@@ -14,7 +14,7 @@ import msgspec
 from bullwork.errors import InvalidOption
 from bullwork.model.message import ErrorInfo, Message, Reason, State
 from bullwork.model.plain import plain
-from bullwork.worker.background import Extension
+from bullwork.worker.contracts import Observer
 from bullwork.worker.executors.frames import BACKLOG_WITH_LOCALS
 from bullwork.worker.executors.job_context import own_decimal_context
 from bullwork.worker.frameworks import framework_in_use
@@ -78,7 +78,7 @@ class HookPoint:
             hooks(hook)
 
 
-class HookRunner(Extension):
+class HookRunner(Observer):
     """Hooks run in tasks of their own, so a slow one holds no slot. Only a great pile of them stops claims."""
 
     def __init__(self, hooks: dict[State, HookList], pump: Pump) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from bullwork.model.context import Current, running_job, storable
 from bullwork.model.message import Reason, State
 from bullwork.model.transitions import Finish, Outcome, delay_of
-from bullwork.worker.background import Extension
+from bullwork.worker.contracts import Observer
 from bullwork.worker.run import Run
 
 log = logging.getLogger("bullwork.worker")
@@ -21,7 +21,7 @@ _SUCCESS_LINES_A_SECOND = 20
 _NO_JOB: dict[str, object] = dict.fromkeys(("job_id", "job_task", "job_queue"))
 
 
-class Journal(Extension):
+class JobLog(Observer):
     def __init__(self) -> None:
         #: Stored outcomes, by state.
         self.counters: Counter[str] = Counter(dict.fromkeys(("success", "failure", "retry", "revoked"), 0))
@@ -35,7 +35,7 @@ class Journal(Extension):
         for run in others:
             assert run.outcome is not None
             self.counters[run.outcome.state.value] += 1
-            _log_setback(run, run.outcome)
+            _log_other_outcome(run, run.outcome)
         if len(others) < len(runs) and log.isEnabledFor(logging.INFO):
             self._log_successes([run for run in runs if run not in others] if others else runs)
 
@@ -65,7 +65,7 @@ class Journal(Extension):
             log.info("%s %s succeeded in %.3f s", run.task, run.id, runtime, extra=_fields(run))
 
 
-def _log_setback(run: Run, outcome: Outcome) -> None:
+def _log_other_outcome(run: Run, outcome: Outcome) -> None:
     error = outcome.error
     if isinstance(outcome, Finish) and outcome.state is State.FAILURE and error is not None:
         kept = f", and is in {outcome.dead_letter}" if outcome.dead_letter else ""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from bullwork.brokers.contracts import Backend, Consumer
-from bullwork.limits.state import vouch
+from bullwork.brokers.contracts import Consumer
 from bullwork.worker.background import RetryLoop
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.settings import Settings
@@ -32,12 +31,12 @@ class Leases:
         self.renewed_at = time.monotonic()
         self.recovery = RetryLoop("look for jobs of dead workers")
         #: Expired leases under watch; None before the first look.
-        self.suspects: int | None = None
+        self.expired: int | None = None
 
     async def run(self) -> None:
         await asyncio.gather(
             RetryLoop("renew leases").repeat(self._renew, self._settings.renewal_interval),
-            self.recovery.repeat(self._recover, self._settings.upkeep_interval),
+            self.recovery.repeat(self._recover, self._settings.recovery_interval),
         )
 
     async def _renew(self) -> None:
@@ -55,12 +54,4 @@ class Leases:
         # Back from an outage or a freeze, a worker must not take its own jobs for a dead one's.
         if time.monotonic() - self.renewed_at > settings.visibility_timeout:
             await self._renew()
-        self.suspects = await self._consumer.recover(max(0.9 * settings.upkeep_interval, _SHORTEST_GRACE))
-
-
-async def hold_for(backend: Backend, queues: Sequence[str], holder: str, lease: float, *, planned: bool) -> None:
-    """Stands in for a worker that cannot speak for itself: renews its leases and its permits under limits,
-    or with a lease of 0 gives them all up. After a `planned` stop that counts no redelivery."""
-    await backend.broker.hold(queues, holder, lease, planned=planned)
-    if backend.ledger is not None:
-        await backend.ledger.write([vouch(holder, lease)])
+        self.expired = await self._consumer.recover(max(0.9 * settings.recovery_interval, _SHORTEST_GRACE))

@@ -18,7 +18,7 @@ from bullwork.worker.settings import Settings
 _MISSED_HEARTBEATS = 3
 
 
-class Upkeep:
+class Maintenance:
     def __init__(
         self,
         backend: Backend,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from bullwork.brokers.contracts import MAX_LOG_LINES, Jobs, Report
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message
-from bullwork.support.bridge import fork_count, io_loop
+from bullwork.support.bridge import fork_count, io_loop, on_io_loop
 from bullwork.worker.background import RetryLoop
 
 _GATHER_TIME = 0.05
@@ -24,7 +24,7 @@ class Reporter:
         self._lock = threading.Lock()
         self._flushing = asyncio.Lock()
         self._waiting = asyncio.Event()
-        self._trouble = RetryLoop("store progress and logs")
+        self._storing = RetryLoop("store progress and logs")
 
     def add(self, message: Message, progress: bytes | None = None, line: str | None = None) -> None:
         """From any thread."""
@@ -45,9 +45,12 @@ class Reporter:
     async def run(self) -> None:
         while True:
             await self._waiting.wait()
-            await asyncio.sleep(1 if self._trouble.failing else _GATHER_TIME)
+            await asyncio.sleep(1 if self._storing.failing else _GATHER_TIME)
             self._waiting.clear()
             await self.flush()
+
+    async def flush_from_worker(self) -> None:
+        await on_io_loop(self.flush())
 
     async def flush(self) -> None:
         """Never raises: an outcome must not wait for a log line that the store has no room for."""
@@ -58,11 +61,11 @@ class Reporter:
                 try:
                     await self._jobs.report(list(reports.values()))
                 except Exception as error:
-                    self._trouble.failed(error)
+                    self._storing.failed(error)
                     if isinstance(error, BrokerUnavailable):
                         self._put_back(reports)
                     return
-                self._trouble.worked()
+                self._storing.worked()
             for report in reports.values():
                 if report.progress is not None:
                     self._on_progress(report.message, report.progress)

@@ -1,4 +1,4 @@
-"""Works out what another process must import to have the same app, and follows that recipe there."""
+"""Works out what another process must import to have the same app, and imports it there."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import NoReturn
 
-from bullwork import loading
-from bullwork.app import App
 from bullwork.brokers import open_backend
+from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption, Unsupported
-from bullwork.worker.executors.processes.protocol import Recipe
+from bullwork.support import importing
+from bullwork.worker.executors.processes.protocol import AppLocation
 
 log = logging.getLogger("bullwork.worker")
 
@@ -25,10 +25,10 @@ _FIX = (
 )
 
 
-def recipe_for(app: App) -> Recipe:
+def locate(app: Runtime) -> AppLocation:
     tasks = {task.name: task for task in app.tasks.values() if task.options.executor == "process"}
     homes = [task.function.__module__ for task in tasks.values()]
-    if (entry := loading.entry_modules.get(app)) is not None:
+    if (entry := importing.entry_modules.get(app)) is not None:
         homes.insert(0, entry.__name__)
     home, attribute = next(_names_of(app, homes), (None, ""))
     if home is None:
@@ -40,7 +40,7 @@ def recipe_for(app: App) -> Recipe:
             if (place := _place(sys.modules[name])) is None:
                 raise not_importable(list(tasks), "it was not defined in a .py file")
             modules.append(place)
-    return Recipe(
+    return AppLocation(
         path=[os.path.abspath(entry) for entry in sys.path],
         argv=[argument.encode(errors="replace").decode() for argument in sys.argv],
         modules=modules,
@@ -52,28 +52,30 @@ def recipe_for(app: App) -> Recipe:
     )
 
 
-def follow(recipe: Recipe) -> App:
-    sys.path[:], sys.argv[:] = recipe.path, recipe.argv
+def import_app(location: AppLocation) -> Runtime:
+    sys.path[:], sys.argv[:] = location.path, location.argv
     try:
         modules = [
-            (loading.import_file if os.sep in each else importlib.import_module)(each) for each in recipe.modules
+            (importing.import_file if os.sep in each else importlib.import_module)(each) for each in location.modules
         ]
-        app = getattr(modules[0], recipe.attribute, None)
-        if isinstance(app, App):
+        app = getattr(modules[0], location.attribute, None)
+        if isinstance(app, Runtime):
             app.import_tasks()
     except (Exception, SystemExit) as error:
-        cause = error.__cause__ if isinstance(error, loading.AppNotLoaded) and error.__cause__ else error
-        raise not_importable(recipe.tasks, f"importing it there failed:\n{loading.users_traceback(cause)}\n") from None
-    if not isinstance(app, App):
-        raise not_importable(recipe.tasks, f"importing {recipe.modules[0]} does not make its app")
-    if missing := [name for name in recipe.tasks if name not in app.tasks]:
+        cause = error.__cause__ if isinstance(error, importing.AppNotLoaded) and error.__cause__ else error
+        raise not_importable(
+            location.tasks, f"importing it there failed:\n{importing.users_traceback(cause)}\n"
+        ) from None
+    if not isinstance(app, Runtime):
+        raise not_importable(location.tasks, f"importing {location.modules[0]} does not make its app")
+    if missing := [name for name in location.tasks if name not in app.tasks]:
         raise not_importable(missing, "importing its module does not define it")
-    if len(app.middlewares) < recipe.middlewares:
+    if len(app.middlewares) < location.middlewares:
         log.warning('Middleware that is added after the app is imported does not wrap executor="process" handlers.')
-    if app.connection != recipe.connection:
-        url, namespace, results = recipe.connection
+    if app.connection != location.connection:
+        url, namespace, results = location.connection
         app.backend = open_backend(url, namespace, False if isinstance(results, bool) else results)
-    if recipe.connection[0].startswith("memory:"):
+    if location.connection[0].startswith("memory:"):
         app.enqueue_wrappers.append(_refuse_enqueue)
     return app
 
@@ -96,7 +98,7 @@ def named_loggers() -> list[logging.Logger]:
     return [each for each in list(logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)]
 
 
-def _names_of(app: App, likely: list[str]) -> Iterator[tuple[str, str]]:
+def _names_of(app: Runtime, likely: list[str]) -> Iterator[tuple[str, str]]:
     """A script comes last, because importing it again runs whatever it does not guard."""
     for name in sorted([*likely, *sys.modules], key=_MAINS.__contains__):
         if issubclass(type(module := sys.modules.get(name)), ModuleType):

@@ -17,33 +17,33 @@ from typing import Any
 
 import msgspec
 
-from bullwork.app import App
+from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption
-from bullwork.loading import users_traceback
 from bullwork.model.context import Current, running_job, storable
 from bullwork.model.retry import Reject, Retry
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
+from bullwork.support.importing import users_traceback
 from bullwork.support.subprocesses import Parent, framed, on_stop_signals
-from bullwork.worker.executors.calling import call_handler, managers_for, runs_on_loop
+from bullwork.worker.executors.calling import call_handler, runs_on_loop
 from bullwork.worker.executors.frames import clear_locals
 from bullwork.worker.executors.job_context import own_decimal_context
 from bullwork.worker.executors.processes import protocol
-from bullwork.worker.executors.processes.app_locator import follow, named_loggers
+from bullwork.worker.executors.processes.app_locator import import_app, named_loggers
 from bullwork.worker.executors.processes.main_thread import MainThread
-from bullwork.worker.executors.processes.protocol import Assignment, News, Recipe, Verdict
+from bullwork.worker.executors.processes.protocol import AppLocation, Assignment, Ending, Report
 from bullwork.worker.executors.threads import Threads
 from bullwork.worker.frameworks import framework_in_use
+from bullwork.worker.lifespan import enter_lifespan
 from bullwork.worker.observers.job_log import label_log_records
 from bullwork.worker.policy import describe, is_retryable, unwrapped
-from bullwork.worker.worker import enter_lifespan
 
 _ASSIGNMENTS = msgspec.msgpack.Decoder(Assignment)
 _MOST_UNSENT = 32 * 1024 * 1024
 _LONGEST_RECORD = 100_000
 
 
-class Outbox:
+class Sender:
     """Sends at once where it can, so that a crash loses nothing that came before it, and otherwise from a
     thread, so that a handler does not wait for a worker whose loop is busy."""
 
@@ -52,17 +52,17 @@ class Outbox:
         self._unsent = bytearray()
         self._changed = threading.Condition()
         self._pid = os.getpid()
-        threading.Thread(target=self._send_rest, name="bullwork-outbox", daemon=True).start()
+        threading.Thread(target=self._send_rest, name="bullwork-sender", daemon=True).start()
 
     @property
     def is_inherited(self) -> bool:
         """In a process that a handler forked, which has no channel."""
         return os.getpid() != self._pid
 
-    def put(self, news: News) -> None:
+    def put(self, report: Report) -> None:
         if self.is_inherited:
             return
-        frame = framed(news)
+        frame = framed(report)
         with self._changed:
             self._changed.wait_for(lambda: len(self._unsent) < _MOST_UNSENT)
             if not self._unsent:
@@ -91,9 +91,9 @@ class Outbox:
 class LogForwarder(logging.Handler):
     """Hands records to the worker, so that they go wherever its own logging goes."""
 
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, sender: Sender) -> None:
         super().__init__()
-        self._outbox = outbox
+        self._sender = sender
 
     def take_over(self, levels: dict[str, int]) -> None:
         # The worker has imported the same code, so it has these handlers too.
@@ -106,13 +106,13 @@ class LogForwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if self._outbox.is_inherited:
+            if self._sender.is_inherited:
                 print(self.format(record), file=sys.stderr)
                 return
             fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
             if record.exc_info:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            self._outbox.put(protocol.Logged({str(name): _plain(value) for name, value in fields.items()}))
+            self._sender.put(protocol.Logged({str(name): _plain(value) for name, value in fields.items()}))
         except Exception:
             self.handleError(record)
 
@@ -125,28 +125,28 @@ def _plain(value: object) -> object:
 
 
 class HostedJob(Current):
-    def __init__(self, app: App, assignment: Assignment, resources: object, outbox: Outbox) -> None:
+    def __init__(self, app: Runtime, assignment: Assignment, resources: object, sender: Sender) -> None:
         self.message = assignment.message
         self.definition = app.tasks[self.task]
         self.soft_deadline = assignment.soft_deadline
         self.resources = resources
         self._number = assignment.job
-        self._outbox = outbox
+        self._sender = sender
 
     def report_progress(self, value: bytes) -> None:
-        self._outbox.put(protocol.Progress(self._number, value))
+        self._sender.put(protocol.Progress(self._number, value))
 
     def report_line(self, line: str) -> None:
-        self._outbox.put(protocol.Line(self._number, line))
+        self._sender.put(protocol.Line(self._number, line))
 
 
 class Host:
     """Runs handlers on the main thread: `async def` on the loop that entered the lifespan, `def` on no loop."""
 
-    def __init__(self, app: App, parent: Parent, outbox: Outbox) -> None:
+    def __init__(self, app: Runtime, parent: Parent, sender: Sender) -> None:
         self._app = app
         self._parent = parent
-        self._outbox = outbox
+        self._sender = sender
         has_async = any(runs_on_loop(task) and task.options.executor == "process" for task in app.tasks.values())
         self._main_thread = MainThread(loop_has_work=bool(has_async or app.lifespan))
 
@@ -160,35 +160,35 @@ class Host:
                 resources = await stack.enter_async_context(enter_lifespan(self._app))
             except (Exception, SystemExit) as error:
                 reason = f'The lifespan failed in a process for executor="process":\n{users_traceback(error)}'
-                return self._outbox.put(protocol.Unfit(storable(reason, 16_000)))
+                return self._sender.put(protocol.StartFailed(storable(reason, 16_000)))
             self._framework = framework_in_use()
             label_log_records()
             on_entered()
-            self._outbox.put(protocol.Ready())
+            self._sender.put(protocol.Ready())
             while (assignment := await self._next_assignment()) is not None:
                 # In a task, so that one job's context variables do not reach the next.
-                job = HostedJob(self._app, assignment, resources, self._outbox)
-                self._outbox.put(await asyncio.create_task(self._perform(job)))
+                job = HostedJob(self._app, assignment, resources, self._sender)
+                self._sender.put(await asyncio.create_task(self._perform(job)))
                 del job, assignment
 
-    async def _perform(self, job: HostedJob) -> Verdict:
+    async def _perform(self, job: HostedJob) -> Ending:
         running_job.set(job)
         own_decimal_context()
         forks, raised = fork_count(), None
         try:
-            verdict: Verdict = protocol.Returned(await self._call(job))
+            ending: Ending = protocol.Returned(await self._call(job))
         except BaseException as error:
-            verdict, raised = _judge(error, job), error
+            ending, raised = _ending_for(error, job), error
         if fork_count() != forks:
             end_forked_child(raised)
         clear_locals(raised)
         del raised
-        return verdict
+        return ending
 
     async def _call(self, job: HostedJob) -> bytes:
         task = job.definition
         args, kwargs = task.parameters.decode(job.message.data)
-        managers = managers_for(job, self._framework, self._app.middlewares)
+        managers = self._framework.managers_for(job, self._app.middlewares)
         if not all(hasattr(manager, "__enter__") for manager in managers):
             self._main_thread.loop_has_work = True
         _, value = await call_handler(task, managers, partial(task.function, *args, **kwargs), self._main_thread.call)
@@ -202,7 +202,7 @@ class Host:
         return call.result()
 
 
-def _judge(raised: BaseException, job: Current) -> Verdict:
+def _ending_for(raised: BaseException, job: Current) -> Ending:
     error = unwrapped(raised)
     if isinstance(error, Reject):
         return protocol.Rejected(error.requeue)
@@ -213,27 +213,27 @@ def _judge(raised: BaseException, job: Current) -> Verdict:
 
 def main() -> None:
     parent = Parent()
-    last_words = int(sys.argv[1])
-    os.set_inheritable(last_words, False)
-    faulthandler.enable(last_words, all_threads=False)
+    crash_log = int(sys.argv[1])
+    os.set_inheritable(crash_log, False)
+    faulthandler.enable(crash_log, all_threads=False)
     # systemd can signal every process of a service. When to end this one is the worker's decision.
     on_stop_signals(lambda: None)
-    if (recipe := parent.receive(msgspec.msgpack.Decoder(Recipe))) is None:
+    if (location := parent.receive(msgspec.msgpack.Decoder(AppLocation))) is None:
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    outbox = Outbox(parent.socket)
-    take_over_logging = partial(LogForwarder(outbox).take_over, recipe.log_levels)
+    sender = Sender(parent.socket)
+    take_over_logging = partial(LogForwarder(sender).take_over, location.log_levels)
     label_log_records()
     take_over_logging()
     try:
-        app = follow(recipe)
+        app = import_app(location)
     except InvalidOption as error:
-        outbox.put(protocol.Unfit(storable(str(error), 16_000)))
+        sender.put(protocol.StartFailed(storable(str(error), 16_000)))
     else:
         take_over_logging()
-        Host(app, parent, outbox).run(take_over_logging)
-    outbox.flush()
+        Host(app, parent, sender).run(take_over_logging)
+    sender.flush()
 
 
 if __name__ == "__main__":

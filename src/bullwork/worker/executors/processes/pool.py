@@ -12,26 +12,23 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError, InvalidOption, InvalidResult
 from bullwork.model.context import storable
 from bullwork.model.retry import Reject, Retry
 from bullwork.support.subprocesses import Subprocess, describe_exit, usable_cores
 from bullwork.worker.executors.processes import protocol
-from bullwork.worker.executors.processes.app_locator import recipe_for
-from bullwork.worker.executors.processes.protocol import Assignment, News, ProcessDied, Recipe, Verdict
+from bullwork.worker.executors.processes.app_locator import locate
+from bullwork.worker.executors.processes.protocol import AppLocation, Assignment, Ending, ProcessDied, Report
 from bullwork.worker.policy import DescribedError
 from bullwork.worker.run import Run
 
-if TYPE_CHECKING:
-    from bullwork.app import App
-
 log = logging.getLogger("bullwork.worker")
 
-_NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
+_REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
 # A process beyond one for each core ends when it has had no job for this long.
 _SPARE_LIFETIME = 60.0
 _EXIT_TIME = 1.5
@@ -43,13 +40,13 @@ _START_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
 class ProcessPool:
     """One job at a time in each process. The worker's slots bound how many there are."""
 
-    def __init__(self, app: App, size: int) -> None:
+    def __init__(self, app: Runtime, size: int) -> None:
         self._app = app
         self._warm = min(size, usable_cores())
-        self._members: set[_Member] = set()
+        self._members: set[_PoolProcess] = set()
         #: The most recently used is last, and is used next.
-        self._idle: list[_Member] = []
-        self._recipe: Recipe | None = None
+        self._idle: list[_PoolProcess] = []
+        self._location: AppLocation | None = None
         self._trimming: asyncio.TimerHandle | None = None
 
     async def open(self) -> None:
@@ -57,7 +54,7 @@ class ProcessPool:
         main = sys.modules["__main__"].__spec__ if "__main__" in sys.modules else None
         if main is not None and main.name == protocol.PROGRAM:
             raise InvalidOption("It starts a worker when it is imported, and so would each process of that worker.")
-        self._recipe = recipe_for(self._app)
+        self._location = locate(self._app)
         try:
             while len(self._idle) < self._warm:
                 self._idle.append(self._start())
@@ -69,7 +66,7 @@ class ProcessPool:
         self._trim()
 
     async def close(self) -> None:
-        self._recipe = None
+        self._location = None
         if self._trimming is not None:
             self._trimming.cancel()
         members = list(self._members)
@@ -88,14 +85,14 @@ class ProcessPool:
     async def call(self, run: Run, start_clock: Callable[[], None]) -> bytes:
         """The handler's encoded result. Cancelling this kills the process that runs it."""
         try:
-            verdict = await self._perform(run, start_clock)
+            ending = await self._perform(run, start_clock)
         except ProcessDied as death:
             if death.had_job:
                 raise
             # The handler has not run. Only once, since it may be the size of this job that kills them.
             run.stop_clock()
-            verdict = await self._perform(run, start_clock)
-        match verdict:
+            ending = await self._perform(run, start_clock)
+        match ending:
             case protocol.Raised(error, retryable):
                 raise DescribedError(error, retryable=retryable)
             case protocol.Retried(error, countdown):
@@ -103,39 +100,39 @@ class ProcessPool:
             case protocol.Rejected(requeue):
                 raise Reject(requeue)
         with suppress(InvalidResult):
-            run.value = run.definition.parameters.decode_result(verdict.value)
-        return verdict.value
+            run.value = run.definition.parameters.decode_result(ending.value)
+        return ending.value
 
-    async def _perform(self, run: Run, start_clock: Callable[[], None]) -> Verdict:
+    async def _perform(self, run: Run, start_clock: Callable[[], None]) -> Ending:
         member = await self._take()
         try:
             start_clock()
             if run.definition.options.soft_time_limit:
                 run.soft_deadline = time.monotonic() + run.definition.options.soft_time_limit
-            verdict = await member.perform(run)
+            ending = await member.perform(run)
         except BaseException:
             member.kill()
             # A retry must not overlap it.
             await asyncio.wait([member.listening])
-            if self._recipe is not None and len(self._members) < self._warm:
+            if self._location is not None and len(self._members) < self._warm:
                 # The next job tries again, and reports it.
                 with suppress(OSError):
                     self._idle.insert(0, self._start())
             raise
         member.idle_since = time.monotonic()
         self._idle.append(member)
-        return verdict
+        return ending
 
-    async def _take(self) -> _Member:
+    async def _take(self) -> _PoolProcess:
         for pause in _START_PAUSES:
-            if isinstance(found := await self._try_to_take(), _Member):
+            if isinstance(found := await self._try_to_take(), _PoolProcess):
                 return found
             log.error("%s", found)
             await asyncio.sleep(pause)
         # Not the job's fault, and its handler has not run. Another worker may do better.
         raise Reject(requeue=True)
 
-    async def _try_to_take(self) -> _Member | str:
+    async def _try_to_take(self) -> _PoolProcess | str:
         """A process that is ready, or the reason why there is none."""
         while self._idle and not self._idle[-1].is_alive:
             self._idle.pop()
@@ -149,9 +146,9 @@ class ProcessPool:
             self._idle.append(member)
             raise
 
-    def _start(self) -> _Member:
-        assert self._recipe is not None
-        member = _Member(self._recipe)
+    def _start(self) -> _PoolProcess:
+        assert self._location is not None
+        member = _PoolProcess(self._location)
         self._members.add(member)
         member.listening.add_done_callback(lambda _: self._members.discard(member))
         return member
@@ -170,45 +167,45 @@ def _did_not_start(why: object) -> str:
     return f'A process for executor="process" did not start: {why}'
 
 
-class _Member:
+class _PoolProcess:
     """One process. It leads a session of its own, so that whatever its handlers start can be killed with it."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, location: AppLocation) -> None:
         loop = asyncio.get_running_loop()
         # At a fatal signal the process writes its Python stack here.
-        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115
-        descriptor = self._last_words.fileno()
+        self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115
+        descriptor = self._crash_log.fileno()
         try:
             self._process = Subprocess(protocol.PROGRAM, str(descriptor), own_session=True, pass_fds=[descriptor])
         except BaseException:
-            self._last_words.close()
+            self._crash_log.close()
             raise
         #: None once it can take jobs, or the reason why it never will.
         self.started: asyncio.Future[str | None] = loop.create_future()
         # It outlives the job that may be starting it, so it must not hold that job's context.
-        self.listening = loop.create_task(self._listen(recipe), context=contextvars.Context())
+        self.listening = loop.create_task(self._listen(location), context=contextvars.Context())
         self.idle_since = time.monotonic()
         self.is_dismissed = False
         self._jobs = 0
         self._run: Run | None = None
-        self._verdict: asyncio.Future[Verdict | ProcessDied] | None = None
+        self._ending: asyncio.Future[Ending | ProcessDied] | None = None
 
     @property
     def is_alive(self) -> bool:
         return self._process.exit_code is None
 
-    async def perform(self, run: Run) -> Verdict:
+    async def perform(self, run: Run) -> Ending:
         self._jobs += 1
-        self._run, self._verdict = run, asyncio.get_running_loop().create_future()
+        self._run, self._ending = run, asyncio.get_running_loop().create_future()
         try:
             await self._process.send(Assignment(self._jobs, run.message, run.soft_deadline))
-            verdict = await self._verdict
+            ending = await self._ending
         finally:
-            self._run = self._verdict = None
-        if isinstance(verdict, ProcessDied):
-            verdict.had_job = not self._process.left_unread
-            raise verdict
-        return verdict
+            self._run = self._ending = None
+        if isinstance(ending, ProcessDied):
+            ending.had_job = not self._process.left_unread
+            raise ending
+        return ending
 
     def dismiss(self) -> None:
         """Lets an idle process leave its lifespan and exit."""
@@ -233,27 +230,27 @@ class _Member:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
-    async def _listen(self, recipe: Recipe) -> None:
+    async def _listen(self, location: AppLocation) -> None:
         try:
-            await self._process.send(recipe)
+            await self._process.send(location)
             # A handler can write to any descriptor, ours included.
             with suppress(msgspec.DecodeError):
-                while (news := await self._process.receive(_NEWS)) is not None:
-                    self._hear(news)
-                    del news  # Or an idle process's last result would stay in memory.
+                while (report := await self._process.receive(_REPORTS)) is not None:
+                    self._handle(report)
+                    del report  # Or an idle process's last result would stay in memory.
         finally:
             self._kill_group()
             try:
-                self._mourn(await self._process.wait())
+                self._report_exit(await self._process.wait())
             finally:
                 self._process.close()
-                self._last_words.close()
+                self._crash_log.close()
 
-    def _hear(self, news: News) -> None:
-        match news:
+    def _handle(self, report: Report) -> None:
+        match report:
             case protocol.Ready():
                 self.started.set_result(None)
-            case protocol.Unfit(reason):
+            case protocol.StartFailed(reason):
                 self.started.set_result(reason)
             case protocol.Progress(job, value):
                 if self._run is not None and job == self._jobs:
@@ -267,15 +264,15 @@ class _Member:
                 except Exception:
                     log.exception("A log filter failed on a record from a handler's process.")
             case _:
-                self._conclude(news)
+                self._end_job(report)
 
-    def _conclude(self, verdict: Verdict | ProcessDied) -> None:
-        if self._verdict is not None and not self._verdict.done():
-            self._verdict.set_result(verdict)
+    def _end_job(self, ending: Ending | ProcessDied) -> None:
+        if self._ending is not None and not self._ending.done():
+            self._ending.set_result(ending)
 
-    def _mourn(self, code: int) -> None:
-        stack = os.pread(self._last_words.fileno(), 8000, 0).decode(errors="replace").strip()
+    def _report_exit(self, code: int) -> None:
+        stack = os.pread(self._crash_log.fileno(), 8000, 0).decode(errors="replace").strip()
         cause = storable(f"{describe_exit(code)}\n{stack}".strip(), 4000)
         if not self.started.done():
             self.started.set_result(_did_not_start(f"it {cause}"))
-        self._conclude(ProcessDied(f"the handler's process {cause}"))
+        self._end_job(ProcessDied(f"the handler's process {cause}"))

@@ -19,7 +19,7 @@ class ProcessDied(BullworkError):
     had_job = True
 
 
-class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+class AppLocation(msgspec.Struct, frozen=True, kw_only=True):
     """How another process gets the same app."""
 
     path: list[str]
@@ -34,14 +34,14 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     log_levels: dict[str, int]
 
     def __repr__(self) -> str:
-        return f"<Recipe {self.modules[0]}:{self.attribute}>"
+        return f"<AppLocation {self.modules[0]}:{self.attribute}>"
 
 
 class Ready(msgspec.Struct, tag=True):
     pass
 
 
-class Unfit(msgspec.Struct, tag=True):
+class StartFailed(msgspec.Struct, tag=True):
     """The process could not get the app, or enter its lifespan."""
 
     reason: str
@@ -88,5 +88,5 @@ class Assignment(msgspec.Struct):
     soft_deadline: float
 
 
-Verdict: TypeAlias = Returned | Raised | Retried | Rejected
-News: TypeAlias = Ready | Unfit | Progress | Line | Logged | Verdict
+Ending: TypeAlias = Returned | Raised | Retried | Rejected
+Report: TypeAlias = Ready | StartFailed | Progress | Line | Logged | Ending

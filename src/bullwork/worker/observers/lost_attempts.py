@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from bullwork.model.retry import Reject, Retry
-from bullwork.worker.background import Extension
+from bullwork.worker.contracts import Observer
 from bullwork.worker.policy import DescribedError
 from bullwork.worker.run import Run
 
 
-class LostAttempts(Extension):
+class LostAttempts(Observer):
     """A pool process that dies, or is killed at the time limit, takes its middleware with it."""
 
     def __init__(self, report: Callable[[Run, BaseException], None]) -> None:

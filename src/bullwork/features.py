@@ -1,0 +1,47 @@
+"""Joins the features to a worker, which knows none of them by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bullwork.brokers.contracts import Feature
+from bullwork.client.runtime import Runtime
+from bullwork.limits.admission import Limits
+from bullwork.schedule.definition import Schedule
+from bullwork.schedule.firing import Firing
+from bullwork.schedule.service import Scheduler
+from bullwork.stats.recorder import Stats
+from bullwork.worker.contracts import Part
+from bullwork.worker.controls import Controls
+from bullwork.worker.worker import Worker
+from bullwork.workflow.service import FollowUps
+
+
+def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]) -> None:
+    def bull_limiter(controls: Controls) -> None:
+        if "bull_limiter" in controls.settings.broker_options:
+            app.backend.require(Feature.BULL, "Bull's limiter")
+
+    def limits(controls: Controls) -> Part | None:
+        for task in app.tasks.values():
+            if task.options.is_limited:
+                app.backend.need_ledger(f"The limit on {task.name}")
+        if app.backend.ledger is None:
+            return None
+        return Limits(app.backend, app.tasks, controls)
+
+    def stats(controls: Controls) -> Part:
+        return Stats(worker, app.tasks, app.backend)
+
+    def workflows(controls: Controls) -> Part | None:
+        if app.backend.ledger is None:
+            return None
+        return FollowUps(app, burst=controls.settings.burst, is_stopping=controls.is_stopping)
+
+    def scheduler(controls: Controls) -> Part | None:
+        if controls.settings.burst or (app.backend.ledger is None and not schedules):
+            return None
+        ledger = app.backend.need_ledger("A schedule")
+        return Scheduler(Firing(app, schedules), ledger, schedules, controls.is_stopping)
+
+    worker.extensions += [bull_limiter, limits, stats, workflows, scheduler]

@@ -1,0 +1,43 @@
+"""What a run of a worker offers to the features that join it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from bullwork.model.transitions import Outcome
+from bullwork.worker.contracts import Part
+from bullwork.worker.parts import Parts
+from bullwork.worker.policy import Policy
+from bullwork.worker.pump import Pump
+from bullwork.worker.run import Run
+from bullwork.worker.settings import Settings
+from bullwork.worker.stop import Stop
+
+
+@dataclass(frozen=True)
+class Controls:
+    settings: Settings
+    #: Starts every lease token of this run.
+    holder: str
+    policy: Policy
+    pump: Pump
+    stop: Stop
+    parts: Parts
+    #: For the limiter: starts runs that it has permitted.
+    start: Callable[[list[Run]], None]
+    free_slots: Callable[[], int]
+
+    def is_stopping(self) -> bool:
+        return self.stop.is_requested
+
+    def finish(self, run: Run, outcome: Outcome) -> None:
+        self.pump.finish(run, outcome)
+
+    def look_for_work(self) -> None:
+        self.pump.look_for_work()
+
+
+#: Makes a feature's part at the start of each run, or None if that run does not need it.
+Extension: TypeAlias = Callable[[Controls], Part | None]
