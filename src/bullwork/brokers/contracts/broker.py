@@ -36,7 +36,7 @@ class Exchange(msgspec.Struct):
     revoked: Sequence[Outcome] = ()
     #: Endings that were stored without the effects that they came with.
     owed: Sequence[Finish] = ()
-    #: After a claim: by queue and group, the rule that its jobs were held by, for each group that has lines in these queues.
+    #: After a claim: for each queue and group that has lines, the rule that its jobs were held by.
     rules: Mapping[tuple[str, str], str] = {}
 
 
