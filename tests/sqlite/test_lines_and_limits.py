@@ -113,3 +113,27 @@ async def test_a_job_is_synced_to_disk_after_a_permit_that_was_not(backend, benc
     assert level() == 1
     await bench.add("a")
     assert level() == 2
+
+
+async def test_lines_are_let_out_in_the_order_in_which_they_were_woken(bench):
+    taker = await bench.taker()
+    await bench.add(*"abc")
+    await taker.settle(*(Hold(each, Line("t", each.id), HOUR) for each in await taker.claim(3)))
+    await bench.broker.wake([Wake("q", Line("t", id), 1, HOUR) for id in "cab"])
+    assert [await taker.ids(1) for _ in range(3)] == [["c"], ["a"], ["b"]]
+
+
+async def test_holds_under_different_rules_leave_no_rule_until_the_lines_are_reopened(bench):
+    taker = await bench.taker()
+    await bench.add(*"abc")
+    for message, rule in zip(await taker.claim(3), ("old", "new", "new"), strict=True):
+        await taker.settle(Hold(message, LINE, HOUR, rule))
+    assert (await taker.consumer.exchange([], 1)).rules == {("q", "t"): ""}
+    await bench.broker.reopen_lines("q", "t", "new")
+    assert (await taker.consumer.exchange([], 1)).rules == {("q", "t"): "new"}
+
+
+async def test_a_turn_that_is_not_the_last_shows_that_its_line_is_waiting(backend):
+    requests = [Request("a", "token", "line", has_turn=True), Request("newcomer", "token", "line")]
+    [answer] = await backend.permits.change([Change("t", "k", Rule(concurrency=5), (), requests)], HOUR)
+    assert (answer.granted, answer.waiting) == ([True, False], ["line"])

@@ -82,6 +82,8 @@ def _grant(limit: _Limit, rule: Rule, request: Request, lease: float, now: float
         limit.permits[request.job] = _Permit(request.token, now + lease, started_at)
     if request.is_last and request.line in limit.waiting:
         limit.waiting.remove(request.line)
+    elif request.has_turn and not request.is_last and request.line not in limit.waiting:
+        limit.waiting.append(request.line)  # The limit may have been deleted while its line still held jobs.
     return True
 
 

@@ -65,9 +65,10 @@ class SqliteBroker(Broker):
 
     async def wake(self, wakes: Sequence[Wake]) -> None:
         def work(db: Connection) -> None:
-            queues, now = {name: self._queues.make(db, name) for name in {each.queue for each in wakes}}, time.time()
+            queues = {name: self._queues.make(db, name) for name in {each.queue for each in wakes}}
             for each in wakes:
-                lines.wake(db, queues[each.queue], each, now)
+                # Each has a time of its own, so that the lines become due in this order.
+                lines.wake(db, queues[each.queue], each, time.time())
 
         await self._database.write(work)
 

@@ -97,8 +97,11 @@ def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: flo
     db.executemany(_PUT_IN_LINE, places)
     for line in lines.values():
         line.save(db, now)
-    for group, rule in {each.line.group: each.rule for _, each in holds}.items():
-        record_rule(db, queue, group, rule)
+    db.executemany(
+        "INSERT INTO bullwork_line_rules VALUES (?1, ?2, ?3) "
+        "ON CONFLICT (queue, grp) DO UPDATE SET rule = '' WHERE rule NOT IN (?3, '')",
+        {(queue, each.line.group, each.rule) for _, each in holds},
+    )
 
 
 def wake(db: Connection, queue: int, wake: Wake, now: float) -> None:
@@ -193,9 +196,8 @@ def rules(db: Connection, queue: int) -> list[tuple[str, str]]:
 
 def record_rule(db: Connection, queue: int, group: str, rule: str) -> None:
     db.execute(
-        "INSERT INTO bullwork_line_rules SELECT ?1, ?2, ?3 "
-        "WHERE EXISTS (SELECT 1 FROM bullwork_lines WHERE queue = ?1 AND grp = ?2) "
-        "ON CONFLICT (queue, grp) DO UPDATE SET rule = ?3 WHERE rule != ?3",
+        "INSERT OR REPLACE INTO bullwork_line_rules SELECT ?1, ?2, ?3 "
+        "WHERE EXISTS (SELECT 1 FROM bullwork_lines WHERE queue = ?1 AND grp = ?2)",
         (queue, group, rule),
     )
 

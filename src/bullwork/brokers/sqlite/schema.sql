@@ -129,7 +129,7 @@ CREATE TABLE bullwork_lines (
 );
 CREATE INDEX bullwork_lines_in_order ON bullwork_lines (queue, due_at);
 
--- A row goes with the last line of its group.
+-- The rule is '' once jobs were held under different ones. A row goes with the last line of its group.
 CREATE TABLE bullwork_line_rules (
     queue INTEGER NOT NULL,
     grp TEXT NOT NULL,
