@@ -168,3 +168,11 @@ async def test_an_idle_worker_stops_without_waiting_out_an_unanswered_claim(app,
         other.execute("BEGIN IMMEDIATE")
         await auntil(lambda: worker._session.pump.in_flight)
         await asyncio.wait_for(worker.stop(), database.LOCK_TIMEOUT / 2)
+
+
+async def test_many_channels_are_notified_in_one_commit_and_only_if_someone_listens(app, path):
+    bus = app.backend.bus
+    async with bus.subscribe("1") as first, bus.subscribe("999") as last:
+        await bus.notify([str(n) for n in range(1000)])
+        assert (await first.get(), await last.get()) == (b"1", b"1")
+    assert query(path, "SELECT count(*), count(DISTINCT sent_at) FROM bullwork_broadcasts") == [(2, 1)]

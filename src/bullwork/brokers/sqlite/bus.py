@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.rows import json_list
 from bullwork.errors import BrokerUnavailable
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
@@ -26,19 +27,27 @@ class SqliteBus(Bus):
         self._namespace = namespace
 
     async def publish(self, channel: str, payload: bytes) -> None:
-        def work(db: Connection) -> None:
-            sql = "INSERT INTO bullwork_broadcasts (channel, sent_at, payload) VALUES (?, ?, ?)"
-            db.execute(sql, (self._name(channel), time.time(), payload))
-            _forget_old(db)
+        await self._send([channel], payload)
 
-        if await self.has_listeners(channel):
-            await self._database.write(work, self._database.broadcasts)
+    async def notify(self, channels: Sequence[str]) -> None:
+        await self._send(channels, b"1")
 
     async def has_listeners(self, channel: str) -> bool:
-        sql = "SELECT 1 FROM bullwork_listeners WHERE channel = ? AND until > ?"
-        return await self._database.read(
-            lambda db: bool(db.execute(sql, (self._name(channel), time.time())).fetchall())
-        )
+        return bool(await self._listened_to([channel]))
+
+    async def _send(self, channels: Sequence[str], payload: bytes) -> None:
+        def work(db: Connection) -> None:
+            sql, now = "INSERT INTO bullwork_broadcasts (channel, sent_at, payload) VALUES (?, ?, ?)", time.time()
+            db.executemany(sql, [(name, now, payload) for name in names])
+            _forget_old(db)
+
+        if names := await self._listened_to(channels):
+            await self._database.write(work, self._database.broadcasts)
+
+    async def _listened_to(self, channels: Sequence[str]) -> list[str]:
+        sql = "SELECT channel FROM json_each(?) CROSS JOIN bullwork_listeners ON channel = value WHERE until > ?"
+        names = json_list([self._name(channel) for channel in channels])
+        return await self._database.read(lambda db: [name for (name,) in db.execute(sql, (names, time.time()))])
 
     @asynccontextmanager
     async def subscribe(self, channel: str) -> AsyncIterator[Inbox]:
