@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from bullwork.brokers.contracts import Bus, Inbox
+from bullwork.brokers.contracts import MAX_BATCH, Bus, Inbox
 from bullwork.brokers.redis.client import Client
 from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.support.bridge import PerLoop
@@ -25,6 +25,11 @@ class RedisBus(Bus):
         if check_role := time.monotonic() > self._next_role_check:
             self._next_role_check = time.monotonic() + _ROLE_CHECK_INTERVAL
         await self._client.call(self._client.shared, ("PUBLISH", self._name(channel), payload), check_role=check_role)
+
+    async def notify(self, channels: Sequence[str]) -> None:
+        for start in range(0, len(channels), MAX_BATCH):
+            names = list(map(self._name, channels[start : start + MAX_BATCH]))
+            await self._client.run("notify", self._client.shared, names)
 
     async def has_listeners(self, channel: str) -> bool:
         # A cluster node knows only its own subscribers, which is why all of ours use this key's node.

@@ -20,6 +20,7 @@ from bullwork.brokers.redis.scripts import binary, text
 class RedisLedger(Ledger):
     def __init__(self, client: Client) -> None:
         self._client = client
+        self.is_partitioned = client.address.mode == "cluster"
 
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
         routes = [self._route(group) for group, _ in requests]
@@ -70,7 +71,7 @@ class RedisLedger(Ledger):
     def _route(self, group: str) -> str:
         """The start of a key in the group's slot. Groups with the same route can be reached in one call."""
         client = self._client
-        if client.address.mode == "cluster" and (tag := _own_tag(group)):
+        if self.is_partitioned and (tag := _own_tag(group)):
             return f"{client.namespace}:@bullwork:{tag}"
         return client.shared
 

@@ -101,7 +101,7 @@ end
 
 local function store_hold(base, id, rules, name, group, rule, spacing, delay, place)
   local line = open_line(base, name)
-  line.has_jobs, line.spacing, rules[group] = true, spacing, rule
+  line.has_jobs, line.spacing, rules[group] = true, spacing, (rules[group] or rule) == rule and rule or ''
   if delay then line.deadline = now() + delay end
   put_in_line(base, id, name, place)
 end

@@ -102,6 +102,7 @@ local function ask(limit, concurrency, starts, period, job, token, line, has_tur
     end
   end
   if is_last and waits_at then table.remove(limit.waiting, waits_at) end
+  if has_turn and not is_last and not waits_at then table.insert(limit.waiting, line) end
   if not owner then limit.held = limit.held + 1 end
   limit.first_lapse = limit.held == 1 and time + lease or math.min(limit.first_lapse, time + lease)
   call('HSET', limit.key, 'j' .. job, cmsgpack.pack(token, time + lease, started_at))

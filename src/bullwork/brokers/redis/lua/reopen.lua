@@ -14,5 +14,5 @@ for index = 1, #scan[2], 2 do
   end
 end
 if opened[base] then save_lines(base, {}) end
-if scan[1] == '0' then change_group(base, group, 0, rule) end
+if scan[1] == '0' then change_group(base, group, 0, rule, true) end
 return scan[1]

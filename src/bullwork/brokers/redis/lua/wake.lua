@@ -5,8 +5,10 @@
 local base, wakes = unpack(input)
 
 call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
-for _, wake in ipairs(wakes) do
+for index, wake in ipairs(wakes) do
   local line = open_line(base, wake[1])
   line.credit, line.deadline = math.max(line.credit, wake[2]), now() + wake[3]
+  -- Lines that become due together keep the order of their wakes.
+  line.due = math.min(line.due or now(), now() - 1 + index / 1024)
 end
 save_lines(base, {})

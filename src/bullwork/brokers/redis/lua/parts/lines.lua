@@ -13,14 +13,16 @@ local function open_line(base, name)
 end
 
 -- `bw:line-groups` has "<how many lines> <rule>" for each group, or only the number before its first hold.
-local function change_group(base, group, added, rule)
+-- A `rule` that differs from the recorded one is recorded as "", unless it `replaces` that.
+local function change_group(base, group, added, rule, replaces)
   local key = base .. 'bw:line-groups'
   local count, rest = string.match(call('HGET', key, group) or '0', '^(%d+)(.*)$')
   if count + added <= 0 then return call('HDEL', key, group) end
-  call('HSET', key, group, digits(count + added) .. (rule and ' ' .. rule or rest))
+  if rule then rest = (replaces or rest == '' or rest == ' ' .. rule) and ' ' .. rule or ' ' end
+  call('HSET', key, group, digits(count + added) .. rest)
 end
 
--- `rules` has the new rule, if any, of each group.
+-- `rules` has, by group, the rule of the holds that were just stored.
 local function save_lines(base, rules)
   local states, dues, gone, added, first_due = {}, {}, {}, {}, nil
   for name, line in pairs(opened[base]) do
@@ -33,7 +35,7 @@ local function save_lines(base, rules)
       local due = has_jobs and line.credit > 0 and math.min(line.due or now(), now()) or line.deadline
       local at = #states + 1
       states[at], states[at + 1] = name, cmsgpack.pack(LINE_FORMAT, line.credit, line.deadline, line.spacing, due)
-      dues[at], dues[at + 1] = digits(due), name
+      dues[at], dues[at + 1] = due, name
       if has_jobs ~= false then first_due = math.min(due, first_due or due) end
     else
       gone[#gone + 1] = name
@@ -54,5 +56,5 @@ local function save_lines(base, rules)
   end
   for group in pairs(rules) do added[group] = added[group] or 0 end
   for group, count in pairs(added) do change_group(base, group, count, rules[group]) end
-  if first_due then announce_due(base, first_due) end
+  if first_due then announce_due(base, math.floor(first_due)) end
 end
