@@ -10,11 +10,11 @@ import pytest
 
 from bullwork import BrokerUnavailable
 from bullwork.brokers import open_backend
-from bullwork.brokers.contracts import Subscriber
-from bullwork.brokers.split import broker, outbox, with_store
+from bullwork.brokers.contracts import Subscriber, Wake
+from bullwork.brokers.split import broker, line_release, outbox, with_store
 from bullwork.brokers.split.entries import Groups
-from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
-from bullwork.model.transitions import Delay, Finish
+from bullwork.model.message import ErrorInfo, Line, Message, Options, Reason, State
+from bullwork.model.transitions import Delay, Finish, Hold
 from bullwork.support.bridge import on_io_loop
 from tests.support.waiting import auntil
 
@@ -134,6 +134,7 @@ class Scene:
 async def scene(setup, request, monkeypatch):
     monkeypatch.setattr(outbox, "RESEND_AFTER", 0)
     monkeypatch.setattr(broker, "_PURGE_TIME", 0)
+    monkeypatch.setattr(line_release, "POLL_INTERVAL", 0)
     scene = Scene(setup, request.param)
     yield scene
     await scene.doomed.broker.close()
@@ -260,6 +261,49 @@ async def test_a_recovery_that_was_cut_short_is_finished_by_the_next(scene):
             await scene.victim.recover(0)
 
     await scene.at_every_step(prepare, lambda id, _: on_io_loop(recover()), check)
+
+
+@transport
+async def test_a_hold_that_was_cut_short_runs_once(scene):
+    async def prepare(id):
+        await scene.add(id)
+        return await scene.claim(scene.victim)
+
+    async def check(id):
+        [again] = await scene.finish(id)
+        assert (again.turn is None) == (scene.fuse.at == 1)
+
+    await scene.at_every_step(
+        prepare, lambda id, message: scene.victim.exchange([Hold(message, Line("t", id), 0.02)], 0), check
+    )
+
+
+@transport
+async def test_a_job_that_was_being_let_out_of_its_line_runs_once(scene):
+    async def prepare(id):
+        await scene.add(id)
+        await scene.survivor.exchange([Hold(await scene.claim(scene.survivor), Line("t", id), 600)], 0)
+        await scene.sound.broker.wake([Wake("q", Line("t", id), 1, 600)])
+
+    async def check(id):
+        assert len(await scene.finish(id)) == 1
+
+    await scene.at_every_step(prepare, lambda id, _: scene.victim.exchange([], 1), check)
+
+
+@transport
+async def test_a_job_that_was_joining_its_line_runs_once(scene):
+    async def prepare(id):
+        await scene.add(f"before {id}")
+        await scene.survivor.exchange([Hold(await scene.claim(scene.survivor), Line("t", id), 600)], 0)
+        await scene.add(id, line=Line("t", id))
+
+    async def check(id):
+        await scene.sound.jobs.revoke("q", f"before {id}")
+        await scene.sound.broker.wake([Wake("q", Line("t", id), 1, 600)])
+        assert len(await scene.finish(id)) == 1
+
+    await scene.at_every_step(prepare, lambda id, _: scene.victim.exchange([], 1), check)
 
 
 async def park_a_backlog(scene):

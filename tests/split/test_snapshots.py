@@ -7,7 +7,10 @@ import pytest
 from redis import Redis
 
 from bullwork import Backoff, JobFailed, chain, current
-from bullwork.brokers.split import audit, outbox
+from bullwork.brokers.contracts import Wake
+from bullwork.brokers.split import audit, line_release, outbox
+from bullwork.model.message import Line
+from bullwork.model.transitions import Hold
 from tests.conformance.conftest import Bench
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
@@ -17,6 +20,7 @@ from tests.support.waiting import auntil
 def prompt(monkeypatch):
     for module, name in ((audit, "INTERVAL"), (audit, "OVERDUE"), (audit, "SECOND_LOOK"), (outbox, "RESEND_AFTER")):
         monkeypatch.setattr(module, name, 0.1)
+    monkeypatch.setattr(line_release, "POLL_INTERVAL", 0.1)
     monkeypatch.setattr("bullwork.workflow.recovery.PATROL_INTERVAL", 0.2)
 
 
@@ -177,6 +181,20 @@ async def test_a_delayed_job_from_after_the_snapshot_is_not_taken_for_an_expired
 
     await auntil(have_expired)
     assert await taker.ids(1) == ["delayed"]
+
+
+async def test_jobs_that_were_held_in_the_snapshot_run_once_more(bench, snapshot):
+    line, taker = Line("t", ""), await bench.taker(lease=0.3)
+    await bench.add("ended", "let out", "held")
+    await taker.settle(*[Hold(each, line, 2) for each in await taker.claim(3)])
+    restore = snapshot()
+    await bench.broker.wake([Wake("q", line, 1, 600)])
+    await taker.succeed(*await taker.claim(1))
+    await bench.jobs.run_now("q", ["let out"])
+    restore()
+    assert sorted(await taker.ids(3)) == ["ended", "held", "let out"]
+    assert await taker.finds_nothing()
+    assert await bench.counts() == {"started": 3}
 
 
 @pytest.mark.parametrize("broker", ["rabbitmq", "redis"])

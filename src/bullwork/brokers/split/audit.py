@@ -12,9 +12,10 @@ import time
 from contextlib import suppress
 
 from bullwork.brokers.contracts import MAX_BATCH, Write
-from bullwork.brokers.split.entries import EVEN_IF_FULL, Change, Groups, entries_in
+from bullwork.brokers.split.entries import Change, Groups, entries_in
 from bullwork.brokers.split.outbox import Outbox, slices
 from bullwork.brokers.split.reading import Scan
+from bullwork.brokers.split.transaction import EVEN_IF_FULL
 from bullwork.model.message import WAITING_STATES, State
 
 #: The least time between two audits of a queue, by any of its workers.
@@ -74,7 +75,7 @@ class Audit:
         began = time.monotonic()
         while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(self._suspects) < _MOST_SUSPECTS:
             for id, entry in entries_in(await scan.next_page()).items():
-                if entry.state in WAITING_STATES and (entry.eta or entry.enqueued_at) < self._due_before:
+                if entry.needs_message and (entry.eta or entry.enqueued_at) < self._due_before:
                     self._suspects[id] = entry.generation
         self._spent += time.monotonic() - began
         if scan.is_over:

@@ -6,21 +6,16 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, TooLarge, Write
+from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, TooLarge, Wake, Write
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.split.consumer import SplitConsumer
-from bullwork.brokers.split.entries import (
-    DEAD,
-    EVEN_IF_FULL,
-    QUEUES,
-    Change,
-    Ending,
-    Groups,
-    encode,
-)
+from bullwork.brokers.split.entries import DEAD, QUEUES, Change, Ending, Groups
 from bullwork.brokers.split.jobs import SplitJobs
+from bullwork.brokers.split.line_index import Hint, LineIndex
+from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.outbox import Outbox, read_lease, slices
-from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State
+from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
+from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Line, Message, Options, Reason, Record, State
 
 # A purge that has not ended by then is taken to have crashed.
 _PURGE_TIME = 60.0
@@ -83,6 +78,33 @@ class SplitBroker(Broker):
                 writes.append(Write(group, {token: renewed}, {token: stored}))
             await self._ledger.write(writes)
 
+    async def wake(self, wakes: Sequence[Wake]) -> None:
+        async def work(some: Sequence[Wake], change: Change) -> None:
+            await change.load((), keys_of([wake.line for wake in some]))
+            for wake in some:
+                change.line(wake.line).give_credit(wake.count)
+                change.line(wake.line).set_deadline(wake.delay)
+
+        for queue in {wake.queue for wake in wakes}:
+            for some in slices([wake for wake in wakes if wake.queue == queue]):
+                await self._outbox.change(queue, partial(work, some))
+
+    async def reopen_lines(self, queue: str, group: str, rule: str) -> None:
+        async def work(lines: Sequence[Line], change: Change) -> None:
+            await change.load((), keys_of(lines))
+            for stored in map(change.line, lines):
+                if stored.size:
+                    stored.set_deadline(0)
+
+        index, cursor = LineIndex(self._ledger, queue), None
+        while True:
+            page = await index.members(group, cursor, 500)
+            await self._outbox.change(queue, partial(work, page.items))
+            if (cursor := page.cursor) is None:
+                break
+        await self._ledger.write([EVEN_IF_FULL, *await index.rule_change(group, rule)])
+        await self._outbox.hint(Hint(queue, has_credit=True))
+
     async def queues(self, *, discover: bool = False) -> list[str]:
         return list(await self._ledger.items(QUEUES))
 
@@ -94,6 +116,8 @@ class SplitBroker(Broker):
     async def set_paused(self, queue: str, paused: bool) -> None:
         await self._ledger.write([EVEN_IF_FULL, Write(QUEUES, {queue: b"0"}, keep_existing=True)])
         await self._transport.set_paused(queue, paused)
+        if not paused:
+            await self._outbox.hint(Hint(queue, has_credit=True, due_at=self._store.clock.estimate()))
 
     async def purge(self, queue: str) -> int:
         async def work(ids: Sequence[str], change: Change) -> int:

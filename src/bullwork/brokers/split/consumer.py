@@ -3,6 +3,7 @@ that brought it: its message may come again, and is then dropped."""
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import time
 from collections import defaultdict
@@ -16,13 +17,18 @@ from msgspec.structs import replace
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
 from bullwork.brokers.prefetch_growth import PrefetchGrowth
 from bullwork.brokers.split.audit import Audit
-from bullwork.brokers.split.entries import EVEN_IF_FULL, LONGEST_TTLS, QUEUES, Change, Groups, encode
+from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Change, Groups
+from bullwork.brokers.split.line_index import Hint
+from bullwork.brokers.split.line_release import LineRelease
+from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.outbox import PARKED, Outbox, read_lease
 from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, owed, store_outcomes
 from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of, unstamped
+from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, State
-from bullwork.model.transitions import Finish, Outcome, Requeue
+from bullwork.model.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, State, Turn
+from bullwork.model.transitions import Finish, Hold, Outcome, Requeue
+from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -53,12 +59,16 @@ class SplitConsumer(Consumer):
         self._suspects: dict[tuple[str, float], float] = {}
         self._audits = [Audit(outbox, queue) for queue in subscriber.queues]
         self._has_backlog = False
+        self._lines = LineRelease(outbox, subscriber, store.clock)
+        self._waiting: asyncio.Task[None] | None = None
 
     async def open(self) -> list[str]:
         known = Write(QUEUES, dict.fromkeys(self._subscriber.queues, b"0"), keep_existing=True)
         await self._ledger.write([EVEN_IF_FULL, known])
         await self._announce_ttl()
-        return [*await self._transport.open(), *await self._store.warnings()]
+        warnings = [*await self._transport.open(), *await self._store.warnings()]
+        self._lines.open()
+        return warnings
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         refused: list[Outcome] = []
@@ -70,8 +80,9 @@ class SplitConsumer(Consumer):
         still_held = {id(outcome) for outcome in revoked}
         await self._acknowledge([each for each in outcomes if id(each) not in still_held] if revoked else outcomes)
         deliveries: list[Message] = []
-        more = False
+        more = more_lines = False
         try:
+            more_lines = want > 0 and await self._lines.let_out(want)
             for _ in range(_MOST_ROUNDS):
                 if not (more := len(deliveries) < want and await self._claim(want, deliveries)):
                     break
@@ -84,11 +95,27 @@ class SplitConsumer(Consumer):
                 raise
         if want:
             self._has_backlog = more or len(deliveries) == want
-        return Exchange(deliveries, refused, more, revoked, owed(outcomes, refused))
+        return Exchange(deliveries, refused, more or more_lines, revoked, owed(outcomes, refused), self._lines.rules)
 
     async def wait(self, timeout: float) -> None:
-        if not self._unclaimed:
-            await self._transport.wait(timeout)
+        if self._unclaimed:
+            return
+        deadline, changed = time.monotonic() + timeout, self._lines.changed
+        # When a line ends this wait, the transport's goes on for the next: cancelling it could cost a channel.
+        if self._waiting is None or self._waiting.done():
+            self._waiting = asyncio.create_task(self._transport.wait(timeout))
+            self._waiting.add_done_callback(self._on_wait_over)
+        waiting = self._waiting
+        try:
+            while not waiting.done() and (left := min(self._lines.idle_time(), deadline - time.monotonic())) > 0:
+                changed.clear()
+                await wait_for_event(changed, left)
+        except asyncio.CancelledError:
+            self._waiting = None
+            waiting.cancel()
+            raise
+        if waiting.done() and not waiting.cancelled():
+            waiting.result()
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         renewal, writes = Renewal(), []
@@ -127,7 +154,15 @@ class SplitConsumer(Consumer):
         return watched + sum([await audit.step(has_backlog=self._has_backlog) for audit in self._audits])
 
     async def close(self) -> None:
+        await self._lines.close()
+        if self._waiting is not None:
+            await cancel_and_wait(self._waiting)
         await self._transport.close()
+
+    def _on_wait_over(self, waiting: asyncio.Task[None]) -> None:
+        if not waiting.cancelled():
+            waiting.exception()  # Otherwise asyncio logs it, if nobody is waiting any more.
+        self._lines.changed.set()
 
     async def _announce_ttl(self) -> None:
         ttl, queues = self._outbox.result_ttl or 0.0, self._subscriber.queues
@@ -196,12 +231,12 @@ class SplitConsumer(Consumer):
         return more or bool(dropped or outdated)
 
     async def _thin_out(self, arrived: list[Message], room: int) -> tuple[list[Message], list[Message]]:
-        """Drops the outdated messages, and gives back what there is no room for. Returns the kept and the dropped."""
+        """Drops the messages that start no job, and gives back those without room. Returns the kept and the dropped."""
         kept: list[Message] = []
         dropped: list[Message] = []
         try:
             for queue, messages in _grouped((message.queue, message) for message in arrived).items():
-                await load_jobs_of(change := Change(self._ledger, queue), messages)
+                change, _ = await self._outbox.change(queue, partial(_join_lines, messages))
                 dropped += [message for message in messages if is_outdated(change, message)]
             gone = {message.token for message in dropped}
             kept = [message for message in arrived if message.token not in gone][:room]
@@ -215,7 +250,8 @@ class SplitConsumer(Consumer):
         return f"{self._subscriber.holder}:{next(self._claims):x}"
 
     async def _start(self, token: str, messages: Sequence[Message], change: Change) -> dict[str, Message]:
-        await load_jobs_of(change, messages)
+        await _join_lines(messages, change)
+        await change.fetch(keys_of([entry.line for entry in change.entries.values()]))
         started: dict[str, Message] = {}
         for message in messages:
             id, entry, (store, generation) = message.id, change.entries.get(message.id), stamp_of(message)
@@ -256,6 +292,9 @@ class SplitConsumer(Consumer):
             return unstored
 
         change, unstored = await self._outbox.change(queue, work)
+        if any(isinstance(outcome, Hold) for outcome in outcomes):
+            # The next claim reads the rules anew, and does not depend on the bus.
+            self._lines.expect(Hint(queue, True, change.hint.due_at if change.hint else None))
         if change.unsent and not change.unsent_key.endswith(PARKED):
             again = set(change.unsent)
             lines = _grouped(
@@ -300,6 +339,19 @@ class SplitConsumer(Consumer):
                 await self._outbox.change(queue, partial(discard, ids))
 
 
+async def _join_lines(messages: Sequence[Message], change: Change) -> None:
+    """Loads the messages' jobs, and holds the new ones whose line has jobs. That outdates their messages."""
+    joining = [(message, line) for message in messages if (line := message.options.line) is not None]
+    await load_jobs_of(change, messages, keys_of([line for _, line in joining]))
+    for message, line in joining:
+        entry = change.entries.get(message.id)
+        if entry is None or entry.started_at is not None or entry.line is not None or not entry.needs_message:
+            continue
+        is_current = (entry.enqueued_at, entry.generation) == (message.enqueued_at, stamp_of(message)[1])
+        if is_current and not message.options.fault and change.line(line).size:
+            change.hold(message.id, line)
+
+
 def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list[Message]:
     deliveries = []
     stamped, options = None, NO_OPTIONS
@@ -307,10 +359,11 @@ def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list
         entry = change.entries[message.id]
         if message.options != stamped:
             stamped, options = message.options, unstamped(message).options
+        turn = None if entry.line is None else Turn(entry.line, entry.place, not change.line(entry.line).size)
         deliveries.append(
             Message(
                 message.id, message.task, message.queue, message.data, message.enqueued_at, options, token, entry.eta,
-                entry.retries, entry.redeliveries, entry.requeues, message.history, entry.revoked,
+                entry.retries, entry.redeliveries, entry.requeues, message.history, entry.revoked, turn,
             )
         )  # fmt: skip
     return deliveries

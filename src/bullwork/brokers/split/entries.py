@@ -12,6 +12,7 @@ A queue's group `jobs-1:<queue>` holds:
   expired  messages that were due by this time, and have no entry, are of jobs that ended and were deleted
   t:<hash> a tombstone: when the last message is due of a deleted job that `expired` does not cover yet
   resent   when all waiting jobs were last sent again, because the store was found to have gone back
+Its lines of held jobs are there too (`lines`). A held job has an entry and no message.
 Any other message without an entry is of a job that the store has lost, and runs.
 The other groups are indexes. A failed change may leave too much in them, never too little.
 """
@@ -28,7 +29,21 @@ import msgspec
 
 from bullwork.brokers.contracts import Ledger, Write
 from bullwork.brokers.split import expiry
-from bullwork.model.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+from bullwork.brokers.split.line_index import Additions, Hint
+from bullwork.brokers.split.lines import StoredLine, keys_of
+from bullwork.brokers.split.transaction import Transaction, encode
+from bullwork.model.message import (
+    FINAL_STATES,
+    WAITING_STATES,
+    ErrorInfo,
+    FailedAttempt,
+    Line,
+    Message,
+    Options,
+    Reason,
+    Record,
+    State,
+)
 
 QUEUES = "queues-1"
 #: By queue: the longest `result_ttl` that a worker has announced. It is for jobs that ended without a promise.
@@ -37,13 +52,8 @@ SHARDS = tuple(f"n:{shard}" for shard in range(32))
 #: Counted beside the states.
 DEAD = "dead"
 RECORD_PARTS = "smhrp"
-#: Leads the writes that must work in a full store, since only workers can make room. Redis at its maxmemory lets a
-#: script go on if its first write is a deletion.
-EVEN_IF_FULL = Write("room-1", {"-": None})
 # A message may reach a worker long after it is due.
 _TOMBSTONE_MARGIN = 86_400
-
-encode = msgspec.json.Encoder().encode
 
 
 class Groups:
@@ -87,6 +97,17 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     last_due: float = 0.0
     #: Until when the process that ended the job promised to keep it.
     keep_until: float | None = None
+    #: Where the job is held. From when it is let out until that delivery is settled: where it was.
+    line: Line | None = None
+    place: int = 0
+
+    @property
+    def is_held(self) -> bool:
+        return self.line is not None and self.state is State.SCHEDULED
+
+    @property
+    def needs_message(self) -> bool:
+        return self.state in WAITING_STATES and not self.is_held
 
     def holds_key(self, now: float) -> bool:
         return self.state not in FINAL_STATES or now < self.dedupe_until
@@ -117,12 +138,11 @@ def _tombstone(id: str, enqueued_at: float) -> str:
     return "t:" + hashlib.sha256(encode((id, enqueued_at))).hexdigest()[:20]
 
 
-def to_record(queue: str, id: str, parts: Sequence[bytes | None]) -> Record | None:
+def to_record(queue: str, id: str, entry: Entry | None, parts: Sequence[bytes | None]) -> Record | None:
     """From the values of `RECORD_PARTS`."""
-    stored, body, history, result, progress = parts
-    if stored is None or body is None:
+    _, body, history, result, progress = parts
+    if entry is None or body is None:
         return None
-    entry = read_entry(stored)
     line, _, data = body.partition(b"\n")
     task, options = msgspec.structs.astuple(_read_call(line))
     message = Message(
@@ -139,23 +159,17 @@ def to_record(queue: str, id: str, parts: Sequence[bytes | None]) -> Record | No
     return record
 
 
-class Change:
+class Change(Transaction):
     """Reads some jobs of a queue, and then stores what was done to them: all of it, or none if any has changed."""
 
     def __init__(self, ledger: Ledger, queue: str, result_ttl: float | None = None) -> None:
-        self._ledger = ledger
+        self.groups = Groups(queue)
+        super().__init__(ledger, self.groups.jobs)
         self._result_ttl = result_ttl
         self.queue = queue
-        self.groups = Groups(queue)
         self.entries: dict[str, Entry] = {}
-        #: The store's clock at the latest read.
-        self.now = 0.0
         self.store = ""
         self._marks = dict.fromkeys(("gone", "expired", "resent"), 0.0)
-        #: Only new jobs may be refused by a full store.
-        self.needs_room = False
-        self.changes: dict[str, bytes | None] = {}
-        self.indexes: list[Write] = []
         #: The jobs that need a new message, and the key that says so until it is sent.
         self.unsent: list[str] = []
         self.unsent_key = os.urandom(8).hex()
@@ -163,26 +177,24 @@ class Change:
         self.ended: list[str] = []
         #: The keys to note in each index of `expiry`, by index and time.
         self._notes = defaultdict[tuple[str, float], list[str]](list)
-        self._read: dict[str, bytes | None] = {}
-        self._expect: dict[str, bytes | None] = {}
+        #: After the commit: what consumers should know about the lines.
+        self.hint: Hint | None = None
+        self._lines: dict[Line, StoredLine] = {}
+        #: Places that jobs have left, in lines that have yet to be read.
+        self._vacated: list[tuple[Line, int]] = []
         self._touched: dict[str, Entry] = {}
         self._counts = Counter[str]()
         self._shard = random.choice(SHARDS)
 
     async def load(self, ids: Iterable[str], keys: Sequence[str] = ()) -> None:
         """Reads those jobs' entries into `entries`, and any other keys for `value`."""
-        ids = [id for id in ids if f"s:{id}" not in self._read]
-        own = () if self._read else ("store", *self._marks, self._shard)
-        wanted = [*[f"s:{id}" for id in ids], *own, *[key for key in keys if key not in self._read]]
-        if not wanted:
-            return
-        reading = await self._ledger.read([(self.groups.jobs, wanted)])
-        self._read.update(zip(wanted, reading.values[0], strict=True))
-        self.entries.update({id: read_entry(raw) for id, raw in zip(ids, reading.values[0], strict=False) if raw})
-        self.now = reading.now
+        ids = [id for id in ids if f"s:{id}" not in self.read]
+        own = () if self.read else ("store", *self._marks, self._shard)
+        await self.fetch([*[f"s:{id}" for id in ids], *own, *keys])
+        self.entries.update({id: read_entry(raw) for id in ids if (raw := self.read[f"s:{id}"])})
         if own:
-            self.store = (self._read["store"] or b"").decode() or os.urandom(4).hex()
-            self._marks = {name: float(self._read[name] or 0) for name in self._marks}
+            self.store = (self.read["store"] or b"").decode() or os.urandom(4).hex()
+            self._marks = {name: float(self.read[name] or 0) for name in self._marks}
 
     async def load_tombstones(self, messages: Iterable[Message]) -> None:
         await self.load((), [_tombstone(message.id, message.enqueued_at) for message in messages])
@@ -192,7 +204,7 @@ class Change:
         return (
             message.enqueued_at <= self._marks["gone"]
             or max(message.enqueued_at, message.eta or 0) <= self._marks["expired"]
-            or self._read.get(_tombstone(message.id, message.enqueued_at)) is not None
+            or self.read.get(_tombstone(message.id, message.enqueued_at)) is not None
         )
 
     def resend_all(self, evidence: Message) -> None:
@@ -202,10 +214,11 @@ class Change:
             self._raise_mark("resent", max(self.now, evidence.enqueued_at))
             self.indexes.append(Write(self.groups.unsent, {"everything": encode((self.now, None))}))
 
-    def value(self, key: str) -> bytes | None:
-        """The change will count only if this still holds."""
-        self._expect[key] = self._read[key]
-        return self.changes.get(key, self._read[key])
+    def line(self, line: Line) -> StoredLine:
+        """Its keys must have been loaded."""
+        if line not in self._lines:
+            self._lines[line] = StoredLine(self, line)
+        return self._lines[line]
 
     def depend_on(self, id: str) -> None:
         self.value(f"s:{id}")
@@ -228,6 +241,9 @@ class Change:
     def move(self, id: str, state: State) -> Entry:
         """Returns the entry, to which more may be done."""
         entry = self._touched[id] = self.entries[id]
+        was_held = self._leave_line(entry)
+        if not (state is State.STARTED or (was_held and state is State.PENDING)):
+            entry.line = None
         self._counts[entry.state] -= 1
         self._counts[state] += 1
         entry.state = state
@@ -238,6 +254,20 @@ class Change:
         entry.generation += 1
         self.unsent.append(id)
         return entry
+
+    def hold(self, id: str, line: Line, old_place: int | None = None) -> None:
+        entry = self.move(id, State.SCHEDULED)
+        entry.line, entry.place, entry.eta = line, self.line(line).add(id, old_place), None
+        entry.generation += 1
+
+    def _leave_line(self, entry: Entry) -> bool:
+        if entry.line is None or not entry.is_held:
+            return False
+        if entry.line in self._lines:
+            self._lines[entry.line].vacate(entry.place)
+        else:
+            self._vacated.append((entry.line, entry.place))
+        return True
 
     def finish(self, id: str, state: State, result: bytes, *, dead: bool = False) -> None:
         entry = self.move(id, state)
@@ -275,6 +305,7 @@ class Change:
             entry = self.entries.pop(id)
             self._touched.pop(id, None)
             self.depend_on(id)
+            self._leave_line(entry)
             self.set_dead(entry, False)
             self._counts[entry.state] -= 1
             self.changes.update({f"{part}:{id}": None for part in f"{RECORD_PARTS}l"})
@@ -302,7 +333,9 @@ class Change:
             self._marks[name], self.changes[name] = to, b"%r" % to
 
     async def commit(self) -> bool:
-        changes, expect, read = self.changes, self._expect, self._read
+        if self._lines or self._vacated:
+            await self._save_lines()
+        changes, expect, read = self.changes, self._expect, self.read
         for id, entry in self._touched.items():
             if entry.eta and 0 < entry.last_due < entry.eta:
                 entry.last_due = entry.eta
@@ -320,8 +353,15 @@ class Change:
         if changes and read["store"] is None:
             expect["store"], changes["store"] = None, self.store.encode()
             writes.append(Write(QUEUES, {self.queue: b"0"}, keep_existing=True))
-        if not (changes or writes):
-            return True
-        if not self.needs_room:
-            writes.insert(0, EVEN_IF_FULL)
-        return (await self._ledger.write([*writes, Write(self.groups.jobs, changes, expect)]))[-1] is not None
+        return await self.write()
+
+    async def _save_lines(self) -> None:
+        await self.fetch(keys_of([line for line, _ in self._vacated]))
+        for line, place in sorted(self._vacated, key=lambda each: each[1]):
+            self.line(line).vacate(place)
+        additions = Additions(self.queue, self.now)
+        for stored in self._lines.values():
+            stored.save(additions)
+        if additions.hint.has_credit or additions.hint.due_at:
+            self.hint = additions.hint
+        self.indexes += additions.writes()

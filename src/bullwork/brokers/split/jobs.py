@@ -12,8 +12,9 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
 from bullwork.brokers.split import expiry
-from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, encode
+from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups
 from bullwork.brokers.split.outbox import Outbox, ended_channel, slices
+from bullwork.brokers.split.transaction import encode
 from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
 from bullwork.support.bridge import PerLoop, cancel_and_wait

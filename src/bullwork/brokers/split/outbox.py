@@ -20,18 +20,20 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH, Bus, Ledger, TooLarge, Transport, Write
 from bullwork.brokers.split.entries import (
-    EVEN_IF_FULL,
     RECORD_PARTS,
     SHARDS,
     Change,
     Ending,
     Groups,
-    encode,
     entries_in,
     read_counts,
+    read_entry,
     to_record,
 )
+from bullwork.brokers.split.line_index import Hint
+from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.reading import Scan, next_count, read_each
+from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, Record, State
 from bullwork.support import bridge
@@ -43,6 +45,7 @@ T = TypeVar("T")
 RESEND_AFTER = 3.0
 #: Ends the key of an unsent list that its writer leaves to `Outbox.resend`.
 PARKED = ":parked"
+LINES_CHANNEL = "lines-1"
 _MOST_TRIES = 200
 # The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
 _RESEND_TURN = 1.0
@@ -82,13 +85,24 @@ class Outbox:
                 if change.ended:
                     with suppress(BrokerUnavailable):
                         await self.bus.publish(ended_channel(queue), encode(change.ended))
+                if change.hint:
+                    await self.hint(change.hint)
                 return change, value
             await bridge.sleep(random.uniform(0, min(0.001 * attempt, 0.05)))
         raise BrokerUnavailable(f"Other processes kept changing the same jobs of queue {queue!r} in the store.")
 
+    async def hint(self, hint: Hint) -> None:
+        with suppress(BrokerUnavailable):
+            await self.bus.publish(LINES_CHANNEL, encode(hint))
+
     async def records(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         found = await read_each(self.ledger, Groups(queue).jobs, ids, lambda id: [f"{p}:{id}" for p in RECORD_PARTS])
-        return [to_record(queue, id, parts) for id, parts in zip(ids, found, strict=True)]
+        entries = [read_entry(parts[0]) if parts[0] else None for parts in found]
+        if held := [(entry, entry.line) for entry in entries if entry and entry.line and entry.is_held]:
+            await (change := Change(self.ledger, queue)).fetch(keys_of([line for _, line in held]))
+            for entry, line in held:
+                entry.eta = change.line(line).eta(entry.place)
+        return [to_record(queue, *each) for each in zip(ids, entries, found, strict=True)]
 
     async def counts(self, queue: str) -> Counter[str]:
         counts = Counter[str]()
@@ -164,7 +178,7 @@ class Outbox:
         await self.dispatch(change, front=True)
 
     async def send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
-        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.state in WAITING_STATES]
+        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.needs_message]
         done, count = 0, 1
         while some := waiting[done : done + count]:
             messages = [record.message for record in await self.records(change.queue, some) if record]

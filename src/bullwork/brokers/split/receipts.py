@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import msgspec
 
 from bullwork.brokers.contracts import Ledger, Write
-from bullwork.brokers.split.entries import EVEN_IF_FULL, encode
+from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 
 _MINUTE = 60
 #: How old a snapshot may be. A receipt lasts twice as long, so that it never expires before its copy.

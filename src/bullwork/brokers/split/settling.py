@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bullwork.brokers.split.entries import Change, Ending, encode
+from bullwork.brokers.split.entries import Change, Ending
+from bullwork.brokers.split.lines import keys_of, place_key
 from bullwork.brokers.split.stamps import load_jobs_of
+from bullwork.brokers.split.transaction import encode
 from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, State
-from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
+from bullwork.model.transitions import Delay, Finish, Hold, Outcome, Requeue
 
 
 class Unstored(NamedTuple):
@@ -17,7 +19,9 @@ class Unstored(NamedTuple):
 
 
 async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstored:
-    await load_jobs_of(change, [outcome.message for outcome in outcomes])
+    holds = [outcome for outcome in outcomes if isinstance(outcome, Hold)]
+    places = [place_key(hold.line, place) for hold in holds if (place := _old_place(hold)) is not None]
+    await load_jobs_of(change, [each.message for each in outcomes], [*keys_of([hold.line for hold in holds]), *places])
     unstored = Unstored([], [])
     for outcome in outcomes:
         message, state = outcome.message, outcome.state
@@ -45,9 +49,19 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
                 change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
             case Delay():
                 change.line_up(id, state).eta = change.now + outcome.delay
+            case Hold(line=line):
+                change.hold(id, line, _old_place(outcome))
+                change.line(line).set_rule(outcome.rule, outcome.spacing)
+                if outcome.delay is not None:
+                    change.line(line).set_deadline(outcome.delay)
             case Requeue():
                 change.line_up(id)
     return unstored
+
+
+def _old_place(hold: Hold) -> int | None:
+    turn = hold.message.turn
+    return turn.place if turn is not None and turn.line == hold.line else None
 
 
 def owed(outcomes: Sequence[Outcome], refused: Sequence[Outcome]) -> list[Finish]:

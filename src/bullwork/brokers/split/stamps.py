@@ -22,9 +22,9 @@ def unstamped(message: Message) -> Message:
     return replace(message, options=replace(message.options, native=None))
 
 
-async def load_jobs_of(change: Change, messages: Sequence[Message]) -> None:
-    """Reads what `is_outdated` needs."""
-    await change.load([message.id for message in messages])
+async def load_jobs_of(change: Change, messages: Sequence[Message], keys: Sequence[str] = ()) -> None:
+    """Reads what `is_outdated` needs, and those other keys."""
+    await change.load([message.id for message in messages], keys)
     await change.load_tombstones([message for message in messages if message.id not in change.entries])
 
 

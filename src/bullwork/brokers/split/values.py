@@ -19,8 +19,8 @@ from bullwork.brokers.contracts import (
     Write,
 )
 from bullwork.brokers.split import expiry
-from bullwork.brokers.split.entries import EVEN_IF_FULL
 from bullwork.brokers.split.reading import read_each
+from bullwork.brokers.split.transaction import EVEN_IF_FULL
 from bullwork.model.message import ErrorInfo, Message, Reason, Record, State
 from bullwork.model.transitions import Finish, Outcome
 
