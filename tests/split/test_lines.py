@@ -132,6 +132,22 @@ async def test_consumers_that_share_a_line_let_each_job_out_once(bench, hold):
     assert await bench.counts() == {"success": len(ids)}
 
 
+async def test_lines_that_are_due_together_go_by_their_deadlines(bench, taker):
+    await bench.add(*"abcde")
+    await taker.settle(*[Hold(each, Line("t", each.id), HOUR) for each in await taker.claim(5)])
+    await bench.broker.wake([Wake("q", Line("t", id), 1, HOUR + n) for n, id in enumerate("daebc")])
+    assert [(await taker.ids(1))[0] for _ in range(5)] == list("daebc")
+
+
+async def test_holds_under_two_rules_leave_none_recorded(bench, taker):
+    seen = []
+    for id, rule in (("a", "old"), ("b", "old"), ("c", "new"), ("d", "new")):
+        await bench.add(id)
+        result = await taker.consumer.exchange([Hold(*await taker.claim(1), Line("t", id), HOUR, rule)], 1)
+        seen.append(result.rules["q", "t"])
+    assert seen == ["old", "old", "", ""]
+
+
 async def test_a_long_run_of_revoked_jobs_is_passed_over(bench, taker, hold):
     ids = [f"job{n}" for n in range(1200)]
     await hold("first")

@@ -359,7 +359,7 @@ class Change(Transaction):
         await self.fetch(keys_of([line for line, _ in self._vacated]))
         for line, place in sorted(self._vacated, key=lambda each: each[1]):
             self.line(line).vacate(place)
-        additions = Additions(self.queue, self.now)
+        additions = Additions(self.queue)
         for stored in self._lines.values():
             stored.save(additions)
         if additions.hint.has_credit or additions.hint.due_at:

@@ -42,11 +42,11 @@ Removals = list[tuple[list[Write], Write]]
 class Note(NamedTuple):
     """One listing of a line."""
 
-    at: float
     group: str
     name: str
     value: bytes
-    is_for_credit: bool = False
+    #: None for a line that is listed for its credit.
+    due_at: float | None = None
 
     @property
     def line(self) -> Line | None:
@@ -88,10 +88,11 @@ class Hint(msgspec.Struct, array_like=True):
 class Additions:
     """What one change adds to the indexes."""
 
-    def __init__(self, queue: str, now: float) -> None:
+    def __init__(self, queue: str) -> None:
         self._queue = queue
         self.hint = Hint(queue)
-        self._value = b"%.3f@%b" % (now, os.urandom(4).hex().encode())
+        self._value = os.urandom(6).hex().encode()
+        self._rules: set[tuple[str, str]] = set()
         self._groups = defaultdict[str, dict[str, bytes | None]](dict)
 
     def ready(self, line: Line) -> None:
@@ -110,10 +111,20 @@ class Additions:
         self._groups[_members(self._queue, line.group)][name_of(line)] = self._value
 
     def rule(self, group: str, rule: str) -> None:
-        self._groups[_rules(self._queue)].update({f"r:{group}": rule.encode(), f"w:{group}": self._value})
+        self._rules.add((group, rule))
 
     def writes(self) -> list[Write]:
-        return [Write(group, changes) for group, changes in self._groups.items()]
+        writes, rules = [Write(group, changes) for group, changes in self._groups.items()], _rules(self._queue)
+        for group, rule in self._rules:
+            # A rule that differs from the recorded one records "". A write can only expect equality, hence the flag.
+            own = {f"r:{group}": rule.encode()}
+            writes += [
+                Write(rules, own, keep_existing=True),
+                Write(rules, {"same": b"1"}, own),
+                Write(rules, dict.fromkeys(own, b""), {"same": None}),
+                Write(rules, {"same": None, f"w:{group}": self._value}),
+            ]
+        return writes
 
 
 class LineIndex:
@@ -130,9 +141,7 @@ class LineIndex:
         group, began_at = _ready(self._queue), self._cursor
         page = await self._some_of(group, began_at, limit)
         self._cursor = page.cursor
-        notes = [
-            Note(readable(float, value.partition(b"@")[0]) or 0, group, name, value, True) for name, value in page.items
-        ]
+        notes = [Note(group, name, value) for name, value in page.items]
         return notes, began_at is not None or page.cursor is not None
 
     async def due(self, now: float, limit: int) -> tuple[list[Note], float]:
@@ -146,7 +155,7 @@ class LineIndex:
             group = _span(self._queue, path)
             if len(path) == len(_LEVELS):
                 page = await self._some_of(group, None, limit)
-                notes.extend([Note(path[-1] * TICK, group, name, value) for name, value in page.items])
+                notes.extend([Note(group, name, value, path[-1] * TICK) for name, value in page.items])
                 next_at, leaves = next_at if page.cursor is None else now, leaves + 1
                 return not page.items
             parts, emptied = await self._ledger.items(group), []
@@ -156,12 +165,12 @@ class LineIndex:
                     next_at = min(next_at, begins)
                     break
                 if await search((*path, part)):
-                    emptied.append(Note(begins, group, str(part), parts[str(part)]).deletion())
+                    emptied.append(Note(group, str(part), parts[str(part)]).deletion())
             return (await self._ledger.write(emptied))[-1] == 0 if emptied else not parts
 
         [listed] = await self._ledger.get(QUEUES_WITH_LINES, self._queue)
         if listed is not None and await search(()):
-            await self._ledger.write([Note(now, QUEUES_WITH_LINES, self._queue, listed).deletion()])
+            await self._ledger.write([Note(QUEUES_WITH_LINES, self._queue, listed).deletion()])
         return notes, next_at
 
     async def members(self, group: str, cursor: str | None, limit: int) -> Page[Line]:

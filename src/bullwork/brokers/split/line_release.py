@@ -113,7 +113,7 @@ class LineRelease:
             self._ready.discard(queue)
             self._due_at[queue] = math.inf
         elif notes:
-            count = await self._serve(queue, sorted(notes), want)
+            count = await self._serve(queue, notes, want)
         others = {key: rule for key, rule in self.rules.items() if key[0] != queue}
         self.rules = others | {(queue, group): rule for group, rule in (await index.rules()).items()}
         return count
@@ -121,7 +121,7 @@ class LineRelease:
     async def _serve(self, queue: str, notes: Sequence[Note], want: int) -> int:
         index, named = self._indexes[queue], [note.line for note in notes]
         lines = list(dict.fromkeys(filter(None, named)))
-        timed = {line for note, line in zip(notes, named, strict=True) if line and not note.is_for_credit}
+        timed = {line for note, line in zip(notes, named, strict=True) if line and note.due_at}
 
         async def work(change: Change) -> Removals:
             await _let_out(change, lines, want, self._subscriber.lease)
@@ -138,7 +138,7 @@ class LineRelease:
         done = []
         for note, line in zip(notes, named, strict=True):
             if line is not None and change.line(line).due_count:
-                self.expect(Hint(queue, has_credit=True) if note.is_for_credit else Hint(queue, due_at=note.at))
+                self.expect(Hint(queue, note.due_at is None, note.due_at))
             else:
                 done.append(note.deletion())
         if done:
@@ -168,7 +168,7 @@ class LineRelease:
 async def _let_out(change: Change, lines: Sequence[Line], want: int, lease: float) -> None:
     await change.load((), keys_of(lines))
     shares: dict[Line, int] = {}
-    for line in lines:
+    for line in sorted(lines, key=lambda line: change.line(line).deadline):
         if share := min(change.line(line).due_count, want):
             shares[line], want = share, want - share
     places = {line: change.line(line).first_places(share, MAX_BATCH // len(shares)) for line, share in shares.items()}

@@ -72,6 +72,10 @@ class StoredLine:
         return max(self._back - self._front.vacated, 0)
 
     @property
+    def deadline(self) -> float:
+        return self._timer.deadline
+
+    @property
     def has_lapsed(self) -> bool:
         return not self.size and self._timer.deadline <= self._transaction.now
 
