@@ -60,7 +60,7 @@ class JobTimeout(BullworkError, TimeoutError):
 
 
 class JobRevoked(BullworkError):
-    """The job was revoked, was rejected by its handler, or expired before it started."""
+    """The job was revoked, was rejected by its handler, or expired before an attempt could start."""
 
 
 class JobFailed(BullworkError):

@@ -48,7 +48,7 @@ def test_500000_jobs_leave_nothing_after_the_retention_period_and_nothing_unfini
         "scheduled": rig.send("quick", "tomorrow", options={"countdown": 86_400}),
         "pending": rig.send("quick", "unserved", options={"queue": "unserved"}),
         "started": rig.send("gated"),
-        "failure": rig.app.send("quick", {"wrong": "arguments"}),
+        "failure": rig.app.send("quick", {"name": 5}),
     }
     left = {"scheduled": 1, "started": 1, "failure": 1}
     rig.until(lambda: rig.counts() == left)
