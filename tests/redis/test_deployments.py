@@ -154,6 +154,10 @@ async def test_a_full_server_refuses_new_jobs_and_lets_workers_drain(app_at, sta
         ("redis://127.0.0.1:{port}?ssl=true", "rediss"),
         ("redis+cluster://127.0.0.1:{port},password=s3cret", "host, port or database"),
         ("redis://127.0.0.1:{port}?credential_provider=nowhere:provider", "cannot be imported"),
+        ("redis://127.0.0.1:{port}?credential_provider=s3cret", "cannot be imported"),
+        ("redis://127.0.0.1:{port}?credential_provider=s3cret!", "cannot be imported"),
+        ("unix://missing/r.sock&password=s3cret", "path is unclear"),
+        ("unix://:s3cret/missing/r.sock", "path is unclear"),
         ("redis://127.0.0.1:{port}?credential_provider=os:name", "instance of redis.CredentialProvider"),
         ("redis://:s3cret@127.0.0.1:{port}?credential_provider=os:name", "Keep one"),
         ("redis+sentinel://:s3cret@127.0.0.1:{port}", "names no service"),
@@ -165,6 +169,11 @@ async def test_a_full_server_refuses_new_jobs_and_lets_workers_drain(app_at, sta
 def test_a_wrong_url_names_its_cause(redis_server, make_app, url, cause):
     url = url.format(port=redis_server.port)
     assert cause in error_of(make_app, url, (InvalidOption, BrokerRefused))
+
+
+def test_a_path_that_is_masked_is_not_quoted_in_an_error(make_app, monkeypatch, tmp_path):
+    monkeypatch.setitem(RETRY_WINDOW, "", 0)
+    assert "running and reachable" in error_of(make_app, f"unix://{tmp_path}/r.sock,pw=s3cret", BrokerUnavailable)
 
 
 def test_a_server_that_is_not_there_or_speaks_tls(tls, make_app, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 from bullwork import BrokerUnavailable
 from bullwork.brokers.redis.client import RETRY_WINDOW
+from tests.conformance.conftest import Bench
 from tests.support.proxy import FaultProxy
 from tests.support.servers import RedisServer
 
@@ -69,3 +70,29 @@ async def test_a_cancelled_call_leaves_no_reply_for_the_next(redis_server, make_
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(app.aworkers(), 0.05)
         assert (await app.queue().acounts())["pending"] == 1
+
+
+async def test_a_job_keeps_its_lease_while_it_downloads(redis_server, make_app):
+    near = Bench(make_app(redis_server.url).backend)
+    await near.add("large", data=b'"%s"' % (b"x" * 2_000_000))
+    with FaultProxy(redis_server.port, bandwidth=1_000_000) as proxy:
+        far, rival = await Bench(make_app(f"redis://127.0.0.1:{proxy.port}").backend).taker(lease=1), await near.taker()
+        download = asyncio.create_task(far.claim(1))
+        while not download.done():
+            assert await rival.recover() == 0
+            await asyncio.wait([download], timeout=0.05)
+        assert await far.succeed(*download.result()) == []
+        await asyncio.gather(far.consumer.close(), rival.consumer.close())
+
+
+async def test_silence_in_the_middle_of_a_reply_is_noticed(redis_server, make_app, monkeypatch):
+    job = await make_app(redis_server.url).asend("work", {"text": "x" * 2_000_000})
+    with FaultProxy(redis_server.port, bandwidth=200_000) as proxy:
+        jobs = make_app(f"redis://127.0.0.1:{proxy.port}?socket_timeout=0.2").backend.jobs
+        monkeypatch.setitem(RETRY_WINDOW, "", 0)
+        reading = asyncio.create_task(jobs.get("default", [job.id]))
+        await asyncio.wait([reading], timeout=1)
+        assert not reading.done()
+        proxy.swallow()
+        with pytest.raises(BrokerUnavailable, match="no reply"):
+            await asyncio.wait_for(reading, 30)

@@ -6,6 +6,7 @@ import inspect
 import math
 import os
 import pkgutil
+import re
 import ssl
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -81,6 +82,9 @@ def _parse(url: str) -> Address:
     query = {key.strip().lower(): value for key, value in parse_qsl(query_text)}
     options = _options(query, tls=transport == "rediss")
     if transport == "unix":
+        # A login without its "@", or parameters without their "?".
+        if re.match(r"[^/]*:|.*([&;]\w+|password)=", location, re.IGNORECASE):
+            raise InvalidOption("its socket's path is unclear. Write unix://[user:password@]/path[?db=0].")
         nodes, path = [Node(unquote(location), 0)], []
     else:
         hosts, *path = location.rstrip("/").split("/")
@@ -156,7 +160,9 @@ def _login(credentials: str, query: dict[str, str]) -> dict[str, Any]:
     try:
         provider = pkgutil.resolve_name(query["credential_provider"].strip())
     except (ImportError, AttributeError, ValueError) as error:
-        raise InvalidOption(f"its credential_provider, a module:name, cannot be imported ({error}).") from None
+        # The error quotes the value, which may be the secret itself.
+        kind = type(error).__name__
+        raise InvalidOption(f"its credential_provider, a module:name, cannot be imported ({kind}).") from None
     if not isinstance(provider, redis.CredentialProvider):
         raise InvalidOption("its credential_provider must name an instance of redis.CredentialProvider.")
     return {"credential_provider": provider}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
-from bullwork.brokers.redis import layout, repeat, server_settings
+from bullwork.brokers.redis import layout, leases, repeat, server_settings
 from bullwork.brokers.redis.bull_options import check_native, vanishes
 from bullwork.brokers.redis.calls import ask_queues, queues_with_any, run_on_ids, run_on_queue
 from bullwork.brokers.redis.client import Client
@@ -93,11 +93,7 @@ class RedisBroker(Broker):
         )
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
-        terms = (f"{holder}:", layout.milliseconds(lease), planned)
-        for base in map(self._client.base, await queues_with_any(self._client, queues, ["active"])):
-            offset = 0
-            while offset >= 0:
-                offset = await run_on_queue(self._client, "hold", base, offset, *terms)
+        await leases.hold(self._client, queues, f"{holder}:", lease, planned)
 
     async def wake(self, wakes: Sequence[Wake]) -> None:
         by_queue: dict[str, list[tuple[str, int, int]]] = {}

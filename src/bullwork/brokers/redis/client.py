@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -105,6 +106,10 @@ class Client:
         where, text = f"Redis at {self.address.label}", str(error).rstrip(".")
         # A server that does not know a command quotes its arguments, which for AUTH is the password.
         text = text.partition(", with args beginning with")[0]
+        if self.address.label.endswith("://***"):
+            # The URL is so unclear that what we took for a host or a path may hold the password.
+            for host, port in self.address.nodes:
+                text = re.sub(f"{re.escape(host)}(:{port})?", "***", text)
         if isinstance(error, _DENIED) or any(sign in text for sign in _DENIED_IN_WORDS):
             return BrokerRefused(f"{where} refused us: {text}. Check the URL's user and password, and the ACL.")
         moved = isinstance(error, exceptions.MovedError | exceptions.ClusterCrossSlotError)

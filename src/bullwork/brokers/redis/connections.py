@@ -10,7 +10,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import redis
@@ -89,7 +88,7 @@ class Connections:
 
     async def dedicated(self, node: Node) -> Link:
         """For blocking and subscribing. The caller closes it."""
-        link = Link(partial(self._make, redis.asyncio, node), self.timeout)
+        link = Link(self._make(redis.asyncio, node, socket_timeout=None), self.timeout)
         try:
             with _connecting():
                 await link.connect()

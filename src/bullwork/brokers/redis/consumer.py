@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
 from bullwork.brokers.redis import layout, repeat, server_settings
 from bullwork.brokers.redis.bull_options import read_limiter
 from bullwork.brokers.redis.calls import declared_keys, run_on_queue, slices
 from bullwork.brokers.redis.claim_order import Turn
 from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.leases import Leases
 from bullwork.brokers.redis.outcomes import Batch, size
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.subscriptions import Subscriptions
@@ -22,7 +23,7 @@ from bullwork.brokers.redis.waiting import Lookout
 from bullwork.errors import BrokerUnavailable, BullworkError
 from bullwork.model.message import Message
 from bullwork.model.transitions import Finish, Outcome
-from bullwork.support.bridge import PerLoop
+from bullwork.support.bridge import PerLoop, cancel_and_wait
 
 
 class RedisConsumer(Consumer):
@@ -52,6 +53,8 @@ class RedisConsumer(Consumer):
         self._keys = {
             queues[0]: declared_keys("exchange", [self._bases[queue] for queue in queues]) for queues in self._groups
         }
+        self._leases = Leases(client, self._bases, self._groups, subscriber.lease)
+        self._tasks: list[asyncio.Task[None]] = []
         self._claims = itertools.count()
         self._turns: dict[str, Turn] = {}
         self._lookout: Lookout | None = None
@@ -64,6 +67,7 @@ class RedisConsumer(Consumer):
         for queue in self._bases:
             await self._registry.register(queue)
         self._look_out()
+        self._tasks = self._tasks or [asyncio.create_task(self._leases.renew_slow_claims())]
         return await server_settings.warnings(self._client, [*self._group_bases(), self._client.shared])
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
@@ -118,6 +122,8 @@ class RedisConsumer(Consumer):
         bases = [self._bases[queue] for queue in queues]
         request = (token, self._lease, want, bases, batch.successes, batch.others, self._limiter, self._promise)
         turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
+        if want:
+            self._leases.claiming[token] = queues
         try:
             reply = await self._client.run("exchange", bases[0], *request, keys=self._keys[queues[0]])
             claims, due_in, served_at, more, notes = reply
@@ -125,12 +131,13 @@ class RedisConsumer(Consumer):
                 await turn.wait(served_at)
         finally:
             turn.end()
+            self._leases.claiming.pop(token, None)
         deliveries = [
             layout.read_message(queues[index], id, job, token)
             for index, ids, jobs in claims
             for id, job in zip(ids, jobs, strict=True)
         ]
-        if any(b"repeat:" in b"".join(ids) for _, ids, _ in claims):
+        if b"repeat:" in b"".join([b"".join(claim[1]) for claim in claims]):
             await self._continue_schedules(deliveries, [job for _, _, jobs in claims for job in jobs])
         if want:
             self._look_out().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
@@ -163,47 +170,14 @@ class RedisConsumer(Consumer):
         await self._look_out().wait(timeout)
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
-        renewal = Renewal()
-        queues = {message.queue for message in deliveries}
-        if len(self._groups) == 1 or not queues:
-            for queue in queues:
-                await self._renew(queue, deliveries, renewal)
-            return renewal
-        # A slot that is down or migrating must not cost the other queues their leases. Its own renewal is
-        # left trying, so that it gets in ahead of any recovery when the slot is back.
-        tasks = [asyncio.create_task(self._renew(queue, deliveries, renewal)) for queue in queues]
-        for task in tasks:
-            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-        done, late = await asyncio.wait(tasks, timeout=max(self._subscriber.lease / 6, 0.25))
-        for task in done:
-            task.result()
-        if late:
-            raise BrokerUnavailable(f"Part of the cluster at {self._client.address.label} is down or migrating.")
-        return renewal
-
-    async def _renew(self, queue: str, deliveries: Sequence[Message], renewal: Renewal) -> None:
-        own, base = [message for message in deliveries if message.queue == queue], self._bases[queue]
-        for start in range(0, len(own), MAX_BATCH):
-            batch = own[start : start + MAX_BATCH]
-            ids, tokens = [message.id for message in batch], [message.token for message in batch]
-            answers = await run_on_queue(self._client, "renew", base, self._lease, ids, tokens)
-            renewal.lost += [message for message, answer in zip(batch, answers, strict=True) if answer == 0]
-            renewal.revoked += [message for message, answer in zip(batch, answers, strict=True) if answer == 2]
+        return await self._leases.renew(deliveries)
 
     async def recover(self, grace: float) -> int:
-        graces = (layout.milliseconds(grace), self._lease)
-        watching = 0
-        for queues in self._groups:
-            bases = [self._bases[queue] for queue in queues]
-            for index in await self._client.run("busy", bases[0], bases, graces[0], keys=declared_keys("busy", bases)):
-                base, offset = bases[index], 0
-                while offset >= 0:
-                    offset, suspects = await run_on_queue(self._client, "recover", base, offset, *graces)
-                    watching += suspects
-        return watching
+        return await self._leases.recover(grace)
 
     async def close(self) -> None:
-        lookout, self._lookout = self._lookout, None
+        lookout, tasks, self._lookout, self._tasks = self._lookout, self._tasks, None, []
+        await cancel_and_wait(*tasks)
         if lookout is not None:
             await lookout.close()
 

@@ -6,14 +6,11 @@ redis-py's own timeouts cover a whole write, and under asyncio a whole reply, ho
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias
 
 import hiredis
 import redis
-from redis.asyncio.connection import DefaultParser
 
 Command: TypeAlias = tuple[str | bytes | int | float, ...]
 
@@ -25,8 +22,8 @@ PING_INTERVAL = 3.0
 _PIECE = 64 * 1024
 # The end of a command waits unseen in the network's buffers. It gets the time that it needs at 2 Mbit/s.
 _MOST_BUFFERED, _SLOWEST_BYTES_PER_SECOND = 8_000_000, 250_000
-# A handler may have blocked the loop while a reply was arriving, so a deadline gets one more look.
-_SECOND_LOOK = 0.25
+# Silence is counted in looks, not read from a clock: a handler may have blocked the loop while a reply was arriving.
+_LOOKS_A_TIMEOUT = 4
 
 
 def _pieces(data: bytes) -> list[bytes]:
@@ -48,98 +45,56 @@ def ask_blocking(connection: Any, command: Command) -> Any:
     return connection.read_response()
 
 
-class _Watchdog:
-    """Ends a `with` block that passes its deadline. It is `asyncio.timeout` with one timer for many blocks, since
-    a timer for each would add a fifth to an enqueue."""
-
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
-        self.deadline = 0.0
-        self.timer: asyncio.TimerHandle | None = None
-        self._loop = asyncio.get_running_loop()
-        self._task: asyncio.Task[Any] | None = None
-        self._cancellations = 0
-        self._expired = False
-
-    def extend(self) -> None:
-        if (deadline := time.monotonic() + self.timeout) > self.deadline:
-            self.deadline = deadline
-
-    def __enter__(self) -> None:
-        self._task = task = asyncio.current_task(self._loop)
-        assert task is not None
-        self._cancellations, self.deadline = task.cancelling(), time.monotonic() + self.timeout
-        if self.timer is None:
-            self.timer = self._loop.call_later(self.timeout, self._check, False)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        task, self._task = self._task, None
-        if self._expired and task is not None and task.uncancel() <= self._cancellations:
-            raise redis.TimeoutError("no reply") from None
-
-    def _check(self, is_second_look: bool) -> None:
-        self.timer, left = None, self.deadline - time.monotonic()
-        if self._task is None:
-            return
-        if left <= 0 and is_second_look:
-            self._expired = self._task.cancel()
-        else:
-            delay = min(left, self.timeout) if left > 0 else _SECOND_LOOK
-            self.timer = self._loop.call_later(delay, self._check, left <= 0)
-
-
-class _Parser(DefaultParser):  # type: ignore[misc,valid-type]
-    """Takes each piece of a reply as a sign of life."""
-
-    def __init__(self, watchdog: _Watchdog, socket_read_size: int) -> None:
-        super().__init__(socket_read_size)
-        self.watchdog = watchdog
-
-    def read_from_socket(self) -> Any:
-        # This is called when what has come so far is not a whole reply.
-        self.watchdog.extend()
-        return super().read_from_socket()
+def _waiting_point(step: Any) -> object:
+    """What a suspended coroutine is waiting for. A read that was given some bytes then waits for something new."""
+    while (inner := getattr(step, "cr_await", None)) is not None:
+        step = inner
+    return step
 
 
 class Link:
-    """An async connection that takes one question at a time. An error other than a reply is the end of it."""
+    """An async connection that takes one question at a time. An error other than a reply is the end of it.
 
-    def __init__(self, make_connection: Callable[..., Any], timeout: float) -> None:
-        self._watchdog = _Watchdog(timeout)
-        self.connection = make_connection(socket_timeout=None, parser_class=partial(_Parser, self._watchdog))
+    One timer watches all its calls, since a timer for each would add a fifth to an enqueue.
+    """
+
+    def __init__(self, connection: Any, timeout: float) -> None:
+        self.connection = connection
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._step: tuple[Coroutine[Any, Any, Any], asyncio.Task[Any]] | None = None
+        self._patience = 0.0
+        self._expired = False
 
     async def connect(self) -> None:
         # redis-py bounds the opening of the socket, but not the log-in that follows.
-        with self._watchdog:
-            self._watchdog.deadline += max(self.connection.socket_connect_timeout - self._watchdog.timeout, 0)
-            await self.connection.connect()
+        await self._watched(self.connection.connect(), max(self.connection.socket_connect_timeout - self._timeout, 0))
 
-    async def ask(self, command: Command, patience: float = 0.0) -> Any:
+    def ask(self, command: Command, patience: float = 0.0) -> Coroutine[Any, Any, Any]:
         """The reply, or redis-py's error. `patience` is how long the command itself may block."""
-        data = pack_command(command)
-        with self._watchdog:
-            if len(data) <= _PIECE:
-                await self.connection.send_packed_command(data, False)
-            else:
-                for piece in _pieces(data):
-                    await self.connection.send_packed_command(piece, False)
-                    self._watchdog.extend()
-                patience += _time_to_arrive(data)
-            self._watchdog.deadline += patience
-            return await self.connection.read_response()
+        return self._watched(self._ask(pack_command(command)), patience)
+
+    async def _ask(self, data: bytes) -> Any:
+        if len(data) <= _PIECE:
+            await self.connection.send_packed_command(data, False)
+        else:
+            for piece in _pieces(data):
+                await self.connection.send_packed_command(piece, False)
+            self._patience += _time_to_arrive(data)
+        return await self.connection.read_response()
 
     async def tell(self, *commands: Command) -> None:
         """Sends short commands, whose replies are for `receive` or `listen`."""
         if not self.connection.is_connected:
             # redis-py would connect again, without our subscriptions.
             raise redis.ConnectionError("Connection closed by server")
-        # Not under the watchdog, which a subscription's reader may be using.
-        async with asyncio.timeout(self._watchdog.timeout):
+        # Not watched by the timer, which a subscription's reader may be using.
+        async with asyncio.timeout(self._timeout):
             await self.connection.send_packed_command(b"".join(map(pack_command, commands)), False)
 
     async def receive(self) -> Any:
-        with self._watchdog:
-            return await self.connection.read_response()
+        return await self._watched(self.connection.read_response(), 0)
 
     async def listen(self) -> Any:
         """A subscription's next message. After a quiet spell, that is the answer to a PING."""
@@ -150,6 +105,29 @@ class Link:
         return message
 
     async def close(self) -> None:
-        if self._watchdog.timer is not None:
-            self._watchdog.timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         await self.connection.disconnect(nowait=True)
+
+    async def _watched(self, step: Coroutine[Any, Any, Any], patience: float) -> Any:
+        task = asyncio.current_task(self._loop)
+        assert task is not None
+        self._step, self._patience, cancellations = (step, task), patience, task.cancelling()
+        if self._timer is None:
+            self._timer = self._loop.call_later(self._timeout / _LOOKS_A_TIMEOUT, self._look, None, 0)
+        try:
+            return await step
+        finally:
+            self._step = None
+            if self._expired and task.uncancel() <= cancellations:
+                raise redis.TimeoutError("no reply") from None
+
+    def _look(self, last_point: object, silence: float) -> None:
+        self._timer, interval = None, self._timeout / _LOOKS_A_TIMEOUT
+        if self._step is not None:
+            point = _waiting_point(self._step[0])
+            silence = silence + interval if point is last_point else 0
+            if silence >= self._timeout + self._patience:
+                self._expired = self._step[1].cancel()
+            else:
+                self._timer = self._loop.call_later(interval, self._look, point, silence)

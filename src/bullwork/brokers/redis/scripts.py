@@ -13,6 +13,16 @@ from bullwork.brokers.contracts import MAX_BATCH_BYTES
 
 _pack = msgspec.msgpack.Encoder().encode
 
+# Redis defines a script's functions anew for each call, which can take longer than a plain job does. Those of the
+# parts on a `-- needs on demand:` line are defined only when the script asks for one, as `on_demand().name`.
+_ON_DEMAND = b"""local demanded
+local function on_demand()
+if demanded then return demanded end
+%s
+demanded = {%s}
+return demanded
+end"""
+
 
 class Script(NamedTuple):
     source: bytes
@@ -22,19 +32,25 @@ class Script(NamedTuple):
 
 
 def _load(folder: Path) -> dict[str, Script]:
-    parts = {path.stem: path.read_bytes() for path in (folder / "parts").glob("*.lua")}
-    start = b"local MOST_BYTES = %d\n%s" % (MAX_BATCH_BYTES, parts["basics"])
+    """A script is the basics and then its own file, with the parts that each `-- needs:` line names in its place."""
+    parts = {path.stem.encode(): path.read_bytes() for path in (folder / "parts").glob("*.lua")}
+    start = b"local MOST_BYTES = %d\n%s\n" % (MAX_BATCH_BYTES, parts[b"basics"])
+
+    def included(line: re.Match[bytes]) -> bytes:
+        code = b"\n".join(parts[name] for name in line[2].split())
+        if not line[1]:
+            return code
+        names = re.findall(rb"^local function (\w+)", code, re.MULTILINE)
+        return _ON_DEMAND % (code, b", ".join(b"%s = %s" % (name, name) for name in names))
+
     scripts = {}
     for path in folder.glob("*.lua"):
         body = path.read_bytes()
-        source = b"\n".join([start, *(parts[part] for part in _header(body, b"needs")), body])
+        source = start + re.sub(rb"(?m)^-- needs( on demand)?: (.*)", included, body)
         sha = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
-        scripts[path.stem] = Script(source, sha, _header(body, b"keys"))
+        keys = b" ".join(re.findall(rb"(?m)^-- keys: (.*)", body)).decode().split()
+        scripts[path.stem] = Script(source, sha, keys)
     return scripts
-
-
-def _header(body: bytes, name: bytes) -> list[str]:
-    return b" ".join(re.findall(rb"^-- %s: (.*)" % name, body, re.MULTILINE)).decode().split()
 
 
 # All at once, as the broker is opened: a process that runs out of file descriptors must still renew its leases.
@@ -42,7 +58,6 @@ _SCRIPTS = _load(Path(__file__).with_name("lua"))
 
 
 def script(name: str) -> Script:
-    """The script `lua/<name>.lua`, after the basics and the parts named on its `-- needs:` line."""
     return _SCRIPTS[name]
 
 

@@ -1,4 +1,4 @@
--- needs: ready ending
+-- needs: ready finished ending
 -- keys: wait paused meta-paused priority completed failed bw:revoked bw:dropped bw:follow-ups
 -- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay.
 -- Returns how many there were, and how many of the first ids it has dealt with.

@@ -1,4 +1,4 @@
--- needs: ending held states
+-- needs: finished ending held states
 -- keys: active delayed bw:retry completed failed bw:revoked bw:dropped bw:follow-ups
 -- Clears follow-ups, then lists the overdue ones.
 -- Input: base, ended ({id, state} each), age, limit. Returns read_job of each that is listed: fewer than

@@ -1,4 +1,4 @@
--- needs: ending held states
+-- needs: finished ending held states
 -- keys: active delayed bw:retry bw:line-states completed failed bw:revoked bw:dropped
 -- Input: base, ids. Returns read_job of the first ids, and of at least one.
 local base, ids = unpack(input)

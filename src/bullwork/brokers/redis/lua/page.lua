@@ -1,4 +1,4 @@
--- needs: ready ending held states
+-- needs: ready finished ending held states
 -- keys: wait paused meta-paused active delayed bw:retry bw:line-states completed failed bw:revoked bw:dropped
 -- One page of the jobs in a state, or of the dead letters. Looks at a bounded number of ids and bytes.
 -- Input: base, state or "dead", cursor, limit, task or false. Returns the next cursor, or false, and the jobs.

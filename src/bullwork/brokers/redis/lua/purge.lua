@@ -1,4 +1,4 @@
--- needs: ending held
+-- needs: finished ending held
 -- keys: wait paused priority delayed bw:retry limiter:index repeat
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Deletes a slice of the waiting jobs; one with a follow-up is revoked instead.

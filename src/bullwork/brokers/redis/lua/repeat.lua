@@ -1,4 +1,4 @@
--- needs: ready ending
+-- needs: ready finished ending
 -- keys: id repeat delayed completed failed bw:revoked bw:dropped bw:follow-ups
 -- Adds one occurrence of a repeatable job. Its id is fixed by its time, so adding it twice changes nothing.
 -- Input: base, occurrence: key (the member of `repeat`), stem (an id without its time), id, due, fields

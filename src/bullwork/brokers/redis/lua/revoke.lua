@@ -1,4 +1,4 @@
--- needs: ending held states
+-- needs: finished ending held states
 -- keys: wait paused priority active delayed bw:retry limiter:index repeat
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending and promise (see finish).

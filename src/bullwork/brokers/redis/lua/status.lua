@@ -1,4 +1,4 @@
--- needs: ending held states indexes
+-- needs: finished ending held states indexes
 -- keys: wait paused meta-paused priority active delayed bw:retry completed failed bw:revoked bw:dropped
 -- Input: bases. Returns for each of the first: the counts of pending, delayed, retry, started, completed, failed,
 -- revoked and dropped jobs, whether the queue is paused, and since when its oldest ready job has been ready, or 0.

@@ -1,4 +1,4 @@
--- needs: ending held states indexes
+-- needs: finished ending held states indexes
 -- keys: delayed bw:retry bw:swept bw:ttl bw:ttl:producers
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Deletes a slice of our own finished jobs whose time is up, other than dead letters. Jobs that Bull added are kept.

@@ -1,7 +1,7 @@
 -- What an exchange does with lines: it holds jobs in them, and lets jobs out.
 
--- What is left, for all the queues together, of the lines and members to look at, and of the new jobs to hold.
-local looks_left, joins_left = 2000, 1000
+-- What is left, for all the queues together, of the lines and members to look at.
+local looks_left = 2000
 local places_given = 0
 
 -- Without a `place` the job goes to the back. A hold takes over a microsecond, so places rise from script to script.
@@ -24,7 +24,6 @@ local function joins_line(base, id, marker)
   if past[1] or past[2] then return false end
   -- A claim reads `bw:held` only for a job with a count of attempts.
   put_in_line(base, id, name, nil, 'attemptsMade', past[3] or '0')
-  joins_left = joins_left - 1
   return true
 end
 
@@ -62,8 +61,4 @@ local function let_out(base, want, lease)
     call('ZREM', base .. 'delayed', unpack(ids))
     make_stored_ready(base, ids, true)
   end
-end
-
-local function first_line_due(base)
-  return tonumber(call('ZRANGE', base .. 'bw:lines', 0, 0, 'WITHSCORES')[2])
 end

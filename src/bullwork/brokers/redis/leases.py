@@ -1,0 +1,86 @@
+"""Keeping one worker's leases, and taking back those that others have let lapse."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from bullwork.brokers.contracts import MAX_BATCH, Renewal
+from bullwork.brokers.redis import layout
+from bullwork.brokers.redis.calls import declared_keys, queues_with_any, run_on_queue
+from bullwork.brokers.redis.client import Client
+from bullwork.errors import BrokerUnavailable
+from bullwork.model.message import Message
+
+
+async def hold(client: Client, queues: Sequence[str], prefix: str, lease: float, planned: bool = False) -> None:
+    """As `Broker.hold`, for the tokens that start with `prefix`."""
+    terms = (prefix, layout.milliseconds(lease), planned)
+    for base in map(client.base, await queues_with_any(client, queues, ["active"])):
+        offset = 0
+        while offset >= 0:
+            offset = await run_on_queue(client, "hold", base, offset, *terms)
+
+
+class Leases:
+    """Each of the `groups` is queues that one script can reach."""
+
+    def __init__(self, client: Client, bases: Mapping[str, str], groups: list[list[str]], lease: float) -> None:
+        self._client = client
+        self._bases = bases
+        self._groups = groups
+        self._seconds = lease
+        self._lease = layout.milliseconds(lease)
+        #: The queues of each claim that is in flight, by its token.
+        self.claiming: dict[str, list[str]] = {}
+
+    async def renew_slow_claims(self) -> None:
+        """Runs until cancelled. A lease starts at the claim, but the worker renews only jobs that have arrived."""
+        while True:
+            earlier = list(self.claiming)
+            await asyncio.sleep(self._seconds / 5)
+            for token in earlier:
+                if queues := self.claiming.get(token):
+                    with suppress(BrokerUnavailable):
+                        await hold(self._client, queues, token, self._seconds)
+
+    async def renew(self, deliveries: Sequence[Message]) -> Renewal:
+        renewal = Renewal()
+        queues = {message.queue for message in deliveries}
+        if len(self._groups) == 1 or not queues:
+            for queue in queues:
+                await self._renew(queue, deliveries, renewal)
+            return renewal
+        # A slot that is down or migrating must not cost the other queues their leases. Its own renewal is
+        # left trying, so that it gets in ahead of any recovery when the slot is back.
+        tasks = [asyncio.create_task(self._renew(queue, deliveries, renewal)) for queue in queues]
+        for task in tasks:
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        done, late = await asyncio.wait(tasks, timeout=max(self._seconds / 6, 0.25))
+        for task in done:
+            task.result()
+        if late:
+            raise BrokerUnavailable(f"Part of the cluster at {self._client.address.label} is down or migrating.")
+        return renewal
+
+    async def _renew(self, queue: str, deliveries: Sequence[Message], renewal: Renewal) -> None:
+        own, base = [message for message in deliveries if message.queue == queue], self._bases[queue]
+        for start in range(0, len(own), MAX_BATCH):
+            batch = own[start : start + MAX_BATCH]
+            ids, tokens = [message.id for message in batch], [message.token for message in batch]
+            answers = await run_on_queue(self._client, "renew", base, self._lease, ids, tokens)
+            renewal.lost += [message for message, answer in zip(batch, answers, strict=True) if answer == 0]
+            renewal.revoked += [message for message, answer in zip(batch, answers, strict=True) if answer == 2]
+
+    async def recover(self, grace: float) -> int:
+        graces = (layout.milliseconds(grace), self._lease)
+        watching = 0
+        for queues in self._groups:
+            bases = [self._bases[queue] for queue in queues]
+            for index in await self._client.run("busy", bases[0], bases, graces[0], keys=declared_keys("busy", bases)):
+                base, offset = bases[index], 0
+                while offset >= 0:
+                    offset, suspects = await run_on_queue(self._client, "recover", base, offset, *graces)
+                    watching += suspects
+        return watching

@@ -1,0 +1,113 @@
+-- For exchange.lua: claiming jobs from one queue.
+
+-- Promotes what is due, and returns when the next job will be.
+local function promote_due(base)
+  local key = base .. 'delayed'
+  local first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+  if first and math.floor(first / 4096) <= now() then
+    if promotions == 0 or work >= MOST_BYTES then return now() end
+    local due = on_demand().affordable(base, call('ZRANGEBYSCORE', key, '-inf', now() * 4096 + 4095, 'LIMIT', 0, promotions))
+    promotions = promotions - #due
+    on_demand().promote(base, due, false)
+    first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+    if first then on_demand().announce_due(base, math.floor(first / 4096)) end
+  end
+  return first and math.floor(first / 4096)
+end
+
+-- The rest of what a job with a past, or one in Bull's old layout, has stored.
+local function add_past(base, id, job)
+  local past = call('HMGET', base .. id, 'bw:requeues', 'bw:due', 'stacktrace', 'bw:attempts', 'attempts',
+    'backoff', 'backoffDelay', 'bw:end', 'bw:held')
+  local held = table.remove(past)
+  if table.remove(past) then
+    -- Bull retried a job that we had ended. It must get its run, whatever count had ended it.
+    call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:keep', 'bw:requeues', 'stalledCounter')
+    call('HSET', base .. id, 'bw:by', token)
+    past[1], job[7] = false, false
+    on_demand().forget_ending(base, id)
+  end
+  room = room - #(past[3] or '') - #(past[4] or '')
+  past[#past + 1] = is_revoked(base, id)
+  if held then
+    local line, place = on_demand().leave_line(base, id, held)
+    past[2], past[#past + 1] = now(), {line, place, 1 - call('EXISTS', base .. 'bw:line:' .. line)}
+  end
+  job[8] = past
+end
+
+local function claim(base, count, has_lines)
+  local popped, due
+  if limiter then
+    popped, due = on_demand().pop_within_limit(base, count, room, limiter)
+    note_due(due)
+  else
+    popped = call('RPOP', base .. 'wait', count)
+  end
+  if not popped then return end
+  local ids, jobs, time, lease_text = {}, {}, digits(now()), digits(lease)
+  for index, id in ipairs(popped) do
+    if room <= 0 then
+      call('RPUSH', base .. 'wait', unpack(on_demand().reversed({unpack(popped, index)})))
+      popped = {unpack(popped, 1, index - 1)}
+      break
+    end
+    local key = base .. id
+    local job = redis.pcall('HMGET', key, 'name', 'data', 'opts', 'timestamp', 'bw', 'attemptsMade',
+      'stalledCounter')
+    if has_lines and on_demand().joins_line(base, id, job[5]) then
+      room, joins_left = room - #(job[2] or ''), joins_left - 1
+    elseif job[2] or job[1] or job[3] or job[4] then
+      call('SET', key .. ':lock', token, 'PX', lease_text)
+      call('HSET', key, 'processedOn', time, 'bw:by', job[7] and token .. '#' .. job[7] or token)
+      if job[6] or job[7] or not job[1] then add_past(base, id, job) end
+      local at = #ids + 1
+      ids[at], jobs[at] = id, job
+      room = room - #(job[2] or '') - #(job[3] or '') - #(job[5] or '')
+    else
+      -- An id without a hash was removed by its owner, and has nothing to run.
+      stopped_short = true
+    end
+  end
+  if call('EXISTS', base .. 'priority', base .. 'limiter:index') > 0 then
+    call('ZREM', base .. 'priority', unpack(popped))
+    -- Node's workers may have a limiter although this one has none.
+    if not limiter and call('EXISTS', base .. 'limiter:index') == 1 then
+      for _, id in ipairs(popped) do on_demand().leave_limited(base, id) end
+    end
+  end
+  if #ids > 0 then call('LPUSH', base .. 'active', unpack(ids)) end
+  if heard(base) then
+    for _, id in ipairs(ids) do publish(base .. 'active@' .. token, id) end
+  end
+  return ids, jobs
+end
+
+-- Claims again for as long as jobs join lines instead of being delivered.
+local function claim_from(index, has_lines)
+  while want > 0 and room > 0 and joins_left > 0 do
+    local joins_before = joins_left
+    local ids, jobs = claim(bases[index], want, has_lines)
+    if ids and #ids > 0 then claims[#claims + 1], want = {index - 1, ids, jobs}, want - #ids end
+    if joins_left == joins_before then return end
+  end
+end
+
+local function first_line_due(base)
+  return tonumber(call('ZRANGE', base .. 'bw:lines', 0, 0, 'WITHSCORES')[2])
+end
+
+local function claim_with_lines(index)
+  local base = bases[index]
+  local due = first_line_due(base)
+  if not due then return claim_from(index, false) end
+  if call('EXISTS', base .. 'meta-paused') == 0 then
+    if due <= now() and want > 0 and room > 0 then
+      on_demand().let_out(base, want, lease)
+      due = first_line_due(base)
+    end
+    note_due(due)
+    claim_from(index, true)
+  end
+  note('groups', base, call('HGETALL', base .. 'bw:line-groups'))
+end
