@@ -4,7 +4,7 @@ import time
 import pytest
 
 from bullwork import BrokerUnavailable, InvalidOption, JobFailed
-from bullwork.brokers.redis.client import RETRY_WINDOW
+from bullwork.brokers.redis.client.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
 from tests.redis.test_deployments import LEAST_RIGHTS
 from tests.support.servers import RedisCluster

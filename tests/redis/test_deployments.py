@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 
 from bullwork import BrokerUnavailable, BullworkError, InvalidOption
-from bullwork.brokers.redis.client import RETRY_WINDOW
+from bullwork.brokers.redis.client.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
 from tests.support.servers import RedisServer, free_port
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from bullwork import BrokerUnavailable
-from bullwork.brokers.redis.client import RETRY_WINDOW
+from bullwork.brokers.redis.client.client import RETRY_WINDOW
 from tests.support.proxy import FaultProxy
 from tests.support.servers import RedisServer
 from tests.support.waiting import auntil, until

@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 from bullwork import BrokerUnavailable
-from bullwork.brokers.redis.client import RETRY_WINDOW
+from bullwork.brokers.redis.client.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
 from tests.support.redis_servers import Sentinel
 from tests.support.servers import RedisServer, SentinelGroup, free_port

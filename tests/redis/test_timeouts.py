@@ -6,7 +6,7 @@ import time
 import pytest
 
 from bullwork import BrokerUnavailable
-from bullwork.brokers.redis.client import RETRY_WINDOW
+from bullwork.brokers.redis.client.client import RETRY_WINDOW
 from tests.conformance.conftest import Bench
 from tests.support.proxy import FaultProxy
 from tests.support.servers import RedisServer
@@ -74,9 +74,10 @@ async def test_a_cancelled_call_leaves_no_reply_for_the_next(redis_server, make_
 
 async def test_a_job_keeps_its_lease_while_it_downloads(redis_server, make_app):
     near = Bench(make_app(redis_server.url).backend)
-    await near.add("large", data=b'"%s"' % (b"x" * 2_000_000))
+    await near.add("large", data=b'"%s"' % (b"x" * 3_000_000))
     with FaultProxy(redis_server.port, bandwidth=1_000_000) as proxy:
-        far, rival = await Bench(make_app(f"redis://127.0.0.1:{proxy.port}").backend).taker(lease=1), await near.taker()
+        far = await Bench(make_app(f"redis://127.0.0.1:{proxy.port}").backend).taker(lease=1.5)
+        rival = await near.taker()
         download = asyncio.create_task(far.claim(1))
         while not download.done():
             assert await rival.recover() == 0
@@ -86,12 +87,12 @@ async def test_a_job_keeps_its_lease_while_it_downloads(redis_server, make_app):
 
 
 async def test_silence_in_the_middle_of_a_reply_is_noticed(redis_server, make_app, monkeypatch):
-    job = await make_app(redis_server.url).asend("work", {"text": "x" * 2_000_000})
-    with FaultProxy(redis_server.port, bandwidth=200_000) as proxy:
-        jobs = make_app(f"redis://127.0.0.1:{proxy.port}?socket_timeout=0.2").backend.jobs
+    job = await make_app(redis_server.url).asend("work", {"text": "x" * SIZE})
+    with FaultProxy(redis_server.port, bandwidth=2_000_000) as proxy:
+        jobs = make_app(f"redis://127.0.0.1:{proxy.port}?socket_timeout=0.5").backend.jobs
         monkeypatch.setitem(RETRY_WINDOW, "", 0)
         reading = asyncio.create_task(jobs.get("default", [job.id]))
-        await asyncio.wait([reading], timeout=1)
+        await asyncio.wait([reading], timeout=1.5)
         assert not reading.done()
         proxy.swallow()
         with pytest.raises(BrokerUnavailable, match="no reply"):

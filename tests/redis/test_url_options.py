@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from bullwork import BrokerUnavailable, InvalidOption
-from bullwork.brokers.redis.client import RETRY_WINDOW
+from bullwork.brokers.redis.client.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
 from tests.support.processes import Process
 from tests.support.servers import RedisServer

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from bullwork import InvalidOption
-from bullwork.brokers.redis.cron import next_match
+from bullwork.brokers.redis.bull.cron import next_match
 from bullwork.schedule.timing import Timing
 
 
@@ -152,7 +152,7 @@ def test_bull_keeps_its_own_reading():
 
 def test_a_zone_is_not_called_unknown_because_descriptors_ran_out():
     no_descriptors = OSError(errno.EMFILE, "Too many open files")
-    with mock.patch("bullwork.brokers.redis.cron.ZoneInfo", side_effect=no_descriptors), pytest.raises(OSError):
+    with mock.patch("bullwork.brokers.redis.bull.cron.ZoneInfo", side_effect=no_descriptors), pytest.raises(OSError):
         next_match("@daily", "Europe/Berlin", 0)
     with pytest.raises(ValueError, match="no time zone"):
         next_match("@daily", "Europe", 0)

@@ -42,8 +42,7 @@ class Reject(BullworkError):
 class Backoff(msgspec.Struct, frozen=True, omit_defaults=True):
     """The wait before each retry. Build one with `none`, `fixed` or `exponential`."""
 
-    #: "cumulative" is Bull's exponential formula, which jobs added by Bull keep.
-    kind: Literal["fixed", "exponential", "cumulative"]
+    kind: Literal["fixed", "exponential"]
     delay: float
     cap: float = 600.0
     jitter: bool = True
@@ -66,10 +65,7 @@ class Backoff(msgspec.Struct, frozen=True, omit_defaults=True):
         """Seconds to wait before the given retry, counted from 1."""
         if self.kind == "fixed":
             return self.delay
-        growth = 2.0 ** min(retry, 64)
-        if self.kind == "cumulative":
-            return min((growth - 1) * self.delay, checks.MAX_DURATION)
-        wait = min(growth / 2 * self.delay, self.cap)
+        wait = min(2.0 ** min(retry, 64) / 2 * self.delay, self.cap)
         return wait * random.uniform(0.5, 1) if self.jitter else wait
 
 

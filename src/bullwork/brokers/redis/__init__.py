@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from bullwork.brokers.contracts import Backend, Feature
-from bullwork.brokers.redis import address
 from bullwork.brokers.redis.broker import RedisBroker
 from bullwork.brokers.redis.bus import RedisBus
-from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.client import address
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.brokers.redis.ledger import RedisLedger
 from bullwork.brokers.redis.permits import RedisPermits
-from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.watches import Watches
 from bullwork.support.bridge import PerLoop
 

@@ -6,16 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
-from bullwork.brokers.redis import layout, leases, repeat, server_settings
-from bullwork.brokers.redis.bull_options import check_native, vanishes
+from bullwork.brokers.redis import leases
+from bullwork.brokers.redis.bull import layout, repeat
+from bullwork.brokers.redis.bull.options import check_native, vanishes
 from bullwork.brokers.redis.calls import ask_queues, queues_with_any, run_on_ids, run_on_queue
-from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.client import server_settings
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.scripts import text
+from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.brokers.redis.consumer import RedisConsumer
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.jobs import RedisJobs, read_page
 from bullwork.brokers.redis.registry import Registry
-from bullwork.brokers.redis.scripts import text
-from bullwork.brokers.redis.subscriptions import Subscriptions
 from bullwork.brokers.redis.watches import Watches
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
 from bullwork.support.bridge import PerLoop

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from bullwork.brokers.contracts import MAX_BATCH, Bus, Inbox
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.support.bridge import PerLoop
 
 _ROLE_CHECK_INTERVAL = 1.0

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.scripts import script
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.scripts import script
 
 T = TypeVar("T")
 

@@ -11,13 +11,13 @@ from bullwork.support.bridge import wait_for_event
 _PATIENCE = 0.1
 
 
-class Turn:
+class PendingClaim:
     """One claim. Redis answers the clients that it served together last first, and a claim that has to
     connect is overtaken, so neither the order of sending nor that of replies is enough by itself."""
 
-    def __init__(self, earlier: Turn | None) -> None:
+    def __init__(self, earlier: PendingClaim | None) -> None:
         self._earlier = earlier
-        self._later: Turn | None = None
+        self._later: PendingClaim | None = None
         self._served_at = math.inf
         self._over = asyncio.Event()
         if earlier is not None:

@@ -10,16 +10,17 @@ from contextlib import suppress
 from typing import Any
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
-from bullwork.brokers.redis import layout, repeat, server_settings
-from bullwork.brokers.redis.bull_options import read_limiter
+from bullwork.brokers.redis.bull import layout, repeat
+from bullwork.brokers.redis.bull.options import read_limiter
 from bullwork.brokers.redis.calls import declared_keys, run_on_queue, slices
-from bullwork.brokers.redis.claim_order import Turn
-from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.claim_order import PendingClaim
+from bullwork.brokers.redis.client import server_settings
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.brokers.redis.leases import Leases
 from bullwork.brokers.redis.outcomes import Batch, size
 from bullwork.brokers.redis.registry import Registry
-from bullwork.brokers.redis.subscriptions import Subscriptions
-from bullwork.brokers.redis.waiting import Lookout
+from bullwork.brokers.redis.waiting import IdleWaiter
 from bullwork.errors import BrokerUnavailable, BullworkError
 from bullwork.model.message import Message
 from bullwork.model.transitions import Finish, Outcome
@@ -56,8 +57,8 @@ class RedisConsumer(Consumer):
         self._leases = Leases(client, self._bases, self._groups, subscriber.lease)
         self._tasks: list[asyncio.Task[None]] = []
         self._claims = itertools.count()
-        self._turns: dict[str, Turn] = {}
-        self._lookout: Lookout | None = None
+        self._latest_claims: dict[str, PendingClaim] = {}
+        self._waiter: IdleWaiter | None = None
         limiter = (subscriber.native or {}).get("bull_limiter")
         self._limiter = limiter is not None and read_limiter(limiter)
         #: Claimed repeatable jobs, each with its fields and the time of its claim, until Redis has their successors.
@@ -66,7 +67,7 @@ class RedisConsumer(Consumer):
     async def open(self) -> list[str]:
         for queue in self._bases:
             await self._registry.register(queue)
-        self._look_out()
+        self._idle_waiter()
         self._tasks = self._tasks or [asyncio.create_task(self._leases.renew_slow_claims())]
         return await server_settings.warnings(self._client, [*self._group_bases(), self._client.shared])
 
@@ -121,16 +122,16 @@ class RedisConsumer(Consumer):
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
         request = (token, self._lease, want, bases, batch.successes, batch.others, self._limiter, self._promise)
-        turn = self._turns[bases[0]] = Turn(self._turns.get(bases[0]))
+        pending = self._latest_claims[bases[0]] = PendingClaim(self._latest_claims.get(bases[0]))
         if want:
             self._leases.claiming[token] = queues
         try:
             reply = await self._client.run("exchange", bases[0], *request, keys=self._keys[queues[0]])
             claims, due_in, served_at, more, notes = reply
             if claims:
-                await turn.wait(served_at)
+                await pending.wait(served_at)
         finally:
-            turn.end()
+            pending.end()
             self._leases.claiming.pop(token, None)
         deliveries = [
             layout.read_message(queues[index], id, job, token)
@@ -140,7 +141,7 @@ class RedisConsumer(Consumer):
         if b"repeat:" in b"".join([b"".join(claim[1]) for claim in claims]):
             await self._continue_schedules(deliveries, [job for _, _, jobs in claims for job in jobs])
         if want:
-            self._look_out().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
+            self._idle_waiter().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
         result = Exchange(deliveries, more=bool(more))
         if notes or batch.left_out:
             batch.read_notes(notes, result)
@@ -167,7 +168,7 @@ class RedisConsumer(Consumer):
             self._repeats.pop((base, id), None)
 
     async def wait(self, timeout: float) -> None:
-        await self._look_out().wait(timeout)
+        await self._idle_waiter().wait(timeout)
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         return await self._leases.renew(deliveries)
@@ -176,15 +177,15 @@ class RedisConsumer(Consumer):
         return await self._leases.recover(grace)
 
     async def close(self) -> None:
-        lookout, tasks, self._lookout, self._tasks = self._lookout, self._tasks, None, []
+        waiter, tasks, self._waiter, self._tasks = self._waiter, self._tasks, None, []
         await cancel_and_wait(*tasks)
-        if lookout is not None:
-            await lookout.close()
+        if waiter is not None:
+            await waiter.close()
 
-    def _look_out(self) -> Lookout:
-        if self._lookout is None:
-            self._lookout = Lookout(self._client, self._subscriptions.get(), self._subscriber.queues)
-        return self._lookout
+    def _idle_waiter(self) -> IdleWaiter:
+        if self._waiter is None:
+            self._waiter = IdleWaiter(self._client, self._subscriptions.get(), self._subscriber.queues)
+        return self._waiter
 
     def _group_bases(self) -> list[str]:
         return [self._bases[queues[0]] for queues in self._groups]

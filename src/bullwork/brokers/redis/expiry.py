@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.calls import run_on_queue
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.layout import milliseconds
+from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.registry import Registry
 from bullwork.errors import BrokerUnavailable
 

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Literal
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
-from bullwork.brokers.redis import layout
+from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.calls import run_on_ids, run_on_queue, slices
-from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.watches import Watches
 from bullwork.errors import InvalidOption

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from bullwork.brokers.contracts import MAX_BATCH, Renewal
-from bullwork.brokers.redis import layout
+from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.calls import declared_keys, queues_with_any, run_on_queue
-from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.client.client import Client
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from bullwork.brokers.contracts import Ledger, Page, Reading, Write
+from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.calls import slices
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.layout import milliseconds
-from bullwork.brokers.redis.scripts import binary, text
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.scripts import binary, text
 
 
 class RedisLedger(Ledger):

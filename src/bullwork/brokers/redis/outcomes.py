@@ -6,10 +6,10 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Exchange
-from bullwork.brokers.redis import layout
-from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.bull import layout
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.scripts import text
 from bullwork.brokers.redis.ledger import group_key, pack_write
-from bullwork.brokers.redis.scripts import text
 from bullwork.model.effects import Effects
 from bullwork.model.message import State
 from bullwork.model.transitions import Finish, Outcome

@@ -10,9 +10,9 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Permits
 from bullwork.brokers.contracts.permits import RATE_STEPS, Answer, Change
+from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.calls import slices
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.layout import milliseconds
+from bullwork.brokers.redis.client.client import Client
 from bullwork.support.bridge import on_some_loop
 
 # A cluster's limits are spread over this many slots, which is also the most calls that a batch needs at a time.

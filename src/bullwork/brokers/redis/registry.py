@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from bullwork.brokers.redis.calls import ask_queues, queues_with_any
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.scripts import text
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.scripts import text
 from bullwork.errors import BrokerUnavailable, IncompatibleStore, InvalidOption
 
 _KEYS_A_SCAN = 1000

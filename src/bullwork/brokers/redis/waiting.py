@@ -13,19 +13,19 @@ from functools import partial
 
 import redis
 
-from bullwork.brokers.redis.address import Node
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.subscriptions import Subscriptions
-from bullwork.brokers.redis.tracking import ListTracker
+from bullwork.brokers.redis.client.address import Node
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.subscriptions import Subscriptions
+from bullwork.brokers.redis.client.tracking import ListTracker
 from bullwork.support.bridge import cancel_and_wait
 
 #: Up to this many queues, each has a connection of its own, by which Bull's getWorkers() sees the worker.
 MOST_BLOCKED_QUEUES = 20
 _LONGEST_BLOCK = 5.0
-_LONGEST_COURTESY = 0.05
+_LONGEST_BACKOFF = 0.05
 
 
-class Lookout:
+class IdleWaiter:
     """Watches each queue's list, since Bull's retries and its old producers announce nothing.
 
     For a few queues, a blocking command moves each list's last id onto itself. For many, Redis reports which
@@ -39,7 +39,7 @@ class Lookout:
         self._wanted = asyncio.Event()
         # Only a claim tells when the next job or line is due, so the first wait ends at once.
         self._due = 0.0
-        self._courtesy = 0.0
+        self._backoff = 0.0
         # A block is renewed only to notice a dead connection, so many queues each do it less often.
         self._longest_block = _LONGEST_BLOCK * math.ceil(len(queues) / 5)
         self._woken_by_list = False
@@ -56,9 +56,9 @@ class Lookout:
         # A push wakes every idle worker. Those that keep losing the race look a little later each time,
         # so that a large idle fleet does not multiply the load.
         if count:
-            self._courtesy = 0.0
+            self._backoff = 0.0
         elif self._woken_by_list:
-            self._courtesy = min(2 * self._courtesy + 0.0005, _LONGEST_COURTESY)
+            self._backoff = min(2 * self._backoff + 0.0005, _LONGEST_BACKOFF)
         self._woken_by_list = False
         if due_in is not None:
             self._due = min(self._due, time.monotonic() + due_in)
@@ -105,8 +105,8 @@ class Lookout:
 
     async def _until_wanted(self) -> None:
         await self._wanted.wait()
-        if self._courtesy > 0.001:
-            await asyncio.sleep(random.uniform(0, self._courtesy))
+        if self._backoff > 0.001:
+            await asyncio.sleep(random.uniform(0, self._backoff))
 
     def _found_work(self) -> None:
         self._woken_by_list = True

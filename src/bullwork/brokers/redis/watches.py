@@ -11,9 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Watch
-from bullwork.brokers.redis import javascript
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.subscriptions import Subscriptions
+from bullwork.brokers.redis.bull import javascript
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import ErrorInfo, Message, Record, State
 from bullwork.support.bridge import PerLoop, is_blocking, on_io_loop
@@ -37,7 +37,7 @@ class _Watch(Watch):
     message: Message | None = None
     on_announced: Callable[[int], None] | None = None
 
-    async def last_word(self) -> Record | None:
+    async def late_announcement(self) -> Record | None:
         if self.message is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LATE_MESSAGE):
@@ -154,8 +154,8 @@ class Watches:
         for watch in tuple(watches.by_id.get(id, ())) if watches else ():
             if record is not None:
                 watch.message = record.message
-            elif (await watch.last_word()) is None or watch.message is None:
-                kept = await on_io_loop(self._kept_word(queue, id)) if self._has_kept else None
+            elif (await watch.late_announcement()) is None or watch.message is None:
+                kept = await on_io_loop(self._kept_announcement(queue, id)) if self._has_kept else None
                 watch.announced = kept or watch.announced
 
     async def close(self) -> None:
@@ -171,6 +171,6 @@ class Watches:
                 for channel in _CHANNELS:
                     await self._subscriptions.get().confirmed(self._client.base(messages[0].queue) + channel)
 
-    async def _kept_word(self, queue: str, id: str) -> Record | None:
+    async def _kept_announcement(self, queue: str, id: str) -> Record | None:
         kept = self._kept.get().watches.get((queue, id))
-        return await kept[0].last_word() if kept else None
+        return await kept[0].late_announcement() if kept else None

@@ -13,8 +13,8 @@ from typing import TypeVar
 import redis
 from redis.crc import key_slot
 
-from bullwork.brokers.redis.address import Address, Node
-from bullwork.brokers.redis.connections import Connections
+from bullwork.brokers.redis.client.address import Address, Node
+from bullwork.brokers.redis.client.connections import Connections
 
 T = TypeVar("T")
 

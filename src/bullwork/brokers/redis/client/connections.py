@@ -15,8 +15,8 @@ from typing import Any
 import redis
 import redis.asyncio
 
-from bullwork.brokers.redis.address import Node
-from bullwork.brokers.redis.link import Command, Link, ask_blocking
+from bullwork.brokers.redis.client.address import Node
+from bullwork.brokers.redis.client.link import Command, Link, ask_blocking
 from bullwork.support import native
 from bullwork.support.bridge import PerLoop, fork_count, is_blocking, on_io_loop
 
@@ -27,7 +27,7 @@ class _LoopPool:
     def __init__(self) -> None:
         self.idle: defaultdict[Node, list[Link]] = defaultdict(list)
         #: Calls beyond the first. A lone caller is spared the cost of the semaphore.
-        self.turns = asyncio.Semaphore(_CALLS_PER_LOOP - 1)
+        self.free_slots = asyncio.Semaphore(_CALLS_PER_LOOP - 1)
         self.is_busy = False
         self.timeouts = 0
         self.closed = False
@@ -61,7 +61,7 @@ class Connections:
         if is_first := not pool.is_busy:
             pool.is_busy = True
         else:
-            await pool.turns.acquire()
+            await pool.free_slots.acquire()
         try:
             # Otherwise a crowd of callers would each wait out a dead server, 32 at a time.
             if pool.timeouts != timeouts:
@@ -79,7 +79,7 @@ class Connections:
             if is_first:
                 pool.is_busy = False
             else:
-                pool.turns.release()
+                pool.free_slots.release()
             if link is not None:
                 if link.connection.is_connected and not pool.closed:
                     idle.append(link)

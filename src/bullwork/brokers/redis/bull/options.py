@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import msgspec
 
-from bullwork.brokers.redis import javascript
-from bullwork.brokers.redis.cron import next_match
+from bullwork.brokers.redis.bull import javascript
+from bullwork.brokers.redis.bull.cron import next_match
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.model.message import Options
 from bullwork.model.retry import Backoff
+from bullwork.support.checks import MAX_DURATION
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**50)]
@@ -22,6 +23,13 @@ _Milliseconds = Annotated[int, msgspec.Meta(ge=1, le=2**41)]
 
 #: Node's timers fire at once when given more.
 LONGEST_TIMEOUT = 2**31 - 1
+
+
+class _BullExponential(Backoff, frozen=True):
+    """Bull's formula, which the jobs that it added keep: 1, 3, 7 and 15 times the delay, and so on."""
+
+    def before(self, retry: int) -> float:
+        return min((2.0 ** min(retry, 64) - 1) * self.delay, self.cap)
 
 
 class _Keep(msgspec.Struct, forbid_unknown_fields=True):
@@ -159,8 +167,12 @@ def _read_backoff(backoff: object) -> Backoff | None:
         return Backoff("fixed", _amount(backoff) / 1000)
     if backoff.get("type") not in ("fixed", "exponential"):
         return None
-    kind = "cumulative" if backoff.get("type") == "exponential" else "fixed"
-    return Backoff(kind, _amount(backoff.get("delay")) / 1000)  # type: ignore[arg-type]
+    return bull_backoff(backoff["type"], _amount(backoff.get("delay")))
+
+
+def bull_backoff(kind: str, milliseconds: float) -> Backoff:
+    delay = milliseconds / 1000
+    return Backoff("fixed", delay) if kind == "fixed" else _BullExponential("exponential", delay, MAX_DURATION, False)
 
 
 def _is_zero(opts: dict[str, Any], key: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from bullwork.brokers.redis.client import Client
+from bullwork.brokers.redis.client.client import Client
 from bullwork.errors import BrokerUnavailable
 
 

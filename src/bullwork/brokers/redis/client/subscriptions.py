@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import redis
 
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.link import PING_INTERVAL, Link
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.link import PING_INTERVAL, Link
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 

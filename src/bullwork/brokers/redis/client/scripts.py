@@ -54,7 +54,7 @@ def _load(folder: Path) -> dict[str, Script]:
 
 
 # All at once, as the broker is opened: a process that runs out of file descriptors must still renew its leases.
-_SCRIPTS = _load(Path(__file__).with_name("lua"))
+_SCRIPTS = _load(Path(__file__).parent.with_name("lua"))
 
 
 def script(name: str) -> Script:

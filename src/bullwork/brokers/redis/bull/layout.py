@@ -11,9 +11,15 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from bullwork.brokers.redis import javascript
-from bullwork.brokers.redis.bull_options import LONGEST_TIMEOUT, read_bull_options, retention, write_bull_options
-from bullwork.brokers.redis.scripts import text
+from bullwork.brokers.redis.bull import javascript
+from bullwork.brokers.redis.bull.options import (
+    LONGEST_TIMEOUT,
+    bull_backoff,
+    read_bull_options,
+    retention,
+    write_bull_options,
+)
+from bullwork.brokers.redis.client.scripts import text
 from bullwork.model.message import ErrorInfo, FailedAttempt, Line, Message, Options, Reason, Record, State, Turn
 from bullwork.model.retry import Backoff
 from bullwork.model.transitions import Finish, Hold, Outcome, Requeue
@@ -304,8 +310,8 @@ def _read_history(traces: bytes | None, attempts: bytes | None) -> tuple[FailedA
 def _with_old_fields(options: Options, attempts: bytes | None, kind: bytes | None, delay: bytes | None) -> Options:
     """Bull before 3, and its ports, keep attempts and backoff in fields of their own."""
     backoff = options.backoff
-    if kind in (b"fixed", b"exponential") and backoff == Backoff.none():
-        backoff = Backoff("fixed" if kind == b"fixed" else "cumulative", _number(delay) / 1000)
+    if kind and kind in (b"fixed", b"exponential") and backoff == Backoff.none():
+        backoff = bull_backoff(kind.decode(), _number(delay))
     return replace(options, max_retries=options.max_retries or max(int(_number(attempts)) - 1, 0), backoff=backoff)
 
 

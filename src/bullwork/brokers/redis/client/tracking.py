@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import time
 
-from bullwork.brokers.redis.address import Node
-from bullwork.brokers.redis.client import Client
-from bullwork.brokers.redis.link import PING_INTERVAL, Command, Link
+from bullwork.brokers.redis.client.address import Node
+from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.link import PING_INTERVAL, Command, Link
 
 
 class ListTracker:

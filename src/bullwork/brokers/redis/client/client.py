@@ -11,11 +11,11 @@ import redis
 from redis import exceptions
 
 from bullwork.brokers.contracts.clock import StoreClock
-from bullwork.brokers.redis.address import Address, Node
-from bullwork.brokers.redis.connections import Connections, is_demotion
-from bullwork.brokers.redis.link import Command
-from bullwork.brokers.redis.scripts import pack, script
-from bullwork.brokers.redis.topology import topology_of
+from bullwork.brokers.redis.client.address import Address, Node
+from bullwork.brokers.redis.client.connections import Connections, is_demotion
+from bullwork.brokers.redis.client.link import Command
+from bullwork.brokers.redis.client.scripts import pack, script
+from bullwork.brokers.redis.client.topology import topology_of
 from bullwork.errors import BrokerRefused, BrokerUnavailable, InvalidOption
 from bullwork.support import bridge
 

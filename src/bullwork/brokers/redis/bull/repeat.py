@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from bullwork.brokers.redis import javascript, layout
-from bullwork.brokers.redis.bull_options import write_bull_options
-from bullwork.brokers.redis.cron import next_match
-from bullwork.brokers.redis.scripts import text
+from bullwork.brokers.redis.bull import javascript, layout
+from bullwork.brokers.redis.bull.cron import next_match
+from bullwork.brokers.redis.bull.options import write_bull_options
+from bullwork.brokers.redis.client.scripts import text
 from bullwork.errors import InvalidOption
 from bullwork.model.message import Message, Options
 

@@ -1,0 +1,1 @@
+"""Reaching Redis through redis-py: URLs, connections, routing, retries, scripts and subscriptions."""
