@@ -38,6 +38,13 @@ class Controls:
     def look_for_work(self) -> None:
         self.pump.look_for_work()
 
+    def pause_claims(self) -> None:
+        """Until a matching `resume_claims`. Outcomes are still stored meanwhile."""
+        self.pump.pause_claims()
+
+    def resume_claims(self) -> None:
+        self.pump.resume_claims()
+
 
 #: Makes a feature's part at the start of each run, or None if that run does not need it.
 Extension: TypeAlias = Callable[[Controls], Part | None]

@@ -2,6 +2,9 @@
 
 One of them may be the cause. If they kept running together, its neighbours would use up their redeliveries
 with it. So a worker holds one suspect at a time, and on its last chance a suspect runs entirely alone.
+
+The others wait in a line in the store, where they share no blame and lose no place to a backlog. The worker wakes that
+line when it is free. If it dies first, as it is likely to, the line's deadline lets the next one out.
 """
 
 from __future__ import annotations
@@ -9,25 +12,34 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 from weakref import WeakSet
 
-from bullwork.brokers.contracts import Backend
-from bullwork.support.bridge import wait_for_event
+from bullwork.brokers.contracts import Backend, Feature, Wake
+from bullwork.model.message import Line, State
+from bullwork.model.transitions import Delay, Hold
+from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop, within
 from bullwork.worker.contracts import Service
 from bullwork.worker.policy import handed_back
 from bullwork.worker.pump import Pump
-from bullwork.worker.run import Run
+from bullwork.worker.run import SUSPECTS_LINE, Run
 from bullwork.worker.settings import Settings
-from bullwork.worker.waiting_room import WaitingRoom
+
+Proceed: TypeAlias = Callable[[list[Run]], None]
+QueueLine: TypeAlias = tuple[str, Line]
 
 # Two deaths in a row happen to whole batches of healthy jobs, which should not then have to run one at a time.
 _SUSPECT_FROM = 3
+# After this long, the next suspect is offered to whichever worker claims first.
+_TURN_TIME = 2.0
+# A line of its own, so that a job which waits for an empty worker does not hold up the other suspects.
+_LAST_CHANCE_LINE = Line(SUSPECTS_LINE.group, "last chance")
 # How long a job at its last chance is left to the worker that is clearing the way for it.
 _CLEARING_TIME = 10.0
 # How long that worker at first leaves its free slots idle, waiting for its running jobs to end.
-_FIRST_PATIENCE = 5.0
+_FIRST_WAIT = 5.0
 
 
 class CrashIsolation(Service):
@@ -38,69 +50,70 @@ class CrashIsolation(Service):
         if settings.concurrency == 1:
             self._threshold = math.inf
         self._pump = pump
-        self._jobs = backend.jobs
+        self._broker = backend.broker
+        self._has_lines = Feature.STORE in backend.features
         self._current: Run | None = None
+        self._arrivals = asyncio.Queue[tuple[Run, Proceed]]()
+        #: The lines that are known to hold jobs, and that this worker will wake.
+        self._waiting: set[QueueLine] = set()
+        self._unused_turns = Batcher[QueueLine](self._wake)
+        self._waking = RetryLoop("wake suspect jobs")
         self._in_the_way = WeakSet[Run]()
         #: By queue and id: since when a suspect has been kept from running alone, on the monotonic clock.
         self._first_tries: dict[tuple[str, str], float] = {}
-        self._arrived = asyncio.Event()
-        self._waiting_room = WaitingRoom(backend, pump, settings.queues)
-        self._look_every = settings.recovery_interval
+        self._last_return = 0.0
 
-    def divert_suspects(self, runs: list[Run], claimed: list[Run], proceed: Callable[[list[Run]], None]) -> list[Run]:
+    def divert_suspects(self, runs: list[Run], claimed: list[Run], proceed: Proceed) -> list[Run]:
         """Returns the runs that may go on now. A suspect goes on later, through `proceed`."""
         threshold = self._threshold
         if suspects := [run for run in runs if run.message.redeliveries >= threshold]:
             runs = [run for run in runs if run.message.redeliveries < threshold]
-            for run in suspects:
-                self._take(run, proceed)
-        if self._current is None or all(run.redeliveries < self._last_chance for run in (self._current, *claimed)):
+            # One at its last chance goes first, since the way may just have been cleared for it.
+            for run in sorted(suspects, key=self._is_last_chance, reverse=True):
+                if self._current is None:
+                    self._current = run
+                    self._arrivals.put_nowait((run, proceed))
+                else:
+                    self._hold(run, _line_of(run) or SUSPECTS_LINE, _TURN_TIME)
+        if self._pump.rules:
+            self._unused_turns.add(*[line for run in claimed if run not in suspects for line in _line_behind(run)])
+        if self._current is None or not any(map(self._is_last_chance, (self._current, *claimed))):
             return runs
         # A job at its last chance must not share the blame for one of these.
         for run in runs:
             self._pump.finish(run, handed_back(run.message))
         return []
 
-    def _take(self, run: Run, proceed: Callable[[list[Run]], None]) -> None:
-        if self._current is None:
-            self._current, self._proceed = run, proceed
-            self._arrived.set()
-        else:
-            # It must wait in the broker: held here, it would share the blame for the next death.
-            self._waiting_room.send_in(run)
-
     async def run(self) -> None:
-        await asyncio.gather(
-            RetryLoop("run suspect jobs apart").repeat(self._try_one),
-            RetryLoop("note waiting suspects").repeat(self._waiting_room.write_notes),
-        )
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(RetryLoop("pass on suspects' turns").repeat(self._unused_turns.handle_next))
+            while True:
+                await self._take_turn(*await self._arrivals.get())
 
-    async def _try_one(self) -> None:
-        if self._current is None:
-            await self._waiting_room.call_next()
-        if await wait_for_event(self._arrived, self._look_every):
-            self._arrived.clear()
-            assert self._current is not None
-            try:
-                await self._run_apart(self._current)
-            finally:
-                self._current = None
+    def _is_last_chance(self, run: Run) -> bool:
+        return run.redeliveries >= self._last_chance
 
-    async def _run_apart(self, run: Run) -> None:
-        pump, alone = self._pump, run.redeliveries >= self._last_chance
+    async def _take_turn(self, run: Run, proceed: Proceed) -> None:
+        pump, alone = self._pump, self._is_last_chance(run)
         pump.pause_claims()
         try:
-            if alone and not await self._clear_the_way(run):
-                return
-            await pump.until(lambda: not (pump.in_flight or pump.unsaved))
-            await pump.until(lambda: not self._waiting_room.is_noting, 0.005)
-            self._proceed([run])
+            if not alone or await self._clear_the_way(run):
+                # Letting this job out has put its line's deadline a whole lease away.
+                self._waiting.update(behind := _line_behind(run))
+                await self._wake(behind, count=0)
+                await pump.until(lambda: not (pump.in_flight or pump.unsaved))
+                proceed([run])
             if alone:
                 await pump.until(lambda: run not in pump.held)
         finally:
             pump.resume_claims()
-        # A long job must not keep all the others waiting. Each further death buys it more time by itself.
-        await within(2 * 5 ** min(run.redeliveries - self._threshold, 3), pump.until(lambda: run not in pump.held))
+        if run in pump.held:
+            # A long job must not keep all the others waiting. Each further death buys it more time by itself.
+            allowed = _TURN_TIME * 5 ** min(run.redeliveries - self._threshold, 3)
+            await within(allowed, pump.until(lambda: run not in pump.held))
+        self._current = None
+        lines, self._waiting = self._waiting, set()
+        await self._wake(lines)
 
     async def _clear_the_way(self, run: Run) -> bool:
         """Waits, while claims are paused, for the running jobs to end. False if the suspect went back to the broker."""
@@ -109,20 +122,56 @@ class CrashIsolation(Service):
         if all(other is run or other.outcome is not None for other in pump.held):
             return True
         # Any of them may kill this worker, so it waits in the broker, if it can be called back from there.
-        if self._jobs is not None:
-            self._waiting_room.send_in(run, _CLEARING_TIME)
+        if self._has_lines:
+            self._waiting.update(_line_behind(run))
+            self._hold(run, _LAST_CHANCE_LINE, _CLEARING_TIME)
         # While a job that outlasted the previous wait still runs, another wait would only leave slots idle.
         if self._in_the_way.isdisjoint(pump.held):
-            # The patience grows, so that a worker that always has a long job running gets clear in the end.
+            # The wait grows, so that a worker that always has a long job running gets clear in the end.
             is_clear = pump.until(lambda: run.interruption or not (pump.held - {run} or pump.in_flight))
-            if await within(max(_FIRST_PATIENCE, now - first_try), is_clear):
-                if self._jobs is None:
+            if await within(max(_FIRST_WAIT, now - first_try), is_clear):
+                if not self._has_lines:
                     return True
                 await pump.until(lambda: run not in pump.held)
-                await self._jobs.run_now(run.queue, [run.id])
+                # Before claims resume, or they would fill the worker again.
+                await self._wake([(run.queue, _LAST_CHANCE_LINE)])
+                self._waiting.discard((run.queue, _LAST_CHANCE_LINE))
                 return False
             self._in_the_way = WeakSet(pump.held - {run})
         self._first_tries[key] = first_try
-        if self._jobs is None:
-            self._waiting_room.send_in(run)
+        self._waiting.discard((run.queue, _LAST_CHANCE_LINE))
+        if not self._has_lines:
+            self._hold(run, _LAST_CHANCE_LINE, _CLEARING_TIME)
         return False
+
+    def _hold(self, run: Run, line: Line, delay: float) -> None:
+        if self._has_lines:
+            self._waiting.add((run.queue, line))
+            self._pump.finish(run, Hold(run.message, line, delay))
+        else:
+            # Nobody can wake them, so they come back by themselves, one after the other.
+            self._last_return = max(self._last_return + 0.05, time.monotonic() + 1)
+            self._pump.finish(run, Delay(run.message, State.SCHEDULED, self._last_return - time.monotonic()))
+
+    async def _wake(self, lines: Iterable[QueueLine], count: int = 1) -> None:
+        """Never raises: a line that is not woken moves on at its deadline."""
+        if wakes := [Wake(queue, line, count, _TURN_TIME) for queue, line in lines]:
+            try:
+                await self._broker.wake(wakes)
+            except Exception as error:
+                self._waking.failed(error)
+            else:
+                self._waking.worked()
+                self._pump.look_for_work()
+
+
+def _line_of(run: Run) -> Line | None:
+    """The line of suspects that the job was let out of, if any."""
+    turn = run.message.turn
+    return turn.line if turn is not None and run.limit_turn is None else None
+
+
+def _line_behind(run: Run) -> list[QueueLine]:
+    """That line, if other jobs still wait in it."""
+    turn, line = run.message.turn, _line_of(run)
+    return [(run.queue, line)] if turn and line and not turn.is_last else []

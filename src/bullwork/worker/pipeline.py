@@ -45,7 +45,9 @@ class Pipeline:
             self.parts.tell(self.parts.follow_ups.claimed, followed)
         passed = []
         for run in runs:
-            if (outcome := handed_back(run.message) if self.stop.is_requested else self.check(run)) is None:
+            # Only the limiter can give a job its place in line back.
+            goes_back = self.stop.is_requested and not run.limit_turn
+            if (outcome := handed_back(run.message) if goes_back else self.check(run)) is None:
                 passed.append(run)
             else:
                 self.pump.finish(run, outcome)

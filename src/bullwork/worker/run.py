@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 _NO_CALL: Call = ((), {})
-#: Where jobs that were in progress at several worker deaths wait. Every other line belongs to a task's limit.
+#: Where jobs that were in progress at several worker deaths wait. Every other group belongs to a task's limit.
 SUSPECTS_LINE = Line("bullwork:suspects", "all")
 
 
@@ -69,7 +69,7 @@ class Run(Current):
     def limit_turn(self) -> Turn | None:
         """Its turn, if it was let out of the line of a task's limit."""
         turn = self.message.turn
-        return None if turn is None or turn.line == SUSPECTS_LINE else turn
+        return None if turn is None or turn.line.group == SUSPECTS_LINE.group else turn
 
     def time_limit_error(self, stopped_by: BaseException | None = None) -> TimeLimitExceeded:
         """Its traceback shows where the handler was when it was stopped."""
