@@ -11,7 +11,6 @@ from pathlib import Path
 
 import sentry_sdk
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
-from sentry_sdk.integrations.logging import LoggingIntegration
 
 from bullwork import App, Backoff, Reject, Retry, current
 from bullwork.integrations import otel
@@ -37,10 +36,7 @@ class SpansToFile(SpanProcessor):
         note("spans", [span.attributes["messaging.message.id"], span.attributes.get("error.type", "").split(".")[-1]])
 
 
-logging_as_events = LoggingIntegration(event_level=logging.ERROR)
-sentry_sdk.init = functools.partial(
-    sentry_sdk.init, transport=ToFile(), integrations=[logging_as_events], auto_enabling_integrations=False
-)
+sentry_sdk.init = functools.partial(sentry_sdk.init, transport=ToFile(), auto_enabling_integrations=False)
 section = Path(os.environ["PAGE"]).read_text().partition("### Reporting errors to Sentry")[2]
 exec(section.partition("```python")[2].partition("```")[0])
 
