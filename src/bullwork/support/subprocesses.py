@@ -7,6 +7,7 @@ import asyncio
 import fcntl
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -41,6 +42,25 @@ def _close_private() -> None:
 os.register_at_fork(after_in_child=_close_private)
 
 
+def interpreter_flags(command: Sequence[str]) -> list[str]:
+    """The options of Python's own in its command line, such as -O or -X dev, that a child should have too."""
+    flags, words = [], iter(command)
+    for word in words:
+        if word == "--check-hash-based-pycs":
+            flags += [word, next(words)]
+            continue
+        if not (option := re.fullmatch(r"-(?=.)([bBdEiIOPqRsSuvx]*)(?:([WXcm])(.*))?", word, re.DOTALL)):
+            break
+        switches, takes_value, value = option.groups()
+        # -i would leave a prompt open, and -x is about the parent's script.
+        flags += [f"-{switch}" for switch in switches if switch not in "ix"]
+        if takes_value in ("c", "m"):
+            break
+        if takes_value:
+            flags += [f"-{takes_value}", value or next(words)]
+    return flags
+
+
 class Subprocess:
     """`python -m module`, as its parent sees it. Nothing secret goes in `arguments`: `ps` shows them."""
 
@@ -54,7 +74,7 @@ class Subprocess:
             raise
         self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
         _private.update((self.socket, self._lifeline))
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        flags = interpreter_flags(sys.orig_argv[1:])
         # Otherwise a file of the user's, such as queue.py, could take the place of a module that we import.
         if Path(__file__).parents[2] != Path.cwd():
             flags.append("-P")

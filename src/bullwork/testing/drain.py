@@ -74,9 +74,7 @@ class Drain:
         self._runs[run.task] += 1
         outcome = run.outcome
         if isinstance(outcome, Finish):
-            record = outcome.record()
-            record.started_at, record.finished_at = run.started_at, run.finished_at
-            self.finished.append(info := job_info(self._app, record))
+            self.finished.append(info := job_info(self._app, run.record()))
             if outcome.state is State.FAILURE:
                 # For good, so that a debugger finds the handler's variables in the error that the test gets.
                 run.retain()

@@ -144,8 +144,15 @@ def _run_on_new_loop(drain: Drain) -> None:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             runner.run(drain.run())
 
-    if asyncio._get_running_loop() is None:
-        run()
-    else:
+    if _is_on_a_loop():
         with ThreadPoolExecutor(1) as thread:
             thread.submit(contextvars.copy_context().run, run).result()
+    else:
+        run()
+
+
+def _is_on_a_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import time
 from typing import TYPE_CHECKING, Any
 
 from bullwork.errors import TimeLimitExceeded
 from bullwork.model.context import Current
-from bullwork.model.message import Line, Message, Turn
-from bullwork.model.transitions import Outcome
+from bullwork.model.message import Line, Message, Record, Turn
+from bullwork.model.transitions import Finish, Outcome
 from bullwork.worker.executors.frames import clear_locals
 
 if TYPE_CHECKING:
@@ -84,6 +85,13 @@ class Run(Current):
             if self.thread_call is None and self.future is not None:
                 self.future.uncancel()
             raise self.time_limit_error(stopped_by) from None
+
+    def record(self) -> Record:
+        """Of a run that has finished its job. Its times are on this machine's clock."""
+        assert isinstance(self.outcome, Finish)
+        record = self.outcome.record()
+        record.started_at, record.finished_at = self.started_at, self.finished_at or time.time()
+        return record
 
     def flag(self, why: Interruption) -> None:
         """From any thread: lets the handler see that it should stop. The first reason stands."""

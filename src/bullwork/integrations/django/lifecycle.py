@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Container, Sequence
 
 from django.tasks.signals import task_finished
@@ -78,8 +77,5 @@ class FinishSignals(Observer):
                     self._send(run)
 
     def _send(self, run: Run) -> None:
-        assert isinstance(run.outcome, Finish)
-        record = run.outcome.record()
-        record.started_at, record.finished_at = run.started_at, run.finished_at or time.time()
-        if (result := self._result_of(record)) is not None:
+        if (result := self._result_of(run.record())) is not None:
             task_finished.send_robust(self._sender, task_result=result)

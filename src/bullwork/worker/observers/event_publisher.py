@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from bullwork.brokers.contracts import MAX_BATCH, Backend
 from bullwork.client import events
@@ -16,9 +16,13 @@ from bullwork.model.context import storable
 from bullwork.model.message import Message, State
 from bullwork.model.plain import plain
 from bullwork.model.transitions import Finish, Outcome, delay_of
+from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop
 from bullwork.worker.contracts import Observer
 from bullwork.worker.run import Run
+
+#: An event, or the type, time and jobs of events that are yet to be built.
+_Item: TypeAlias = Event | tuple[str, float, Sequence[Run]]
 
 _GATHER_TIME = 0.02
 _MOST_WAITING = 50_000
@@ -37,8 +41,7 @@ class EventPublisher(Observer):
     def __init__(self, backend: Backend, worker_id: str) -> None:
         self._backend = backend
         self._worker_id = worker_id
-        self._waiting: list[Event | tuple[str, float, Sequence[Run]]] = []
-        self._has_news = asyncio.Event()
+        self._unsent = Batcher[_Item](self._send_shielded, linger=_GATHER_TIME)
         self._sending: asyncio.Future[None] | None = None
 
     def emit(self, type: str, data: dict[str, Any]) -> None:
@@ -54,36 +57,31 @@ class EventPublisher(Observer):
         self.emit_for(_SETTLED, runs)
 
     async def run(self) -> None:
-        await RetryLoop("send events").repeat(self._send_soon)
+        await RetryLoop("send events").repeat(self._unsent.handle_next)
 
     async def close(self) -> None:
         if self._sending is not None:
             await self._sending
-        await self._send()
+        await self._unsent.flush()
 
-    async def _send(self) -> None:
-        waiting, self._waiting = self._waiting, []
+    async def _send(self, waiting: list[_Item]) -> None:
         with suppress(BrokerUnavailable):
             # Asked after the events happened, so whoever was listening by then gets them.
-            if waiting and await self._backend.bus.has_listeners(events.EVENTS):
+            if await self._backend.bus.has_listeners(events.EVENTS):
                 built = [event for item in waiting for event in self._events(item)]
                 for start in range(0, len(built), MAX_BATCH):
                     await events.announce(self._backend, built[start : start + MAX_BATCH])
 
-    async def _send_soon(self) -> None:
-        await self._has_news.wait()
-        await asyncio.sleep(_GATHER_TIME)
-        self._has_news.clear()
+    async def _send_shielded(self, waiting: list[_Item]) -> None:
         # Shielded, so that a stop cannot cut off events that were already taken.
-        self._sending = asyncio.ensure_future(self._send())
+        self._sending = asyncio.ensure_future(self._send(waiting))
         await asyncio.shield(self._sending)
 
-    def _add(self, item: Event | tuple[str, float, Sequence[Run]]) -> None:
-        if len(self._waiting) < _MOST_WAITING:
-            self._waiting.append(item)
-            self._has_news.set()
+    def _add(self, item: _Item) -> None:
+        if self._unsent.waiting < _MOST_WAITING:
+            self._unsent.add(item)
 
-    def _events(self, item: Event | tuple[str, float, Sequence[Run]]) -> Iterator[Event]:
+    def _events(self, item: _Item) -> Iterator[Event]:
         if isinstance(item, Event):
             yield item
             return
