@@ -27,9 +27,9 @@ class Batcher(Generic[T]):
         return bool(self._items or self._handling)
 
     def add(self, *items: T) -> None:
-        if items:
-            self._items += items
+        if items and not self._items:
             self._has_items.set()
+        self._items += items
 
     def put_back(self, items: Iterable[T]) -> None:
         """They go ahead of newer items."""

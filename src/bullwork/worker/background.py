@@ -6,7 +6,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from typing import Any
 
 from bullwork.errors import BullworkError
@@ -68,5 +67,7 @@ async def within(seconds: float, waiting: Awaitable[object]) -> bool:
 
 def call_soon_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
     """From any thread."""
-    with suppress(RuntimeError):  # The loop has closed.
+    try:  # noqa: SIM105  Each `def` job comes through here, and suppress() costs three calls.
         loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:  # The loop has closed.
+        pass

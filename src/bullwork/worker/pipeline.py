@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bullwork.brokers.contracts import Exchange
 from bullwork.model.definition import TaskDefinition
@@ -34,6 +34,8 @@ class Pipeline:
     job_log: JobLog
     parts: Parts
     stop: Stop
+    #: The held runs that have a follow-up. While there are none, plain jobs are spared the search for them.
+    _followed: set[Run] = field(default_factory=set, init=False)
 
     def receive(self, claim: Exchange) -> None:
         """Step 1: take the jobs of a claim, and say so."""
@@ -41,12 +43,13 @@ class Pipeline:
         self.pump.take(runs)
         self.events.emit_for("task_received", runs)
         self.interrupts.apply_early_revokes(claim.deliveries)
-        if self.parts.follow_ups and (followed := _with_follow_up(runs)):
+        if self.parts.follow_ups and (followed := [run for run in runs if run.message.options.follow_up]):
+            self._followed.update(followed)
             self.parts.tell(self.parts.follow_ups.claimed, followed)
-        passed = []
+        passed, is_stopping = [], self.stop.is_requested
         for run in runs:
             # Only the limiter can give a job its place in line back.
-            goes_back = self.stop.is_requested and not run.limit_turn
+            goes_back = is_stopping and not run.limit_turn
             if (outcome := handed_back(run.message) if goes_back else self.check(run)) is None:
                 passed.append(run)
             else:
@@ -75,9 +78,9 @@ class Pipeline:
     def limit(self, runs: list[Run]) -> None:
         """Step 6: the limiter holds a limited job in the broker, or else starts it."""
         limiter = self.parts.limiter
-        if limiter and (limited := [run for run in runs if _is_limited(run)]):
-            runs = [run for run in runs if not _is_limited(run)]
-            self.parts.tell(limiter.admit, limited)
+        if limiter and (limited := _limited(runs)):
+            runs = [run for run in runs if run not in limited]
+            self.parts.tell(limiter.admit, list(limited))
         self.start(runs)
 
     def start(self, runs: list[Run], *, is_permitted: bool = False) -> None:
@@ -97,9 +100,9 @@ class Pipeline:
 
     async def settling(self, runs: list[Run]) -> None:
         """Step 8 is the pump's: it stores outcomes and acknowledges in one exchange. This must come before that."""
-        if any([run.has_reported for run in runs]):  # noqa: C419
+        if self.reporter.was_used and any(run.has_reported for run in runs):
             await self.reporter.flush_from_worker()
-        if self.parts.follow_ups and (followed := _with_follow_up(runs)):
+        if self._followed and self.parts.follow_ups and (followed := self._with_follow_up(runs)):
             await self.parts.follow_ups.settling(followed)
 
     def settled(self, stored: list[Run], refused: list[Run], exchange: Exchange) -> None:
@@ -111,9 +114,11 @@ class Pipeline:
                 parts.tell(parts.limiter.refused, refused)
         if stored or refused:
             parts.settled(stored)
-            followed, lost = _with_follow_up(stored), refused and _with_follow_up(refused)
-            if parts.follow_ups and (followed or lost):
-                parts.tell(parts.follow_ups.stored, followed, exchange.owed, lost)
+            if self._followed and parts.follow_ups:
+                followed, lost = self._with_follow_up(stored), self._with_follow_up(refused)
+                self._followed.difference_update(followed, lost)
+                if followed or lost:
+                    parts.tell(parts.follow_ups.stored, followed, exchange.owed, lost)
             for run in stored + refused:
                 run.release()
         if exchange.rules and parts.limiter:
@@ -123,11 +128,16 @@ class Pipeline:
         assert self.parts.limiter is not None
         self.parts.tell(self.parts.limiter.ended, run)
 
+    def _with_follow_up(self, runs: list[Run]) -> list[Run]:
+        return [run for run in runs if run in self._followed]
 
-def _with_follow_up(runs: list[Run]) -> list[Run]:
-    return [run for run in runs if run.message.options.follow_up]
 
-
-def _is_limited(run: Run) -> bool:
-    options = run.definition.options
-    return bool(options.rate_limit or options.max_concurrency or (run.message.turn and run.limit_turn))
+def _limited(runs: list[Run]) -> dict[Run, None]:
+    """An ordered set. It calls nothing for a plain job."""
+    return {
+        run: None
+        for run in runs
+        if (options := run.definition.options).rate_limit
+        or options.max_concurrency
+        or (run.message.turn and run.limit_turn)
+    }

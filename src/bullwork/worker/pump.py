@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange
@@ -17,6 +18,7 @@ from bullwork.worker.settings import Settings
 # Below this, two half-size batches in flight cost more than their overlap gains.
 _OVERLAP_FROM = 16
 _LARGEST_SHARE = 250
+_has_slot = attrgetter("has_slot")
 
 
 class Receiver(Protocol):
@@ -42,7 +44,7 @@ class Pump:
         self._hints = 0
         self._pauses = 0
         self._sleepers: list[asyncio.Future[None]] = []
-        self._watchers: list[asyncio.Future[None]] = []
+        self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._out_of_work = asyncio.Event()
         self.in_flight = 0
         #: `Exchange.rules`, as of the latest claim.
@@ -93,10 +95,11 @@ class Pump:
     async def until(self, condition: Callable[[], object], recheck: float = 0.05) -> None:
         """The condition is tested after every exchange, and every `recheck` seconds."""
         while not condition():
-            self._watchers.append(watcher := asyncio.get_running_loop().create_future())
-            await asyncio.wait([watcher], timeout=recheck)
-            if watcher in self._watchers:
-                self._watchers.remove(watcher)
+            self._watchers[watcher := asyncio.get_running_loop().create_future()] = condition
+            try:
+                await asyncio.wait([watcher], timeout=recheck)
+            finally:
+                del self._watchers[watcher]
 
     async def _lane(self, receiver: Receiver) -> None:
         loop = asyncio.get_running_loop()
@@ -133,7 +136,7 @@ class Pump:
 
     async def _exchange(self, receiver: Receiver) -> None:
         runs, outcomes = self._next_batch()
-        freed = sum([run.has_slot for run in runs])
+        freed = sum(map(_has_slot, runs))
         want, hints = self._want(freed), self._hints
         reserved = max(want - freed, 0)
         self._occupied += reserved
@@ -172,8 +175,12 @@ class Pump:
         if not self._may_have_work:
             # Last, so that a quick job's outcome goes out ahead of the next wait for work.
             self._out_of_work.set()
-        _wake(self._sleepers)
-        _wake(self._watchers)
+        if self._sleepers:
+            _wake(self._sleepers)
+        # Tested here, since waking a task to test it would cost as much as a job.
+        for watcher, condition in self._watchers.items():
+            if condition() and not watcher.done():
+                watcher.set_result(None)
 
     def _revoke(self, runs: list[Run], unstored: Sequence[Outcome]) -> list[Run]:
         """Ends the runs whose jobs were about to go back though a revoke is stored. Returns the others."""

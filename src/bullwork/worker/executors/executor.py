@@ -32,6 +32,8 @@ log = logging.getLogger("bullwork.worker")
 #: How long an interrupted handler gets to unwind before the worker stops counting on it.
 UNWIND_TIME = 0.5
 _MOST_STUCK = 100
+# Looking up a member of an enum costs as much as a call.
+_SUCCESS = State.SUCCESS
 _INSISTENT = (Interruption.TIME_LIMIT, Interruption.SHUTDOWN)
 
 
@@ -133,7 +135,7 @@ class Executor:
                             partial(self._in_thread, run),
                             run.check_time_limit,
                         )
-                outcome = Finish(run.message, State.SUCCESS, value)
+                outcome = Finish(run.message, _SUCCESS, value)
         except BaseException as error:
             exception = run.raised = error
         if fork_count() != self._forks:

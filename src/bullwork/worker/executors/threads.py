@@ -7,12 +7,12 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
+from bullwork.worker.background import call_soon_on
 
 
 class ThreadInterrupted(BaseException):
@@ -107,9 +107,12 @@ class Threads:
     def _work(self) -> None:
         while self._alarms.get():
             self._waking = False
-            with suppress(IndexError):  # No call is left.
-                while True:
+            # Once the loop is woken, it waits for the GIL until this thread sleeps, so little may come in between.
+            while self._calls:
+                try:  # noqa: SIM105
                     self._run(self._calls.popleft())
+                except IndexError:  # Another thread took it.
+                    pass
 
     def _run(self, call: ThreadCall) -> None:
         self._wake_one()
@@ -118,8 +121,7 @@ class Threads:
         # One wake-up of the loop collects every call that has ended by then.
         if not self._collecting:
             self._collecting = True
-            with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._collect)
+            call_soon_on(self._loop, self._collect)
 
     def _collect(self) -> None:
         self._collecting = False

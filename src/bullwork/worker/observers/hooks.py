@@ -93,7 +93,9 @@ class HookRunner(Observer):
     def settled(self, runs: Sequence[Run]) -> None:
         keeps_locals = len(self._pending) < BACKLOG_WITH_LOCALS
         for state, each in self._hooks.items():
-            for run in runs if each.hooks else ():
+            if not each.hooks:
+                continue
+            for run in runs:
                 if run.outcome and run.outcome.state is state and run.outcome.reason not in _NEVER_RAN:
                     value = run.value if state is State.SUCCESS else None
                     result = HookResult(state, value, run.outcome.error, run.exception)

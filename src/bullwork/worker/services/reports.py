@@ -20,6 +20,7 @@ class Reporter:
         self._jobs = jobs
         self._on_progress = on_progress
         self._pending: dict[tuple[str, str, str], Report] = {}
+        self.was_used = False
         self._forks = fork_count()
         self._lock = threading.Lock()
         self._flushing = asyncio.Lock()
@@ -31,6 +32,7 @@ class Reporter:
         # A handler's forked child has no loop to carry this, and may have inherited the lock while it was held.
         if fork_count() != self._forks:
             return
+        self.was_used = True
         with self._lock:
             if not self._pending:
                 io_loop().call_soon_threadsafe(self._waiting.set)
