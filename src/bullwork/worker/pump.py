@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange
-from bullwork.model.transitions import Finish, Outcome
+from bullwork.model.transitions import Finish, Hold, Outcome
 from bullwork.worker.background import ERROR_PAUSE, RetryLoop
 from bullwork.worker.policy import revoked
 from bullwork.worker.run import Run
@@ -43,6 +43,8 @@ class Pump:
         self._has_backlog = False
         self._hints = 0
         self._pauses = 0
+        # Holds take their places in line as they arrive, so no other exchange may overtake one that carries any.
+        self._is_sending_holds = False
         self._sleepers: list[asyncio.Future[None]] = []
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._out_of_work = asyncio.Event()
@@ -106,7 +108,7 @@ class Pump:
         while True:
             # Without a backlog, a second claim beside the first would only find nothing, and delay it.
             may_claim = self._may_have_work and (self._has_backlog or not self.in_flight)
-            if self._finished or (may_claim and self._want(0)):
+            if not self._is_sending_holds and (self._finished or (may_claim and self._want(0))):
                 try:
                     await self._exchange(receiver)
                 except Exception as error:
@@ -124,7 +126,7 @@ class Pump:
 
     def _next_batch(self) -> tuple[list[Run], list[Outcome]]:
         finished = self._finished
-        size = self._share if len(finished) <= self._settings.concurrency else MAX_BATCH
+        size = self._share if len(finished) <= self._settings.concurrency and not self._pauses else MAX_BATCH
         outcomes: list[Outcome] = [run.outcome for run in finished[:size]]  # type: ignore[misc]
         while (
             len(outcomes) > 1 and sum([len(each.value) for each in outcomes if type(each) is Finish]) > MAX_BATCH_BYTES
@@ -141,6 +143,8 @@ class Pump:
         reserved = max(want - freed, 0)
         self._occupied += reserved
         self.in_flight += 1
+        if has_holds := self._pauses and any(type(each) is Hold for each in outcomes):
+            self._is_sending_holds = True
         try:
             if runs:
                 await receiver.settling(runs)
@@ -152,6 +156,8 @@ class Pump:
         finally:
             self._occupied -= reserved
             self.in_flight -= 1
+            if has_holds:
+                self._is_sending_holds = False
         self.exchanging.worked()
         if result.revoked:
             runs = self._revoke(runs, result.revoked)
