@@ -69,7 +69,7 @@ class App(Runtime):
 
     @cached_property
     def job_owner(self) -> JobOwner:
-        from bullwork.workflow.steps import StepOwner
+        from bullwork.workflow.step_owner import StepOwner
 
         return StepOwner(self)
 

@@ -36,7 +36,7 @@ def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]
     def workflows(controls: Controls) -> Part | None:
         if app.backend.ledger is None:
             return None
-        return FollowUps(app, burst=controls.settings.burst, is_stopping=controls.is_stopping)
+        return FollowUps(app, controls.settings.queues, burst=controls.settings.burst, is_stopping=controls.is_stopping)
 
     def scheduler(controls: Controls) -> Part | None:
         if controls.settings.burst or (app.backend.ledger is None and not schedules):

@@ -151,6 +151,17 @@ async def test_runs_need_not_overlap(fleet, missed, expected, workflow):
     assert sorted(set(fleet.fired)) == expected
 
 
+@in_memory
+@pytest.mark.parametrize("workflow", [False, True])
+async def test_a_run_that_no_worker_takes_gets_one_warning(fleet, workflow, caplog):
+    worker = fleet.worker(workflow=workflow, every=10, overlap=False)
+    await fleet.look([1, 10, 20, 60], worker)
+    assert not caplog.messages
+    await fleet.look([70, 80, 90], worker)
+    [warning] = caplog.messages
+    assert f"job {fleet.sent[0].id!r} is still waiting in the queue 'default'" in warning
+
+
 async def test_in_a_rolling_deploy_the_new_definition_wins_and_a_rollback_restores_the_old(fleet):
     old, new = fleet.worker(1, every=10), fleet.worker(2, every=15)
     await fleet.look([1, 10], old)

@@ -21,7 +21,7 @@ def prompt(monkeypatch):
     for module, name in ((audit, "INTERVAL"), (audit, "OVERDUE"), (audit, "SECOND_LOOK"), (outbox, "RESEND_AFTER")):
         monkeypatch.setattr(module, name, 0.1)
     monkeypatch.setattr(line_release, "POLL_INTERVAL", 0.1)
-    monkeypatch.setattr("bullwork.workflow.recovery.PATROL_INTERVAL", 0.2)
+    monkeypatch.setattr("bullwork.workflow.service._RECHECK_INTERVAL", 0.2)
 
 
 @pytest.fixture

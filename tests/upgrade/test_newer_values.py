@@ -14,8 +14,8 @@ from bullwork.client import events, presence
 from bullwork.schedule import state as schedules
 from bullwork.stats import store as statistics
 from bullwork.stats.tally import Histogram, Tally
-from bullwork.workflow import recovery
 from bullwork.workflow import store as workflows
+from bullwork.workflow import timers
 from tests.support.waiting import auntil
 
 ADDED = {"added": [1, "new"]}
@@ -99,7 +99,9 @@ async def test_a_workflow_whose_entries_gained_fields_is_finished(app, add, star
             raise ConnectionError(outages.pop())
         return sum(numbers)
 
-    def grow(_, value):
+    def grow(key, value):
+        if key == workflows.INTACT:
+            return value
         found = msgpack.decode(value)
         if isinstance(found, dict):
             return msgpack.encode(found | ADDED)
@@ -120,15 +122,15 @@ async def test_a_workflow_whose_entries_gained_fields_is_finished(app, add, star
 
 
 async def test_an_unreadable_workflow_stops_no_other(app, add, start_worker, monkeypatch):
-    monkeypatch.setattr(recovery, "OVERDUE", 0.1)
+    monkeypatch.setattr(timers, "OVERDUE", 0.1)
     # Their first steps are not enqueued, so only recovery can start them.
     with mock.patch.object(app.backend.broker, "enqueue"):
         damaged, sound = [await (add.s(1, 1) | add.s(1)).adelay() for _ in range(2)]
     await app.backend.ledger.write(
         [
             Write(damaged.id, {workflows.HEADER: DAMAGED}),
-            Write(workflows.STARTING, {damaged.id: DAMAGED, sound.id: DAMAGED}),
-            Write(workflows.PATROL, {"turn": DAMAGED}),
+            *timers.setting(["from a newer release", *map(timers.Work.START.of, (damaged.id, sound.id))], 1),
+            Write(timers.TIMES, {"1": DAMAGED, "damaged": DAMAGED}),
         ]
     )
     assert [info.id for info in await app.aworkflows()] == [sound.id]

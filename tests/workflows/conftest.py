@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from bullwork import Reject
-from bullwork.workflow import recovery
+from bullwork.workflow import service, timers
 
 
 @pytest.fixture
@@ -14,9 +14,9 @@ def app(make_app, setup):
 
 
 @pytest.fixture(autouse=True)
-def brisk_patrol(monkeypatch):
-    monkeypatch.setattr(recovery, "PATROL_INTERVAL", 0.1)
-    monkeypatch.setattr(recovery, "OVERDUE", 0.2)
+def brisk_timers(monkeypatch):
+    monkeypatch.setattr(service, "LOOK_INTERVAL", 0.1)
+    monkeypatch.setattr(timers, "OVERDUE", 0.3)
 
 
 @pytest.fixture

@@ -1,18 +1,20 @@
 """A death at any point leaves either nothing, or a workflow that others finish."""
 
+import asyncio
 import contextlib
 import contextvars
 import itertools
 import signal
 from collections import Counter
+from unittest import mock
 
 import msgspec
 import pytest
 
 from bullwork import BrokerUnavailable, JobRevoked, State, chain, chord, group
-from bullwork.workflow import recovery, store
-from bullwork.workflow.progress import by_workflow, follow_up
-from bullwork.workflow.service import FollowUps
+from bullwork.brokers.contracts import Write
+from bullwork.workflow import ending, service, store, timers
+from bullwork.workflow.progress import follow_up
 from tests.support.processes import WorkerProcess
 from tests.support.waiting import auntil, until
 
@@ -50,6 +52,13 @@ def dying(app, after):
             died.append(True)
 
 
+@pytest.fixture
+def stalled(monkeypatch):
+    """Workers owe every follow-up, and never get to it."""
+    monkeypatch.setattr(service, "effects_of", lambda *args: None)
+    monkeypatch.setattr(service, "follow_up", mock.AsyncMock())
+
+
 @pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
 async def test_a_producer_that_dies_starts_all_or_nothing(app, t, start_worker, monkeypatch):
     monkeypatch.setattr(store, "SLICE", 3)
@@ -85,18 +94,17 @@ async def test_a_start_that_the_broker_refuses_is_completed_with_its_headers(app
     assert job.message.options.headers == {"traceparent": "abc"}
 
 
-async def test_a_worker_may_die_between_any_two_writes(app, t, start_worker, monkeypatch):
+async def test_a_worker_may_die_between_any_two_writes(app, t, start_worker, monkeypatch, stalled):
     """The test stands in for the workers' follow-ups, dying one write later each time it tries a step."""
-    monkeypatch.setattr(FollowUps, "settled", lambda self, runs: None)
-    monkeypatch.setattr(recovery, "OVERDUE", 3600)
+    monkeypatch.setattr(timers, "OVERDUE", 3600)
     await start_worker(app, concurrency=4)
     flow = chain(t.add.s(1, 1), group(group(t.add.s(1), t.add.s(2)) | t.total.s(), t.add.s(3)), t.total.s())
     workflow, deaths = await flow.adelay(), 0
     for _ in range(flow.size):
-        [(id, records)] = by_workflow(await auntil(lambda: app.backend.jobs.follow_ups("default", 0, 1))).items()
+        records = await auntil(lambda: app.backend.jobs.follow_ups("default", 0, 1))
         for after in itertools.count():
             with dying(app, after) as died:
-                await follow_up(app, id, records)
+                await follow_up(app, records)
             if not died:
                 break
             deaths += 1
@@ -111,22 +119,59 @@ async def test_a_member_that_arrives_twice_counts_once(app, t, start_worker):
     workflow = await chord([t.add.s(1, 1), t.held.s(5)], t.total.s()).adelay()
     await auntil(lambda: workflow.info().done == 1)
     for _ in range(3):
-        await follow_up(app, workflow.id, await app.backend.jobs.get("default", [f"{workflow.id}.0"]))
+        await follow_up(app, await app.backend.jobs.get("default", [f"{workflow.id}.0"]))
     assert workflow.steps()[2].waiting
     t.gate.set()
     assert await workflow.aget(30) == 7
 
 
-async def test_follow_ups_that_their_worker_never_did_are_recovered(app, t, start_worker, monkeypatch):
-    monkeypatch.setattr(FollowUps, "settled", lambda self, runs: None)
+async def test_a_worker_of_another_queue_does_the_follow_ups_of_one_that_died(
+    app, t, start_worker, monkeypatch, stalled
+):
+    await start_worker(app, queues=["other"])
+    # As for a dead worker, its timers are neither renewed nor cancelled.
+    monkeypatch.setattr(service.FollowUps, "_renew_watchdog", lambda self: asyncio.Event().wait())
+    monkeypatch.setattr(service.FollowUps, "_check_own_queues", mock.AsyncMock())
     await start_worker(app)
     assert await (await chain(t.add.s(1, 1), t.add.s(1)).adelay()).aget(30) == 3
+
+
+@pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize("how", ["purge", "revoke"])
+async def test_a_workflow_learns_of_a_step_whose_canceller_died(app, t, start_worker, monkeypatch, how):
+    workflow = await chain(t.add.using(queue="unserved").s(1, 1), t.add.s(1)).adelay()
+    for name in ("purged", "revoked"):
+        monkeypatch.setattr(app.job_owner, name, mock.AsyncMock(side_effect=Death))
+    with pytest.raises(Death):
+        await (app.queue("unserved").apurge() if how == "purge" else app.job(f"{workflow.id}.0").arevoke())
+    await start_worker(app)
+    with pytest.raises(JobRevoked):
+        await workflow.aget(30)
+
+
+@pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+async def test_an_unreadable_workflow_holds_up_no_other_and_loses_nothing(app, t, start_worker, monkeypatch, stalled):
+    monkeypatch.setattr(store, "SLICE", 4)
+    monkeypatch.setattr(timers, "_RETRY_AFTER_BUG", 0.1)
+    ledger = app.backend.ledger
+    damaged = await chord([t.add.s(n, 0) for n in range(10)], t.total.s()).adelay()
+    sound = await chain(t.add.s(1, 1), t.add.s(1)).adelay()
+    [header] = await ledger.get(damaged.id, store.HEADER)
+    await ledger.write([Write(damaged.id, {store.HEADER: b"damaged"})])
+    await app.worker(burst=True).run()
+    monkeypatch.setattr(service, "follow_up", follow_up)
+    await app.worker(burst=True).run()
+    assert await sound.aget(0) == 3
+    await start_worker(app)
+    await ledger.write([Write(damaged.id, {store.HEADER: header})])
+    assert await damaged.aget(30) == 45
+    assert t.runs == {"add": 12, "total": 1}
 
 
 @pytest.mark.parametrize("setup", ["redis"], indirect=True)
 async def test_workers_finish_a_revoke_that_was_cut_short(app, t, start_worker):
     workflow = await group([t.add.using(queue="unserved").s(1, 1)] * 3).adelay()
-    with dying(app, after=2) as died:
+    with dying(app, after=1) as died:
         await workflow.arevoke()
     assert died
     await start_worker(app)
@@ -142,7 +187,8 @@ async def test_a_revoke_that_overtakes_a_release_still_stops_the_step(app, t, st
         await workflow.arevoke()
         return await enqueue(messages)
 
-    monkeypatch.setattr(recovery, "PATROL_INTERVAL", 3600)
+    monkeypatch.setattr(service, "effects_of", lambda *args: None)
+    monkeypatch.setattr(ending, "review", mock.AsyncMock())
     monkeypatch.setattr(app.backend.broker, "enqueue", overtaken)
     await start_worker(app)
     with pytest.raises(JobRevoked):

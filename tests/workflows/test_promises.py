@@ -90,7 +90,7 @@ async def test_a_second_ending_does_not_shorten_the_first(make_app, setup, defin
     views = [StoredWorkflow(day, kept.id), StoredWorkflow(brief, kept.id), StoredWorkflow(brief, unpromised.id)]
     assert all([await view.load() for view in views])
     for view in views:
-        await ending.close(view, succeeded=False)
+        await ending.close([view])
 
     async def is_gone():
         return not await views[-1].load()

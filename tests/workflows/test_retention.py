@@ -6,8 +6,8 @@ import pytest
 import redis
 
 from bullwork import JobFailed, JobNotFound, JobRevoked, chain, chord, group
-from bullwork.model.message import Message, Record, State
-from bullwork.workflow import ending, recovery
+from bullwork.model.message import Message, Options, Record, State
+from bullwork.workflow import ending, timers
 from bullwork.workflow.progress import follow_up
 from tests.support.waiting import auntil
 
@@ -26,19 +26,21 @@ async def test_results_outlive_their_jobs_and_a_late_release_runs_nothing_again(
     # The running worker keeps its short time for jobs; the workflow's own result stays to be read.
     app.result_ttl = 3600
     workflow = await chord([t.add.s(1, 1) | t.add.s(1), t.flaky.s(10)], t.total.s()).adelay()
-    first = Record(Message(f"{workflow.id}.0", "add", "default", b"{}", 0), State.SUCCESS, b"2")
+    first = Record(
+        Message(f"{workflow.id}.0", "add", "default", b"{}", 0, Options(follow_up=workflow.id)), State.SUCCESS, b"2"
+    )
 
     async def have_expired():
         return workflow.info().done == 2 and not await stored_job(app, f"{workflow.id}.1")
 
     await auntil(have_expired)
-    await follow_up(app, workflow.id, [first])
+    await follow_up(app, [first])
     assert await stored_job(app, f"{workflow.id}.1") is None
 
     t.broken["is"] = False
     await app.areplay_dead_letters()
     assert await workflow.aget(30) == 13
-    await follow_up(app, workflow.id, [first])
+    await follow_up(app, [first])
     assert t.runs == {"add": 2, "flaky": 2, "total": 1}
 
 
@@ -62,7 +64,7 @@ async def test_nothing_is_left_however_a_workflow_ends(app, t, setup, start_work
     with redis.Redis.from_url(setup["url"], decode_responses=True) as client:
 
         def left():
-            return client.keys(f"*{app.namespace}*wf1-*") + client.keys(f"*{app.namespace}*wf1:[osw]*")
+            return client.keys(f"*{app.namespace}*wf1-*") + client.keys(f"*{app.namespace}*wf1:*")
 
         await auntil(lambda: not [key for key in left() if "wf1-" in key and failed.id not in key], message=left)
         with pytest.raises(JobFailed):
@@ -75,15 +77,21 @@ async def test_nothing_is_left_however_a_workflow_ends(app, t, setup, start_work
 
 
 @pytest.mark.parametrize("setup", ["memory"], indirect=True)
-async def test_recovery_looks_only_at_queues_that_steps_have_used(app, t, start_worker, monkeypatch):
-    looked_at, turns = set(), []
-    follow_ups, take_turn = app.backend.jobs.follow_ups, recovery.Patrol.take_turn
-    monkeypatch.setattr(
-        app.backend.jobs, "follow_ups", lambda queue, *rest: looked_at.add(queue) or follow_ups(queue, *rest)
-    )
-    monkeypatch.setattr(recovery.Patrol, "take_turn", lambda self: turns.append(1) or take_turn(self))
-    await start_worker(app, queues=[f"q{n}" for n in range(100)])
-    await auntil(lambda: len(turns) > 2)
-    assert not looked_at
-    group([t.add.s(1, 1)]).delay()
-    assert await auntil(lambda: looked_at) == {"default"}
+async def test_recovery_looks_at_no_queue_and_no_workflow_that_is_not_due(
+    make_app, setup, define, start_worker, monkeypatch
+):
+    app = make_app(**setup)
+    t, ledger, calls = define(app), app.backend.ledger, []
+    await start_worker(app, queues=["default", *(f"q{n}" for n in range(100))])
+    failed = [await chain(t.flaky.using(queue=f"q{n}").s(1), t.echo.s()).adelay() for n in range(20)]
+    await auntil(lambda: all(each.info().failed for each in failed))
+
+    async def only_their_review_is_set():
+        return len([at for at in await ledger.items(timers.TIMES) if await ledger.size(f"{timers.TIMES}:{at}")]) == 1
+
+    await auntil(only_their_review_is_set)
+    follow_ups, scan = app.backend.jobs.follow_ups, ledger.scan
+    monkeypatch.setattr(app.backend.jobs, "follow_ups", lambda *args: calls.append(args[0]) or follow_ups(*args))
+    monkeypatch.setattr(ledger, "scan", lambda *args: calls.append(args[0]) or scan(*args))
+    await auntil(lambda: calls.count(timers.TIMES) > 5)
+    assert all(call.startswith(timers.TIMES) for call in calls)

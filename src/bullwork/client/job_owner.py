@@ -14,6 +14,9 @@ class JobOwner:
         """The record of a job that the broker does not have yet, or has no longer."""
         return None
 
+    async def before_ending(self, queue: str, id: str | None = None) -> None:
+        """This process is about to revoke the job or, with no id, to purge the queue."""
+
     async def revoked(self, record: Record, before: State | None) -> State | None:
         """`before` is the state that the job had in the broker, if it was there. Returns the state that it had."""
         return before

@@ -91,6 +91,7 @@ class Queue:
         return run_blocking(self.apurge())
 
     async def apurge(self) -> int:
+        await self._app.job_owner.before_ending(self.name)
         count = await self._app.backend.broker.purge(self.name)
         await self._app.job_owner.purged(self.name)
         return count

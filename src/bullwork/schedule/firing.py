@@ -18,9 +18,11 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
 from bullwork.client import producer
+from bullwork.client.info import JobInfo
 from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
 from bullwork.errors import JobNotFound
+from bullwork.model.message import State
 from bullwork.schedule import state
 from bullwork.schedule.definition import Definition, Schedule
 from bullwork.schedule.state import Entry, LastRun
@@ -28,8 +30,9 @@ from bullwork.support.stored import json_over
 from bullwork.workflow.handle import Workflow
 from bullwork.workflow.parts import Signature
 from bullwork.workflow.plan import Plan
+from bullwork.workflow.snapshots import StepInfo
 from bullwork.workflow.starting import start
-from bullwork.workflow.store import PREFIX as WORKFLOW_PREFIX
+from bullwork.workflow.store import new_id
 
 log = logging.getLogger("bullwork.worker")
 
@@ -43,6 +46,8 @@ _ON_TIME = 60_000
 _SETTLING_IN = 1000
 _CLAIM_OVERDUE = 3000
 _WAIT_FOR_RUN = 250
+#: A run that holds up later ticks, and is waiting for a worker this long after its own, gets a warning.
+_WARN_AFTER = 60_000
 
 _TICKS_AT_ONCE = 100
 _DEFINITIONS_REMEMBERED = 5
@@ -59,6 +64,8 @@ class Firing:
         self._since: dict[str, int] = {}
         #: Those whose definition has had its one chance to take over.
         self._offered: set[str] = set()
+        #: By schedule: the run that this worker last warned of.
+        self._warned: dict[str, str] = {}
 
     async def look(self) -> float:
         """Fires what is due. Returns the seconds until the next look."""
@@ -96,7 +103,7 @@ class Firing:
         elif now < (settled := min(since + _SETTLING_IN, next(definition.timing.after(since), since))):
             wake = settled
         else:
-            entry = await self._with_claims(entry, since, now)
+            entry = await self._with_claims(name, entry, since, now)
             pay = bool(entry.owed)
             if next(definition.timing.between(entry.through, now), None):
                 wake = now if pay else now + _WAIT_FOR_RUN
@@ -110,14 +117,14 @@ class Firing:
             await self._pay(schedule, value, entry, now)
         return wake
 
-    async def _with_claims(self, entry: Entry, since: int, now: int) -> Entry:
+    async def _with_claims(self, name: str, entry: Entry, since: int, now: int) -> Entry:
         definition = entry.definition
         if next(definition.timing.between(entry.through, now), None) is None:
             return entry
         ticks = due_ticks(definition, entry.through, max(since, now - _ON_TIME), now)
         through = ticks[-1] if len(ticks) == _TICKS_AT_ONCE else now
         if ticks and not definition.overlap:
-            is_going = entry.last is not None and await self._is_going(entry.last)
+            is_going = entry.last is not None and await self._is_going(name, entry.last, now)
             if definition.missed != "all":
                 ticks, through = [] if is_going else ticks[-1:], now
             elif is_going:
@@ -126,14 +133,29 @@ class Firing:
                 ticks, through = ticks[:1], ticks[0]
         return replace(entry, through=through, owed=tuple(ticks))
 
-    async def _is_going(self, run: LastRun) -> bool:
+    async def _is_going(self, name: str, run: LastRun, now: int) -> bool:
+        steps: Sequence[JobInfo | StepInfo]
+        workflow: Workflow[object] = Workflow(self._app, run.id)
+        may_warn = now - run.tick >= _WARN_AFTER and self._warned.get(name) != run.id
         try:
             if run.queue is not None:
-                return not (await Job(self._app, run.id, run.queue).ainfo()).state.is_final
-            info = await Workflow(self._app, run.id).ainfo()
+                steps = [await Job(self._app, run.id, run.queue).ainfo()]
+                is_going = not steps[0].state.is_final
+            else:
+                info = await workflow.ainfo()
+                is_going = info.done + info.failed + info.skipped < info.total
+                steps = await workflow.asteps(offset=max(info.done - 50, 0)) if is_going and may_warn else []
         except JobNotFound:
             return False
-        return info.done + info.failed + info.skipped < info.total
+        pending = next((each for each in steps if each.state is State.PENDING), None)
+        if may_warn and pending and all(each.state is not State.STARTED for each in steps):
+            self._warned[name] = run.id
+            log.warning(
+                "Schedule %r has overlap=False and cannot fire, because its job %r is still waiting in the queue %r. "
+                "Start a worker for that queue, or revoke the job.",
+                *(name, pending.id, pending.queue),
+            )
+        return is_going
 
     async def _pay(self, schedule: Schedule, value: bytes | None, entry: Entry, now: int) -> None:
         lateness = schedule.definition.max_lateness
@@ -152,7 +174,7 @@ class Firing:
         ]
         if not isinstance(call, Signature):
             for tick, own in zip(ticks, headers, strict=True):
-                workflow = await start(self._app, Plan(call), f"{WORKFLOW_PREFIX}{tick:011x}{digest}", own)
+                workflow = await start(self._app, Plan(call), new_id(self._app, f"{tick:011x}{digest}"), own)
             return LastRun(ticks[-1], workflow.id, None)
         await self._app.backend.broker.clock.now()
         messages = call.task.route.messages([call.data()] * len(ticks), [f"tick-{digest}-{tick}" for tick in ticks])

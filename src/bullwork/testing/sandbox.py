@@ -47,7 +47,8 @@ class Sandbox:
         memory.broker.enqueue = enqueue  # type: ignore[method-assign]
         self._real, self._messages = real, {}
         # What the real broker refuses, such as a priority on RabbitMQ, is refused here too.
-        self.app.backend = dataclasses.replace(memory, features=real.features | {Feature.STORE})
+        # Jobs that are made as effects would not pass through `enqueue`.
+        self.app.backend = dataclasses.replace(memory, features=real.features - {Feature.EFFECTS} | {Feature.STORE})
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,11 +1,12 @@
 """Workflows: jobs that wait for other jobs.
 
-`parts` is what users build. `plan` compiles it to a graph of steps and joins, which `store` keeps in the
-ledger. A step becomes a job only once its input is ready (`progress`, `release`), so a skipped one has no job,
-its state is worked out when asked for (`status`), and a replay has nothing to undo.
+`parts` is what users build. `plan` compiles it to a graph of steps and joins (`nodes`), which `store` keeps in the
+ledger. A step becomes a job only once its input is ready, so a skipped one has no job, its state is worked out when
+asked for (`status`), and a replay has nothing to undo.
 
-Every action can be repeated, and something stored asks for it until it is complete: the follow-up list for
-a finished job, an index for a start or a revoke. `recovery` repeats what a dead process left behind.
+`sequel` says what follows a step's success. Where it can, that commits with the step's own ending (`effects`).
+Otherwise it is owed, and done afterwards (`progress`, `release`). All that is owed can be repeated, and has a timer
+(`timers`) until it is complete. `recovery` acts on the timers that a dead process left behind.
 """
 
 from bullwork.workflow.handle import Workflow

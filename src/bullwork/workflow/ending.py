@@ -4,96 +4,138 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from bullwork.brokers.contracts import Write
 from bullwork.client.job import tell_of_revokes
 from bullwork.model.message import Message
 from bullwork.support.bridge import on_some_loop
-from bullwork.workflow import status, store
+from bullwork.workflow import status, store, timers
 from bullwork.workflow.nodes import Node
-from bullwork.workflow.store import End, StoredWorkflow
+from bullwork.workflow.store import End, Header, StoredWorkflow
+from bullwork.workflow.timers import Work
 
 # A batch shares a commit, and the batches of a slice share the wait for the network.
 _REVOKE_BATCH = 25
 # Redis frees an expired hash while every client waits, so a worker deletes larger workflows instead.
 _LARGE = 5000
 _TIME_TO_DELETE_LARGE = 3600.0
+# Up to this size, reviewing after each step costs little. A larger workflow's reviews are merged by a timer.
+_REVIEW_AT_ONCE = 100
 
 
-async def close(stored: StoredWorkflow, *, succeeded: bool) -> None:
-    """Marks the end, and gives every entry its expiry. The index entries go last, as they ask for a repeat."""
-    id, header = stored.id, stored.header
-    is_first = stored.end is None
-    end = stored.end = stored.end or End(stored.now, succeeded, stored.app.result_ttl)
-    is_large = header.steps + header.joins > _LARGE
-    ttl = max(stored.expires_at(end) - stored.now, 0.001) + (_TIME_TO_DELETE_LARGE if is_large else 0)
-    writes = [
-        Write(id, {store.ENDED: store.encode(end)}, expect={store.ENDED: None}, ttl=ttl + _TIME_TO_DELETE_LARGE),
-        *(Write(group, ttl=ttl) for group in stored.groups()),
-        Write(store.OPEN, {id: None}),
-        Write(store.WATCHED, {id: b"1" if is_large else None}),
+def is_large(header: Header) -> bool:
+    """Its groups are then too large to expire unaided, or too many to be given their expiry in one write."""
+    return header.steps + header.joins > _LARGE or header.joins > store.SLICE
+
+
+def ending(stored: StoredWorkflow, end: End, expect: Mapping[str, bytes | None] | None) -> list[Write]:
+    """The writes that mark the end and give the results their expiry. Without `expect`, the mark is there already."""
+    ttl = max(stored.expires_at(end) - max(stored.now, end.at), 0.001)
+    if is_large(stored.header):
+        ttl += _TIME_TO_DELETE_LARGE
+    marks = {} if expect is None else {store.ENDED: store.encode(end)}
+    return [
+        Write(stored.group, marks, expect or {}, ttl=ttl),
+        *[Write(group, ttl=ttl) for group in stored.result_groups()],
+        Write(store.OPEN, {stored.id: None}),
     ]
-    for at in range(0, len(writes), store.SLICE):
-        sizes = await stored.ledger.write(writes[at : at + store.SLICE])
-        if is_first and at == 0 and sizes[0] is None and await stored.load():
-            # Another process has just ended it, and may have promised a longer time than was written here.
-            return await close(stored, succeeded=succeeded)
-    await stored.wake_waiters()
 
 
-async def review(stored: StoredWorkflow) -> bool:
-    """Ends or deletes a watched workflow if its time has come. True if it did."""
-    if not await stored.load():
-        await delete(stored, [stored.done, stored.failures, stored.id])
-    elif stored.end is not None:
-        if stored.now >= stored.expires_at(stored.end):
-            await delete(stored, stored.groups())
-        elif stored.header.steps + stored.header.joins <= _LARGE:
-            await close(stored, succeeded=stored.end.succeeded)
-        else:
-            return False
-    elif stored.revoked_at is not None:
-        if await revoke_all_jobs(stored):
-            return False
-        await close(stored, succeeded=False)
+async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False) -> None:
+    """Ends the workflows as they were last loaded. For one that has ended, it sets the expiry again."""
+    batch: list[list[Write]] = []
+    shared: list[Write] = []
+    for stored in workflows:
+        end = stored.end or End(stored.now, has_result and stored.revoked_at is None, stored.app.result_ttl)
+        expect = None if stored.end else dict.fromkeys([store.ENDED, *([store.REVOKED] if end.succeeded else [])])
+        *own, unlisting = ending(stored, end, expect)
+        batch.append([*own, Write(stored.failures, ttl=own[0].ttl)])
+        shared.append(unlisting)
+        if is_large(stored.header):
+            # A far timer is coarse, so it is set early, and then set again.
+            left = stored.expires_at(end) - stored.now
+            delay = left if left < _TIME_TO_DELETE_LARGE else 0.7 * left
+            await timers.set_timers(stored.app, [Work.REVIEW.of(stored.id)], [delay])
+    if not batch:
+        return
+    writes, ledger, sizes = [*(write for own in batch for write in own), *shared], workflows[0].ledger, []
+    for at in range(0, len(writes), 2 * store.SLICE):
+        sizes += await ledger.write(writes[at : at + 2 * store.SLICE])
+    # Another process has just revoked these, or has ended them and may have promised a longer time.
+    firsts = accumulate(map(len, batch), initial=0)
+    overtaken = [stored for stored, at in zip(workflows, firsts, strict=False) if sizes[at] is None]
+    await close(await store.load(ledger, overtaken), has_result=has_result)
+    await store.wake_waiters(workflows[0].app, [stored.id for stored in workflows])
+
+
+async def _review_within(stored: StoredWorkflow, period: float) -> None:
+    """However often this is asked for, there is one review in each period."""
+    at = timers.next_multiple(await stored.app.backend.broker.clock.now(), period)
+    await stored.ledger.write(timers.setting([Work.REVIEW.of(stored.id)], at))
+
+
+async def review_soon(stored: StoredWorkflow) -> None:
+    if stored.header.steps <= _REVIEW_AT_ONCE:
+        await review(stored)
     else:
-        return await _end_if_stuck(stored)
-    return True
+        await _review_within(stored, timers.OVERDUE)
 
 
-async def _end_if_stuck(stored: StoredWorkflow) -> bool:
+async def review(stored: StoredWorkflow) -> None:
+    """Ends or deletes a workflow if its time has come, which the success of its last step may not show."""
+    if not await stored.load():
+        await delete(stored)
+    elif stored.end is not None:
+        await (delete(stored) if stored.now >= stored.expires_at(stored.end) else close([stored]))
+    elif stored.revoked_at is None:
+        await _end_if_stuck(stored)
+    elif await revoke_all_jobs(stored):
+        await _review_within(stored, stored.header.ttl)
+    else:
+        await close([stored])
+
+
+async def _end_if_stuck(stored: StoredWorkflow) -> None:
     found: list[status.Blocker] = []
     async for page in status.blockers(stored):
-        if any(blocker.failure.dead_letter for blocker in page):
-            return False
         found += page
-    if not found or await stored.count_done() + len(found) + status.count_skipped(found) < stored.header.steps:
-        return False
-    if any(blocker.deleted for blocker in found):
-        await delete(stored, stored.groups())
+        if can_resume := any(blocker.failure.dead_letter for blocker in page):
+            break
+    if not found:
+        return
+    if can_resume or await stored.count_done() + len(found) + status.count_skipped(found) < stored.header.steps:
+        # Other tools, such as Bull's, delete dead letters without a word to the workflow.
+        await _review_within(stored, stored.header.ttl)
+    elif any(blocker.deleted for blocker in found):
+        await delete(stored)
     else:
-        await close(stored, succeeded=False)
-    return True
+        await close([stored])
 
 
-async def delete(stored: StoredWorkflow, groups: list[str]) -> None:
-    for group in groups:
+async def delete(stored: StoredWorkflow) -> None:
+    results = stored.result_groups() if hasattr(stored, "header") else [stored.done]
+    # The header goes last, since it is needed to find the others.
+    for group in (*results, stored.failures, stored.postponed, stored.group):
         await stored.ledger.drop(group)
-    await stored.ledger.write([Write(index, {stored.id: None}) for index in (store.OPEN, store.WATCHED)])
+    await stored.ledger.write([Write(store.OPEN, {stored.id: None})])
 
 
 async def revoke_all_jobs(stored: StoredWorkflow) -> int:
     """Returns how many were unfinished."""
     # Newest first: that is the end of the queue at which Redis starts its search.
-    keys = [str(number) for number in reversed(range(stored.header.steps))]
-    return sum([await revoke_jobs(stored, nodes) async for nodes in stored.nodes(keys)])
+    slices = store.read_nodes([(stored, str(number)) for number in reversed(range(stored.header.steps))])
+    return sum([await revoke_jobs(stored, {each.key: each.node for each in some}) async for some in slices])
 
 
 async def revoke_jobs(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> int:
     jobs = await status.jobs_of(stored, status.queues_of(nodes))
     unfinished = [job.message for job in jobs.values() if not job.state.is_final]
     if unfinished:
+        # No worker sees a waiting job end, so these timers are what takes it off the follow-up list.
+        names = {timers.follow_ups_of(message.queue) for message in unfinished}
+        await timers.set_timers(stored.app, names, timers.long_delays())
         await on_some_loop(_revoke_together(stored, unfinished))
     return len(unfinished)
 

@@ -18,7 +18,7 @@ from bullwork.model.plain import plain
 from bullwork.support import checks
 from bullwork.support.bridge import on_some_loop, run_blocking
 from bullwork.support.checks import Duration
-from bullwork.workflow import ending, snapshots, status, store
+from bullwork.workflow import ending, snapshots, status, store, timers
 from bullwork.workflow.results import result_of
 from bullwork.workflow.snapshots import Graph, StepInfo, WorkflowInfo
 from bullwork.workflow.store import StoredWorkflow
@@ -82,7 +82,7 @@ class Workflow(Generic[R]):
         end = checks.count("offset", offset) + checks.count("limit", limit, least=1, most=MAX_BATCH)
         stored = await self._load()
         keys = [str(number) for number in range(offset, min(end, stored.header.steps))]
-        return await snapshots.step_infos(stored, await stored.all_nodes(keys))
+        return await snapshots.step_infos(stored, await stored.nodes(keys))
 
     def graph(self, *, limit: int = 200) -> Graph:
         """At most `limit` of its steps, and what waits for what."""
@@ -99,11 +99,12 @@ class Workflow(Generic[R]):
         stored = await self._load()
         if stored.end is not None or stored.revoked_at is not None:
             return False
-        mark = Write(self.id, {store.REVOKED: repr(stored.now).encode()}, {store.ENDED: None}, keep_existing=True)
-        # Watched in the same step, so that workers finish the revoke if this process dies.
-        if (await stored.ledger.write([mark, stored.watch()]))[0] is None:
+        mark = Write(stored.group, {store.REVOKED: repr(stored.now).encode()}, {store.ENDED: None}, keep_existing=True)
+        # The review ends the workflow, and finishes the revoke if this process dies.
+        review = timers.Watchdog(self._app, [timers.OVERDUE])
+        if await review.renew([timers.Work.REVIEW.of(self.id)], [mark]) == [None]:
             return False
-        await stored.wake_waiters()
+        await store.wake_waiters(self._app, [self.id])
         await ending.revoke_all_jobs(stored)
         return True
 
@@ -133,7 +134,7 @@ class Workflow(Generic[R]):
         raise JobFailed(error.type, error.message, error.traceback, stored.job_id(blocker.key))
 
     async def _wait(self, timeout: float | None) -> StoredWorkflow:
-        channel = StoredWorkflow(self._app, self.id).channel
+        channel = store.channel_of(self.id)
         now = asyncio.get_running_loop().time
         deadline = None if timeout is None else now() + timeout
         began, warn_after = now(), missing_workers.WARN_AFTER
@@ -203,7 +204,9 @@ async def open_workflows(app: Runtime, limit: int) -> list[WorkflowInfo]:
             break
     # Ids start with the time.
     found = []
-    for stored in (StoredWorkflow(app, id) for id in sorted(ids, reverse=True)[:limit]):
+    for stored in (
+        StoredWorkflow(app, id) for id in sorted(ids, key=lambda id: id.partition("-")[2], reverse=True)[:limit]
+    ):
         try:
             if await stored.load():
                 found.append(await snapshots.workflow_info(stored))

@@ -19,7 +19,7 @@ START = "start"
 Ranges = tuple[tuple[int, int], ...]
 
 
-class Call(msgspec.Struct, frozen=True, array_like=True):
+class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """All that is needed to make a step's job, in a process that has never heard of its task."""
 
     task: str
@@ -58,6 +58,10 @@ class Node(msgspec.Struct, array_like=True, gc=False):
     next: list[str] | None = None
     #: The join that this node is a member of, and how many members that has.
     into: tuple[str, int] | None = None
+
+    def data_with(self, previous: bytes) -> bytes:
+        """The data of this step's job. Raises CodecError if it would be past a limit."""
+        return self.result_slot.fill(self.data, previous) if self.result_slot else self.data
 
     def passed_on(self, message: Message) -> dict[str, str]:
         """The headers of this step's job that are not the step's own."""

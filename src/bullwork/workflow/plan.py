@@ -48,7 +48,6 @@ class Plan:
         ends = flow.add_to(self, None, ())
         self.nodes[START] = Node(next=ends.heads)
         self.result, self.unstored = ends.tail, ends.unstored
-        self.queues = {call.queue for call in self.calls.values()}
         self.tasks = list(dict.fromkeys(call.task for call in self.calls.values()))
 
     def add_step(self, signature: Step, previous: Ends | None, blocks: Ranges) -> Ends:

@@ -1,119 +1,166 @@
-"""Moves a workflow on when its steps end.
+"""Does what is owed for steps that have ended, for many workflows at once.
 
-Any number of processes may do this for the same step, at any time. A join holds its members' keys, so one
-that arrives twice counts once.
+Any number of processes may do this for the same step, at any time.
 """
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, Record, State
-from bullwork.workflow import ending, store
+from bullwork.workflow import ending, store, timers
 from bullwork.workflow.nodes import START, Node
-from bullwork.workflow.release import Releaser
-from bullwork.workflow.store import StepFailure, StoredWorkflow
+from bullwork.workflow.release import Release
+from bullwork.workflow.sequel import sequel_of
+from bullwork.workflow.store import Place, PlacedNode, StepFailure, StoredWorkflow
 
-# Up to this size, reviewing at each failure costs little. Larger workflows are left to the patrol.
-_REVIEW_AT_ONCE = 100
+log = logging.getLogger("bullwork")
+
+#: By workflow and by step.
+Endings = Mapping[str, Mapping[str, Record]]
 
 
-async def follow_up(app: Runtime, workflow: str, records: Sequence[Record]) -> None:
+async def follow_up(app: Runtime, records: Iterable[Record]) -> None:
     """Does all that the ends of these jobs call for, and then takes them off the follow-up list."""
-    stored = StoredWorkflow(app, workflow)
-    if await stored.load():
-        await Progress(stored).ended(records)
-    by_queue = defaultdict(list)
-    for record in records:
-        by_queue[record.message.queue].append((record.message.id, record.state))
-    for queue, ended in by_queue.items():
-        for at in range(0, len(ended), store.SLICE):
-            await stored.jobs.clear_follow_ups(queue, ended[at : at + store.SLICE])
+    ours = sorted(filter(is_step, records), key=lambda record: store.group_of(record.message.options.follow_up or ""))
+    for some in store.sliced((record, len(record.value or b"")) for record in ours):
+        endings: dict[str, dict[str, Record]] = defaultdict(dict)
+        by_queue = defaultdict(list)
+        for record in some:
+            workflow, _, key = record.message.id.partition(".")
+            endings[workflow][key] = record
+            by_queue[record.message.queue].append((record.message.id, record.state))
+        await _advance_or_postpone(app, endings)
+        for queue, ended in by_queue.items():
+            await app.backend.need_jobs("A workflow").clear_follow_ups(queue, ended)
 
 
-def by_workflow(records: Iterable[Record]) -> dict[str, list[Record]]:
-    """Leaves out jobs whose follow-up is not a workflow of this format."""
-    found = defaultdict(list)
-    for record in records:
-        if (step := store.step_of(record.message.id)) and step[0] == record.message.options.follow_up:
-            found[step[0]].append(record)
-    return found
+def is_step(record: Record) -> bool:
+    step = store.step_of(record.message.id)
+    return step is not None and step[0] == record.message.options.follow_up
+
+
+async def _advance_or_postpone(app: Runtime, endings: Endings) -> None:
+    """One workflow's error must hold up neither the others in its batch nor those behind it on the list."""
+    try:
+        return await advance(app, endings)
+    except Exception as error:
+        if len(endings) == 1:
+            [(id, records)] = endings.items()
+            return await _postpone(StoredWorkflow(app, id), records, error)
+    for id, records in endings.items():
+        await _advance_or_postpone(app, {id: records})
+
+
+async def _postpone(stored: StoredWorkflow, records: Mapping[str, Record], error: Exception) -> None:
+    entries = {
+        key: store.encode(replace(record, message=replace(record.message, data=b"", history=())))
+        for key, record in records.items()
+    }
+    watchdog = timers.Watchdog(stored.app, [timers.OVERDUE])
+    await watchdog.renew([timers.Work.POSTPONED.of(stored.id)], [Write(stored.postponed, entries)])
+    log.error("Could not move workflow %r on, and will keep trying: %s", stored.id, error)
+
+
+async def advance(app: Runtime, endings: Endings) -> None:
+    ledger = app.backend.need_ledger("A workflow")
+    workflows = await store.load(ledger, [StoredWorkflow(app, id) for id in endings])
+    progress = Progress(app)
+    places = [(stored, key) for stored in workflows if stored.end is None for key in endings[stored.id]]
+    succeeded = []
+    async for some in store.read_nodes(places):
+        for stored, key, node in some:
+            record = endings[stored.id][key]
+            if record.state is State.SUCCESS:
+                progress.release.results[stored, key] = record.message.task, record.value or b"null"
+                succeeded.append(PlacedNode(stored, key, replace(node, data=b"")))
+            else:
+                progress.release.failures[stored][key] = _failure_of(record, node, stored.now)
+    await progress.pass_on(succeeded)
+    # Another process may have revoked, ended or deleted a workflow without seeing what was just written.
+    unfinished = [stored for stored in workflows if stored not in progress.closed]
+    existing = set(await store.load(ledger, unfinished))
+    for stored in unfinished:
+        if stored not in existing:
+            await ending.delete(stored)
+        elif stored.end is not None:
+            await ending.close([stored])
+        elif not stored.is_intact:
+            await ending.review_soon(stored)
+
+
+def _failure_of(record: Record, node: Node, now: float) -> StepFailure:
+    message, error, at = record.message, record.error or REVOKED_ERROR, record.finished_at or now
+    return StepFailure(
+        message.task, message.queue, record.state, error, record.reason, at, node.blocks, record.dead_letter
+    )
+
+
+async def begin(
+    stored: StoredWorkflow, enqueued: Collection[str] = (), between: Callable[[], Awaitable[None]] | None = None
+) -> None:
+    """Releases the first steps, other than those that are `enqueued`. It calls `between` after each slice."""
+    if stored.end is None:
+        progress = Progress(stored.app, Release(stored.app, {stored.job_id(key) for key in enqueued}, between))
+        await progress.pass_on([each async for some in store.read_nodes([(stored, START)]) for each in some])
+        if progress.release.failures:
+            await ending.review_soon(stored)
 
 
 class Progress:
-    def __init__(self, stored: StoredWorkflow) -> None:
-        self._stored = stored
-        self._releaser = Releaser(stored)
+    def __init__(self, app: Runtime, release: Release | None = None) -> None:
+        self._app = app
+        self._ledger = app.backend.need_ledger("A workflow")
+        self.release = release or Release(app)
+        #: The workflows that this has ended.
+        self.closed: set[StoredWorkflow] = set()
 
-    async def begin(self, enqueued: Collection[str] = ()) -> None:
-        stored = self._stored
-        self._releaser.enqueued = enqueued
-        if stored.end is None:
-            await self._pass_on(await stored.all_nodes([START]))
-        await stored.ledger.write([Write(store.STARTING, {stored.id: None})])
-
-    async def ended(self, records: Sequence[Record]) -> None:
-        stored = self._stored
-        if stored.end is None:
-            for some in store.sliced((record, len(record.value or b"")) for record in records):
-                await self._record({record.message.id.rpartition(".")[2]: record for record in some})
-            if stored.end is not None and stored.end.succeeded:
-                return
-            if not await stored.load():
-                return await ending.delete(stored, stored.groups())
-        # Whoever ended it has not seen what was just written, or may have died before all had its expiry.
-        if stored.end is not None:
-            await ending.close(stored, succeeded=stored.end.succeeded)
-
-    async def _record(self, records: Mapping[str, Record]) -> None:
-        stored = self._stored
-        nodes = await stored.all_nodes(list(records))
-        results, failures = {}, {}
-        for key, node in nodes.items():
-            record, message = records[key], records[key].message
-            if record.state is State.SUCCESS:
-                value = self._releaser.at_hand[key] = record.value or b"null"
-                results[key] = store.pack_result(message.task, value)
-            else:
-                error, at = record.error or REVOKED_ERROR, record.finished_at or stored.now
-                failures[key] = StepFailure(
-                    message.task, message.queue, record.state, error, record.reason, at, node.blocks, record.dead_letter
-                )
-        if results:
-            writes = [Write(stored.done, results, keep_existing=True), Write(stored.failures, dict.fromkeys(results))]
-            await self._pass_on({key: nodes[key] for key in results}, writes)
-        if failures:
-            await self.record_failures(failures)
-
-    async def record_failures(self, failures: Mapping[str, StepFailure]) -> None:
-        stored = self._stored
-        encoded = ((key, store.encode(failure)) for key, failure in failures.items())
-        for entries in store.sliced((entry, len(entry[1])) for entry in encoded):
-            await stored.ledger.write([Write(stored.failures, dict(entries)), stored.watch()])
-        await stored.wake_waiters()
-        if stored.header.steps <= _REVIEW_AT_ONCE:
-            await ending.review(stored)
-
-    async def _pass_on(self, finished: Mapping[str, Node], writes: Sequence[Write] = ()) -> None:
-        """Follows the edges from nodes that have their result. `writes` store those results."""
-        stored = self._stored
+    async def pass_on(self, finished: Sequence[PlacedNode]) -> None:
+        """Carries out the sequels of nodes that have their result, and then of the joins that those complete."""
         while finished:
-            arrivals: dict[tuple[str, int], dict[str, bytes]] = defaultdict(dict)
-            for key, node in finished.items():
-                if node.into:
-                    arrivals[node.into][key] = b"1"
-            joins = [Write(stored.join(join), members) for (join, _), members in arrivals.items()]
-            sizes = (await stored.ledger.write([*writes, *joins]))[len(writes) :] if writes or joins else []
-            complete = [join for (join, count), size in zip(arrivals, sizes, strict=True) if size == count]
-            sources = {following: key for key, node in finished.items() for following in node.next or ()}
-            await self._releaser.release({key: source for key, source in sources.items() if key.isdigit()})
-            if refused := self._releaser.take_refused():
-                await self.record_failures(refused)
+            writes: dict[str, Write] = {}
+            joins: dict[str, tuple[Place, int]] = {}
+            starts: dict[Place, str] = {}
+            ended = []
+            for stored, key, node in finished:
+                result = self.release.results.get((stored, key))
+                sequel = sequel_of(stored, key, node, result)
+                # A step that has been replayed no longer counts as failed.
+                _merge(writes, [*sequel.writes, Write(stored.failures, {key: None})] if result else sequel.writes)
+                if sequel.join and node.into:
+                    joins[sequel.join[0]] = (stored, node.into[0]), sequel.join[1]
+                starts.update(((stored, following), key) for following in sequel.starts)
+                if sequel.ends_workflow:
+                    ended.append(stored)
+            sizes = dict(zip(writes, await self._ledger.write([*writes.values()]), strict=True)) if writes else {}
+            complete = [place for group, (place, count) in joins.items() if sizes[group] == count]
             # A join that is started, and not arrived at, is that of an empty group.
-            complete += [key for key in sources if not key.isdigit()]
-            if stored.header.result in finished and await stored.load():
-                await ending.close(stored, succeeded=stored.revoked_at is None)
-            finished, writes = await stored.all_nodes(complete), ()
+            complete += [place for place in starts if not place[1].isdigit()]
+            await self.release.release({place: source for place, source in starts.items() if place[1].isdigit()})
+            await ending.close(ended, has_result=True)
+            self.closed.update(ended)
+            finished = [each async for some in store.read_nodes(complete) for each in some]
+        await record_failures(self._app, self.release.failures)
+
+
+def _merge(by_group: dict[str, Write], writes: Iterable[Write]) -> None:
+    for write in writes:
+        if (earlier := by_group.setdefault(write.group, write)) is not write:
+            assert isinstance(earlier.changes, dict)
+            earlier.changes.update(write.changes)
+
+
+async def record_failures(app: Runtime, failures: Mapping[StoredWorkflow, Mapping[str, StepFailure]]) -> None:
+    entries = ((stored, key, store.encode(each)) for stored, some in failures.items() for key, each in some.items())
+    for batch in store.sliced((entry, len(entry[2])) for entry in entries):
+        writes: dict[str, Write] = {}
+        for stored, key, value in batch:
+            _merge(writes, [Write(stored.group, {store.INTACT: None}), Write(stored.failures, {key: value})])
+        await app.backend.need_ledger("A workflow").write([*writes.values()])
+    await store.wake_waiters(app, [stored.id for stored in failures])

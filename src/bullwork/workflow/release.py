@@ -7,101 +7,115 @@ end is in the ledger, which stops a release that comes later still.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
 
-from bullwork.brokers.contracts import Write
 from bullwork.client import producer
+from bullwork.client.runtime import Runtime
 from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
 from bullwork.serialization.codec import CodecError
-from bullwork.workflow import ending, status, store
-from bullwork.workflow.nodes import START, Call, Node
+from bullwork.workflow import ending, store
+from bullwork.workflow.nodes import Call, Node
 from bullwork.workflow.results import as_json
-from bullwork.workflow.store import StepFailure, StoredWorkflow
+from bullwork.workflow.store import Place, PlacedNode, StepFailure, StoredWorkflow
 
-# A long start says this often that it is still under way, so that workers do not take it over.
-_SIGN_OF_LIFE = 1.0
+_Input = tuple[PlacedNode, bytes | CodecError]
 
 
-class Releaser:
-    def __init__(self, stored: StoredWorkflow) -> None:
-        self._stored = stored
-        #: Steps that this process has enqueued already.
-        self.enqueued: Collection[str] = ()
-        #: Steps' results that need not be read back.
-        self.at_hand: dict[str, bytes] = {}
-        self._last_read: Mapping[str, bytes | CodecError] = {}
-        self._refused: dict[str, StepFailure] = {}
+class Release:
+    def __init__(
+        self, app: Runtime, enqueued: Container[str] = (), between: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """`enqueued` has the ids of jobs that this process has stored already."""
+        self._app = app
+        self._ledger = app.backend.need_ledger("A workflow")
+        self._enqueued = enqueued
+        self._between = between
+        #: Steps' task names and results, which need not be read back.
+        self.results: dict[Place, tuple[str, bytes]] = {}
+        #: For the caller to record. Steps that cannot be made into jobs are added.
+        self.failures: dict[StoredWorkflow, dict[str, StepFailure]] = defaultdict(dict)
+        self._last_read: Mapping[Place, bytes | CodecError] = {}
 
-    async def release(self, sources: Mapping[str, str]) -> None:
+    async def release(self, sources: Mapping[Place, str]) -> None:
         """`sources` maps each step to the node whose result it has waited for."""
-        stored, alive_at = self._stored, self._stored.now
-        async for nodes in stored.nodes(list(sources)):
-            keys = list(nodes)
-            marks = [(stored.id, [store.REVOKED]), (stored.failures, keys)]
-            reading = await stored.ledger.read([*marks, (stored.done, keys)])
-            [revoked], failures, done = reading.values
-            if keys and sources[keys[0]] == START and reading.now > alive_at + _SIGN_OF_LIFE:
-                alive_at = reading.now
-                await stored.ledger.write([Write(store.STARTING, {stored.id: repr(alive_at).encode()})])
-            unended = (key for key, *ends in zip(keys, failures, done, strict=True) if not any(ends))
-            due = {key: nodes[key] for key in unended if key not in self.enqueued}
-            if due and not revoked:
+        async for steps in store.read_nodes(list(sources)):
+            is_open, unwanted = await self._check(steps)
+            if due := [each for each in is_open if each.stored.job_id(each.key) not in self._enqueued]:
                 await self._with_results(due, sources)
                 # A revoke that came meanwhile may have looked for these jobs too early.
-                [revoked], failures = (await stored.ledger.read(marks)).values
-            unwanted = {
-                key: nodes[key]
-                for key, failure in zip(keys, failures, strict=True)
-                if revoked or (failure and store.decode_failure(failure).state is State.REVOKED)
-            }
-            await ending.revoke_jobs(stored, unwanted)
+                _, unwanted = await self._check(steps)
+            for stored, nodes in unwanted.items():
+                await ending.revoke_jobs(stored, nodes)
+            if self._between:
+                await self._between()
 
-    def take_refused(self) -> dict[str, StepFailure]:
-        """The steps that could not be made into jobs."""
-        refused, self._refused = self._refused, {}
-        return refused
+    async def _check(
+        self, steps: Sequence[PlacedNode]
+    ) -> tuple[list[PlacedNode], dict[StoredWorkflow, dict[str, Node]]]:
+        """The steps that have not ended, and those that have been revoked."""
+        by_workflow: dict[StoredWorkflow, list[PlacedNode]] = defaultdict(list)
+        for step in steps:
+            by_workflow[step.stored].append(step)
+        requests = []
+        for stored, some in by_workflow.items():
+            keys = [step.key for step in some]
+            requests += [(stored.group, [store.REVOKED]), (stored.failures, keys), (stored.done, keys)]
+        values = iter((await self._ledger.read(requests)).values)
+        is_open = []
+        unwanted: dict[StoredWorkflow, dict[str, Node]] = defaultdict(dict)
+        for stored, some in by_workflow.items():
+            [revoked] = next(values)
+            for step, failure, done in zip(some, next(values), next(values), strict=True):
+                if revoked or (failure and store.decode_failure(failure).state is State.REVOKED):
+                    unwanted[stored][step.key] = step.node
+                elif not (failure or done):
+                    is_open.append(step)
+        return is_open, unwanted
 
-    async def _with_results(self, nodes: Mapping[str, Node], sources: Mapping[str, str]) -> None:
-        ready: dict[str, bytes | CodecError] = {}
+    async def _with_results(self, steps: Sequence[PlacedNode], sources: Mapping[Place, str]) -> None:
+        ready: list[_Input] = []
         unread = defaultdict(list)
-        for key, node in nodes.items():
-            source = sources[key]
-            previous = (self.at_hand.get(source) or self._last_read.get(source)) if node.result_slot else b""
-            if previous is not None:
-                ready[key] = previous
+        for step in steps:
+            source = step.stored, sources[step.stored, step.key]
+            if not step.node.result_slot:
+                ready.append((step, b""))
+            elif source in self.results:
+                ready.append((step, self.results[source][1]))
+            elif source in self._last_read:
+                ready.append((step, self._last_read[source]))
             else:
-                unread[source].append(key)
-        await self._enqueue(nodes, ready)
-        async for results in as_json(self._stored, list(unread)):
+                unread[source].append(step)
+        await self._enqueue(ready)
+        async for results in as_json(list(unread)):
             self._last_read = results
-            await self._enqueue(nodes, {key: results[source] for source in results for key in unread[source]})
+            await self._enqueue([(step, result) for source, result in results.items() for step in unread[source]])
 
-    async def _enqueue(self, nodes: Mapping[str, Node], previous: Mapping[str, bytes | CodecError]) -> None:
+    async def _enqueue(self, inputs: Sequence[_Input]) -> None:
         by_queue = defaultdict(list)
-        for key, queue in status.queues_of({key: nodes[key] for key in previous}).items():
-            by_queue[queue].append((key, nodes[key], previous[key]))
-        for steps in by_queue.values():
-            await self._stored.app.backend.broker.clock.now()
-            for batch in store.sliced((message, len(message.data)) for message in self._messages(steps)):
-                await producer.submit(self._stored.app, batch)
+        for step, previous in inputs:
+            assert step.node.call is not None
+            by_queue[step.node.call.queue].append((step, previous))
+        for some in by_queue.values():
+            messages = self._messages(some, await self._app.backend.broker.clock.now())
+            for batch in store.sliced((message, len(message.data)) for message in messages):
+                await producer.submit(self._app, batch)
 
-    def _messages(self, steps: list[tuple[str, Node, bytes | CodecError]]) -> Iterator[Message]:
-        now = self._stored.app.backend.broker.clock.estimate()
+    def _messages(self, inputs: Sequence[_Input], now: float) -> Iterator[Message]:
         # Brokers store a run of jobs faster when it shares one Options object.
-        shared: tuple[Call, Options] | None = None
-        for key, node, previous in steps:
+        shared: tuple[tuple[StoredWorkflow, Call], Options] | None = None
+        for (stored, key, node), previous in inputs:
             call = node.call
             assert call is not None
             try:
                 if isinstance(previous, CodecError):
                     raise previous
-                data = node.result_slot.fill(node.data, previous) if node.result_slot else node.data
+                data = node.data_with(previous)
             except CodecError as problem:
                 error = ErrorInfo("InvalidArguments", f"{call.task} cannot be given the results before it: {problem}.")
-                self._refused[key] = StepFailure(
+                self.failures[stored][key] = StepFailure(
                     call.task, call.queue, State.FAILURE, error, Reason.INVALID_DATA, now, node.blocks
                 )
                 continue
-            if shared is None or shared[0] != call:
-                shared = call, call.options_at(now, self._stored.id, self._stored.header.headers)
-            yield call.message(self._stored.job_id(key), data, now, shared[1])
+            if shared is None or shared[0] != (stored, call):
+                shared = (stored, call), call.options_at(now, stored.id, stored.header.headers)
+            yield call.message(stored.job_id(key), data, now, shared[1])

@@ -10,15 +10,16 @@ from msgspec import Raw
 from bullwork.errors import JobNotFound
 from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
-from bullwork.workflow.store import StoredWorkflow, unpack_result
+from bullwork.workflow import store
+from bullwork.workflow.store import Place, StoredWorkflow
 
 
 async def result_of(stored: StoredWorkflow, key: str, read: Callable[[str, bytes], Any]) -> Any:
     """`read` makes a step's value from its task's name and its JSON."""
-    return (await _results(stored, [key], read))[0]
+    return (await _results([(stored, key)], read))[0]
 
 
-async def as_json(stored: StoredWorkflow, keys: list[str]) -> AsyncIterator[dict[str, bytes | codec.CodecError]]:
+async def as_json(places: list[Place]) -> AsyncIterator[dict[Place, bytes | codec.CodecError]]:
     """The nodes' results, up to 16 MiB of them at a time. An error stands for one that no job's data could hold."""
     total = 0
 
@@ -31,11 +32,11 @@ async def as_json(stored: StoredWorkflow, keys: list[str]) -> AsyncIterator[dict
             raise codec.CodecError("they take over 16 MiB as JSON. Store them elsewhere and return references")
         return value
 
-    left = [keys] if keys else []
+    left = [places] if places else []
     while left:
         some, total = left.pop(), 0
         try:
-            yield dict(zip(some, map(_joined, await _results(stored, some, read)), strict=True))
+            yield dict(zip(some, map(_joined, await _results(some, read)), strict=True))
         except codec.CodecError as error:
             if len(some) == 1:
                 yield {some[0]: error}
@@ -53,14 +54,18 @@ def _joined(result: bytes | list[Any]) -> bytes:
     return notes.attach(codec.encode([Raw(json) for json, _ in members]), note)
 
 
-async def _results(stored: StoredWorkflow, keys: list[str], read: Callable[[str, bytes], Any]) -> list[Any]:
-    found: dict[str, Any] = {}
-    async for values in stored.values(stored.done, [key for key in keys if key.isdigit()]):
-        found.update((key, read(*unpack_result(value))) for key, value in values if value is not None)
+async def _results(places: list[Place], read: Callable[[str, bytes], Any]) -> list[Any]:
+    if not places:
+        return []
+    found: dict[Place, Any] = {}
+    steps = [place for place in places if place[1].isdigit()]
+    left = iter(steps)
+    async for values in store.read(places[0][0].ledger, [(stored.done, key) for stored, key in steps]):
+        found.update((at, read(*store.unpack_result(value))) for value, at in zip(values, left, strict=False) if value)
     # One level of nesting at a time, so that many small groups take few reads.
-    if joins := await stored.all_nodes([key for key in keys if not key.isdigit()]):
-        members = iter(await _results(stored, [key for join in joins.values() for key in join.members or ()], read))
-        found.update((key, [next(members) for _ in join.members or ()]) for key, join in joins.items())
-    if len(found) < len(keys):
-        raise JobNotFound(f"The results of workflow {stored.id!r} have expired.")
-    return [found[key] for key in keys]
+    joins = [each async for some in store.read_nodes([at for at in places if not at[1].isdigit()]) for each in some]
+    members = iter(await _results([(stored, key) for stored, _, join in joins for key in join.members or ()], read))
+    found.update(((stored, key), [next(members) for _ in join.members or ()]) for stored, key, join in joins)
+    if missing := next((place for place in places if place not in found), None):
+        raise JobNotFound(f"The results of workflow {missing[0].id!r} have expired.")
+    return [found[place] for place in places]

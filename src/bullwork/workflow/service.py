@@ -1,82 +1,178 @@
-"""Moves workflows on as this worker finishes their steps, and takes its turns at recovering others'."""
+"""A worker's part: it gives the steps that it finishes their effects, does what is owed for them, and fires timers."""
 
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
+from bullwork.brokers.contracts import Feature
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import Record
+from bullwork.errors import BrokerUnavailable
+from bullwork.model.message import Record, State
 from bullwork.model.transitions import Finish
+from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop
-from bullwork.worker.contracts import Service
+from bullwork.worker.contracts import FollowUpHandler
 from bullwork.worker.run import Run
-from bullwork.workflow import recovery
-from bullwork.workflow.progress import by_workflow, follow_up
+from bullwork.workflow import recovery, store, timers
+from bullwork.workflow.effects import effects_of
+from bullwork.workflow.pages import PageCache, PageId, page_of
+from bullwork.workflow.progress import follow_up
 
-_AT_ONCE = 16
-# The store lists every follow-up too. So those past this many, and those that fail, can be left to the patrol.
+#: Less than `timers.OVERDUE`, so that a timer is seen before it is due.
+LOOK_INTERVAL = 2.0
+# Where the broker and the ledger are not one server, either can lose writes, and a timer with them.
+_RECHECK_INTERVAL = 60.0
+# So that a large fan-out does not hold up other workflows.
+_BATCHES_AT_ONCE = 3
+# The broker lists what is owed too, so what is past this many can be read back later.
 _MAX_BACKLOG = 20_000
 
 
-class FollowUps(Service):
-    def __init__(self, app: Runtime, *, burst: bool, is_stopping: Callable[[], bool]) -> None:
+class FollowUps(FollowUpHandler):
+    def __init__(self, app: Runtime, queues: Sequence[str], *, burst: bool, is_stopping: Callable[[], bool]) -> None:
         self._app = app
+        self._queues = queues
+        self._burst = burst
         self._is_stopping = is_stopping
-        self._patrol = recovery.Patrol(app)
-        self._waiting: dict[str, list[Record]] = {}
-        self._backlog = 0
-        #: Workflows being moved on. Their steps that end meanwhile make up the next batch.
-        self._in_hand: set[str] = set()
-        self._arrived = asyncio.Event()
-        self._trouble = RetryLoop("move a workflow on")
-        # A burst may be over before its first turn, and must not leave work behind.
-        self._must_catch_up = burst
+        self._has_effects = Feature.EFFECTS in app.backend.features
+        self._cache = PageCache(app)
+        self._reads: set[asyncio.Task[None]] = set()
+        #: The page and the key of each step that has been claimed, where there are effects.
+        self._steps: dict[Run, tuple[PageId, str]] = {}
+        self._settling: set[Run] = set()
+        self._owed: Batcher[Record] = Batcher(self._follow_up)
+        self._ended: Batcher[str] = Batcher(partial(store.wake_waiters, app))
+        #: Queues whose follow-up list must be read.
+        self._behind: Batcher[str] = Batcher(self._catch_up)
+        # It has the queues on whose lists this worker may leave follow-ups, in case it dies before it has done them.
+        self._watchdog = timers.Watchdog(app, timers.long_delays())
+        self._watchdog_lock = asyncio.Lock()
+        self._mark = os.urandom(8).hex()
+        self._recent: set[str] = set()
+        self._has_started = False
 
-    def settled(self, runs: Sequence[Run]) -> None:
-        if not (steps := [run.outcome for run in runs if run.message.options.follow_up]):
+    def claimed(self, runs: list[Run]) -> None:
+        if not self._has_effects:
             return
-        if self._backlog > _MAX_BACKLOG:
-            self._must_catch_up = True
-            return
-        records = (each.record() for each in steps if isinstance(each, Finish))
-        for workflow, ended in by_workflow(records).items():
-            self._waiting.setdefault(workflow, []).extend(ended)
-            self._backlog += len(ended)
-        self._arrived.set()
+        pages: dict[PageId, None] = {}
+        for run in runs:
+            if (step := store.step_of(run.message.id)) and step[0] == run.message.options.follow_up:
+                pages[page := page_of(*step)] = None
+                self._steps[run] = page, step[1]
+        if missing := self._cache.lacks(pages):
+            self._reads.add(read := asyncio.create_task(self._read_ahead(missing)))
+            read.add_done_callback(self._reads.discard)
+
+    async def settling(self, runs: list[Run]) -> None:
+        self._settling.update(runs)
+        names = {timers.follow_ups_of(queue, self._mark) for queue in {run.message.queue for run in runs}}
+        self._recent |= names
+        if not self._is_watched(names):
+            async with self._watchdog_lock:
+                if not self._is_watched(names):
+                    await self._watchdog.renew(self._recent.union(names, self._watchdog.names))
+        steps, pages = self._steps, self._cache.pages
+        if self._reads and any(run in steps and steps[run][0] not in pages for run in runs):
+            await asyncio.wait(self._reads)
+        now = self._app.backend.broker.clock.estimate()
+        for run in runs:
+            outcome = run.outcome
+            if type(outcome) is Finish and outcome.state is State.SUCCESS and (step := steps.get(run)):
+                page = pages.get(step[0])
+                outcome.effects = page and effects_of(outcome, page[0], step[1], page[1], now)
+
+    def stored(self, runs: list[Run], owed: Sequence[Finish], refused: list[Run]) -> None:
+        unmet, records, ended = set(map(id, owed)), [], []
+        for run in runs:
+            if type(outcome := run.outcome) is Finish:
+                effects, outcome.effects = outcome.effects, None
+                if effects is None or id(outcome) in unmet:
+                    records.append(outcome.record())
+                elif not (effects.jobs or effects.unless_last):
+                    ended.append(self._steps[run][0][0])
+        for run in (*runs, *refused):
+            self._steps.pop(run, None)
+            self._settling.discard(run)
+        self._ended.add(*ended)
+        if self._owed.waiting < _MAX_BACKLOG:
+            self._owed.add(*records)
+        else:
+            self._behind.add(*{record.message.queue for record in records})
 
     def is_busy(self) -> bool:
-        return bool(self._backlog) or (self._must_catch_up and not self._is_stopping())
+        is_behind = self._behind.is_busy() or not self._has_started
+        return self._owed.is_busy() or self._ended.is_busy() or (is_behind and not self._is_stopping())
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(RetryLoop("recover workflows").repeat(self._recover, recovery.PATROL_INTERVAL))
-            while True:
-                await self._arrived.wait()
-                self._arrived.clear()
-                while len(self._in_hand) < _AT_ONCE and (
-                    workflow := next((each for each in self._waiting if each not in self._in_hand), None)
-                ):
-                    self._in_hand.add(workflow)
-                    tasks.create_task(self._move_on(workflow, self._waiting.pop(workflow)))
+        moving_on = RetryLoop("move workflows on")
+        await asyncio.gather(
+            *(moving_on.repeat(self._owed.handle_next) for _ in range(_BATCHES_AT_ONCE)),
+            RetryLoop("catch up with workflows").repeat(self._behind.handle_next),
+            RetryLoop("wake those who wait for workflows").repeat(self._ended.handle_next),
+            RetryLoop("renew the timers of workflows").repeat(self._renew_watchdog, timers.OVERDUE / 3),
+            RetryLoop("recover workflows").repeat(self._recover),
+            *(() if self._has_effects else [RetryLoop("look for lost follow-ups").repeat(self._recheck)]),
+        )
 
-    async def _move_on(self, workflow: str, records: list[Record]) -> None:
+    async def close(self) -> None:
+        if self._watchdog.names and not self._owes_any():
+            with suppress(BrokerUnavailable):
+                await self._watchdog.renew(())
+
+    async def _read_ahead(self, pages: list[PageId]) -> None:
+        # Without their pages, the steps are owed.
+        with suppress(BrokerUnavailable):
+            await self._cache.read(pages)
+
+    async def _follow_up(self, records: list[Record]) -> None:
         try:
-            await follow_up(self._app, workflow, records)
-        except Exception as error:
-            self._trouble.failed(error)
-            self._must_catch_up = True
-        else:
-            self._trouble.worked()
-        finally:
-            self._backlog -= len(records)
-            self._in_hand.discard(workflow)
-            self._arrived.set()
+            await follow_up(self._app, records)
+        except BaseException:
+            self._behind.add(*{record.message.queue for record in records})
+            raise
+
+    async def _catch_up(self, queues: list[str]) -> None:
+        try:
+            for queue in set(queues):
+                await recovery.follow_up_listed(self._app, queue)
+        except BaseException:
+            self._behind.put_back(set(queues))
+            raise
+
+    def _owes_any(self) -> bool:
+        return bool(self._settling) or self._owed.is_busy() or self._behind.is_busy()
+
+    def _is_watched(self, names: set[str]) -> bool:
+        return names.issubset(self._watchdog.names) and self._watchdog.age < timers.OVERDUE * 2 / 3
+
+    async def _renew_watchdog(self) -> None:
+        async with self._watchdog_lock:
+            names, self._recent = self._recent.union(self._watchdog.names if self._owes_any() else ()), set()
+            if names or self._watchdog.names:
+                await self._watchdog.renew(names)
 
     async def _recover(self) -> None:
+        ahead = 0.0
+        if not self._has_started:
+            await recovery.migrate(self._app)
+            await self._check_own_queues()
+            # A burst may be over before a timer is due, and must not leave work behind.
+            ahead = 2 * timers.OVERDUE if self._burst else 0.0
         try:
-            if self._must_catch_up and not self._backlog:
-                await self._patrol.catch_up()
-                self._must_catch_up = False
+            wait = await timers.fire(self._app, partial(recovery.handle_timer, self._app), ahead)
         finally:
-            await self._patrol.take_turn()
+            self._has_started = True
+        await asyncio.sleep(min(max(wait, 0.01), LOOK_INTERVAL))
+
+    async def _recheck(self) -> None:
+        await asyncio.sleep(_RECHECK_INTERVAL)
+        await self._check_own_queues()
+
+    async def _check_own_queues(self) -> None:
+        if await self._app.backend.need_ledger("A workflow").size(store.OPEN):
+            for queue in self._queues:
+                await recovery.follow_up_listed(self._app, queue, 0 if self._burst else timers.OVERDUE)

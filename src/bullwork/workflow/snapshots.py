@@ -104,11 +104,11 @@ async def graph(stored: StoredWorkflow, limit: int) -> Graph:
     total = stored.header.steps
     last = limit // 4 if total > limit else 0
     numbers = [*range(min(total, limit) - last), *range(total - last, total)]
-    steps = await stored.all_nodes([str(number) for number in numbers])
+    steps = await stored.nodes([str(number) for number in numbers])
     nodes, reached = dict(steps), steps
     while reached and len(nodes) < 3 * limit:
         keys = {key: None for node in reached.values() for key in _successors(node) if not key.isdigit()}
-        reached = await stored.all_nodes([key for key in keys if key not in nodes][:limit])
+        reached = await stored.nodes([key for key in keys if key not in nodes][:limit])
         nodes.update(reached)
     name = stored.job_id
     return Graph(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from bullwork.brokers.contracts import Write
@@ -14,11 +14,10 @@ from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message, new_ids
 from bullwork.support.wrapping import entered
-from bullwork.workflow import store
+from bullwork.workflow import pages, progress, store, timers
 from bullwork.workflow.handle import Workflow
 from bullwork.workflow.nodes import START
 from bullwork.workflow.plan import Plan
-from bullwork.workflow.progress import Progress
 from bullwork.workflow.store import Header, StoredWorkflow
 
 # How long the nodes of a workflow that never got its header are kept.
@@ -30,7 +29,8 @@ async def start(
     app: Runtime, plan: Plan, id: str | None = None, headers: Mapping[str, str] | None = None
 ) -> Workflow[Any]:
     """A schedule gives an `id`, with which starting again changes nothing."""
-    stored = StoredWorkflow(app, id or store.PREFIX + new_ids(1)[0])
+    stored = StoredWorkflow(app, id or store.new_id(app, new_ids(1)[0]))
+    watchdog = timers.Watchdog(app, [timers.OVERDUE])
     workflow: Workflow[Any] = Workflow(app, stored.id)
     is_stored = await stored.load()
     first = {} if is_stored else await _first_batch(stored, plan, headers or {})
@@ -42,11 +42,12 @@ async def start(
             async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
                 with entered(wrapper(batch) for wrapper in app.enqueue_wrappers if batch):
                     carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
-                    await _write(stored, plan, dict(carried))
+                    await _write(stored, plan, dict(carried), watchdog)
                     is_stored = True
                     if batch:
                         await app.backend.broker.enqueue(batch)
-        await Progress(stored).begin(enqueued=first.keys())
+        await progress.begin(stored, first.keys(), watchdog.keep)
+        await watchdog.renew(())
     except BrokerUnavailable as error:
         if is_stored:
             error.enqueued = [workflow]
@@ -67,9 +68,9 @@ async def _first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str,
     return {key: call.message(stored.job_id(key), plan.nodes[key].data, now, options) for key in keys}
 
 
-async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str]) -> None:
+async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], watchdog: timers.Watchdog) -> None:
     """The workflow exists from the last write on, which also tells workers to see its start through."""
-    id, absent = stored.id, {store.HEADER: None}
+    group, absent = stored.group, {store.HEADER: None}
     stored.header = Header(
         steps=plan.steps,
         joins=plan.joins,
@@ -80,18 +81,14 @@ async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str]) ->
         ttl=stored.app.result_ttl,
         headers=headers,
     )
-    encoded = ((key, store.encode(node)) for key, node in plan.nodes.items())
+    encoded = chain(
+        ((key, store.encode(node)) for key, node in plan.nodes.items()), pages.encoded_pages(stored.header, plan.nodes)
+    )
     last: dict[str, bytes] = {}
     for entries in store.sliced((entry, len(entry[1])) for entry in encoded):
         if last:
-            await stored.ledger.write([Write(id, last, expect=absent, ttl=_ABANDONED_AFTER)])
+            await stored.ledger.write([Write(group, last, expect=absent, ttl=_ABANDONED_AFTER)])
         last = dict(entries)
-    await stored.ledger.write(
-        [
-            Write(id, {**last, store.HEADER: store.encode(stored.header)}, expect=absent, ttl=math.inf),
-            Write(store.OPEN, {id: b"1"}),
-            Write(store.PATROL, {"used": b"1"}),
-            Write(store.STARTING, {id: repr(stored.now).encode()}),
-            Write(store.QUEUES, dict.fromkeys(plan.queues, b"1"), keep_existing=True),
-        ]
-    )
+    last |= {store.HEADER: store.encode(stored.header), store.INTACT: b"1"}
+    writes = [Write(store.OPEN, {stored.id: b"1"}), Write(group, last, expect=absent, ttl=math.inf)]
+    await watchdog.renew([timers.Work.START.of(stored.id)], writes)

@@ -46,7 +46,7 @@ async def awaited_queues(stored: StoredWorkflow) -> list[str]:
     """Those with a step that waits for a worker. Steps end roughly in order, so only those near the front are read."""
     done = await stored.count_done()
     numbers = range(max(done - _NEAR_THE_FRONT, 0), min(done + _NEAR_THE_FRONT, stored.header.steps))
-    jobs = await jobs_of(stored, queues_of(await stored.all_nodes([str(number) for number in numbers])))
+    jobs = await jobs_of(stored, queues_of(await stored.nodes([str(number) for number in numbers])))
     return sorted({job.message.queue for job in jobs.values() if not job.state.is_final})
 
 
@@ -60,7 +60,7 @@ async def blockers(stored: StoredWorkflow) -> AsyncGenerator[list[Blocker]]:
         jobs = await jobs_of(stored, {key: failure.queue for key, failure in failures.items()})
         # A job does not expire before its success is in `done`, so reading in this order misses none.
         gone = [key for key in failures if key not in jobs]
-        done = {key async for values in stored.values(stored.done, gone) for key, value in values if value}
+        done = await stored.results(gone)
         holding = []
         for key, failure in failures.items():
             if (job := jobs.get(key)) is None:
@@ -105,7 +105,7 @@ async def step_records(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> dic
     """Each step's job, or a stand-in if it has none, and whether it is waiting for earlier steps."""
     jobs = await jobs_of(stored, queues_of(nodes))
     missing = [key for key in queues_of(nodes) if key not in jobs]
-    done = {key: value async for values in stored.values(stored.done, missing) for key, value in values if value}
+    done = await stored.results(missing)
     found = await all_blockers(stored) if len(done) < len(missing) else []
     own = {blocker.key: blocker.failure for blocker in found}
     causes = {blocked: blocker for blocker in reversed(found) for blocked in blocker.failure.blocks}
@@ -118,7 +118,7 @@ async def step_records(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> dic
         message.eta = None
         record = Record(message, State.REVOKED, reason=Reason.SKIPPED)
         if key in done:
-            record = Record(message, State.SUCCESS, store.unpack_result(done[key])[1])
+            record = Record(message, State.SUCCESS, done[key])
         elif failure := own.get(key):
             record = Record(message, failure.state, None, failure.error, failure.reason, finished_at=failure.at)
         elif stored.revoked_at is not None:

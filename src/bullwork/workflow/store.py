@@ -1,50 +1,49 @@
-"""Where workflows are kept in the ledger. The 1 in each name is the format's version.
+"""Where workflows are kept in the ledger. The number after `wf` is the format's version.
 
-    <id>            the header, each node by its key, and the marks `revoked` and `ended`
+    <id>            the header, each node by its key, the pages `p<n>`, and the marks `intact`, `revoked` and `ended`
     <id>:done       by step: its task's name and its result
     <id>:setbacks   by step: how it ended, if not well
+    <id>:postponed  by step: an ending that could not be acted on yet
     <id>:j<n>       the members that have reached a join; its size is the count
     wf1:open        workflows that may still move
-    wf1:starting    those whose first steps may not all be enqueued, and since when
-    wf1:watched     those whose end takes a review: they had a failure, were revoked, or are large
-    wf1:queues      the queues that steps have used
-    wf1:patrol      that workflows are in use, when recovery last took a turn, and how far its reviews are
 
-An id is `wf1-<hex>`, and a step's job has the id `<id>.<number>`.
+An id is `wf1-<hex>`, and a step's job has the id `<id>.<number>`. In a ledger with partitions a new id is `wf2-<hex>`,
+and its groups' names start with one of 16 tags. Workers that know only `wf1-` leave its steps on the follow-up list.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import TypeVar
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from bullwork.brokers.contracts import Write
+from bullwork.brokers.contracts import Jobs, Ledger
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import ErrorInfo, Reason, State
 from bullwork.workflow.nodes import Node, Ranges
 
 T = TypeVar("T")
 
-PREFIX = "wf1-"
-OPEN, STARTING, WATCHED, QUEUES, PATROL = (
-    f"wf1:{name}" for name in ("open", "starting", "watched", "queues", "patrol")
-)
+PREFIX, PARTITIONED_PREFIX = PREFIXES = "wf1-", "wf2-"
+OPEN = "wf1:open"
 HEADER, REVOKED, ENDED = "header", "revoked", "ended"
+#: There from the start until a step does not succeed. While it is, no step's ending calls for a review.
+INTACT = "intact"
 
 #: What one call to the store carries, at most; a single larger item goes alone.
 SLICE = 500
 SLICE_BYTES = 2 * 1024 * 1024
 
-_STEP_ID = re.compile(rf"({PREFIX}[0-9a-f]+)\.(0|[1-9][0-9]{{0,6}})")
+_STEP_ID = re.compile(r"(wf[12]-[0-9a-f]+)\.(0|[1-9][0-9]{0,6})")
 
 encode = msgspec.msgpack.Encoder().encode
-decode_node = msgspec.msgpack.Decoder(Node).decode
 
 
-class Header(msgspec.Struct):
+class Header(msgspec.Struct, gc=False):
     steps: int
     joins: int
     #: The key of the node that gives the result.
@@ -78,6 +77,8 @@ class StepFailure(msgspec.Struct):
     dead_letter: str | None = None
 
 
+_decode_header = msgspec.msgpack.Decoder(Header).decode
+_decode_node = msgspec.msgpack.Decoder(Node).decode
 decode_failure = msgspec.msgpack.Decoder(StepFailure).decode
 
 
@@ -85,29 +86,31 @@ class StoredWorkflow:
     """One workflow's entries. The attributes are as of the last `load`."""
 
     header: Header
+    now = 0.0
+    revoked_at: float | None = None
+    end: End | None = None
+    is_intact = False
 
     def __init__(self, app: Runtime, id: str) -> None:
         self.app, self.id = app, id
-        self.ledger = app.backend.need_ledger("A workflow")
-        self.jobs = app.backend.need_jobs("A workflow")
-        self.done, self.failures = f"{id}:done", f"{id}:setbacks"
-        self.channel = f"workflow.{id}"
-        self.now = 0.0
-        self.revoked_at: float | None = None
-        self.end: End | None = None
+        self.group = group = group_of(id)
+        self.done, self.failures = group + ":done", group + ":setbacks"
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.app.backend.need_ledger("A workflow")
+
+    @property
+    def jobs(self) -> Jobs:
+        return self.app.backend.need_jobs("A workflow")
+
+    @property
+    def postponed(self) -> str:
+        return self.group + ":postponed"
 
     async def load(self) -> bool:
         """False if there is no such workflow."""
-        if not self.id.startswith(PREFIX):
-            return False
-        reading = await self.ledger.read([(self.id, (HEADER, REVOKED, ENDED))])
-        [[header, revoked, end]], self.now = reading.values, reading.now
-        if header is None:
-            return False
-        self.header = msgspec.msgpack.decode(header, type=Header)
-        self.revoked_at = float(revoked) if revoked else None
-        self.end = msgspec.msgpack.decode(end, type=End) if end else None
-        return True
+        return bool(await load(self.ledger, [self] if self.id.startswith(PREFIXES) else []))
 
     def expires_at(self, end: End) -> float:
         """Both the process that started it and the one that ended it have promised a time."""
@@ -117,37 +120,89 @@ class StoredWorkflow:
         return f"{self.id}.{key}"
 
     def join(self, key: str) -> str:
-        return f"{self.id}:{key}"
+        return f"{self.group}:{key}"
 
-    def groups(self) -> list[str]:
-        """The one with the header comes last, since it is needed to find the others."""
-        return [*(self.join(f"j{n}") for n in range(self.header.joins)), self.done, self.failures, self.id]
+    def result_groups(self) -> list[str]:
+        return [*[self.join(f"j{n}") for n in range(self.header.joins)], self.done]
 
-    def watch(self) -> Write:
-        return Write(WATCHED, {self.id: b"1"})
+    async def nodes(self, keys: Iterable[str]) -> dict[str, Node]:
+        found = read_nodes([(self, key) for key in keys])
+        return {each.key: each.node async for some in found for each in some}
 
-    async def values(self, group: str, keys: Sequence[str]) -> AsyncIterator[list[tuple[str, bytes | None]]]:
-        """In slices, each sized by the values of the one before."""
-        at, size = 0, 8
-        while some := keys[at : at + size]:
-            values = await self.ledger.get(group, *some)
-            yield list(zip(some, values, strict=True))
-            largest = max(len(value or b".") for value in values)
-            at, size = at + size, max(1, min(8 * size, SLICE, SLICE_BYTES // largest))
-
-    async def nodes(self, keys: Sequence[str]) -> AsyncIterator[dict[str, Node]]:
-        async for values in self.values(self.id, keys):
-            yield {key: decode_node(value) for key, value in values if value is not None}
-
-    async def all_nodes(self, keys: Sequence[str]) -> dict[str, Node]:
-        return {key: node async for nodes in self.nodes(keys) for key, node in nodes.items()}
+    async def results(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """Of those steps that have succeeded."""
+        values = [value async for some in read(self.ledger, [(self.done, key) for key in keys]) for value in some]
+        return {key: unpack_result(value)[1] for key, value in zip(keys, values, strict=True) if value}
 
     async def count_done(self) -> int:
         return await self.ledger.size(self.done)
 
-    async def wake_waiters(self) -> None:
-        if await self.app.backend.bus.has_listeners(self.channel):
-            await self.app.backend.bus.publish(self.channel, b"1")
+
+#: Names a node.
+Place = tuple[StoredWorkflow, str]
+
+
+class PlacedNode(NamedTuple):
+    stored: StoredWorkflow
+    key: str
+    node: Node
+
+
+async def load(ledger: Ledger, workflows: Sequence[StoredWorkflow]) -> list[StoredWorkflow]:
+    """Returns those that exist."""
+    if not workflows:
+        return []
+    reading, found = await ledger.read([(each.group, (HEADER, REVOKED, ENDED, INTACT)) for each in workflows]), []
+    for stored, (header, revoked, end, intact) in zip(workflows, reading.values, strict=True):
+        stored.now = reading.now
+        if header is not None:
+            stored.header = _decode_header(header)
+            stored.revoked_at = float(revoked) if revoked else None
+            stored.end = msgspec.msgpack.decode(end, type=End) if end else None
+            stored.is_intact = bool(intact and not revoked)
+            found.append(stored)
+    return found
+
+
+async def read(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> AsyncIterator[list[bytes | None]]:
+    """The value of each (group, key), in slices, each sized by the values of the one before."""
+    at, size = 0, 8
+    while some := entries[at : at + size]:
+        values = await read_at_once(ledger, some)
+        yield values
+        largest = max(len(value or b".") for value in values)
+        at, size = at + size, max(1, min(8 * size, SLICE, SLICE_BYTES // largest))
+
+
+async def read_at_once(ledger: Ledger, entries: Iterable[tuple[str, str]]) -> list[bytes | None]:
+    requests = [(group, [key for _, key in alike]) for group, alike in groupby(entries, itemgetter(0))]
+    return [value for values in (await ledger.read(requests)).values for value in values]
+
+
+async def read_nodes(places: Sequence[Place]) -> AsyncIterator[list[PlacedNode]]:
+    """In slices. Leaves out those of a workflow that has been deleted."""
+    if places:
+        left = iter(places)
+        async for values in read(places[0][0].ledger, [(stored.group, key) for stored, key in places]):
+            yield [PlacedNode(*place, _decode_node(value)) for value, place in zip(values, left) if value]  # noqa: B905
+
+
+def new_id(app: Runtime, digits: str) -> str:
+    return (PARTITIONED_PREFIX if app.backend.need_ledger("A workflow").is_partitioned else PREFIX) + digits
+
+
+def group_of(id: str) -> str:
+    """Batches are sorted by this, since a partitioned ledger makes a call for each run of one tag."""
+    return f"{{wf{id[-1]}}}{id}" if id.startswith(PARTITIONED_PREFIX) else id
+
+
+def channel_of(id: str) -> str:
+    return "workflow." + id
+
+
+async def wake_waiters(app: Runtime, ids: Iterable[str]) -> None:
+    if channels := list(map(channel_of, ids)):
+        await app.backend.bus.notify(channels)
 
 
 def step_of(job_id: str) -> tuple[str, str] | None:
