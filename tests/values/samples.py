@@ -312,6 +312,7 @@ MODELS = [
     (pydantic.RootModel[list[Patch]], [pydantic.RootModel[list[Patch]]([Patch()])]),
     (Reading, [Reading(1.5, NOON)]),
     (Annotated[float, Field(gt=0)], [1, 1.5]),
+    (Annotated[str, pydantic.StringConstraints(to_lower=True)], ["a", "Ann@Example.com"]),
     (pydantic.HttpUrl, [pydantic.HttpUrl("https://example.com/a")]),
 ]
 #: Type-correct annotations that cannot drive decoding.

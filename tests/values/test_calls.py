@@ -67,6 +67,16 @@ async def test_dependency_injector_supplies_what_the_caller_leaves_out(app, star
         container.unwire()
 
 
+def test_a_partial_supplies_its_arguments(app):
+    def report(title: str, day: date, *, copies: int):
+        return title, day, copies
+
+    task = app.task(functools.wraps(report)(functools.partial(report, "Sales", copies=2)))
+    assert as_job(task, date(2030, 1, 31)) == run(task, {"day": "2030-01-31"}) == ("Sales", date(2030, 1, 31), 2)
+    with pytest.raises(InvalidArguments, match="missing a required argument: 'day'"):
+        as_job(task)
+
+
 def test_mock_patch_appends_its_argument(app):
     @app.task
     @mock.patch("os.getlogin", return_value="ann")

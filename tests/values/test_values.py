@@ -14,7 +14,7 @@ from typing import Any
 import django.conf
 import freezegun
 import numpy
-import pydantic
+import pydantic.v1
 import pytest
 from django.template import Context, Engine
 from django.utils.datastructures import MultiValueDict
@@ -128,6 +128,7 @@ class Tiger(Cat):
         (Cat, Tiger(), "is a Tiger but would arrive as its base class Cat"),
         (defaultdict[str, int], defaultdict(lambda: 1), "defaultdict whose factory"),
         (dict[str, Any], MultiValueDict({"a": [1, 2]}), "would arrive as"),
+        (Any, pydantic.v1.create_model("Old")(), "Pydantic 1's models are not supported"),
         (Any, Colour.RED, "would arrive as the str"),
         (float, numpy.float32("nan"), "NaN"),
         (list[float | None], [None, math.inf], "NaN or an infinity"),

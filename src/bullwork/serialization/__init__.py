@@ -11,6 +11,7 @@ applies them. `misfits` words a refusal. `objects`, `scalars` and `whole_numbers
 `pydantic_types`, `model_input` and `unvalidated` know pydantic's.
 
 For one call, `interface` and `decorators` say which arguments a function takes, `passing` whether each goes by position
-or by keyword, `hints` which annotations can be used, and `readers` makes decoders of those. `shortcut` skips the proof
-for common values.
+or by keyword, `hints` which annotations can be used, and `readers` makes decoders of those.
+
+`kept` skips the proof for common values, and `shortcut` skips the binding for a call that is like an earlier one.
 """

@@ -9,10 +9,11 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import datetime, time, timezone
+from datetime import date, datetime, time, timezone
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Final
+from uuid import UUID
 
 from msgspec import NODEFAULT, Raw
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from bullwork.serialization.json_text import CodecError
 from bullwork.serialization.notes import NOTHING, Note, by_position
 from bullwork.serialization.restore import COLLECTIONS, FACTORIES, MAPPINGS, NUMBERS, TEXT_TYPES
 
-_EQUAL_IS_SAME = frozenset({str, int, bool, type(None), bytes})
+_EQUAL_IS_SAME = frozenset({str, int, bool, type(None), bytes, UUID, date})
 _JSON_TYPES: frozenset[type] = frozenset({*NUMBERS, str, type(None), list, dict})
 #: No note on this value's parts can make up the difference.
 _DIFFERENT: Final = Note()
@@ -38,6 +39,10 @@ class Difference(CodecError):
     def __str__(self) -> str:
         return f"`${self.path}` {self.args[0]}"
 
+    def inside(self, key: Any) -> Difference:
+        self.path = (f".{key}" if isinstance(key, str) else f"[{key!r}]") + self.path
+        return self
+
 
 def is_same_plain_data(sent: Any, arrived: Any) -> bool:
     """A quick test, which says no to anything but built-in types. Unlike `==`, it sees types and the order of keys."""
@@ -51,19 +56,19 @@ def is_same_plain_data(sent: Any, arrived: Any) -> bool:
 class Comparison:
     """With `lenient`, for results, a value may also come back in its JSON form or as its annotation converts it."""
 
+    #: Some part is right only in the notes, and not in the JSON.
+    has_replaced = False
+    #: Some part was given as JSON.
+    has_raw = False
+    #: False inside a part that an object makes for itself.
+    _is_from_json = True
+    _whole: object = _MISSING
+
     def __init__(self, write: json_text.Writer, *, lenient: bool) -> None:
         self._write = write
         self._lenient = lenient
-        #: Some part is right only in the notes, and not in the JSON.
-        self.has_replaced = False
-        #: Some part was given as JSON.
-        self.has_raw = False
         #: The pairs of objects met so far, by their ids. Holding them keeps the ids from being reused.
         self._met: dict[tuple[int, int], object] = {}
-        #: False inside a part that an object makes for itself.
-        self._is_from_json = True
-        self._whole: object = _MISSING
-        self._is_unusable: Callable[[str | None], bool] = lambda argument: False
 
     def note_on_whole(self, sent: Any, arrived: Any, is_unusable: Callable[[str | None], bool]) -> Note | None:
         """`is_unusable` knows the arguments that have an annotation, but not one that could restore them."""
@@ -84,27 +89,32 @@ class Comparison:
             if kind in _EQUAL_IS_SAME:
                 if sent == arrived:
                     return None
+                may_replace = may_replace or kind is str  # Only a validator, such as EmailStr's, changes text.
+            elif kind is Decimal:
+                if str(sent) == str(arrived):
+                    return None
             elif kind in _JSON_TYPES and is_same_plain_data(sent, arrived):
                 return None
         elif kind is int and type(arrived) is float and sent == arrived:
             return _AS_INT
-        note = self._refinement(sent, arrived, may_replace)
-        if note is _DIFFERENT and (may_replace or self._lenient):
-            note = self._replacement(sent)
+        is_object = objects.field_names(kind) is not None
+        note = self._object(sent, arrived) if is_object else self._refinement(sent, arrived, may_replace)
         if note is _DIFFERENT:
-            raise _difference(sent, arrived)
+            if may_replace or self._lenient:
+                note = self._replacement(sent)
+            if note is _DIFFERENT:
+                raise _difference(sent, arrived)
         return None if note == NOTHING else note
 
     def _part(self, key: Any, sent: Any, arrived: Any, may_replace: bool) -> Note | None:
         try:
             return self.note(sent, arrived, may_replace)
         except Difference as difference:
-            difference.path = _step(key) + difference.path
-            raise
+            raise difference.inside(key) from None
 
     def _refinement(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
-        if objects.field_names(type(sent)) is not None and not isinstance(sent, Enum):
-            return self._object(sent, arrived)
+        if type(sent) is datetime is type(arrived):
+            return _time(sent, arrived)
         if isinstance(sent, Raw):  # It is JSON already, and decoding it was the proof.
             self.has_raw = True
             return NOTHING
@@ -153,7 +163,7 @@ class Comparison:
         if len(sent) != len(arrived):
             return _DIFFERENT
         note, items, new_items = Note(), list(sent), restore.in_order(arrived)
-        if isinstance(arrived, set | frozenset):
+        if isinstance(arrived, (set, frozenset)):
             if not (isinstance(sent, set | frozenset) or self._lenient):
                 return _DIFFERENT
             # By their JSON, which pairs them up also where they are not equal.
@@ -186,18 +196,24 @@ class Comparison:
             self.has_replaced = True
             start = Note(json_text.encode(sent, self._write).decode(), subclass=kind.__qualname__)
             return _after(start, self._object(sent, restore.replacement(arrived, start)))
-        if (pair := (id(sent), id(arrived))) in self._met:
-            return NOTHING  # An attribute has led back to it, as from a child to its parent.
-        self._met[pair] = sent, arrived
         state, new_state = objects.state(sent), objects.state(arrived)
         if not new_state.keys() <= state.keys():
             return _DIFFERENT
-        note = Note(fields=self._attributes(sent, arrived, state, new_state) or None)
-        if objects.is_model(sent):
-            given, read = sent.model_fields_set, arrived.model_fields_set
+        note, unlike = Note(), {}
+        for name, part in state.items():
+            new = new_state.get(name, _MISSING)
+            if not (part is new or (type(part) is type(new) and type(part) in _EQUAL_IS_SAME and part == new)):
+                unlike[name] = part
+        if unlike:
+            if (pair := (id(sent), id(arrived))) in self._met:
+                return NOTHING  # An attribute has led back to it, as from a child to its parent.
+            self._met[pair] = sent, arrived
+            note.fields = self._attributes(sent, arrived, unlike, new_state) or None
+        if (given := getattr(sent, "__pydantic_fields_set__", None)) is not None:
+            read = arrived.__pydantic_fields_set__
             if given != read:
                 # model_copy() can set a name that is not a field, which no reader would know.
-                known = (name for name in given - read if model_input.field_now_named(arrived, name))
+                known = [name for name in given - read if model_input.field_now_named(arrived, name)]
                 note.unset, note.set = sorted(read - given) or None, sorted(known) or None
             # Not for results, since a workflow's next step may well ask for fewer fields.
             if (read or note.set) and self._is_from_json and not self._lenient:
@@ -213,8 +229,6 @@ class Comparison:
 
     def _attributes(self, sent: Any, arrived: Any, state: dict[str, Any], new_state: dict[str, Any]) -> dict[str, Note]:
         notes: dict[str, Note] = {}
-        if is_same_plain_data(state, new_state):
-            return notes
         was_from_json = self._is_from_json
         in_json = arrived.model_fields_set if objects.is_model(arrived) else objects.field_names(type(sent)) or ()
         for name, part in state.items():
@@ -278,8 +292,7 @@ def require_storable(value: Any) -> None:
         try:
             require_storable(part)
         except Difference as difference:
-            difference.path = _step(key) + difference.path
-            raise
+            raise difference.inside(key) from None
 
 
 def _scalar(sent: Any, arrived: Any) -> Note:
@@ -295,7 +308,8 @@ def _scalar(sent: Any, arrived: Any) -> Note:
 
 
 def _time(sent: Any, arrived: Any) -> Note:
-    if sent.isoformat() != arrived.isoformat():
+    # Between two zones, a wall time that happens twice equals nothing.
+    if sent.utcoffset() != arrived.utcoffset() or (sent != arrived and sent.isoformat() != arrived.isoformat()):
         return _DIFFERENT
     if type(sent.tzinfo) is timezone:
         return Note(zone=None if type(arrived.tzinfo) is timezone else "", fold=sent.fold)
@@ -312,10 +326,6 @@ def _after(start: Note, then: Note) -> Note:
     if then is _DIFFERENT:
         return then
     return start if then.value else replace(then, value=start.value, type=start.type, subclass=start.subclass)
-
-
-def _step(key: Any) -> str:
-    return f".{key}" if isinstance(key, str) else f"[{key!r}]"
 
 
 def _difference(sent: Any, arrived: Any) -> Difference:

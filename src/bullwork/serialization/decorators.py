@@ -14,7 +14,7 @@ import inspect
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -33,6 +33,10 @@ def is_decorated(function: Callable[..., Any]) -> bool:
 def interface_of(function: Callable[..., Any]) -> Interface:
     if not hasattr(function, "__wrapped__"):
         return Interface.of(signature_of(function))
+    if isinstance(function, partial):
+        inner = interface_of(function.func).without_first(len(function.args))
+        required = tuple(name for name in inner.required if name not in function.keywords)
+        return inner._replace(required=required, supplied_by_keyword=inner.supplied_by_keyword.union(function.keywords))
     if inspect.ismethod(function):
         return interface_of(function.__func__).without_first(1)
     inner = interface_of(function.__wrapped__)

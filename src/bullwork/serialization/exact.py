@@ -10,6 +10,7 @@ import msgspec
 from bullwork.serialization import json_text, misfits, notes, restore, unvalidated, whole_numbers
 from bullwork.serialization.compare import Comparison, require_storable
 from bullwork.serialization.json_text import CodecError, UnknownField, Writer
+from bullwork.serialization.kept import Kept
 from bullwork.serialization.notes import Note
 
 
@@ -21,6 +22,7 @@ class Reader:
 
     def __init__(self, annotation: Any, *, is_unusable: bool = False) -> None:
         self.decoder = json_text.decoder(annotation)
+        self.kept = Kept.under(annotation)
         self._is_unusable = is_unusable
 
     def is_unusable(self, argument: str | None) -> bool:
@@ -60,7 +62,9 @@ def encode(value: Any, reader: Reader = PLAIN, *, lenient: bool = False) -> byte
 
 def decode(data: bytes, reader: Reader = PLAIN) -> Any:
     data, note = notes.detach(data)
-    return with_note((PLAIN if note and note.unannotated else reader).accept(data, note)[1], note)
+    if note is None:
+        return reader.accept(data)[1]
+    return with_note((PLAIN if note.unannotated else reader).accept(data, note)[1], note)
 
 
 def with_note(value: Any, note: Note | None) -> Any:
@@ -74,6 +78,11 @@ def with_note(value: Any, note: Note | None) -> Any:
 
 def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, Note | None]:
     """The JSON and the note from which the reader gets this same value."""
+    try:
+        if reader.kept.has(value):
+            return json_text.encode(value), None
+    except RecursionError:
+        raise CodecError(json_text.TOO_DEEP) from None
     tried: list[bytes] = []
     proven: list[tuple[bytes, Note | None]] = []
     errors: list[CodecError] = []

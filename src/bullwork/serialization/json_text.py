@@ -34,7 +34,7 @@ class UnknownField(CodecError):
 
 
 def _encode_other(value: Any) -> Any:
-    if hasattr(value, "model_dump_json"):
+    if objects.is_model(value):
         return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True).encode())
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
@@ -52,14 +52,17 @@ def _encode_other(value: Any) -> Any:
     if isinstance(value, bool | tuple | frozenset | None):  # msgspec asks about these only when they are keys.
         raise TypeError(f"a {name} cannot be a key in JSON. Use text as the keys, or a list of pairs")
     advice = "Use plain data, a dataclass or a model, or pass an id that the task can look up"
-    if isinstance(value, Iterable):
+    if hasattr(value, "__fields_set__"):
+        advice = "Pydantic 1's models are not supported. Use pydantic 2, or pass its dict()"
+    elif isinstance(value, Iterable):
         advice = f"Convert it with {'dict' if isinstance(value, Mapping) else 'list'}(), or pass an id to look it up by"
     raise TypeError(f"a {name} cannot be stored as JSON. {advice}")
 
 
 def _encode_other_without_unset(value: Any) -> Any:
-    written = _encode_other(value)
-    return model_input.without_unset(value, msgspec.json.decode(written)) if objects.is_model(value) else written
+    if not objects.is_model(value):
+        return _encode_other(value)
+    return model_input.without_unset(value, PLAIN.decode(value.model_dump_json(by_alias=True, round_trip=True)))
 
 
 def _encode_other_as_input(value: Any) -> Any:

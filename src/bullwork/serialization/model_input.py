@@ -14,21 +14,21 @@ _NO_DEFAULT = object()
 
 def without_unset(value: Any, dumped: Any) -> Any:
     """Takes out of a value's dump the unset fields that a reader would fill in the same, so that they stay unset."""
-    if isinstance(value, list | tuple) and type(dumped) is list:
-        for item, dumped_item in zip(value, dumped, strict=False):
-            if type(item) not in _SCALARS:
-                without_unset(item, dumped_item)
-    elif isinstance(value, dict) and type(dumped) is dict:
-        without_unset(list(value.values()), list(dumped.values()))
-    elif (fields := _fields(type(value))) and fields[0][0] == "root" and is_root(type(value)):
+    if (fields := _fields(type(value))) and fields[0][0] == "root" and is_root(type(value)):
         without_unset(value.root, dumped)
     elif fields and type(dumped) is dict:
-        state, given = vars(value), value.model_fields_set
+        state, given = value.__dict__, value.__pydantic_fields_set__
         for name, key, default in fields:
             if name not in given and _is_default(state.get(name), default):
                 dumped.pop(key, None)
             elif type(dumped.get(key)) not in _SCALARS:
                 without_unset(state.get(name), dumped[key])
+    elif type(dumped) is list and isinstance(value, (list, tuple)):
+        for item, dumped_item in zip(value, dumped, strict=False):
+            if type(dumped_item) not in _SCALARS:
+                without_unset(item, dumped_item)
+    elif type(dumped) is dict and isinstance(value, dict):
+        without_unset(list(value.values()), list(dumped.values()))
     return dumped
 
 

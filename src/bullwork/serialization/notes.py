@@ -28,6 +28,8 @@ _TO_BITS = bytes.maketrans(b" \t", b"01")
 _MOST_UNPACKED = 4 * MAX_BYTES
 #: For the parts of a value that its JSON leaves out, such as private attributes.
 _SPARE_NOTES = 200_000
+#: Most calls of one task have the same note, so this many of those that are this short are remembered.
+_MOST_REMEMBERED, _SHORT = 256, 1000
 
 
 class Note(msgspec.Struct, omit_defaults=True):
@@ -70,6 +72,7 @@ class Note(msgspec.Struct, omit_defaults=True):
 
 NOTHING = Note()
 _decode = msgspec.json.Decoder(Note).decode
+_parsed: dict[bytes, Note] = {}
 
 
 def by_position(notes: Sequence[Note | None]) -> list[Note | None] | None:
@@ -95,18 +98,21 @@ def attach(data: bytes, note: Note | None) -> bytes:
     if note is None or note == NOTHING:
         return data
     text = msgspec.json.encode(note)
-    if not _is_in_proportion(text, data):
+    if len(text) >= _SHORT and not _is_in_proportion(text, data):
         raise CodecError("it has too many parts. Store it elsewhere and pass a reference")
-    data += _pack_short(text) if len(text) < 500 else _pack(text)
-    check_limits(data)
+    data += _pack_short(text) if len(text) < _SHORT else _pack(text)
+    if len(data) > MAX_BYTES:
+        check_limits(data)
     return data
 
 
 def detach(data: bytes) -> tuple[bytes, Note | None]:
-    """The JSON and its note. White space that is not a note of this version is only white space."""
+    """The JSON and its note, which may be shared. Any white space but a note of this version is ignored."""
     if not data.endswith(END):
         return data, None
     json, _, spaces = data[:-1].rpartition(b"\n")
+    if json and (note := _parsed.get(spaces)):
+        return json, note
     if not (json and spaces) or len(spaces) % 8 or spaces.strip(b" \t"):
         return data, None
     packed = int(spaces.translate(_TO_BITS), 2).to_bytes(len(spaces) // 8)
@@ -115,7 +121,12 @@ def detach(data: bytes) -> tuple[bytes, Note | None]:
     with suppress(zlib.error, ValueError, RecursionError):
         text = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed[1:], _MOST_UNPACKED)
         if _is_in_proportion(text, json):
-            return json, _decode(text)
+            note = _decode(text)
+            if len(text) < _SHORT and len(packed) < _SHORT:
+                if len(_parsed) >= _MOST_REMEMBERED:
+                    _parsed.clear()
+                _parsed[spaces] = note
+            return json, note
     raise CodecError("the notes that follow its JSON are damaged")
 
 
@@ -129,5 +140,4 @@ def _pack(text: bytes) -> bytes:
     return b"\n" + f"{int.from_bytes(packed):0{8 * len(packed)}b}".encode().translate(_TO_SPACE) + END
 
 
-# Most calls of one task have the same note.
-_pack_short = lru_cache(maxsize=256)(_pack)
+_pack_short = lru_cache(maxsize=_MOST_REMEMBERED)(_pack)

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
+from enum import Enum
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -27,6 +28,8 @@ def is_secret(value: Any) -> bool:
 
 def _field_names(kind: Any) -> tuple[str, ...] | None:
     """None for a class of any other sort."""
+    if issubclass(kind, Enum):  # It may also be a dataclass.
+        return None
     if issubclass(kind, msgspec.Struct):
         return tuple(kind.__struct_fields__)
     if is_model(kind):
@@ -45,13 +48,12 @@ def state(value: Any) -> dict[str, Any]:
     """Its fields, extras, private attributes and other attributes. Not what it has cached, and can work out again."""
     kind = type(value)
     names = field_names(kind) or ()
-    found = dict(getattr(value, "__dict__", ()))
+    found: dict[str, Any] = getattr(value, "__dict__", {})
     if tuple(found) != names:
         found = {name: each for name, each in found.items() if not _is_cached(getattr(kind, name, None))}
         found |= {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if is_model(value):
-        found |= value.model_extra or ()
-        found |= value.__pydantic_private__ or ()
+    if hasattr(value, "__pydantic_extra__") and (value.__pydantic_extra__ or value.__pydantic_private__):
+        return found | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
     return found
 
 

@@ -17,8 +17,9 @@ from bullwork.serialization.exact import Reader
 from bullwork.serialization.hints import RESULT, Hints, is_never_data, signature_of
 from bullwork.serialization.interface import Interface, WrongCall
 from bullwork.serialization.json_text import CodecError, UnknownField
+from bullwork.serialization.notes import Note
 from bullwork.serialization.passing import Passing
-from bullwork.serialization.shortcut import Shortcut, kept_types, tests_for
+from bullwork.serialization.shortcut import Shortcut
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -117,14 +118,15 @@ class Parameters:
         """Raises UnknownParameter if a later version of the task might take the data, and else InvalidArguments."""
         if self._awaits_names:
             self._refresh()
-        if self._decode_whole is not None and data and data[-1] != _END_OF_NOTES:
+        if self._decode_whole is not None and data:
             try:
-                whole = self._decode_whole(data)
-                if not self._keyword_only:
-                    return (whole,) if self._raw else astuple(whole), _NO_KEYWORDS
-                values, count = astuple(whole), len(self._declared.positional)
-                return values[:count], dict(zip(self._keyword_only, values[count:]))  # noqa: B905
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError):
+                if data[-1] != _END_OF_NOTES:
+                    whole = self._decode_whole(data)
+                    values = (whole,) if self._raw else astuple(whole)
+                    return self._call_of(values) if self._keyword_only else (values, _NO_KEYWORDS)
+                if not self._raw and (noted := self._decode_noted(data, self._decode_whole)):
+                    return noted
+            except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
                 pass  # The general way may mend it, and otherwise explains it.
         try:
             data, note = notes.detach(data)
@@ -142,6 +144,29 @@ class Parameters:
             raise self._invalid(f"Object missing required field `{missing.args[0]}`") from None
         call.named, call.without_notes = named, without_notes
         return call
+
+    def _decode_noted(self, data: bytes, decode_whole: Callable[[bytes], Any]) -> Call | None:
+        """None if the notes are about more than single arguments."""
+        data, note = notes.detach(data)
+        if note is None or not note.fields or note != Note(fields=note.fields):
+            return None
+        values = decoded = astuple(decode_whole(data))
+        for name, inner in note.fields.items():
+            place = self.names.index(name)
+            if (value := exact.with_note(values[place], inner)) is not values[place]:
+                values = (*values[:place], value, *values[place + 1 :])
+        if values is decoded:
+            return self._call_of(values)
+        call = _NamedCall(self._call_of(values))
+        call.named, call.without_notes = dict(zip(self.names, values)), dict(zip(self.names, decoded))  # noqa: B905
+        return call
+
+    def _call_of(self, values: tuple[Any, ...]) -> Call:
+        """From a value for every parameter."""
+        if not self._keyword_only:
+            return values, _NO_KEYWORDS
+        count = len(self._declared.positional)
+        return values[:count], dict(zip(self._keyword_only, values[count:]))  # noqa: B905
 
     def by_name(self, call: Call) -> dict[str, Any]:
         """The arguments of a decoded call, with the defaults of those that it leaves out."""
@@ -161,8 +186,7 @@ class Parameters:
 
     def encode_result(self, value: Any) -> bytes:
         try:
-            kind = type(value)
-            if kind in self._kept_results or (kind in self._result_tests and self._result_tests[kind](value)):
+            if type(value) in self._result.kept.types:
                 return json_text.encode(value)
             self._refresh()
             try:
@@ -203,7 +227,6 @@ class Parameters:
         self._decode_whole = self._whole_decoder()
         returns = found.usable.get(RESULT, Any)
         self._result = Reader(returns)
-        self._kept_results, self._result_tests = kept_types(returns), tests_for(returns)
         self._shortcuts: dict[tuple[object, ...], Callable[[dict[str, Any]], bytes | None]] = {}
         # Last, so that another thread sees either the whole of this or a reason to do it again.
         self._hints, self._awaits_names = found, not found.is_final

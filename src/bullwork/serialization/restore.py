@@ -7,6 +7,7 @@ does not suit the value it meets is skipped.
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -36,17 +37,17 @@ def restored(value: Any, note: Note | None) -> Any:
         return value
     if note.value is not None:
         value = replacement(value, note)
-    if isinstance(value, dict):
+    if objects.field_names(type(value)) is not None:
+        _object(value, note.if_object or note)
+    elif isinstance(value, dict):
         value = _mapping(value, note)
     elif isinstance(value, COLLECTIONS):
         value = _collection(value, note)
-    elif isinstance(value, datetime | time):
+    elif isinstance(value, (datetime, time)):
         value = _time(value, note)
     elif type(value) in NUMBERS and _BY_NAME.get(note.cast) in NUMBERS:
         cast = _BY_NAME[note.cast](value)
         value = cast if cast == value else value
-    elif objects.field_names(type(value)) is not None:
-        _object(value, note.if_object or note)
     return value if note.member_of is None else _member(value, note.member_of, note.needs_class)
 
 
@@ -68,7 +69,7 @@ def replacement(value: Any, note: Note) -> Any:
 
 def in_order(collection: Any) -> list[Any]:
     """A set's own order differs from process to process."""
-    return sorted(collection, key=repr) if isinstance(collection, set | frozenset) else list(collection)
+    return sorted(collection, key=repr) if isinstance(collection, (set, frozenset)) else list(collection)
 
 
 @lru_cache(maxsize=1024)
@@ -110,7 +111,7 @@ def _collection(value: Any, note: Note) -> Any:
 
 
 def _time(value: datetime | time, note: Note) -> datetime | time:
-    value, offset = value.replace(fold=note.fold), value.utcoffset()
+    value, offset = value.replace(fold=note.fold) if note.fold else value, value.utcoffset()
     if note.zone is None or offset is None:
         return value
     if note.zone:
@@ -124,27 +125,34 @@ def _time(value: datetime | time, note: Note) -> datetime | time:
 
 
 def _object(value: Any, note: Note) -> None:
-    names = _names_in_model(value, note) if objects.is_model(value) else {}
+    given: Any = getattr(value, "__pydantic_fields_set__", None)
+    names: dict[str, str | None] = {}
+    # The names need looking up only if the model has changed since it was sent, or its JSON lacks a field.
+    if given is not None and (note.set or not given.issuperset(_mentioned(note))):
+        names = _names_in_model(value, note)
     if note.fields:
         state = objects.state(value)
         for old_name, inner in note.fields.items():
             name = names.get(old_name) or old_name
             if name in state or (inner.value is not None and objects.can_gain(value, name)):
-                with suppress(AttributeError):
-                    objects.set_attribute(value, name, restored(state.get(name), inner))
-    if note.unset and names:
-        value.model_fields_set.difference_update(map(names.get, note.unset))
-    if note.set and names:
-        value.model_fields_set.update(filter(None, map(names.get, note.set)))
+                part = restored(state.get(name), inner)
+                if part is not state.get(name, state):
+                    with suppress(AttributeError):
+                        objects.set_attribute(value, name, part)
+    if given is not None and note.unset:
+        given.difference_update(map(names.get, note.unset) if names else note.unset)
+    if given is not None and note.set:
+        given.update(filter(None, map(names.get, note.set)))
+
+
+def _mentioned(note: Note) -> Iterable[str]:
+    return (*(note.read or ()), *(note.unset or ()), *(note.set or ()), *(note.fields or ()))
 
 
 def _names_in_model(model: Any, note: Note) -> dict[str, str | None]:
     """What this version of the model calls each field in the note. Raises UnknownField if it has lost a value."""
     read, unset, was_read = note.read or (), note.unset or (), model.model_fields_set
-    if not (note.fields or unset or note.set) and was_read.issuperset(read):
-        return {}
-    noted = (*read, *unset, *(note.set or ()), *(note.fields or ()))
-    names = {name: model_input.field_now_named(model, name) for name in noted}
+    names = {name: model_input.field_now_named(model, name) for name in _mentioned(note)}
     # A field that is gone is no loss if the sender had not set it.
     lost = [name for name in read if (names[name] or name) not in was_read and (names[name] or name not in unset)]
     if note.read is not None:
