@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from bullwork import BrokerUnavailable, InvalidOption
+from bullwork import Backoff, BrokerUnavailable, InvalidOption
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.errors import BrokerRefused
 from tests.support.ports import free_port
@@ -86,9 +86,22 @@ def test_a_job_that_the_server_refuses_is_not_left_in_the_store(make_app, server
     assert not any(app.queue().counts().values())
 
 
-@pytest.mark.parametrize("results", [None, "memory://"])
-async def test_a_job_that_outgrows_the_servers_limit_is_a_dead_letter(make_app, start_worker, server, results):
-    app = make_app(server.url, results=results)
+async def test_with_a_store_a_job_that_outgrows_the_servers_limit_has_all_its_retries(make_app, start_worker, server):
+    app = make_app(server.url, results="memory://")
+
+    @app.task(retries=3, backoff=Backoff.none())
+    async def fails(text: str):
+        raise ValueError("e" * 4000)
+
+    await fails.adelay("x" * 97_000)
+    await start_worker(app)
+    [letter] = await auntil(app.adead_letters)
+    [record] = await app.backend.jobs.get("default", [letter.id])
+    assert (letter.reason, len(record.message.history), len(letter.data["text"])) == ("retries_exhausted", 4, 97_000)
+
+
+async def test_a_job_that_outgrows_the_servers_limit_is_a_dead_letter(make_app, start_worker, server):
+    app = make_app(server.url)
 
     @app.task(retries=5)
     async def fails(text: str):

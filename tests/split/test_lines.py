@@ -12,24 +12,10 @@ from bullwork.brokers.split.entries import Change
 from bullwork.brokers.split.lines import keys_of
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
-from tests.conformance.conftest import Bench
 from tests.support.waiting import auntil
-
-pytestmark = pytest.mark.parametrize("setup", ["rabbitmq"], indirect=True)
 
 LINE = Line("t", "a")
 HOUR = 3600
-
-
-@pytest.fixture
-def app(make_app, setup):
-    return make_app(**setup)
-
-
-@pytest.fixture
-async def bench(app):
-    yield (bench := Bench(app.backend))
-    await asyncio.gather(*(taker.consumer.close() for taker in bench.takers))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from redis import Redis
 
 from bullwork import Backoff, JobFailed, chain, current
 from bullwork.brokers.contracts import Wake
-from bullwork.brokers.split import audit, line_release, outbox
+from bullwork.brokers.split import audit, entries, line_release, outbox
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
 from tests.conformance.conftest import Bench
@@ -55,12 +55,6 @@ def snapshot(store_url, namespace):
 @pytest.fixture
 def app(make_app, rabbit_server, store_url):
     return make_app(rabbit_server.url, results=store_url, visibility_timeout=1.2)
-
-
-@pytest.fixture
-async def bench(app):
-    yield (bench := Bench(app.backend))
-    await asyncio.gather(*(taker.consumer.close() for taker in bench.takers))
 
 
 @pytest.mark.parametrize("restarted", [False, True])
@@ -241,3 +235,37 @@ async def test_a_workflow_ends(make_app, rabbit_server, redis_server, store_url,
         return not await app.backend.jobs.follow_ups("default", 0, 10)
 
     await auntil(nothing_is_owed)
+
+
+@pytest.mark.parametrize("store", ["goes back", "is emptied"])
+async def test_held_jobs_that_the_store_has_lost_still_run(bench, snapshot, monkeypatch, store):
+    monkeypatch.setattr(entries, "SPARE_DELAY", 0.25)
+    line, taker = Line("t", ""), await bench.taker()
+    if store == "goes back":
+        await bench.add("earlier", delay=600)
+    restore = snapshot()
+    await bench.add("held")
+    await taker.settle(Hold(*await taker.claim(1), line, 600))
+    await bench.add("joined", line=line)
+
+    async def has_outlived_a_spare_message():
+        assert await taker.finds_nothing()
+        stored = await bench.jobs._ledger.get("jobs-1:q", "s:held", "s:joined")
+        return all(entries.read_entry(each).generation > 2 for each in stored)
+
+    await auntil(has_outlived_a_spare_message)
+    restore()
+    assert sorted(await taker.ids(2)) == ["held", "joined"]
+
+
+async def test_deleting_a_dead_letter_drops_no_job_that_the_store_has_lost(bench, snapshot):
+    await bench.add("earlier", delay=600)
+    restore, taker = snapshot(), await bench.taker()
+    await bench.add("lost")
+    restore()
+    await bench.add("dead", delay=0.05)
+    await bench.jobs.run_now("q", ["dead"])
+    await taker.fail(*await taker.claim(1))
+    await asyncio.sleep(0.05)  # Its first message is due as well.
+    await bench.broker.delete("q", ["dead"])
+    assert await taker.ids(1) == ["lost"]

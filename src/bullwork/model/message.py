@@ -142,6 +142,8 @@ class Message(msgspec.Struct, gc=False):
     #: A revoke is stored for this job.
     revoked: bool = False
     turn: Turn | None = None
+    #: Only between a separate store and a transport: the store's name, and the job's generation in it.
+    stamp: tuple[str, int] | None = None
 
 
 class Record(msgspec.Struct):

@@ -57,6 +57,8 @@ class Subscriber(msgspec.Struct, frozen=True):
     native: Mapping[str, object] | None = None
     #: The worker stops when a claim finds nothing, so that finding must be certain, whatever it costs.
     burst: bool = False
+    #: For a transport: a separate store decides who owns a job, so a job outlives the connection that brought it.
+    has_store: bool = False
 
 
 class Consumer(ABC):

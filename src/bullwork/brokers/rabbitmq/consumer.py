@@ -44,7 +44,7 @@ class RabbitConsumer(Consumer):
     def __init__(self, client: Client, subscriber: Subscriber) -> None:
         self._client = client
         self._subscriber = subscriber
-        self._has_store = "has_store" in (subscriber.native or {})
+        self._has_store = subscriber.has_store
         # RabbitMQ gives up on a silent connection after two to three heartbeats.
         self._heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
         self._link = Link(client.address, self._heartbeat, heartbeat_proxy.route(client.address, subscriber.holder))

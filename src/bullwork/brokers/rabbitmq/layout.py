@@ -15,6 +15,8 @@ from bullwork.model.message import NO_OPTIONS, ErrorInfo, FailedAttempt, Message
 from bullwork.model.transitions import Finish
 
 VERSION = 1
+# Version 1 keeps a message's stamp under this key of `options.native`.
+_STAMP = "copy"
 
 _QUORUM: dict[str, Any] = {
     "x-queue-type": "quorum",
@@ -141,6 +143,8 @@ _decode = msgspec.json.Decoder(_Head).decode
 
 def encode(message: Message, death: Finish | None = None, now: float = 0.0) -> bytes:
     options = NO_OPTIONS if message.options == NO_OPTIONS else message.options
+    if message.stamp is not None:
+        options = msgspec.structs.replace(options, native={_STAMP: message.stamp})
     head = _Head(
         VERSION, message.id, message.task, message.enqueued_at, options, message.eta, message.retries,
         message.redeliveries, message.requeues, message.history or None,
@@ -182,4 +186,9 @@ def _read(queue: str, body: bytes) -> tuple[Message, _Ending | None]:
         head.id, head.task, queue, data, head.enqueued_at, head.options, "", head.eta, head.retries,
         head.redeliveries, head.requeues, head.history or (),
     )  # fmt: skip
+    if head.options.native is not None:
+        message.options = msgspec.structs.replace(head.options, native=None)
+        match head.options.native.get(_STAMP):
+            case [str(store), int(generation)]:
+                message.stamp = (store, generation)
     return message, head.dead

@@ -75,7 +75,7 @@ class Audit:
         began = time.monotonic()
         while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(self._suspects) < _MOST_SUSPECTS:
             for id, entry in entries_in(await scan.next_page()).items():
-                if entry.needs_message and (entry.eta or entry.enqueued_at) < self._due_before:
+                if entry.state in WAITING_STATES and (entry.eta or entry.enqueued_at) < self._due_before:
                     self._suspects[id] = entry.generation
         self._spent += time.monotonic() - began
         if scan.is_over:

@@ -13,7 +13,8 @@ from bullwork.brokers.split.entries import DEAD, QUEUES, Change, Ending, Groups
 from bullwork.brokers.split.jobs import SplitJobs
 from bullwork.brokers.split.line_index import Hint, LineIndex
 from bullwork.brokers.split.lines import keys_of
-from bullwork.brokers.split.outbox import Outbox, read_lease, slices
+from bullwork.brokers.split.outbox import Outbox, slices
+from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Line, Message, Options, Reason, Record, State
 
@@ -71,7 +72,7 @@ class SplitBroker(Broker):
                 continue
             until, writes = await self._ledger.now() + lease, [EVEN_IF_FULL]
             for token, stored in own.items():
-                ids = list(read_lease(stored))
+                ids = list(await self._outbox.lease(queue, token, stored))
                 if not lease:
                     await self._outbox.redeliver(queue, token, ids, counted=not planned)
                 renewed = encode(dict.fromkeys(ids, until)) if lease else None
@@ -126,7 +127,7 @@ class SplitBroker(Broker):
             plain = [id for id in waiting if not change.entries[id].has_follow_up]
             for id in set(waiting).difference(plain):
                 change.finish(id, State.REVOKED, encode(Ending(PURGED_ERROR, Reason.PURGED)))
-            await change.forget(plain, purged=True)
+            await change.forget(plain, mark="gone")
             change.ended += plain
             return len(waiting)
 
@@ -145,7 +146,7 @@ class SplitBroker(Broker):
         group = Groups(queue).dead
 
         async def read() -> list[Dated[tuple[str, bytes]]]:
-            return [(float(at), id, (id, at)) for id, at in (await self._ledger.items(group)).items()]
+            return [(read_time(at), id, (id, at)) for id, at in (await self._ledger.items(group)).items()]
 
         page = await self._dead_letters.page(queue, read, cursor, limit)
         records = await self._outbox.records(queue, [id for id, _ in page.items])
@@ -236,11 +237,11 @@ async def _withdraw(ids: Sequence[str], change: Change) -> None:
 
 async def _load_key_holders(change: Change, keys: Sequence[str]) -> None:
     await change.load((), keys)
-    await change.load({holder.decode() for key in keys if (holder := change.value(key))})
+    await change.load({holder.decode(errors="replace") for key in keys if (holder := change.value(key))})
 
 
 def _key_holder(change: Change, key: str) -> str | None:
-    id = (change.value(key) or b"").decode()
+    id = (change.value(key) or b"").decode(errors="replace")
     if (entry := change.entries.get(id)) is None:
         return None
     if entry.holds_key(change.now):

@@ -17,16 +17,17 @@ from msgspec.structs import replace
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
 from bullwork.brokers.prefetch_growth import PrefetchGrowth
 from bullwork.brokers.split.audit import Audit
-from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Change, Groups
+from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Change, Groups, read_history
 from bullwork.brokers.split.line_index import Hint
 from bullwork.brokers.split.line_release import LineRelease
 from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.outbox import PARKED, Outbox, read_lease
+from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, owed, store_outcomes
-from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of, unstamped
+from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of
 from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import FINAL_STATES, NO_OPTIONS, WAITING_STATES, Message, State, Turn
+from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, State, Turn
 from bullwork.model.transitions import Finish, Hold, Outcome, Requeue
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
@@ -45,7 +46,7 @@ class SplitConsumer(Consumer):
         self._store = store
         self._ledger = outbox.ledger
         self._subscriber = subscriber
-        self._transport = outbox.transport.consumer(replace(subscriber, native={"has_store": True}))
+        self._transport = outbox.transport.consumer(replace(subscriber, has_store=True))
         self.depth = self._transport.depth
         self._claims = itertools.count()
         self._prefetch = PrefetchGrowth()
@@ -135,7 +136,7 @@ class SplitConsumer(Consumer):
                     renewal.revoked.append(message)
                 if token not in leases:
                     # Settled jobs stay and run out, since a store that has gone back may have them as started.
-                    leases[token] = read_lease(stored[token] or b"{}")
+                    leases[token] = read_lease(stored[token]) or {}
                 leases[token][message.id] = change.now + self._subscriber.lease
             # Compared, so that a lease that has just been given up is not written back.
             writes += [Write(change.groups.leases, {t: encode(ends)}, {t: stored[t]}) for t, ends in leases.items()]
@@ -169,7 +170,7 @@ class SplitConsumer(Consumer):
         while shorter := [
             Write(LONGEST_TTLS, {queue: b"%r" % ttl}, {queue: stored})
             for queue, stored in zip(queues, await self._ledger.get(LONGEST_TTLS, *queues), strict=True)
-            if float(stored or 0) < ttl
+            if read_time(stored) < ttl
         ]:
             await self._ledger.write([EVEN_IF_FULL, *shorter])
 
@@ -179,12 +180,13 @@ class SplitConsumer(Consumer):
             return 0
         now = await self._ledger.now()
         for token, stored in leases.items():
-            ends = read_lease(stored)
-            if not (expired := [id for id, end in ends.items() if end < now]):
+            ends = await self._outbox.lease(queue, token, stored)
+            if ends and min(ends.values()) >= now:
                 continue
+            expired = [id for id, end in ends.items() if end < now]
             await (change := Change(self._ledger, queue)).load(expired)
             owned = [id for id, each in change.entries.items() if (each.state, each.token) == (State.STARTED, token)]
-            key = (token, max(ends[id] for id in expired))
+            key = (token, max([ends[id] for id in expired], default=0.0))
             since = suspects[key] = self._suspects.get(key, time.monotonic())
             if owned and (key not in self._suspects or time.monotonic() < since + grace):
                 watched += len(owned)
@@ -222,6 +224,7 @@ class SplitConsumer(Consumer):
                     self._held[token], self._batches[token] = started, (time.monotonic(), list(started))
                     deliveries += _deliveries(change, token, started.values())
                 if len(started) < len(messages):
+                    await self._send_spares(change, messages)
                     outdated += [message for message in messages if started.get(message.id) is not message]
         finally:
             self._unclaimed += batches
@@ -237,6 +240,7 @@ class SplitConsumer(Consumer):
         try:
             for queue, messages in _grouped((message.queue, message) for message in arrived).items():
                 change, _ = await self._outbox.change(queue, partial(_join_lines, messages))
+                await self._send_spares(change, messages)
                 dropped += [message for message in messages if is_outdated(change, message)]
             gone = {message.token for message in dropped}
             kept = [message for message in arrived if message.token not in gone][:room]
@@ -246,12 +250,24 @@ class SplitConsumer(Consumer):
             await self._transport.exchange([*(Finish(message, State.SUCCESS) for message in dropped), *back], 0)
         return kept, dropped
 
+    async def _send_spares(self, change: Change, messages: Sequence[Message]) -> None:
+        if change.unsent:
+            # A batch may also have a message of an earlier job with the same id.
+            own = [
+                each
+                for each in messages
+                if (entry := change.entries.get(each.id)) and entry.enqueued_at == each.enqueued_at
+            ]
+            await self._outbox.dispatch_at_hand(change, own)
+
     def _new_token(self) -> str:
         return f"{self._subscriber.holder}:{next(self._claims):x}"
 
     async def _start(self, token: str, messages: Sequence[Message], change: Change) -> dict[str, Message]:
         await _join_lines(messages, change)
-        await change.fetch(keys_of([entry.line for entry in change.entries.values()]))
+        # A message leaves out its history if it would be too large with it.
+        histories = [f"h:{message.id}" for message in messages if message.retries and not message.history]
+        await change.fetch([*histories, *keys_of([entry.line for entry in change.entries.values()])])
         started: dict[str, Message] = {}
         for message in messages:
             id, entry, (store, generation) = message.id, change.entries.get(message.id), stamp_of(message)
@@ -259,7 +275,7 @@ class SplitConsumer(Consumer):
                 # The id has passed to a newer job. If this store let that happen, the older one had ended.
                 await change.load_tombstones([message])
                 if entry.state in FINAL_STATES or (store == change.store and not change.has_deleted(message)):
-                    await change.forget([id], for_good=False)
+                    await change.forget([id])
                     entry = None
             if is_outdated(change, message):
                 continue
@@ -267,7 +283,7 @@ class SplitConsumer(Consumer):
                 change.resend_all(message)
             if entry is None:
                 # Its producer has no store or another one, or this one has lost it. It is a job all the same.
-                entry = change.add(unstamped(message), State.PENDING, generation)
+                entry = change.add(message, State.PENDING, generation)
             if entry.enqueued_at != message.enqueued_at or id in started:
                 continue
             if entry.state in WAITING_STATES:
@@ -286,7 +302,9 @@ class SplitConsumer(Consumer):
             # More jobs put off than there are slots: the worker is skipping a throttled backlog to reach what is
             # behind it. Those jobs are woken by id, so nobody is waiting for their messages.
             if len(change.unsent) > self._subscriber.concurrency and all(
-                outcome.state is State.SCHEDULED for outcome in outcomes if not outcome.state.is_final
+                outcome.state is State.SCHEDULED and not isinstance(outcome, Hold)
+                for outcome in outcomes
+                if not outcome.state.is_final
             ):
                 change.unsent_key += PARKED
             return unstored
@@ -296,17 +314,8 @@ class SplitConsumer(Consumer):
             # The next claim reads the rules anew, and does not depend on the bus.
             self._lines.expect(Hint(queue, True, change.hint.due_at if change.hint else None))
         if change.unsent and not change.unsent_key.endswith(PARKED):
-            again = set(change.unsent)
-            lines = _grouped(
-                (isinstance(each, Requeue) and each.front, each.message)
-                for each in outcomes
-                if each.message.id in again
-            )
-            # The outcomes are stored. What the broker does not take now is sent when it can.
-            with suppress(BrokerUnavailable):
-                for front, messages in lines.items():
-                    await self._outbox.send(change, messages, front=front)
-                await self._outbox.sent(change)
+            front = {each.message.id for each in outcomes if isinstance(each, Requeue) and each.front}
+            await self._outbox.dispatch_at_hand(change, [outcome.message for outcome in outcomes], front)
         return unstored
 
     async def _acknowledge(self, outcomes: Sequence[Outcome]) -> None:
@@ -340,30 +349,31 @@ class SplitConsumer(Consumer):
 
 
 async def _join_lines(messages: Sequence[Message], change: Change) -> None:
-    """Loads the messages' jobs, and holds the new ones whose line has jobs. That outdates their messages."""
-    joining = [(message, line) for message in messages if (line := message.options.line) is not None]
-    await load_jobs_of(change, messages, keys_of([line for _, line in joining]))
-    for message, line in joining:
-        entry = change.entries.get(message.id)
-        if entry is None or entry.started_at is not None or entry.line is not None or not entry.needs_message:
+    """Loads the messages' jobs. It holds the new ones whose line has jobs, and renews the spare messages of those
+    that are still held. Both outdate the message at hand."""
+    await load_jobs_of(change, messages, keys_of([message.options.line for message in messages]))
+    for message in messages:
+        entry, line = change.entries.get(message.id), message.options.line
+        if entry is None or not (line or entry.line) or entry.state not in WAITING_STATES or message.options.fault:
             continue
-        is_current = (entry.enqueued_at, entry.generation) == (message.enqueued_at, stamp_of(message)[1])
-        if is_current and not message.options.fault and change.line(line).size:
+        if (entry.enqueued_at, entry.generation) != (message.enqueued_at, stamp_of(message)[1]):
+            continue
+        if entry.is_held:
+            change.renew_spare(message.id)
+        elif line and entry.line is None and entry.started_at is None and change.line(line).size:
             change.hold(message.id, line)
 
 
 def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list[Message]:
     deliveries = []
-    stamped, options = None, NO_OPTIONS
     for message in messages:
         entry = change.entries[message.id]
-        if message.options != stamped:
-            stamped, options = message.options, unstamped(message).options
         turn = None if entry.line is None else Turn(entry.line, entry.place, not change.line(entry.line).size)
+        history = message.history or (read_history(change.read.get(f"h:{message.id}")) if entry.retries else ())
         deliveries.append(
             Message(
-                message.id, message.task, message.queue, message.data, message.enqueued_at, options, token, entry.eta,
-                entry.retries, entry.redeliveries, entry.requeues, message.history, entry.revoked, turn,
+                message.id, message.task, message.queue, message.data, message.enqueued_at, message.options, token,
+                entry.eta, entry.retries, entry.redeliveries, entry.requeues, history, entry.revoked, turn,
             )
         )  # fmt: skip
     return deliveries

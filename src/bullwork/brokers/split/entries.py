@@ -10,11 +10,11 @@ A queue's group `jobs-1:<queue>` holds:
   store    a random name for this group, which its messages carry
   gone     messages of jobs that were enqueued by this time, and have no entry, were purged
   expired  messages that were due by this time, and have no entry, are of jobs that ended and were deleted
-  t:<hash> a tombstone: when the last message is due of a deleted job that `expired` does not cover yet
+  t:<hash> a tombstone: when the last message is due of a deleted job that `expired` does not cover
   resent   when all waiting jobs were last sent again, because the store was found to have gone back
-Its lines of held jobs are there too (`lines`). A held job has an entry and no message.
 Any other message without an entry is of a job that the store has lost, and runs.
-The other groups are indexes. A failed change may leave too much in them, never too little.
+The queue's lines of held jobs are there too (`lines`). The other groups are indexes. A failed change may leave too
+much in them, never too little.
 """
 
 from __future__ import annotations
@@ -24,17 +24,20 @@ import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Ledger, Write
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.line_index import Additions, Hint
 from bullwork.brokers.split.lines import StoredLine, keys_of
+from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.transaction import Transaction, encode
 from bullwork.model.message import (
     FINAL_STATES,
-    WAITING_STATES,
     ErrorInfo,
     FailedAttempt,
     Line,
@@ -44,6 +47,8 @@ from bullwork.model.message import (
     Record,
     State,
 )
+from bullwork.support.checks import DEAD_LETTER_QUEUE
+from bullwork.support.stored import readable
 
 QUEUES = "queues-1"
 #: By queue: the longest `result_ttl` that a worker has announced. It is for jobs that ended without a promise.
@@ -52,6 +57,10 @@ SHARDS = tuple(f"n:{shard}" for shard in range(32))
 #: Counted beside the states.
 DEAD = "dead"
 RECORD_PARTS = "smhrp"
+#: A held job has a spare message that is delayed by this many seconds, so that it survives if the store loses it.
+#: RabbitMQ waits out a power of two in one step.
+SPARE_DELAY = 2048.0
+_TIME_TO_SEND = 60.0
 # A message may reach a worker long after it is due.
 _TOMBSTONE_MARGIN = 86_400
 
@@ -81,6 +90,7 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     token: str = ""
     started_at: float | None = None
     finished_at: float | None = None
+    #: For a held job: when its spare message is due at the latest.
     eta: float | None = None
     retries: int = 0
     redeliveries: int = 0
@@ -105,10 +115,6 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     def is_held(self) -> bool:
         return self.line is not None and self.state is State.SCHEDULED
 
-    @property
-    def needs_message(self) -> bool:
-        return self.state in WAITING_STATES and not self.is_held
-
     def holds_key(self, now: float) -> bool:
         return self.state not in FINAL_STATES or now < self.dedupe_until
 
@@ -124,14 +130,27 @@ class _Call(msgspec.Struct, array_like=True):
     options: Options
 
 
-read_entry = msgspec.json.Decoder(Entry).decode
-read_counts = msgspec.json.Decoder(dict[str, int]).decode
-_read_call = msgspec.json.Decoder(_Call).decode
-_read_history = msgspec.json.Decoder(tuple[FailedAttempt, ...]).decode
+# One value that cannot be read must not stop the work on others. Without its entry, a job counts as one that the
+# store has lost, so its message still runs it.
+read_entry = partial(readable, msgspec.json.Decoder(Entry).decode)
+_read_counts = partial(readable, msgspec.json.Decoder(dict[str, int]).decode)
+_read_call = partial(readable, msgspec.json.Decoder(_Call).decode)
+_read_history = partial(readable, msgspec.json.Decoder(tuple[FailedAttempt, ...]).decode)
+_read_ending = partial(readable, msgspec.json.Decoder(Ending).decode)
+_UNREADABLE_CALL = _Call("", Options(fault="its task and options in the store cannot be read"))
+_UNREADABLE_ENDING = Ending(ErrorInfo("Unreadable", "the job's error in the store cannot be read"), Reason.ERROR)
+
+
+def read_counts(stored: bytes | None) -> dict[str, int]:
+    return _read_counts(stored) or {}
+
+
+def read_history(stored: bytes | None) -> tuple[FailedAttempt, ...]:
+    return _read_history(stored) or ()
 
 
 def entries_in(page: Iterable[tuple[str, bytes]]) -> dict[str, Entry]:
-    return {key[2:]: read_entry(value) for key, value in page if key.startswith("s:")}
+    return {key[2:]: entry for key, value in page if key.startswith("s:") and (entry := read_entry(value))}
 
 
 def _tombstone(id: str, enqueued_at: float) -> str:
@@ -144,18 +163,19 @@ def to_record(queue: str, id: str, entry: Entry | None, parts: Sequence[bytes | 
     if entry is None or body is None:
         return None
     line, _, data = body.partition(b"\n")
-    task, options = msgspec.structs.astuple(_read_call(line))
+    task, options = msgspec.structs.astuple(_read_call(line) or _UNREADABLE_CALL)
     message = Message(
         id, task, queue, data, entry.enqueued_at, options, entry.token, entry.eta, entry.retries, entry.redeliveries,
-        entry.requeues, _read_history(history) if history else (), entry.revoked,
+        entry.requeues, read_history(history), entry.revoked,
     )  # fmt: skip
     record = Record(message, entry.state, progress=progress, started_at=entry.started_at, finished_at=entry.finished_at)
     if entry.state is State.SUCCESS:
         record.value = result
     elif result is not None:
-        record.error, record.reason, record.dead_letter = msgspec.structs.astuple(
-            msgspec.json.decode(result, type=Ending)
+        ending = _read_ending(result) or replace(
+            _UNREADABLE_ENDING, dead_letter=DEAD_LETTER_QUEUE if entry.dead else None
         )
+        record.error, record.reason, record.dead_letter = msgspec.structs.astuple(ending)
     return record
 
 
@@ -191,10 +211,10 @@ class Change(Transaction):
         ids = [id for id in ids if f"s:{id}" not in self.read]
         own = () if self.read else ("store", *self._marks, self._shard)
         await self.fetch([*[f"s:{id}" for id in ids], *own, *keys])
-        self.entries.update({id: read_entry(raw) for id in ids if (raw := self.read[f"s:{id}"])})
+        self.entries.update({id: entry for id in ids if (raw := self.read[f"s:{id}"]) and (entry := read_entry(raw))})
         if own:
-            self.store = (self.read["store"] or b"").decode() or os.urandom(4).hex()
-            self._marks = {name: float(self.read[name] or 0) for name in self._marks}
+            self.store = (self.read["store"] or b"").decode(errors="replace") or os.urandom(4).hex()
+            self._marks = {name: read_time(self.read[name]) for name in self._marks}
 
     async def load_tombstones(self, messages: Iterable[Message]) -> None:
         await self.load((), [_tombstone(message.id, message.enqueued_at) for message in messages])
@@ -257,8 +277,13 @@ class Change(Transaction):
 
     def hold(self, id: str, line: Line, old_place: int | None = None) -> None:
         entry = self.move(id, State.SCHEDULED)
-        entry.line, entry.place, entry.eta = line, self.line(line).add(id, old_place), None
-        entry.generation += 1
+        entry.line, entry.place = line, self.line(line).add(id, old_place)
+        self.renew_spare(id)
+
+    def renew_spare(self, id: str) -> None:
+        entry = self._touched[id] = self.entries[id]
+        entry.generation, entry.eta = entry.generation + 1, self.now + SPARE_DELAY + _TIME_TO_SEND
+        self.unsent.append(id)
 
     def _leave_line(self, entry: Entry) -> bool:
         if entry.line is None or not entry.is_held:
@@ -296,9 +321,12 @@ class Change(Transaction):
         else:
             self._notes[self.groups.expiring, max(entry.keep_until, entry.dedupe_until)].append(id)
 
-    async def forget(self, ids: Sequence[str], *, for_good: bool = True, purged: bool = False) -> None:
-        """Deletes the jobs. `for_good` also drops any message of theirs that is still on its way. `purged` says that
-        all earlier jobs have left the transport too, so that no tombstones are needed."""
+    async def forget(self, ids: Sequence[str], *, mark: Literal["gone", "expired"] | None = None) -> None:
+        """Deletes the jobs, and sees to it that a message of theirs that is still on its way will be dropped.
+
+        That takes a tombstone for each, unless one of the marks is raised. A mark also covers all earlier jobs, and
+        would drop those that the store has lost. So it is only for a purge, and for jobs that ended long ago.
+        """
         keys = {id: f"d:{key}" for id in ids if (key := self.entries[id].dedupe_key) is not None}
         await self.load((), list(keys.values()))
         for id in ids:
@@ -311,11 +339,12 @@ class Change(Transaction):
             self.changes.update({f"{part}:{id}": None for part in f"{RECORD_PARTS}l"})
             if id in keys and self.value(keys[id]) == id.encode():
                 self.changes[keys[id]] = None
-            if not for_good:
-                continue
-            if purged or not entry.last_due:
+            if not mark and entry.generation == 1 and entry.state is State.SUCCESS:
+                continue  # Its first delivery has used up its only message.
+            due = max(entry.last_due, entry.eta or 0)
+            if mark == "gone" or not entry.last_due:
                 self._raise_mark("gone", entry.enqueued_at)
-            elif (due := max(entry.last_due, entry.eta or 0)) <= self.now:
+            elif mark == "expired" and due <= self.now:
                 self._raise_mark("expired", due)
             else:
                 self.changes[key := _tombstone(id, entry.enqueued_at)] = b"%r" % due
@@ -324,7 +353,7 @@ class Change(Transaction):
     async def remove_tombstones(self, keys: Sequence[str]) -> None:
         await self.load((), keys)
         for key in keys:
-            self._raise_mark("expired", float(self.value(key) or 0))
+            self._raise_mark("expired", read_time(self.value(key)))
             self.changes[key] = None
 
     def _raise_mark(self, name: str, to: float) -> None:
@@ -347,7 +376,7 @@ class Change(Transaction):
         if self.unsent:
             writes.append(Write(self.groups.unsent, {self.unsent_key: encode((self.now, self.unsent))}))
         if any(self._counts.values()):
-            self._counts.update(read_counts(self.value(self._shard) or b"{}"))
+            self._counts.update(read_counts(self.value(self._shard)))
             counts = {str(name): count for name, count in self._counts.items() if count}
             changes[self._shard] = encode(counts) if counts else None
         if changes and read["store"] is None:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Ledger, Write
+from bullwork.brokers.split.reading import read_texts, read_time
 
 _SPAN = 60
 
@@ -31,8 +32,8 @@ async def sweep(ledger: Ledger, index: str, before: float, expire: Callable[[lis
         while True:
             page = await ledger.scan(group, cursor, 200)
             for note, noted_keys in page.items:
-                if len(keys) < MAX_BATCH and float(note.partition("@")[0]) < before:
-                    keys += msgspec.json.decode(noted_keys, type=list[str])
+                if len(keys) < MAX_BATCH and read_time(note.partition("@")[0]) < before:
+                    keys += read_texts(noted_keys)
                     notes.append(note)
             if (cursor := page.cursor) is None or len(keys) >= MAX_BATCH:
                 break

@@ -8,18 +8,15 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-import msgspec
-
 from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups
 from bullwork.brokers.split.outbox import Outbox, ended_channel, slices
+from bullwork.brokers.split.reading import read_texts, read_time
 from bullwork.brokers.split.transaction import encode
 from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
 from bullwork.support.bridge import PerLoop, cancel_and_wait
-
-_read_texts = msgspec.json.Decoder(list[str]).decode
 
 
 class SplitJobs(Jobs):
@@ -86,7 +83,7 @@ class SplitJobs(Jobs):
                 if report.progress is not None:
                     change.changes[f"p:{id}"] = report.progress
                 if report.lines:
-                    lines = _read_texts(change.value(f"l:{id}") or b"[]") + report.lines
+                    lines = read_texts(change.value(f"l:{id}")) + report.lines
                     change.changes[f"l:{id}"] = encode(lines[-MAX_LOG_LINES:])
 
         for queue in {report.message.queue for report in reports}:
@@ -94,14 +91,14 @@ class SplitJobs(Jobs):
 
     async def logs(self, queue: str, id: str) -> list[str]:
         [stored] = await self._ledger.get(Groups(queue).jobs, f"l:{id}")
-        return _read_texts(stored or b"[]")
+        return read_texts(stored)
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
         group, before, cursor = Groups(queue).follow_ups, await self._ledger.now() - older_than, None
         listed: dict[str, bytes] = {}
         while len(listed) < limit:
             page = await self._ledger.scan(group, cursor, limit)
-            listed.update([(id, at) for id, at in page.items if float(at) <= before][: limit - len(listed)])
+            listed.update([(id, at) for id, at in page.items if read_time(at) <= before][: limit - len(listed)])
             if (cursor := page.cursor) is None:
                 break
         if not listed:
@@ -126,7 +123,7 @@ class SplitJobs(Jobs):
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         reading = await self._ledger.read([(LONGEST_TTLS, [queue])])
-        groups, now, ttl = Groups(queue), reading.now, max(ttl, float(reading.values[0][0] or 0))
+        groups, now, ttl = Groups(queue), reading.now, max(ttl, read_time(reading.values[0][0]))
 
         async def expire(ids: Sequence[str], change: Change) -> None:
             await change.load(ids)
@@ -138,7 +135,7 @@ class SplitJobs(Jobs):
                     change.expire_later(id)
                 else:
                     expired.append(id)
-            await change.forget(expired)
+            await change.forget(expired, mark="expired")
 
         async def sweep(index: str, before: float, work: Callable[[Sequence[str], Change], Awaitable[None]]) -> bool:
             return await expiry.sweep(
@@ -206,7 +203,7 @@ class _Watcher:
                             with suppress(TimeoutError):
                                 async with asyncio.timeout(self._LINGER):
                                     while True:
-                                        wake(_read_texts(await inbox.get()))
+                                        wake(read_texts(await inbox.get()))
                 except BrokerUnavailable:
                     await asyncio.sleep(1)
         finally:

@@ -174,11 +174,11 @@ async def _let_out(change: Change, lines: Sequence[Line], want: int, lease: floa
     places = {line: change.line(line).first_places(share, MAX_BATCH // len(shares)) for line, share in shares.items()}
     keys = [place_key(line, place) for line in shares for place in places[line]]
     await change.load((), keys)
-    await change.load([value.decode() for key in keys if (value := change.read[key])])
+    await change.load([value.decode(errors="replace") for key in keys if (value := change.read[key])])
     for line, share in shares.items():
         stored = change.line(line)
         for place in places[line]:
-            id = (change.read[place_key(line, place)] or b"").decode()
+            id = (change.read[place_key(line, place)] or b"").decode(errors="replace")
             if not id:
                 stored.pass_over(place)
             elif not (

@@ -113,6 +113,7 @@ class StoredLine:
     def pass_over(self, free_place: int) -> None:
         if free_place == self._front.first:
             self._front.first += 1
+            self._front.vacated = max(self._front.vacated, self._front.first)
 
     def set_rule(self, rule: str, spacing: float) -> None:
         self._rule, self._timer.spacing = rule, spacing

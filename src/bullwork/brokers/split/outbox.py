@@ -10,7 +10,7 @@ from __future__ import annotations
 import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -19,11 +19,12 @@ import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH, Bus, Ledger, TooLarge, Transport, Write
+from bullwork.brokers.split import entries
 from bullwork.brokers.split.entries import (
     RECORD_PARTS,
     SHARDS,
     Change,
-    Ending,
+    Entry,
     Groups,
     entries_in,
     read_counts,
@@ -35,9 +36,9 @@ from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.reading import Scan, next_count, read_each
 from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, Record, State
+from bullwork.model.message import WAITING_STATES, Message, Record, State
 from bullwork.support import bridge
-from bullwork.support.checks import DEAD_LETTER_QUEUE
+from bullwork.support.stored import readable
 
 T = TypeVar("T")
 
@@ -57,8 +58,12 @@ class _Unsent(msgspec.Struct, array_like=True):
     ids: list[str] | None
 
 
-_read_unsent = msgspec.json.Decoder(_Unsent).decode
-read_lease = msgspec.json.Decoder(dict[str, float]).decode
+_decode_unsent = msgspec.json.Decoder(_Unsent).decode
+read_lease = partial(readable, msgspec.json.Decoder(dict[str, float]).decode)
+
+
+def _read_unsent(stored: bytes) -> _Unsent:
+    return readable(_decode_unsent, stored) or _Unsent(0.0, None)
 
 
 def slices(items: Sequence[T], size: int = MAX_BATCH) -> Iterator[Sequence[T]]:
@@ -97,12 +102,12 @@ class Outbox:
 
     async def records(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         found = await read_each(self.ledger, Groups(queue).jobs, ids, lambda id: [f"{p}:{id}" for p in RECORD_PARTS])
-        entries = [read_entry(parts[0]) if parts[0] else None for parts in found]
-        if held := [(entry, entry.line) for entry in entries if entry and entry.line and entry.is_held]:
+        states = [read_entry(parts[0]) for parts in found]
+        if held := [(entry, entry.line) for entry in states if entry and entry.line and entry.is_held]:
             await (change := Change(self.ledger, queue)).fetch(keys_of([line for _, line in held]))
             for entry, line in held:
                 entry.eta = change.line(line).eta(entry.place)
-        return [to_record(queue, *each) for each in zip(ids, entries, found, strict=True)]
+        return [to_record(queue, *each) for each in zip(ids, states, found, strict=True)]
 
     async def counts(self, queue: str) -> Counter[str]:
         counts = Counter[str]()
@@ -112,22 +117,37 @@ class Outbox:
 
     async def send(self, change: Change, messages: Sequence[Message], *, front: bool = False) -> None:
         """Sends messages of jobs that the change lined up. Follow it with `sent`."""
-        stamps: dict[tuple[int, int], Options] = {}
         stamped = []
         for message in messages:
             entry = change.entries[message.id]
-            if (options := stamps.get(key := (id(message.options), entry.generation))) is None:
-                options = stamps[key] = replace(message.options, native={"copy": (change.store, entry.generation)})
             eta = None if entry.state is State.PENDING else entry.eta
-            stamped.append(replace(message, options=options, eta=eta))
-        if stamped:
-            await self.transport.send(stamped, front=front)
+            if eta and entry.is_held:
+                eta = min(eta, self.transport.clock.estimate() + entries.SPARE_DELAY)
+            stamped.append(replace(message, eta=eta, stamp=(change.store, entry.generation)))
+        while stamped:
+            try:
+                return await self.transport.send(stamped, front=front)
+            except TooLarge as error:
+                # A job that is being enqueued is refused. One that was accepted must reach a worker.
+                largest = max(range(len(stamped)), key=lambda index: _size(stamped[index]))
+                if change.needs_room or not stamped[largest].data:
+                    raise
+                stamped[largest] = _shrunk(stamped[largest], error)
 
     async def sent(self, change: Change) -> None:
         if change.unsent:
             # If this fails, they are sent once more.
             with suppress(BrokerUnavailable):
                 await self.ledger.write([Write(change.groups.unsent, {change.unsent_key: None})])
+
+    async def dispatch_at_hand(self, change: Change, messages: Sequence[Message], front: Container[str] = ()) -> None:
+        """As `dispatch`, for a caller who has the jobs' messages. Those with an id in `front` go there."""
+        unsent = set(change.unsent)
+        own = {message.id: message for message in messages if message.id in unsent}.values()
+        with suppress(BrokerUnavailable):
+            await self.send(change, [message for message in own if message.id in front], front=True)
+            await self.send(change, [message for message in own if message.id not in front])
+            await self.sent(change)
 
     async def dispatch(self, change: Change, *, front: bool) -> None:
         """Sends the jobs that the change lined up. They are stored, so a failure only delays them."""
@@ -157,11 +177,22 @@ class Outbox:
         return left
 
     async def waiting_ids(self, queue: str) -> list[str]:
+        return await self._search(queue, lambda entry: entry.state in WAITING_STATES)
+
+    async def lease(self, queue: str, token: str, stored: bytes) -> dict[str, float]:
+        """When the lease of each of the token's jobs ends. One that cannot be read has ended."""
+        if (ends := read_lease(stored)) is not None:
+            return ends
+        owned = await self._search(queue, lambda entry: (entry.state, entry.token) == (State.STARTED, token))
+        return dict.fromkeys(owned, 0.0)
+
+    async def _search(self, queue: str, is_wanted: Callable[[Entry], bool]) -> list[str]:
+        """Reads all of the queue's jobs. Returns ids, oldest first."""
         found: dict[str, float] = {}
         scan = Scan(self.ledger, Groups(queue).jobs)
         while not scan.is_over:
-            entries = entries_in(await scan.next_page())
-            found.update({id: entry.enqueued_at for id, entry in entries.items() if entry.state in WAITING_STATES})
+            page = entries_in(await scan.next_page())
+            found.update({id: entry.enqueued_at for id, entry in page.items() if is_wanted(entry)})
         return sorted(found, key=found.__getitem__)
 
     async def redeliver(self, queue: str, token: str, ids: Sequence[str], *, counted: bool = True) -> None:
@@ -178,25 +209,21 @@ class Outbox:
         await self.dispatch(change, front=True)
 
     async def send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
-        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.needs_message]
+        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.state in WAITING_STATES]
         done, count = 0, 1
         while some := waiting[done : done + count]:
             messages = [record.message for record in await self.records(change.queue, some) if record]
             largest_size = max([len(message.data) for message in messages], default=0)
             done, count = done + count, next_count(count, largest_size)
-            while True:
-                try:
-                    await self.send(change, messages, front=front)
-                    break
-                except TooLarge as error:
-                    largest = max(messages, key=lambda each: len(each.data) + len(encode((each.history, each.options))))
-                    await self.change(change.queue, partial(_give_up, largest.id, error))
-                    messages.remove(largest)
+            await self.send(change, messages, front=front)
 
 
-async def _give_up(id: str, error: TooLarge, change: Change) -> None:
-    """For a job whose failed attempts have made it outgrow the broker's limit."""
-    await change.load([id])
-    if (entry := change.entries.get(id)) and entry.state in WAITING_STATES:
-        ending = Ending(ErrorInfo("TooLarge", str(error)), Reason.INVALID_DATA, DEAD_LETTER_QUEUE)
-        change.finish(id, State.FAILURE, encode(ending), dead=True)
+def _size(message: Message) -> int:
+    return len(message.data) + len(encode((message.history, message.options)))
+
+
+def _shrunk(message: Message, error: TooLarge) -> Message:
+    """First without its history, which a worker then reads from the store. If that is not enough, as a fault."""
+    if message.history:
+        return replace(message, history=())
+    return replace(message, data=b"", options=replace(message.options, headers=None, fault=str(error).rstrip(".")))

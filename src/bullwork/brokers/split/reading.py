@@ -1,4 +1,4 @@
-"""Reads many values of the ledger in calls of a bounded size.
+"""Reads values of the ledger: many in calls of a bounded size, and plain ones whatever they hold.
 
 A value's size is not known before it is read, so each call goes by the largest item of the one before.
 """
@@ -7,10 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import msgspec
+
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Ledger
+from bullwork.support.stored import readable
 
 _FIRST_COUNT = 4
 _GROWTH = 8
+
+_read_texts = msgspec.json.Decoder(list[str]).decode
+
+
+def read_time(stored: bytes | str | None) -> float:
+    return readable(float, stored) or 0.0
+
+
+def read_texts(stored: bytes | None) -> list[str]:
+    return readable(_read_texts, stored) or []
 
 
 async def read_each(

@@ -10,9 +10,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-import msgspec
-
 from bullwork.brokers.contracts import Ledger, Write
+from bullwork.brokers.split.reading import read_texts, read_time
 from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 
 _MINUTE = 60
@@ -20,8 +19,6 @@ _MINUTE = 60
 _KEPT = 86_400
 #: By queue: the first minute that has yet to be compared. It goes back with the store.
 _COMPARED = "cleared-compared-1"
-
-_read_ids = msgspec.json.Decoder(list[str]).decode
 
 
 class Receipts:
@@ -39,7 +36,7 @@ class Receipts:
         """Some of the jobs whose follow-up must be repeated. Each stays on this list until `leave` names it."""
         [compared] = await self._store.get(_COMPARED, queue)
         current = int(now // _MINUTE)
-        first = max(int(compared or 0), current - _KEPT // _MINUTE)
+        first = max(int(read_time(compared)), current - _KEPT // _MINUTE)
         groups = [_cleared(queue, minute) for minute in range(first, current + 1)]
         # The copies first, since each is written after its receipt.
         copies = await self._broker.write([Write(group) for group in groups])
@@ -54,7 +51,7 @@ class Receipts:
     async def _list_again(self, queue: str, group: str) -> None:
         copies = await self._broker.items(group)
         for name in copies.keys() - (await self._store.items(group)).keys():
-            owed = Write(_owed(queue), dict.fromkeys(_read_ids(copies[name]), b"1"))
+            owed = Write(_owed(queue), dict.fromkeys(read_texts(copies[name]), b"1"))
             await self._store.write([EVEN_IF_FULL, owed, Write(group, {name: b"1"}, ttl=2 * _KEPT)])
 
 

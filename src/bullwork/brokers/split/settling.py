@@ -81,4 +81,4 @@ def is_claim_lost(change: Change, message: Message) -> bool:
 async def discard(ids: Sequence[str], change: Change) -> None:
     await change.load(ids)
     done = [id for id, entry in change.entries.items() if entry.state is State.SUCCESS and not entry.has_follow_up]
-    await change.forget([id for id in done if not change.entries[id].holds_key(change.now)], for_good=False)
+    await change.forget([id for id in done if not change.entries[id].holds_key(change.now)])

@@ -4,22 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from bullwork.brokers.split.entries import Change
 from bullwork.model.message import FINAL_STATES, Message
 
 
 def stamp_of(message: Message) -> tuple[str, int]:
     """The store that sent the message, if one did, and its generation."""
-    match (message.options.native or {}).get("copy"):
-        case [str(store), int(generation)]:
-            return store, generation
-    return "", 1
-
-
-def unstamped(message: Message) -> Message:
-    return replace(message, options=replace(message.options, native=None))
+    return message.stamp or ("", 1)
 
 
 async def load_jobs_of(change: Change, messages: Sequence[Message], keys: Sequence[str] = ()) -> None:

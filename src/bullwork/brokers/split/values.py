@@ -59,7 +59,8 @@ class Values:
         for_broker = []
         for outcome in outcomes:
             message = outcome.message
-            if isinstance(outcome, Finish) and outcome.value != b"null" and not message.options.discard:
+            has_value = outcome.state is State.SUCCESS and not message.options.discard
+            if isinstance(outcome, Finish) and has_value and outcome.value != b"null":
                 key = _key(message, message.redeliveries)
                 values.setdefault(message.queue, {})[key] = _stored(outcome)
                 outcome = Finish(message, State.SUCCESS, _pointer(key))
