@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Generic, TypeVar
 
@@ -12,7 +13,10 @@ T = TypeVar("T")
 class Batcher(Generic[T]):
     """Its owner calls `handle_next` in a loop. A batch whose handling fails is dropped, unless it is put back."""
 
-    def __init__(self, handle: Callable[[list[T]], Awaitable[object]], *, linger: float = 0.0) -> None:
+    def __init__(
+        self, handle: Callable[[list[T]], Awaitable[object]], *, linger: float = 0.0, capacity: int = sys.maxsize
+    ) -> None:
+        self._capacity = capacity
         self._handle = handle
         self._linger = linger
         self._items: list[T] = []
@@ -27,9 +31,11 @@ class Batcher(Generic[T]):
         return bool(self._items or self._handling)
 
     def add(self, *items: T) -> None:
-        if items and not self._items:
+        """They are dropped if `capacity` items are waiting already."""
+        if not self._items and items:
             self._has_items.set()
-        self._items += items
+        if len(self._items) < self._capacity:
+            self._items += items
 
     def put_back(self, items: Iterable[T]) -> None:
         """They go ahead of newer items."""

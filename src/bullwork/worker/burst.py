@@ -22,7 +22,7 @@ _DELAYED = (State.SCHEDULED, State.RETRY)
 
 
 class Burst(Service):
-    """Drained means that nothing is ready or running, and that nothing this worker put off is still to come:
+    """Drained means that nothing is ready or running, and that nothing this worker delayed is still to come:
     it waits for its own retries and for held jobs, but not for jobs scheduled for later."""
 
     def __init__(
@@ -30,8 +30,8 @@ class Burst(Service):
     ) -> None:
         self._backend, self._tasks, self._pump = backend, tasks, pump
         self._leases, self._parts, self._stop = leases, parts, stop
-        #: When each job that was put off is due, on the monotonic clock.
-        self._put_off: dict[tuple[str, str], float] = {}
+        #: When each job that was delayed is due, on the monotonic clock.
+        self._delayed: dict[tuple[str, str], float] = {}
         self._settled_batches = 0
 
     def settled(self, runs: Sequence[Run]) -> None:
@@ -40,9 +40,9 @@ class Burst(Service):
         for run in runs:
             outcome = run.outcome
             if isinstance(outcome, Delay) and outcome.reason is not Reason.UNKNOWN_TASK:
-                self._put_off[run.queue, run.id] = now + outcome.delay
-            elif self._put_off:
-                self._put_off.pop((run.queue, run.id), None)
+                self._delayed[run.queue, run.id] = now + outcome.delay
+            elif self._delayed:
+                self._delayed.pop((run.queue, run.id), None)
 
     async def run(self) -> None:
         await RetryLoop("tell whether the queues are drained").repeat(self._stop_if_drained)
@@ -66,10 +66,10 @@ class Burst(Service):
         return any(status.counts.get(State.SCHEDULED) and not status.paused for status in statuses)
 
     async def _awaits_any(self) -> bool:
-        """Another worker, a revoke or a purge may have dealt with a job that this one put off."""
+        """Another worker, a revoke or a purge may have dealt with a job that this one delayed."""
         jobs = self._backend.jobs
-        while self._put_off:
-            for (queue, id), due in list(islice(self._put_off.items(), 100)):
+        while self._delayed:
+            for (queue, id), due in list(islice(self._delayed.items(), 100)):
                 if jobs is None:
                     delayed = time.monotonic() < due + 0.5
                 else:
@@ -77,5 +77,5 @@ class Burst(Service):
                     delayed = record is not None and record.state in _DELAYED
                 if delayed:
                     return True
-                self._put_off.pop((queue, id), None)
+                self._delayed.pop((queue, id), None)
         return False

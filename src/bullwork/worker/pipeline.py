@@ -42,7 +42,8 @@ class Pipeline:
         runs = [Run(message, self.reporter) for message in claim.deliveries]
         self.pump.take(runs)
         self.events.emit_for("task_received", runs)
-        self.interrupts.apply_early_revokes(claim.deliveries)
+        if self.interrupts.early_revokes:
+            self.interrupts.apply_early_revokes(claim.deliveries)
         if self.parts.follow_ups and (followed := [run for run in runs if run.message.options.follow_up]):
             self._followed.update(followed)
             self.parts.tell(self.parts.follow_ups.claimed, followed)

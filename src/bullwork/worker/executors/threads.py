@@ -76,7 +76,7 @@ class Threads:
         self._loop = asyncio.get_running_loop()
         self._calls: deque[ThreadCall] = deque()
         #: True wakes one idle thread, and False ends one.
-        self._alarms: SimpleQueue[bool] = SimpleQueue()
+        self._wake_ups: SimpleQueue[bool] = SimpleQueue()
         self._waking = False
         self._ended: deque[ThreadCall] = deque()
         self._collecting = False
@@ -95,17 +95,17 @@ class Threads:
 
     def close(self) -> None:
         for _ in range(self._threads):
-            self._alarms.put(False)
+            self._wake_ups.put(False)
 
     def _wake_one(self) -> None:
         """Each thread wakes the next before it starts a call. So no call waits behind a slow one, and a batch of
         quick ones does not wake a thread for each."""
         if self._calls and not self._waking:
             self._waking = True
-            self._alarms.put(True)
+            self._wake_ups.put(True)
 
     def _work(self) -> None:
-        while self._alarms.get():
+        while self._wake_ups.get():
             self._waking = False
             # Once the loop is woken, it waits for the GIL until this thread sleeps, so little may come in between.
             while self._calls:

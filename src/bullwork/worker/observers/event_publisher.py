@@ -41,20 +41,20 @@ class EventPublisher(Observer):
     def __init__(self, backend: Backend, worker_id: str) -> None:
         self._backend = backend
         self._worker_id = worker_id
-        self._unsent = Batcher[_Item](self._send_shielded, linger=_GATHER_TIME)
+        self._unsent = Batcher[_Item](self._send_shielded, linger=_GATHER_TIME, capacity=_MOST_WAITING)
         self._sending: asyncio.Future[None] | None = None
 
     def emit(self, type: str, data: dict[str, Any]) -> None:
-        self._add(Event(type, time.time(), self._worker_id, data=data))
+        self._unsent.add(Event(type, time.time(), self._worker_id, data=data))
 
     def emit_for(self, type: str, runs: Sequence[Run]) -> None:
-        self._add((type, time.time(), runs))
+        self._unsent.add((type, time.time(), runs))
 
     def progressed(self, message: Message, progress: bytes) -> None:
-        self._add(self._about(message, "task_progress", time.time(), {"progress": plain(progress)}))
+        self._unsent.add(self._about(message, "task_progress", time.time(), {"progress": plain(progress)}))
 
     def settled(self, runs: Sequence[Run]) -> None:
-        self.emit_for(_SETTLED, runs)
+        self._unsent.add((_SETTLED, time.time(), runs))
 
     async def run(self) -> None:
         await RetryLoop("send events").repeat(self._unsent.handle_next)
@@ -76,10 +76,6 @@ class EventPublisher(Observer):
         # Shielded, so that a stop cannot cut off events that were already taken.
         self._sending = asyncio.ensure_future(self._send(waiting))
         await asyncio.shield(self._sending)
-
-    def _add(self, item: _Item) -> None:
-        if self._unsent.waiting < _MOST_WAITING:
-            self._unsent.add(item)
 
     def _events(self, item: _Item) -> Iterator[Event]:
         if isinstance(item, Event):

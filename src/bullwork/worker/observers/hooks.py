@@ -91,11 +91,14 @@ class HookRunner(Observer):
         self._call = framework_in_use().call_hook
 
     def settled(self, runs: Sequence[Run]) -> None:
+        for each in self._hooks.values():
+            if each.hooks:
+                return self._start_hooks(runs)
+
+    def _start_hooks(self, runs: Sequence[Run]) -> None:
         keeps_locals = len(self._pending) < BACKLOG_WITH_LOCALS
         for state, each in self._hooks.items():
-            if not each.hooks:
-                continue
-            for run in runs:
+            for run in runs if each.hooks else ():
                 if run.outcome and run.outcome.state is state and run.outcome.reason not in _NEVER_RAN:
                     value = run.value if state is State.SUCCESS else None
                     result = HookResult(state, value, run.outcome.error, run.exception)

@@ -18,6 +18,7 @@ log = logging.getLogger("bullwork.worker")
 
 # A log line costs more than a quick job does, so past this rate successes are counted instead.
 _SUCCESS_LINES_A_SECOND = 20
+_SUCCESS = State.SUCCESS
 _NO_JOB: dict[str, object] = dict.fromkeys(("job_id", "job_task", "job_queue"))
 
 
@@ -29,15 +30,14 @@ class JobLog(Observer):
         self._unlogged = 0
 
     def settled(self, runs: Sequence[Run]) -> None:
-        success = State.SUCCESS
-        others = [run for run in runs if run.outcome.state is not success]  # type: ignore[union-attr]
-        self.counters["success"] += len(runs) - len(others)
-        for run in others:
-            assert run.outcome is not None
-            self.counters[run.outcome.state.value] += 1
-            _log_other_outcome(run, run.outcome)
-        if len(others) < len(runs) and log.isEnabledFor(logging.INFO):
-            self._log_successes([run for run in runs if run not in others] if others else runs)
+        successes = [run for run in runs if run.outcome.state is _SUCCESS]  # type: ignore[union-attr]
+        self.counters["success"] += len(successes)
+        for run in runs if len(successes) < len(runs) else ():
+            if run.outcome is not None and run.outcome.state is not _SUCCESS:
+                self.counters[run.outcome.state.value] += 1
+                _log_other_outcome(run, run.outcome)
+        if successes and log.isEnabledFor(logging.INFO):
+            self._log_successes(successes)
 
     def refused(self, runs: Sequence[Run]) -> None:
         self.counters["lost"] += len(runs)

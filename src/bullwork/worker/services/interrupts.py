@@ -18,7 +18,7 @@ class Interrupts:
         self._loop = asyncio.get_running_loop()
         self._held = held
         self._stop_handler = stop_handler
-        self._early_revokes: set[tuple[str, str]] = set()
+        self.early_revokes: set[tuple[str, str]] = set()
 
     def interrupt(self, run: Run, why: Interruption) -> None:
         """From any thread. The flag is set at once, since a handler that blocks the loop may watch it."""
@@ -32,8 +32,8 @@ class Interrupts:
             call_soon_on(self._loop, self._remember_revoke, queue, id)
 
     def apply_early_revokes(self, messages: Sequence[Message]) -> None:
-        for message in messages if self._early_revokes else ():
-            if (message.queue, message.id) in self._early_revokes:
+        for message in messages:
+            if (message.queue, message.id) in self.early_revokes:
                 message.revoked = True
 
     def _revoke_held(self, queue: str, id: str) -> bool:
@@ -44,5 +44,5 @@ class Interrupts:
 
     def _remember_revoke(self, queue: str, id: str) -> None:
         if not self._revoke_held(queue, id):
-            self._early_revokes.add((queue, id))
-            self._loop.call_later(_REMEMBER_REVOKES, self._early_revokes.discard, (queue, id))
+            self.early_revokes.add((queue, id))
+            self._loop.call_later(_REMEMBER_REVOKES, self.early_revokes.discard, (queue, id))

@@ -43,7 +43,7 @@ class ProcessPool:
     def __init__(self, app: Runtime, size: int) -> None:
         self._app = app
         self._warm = min(size, usable_cores())
-        self._members: set[_PoolProcess] = set()
+        self._processes: set[_PoolProcess] = set()
         #: The most recently used is last, and is used next.
         self._idle: list[_PoolProcess] = []
         self._location: AppLocation | None = None
@@ -69,18 +69,18 @@ class ProcessPool:
         self._location = None
         if self._trimming is not None:
             self._trimming.cancel()
-        members = list(self._members)
+        processes = list(self._processes)
         try:
-            for member in members:
-                if member in self._idle:
-                    member.dismiss()
+            for process in processes:
+                if process in self._idle:
+                    process.ask_to_exit()
                 else:
-                    member.kill()
-            if members:
-                await asyncio.wait([member.listening for member in members])
+                    process.kill()
+            if processes:
+                await asyncio.wait([process.listening for process in processes])
         finally:
-            for member in members:
-                member.kill()
+            for process in processes:
+                process.kill()
 
     async def call(self, run: Run, start_clock: Callable[[], None]) -> bytes:
         """The handler's encoded result. Cancelling this kills the process that runs it."""
@@ -104,23 +104,23 @@ class ProcessPool:
         return ending.value
 
     async def _perform(self, run: Run, start_clock: Callable[[], None]) -> Ending:
-        member = await self._take()
+        process = await self._take()
         try:
             start_clock()
             if run.definition.options.soft_time_limit:
                 run.soft_deadline = time.monotonic() + run.definition.options.soft_time_limit
-            ending = await member.perform(run)
+            ending = await process.perform(run)
         except BaseException:
-            member.kill()
+            process.kill()
             # A retry must not overlap it.
-            await asyncio.wait([member.listening])
-            if self._location is not None and len(self._members) < self._warm:
+            await asyncio.wait([process.listening])
+            if self._location is not None and len(self._processes) < self._warm:
                 # The next job tries again, and reports it.
                 with suppress(OSError):
                     self._idle.insert(0, self._start())
             raise
-        member.idle_since = time.monotonic()
-        self._idle.append(member)
+        process.idle_since = time.monotonic()
+        self._idle.append(process)
         return ending
 
     async def _take(self) -> _PoolProcess:
@@ -137,29 +137,29 @@ class ProcessPool:
         while self._idle and not self._idle[-1].is_alive:
             self._idle.pop()
         try:
-            member = self._idle.pop() if self._idle else self._start()
+            process = self._idle.pop() if self._idle else self._start()
         except OSError as error:
             return _did_not_start(error)
         try:
-            return await asyncio.shield(member.started) or member
+            return await asyncio.shield(process.started) or process
         except asyncio.CancelledError:
-            self._idle.append(member)
+            self._idle.append(process)
             raise
 
     def _start(self) -> _PoolProcess:
         assert self._location is not None
-        member = _PoolProcess(self._location)
-        self._members.add(member)
-        member.listening.add_done_callback(lambda _: self._members.discard(member))
-        return member
+        process = _PoolProcess(self._location)
+        self._processes.add(process)
+        process.listening.add_done_callback(lambda _: self._processes.discard(process))
+        return process
 
     def _trim(self) -> None:
-        staying = sum(not member.is_dismissed for member in self._members)
+        staying = sum(not process.is_exiting for process in self._processes)
         spare = self._idle[: max(staying - self._warm, 0)]
-        for member in spare:
-            if time.monotonic() > member.idle_since + _SPARE_LIFETIME:
-                self._idle.remove(member)
-                member.dismiss()
+        for process in spare:
+            if time.monotonic() > process.idle_since + _SPARE_LIFETIME:
+                self._idle.remove(process)
+                process.ask_to_exit()
         self._trimming = asyncio.get_running_loop().call_later(_SPARE_LIFETIME / 2, self._trim)
 
 
@@ -185,7 +185,7 @@ class _PoolProcess:
         # It outlives the job that may be starting it, so it must not hold that job's context.
         self.listening = loop.create_task(self._listen(location), context=contextvars.Context())
         self.idle_since = time.monotonic()
-        self.is_dismissed = False
+        self.is_exiting = False
         self._jobs = 0
         self._run: Run | None = None
         self._ending: asyncio.Future[Ending | ProcessDied] | None = None
@@ -207,9 +207,9 @@ class _PoolProcess:
             raise ending
         return ending
 
-    def dismiss(self) -> None:
+    def ask_to_exit(self) -> None:
         """Lets an idle process leave its lifespan and exit."""
-        self.is_dismissed = True
+        self.is_exiting = True
         self._process.hang_up()
         asyncio.get_running_loop().call_later(_EXIT_TIME if self.started.done() else 0, self.kill)
 
