@@ -43,8 +43,9 @@ class Pump:
         self._has_backlog = False
         self._hints = 0
         self._pauses = 0
-        # Holds take their places in line as they arrive, so no other exchange may overtake one that carries any.
-        self._is_sending_holds = False
+        # Until these are stored, one exchange goes at a time. Two could take places in a line, or deliver the jobs
+        # behind those places, in either order.
+        self._holds: set[Run] = set()
         self._sleepers: list[asyncio.Future[None]] = []
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._out_of_work = asyncio.Event()
@@ -74,6 +75,8 @@ class Pump:
     def finish(self, run: Run, outcome: Outcome) -> None:
         run.outcome = outcome
         self._finished.append(run)
+        if type(outcome) is Hold:
+            self._holds.add(run)
         if self._sleepers:
             _wake(self._sleepers)
 
@@ -108,7 +111,7 @@ class Pump:
         while True:
             # Without a backlog, a second claim beside the first would only find nothing, and delay it.
             may_claim = self._may_have_work and (self._has_backlog or not self.in_flight)
-            if not self._is_sending_holds and (self._finished or (may_claim and self._want(0))):
+            if (self._finished or (may_claim and self._want(0))) and not (self._holds and self.in_flight):
                 try:
                     await self._exchange(receiver)
                 except Exception as error:
@@ -126,7 +129,7 @@ class Pump:
 
     def _next_batch(self) -> tuple[list[Run], list[Outcome]]:
         finished = self._finished
-        size = self._share if len(finished) <= self._settings.concurrency and not self._pauses else MAX_BATCH
+        size = self._share if len(finished) <= self._settings.concurrency and not self._holds else MAX_BATCH
         outcomes: list[Outcome] = [run.outcome for run in finished[:size]]  # type: ignore[misc]
         while (
             len(outcomes) > 1 and sum([len(each.value) for each in outcomes if type(each) is Finish]) > MAX_BATCH_BYTES
@@ -143,8 +146,6 @@ class Pump:
         reserved = max(want - freed, 0)
         self._occupied += reserved
         self.in_flight += 1
-        if has_holds := self._pauses and any(type(each) is Hold for each in outcomes):
-            self._is_sending_holds = True
         try:
             if runs:
                 await receiver.settling(runs)
@@ -156,13 +157,13 @@ class Pump:
         finally:
             self._occupied -= reserved
             self.in_flight -= 1
-            if has_holds:
-                self._is_sending_holds = False
         self.exchanging.worked()
         if result.revoked:
             runs = self._revoke(runs, result.revoked)
         self._occupied -= freed
         self.held.difference_update(runs)
+        if self._holds:
+            self._holds.difference_update(runs)
         if want:
             self.rules = result.rules
             self._has_backlog = len(result.deliveries) == want
