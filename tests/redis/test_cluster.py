@@ -4,6 +4,8 @@ import time
 import pytest
 
 from bullwork import BrokerUnavailable, InvalidOption, JobFailed
+from bullwork.brokers.contracts import Write
+from bullwork.brokers.contracts.permits import Change, Request, Rule
 from bullwork.brokers.redis.client.client import RETRY_WINDOW
 from bullwork.errors import BrokerRefused
 from tests.redis.test_deployments import LEAST_RIGHTS
@@ -126,3 +128,22 @@ async def test_single_key_commands_and_blocked_waits_come_through_a_migration(cl
     assert await (await app.asend("work", {"value": 2})).aget(20) == 2
     await later.arun_now()
     assert await waiter == 1
+
+
+async def test_limits_and_tagged_groups_spread_over_the_nodes(cluster, make_app):
+    app = make_app(cluster.url)
+    permits, ledger = app.backend.permits, app.backend.ledger
+    changes = [Change("t", str(n), Rule(n + 1), (), [Request("job", "me:1", "line")]) for n in range(2000)]
+    for node in cluster.nodes:
+        node.command("CONFIG", "RESETSTAT")
+    assert [answer.room for answer in await permits.change(changes, 60)] == list(range(2000))
+    assert sum(node.command("INFO", "commandstats")["cmdstat_evalsha"]["calls"] for node in cluster.nodes) == 8
+
+    groups = ["plain", *(f"{{{tag}}}:done" for tag in QUEUES), "in {the} middle", "{}", "{b}:more"]
+    assert await ledger.write([Write(group, {"k": group.encode()}) for group in groups]) == [1] * len(groups)
+    assert (await ledger.read([(group, ["k"]) for group in groups])).values == [[group.encode()] for group in groups]
+    assert await ledger.items("{a}:done") == {"k": b"{a}:done"}
+    for kind in ("permits", "done:ledger"):
+        assert all(node.command("KEYS", f"{app.namespace}:*:{kind}") for node in cluster.nodes)
+    await ledger.drop("{a}:done")
+    assert await ledger.size("{a}:done") == 0

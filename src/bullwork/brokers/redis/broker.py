@@ -98,13 +98,13 @@ class RedisBroker(Broker):
         await leases.hold(self._client, queues, f"{holder}:", lease, planned)
 
     async def wake(self, wakes: Sequence[Wake]) -> None:
-        by_queue: dict[str, list[tuple[str, int, int]]] = {}
-        for wake in wakes:
-            packed = (layout.line_name(wake.line), wake.count, layout.milliseconds(wake.delay))
-            by_queue.setdefault(wake.queue, []).append(packed)
-        for queue, own in by_queue.items():
+        for queue in {wake.queue for wake in wakes}:
+            own, base = [wake for wake in wakes if wake.queue == queue], self._client.base(queue)
             for start in range(0, len(own), MAX_BATCH):
-                await run_on_queue(self._client, "wake", self._client.base(queue), own[start : start + MAX_BATCH])
+                some = own[start : start + MAX_BATCH]
+                names, counts = [layout.line_name(wake.line) for wake in some], [wake.count for wake in some]
+                delays = [layout.milliseconds(wake.delay) for wake in some]
+                await run_on_queue(self._client, "wake", base, names, counts, delays)
 
     async def reopen_lines(self, queue: str, group: str, rule: str) -> None:
         base, cursor = self._client.base(queue), "0"

@@ -121,7 +121,8 @@ class RedisConsumer(Consumer):
         batch = Batch(self._client, self._bases, self._registry.known, outcomes)
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
-        request = (token, self._lease, want, bases, batch.successes, batch.others, self._limiter, self._promise)
+        packed = (batch.successes, batch.holds, batch.others)
+        request = (token, self._lease, want, bases, *packed, self._limiter, self._promise)
         pending = self._latest_claims[bases[0]] = PendingClaim(self._latest_claims.get(bases[0]))
         if want:
             self._leases.claiming[token] = queues
@@ -133,13 +134,15 @@ class RedisConsumer(Consumer):
         finally:
             pending.end()
             self._leases.claiming.pop(token, None)
-        deliveries = [
-            layout.read_message(queues[index], id, job, token)
-            for index, ids, jobs in claims
-            for id, job in zip(ids, jobs, strict=True)
-        ]
-        if b"repeat:" in b"".join([b"".join(claim[1]) for claim in claims]):
-            await self._continue_schedules(deliveries, [job for _, _, jobs in claims for job in jobs])
+        deliveries: list[Message] = []
+        for index, ids, jobs, turns in claims:
+            queue = queues[index]
+            claimed = [layout.read_message(queue, id, job, token) for id, job in zip(ids, jobs, strict=True)]
+            for at, held, is_last in turns:
+                claimed[at].turn, claimed[at].eta = layout.read_turn(held, is_last), served_at // 1000 / 1000
+            if b"repeat:" in b"".join(ids):
+                await self._continue_schedules(claimed, jobs)
+            deliveries += claimed
         if want:
             self._idle_waiter().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
         result = Exchange(deliveries, more=bool(more))

@@ -16,6 +16,9 @@ from bullwork.brokers.redis.calls import slices
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import binary, text
 
+# Lua cannot pass a command more than some 8,000.
+_MOST_ARGUMENTS = 2000
+
 
 class RedisLedger(Ledger):
     def __init__(self, client: Client) -> None:
@@ -54,7 +57,7 @@ class RedisLedger(Ledger):
     async def write(self, writes: Sequence[Write]) -> list[int | None]:
         sizes: list[int] = []
         for route, neighbours in itertools.groupby(writes, lambda write: self._route(write.group)):
-            packed = [pack_write(self._client, write) for write in neighbours]
+            packed = [(group_key(self._client, each.group), *pack_writes(self._client, [each])) for each in neighbours]
             sizes += (await self._client.run("ledger", route, (), packed, keys=list({each[0] for each in packed})))[2]
         return [None if size < 0 else size for size in sizes]
 
@@ -84,17 +87,33 @@ def group_key(client: Client, group: str) -> str:
     return f"{client.namespace}:@bullwork:{group}:ledger" if _own_tag(group) else f"{client.shared}{group}:ledger"
 
 
-def pack_write(client: Client, write: Write) -> tuple[Any, ...]:
-    """For writes.lua."""
-    expect: list[object] = []
-    puts: list[object] = []
-    deletes: list[str] = []
-    for key, value in write.expect.items():
-        expect += key, value is not None and binary(value)
-    for key, value in write.changes.items():
-        if value is None:
-            deletes.append(key)
-        else:
-            puts += key, binary(value)
-    ttl = write.ttl is not None and (-1 if write.ttl == math.inf else milliseconds(write.ttl))
-    return group_key(client, write.group), expect, puts, deletes, write.keep_existing, ttl
+def pack_writes(client: Client, writes: Sequence[Write]) -> tuple[list[object], list[Sequence[object]]]:
+    """What they expect and the commands that apply them, for writes.lua."""
+    expects: list[object] = []
+    commands: list[Sequence[object]] = []
+    for write in writes:
+        group = group_key(client, write.group)
+        for key, value in write.expect.items():
+            expects += group, key, value is not None and binary(value)
+        deletes: list[object] = []
+        puts: list[object] = []
+        for key, value in write.changes.items():
+            if value is None:
+                deletes.append(key)
+            else:
+                puts += key, binary(value)
+        # Deletes go first: at maxmemory Redis then lets the script run on.
+        if deletes:
+            commands += _in_slices("HDEL", group, deletes, _MOST_ARGUMENTS)
+        if puts:
+            name, size = ("HSETNX", 2) if write.keep_existing else ("HSET", _MOST_ARGUMENTS)
+            commands += _in_slices(name, group, puts, size)
+        if write.ttl is not None:
+            commands.append(
+                ("PERSIST", group) if write.ttl == math.inf else ("PEXPIRE", group, milliseconds(write.ttl))
+            )
+    return expects, commands
+
+
+def _in_slices(command: str, key: str, arguments: list[object], size: int) -> list[Sequence[object]]:
+    return [(command, key, *arguments[start : start + size]) for start in range(0, len(arguments), size)]

@@ -9,10 +9,10 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Exchange
 from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
-from bullwork.brokers.redis.ledger import group_key, pack_write
+from bullwork.brokers.redis.ledger import group_key, pack_writes
 from bullwork.model.effects import Effects
 from bullwork.model.message import State
-from bullwork.model.transitions import Finish, Outcome
+from bullwork.model.transitions import Finish, Hold, Outcome
 
 
 class Batch:
@@ -29,6 +29,7 @@ class Batch:
         self.left_out: list[Finish] = []
         self.others: list[dict[str, Any]] = []
         by_queue: dict[str, tuple[str, list[str], list[str], list[str], dict[str, object]]] = {}
+        held: dict[str, tuple[str, list[str], list[str], list[str], list[object]]] = {}
         for outcome in outcomes:
             message = outcome.message
             options = message.options
@@ -42,11 +43,19 @@ class Batch:
                 successes[3].append(outcome.value.decode())
                 if options.follow_up is not None:
                     successes[4][message.id] = self._effects_of(outcome) or True
+            elif isinstance(outcome, Hold):
+                holds = held.get(message.queue)
+                if holds is None:
+                    holds = held[message.queue] = (bases[message.queue], [], [], [], [])
+                holds[1].append(message.id)
+                holds[2].append(message.token)
+                holds[3].append(layout.line_name(outcome.line))
+                holds[4].append(layout.hold_terms(outcome))
             else:
                 self.others.append(packed := layout.other_outcome(bases[message.queue], outcome))
                 if isinstance(outcome, Finish):
                     packed["effects"] = self._effects_of(outcome)
-        self.successes = list(by_queue.values())
+        self.successes, self.holds = list(by_queue.values()), list(held.values())
 
     def read_notes(self, notes: list[list[Any]], result: Exchange) -> None:
         queues = {base: queue for queue, base in self._bases.items()}
@@ -77,15 +86,15 @@ class Batch:
         if not self._fits_one_script(effects):
             self.left_out.append(outcome)
             return None
-        jobs = []
+        jobs: list[object] = []
         for job in effects.jobs:
             run = layout.add_run(job)
             run["ids"], run["datas"] = (job.id,), (text(job.data),)
-            jobs.append((client.base(job.queue), run))
-        writes = [pack_write(client, write) for write in effects.writes]
+            jobs += client.base(job.queue), run
+        writes = pack_writes(client, effects.writes)
         if effects.unless_last is None:
-            return writes, jobs
-        return writes, jobs, group_key(client, effects.unless_last[0]), effects.unless_last[1]
+            return *writes, jobs
+        return *writes, jobs, group_key(client, effects.unless_last[0]), effects.unless_last[1]
 
     def _fits_one_script(self, effects: Effects) -> bool:
         """Bull's own options and numbered ids need the further steps of an enqueue."""

@@ -25,18 +25,25 @@ _read_answers = msgspec.msgpack.Decoder(list[tuple[list[bool], int, float, list[
 class RedisPermits(Permits):
     def __init__(self, client: Client) -> None:
         self._client = client
+        is_cluster = client.address.mode == "cluster"
+        self._bases = [client.base(f"@bullwork:{shard}") for shard in range(_SHARDS)] if is_cluster else [client.shared]
 
     async def change(self, changes: Sequence[Change], lease: float) -> list[Answer]:
-        if self._client.address.mode != "cluster":
-            return await self._change(self._client.shared, changes, lease)
+        if len(self._bases) == 1:
+            return await self._change(self._bases[0], changes, lease)
         return await on_some_loop(self._change_in_shards(changes, lease))
+
+    async def renew_all(self, holder: str, lease: float) -> None:
+        for base in self._bases:
+            key = f"{base}{holder}:extension"
+            await self._client.run("renew_permits", base, key, milliseconds(lease), keys=[key])
 
     async def _change_in_shards(self, changes: Sequence[Change], lease: float) -> list[Answer]:
         shards = [zlib.crc32(_name(change).encode("utf-8", "surrogateescape")) % _SHARDS for change in changes]
         by_shard: dict[int, list[Change]] = {}
         for shard, change in zip(shards, changes, strict=True):
             by_shard.setdefault(shard, []).append(change)
-        calls = [self._change(self._client.base(f"@bullwork:{shard}"), own, lease) for shard, own in by_shard.items()]
+        calls = [self._change(self._bases[shard], own, lease) for shard, own in by_shard.items()]
         answers = dict(zip(by_shard, map(iter, await asyncio.gather(*calls)), strict=True))
         return [next(answers[shard]) for shard in shards]
 
@@ -45,7 +52,7 @@ class RedisPermits(Permits):
         for some in slices(changes, _cost):
             keys = [f"{base}{_name(change)}:permits".encode("utf-8", "surrogateescape") for change in some]
             packed = list(map(_packed, some))
-            reply = await self._client.run("permits", base, milliseconds(lease), RATE_STEPS, packed, keys=keys)
+            reply = await self._client.run("permits", base, base, milliseconds(lease), RATE_STEPS, packed, keys=keys)
             answers += [Answer(*answer) for answer in _read_answers(reply)]
         return answers
 

@@ -22,7 +22,7 @@ from bullwork.brokers.redis.bull.options import (
 from bullwork.brokers.redis.client.scripts import text
 from bullwork.model.message import ErrorInfo, FailedAttempt, Line, Message, Options, Reason, Record, State, Turn
 from bullwork.model.retry import Backoff
-from bullwork.model.transitions import Finish, Hold, Outcome, Requeue
+from bullwork.model.transitions import Delay, Finish, Hold, Outcome, Requeue
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class _Own(msgspec.Struct, omit_defaults=True):
     headers: dict[str, str] | None = None
     #: Only where it is too long for Node.
     time_limit: float | None = None
-    #: Must stay last, where turns.lua finds it without decoding the rest.
+    #: Must stay last, where holds.lua finds it without decoding the rest.
     line: Line | None = None
 
 
@@ -120,7 +120,7 @@ def add_run(first: Message) -> dict[str, Any]:
 
 
 def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
-    """For exchange.lua: any outcome but a plain success."""
+    """For exchange.lua: an outcome that is not stored in bulk."""
     message, state = outcome.message, outcome.state
     options = message.options
     packed: dict[str, Any] = {"base": base, "id": message.id, "token": message.token, "fields": []}
@@ -130,22 +130,35 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
         ending = {"set": "completed", "text": value, "fields": ["returnvalue", value], **keep}
         return packed | {"ending": ending | {"follow_up": options.follow_up is not None}}
     attempted = bool(state is State.FAILURE and message.history and message.history[-1].error is outcome.error)
-    packed["fields"] = ["attemptsMade", str(message.retries + attempted), *_history_fields(message)]
-    if message.requeues:
-        packed["fields"] += ["bw:requeues", str(message.requeues)]
+    packed["fields"] = _counters(message, attempted)
     if isinstance(outcome, Finish):
         ending = failed_ending(state, outcome.error, outcome.reason, outcome.dead_letter, attempted=attempted)
         ending.update(retention(options, "removeOnFail"), follow_up=options.follow_up is not None)
         return packed | {"ending": ending}
     if isinstance(outcome, Requeue):
         return packed | {"delay": 0, "front": outcome.front}
-    if isinstance(outcome, Hold):
-        line, turn = outcome.line, message.turn
-        delay = outcome.delay is not None and milliseconds(outcome.delay)
-        place = turn is not None and turn.line == line and turn.place
-        packed["hold"] = (line_name(line), line.group, outcome.rule, outcome.spacing * 1000, delay, place)
-        return packed
+    assert isinstance(outcome, Delay)
     return packed | {"delay": milliseconds(outcome.delay), "retry": state is State.RETRY, "front": False}
+
+
+def hold_terms(hold: Hold) -> tuple[object, ...]:
+    """For holds.lua."""
+    message, turn = hold.message, hold.message.turn
+    delay = hold.delay is not None and milliseconds(hold.delay)
+    place = turn is not None and turn.line == hold.line and str(turn.place)
+    # A job with a count of attempts takes longer to claim.
+    counters = _counters(message) if message.retries or message.requeues or message.history else ()
+    return hold.rule, hold.spacing * 1000, delay, place, counters
+
+
+def read_turn(held: bytes, is_last: int) -> Turn:
+    place, _, name = held.partition(b" ")
+    return Turn(_read_line(name), int(place), bool(is_last))
+
+
+def _counters(message: Message, attempted: bool = False) -> list[str]:
+    requeues = ["bw:requeues", str(message.requeues)] if message.requeues else []
+    return ["attemptsMade", str(message.retries + attempted), *_history_fields(message), *requeues]
 
 
 def failed_ending(
@@ -231,14 +244,12 @@ def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Messa
     if delay:
         message.eta = enqueued_at + delay
     if len(job) > 7:
-        requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, revoked, *turn = job[7]
+        requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, revoked = job[7]
         message.retries, message.redeliveries = int(_number(job[5])), int(_number(job[6]))
         message.requeues, message.revoked = int(_number(requeues)), bool(revoked)
         message.eta = _number(due) / 1000 or message.eta
         if traces:
             message.history = _read_history(traces, attempts)
-        for line, place, is_last in turn:
-            message.turn = Turn(_read_line(line), int(place), bool(is_last))
         if old_attempts or old_backoff:
             message.options = _with_old_fields(options, old_attempts, old_backoff, old_delay)
     return message

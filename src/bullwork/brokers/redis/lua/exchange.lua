@@ -1,15 +1,16 @@
 -- keys: wait paused meta-paused priority active delayed stalled limiter:index bw:retry
--- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises bw:lines bw:line-states bw:line-groups
+-- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
+-- keys: bw:lines bw:line-states bw:line-groups
 -- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
--- Input: token, lease, want, bases, successes, others, limiter (see limiter.lua) or false, promise (see finish).
+-- Input: token, lease, want, bases, successes, holds, others, limiter (see limiter.lua) or false, promise (see finish).
 --   successes: for each queue {base, ids, tokens, values, follow-ups}; successes that are stored together. A follow-up
 --     is under its job's id, as its effects (see effects.lua), or as `true` if it has none.
---   others: base, id, token, fields (for HSET), then one of: `ending` (see finish) and optionally effects;
---     `hold` (line's name, group, rule, spacing, delay or false, place or false); or delay, retry, front.
--- Returns the claims ({queue's index, ids, jobs} each), the milliseconds until a delayed job or a line is due or -1,
+--   holds: for each queue {base, ids, tokens, names, terms} (see holds.lua).
+--   others: base, id, token, fields (for HSET), then either `ending` (see finish) and effects, or delay, retry, front.
+-- Returns claims ({queue's index, ids, jobs, turns} each), the milliseconds until a delayed job or a line is due or -1,
 -- the time of the claim in microseconds, 1 if it stopped short, and notes. A note is {"groups", base, the queue's
 -- `bw:line-groups`}, or {"refused", "revoked" or "owed", base, id, token} for an outcome (see Exchange).
-local token, lease, want, bases, successes, others, limiter, promise = unpack(input)
+local token, lease, want, bases, successes, holds, others, limiter, promise = unpack(input)
 local claims, notes, next_due, stopped_short = {}, {}, nil, false
 -- What is left, for all the queues together, of the bytes to claim, the delayed jobs to promote and the jobs to hold.
 local room, promotions, joins_left = MOST_BYTES, 1000, 1000
@@ -23,8 +24,8 @@ local function note_due(due)
 end
 
 -- needs: finished lease
--- needs on demand: ready ending limiter held lines turns adding writes effects outcomes
--- needs: successes claim
+-- needs on demand: ready ending limiter held lines holds turns adding writes effects outcomes
+-- needs: batches claim
 
 -- One look tells that none of the queues has a key with one of these names.
 local function any_has(name, other)
@@ -35,6 +36,9 @@ local function any_has(name, other)
 end
 
 for _, batch in ipairs(successes) do store_successes(unpack(batch)) end
+for _, batch in ipairs(holds) do
+  on_demand().store_holds(end_deliveries(batch[1], batch[2], batch[3], true), unpack(batch))
+end
 if #others > 0 then on_demand().store_others() end
 if demanded then demanded.add_following_jobs() end
 
@@ -54,6 +58,7 @@ stopped_short = stopped_short or room <= 0 or joins_left <= 0 or (next_due ~= ni
 if want > 0 and not stopped_short then
   local worked = {}
   for _, batch in ipairs(successes) do worked[batch[1]] = true end
+  for _, batch in ipairs(holds) do worked[batch[1]] = true end
   for _, outcome in ipairs(others) do worked[outcome.base] = true end
   for base in pairs(worked) do
     if heard(base, 'drained') then publish(base .. 'drained', '') end

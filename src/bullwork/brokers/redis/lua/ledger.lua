@@ -1,5 +1,5 @@
 -- needs: writes
--- Reads, then writes, groups of the ledger. Input: reads ({key, fields} each), writes (see writes.lua).
+-- Reads, then writes, groups of the ledger. Input: reads ({key, fields} each), writes ({key, expects, commands} each).
 -- Returns the server's TIME, the values read, for each write the group's size, or -1 if `expect` failed, and how
 -- many values it left out. Once it has read enough bytes, it gives only the length of each large value.
 local reads, writes = unpack(input)
@@ -24,8 +24,8 @@ for index, read in ipairs(reads) do
 end
 for index, write in ipairs(writes) do
   sizes[index] = -1
-  if is_expected(write) then
-    apply_write(write)
+  if is_expected(write[2]) then
+    run_commands(write[3])
     sizes[index] = call('HLEN', write[1])
   end
 end

@@ -1,33 +1,44 @@
 -- Applies changes to limits. brokers/contracts/permits.py has the rules.
--- Input: lease, RATE_STEPS, changes. A change is {concurrency, starts, period, returns, requests}, with returns as
---   {job, token, is_unused} and requests as {job, token, line, has_turn, is_last, is_running}. Its key is in KEYS.
+-- Input: base, lease, RATE_STEPS, changes. A change is {concurrency, starts, period, returns, requests}, with its key
+--   in KEYS. A return is {job, token, is_unused}, and a request {job, token, line, has_turn, is_last, is_running}.
 -- Returns, as MessagePack, {granted, room, wait, waiting} for each change.
 --
--- A limit is one hash. The field "j<job>" is a permit: its token, when it lapses, and when its start was counted or 0.
+-- A limit is one hash. A job's field is its permit: its token, when it lapses, and when its start was counted or 0.
 -- The field "" holds the rest: see `read_limit`. Invariant: `held` is the number of permits, and none of them lapses
 -- before `first_lapse`, so until then a change reads only the permits that it names.
-local lease, RATE_STEPS, changes = unpack(input)
+local base, lease, RATE_STEPS, changes = unpack(input)
 local PERMITS_FORMAT, UNLIMITED = 1, 2 ^ 30
 local time = now()
 
--- `steps` are {latest start, how many starts} each, oldest first. `needed` is when the last permit or start lapses.
+-- `steps` are {latest start, how many starts} each, oldest first. `needed` is when the last start lapses.
 local function read_limit(key)
-  local stored = call('HGET', key, '')
-  if not stored then return {key = key, held = 0, first_lapse = 0, needed = 0, steps = {}, waiting = {}} end
-  local _, held, first_lapse, needed, steps, waiting = cmsgpack.unpack(stored)
-  return {key = key, held = held, first_lapse = first_lapse, needed = needed, steps = steps, waiting = waiting}
+  local stored, _, held, first_lapse, needed, steps, waiting = call('HGET', key, '')
+  if stored then _, held, first_lapse, needed, steps, waiting = cmsgpack.unpack(stored) end
+  return {
+    key = key, held = held or 0, first_lapse = first_lapse or 0, needed = needed or 0, steps = steps or {},
+    waiting = waiting or {}, started = 0,
+  }
 end
 
-local function save_limit(limit)
-  if limit.held == 0 and #limit.steps == 0 and #limit.waiting == 0 then return call('DEL', limit.key) end
-  local needed = math.max(limit.needed, time + lease)
-  call('HSET', limit.key, '',
-    cmsgpack.pack(PERMITS_FORMAT, limit.held, limit.first_lapse, needed, limit.steps, limit.waiting))
-  call('PEXPIREAT', limit.key, digits(needed))
+-- renew_permits.lua cannot reach the limits whose permits it extends, so one that has permits is kept for a day more.
+local lease_text, lease_and_a_day = digits(lease), digits(lease + 86400000)
+local function save_limit(limit, concurrency)
+  local key, held, needed = limit.key, limit.held, limit.needed
+  if held == 0 and needed <= time and #limit.waiting == 0 then return call('DEL', key) end
+  call('HSET', key, '', cmsgpack.pack(PERMITS_FORMAT, held, limit.first_lapse, needed, limit.steps, limit.waiting))
+  local ttl = held > 0 and concurrency > 0 and lease_and_a_day or lease_text
+  call('PEXPIRE', key, needed - time > tonumber(ttl) and needed - time or ttl)
+end
+
+-- When a permit that is past its `lapse` really lapses. See renew_permits.lua.
+local function extended(token, lapse)
+  local key = base .. string.match(token, '^[^:]*') .. ':extension'
+  local since = tonumber(call('GET', key))
+  return since and since < lapse and time + call('PTTL', key) or lapse
 end
 
 local function read_permit(limit, job)
-  local stored = limit.held > 0 and call('HGET', limit.key, 'j' .. job)
+  local stored = limit.held > 0 and call('HGET', limit.key, job)
   if stored then return cmsgpack.unpack(stored) end
 end
 
@@ -38,7 +49,8 @@ local function drop_lapsed_permits(limit, concurrency)
   limit.first_lapse = time + lease
   for index = 1, #stored, 2 do
     if stored[index] ~= '' then
-      local _, lapse = cmsgpack.unpack(stored[index + 1])
+      local token, lapse = cmsgpack.unpack(stored[index + 1])
+      if lapse <= time and concurrency > 0 then lapse = extended(token, lapse) end
       if lapse <= time then
         limit.held = limit.held - call('HDEL', limit.key, stored[index])
       else
@@ -68,7 +80,7 @@ end
 local function give_back(limit, job, token, is_unused)
   local owner, _, started_at = read_permit(limit, job)
   if owner ~= token then return end
-  limit.held = limit.held - call('HDEL', limit.key, 'j' .. job)
+  limit.held = limit.held - call('HDEL', limit.key, job)
   if not is_unused or started_at == 0 then return end
   for _, step in ipairs(limit.steps) do
     if step[1] >= started_at then
@@ -105,7 +117,7 @@ local function ask(limit, concurrency, starts, period, job, token, line, has_tur
   if has_turn and not is_last and not waits_at then table.insert(limit.waiting, line) end
   if not owner then limit.held = limit.held + 1 end
   limit.first_lapse = limit.held == 1 and time + lease or math.min(limit.first_lapse, time + lease)
-  call('HSET', limit.key, 'j' .. job, cmsgpack.pack(token, time + lease, started_at))
+  call('HSET', limit.key, job, cmsgpack.pack(token, time + lease, started_at))
   return true
 end
 
@@ -131,13 +143,12 @@ local answers = {}
 for index, change in ipairs(changes) do
   local concurrency, starts, period, returns, requests = unpack(change)
   local limit, granted = read_limit(KEYS[index + 1]), {}
-  limit.started = 0
   for _, each in ipairs(returns) do give_back(limit, unpack(each)) end
   drop_lapsed_permits(limit, concurrency)
   -- Code without a rate leaves the starts alone: during a deploy, other workers may still have one.
   if starts > 0 then drop_old_starts(limit, period) end
   for at, each in ipairs(requests) do granted[at] = ask(limit, concurrency, starts, period, unpack(each)) end
-  save_limit(limit)
+  save_limit(limit, concurrency)
   local room, wait = room_and_wait(limit, concurrency, starts, period)
   answers[index] = {granted, room, wait, limit.waiting}
 end

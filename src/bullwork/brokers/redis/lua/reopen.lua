@@ -8,11 +8,11 @@ call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
 local scan = call('ZSCAN', base .. 'bw:lines', cursor, 'COUNT', 500)
 for index = 1, #scan[2], 2 do
   local name = scan[2][index]
-  if cjson.decode(name)[1] == group then
-    local line = open_line(base, name)
+  if group_of(name) == group then
+    local line = open_line(base, name, line_states(base, {name})[1])
     line.deadline = math.min(line.deadline, now())
   end
 end
-if opened[base] then save_lines(base, {}) end
+save_lines(base, {})
 if scan[1] == '0' then change_group(base, group, 0, rule, true) end
 return scan[1]

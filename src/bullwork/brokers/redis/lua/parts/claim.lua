@@ -6,7 +6,8 @@ local function promote_due(base)
   local first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
   if first and math.floor(first / 4096) <= now() then
     if promotions == 0 or work >= MOST_BYTES then return now() end
-    local due = on_demand().affordable(base, call('ZRANGEBYSCORE', key, '-inf', now() * 4096 + 4095, 'LIMIT', 0, promotions))
+    local due = call('ZRANGEBYSCORE', key, '-inf', now() * 4096 + 4095, 'LIMIT', 0, promotions)
+    due = on_demand().affordable(base, due)
     promotions = promotions - #due
     on_demand().promote(base, due, false)
     first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
@@ -18,8 +19,7 @@ end
 -- The rest of what a job with a past, or one in Bull's old layout, has stored.
 local function add_past(base, id, job)
   local past = call('HMGET', base .. id, 'bw:requeues', 'bw:due', 'stacktrace', 'bw:attempts', 'attempts',
-    'backoff', 'backoffDelay', 'bw:end', 'bw:held')
-  local held = table.remove(past)
+    'backoff', 'backoffDelay', 'bw:end')
   if table.remove(past) then
     -- Bull retried a job that we had ended. It must get its run, whatever count had ended it.
     call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:keep', 'bw:requeues', 'stalledCounter')
@@ -29,13 +29,10 @@ local function add_past(base, id, job)
   end
   room = room - #(past[3] or '') - #(past[4] or '')
   past[#past + 1] = is_revoked(base, id)
-  if held then
-    local line, place = on_demand().leave_line(base, id, held)
-    past[2], past[#past + 1] = now(), {line, place, 1 - call('EXISTS', base .. 'bw:line:' .. line)}
-  end
   job[8] = past
 end
 
+-- Returns the ids, the fields of each, and turns ({index from 0, `bw:held`, 1 if it was its line's last} each).
 local function claim(base, count, has_lines)
   local popped, due
   if limiter then
@@ -45,7 +42,8 @@ local function claim(base, count, has_lines)
     popped = call('RPOP', base .. 'wait', count)
   end
   if not popped then return end
-  local ids, jobs, time, lease_text = {}, {}, digits(now()), digits(lease)
+  local ids, jobs, turns, time, lease_text = {}, {}, {}, digits(now()), digits(lease)
+  local wanted = {'name', 'data', 'opts', 'timestamp', 'bw', 'attemptsMade', 'stalledCounter', has_lines and 'bw:held' or nil}
   for index, id in ipairs(popped) do
     if room <= 0 then
       call('RPUSH', base .. 'wait', unpack(on_demand().reversed({unpack(popped, index)})))
@@ -53,9 +51,10 @@ local function claim(base, count, has_lines)
       break
     end
     local key = base .. id
-    local job = redis.pcall('HMGET', key, 'name', 'data', 'opts', 'timestamp', 'bw', 'attemptsMade',
-      'stalledCounter')
-    if has_lines and on_demand().joins_line(base, id, job[5]) then
+    local job = redis.pcall('HMGET', key, unpack(wanted))
+    local held = job[8]
+    job[8] = nil
+    if has_lines and not held and on_demand().joins_line(base, id, job[5]) then
       room, joins_left = room - #(job[2] or ''), joins_left - 1
     elseif job[2] or job[1] or job[3] or job[4] then
       call('SET', key .. ':lock', token, 'PX', lease_text)
@@ -63,6 +62,7 @@ local function claim(base, count, has_lines)
       if job[6] or job[7] or not job[1] then add_past(base, id, job) end
       local at = #ids + 1
       ids[at], jobs[at] = id, job
+      if held then turns[#turns + 1] = {at - 1, held, on_demand().end_turn(base, id, held)} end
       room = room - #(job[2] or '') - #(job[3] or '') - #(job[5] or '')
     else
       -- An id without a hash was removed by its owner, and has nothing to run.
@@ -80,15 +80,15 @@ local function claim(base, count, has_lines)
   if heard(base) then
     for _, id in ipairs(ids) do publish(base .. 'active@' .. token, id) end
   end
-  return ids, jobs
+  return ids, jobs, turns
 end
 
 -- Claims again for as long as jobs join lines instead of being delivered.
 local function claim_from(index, has_lines)
   while want > 0 and room > 0 and joins_left > 0 do
     local joins_before = joins_left
-    local ids, jobs = claim(bases[index], want, has_lines)
-    if ids and #ids > 0 then claims[#claims + 1], want = {index - 1, ids, jobs}, want - #ids end
+    local ids, jobs, turns = claim(bases[index], want, has_lines)
+    if ids and #ids > 0 then claims[#claims + 1], want = {index - 1, ids, jobs, turns}, want - #ids end
     if joins_left == joins_before then return end
   end
 end

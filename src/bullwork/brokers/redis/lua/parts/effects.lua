@@ -1,19 +1,16 @@
 -- What commits together with a job's ending. model/effects.py has the rules.
--- Effects are {writes (see writes.lua), jobs ({base, run of one job} each), and optionally a group's key and the size
--- at which it is complete}.
+-- Effects are {expects, commands (both as in writes.lua), jobs (base, run of one job, ...), and optionally a group's
+-- key and the size at which it is complete}.
 
 -- By base. The jobs of all the endings in a script are added together, before its claim.
 local following = {}
 
 -- Returns whether they happened.
 local function apply_effects(effects)
-  local writes, jobs, join, size = unpack(effects)
-  if join and call('HLEN', join) + 1 >= size then return false end
-  for _, write in ipairs(writes) do
-    if not is_expected(write) then return false end
-  end
-  for _, write in ipairs(writes) do apply_write(write) end
-  for _, job in ipairs(jobs) do add_to_group(following, job[1], job[2]) end
+  local expects, commands, jobs, join, size = unpack(effects)
+  if join and call('HLEN', join) + 1 >= size or not is_expected(expects) then return false end
+  run_commands(commands)
+  for index = 1, #jobs, 2 do add_to_group(following, jobs[index], jobs[index + 1]) end
   return true
 end
 

@@ -7,33 +7,41 @@
 
 local LINE_FORMAT = 1
 
--- A place is a time in microseconds, which this turns into one after the year 8000. Doubles that large are 128 apart.
+-- A place is a time in microseconds, as text. As a score, a hundred times that is due after the year 3000.
 local function score_of(place)
-  return digits(2 ^ 59 + 128 * place)
+  return place .. '00'
 end
 
--- `due` is the line's score in `bw:lines`. A new line has none.
-local function read_line(base, name)
-  local stored = call('HGET', base .. 'bw:line-states', name)
-  if not stored then return {credit = 0, deadline = now(), spacing = 0, is_new = true} end
-  local _, credit, deadline, spacing, due = cmsgpack.unpack(stored)
+local function line_states(base, names)
+  return #names > 0 and call('HMGET', base .. 'bw:line-states', unpack(names)) or {}
+end
+
+-- From one of the `line_states`. `due` is the line's score in `bw:lines`, which a new line does not have.
+local function read_line(state)
+  if not state then return {credit = 0, deadline = now(), spacing = 0, is_new = true} end
+  local _, credit, deadline, spacing, due = cmsgpack.unpack(state)
   return {credit = credit, deadline = deadline, spacing = spacing, due = due}
 end
 
--- Takes the job out of its line, if `held` (its `bw:held`) names one. Returns that line's name and the job's place.
+-- For a job's `bw:held`.
+local function line_name(held)
+  return held and string.match(held, ' (.*)$')
+end
+
+-- Takes the job out of its line, if it has one, and returns that line's key.
 local function leave_line(base, id, held)
-  local place, name = string.match(held or '', '^(%d+) (.*)$')
-  if not name then return end
-  call('ZREM', base .. 'bw:line:' .. name, id)
+  if not held then return end
+  local key = base .. 'bw:line:' .. (line_name(held) or '')
+  call('ZREM', key, id)
   call('HDEL', base .. id, 'bw:held')
-  return name, place
+  return key
 end
 
 -- For a job with this score in `delayed`: when it is expected to start, 0 if that is unknown, or nil if it is not held.
 local function expected_start(base, id, score)
-  local name = string.match(fields(base .. id, 'bw:held')[1] or '', ' (.*)$')
+  local name = line_name(fields(base .. id, 'bw:held')[1])
   if not name or call('ZSCORE', base .. 'bw:line:' .. name, id) ~= score then return nil end
-  local line = read_line(base, name)
+  local line = read_line(line_states(base, {name})[1])
   if line.spacing == 0 then return 0 end
   return math.max(line.deadline, now()) + call('ZRANK', base .. 'bw:line:' .. name, id) * line.spacing
 end

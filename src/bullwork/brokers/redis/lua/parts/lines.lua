@@ -6,10 +6,14 @@
 
 local opened = {}
 
-local function open_line(base, name)
+local function open_line(base, name, state)
   local lines = opened[base] or {}
-  opened[base], lines[name] = lines, lines[name] or read_line(base, name)
+  opened[base], lines[name] = lines, lines[name] or read_line(state)
   return lines[name]
+end
+
+local function group_of(name)
+  return string.match(name, '^%["([^"\\]*)"') or cjson.decode(name)[1]
 end
 
 -- `bw:line-groups` has "<how many lines> <rule>" for each group, or only the number before its first hold.
@@ -25,7 +29,7 @@ end
 -- `rules` has, by group, the rule of the holds that were just stored.
 local function save_lines(base, rules)
   local states, dues, gone, added, first_due = {}, {}, {}, {}, nil
-  for name, line in pairs(opened[base]) do
+  for name, line in pairs(opened[base] or {}) do
     local has_jobs, is_over = line.has_jobs, line.deadline <= now()
     if has_jobs == nil and (is_over or line.credit > 0) then
       has_jobs = call('EXISTS', base .. 'bw:line:' .. name) == 1
@@ -41,7 +45,7 @@ local function save_lines(base, rules)
       gone[#gone + 1] = name
     end
     if stays == (line.is_new or false) then
-      local group = cjson.decode(name)[1]
+      local group = group_of(name)
       added[group] = (added[group] or 0) + (stays and 1 or -1)
     end
   end

@@ -26,15 +26,8 @@ local function store_ending(base, id, outcome)
   finish(base, id, outcome.ending, promise, outcome.token)
 end
 
-local function store_hold(base, id, rules, name, group, rule, spacing, delay, place)
-  local line = open_line(base, name)
-  line.has_jobs, line.spacing, rules[group] = true, spacing, (rules[group] or rule) == rule and rule or ''
-  if delay then line.deadline = now() + delay end
-  put_in_line(base, id, name, place)
-end
-
 local function store_others()
-  local requeued, first_due, rules = {}, {}, {}
+  local requeued, first_due = {}, {}
   for _, outcome in ipairs(others) do
     local base, id = outcome.base, outcome.id
     if not owns(base, id, outcome.token, call('GET', base .. id .. ':lock')) then
@@ -50,9 +43,6 @@ local function store_others()
       end
       if outcome.ending then
         store_ending(base, id, outcome)
-      elseif outcome.hold then
-        rules[base] = rules[base] or {}
-        store_hold(base, id, rules[base], unpack(outcome.hold))
       elseif outcome.delay > 0 then
         local due = now() + outcome.delay
         delay(base, id, due)
@@ -69,5 +59,4 @@ local function store_others()
     for front, ids in pairs(ends) do make_stored_ready(base, ids, front) end
   end
   for base, due in pairs(first_due) do announce_due(base, due) end
-  for base, by_group in pairs(rules) do save_lines(base, by_group) end
 end
