@@ -34,7 +34,7 @@ async def taker(bench):
 
 
 def ask(job, token="me:1", key="k", rule=ONE):
-    return Change("t", key, rule, (), [Request(job, token, "line", has_turn=True)])
+    return Change("t", key, rule, (), [Request(job, token, "line")])
 
 
 async def test_the_stored_format(app, bench, taker, own_server, namespace):

@@ -80,14 +80,15 @@ class RedisConsumer(Consumer):
         if len(self._groups) == 1 and not has_more:
             return await self._exchange(self._groups[0], outcomes, want)
         await self._register_following(outcomes)
-        first, *others = [
-            (queues, some)
-            for queues in self._groups
-            for some in list(slices([each for each in outcomes if each.message.queue in queues], size)) or [[]]
-        ]
-        # Outcomes go first, so that an error never drops jobs that were already claimed.
-        results = [await self._exchange(queues, some, 0) for queues, some in others if some]
-        own = first[1]
+        # Outcomes go first, so that an error never drops jobs that were already claimed. The last slice of the first
+        # group goes with its claim.
+        results: list[Exchange] = []
+        own: list[Outcome] = []
+        for queues in self._groups:
+            batches = list(slices([each for each in outcomes if each.message.queue in queues], size))
+            if batches and queues is self._groups[0]:
+                own = batches.pop()
+            results += [await self._exchange(queues, some, 0) for some in batches]
         deliveries: list[Message] = []
         more = False
         for queues in self._groups:
