@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Sequence
+from typing import Any
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
+from bullwork.brokers.contracts import MAX_BATCH
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import script
-
-T = TypeVar("T")
 
 # Redis takes time over each declared key, which a worker on very many queues would pay with every claim.
 _MOST_QUEUES_DECLARED = 10
@@ -68,17 +66,3 @@ async def queues_with_any(client: Client, queues: Sequence[str], names: Sequence
         answers = await ask_queues(client, "has_any", queues, names[start : start + _NAMES_A_CALL])
         found.update(queue for queue, has_any in zip(queues, answers, strict=True) if has_any)
     return [queue for queue in queues if queue in found]
-
-
-def slices(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    """The items in order, as many at a time as one call should carry."""
-    some: list[T] = []
-    total = 0
-    for item in items:
-        some.append(item)
-        total += size(item)
-        if total >= MAX_BATCH_BYTES or len(some) == MAX_BATCH:
-            yield some
-            some, total = [], 0
-    if some:
-        yield some

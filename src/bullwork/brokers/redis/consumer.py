@@ -12,7 +12,7 @@ from typing import Any
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
 from bullwork.brokers.redis.bull import layout, repeat
 from bullwork.brokers.redis.bull.options import read_limiter
-from bullwork.brokers.redis.calls import declared_keys, run_on_queue, slices
+from bullwork.brokers.redis.calls import declared_keys, run_on_queue
 from bullwork.brokers.redis.claim_order import PendingClaim
 from bullwork.brokers.redis.client import server_settings
 from bullwork.brokers.redis.client.client import Client
@@ -21,6 +21,7 @@ from bullwork.brokers.redis.leases import Leases
 from bullwork.brokers.redis.outcomes import Batch, size
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.waiting import IdleWaiter
+from bullwork.brokers.slicing import slices_by_size
 from bullwork.errors import BrokerUnavailable, BullworkError
 from bullwork.model.message import Message
 from bullwork.model.transitions import Finish, Outcome
@@ -85,7 +86,7 @@ class RedisConsumer(Consumer):
         results: list[Exchange] = []
         own: list[Outcome] = []
         for queues in self._groups:
-            batches = list(slices([each for each in outcomes if each.message.queue in queues], size))
+            batches = list(slices_by_size([each for each in outcomes if each.message.queue in queues], size))
             if batches and queues is self._groups[0]:
                 own = batches.pop()
             results += [await self._exchange(queues, some, 0) for some in batches]

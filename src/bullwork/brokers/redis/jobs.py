@@ -8,10 +8,11 @@ from typing import Literal
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
 from bullwork.brokers.redis.bull import layout
-from bullwork.brokers.redis.calls import run_on_ids, run_on_queue, slices
+from bullwork.brokers.redis.calls import run_on_ids, run_on_queue
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.watches import Watches
+from bullwork.brokers.slicing import slices_by_size
 from bullwork.errors import InvalidOption
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 
@@ -54,7 +55,7 @@ class RedisJobs(Jobs):
         for queue in {report.message.queue for report in reports}:
             base = self._client.base(queue)
             packed = [part for each in reports if each.message.queue == queue for part in _parts_of(each)]
-            for some in slices(packed, lambda part: len(part[2] or "") + sum(map(_cost_of_line, part[3]))):
+            for some in slices_by_size(packed, lambda part: len(part[2] or "") + sum(map(_cost_of_line, part[3]))):
                 await run_on_queue(self._client, "report", base, MAX_LOG_LINES, some)
 
     async def logs(self, queue: str, id: str) -> list[str]:
@@ -79,7 +80,7 @@ class RedisJobs(Jobs):
 def _parts_of(report: Report) -> list[tuple[str, str, str | Literal[False], list[str]]]:
     """For report.lua. A report of many bytes becomes several."""
     id, token = report.message.id, report.message.token
-    first, *others = list(slices(report.lines[-MAX_LOG_LINES:], _cost_of_line)) or [[]]
+    first, *others = list(slices_by_size(report.lines[-MAX_LOG_LINES:], _cost_of_line)) or [[]]
     progress: str | Literal[False] = report.progress.decode() if report.progress else False
     return [(id, token, progress, first), *((id, token, False, lines) for lines in others)]
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from bullwork.brokers.contracts import Ledger, Page, Reading, Write
 from bullwork.brokers.redis.bull.layout import milliseconds
-from bullwork.brokers.redis.calls import slices
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import binary, text
+from bullwork.brokers.slicing import slices_by_size
 
 # Lua cannot pass a command more than some 8,000.
 _MOST_ARGUMENTS = 2000
@@ -46,7 +46,7 @@ class RedisLedger(Ledger):
         the others may then be out of date."""
         for (key, fields), found in zip(reads, values, strict=True):
             large = [index for index, value in enumerate(found) if isinstance(value, int)]
-            for some in slices(large, found.__getitem__):
+            for some in slices_by_size(large, found.__getitem__):
                 stored = await self._client.call(key, ("HMGET", key, *(fields[index] for index in some)))
                 if None in stored:
                     return False

@@ -11,8 +11,8 @@ import msgspec
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Permits
 from bullwork.brokers.contracts.permits import RATE_STEPS, Answer, Change
 from bullwork.brokers.redis.bull.layout import milliseconds
-from bullwork.brokers.redis.calls import slices
 from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.slicing import slices_by_size
 from bullwork.support.bridge import on_some_loop
 
 # A cluster's limits are spread over this many slots, which is also the most calls that a batch needs at a time.
@@ -49,7 +49,7 @@ class RedisPermits(Permits):
 
     async def _change(self, base: str, changes: Sequence[Change], lease: float) -> list[Answer]:
         answers: list[Answer] = []
-        for some in slices(changes, _cost):
+        for some in slices_by_size(changes, _cost):
             keys = [f"{base}{_name(change)}:permits".encode("utf-8", "surrogateescape") for change in some]
             packed = list(map(_packed, some))
             reply = await self._client.run("permits", base, base, milliseconds(lease), RATE_STEPS, packed, keys=keys)

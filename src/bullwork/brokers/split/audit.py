@@ -12,8 +12,9 @@ import time
 from contextlib import suppress
 
 from bullwork.brokers.contracts import MAX_BATCH, Write
+from bullwork.brokers.slicing import slices
 from bullwork.brokers.split.entries import Change, Groups, entries_in
-from bullwork.brokers.split.outbox import Outbox, slices
+from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.reading import Scan
 from bullwork.brokers.split.transaction import EVEN_IF_FULL
 from bullwork.model.message import WAITING_STATES, State

@@ -8,12 +8,13 @@ from functools import partial
 
 from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, TooLarge, Wake, Write
 from bullwork.brokers.listing import Dated, Listing
+from bullwork.brokers.slicing import slices
 from bullwork.brokers.split.consumer import SplitConsumer
 from bullwork.brokers.split.entries import DEAD, QUEUES, Change, Ending, Groups
 from bullwork.brokers.split.jobs import SplitJobs
 from bullwork.brokers.split.line_index import Hint, LineIndex
 from bullwork.brokers.split.lines import keys_of
-from bullwork.brokers.split.outbox import Outbox, slices
+from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Line, Message, Options, Reason, Record, State

@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
+from bullwork.brokers.slicing import slices
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups
-from bullwork.brokers.split.outbox import Outbox, ended_channel, slices
+from bullwork.brokers.split.outbox import Outbox, ended_channel
 from bullwork.brokers.split.reading import read_texts, read_time
 from bullwork.brokers.split.transaction import encode
 from bullwork.errors import BrokerUnavailable, Unsupported

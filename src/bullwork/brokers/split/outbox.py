@@ -10,7 +10,7 @@ from __future__ import annotations
 import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -18,7 +18,8 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import MAX_BATCH, Bus, Ledger, TooLarge, Transport, Write
+from bullwork.brokers.contracts import Bus, Ledger, TooLarge, Transport, Write
+from bullwork.brokers.slicing import slices
 from bullwork.brokers.split import entries
 from bullwork.brokers.split.entries import (
     RECORD_PARTS,
@@ -64,10 +65,6 @@ read_lease = partial(readable, msgspec.json.Decoder(dict[str, float]).decode)
 
 def _read_unsent(stored: bytes) -> _Unsent:
     return readable(_decode_unsent, stored) or _Unsent(0.0, None)
-
-
-def slices(items: Sequence[T], size: int = MAX_BATCH) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def ended_channel(queue: str) -> str:

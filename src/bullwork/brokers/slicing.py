@@ -1,0 +1,28 @@
+"""Cuts many items into as many at a time as one call should carry, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
+
+T = TypeVar("T")
+
+
+def slices(items: Sequence[T], count: int = MAX_BATCH) -> Iterator[Sequence[T]]:
+    return (items[start : start + count] for start in range(0, len(items), count))
+
+
+def slices_by_size(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """A slice takes no further item once it is full, in number or in bytes."""
+    some: list[T] = []
+    total = 0
+    for item in items:
+        some.append(item)
+        total += size(item)
+        if total >= MAX_BATCH_BYTES or len(some) == MAX_BATCH:
+            yield some
+            some, total = [], 0
+    if some:
+        yield some
