@@ -49,7 +49,7 @@ async def test_a_long_chain_takes_no_calls_but_the_exchanges_and_a_read_for_each
     workflow = await chain(t.add.s(0, 1), *[t.add.s(1)] * 149).adelay()
     calls = count_calls()
     await app.worker(burst=True).run()
-    assert +calls == {"read": 2}
+    assert +calls == {"read": 3}
     assert await workflow.aget(0) == 150
     assert await app.aworkflows() == []
     assert await app.backend.jobs.follow_ups("default", 0, 1) == []
@@ -111,9 +111,10 @@ async def test_a_revoke_after_the_read_ahead_stops_the_next_step(app, t, start_w
 
 @pytest.mark.parametrize("setup", ["memory"], indirect=True)
 async def test_the_cache_is_bounded(app, t, monkeypatch):
-    monkeypatch.setattr(pages, "_CACHE_BYTES", 3 * pages._LEAST_BYTES)
+    monkeypatch.setattr(pages, "_CACHE_BYTES", 3_500_000)
+    monkeypatch.setattr(pages, "_OVERHEAD", 1_000_000)
     ids = [((await chain(t.add.s(1, 1)).adelay()).id, 0) for _ in range(5)]
-    cache = pages.PageCache(app)
+    cache = pages.PageCache(app.backend.ledger)
     await cache.read(ids[:3])
     assert cache.lacks([ids[0], *ids[3:]]) == ids[3:]
     await cache.read(ids[3:])

@@ -35,7 +35,7 @@ class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
             follow_up=workflow,
             # The job must outlast its run: its id is what stops a second release.
             discard=False,
-            headers={**inherited, **(self.options.headers or {})} or None,
+            headers={**inherited, **(self.options.headers or {})} if inherited else self.options.headers or None,
             expires_at=self.options.expires_at if self.expires_in is None else now + self.expires_in,
         )
 

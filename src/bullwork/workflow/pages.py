@@ -1,7 +1,6 @@
 """Copies of the nodes that a worker needs to make effects, in pages that are small enough to read unseen.
 
-A page is for a run of steps. It has their nodes and the nodes that they start, without the data of first steps. Nodes
-that do not fit are left out, and what needs them is then owed.
+A page has a link for each of a run of steps. A link that does not fit is left out, and that step's sequel is owed.
 """
 
 from __future__ import annotations
@@ -10,28 +9,36 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
+from msgspec import Raw
 
-from bullwork.client.runtime import Runtime
-from bullwork.support.stored import readable
+from bullwork.brokers.contracts import Ledger
 from bullwork.workflow import store
 from bullwork.workflow.nodes import Node
-from bullwork.workflow.store import Header, StoredWorkflow
+from bullwork.workflow.store import Header
 
-_STEPS = 128
+_STEPS = 64
 _MOST_STARTED = 16
-_NODE_BYTES = 4 * 1024
-_PAGE_BYTES = 64 * 1024
-# Counted as stored, and each page as at least `_LEAST_BYTES`.
-_CACHE_BYTES = 4 * 1024 * 1024
-_LEAST_BYTES = 1024
+_LINK_BYTES = 4 * 1024
+_PAGE_BYTES = 32 * 1024
+_CACHE_BYTES = 8 * 1024 * 1024
+# What the cache takes for a page, besides its bytes.
+_OVERHEAD = 250
 
 
-class Page(msgspec.Struct, gc=False):
+class Link(msgspec.Struct, array_like=True, gc=False):
+    """A step's edges, and the steps that it starts."""
+
+    node: Node
+    started: list[Node]
+
+
+class _Page(msgspec.Struct, gc=False):
     header: Header
-    nodes: dict[str, Node]
+    links: list[Raw]
 
 
-_decode = msgspec.msgpack.Decoder(Page).decode
+_decode_page = msgspec.msgpack.Decoder(_Page).decode
+_decode_link = msgspec.msgpack.Decoder(Link | None).decode
 
 #: A workflow's id and a page's number.
 PageId = tuple[str, int]
@@ -43,28 +50,31 @@ def page_of(workflow: str, step: str) -> PageId:
 
 def encoded_pages(header: Header, nodes: Mapping[str, Node]) -> Iterator[tuple[str, bytes]]:
     """Each with its key in the workflow's group."""
-    for first in range(0, header.steps if len(store.encode(header)) < _NODE_BYTES else 0, _STEPS):
-        page, room = Page(header, {}), _PAGE_BYTES
-        for key in map(str, range(first, min(first + _STEPS, header.steps))):
-            node = nodes[key]
-            if len(node.next or ()) > _MOST_STARTED:
-                continue
-            page.nodes.setdefault(key, Node(next=node.next, into=node.into))
-            for following in node.next or ():
-                started = nodes[following]
-                if len(started.data) < _NODE_BYTES and (size := len(store.encode(started))) < min(_NODE_BYTES, room):
-                    page.nodes[following], room = started, room - size
-        yield f"p{first // _STEPS}", store.encode(page)
+    for first in range(0, header.steps if len(store.encode(header)) < _LINK_BYTES else 0, _STEPS):
+        links, room = [], _PAGE_BYTES
+        for number in range(first, min(first + _STEPS, header.steps)):
+            link = store.encode(_link_of(nodes[str(number)], nodes))
+            links.append(Raw(link if len(link) <= min(room, _LINK_BYTES) else store.encode(None)))
+            room -= len(links[-1])
+        yield f"p{first // _STEPS}", store.encode(_Page(header, links))
+
+
+def _link_of(node: Node, nodes: Mapping[str, Node]) -> Link | None:
+    if len(starts := node.next or ()) > _MOST_STARTED:
+        return None
+    started = [Node(each.call, each.data, each.result_slot) for each in map(nodes.__getitem__, starts)]
+    if any(each.call is None or len(each.data) > _LINK_BYTES for each in started):
+        return None
+    return Link(Node(next=node.next, into=node.into), started)
 
 
 class PageCache:
-    """Pages never change, so all that matters is which to forget: those that were wanted longest ago."""
+    """Pages never change. It keeps them as they are stored, and forgets those that were wanted longest ago."""
 
-    def __init__(self, app: Runtime) -> None:
-        self._app = app
-        self._ledger = app.backend.need_ledger("A workflow")
-        #: Each with its workflow and its size. A page that is missing or unreadable has no nodes.
-        self.pages: OrderedDict[PageId, tuple[StoredWorkflow, dict[str, Node], int]] = OrderedDict()
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        #: Empty for a page that does not exist.
+        self.pages: OrderedDict[PageId, bytes] = OrderedDict()
         self._size = 0
 
     def lacks(self, ids: Iterable[PageId]) -> list[PageId]:
@@ -77,15 +87,19 @@ class PageCache:
         return missing
 
     async def read(self, ids: list[PageId]) -> None:
-        workflows = [StoredWorkflow(self._app, workflow) for workflow, _ in ids]
-        requests = [(stored.group, (f"p{number}",)) for stored, (_, number) in zip(workflows, ids, strict=True)]
-        values = (await self._ledger.read(requests)).values
-        for id, stored, [value] in zip(ids, workflows, values, strict=True):
+        reading = await self._ledger.read([(store.group_of(workflow), (f"p{number}",)) for workflow, number in ids])
+        for id, [value] in zip(ids, reading.values, strict=True):
             if id not in self.pages:
-                if page := readable(_decode, value):
-                    stored.header = page.header
-                size = max(len(value or b""), _LEAST_BYTES)
-                self.pages[id] = stored, page.nodes if page else {}, size
-                self._size += size
+                self.pages[id] = page = value or b""
+                self._size += len(page) + _OVERHEAD
         while self._size > _CACHE_BYTES:
-            self._size -= self.pages.popitem(last=False)[1][2]
+            self._size -= len(self.pages.popitem(last=False)[1]) + _OVERHEAD
+
+    def link(self, id: PageId, step: str) -> tuple[Header, Link] | None:
+        """None if it is not at hand, or cannot be read."""
+        try:
+            page = _decode_page(self.pages[id])
+            link = _decode_link(page.links[int(step) % _STEPS])
+        except (LookupError, msgspec.DecodeError, ValueError):
+            return None
+        return (page.header, link) if link else None

@@ -39,10 +39,10 @@ class FollowUps(FollowUpHandler):
         self._burst = burst
         self._is_stopping = is_stopping
         self._has_effects = Feature.EFFECTS in app.backend.features
-        self._cache = PageCache(app)
+        self._cache = PageCache(app.backend.need_ledger("A workflow"))
         self._reads: set[asyncio.Task[None]] = set()
-        #: The page and the key of each step that has been claimed, where there are effects.
-        self._steps: dict[Run, tuple[PageId, str]] = {}
+        #: The page, the workflow and the key of each step that has been claimed, where there are effects.
+        self._steps: dict[Run, tuple[PageId, tuple[str, str]]] = {}
         self._settling: set[Run] = set()
         self._owed: Batcher[Record] = Batcher(self._follow_up)
         self._ended: Batcher[str] = Batcher(partial(store.wake_waiters, app))
@@ -62,7 +62,7 @@ class FollowUps(FollowUpHandler):
         for run in runs:
             if (step := store.step_of(run.message.id)) and step[0] == run.message.options.follow_up:
                 pages[page := page_of(*step)] = None
-                self._steps[run] = page, step[1]
+                self._steps[run] = page, step
         if missing := self._cache.lacks(pages):
             self._reads.add(read := asyncio.create_task(self._read_ahead(missing)))
             read.add_done_callback(self._reads.discard)
@@ -81,9 +81,10 @@ class FollowUps(FollowUpHandler):
         now = self._app.backend.broker.clock.estimate()
         for run in runs:
             outcome = run.outcome
-            if type(outcome) is Finish and outcome.state is State.SUCCESS and (step := steps.get(run)):
-                page = pages.get(step[0])
-                outcome.effects = page and effects_of(outcome, page[0], step[1], page[1], now)
+            if type(outcome) is Finish and outcome.state is State.SUCCESS and run in steps:
+                page, step = steps[run]
+                found = self._cache.link(page, step[1])
+                outcome.effects = found and effects_of(self._app, outcome, step, *found, now)
 
     def stored(self, runs: list[Run], owed: Sequence[Finish], refused: list[Run]) -> None:
         unmet, records, ended = set(map(id, owed)), [], []
