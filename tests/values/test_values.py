@@ -216,6 +216,11 @@ def test_an_attribute_that_is_not_data_refuses_an_argument_but_not_a_result():
     assert vars(parameters.decode_result(parameters.encode_result(animal))) == vars(Animal("Rex"))
 
 
+def test_a_result_may_have_both_a_bool_and_a_whole_float_for_its_ints():
+    parameters = taking(list[int])
+    assert observe(parameters.decode_result(parameters.encode_result([True, 2.0]))) == observe([True, 2.0])
+
+
 def test_a_result_is_converted_to_its_annotation_where_that_loses_nothing():
     for annotation, value, expected in ((Animal, {"name": "Rex"}, Animal("Rex")), (list[int], (1, 2), [1, 2])):
         parameters = taking(annotation)

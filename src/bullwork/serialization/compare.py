@@ -27,7 +27,6 @@ _EQUAL_IS_SAME = frozenset({str, int, bool, type(None), bytes, UUID, date})
 _JSON_TYPES: frozenset[type] = frozenset({*NUMBERS, str, type(None), list, dict})
 #: No note on this value's parts can make up the difference.
 _DIFFERENT: Final = Note()
-_AS_INT: Final = Note(cast="int")
 _MISSING: Final = NODEFAULT
 
 
@@ -86,17 +85,11 @@ class Comparison:
             return None
         kind = type(sent)
         if kind is type(arrived):
-            if kind in _EQUAL_IS_SAME:
-                if sent == arrived:
-                    return None
-                may_replace = may_replace or kind is str  # Only a validator, such as EmailStr's, changes text.
-            elif kind is Decimal:
-                if str(sent) == str(arrived):
-                    return None
-            elif kind in _JSON_TYPES and is_same_plain_data(sent, arrived):
+            if sent == arrived if kind in _EQUAL_IS_SAME else kind in _JSON_TYPES and is_same_plain_data(sent, arrived):
                 return None
+            may_replace = may_replace or kind is str  # Only a validator, such as EmailStr's, changes text.
         elif kind is int and type(arrived) is float and sent == arrived:
-            return _AS_INT
+            return Note(cast="int")
         is_object = objects.field_names(kind) is not None
         note = self._object(sent, arrived) if is_object else self._refinement(sent, arrived, may_replace)
         if note is _DIFFERENT:
@@ -113,8 +106,8 @@ class Comparison:
             raise difference.inside(key) from None
 
     def _refinement(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
-        if type(sent) is datetime is type(arrived):
-            return _time(sent, arrived)
+        if type(sent) is type(arrived) and type(sent) in TEXT_TYPES:
+            return _scalar(sent, arrived)
         if isinstance(sent, Raw):  # It is JSON already, and decoding it was the proof.
             self.has_raw = True
             return NOTHING
@@ -168,7 +161,7 @@ class Comparison:
                 return _DIFFERENT
             # By their JSON, which pairs them up also where they are not equal.
             by_json = {json_text.encode(item, self._write): item for item in sent}
-            by_value = {item: item for item in sent if item.__hash__}
+            by_value = {item: item for item in sent}
             items = [by_value.get(new, by_json.get(json_text.encode(new, self._write), _MISSING)) for new in new_items]
             if any(item is _MISSING for item in items):
                 return _DIFFERENT
@@ -296,9 +289,9 @@ def require_storable(value: Any) -> None:
 
 
 def _scalar(sent: Any, arrived: Any) -> Note:
-    if isinstance(sent, datetime | time) and type(sent) is type(arrived):
+    if isinstance(sent, (datetime, time)) and type(sent) is type(arrived):
         return _time(sent, arrived)
-    if isinstance(sent, float | Decimal) and type(sent) is type(arrived):
+    if isinstance(sent, (float, Decimal)) and type(sent) is type(arrived):
         return NOTHING if str(sent) == str(arrived) else _DIFFERENT
     if type(sent) in NUMBERS and type(arrived) in NUMBERS and type(sent) is not type(arrived):
         if sent == arrived:

@@ -44,7 +44,7 @@ def interface_of(function: Callable[..., Any]) -> Interface:
         return declared
     if not isinstance(function, FunctionType):
         return _may_supply_any(inner)
-    own, wrapper = _own_interface(function.__code__, function), _Wrapper(function)
+    own, wrapper = _own_interface(function), _Wrapper(function)
     if wrapper.leading is None:
         keywords = inner.keywords | own.keywords | wrapper.taken
         is_subset = own.rest is None and own.positional and set(own.positional) <= set(inner.positional)
@@ -78,9 +78,9 @@ def _may_supply_any(inner: Interface) -> Interface:
     return inner._replace(required=(), perhaps_supplied=required, is_certain=False, supplied_by_keyword=optional)
 
 
-def _own_interface(code: CodeType, function: FunctionType) -> Interface:
+def _own_interface(function: FunctionType) -> Interface:
     """From a bare copy, since the wrapper itself claims the inner function's signature."""
-    bare = FunctionType(code, {}, None, function.__defaults__, function.__closure__)
+    bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
     bare.__kwdefaults__ = function.__kwdefaults__
     return Interface.of(inspect.signature(bare))
 

@@ -42,15 +42,22 @@ class Reader:
             with unvalidated.allowing(note.unvalidated):
                 return self.accept(data, msgspec.structs.replace(note, unvalidated=None))
         try:
-            return data, self.read(data)
+            return self.read_mending(data, float)
         except CodecError as error:
             # Data with notes was proven by its sender, whose model therefore has that field.
             if note is not None and "[type=extra_forbidden" in str(error):
                 raise UnknownField(str(error)) from None
-            if "got `float`" not in str(error):
+            raise
+
+    def read_mending(self, data: bytes, *sources: type) -> tuple[bytes, Any]:
+        """Lets values of the types `sources` stand for ints. Gives the JSON in the form that fits, and its value."""
+        try:
+            return data, self.read(data)
+        except CodecError as error:
+            if not (source := next((each for each in sources if f"got `{each.__name__}`" in str(error)), None)):
                 raise
-        data = whole_numbers.from_floats(data, self.annotation_for(data))
-        return data, self.read(data)
+        data = whole_numbers.mended(data, self.annotation_for(data), source)
+        return self.read_mending(data, *(each for each in sources if each is not source))
 
 
 PLAIN = Reader(Any)
@@ -62,9 +69,7 @@ def encode(value: Any, reader: Reader = PLAIN, *, lenient: bool = False) -> byte
 
 def decode(data: bytes, reader: Reader = PLAIN) -> Any:
     data, note = notes.detach(data)
-    if note is None:
-        return reader.accept(data)[1]
-    return with_note((PLAIN if note.unannotated else reader).accept(data, note)[1], note)
+    return with_note((PLAIN if note and note.unannotated else reader).accept(data, note)[1], note)
 
 
 def with_note(value: Any, note: Note | None) -> Any:
@@ -122,16 +127,7 @@ def _unvalidated(value: Any, reader: Reader) -> tuple[bytes, Note] | None:
 def _attempt(
     value: Any, data: bytes, reader: Reader, write: Writer, lenient: bool
 ) -> tuple[bytes, Note | None, Comparison]:
-    try:
-        arrived = reader.read(data)
-    except CodecError as error:
-        if "got `bool`" in str(error):
-            data = whole_numbers.from_bools(data, reader.annotation_for(data))
-        elif lenient and "got `float`" in str(error):
-            data = whole_numbers.from_floats(data, reader.annotation_for(data))
-        else:
-            raise
-        arrived = reader.read(data)
+    data, arrived = reader.read_mending(data, bool, float) if lenient else reader.read_mending(data, bool)
     comparison = Comparison(write, lenient=lenient)
     try:
         return data, comparison.note_on_whole(value, arrived, reader.is_unusable), comparison

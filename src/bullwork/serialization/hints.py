@@ -42,18 +42,12 @@ class Hints:
         for name, annotation in (written | {RESULT: signature.return_annotation}).items():
             if annotation is not signature.empty:
                 self._add(name, annotation)
-        self._names_seen = self._count_names()
-
-    @property
-    def is_final(self) -> bool:
-        return not self._awaited
+        self._names_seen = sum(map(len, self._awaited))
+        self.is_final = not self._awaited
 
     def is_outdated(self) -> bool:
         """True if a name that was missing may have been defined since."""
-        return self._count_names() != self._names_seen
-
-    def _count_names(self) -> int:
-        return sum(map(len, self._awaited))
+        return sum(map(len, self._awaited)) != self._names_seen
 
     def _add(self, name: str, annotation: Any) -> None:
         declared = None

@@ -44,7 +44,8 @@ def _encode_other(value: Any) -> Any:
         return simple
     if scalars.standard_base(value.__class__) and value != value:
         raise TypeError(f"a {type(value).__name__} is a missing value, which JSON cannot store. Use None")
-    if hasattr(value, "__get_pydantic_core_schema__"):
+    # The latter are the URLs of pydantic before 2.10.
+    if hasattr(value, "__get_pydantic_core_schema__") or type(value).__module__.startswith("pydantic_core"):
         from pydantic import TypeAdapter
 
         return msgspec.Raw(TypeAdapter(type(value)).dump_json(value))

@@ -42,7 +42,8 @@ class Kept:
         #: Every value of these types is kept, and one of the other types if it passes that type's test.
         self.types: set[type] = set()
         self.tests: dict[type, Test] = {}
-        self._is_any = isinstance(expected, types.AnyType)
+        #: The types in which any JSON may be nested.
+        self._open: set[type] = set()
         made[id(expected)] = self
         self._add(expected, lambda part: made.get(id(part)) or Kept(part, made))
 
@@ -57,9 +58,10 @@ class Kept:
     def has_all(self, values: Collection[Any]) -> bool:
         if self.types.issuperset(map(type, values)):
             return True
-        if self._is_any:  # Nested JSON, for which a round trip in C is quicker than a walk in Python.
+        kinds = set(map(type, values))
+        if kinds <= self._open:  # A round trip in C is quicker than a walk in Python.
             return _is_plain_json(list(values))
-        return all(map(self.has, values))
+        return all(map(self.tests.get(kinds.pop(), self.has) if len(kinds) == 1 else self.has, values))
 
     def _add(self, expected: Any, kept: Callable[[types.Type], Kept]) -> None:
         if any(getattr(expected, name, None) is not None for name in _CONSTRAINTS):
@@ -73,6 +75,7 @@ class Kept:
             case types.AnyType():
                 self.types |= {NoneType, bool, int, str}
                 self.tests |= {float: isfinite, list: self.has_all, dict: _dict_test(expected, self)}
+                self._open |= {*self.types, *self.tests}
             case types.FloatType():
                 self.tests[float] = isfinite
             case types.DateTimeType():
@@ -86,6 +89,8 @@ class Kept:
                 self.tests[_COLLECTIONS[type(expected)]] = kept(expected.item_type).has_all
             case types.DictType() if type(expected.key_type) in _KEYS and kept(expected.key_type).types:
                 self.tests[dict] = _dict_test(expected.key_type, kept(expected.value_type))
+                if isinstance(expected.value_type, types.AnyType) and str in _KEYS[type(expected.key_type)]:
+                    self._open.add(dict)
             case types.TupleType():
                 self.tests[tuple] = _tuple_test(list(map(kept, expected.item_types)))
             case types.NamedTupleType() if isinstance(expected.cls, type):

@@ -100,8 +100,14 @@ class Parameters:
         self._refresh()
         data = None
         try:
-            with suppress(CodecError):
-                data, note = exact.prove(value, exact.PLAIN)
+            data, note = exact.prove(value, exact.PLAIN)
+        except CodecError:
+            pass
+        else:
+            # Only the general way to decode, which gives a _NamedCall, can have had to mend it.
+            if note is None and self._decode_whole and not isinstance(self.decode(data), _NamedCall):
+                return data
+        try:
             if data is None or note is not None:
                 # Data that is part JSON text and part types cannot be proven by the annotations, but is still JSON.
                 with suppress(*(() if data is None else (CodecError,))):

@@ -37,7 +37,7 @@ class Shortcut:
         #: Gives None, or raises, for a call that needs the full proof, which can also explain a refusal.
         self.encode: Callable[[dict[str, Any]], bytes | None] = json_text.encode
         if self._tests or self._notes:
-            self.encode = self._tested if all(test for _, test in self._tests) else self._compared
+            self.encode = self._tested
 
     def _tested(self, named: dict[str, Any]) -> bytes | None:
         for name, test in self._tests:

@@ -17,18 +17,10 @@ _AS_WRITTEN = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.enco
 _OBJECTS = (types.StructType, types.DataclassType, types.TypedDictType)
 
 
-def from_floats(data: bytes, annotation: Any) -> bytes:
-    """For data from outside: spreadsheets and pandas write whole numbers as floats."""
-    return _rewritten(data, annotation, msgspec.Raw)
-
-
-def from_bools(data: bytes, annotation: Any) -> bytes:
-    """To Python a bool is an int, but not to JSON."""
-    return _rewritten(data, annotation, bool)
-
-
-def _rewritten(data: bytes, annotation: Any, source: type) -> bytes:
-    return json_text.encode(_fitted(json_text.decode(data, _AS_WRITTEN), [types.type_info(annotation)], source))
+def mended(data: bytes, annotation: Any, source: type) -> bytes:
+    """`source` is float, as spreadsheets and pandas write whole numbers, or bool, which Python counts as an int."""
+    value = json_text.decode(data, _AS_WRITTEN)
+    return json_text.encode(_fitted(value, [types.type_info(annotation)], msgspec.Raw if source is float else source))
 
 
 def _fitted(value: Any, expected: list[Any], source: type) -> Any:
