@@ -13,6 +13,7 @@ from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments
 from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
+from bullwork.serialization.readers import BY_NAME
 
 
 class ResultSlot(msgspec.Struct, frozen=True, array_like=True):
@@ -27,9 +28,11 @@ class ResultSlot(msgspec.Struct, frozen=True, array_like=True):
         """Raises CodecError if the data would be past a limit."""
         if self.parameter is None:
             return codec.encode(Raw(previous))
+        if not (self.is_list or data.endswith(notes.END) or previous.endswith(notes.END)):
+            return codec.encode({self.parameter: Raw(previous), **BY_NAME.decode(data)})
         (data, note), (previous, value_note) = notes.detach(data), notes.detach(previous)
         note = replace(note or notes.NOTHING, unvalidated=notes.unvalidated_in([note, value_note]))
-        fields, field_notes = msgspec.json.decode(data, type=dict[str, Raw]), dict(note.fields or {})
+        fields, field_notes = BY_NAME.decode(data), dict(note.fields or {})
         value: object = Raw(previous)
         if self.is_list:
             others = msgspec.json.decode(fields.pop(self.parameter, b"[]"), type=list[Raw])
