@@ -3,12 +3,14 @@
 from collections import Counter
 
 import pytest
+import redis
 from redis.crc import key_slot
 
-from bullwork import JobRevoked, Reason, State, chain, chord, group
+from bullwork import BrokerUnavailable, JobRevoked, Reason, State, chain, chord, group
 from bullwork.brokers.contracts import Write
 from bullwork.workflow import pages, service, store
 from bullwork.workflow.store import StoredWorkflow
+from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
 
 with_effects = pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
@@ -139,3 +141,20 @@ async def test_workflows_are_spread_over_the_slots_of_a_cluster(app, t, start_wo
     assert len({key_slot(StoredWorkflow(app, each.id).done.encode()) for each in workflows}) > 4
     await start_worker(app, concurrency=40)
     assert [await each.aget(30) for each in workflows] == list(range(1, 41))
+
+
+async def test_a_full_redis_refuses_a_new_workflow_and_lets_a_stored_chain_finish(make_app, define, start_worker):
+    with RedisServer() as server, redis.Redis.from_url(server.url) as client:
+        app = make_app(server.url)
+        t = define(app)
+        worker = await start_worker(app)
+        workflow = await chain(t.held.s(1), t.add.s(1), t.add.s(1)).adelay()
+        await auntil(lambda: t.runs["held"])
+        client.config_set("maxmemory", 1)
+        with pytest.raises(BrokerUnavailable, match="maxmemory") as raised:
+            await chain(t.add.s(1, 1)).adelay()
+        assert not raised.value.enqueued
+        t.gate.set()
+        assert await workflow.aget(30) == 3
+        client.config_set("maxmemory", 0)
+        await worker.stop()

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from bullwork.brokers.contracts import Write
+from bullwork.brokers.slicing import slices
 from bullwork.client.job import tell_of_revokes
 from bullwork.model.message import Message
 from bullwork.support.bridge import on_some_loop
@@ -61,8 +62,8 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
     if not batch:
         return
     writes, ledger, sizes = [*(write for own in batch for write in own), *shared], workflows[0].ledger, []
-    for at in range(0, len(writes), 2 * store.SLICE):
-        sizes += await ledger.write(writes[at : at + 2 * store.SLICE])
+    for some in slices(writes):
+        sizes += await ledger.write(some)
     # Another process has just revoked these, or has ended them and may have promised a longer time.
     firsts = accumulate(map(len, batch), initial=0)
     overtaken = [stored for stored, at in zip(workflows, firsts, strict=False) if sizes[at] is None]
@@ -125,8 +126,8 @@ async def delete(stored: StoredWorkflow) -> None:
 async def revoke_all_jobs(stored: StoredWorkflow) -> int:
     """Returns how many were unfinished."""
     # Newest first: that is the end of the queue at which Redis starts its search.
-    slices = store.read_nodes([(stored, str(number)) for number in reversed(range(stored.header.steps))])
-    return sum([await revoke_jobs(stored, {each.key: each.node for each in some}) async for some in slices])
+    found = store.read_nodes([(stored, str(number)) for number in reversed(range(stored.header.steps))])
+    return sum([await revoke_jobs(stored, {each.key: each.node for each in some}) async for some in found])
 
 
 async def revoke_jobs(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> int:
@@ -144,11 +145,9 @@ async def _revoke_together(stored: StoredWorkflow, messages: list[Message]) -> N
     by_queue = defaultdict(list)
     for message in messages:
         by_queue[message.queue].append(message)
-    batches = [
-        alike[at : at + _REVOKE_BATCH] for alike in by_queue.values() for at in range(0, len(alike), _REVOKE_BATCH)
-    ]
+    batches = [batch for alike in by_queue.values() for batch in slices(alike, _REVOKE_BATCH)]
 
-    async def revoke(batch: list[Message]) -> None:
+    async def revoke(batch: Sequence[Message]) -> None:
         states = await stored.jobs.revoke_many(batch[0].queue, [message.id for message in batch])
         await tell_of_revokes(stored.app, zip(batch, states, strict=True))
 

@@ -101,7 +101,7 @@ class Workflow(Generic[R]):
             return False
         mark = Write(stored.group, {store.REVOKED: repr(stored.now).encode()}, {store.ENDED: None}, keep_existing=True)
         # The review ends the workflow, and finishes the revoke if this process dies.
-        review = timers.Watchdog(self._app, [timers.OVERDUE])
+        review = timers.Watchdog(self._app, [timers.OVERDUE], even_if_full=True)
         if await review.renew([timers.Work.REVIEW.of(self.id)], [mark]) == [None]:
             return False
         await store.wake_waiters(self._app, [self.id])

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from bullwork.brokers.contracts import Write
+from bullwork.brokers.slicing import slices
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import Record
 from bullwork.workflow import ending, progress, store, timers
@@ -64,6 +65,6 @@ async def migrate(app: Runtime) -> None:
     ledger = app.backend.need_ledger("A workflow")
     if any(await ledger.get("wf1:patrol", "used")):
         for index, name_of in _FIRST_INDEXES.items():
-            for keys in store.sliced((key, 0) for key in await ledger.items(index)):
+            for keys in slices([*await ledger.items(index)]):
                 watchdog = timers.Watchdog(app, [0])
                 await watchdog.renew(list(map(name_of, keys)), [Write(index, dict.fromkeys(keys))])

@@ -14,6 +14,7 @@ from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Record, State
 from bullwork.model.transitions import Finish
 from bullwork.support.batcher import Batcher
+from bullwork.support.bridge import cancel_and_wait
 from bullwork.worker.background import RetryLoop
 from bullwork.worker.contracts import FollowUpHandler
 from bullwork.worker.run import Run
@@ -49,7 +50,7 @@ class FollowUps(FollowUpHandler):
         #: Queues whose follow-up list must be read.
         self._behind: Batcher[str] = Batcher(self._catch_up)
         # It has the queues on whose lists this worker may leave follow-ups, in case it dies before it has done them.
-        self._watchdog = timers.Watchdog(app, timers.long_delays())
+        self._watchdog = timers.Watchdog(app, timers.long_delays(), even_if_full=True)
         self._watchdog_lock = asyncio.Lock()
         self._mark = os.urandom(8).hex()
         self._recent: set[str] = set()
@@ -120,6 +121,7 @@ class FollowUps(FollowUpHandler):
         )
 
     async def close(self) -> None:
+        await cancel_and_wait(*self._reads)
         if self._watchdog.names and not self._owes_any():
             with suppress(BrokerUnavailable):
                 await self._watchdog.renew(())

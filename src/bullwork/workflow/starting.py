@@ -47,7 +47,8 @@ async def start(
                     if batch:
                         await app.backend.broker.enqueue(batch)
         await progress.begin(stored, first.keys(), watchdog.keep)
-        await watchdog.renew(())
+        if watchdog.names:
+            await watchdog.renew(())
     except BrokerUnavailable as error:
         if is_stored:
             error.enqueued = [workflow]

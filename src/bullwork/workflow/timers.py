@@ -66,13 +66,15 @@ def long_delays() -> list[float]:
 
 
 async def set_timers(app: Runtime, names: Collection[str], delays: Sequence[float]) -> None:
-    await Watchdog(app, delays).renew(names)
+    await Watchdog(app, delays, even_if_full=True).renew(names)
 
 
 class Watchdog:
     """Timers that fire only if this process neither renews nor cancels them."""
 
-    def __init__(self, app: Runtime, delays: Sequence[float]) -> None:
+    def __init__(self, app: Runtime, delays: Sequence[float], *, even_if_full: bool = False) -> None:
+        """`even_if_full` is for work that drains a full store, and never for work that fills it."""
+        self._first = [_EVEN_IF_FULL] if even_if_full else []
         self._backend = app.backend
         self._delays = delays
         self._cancelling: list[Write] = []
@@ -87,7 +89,7 @@ class Watchdog:
         """With no names, it cancels them. Returns what the ledger answered to the other writes, which come last."""
         began, now = time.monotonic(), await self._backend.broker.clock.now()
         times = [after(now, delay) for delay in self._delays if names]
-        writes = [_EVEN_IF_FULL, *self._cancelling, *(write for at in times for write in setting(names, at))]
+        writes = [*self._first, *self._cancelling, *(write for at in times for write in setting(names, at))]
         # From here on, a name that is being cancelled must not be relied on.
         self.names = [name for name in self.names if name in names]
         sizes = await self._backend.need_ledger("A workflow").write([*writes, *together_with])
