@@ -2,15 +2,18 @@
 
 For each size it reports how long another customer's job waits behind that many jobs of one throttled customer,
 from the start of one worker with default settings, and the CPU time for each job of a backlog let through a limit.
+On Redis it also reports what a job costs when `max_concurrency=1` is reached on many keys, beside a plain job.
 """
 
 import asyncio
 import contextlib
+import itertools
 import statistics
 import sys
 import tempfile
 import time
 import uuid
+from typing import Any
 
 import uvloop
 
@@ -19,6 +22,7 @@ from tests.support.servers import RabbitServer, RedisServer
 
 SIZES = (1_000, 10_000)
 ROUNDS = 3
+KEYS, JOBS_PER_KEY = 10_000, 3
 
 
 async def wait_behind(settings: dict[str, str], size: int) -> float:
@@ -55,6 +59,48 @@ async def cost_of_draining(settings: dict[str, str], size: int) -> float:
     return spent / size
 
 
+async def cost_on_many_keys(redis: RedisServer, **limit: Any) -> tuple[float, float, float]:
+    """Seconds for each job: on the clock, of the worker's CPU, and of Redis's. A key's jobs are adjacent, so that the
+    first starts and the others meet the limit."""
+    app, total = App(redis.url, namespace=uuid.uuid4().hex), KEYS * JOBS_PER_KEY
+    done, ran = asyncio.Event(), itertools.count(1)
+
+    @app.task(**limit)
+    async def call(key: int) -> None:
+        if next(ran) == total:
+            done.set()
+
+    def clocks() -> tuple[float, float, float]:
+        with redis.client() as client:
+            cpu = client.info("cpu")
+        return time.perf_counter(), time.process_time(), cpu["used_cpu_user"] + cpu["used_cpu_sys"]
+
+    await call.adelay_many((key,) for key in range(KEYS) for _ in range(JOBS_PER_KEY))
+    worker, before = app.worker(concurrency=100), clocks()
+    running = asyncio.create_task(worker.run())
+    await done.wait()
+    await worker.stop()
+    after = clocks()
+    await running
+    assert (await app.queue().acounts())["success"] == total
+    assert not limit or worker.counters["scheduled"] >= KEYS, "the limit was not reached"
+    await app.aclose()
+    redis.command("FLUSHALL")
+    return tuple((end - start) / total for start, end in zip(before, after, strict=True))
+
+
+def report_many_keys(redis: RedisServer) -> None:
+    kinds = ({}, {"max_concurrency": 1, "limit_key": "key"})
+    rounds = [[uvloop.run(cost_on_many_keys(redis, **limit)) for limit in kinds] for _ in range(ROUNDS)]
+    print(f"redis     max_concurrency=1 reached on {KEYS:,} keys with {JOBS_PER_KEY} jobs each, for each job:")
+    for index, what in enumerate(("elapsed", "worker CPU", "Redis CPU")):
+        plain, limited = (statistics.median(each[kind][index] for each in rounds) for kind in (0, 1))
+        print(
+            f"{what:>20}: {limited * 1e6:.0f} µs, {limited / plain:.1f} times a plain job's {plain * 1e6:.1f} µs",
+            flush=True,
+        )
+
+
 def main(names: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(RedisServer("--appendonly", "no"))
@@ -73,6 +119,8 @@ def main(names: list[str]) -> None:
                     f"draining them takes {cost * 1e6:.0f} µs of worker CPU a job",
                     flush=True,
                 )
+            if name == "redis":
+                report_many_keys(redis)
 
 
 if __name__ == "__main__":

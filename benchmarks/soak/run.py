@@ -110,8 +110,12 @@ def _produce(app: App, size: Size, began: float) -> dict[int, str]:
         numbers = range(number, number := number + min(batch, size.jobs - len(ids)))
         options = {"countdown": 0.5} if number // batch % 20 == 0 else {}
         datas = [{"number": each, "seconds": 0 if each % slow_every else _SLOW_SECONDS} for each in numbers]
+        is_limited = number // batch % 10 == 5
+        if is_limited:
+            # Three jobs in a row share a key, and two may run at once.
+            datas = [data | {"key": data["number"] // 3 % 100} for data in datas]
         try:
-            jobs = app.send_many("work", datas, **options)
+            jobs = app.send_many("limited" if is_limited else "work", datas, **options)
         except BrokerUnavailable:
             failing_since = failing_since or time.time()
             if time.time() > failing_since + 180:

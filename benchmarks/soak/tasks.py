@@ -28,6 +28,11 @@ async def work(number: int, seconds: float = 0) -> int:
     return run
 
 
+@app.task("limited", retries=1, max_concurrency=2, rate_limit="200/s", limit_key="key")
+async def limited(number: int, key: int, seconds: float = 0) -> int:
+    return await work.function(number, seconds)
+
+
 @app.on_worker
 def record_outcomes(worker):
     worker.on_success(lambda message, result: _pen.write(ledger.RECORDED, message.data["number"], result.value))

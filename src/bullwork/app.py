@@ -171,8 +171,7 @@ class App(Runtime):
 
     def _route_for(self, name: str, options: Mapping[str, Any]) -> Route:
         name = checks.name("A task name", name)
-        task = self.tasks.get(name)
-        return Route(self, name, task.options if task else None, with_options(CallOptions(), "send()", options))
+        return Route(self, name, self.tasks.get(name), with_options(CallOptions(), "send()", options))
 
     # Looking and operating
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from bullwork.brokers.contracts import Feature
 from bullwork.client.runtime import Runtime
-from bullwork.limits.admission import Limits
+from bullwork.limits.limiter import Limits
 from bullwork.schedule.definition import Schedule
 from bullwork.schedule.firing import Firing
 from bullwork.schedule.service import Scheduler

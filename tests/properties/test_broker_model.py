@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from bullwork import App
-from bullwork.brokers.contracts import Feature, Report, Subscriber
-from bullwork.model.message import WAITING_STATES, ErrorInfo, Message, Options, Reason, State
-from bullwork.model.transitions import Delay, Finish, Requeue
+from bullwork.brokers.contracts import Feature, Report, Subscriber, Wake
+from bullwork.model.message import WAITING_STATES, ErrorInfo, Line, Message, Options, Reason, State
+from bullwork.model.transitions import Delay, Finish, Hold, Requeue
 from bullwork.support.bridge import on_io_loop, run_blocking
 from tests.chaos.rig import sized
 from tests.properties.leftovers import everything_stored
@@ -25,6 +25,7 @@ QUEUE = "q"
 HOUR = 3600
 IDS = [f"job-{letter}" for letter in "abcde"]
 ERROR = ErrorInfo("ValueError", "broke")
+LINES = [Line("t", "one"), Line("t", "two")]
 ENDINGS = {
     "success": lambda message, value: Finish(message, State.SUCCESS, value),
     "dead": lambda message, _: Finish(
@@ -36,6 +37,8 @@ ENDINGS = {
     "front": lambda message, _: Requeue(message, front=True),
     "later": lambda message, _: Delay(message, State.SCHEDULED, HOUR),
     "retry": lambda message, _: Delay(message, State.RETRY, HOUR, ERROR),
+    "held": lambda message, _: Hold(message, LINES[0], HOUR, "rule"),
+    "held elsewhere": lambda message, _: Hold(message, LINES[1], HOUR, "rule"),
 }
 
 ids = st.sampled_from(IDS)
@@ -58,6 +61,9 @@ class Expected:
     is_dead: bool = False
     is_revoked: bool = False
     owes_follow_up: bool = False
+    #: From a hold until the end of the delivery that has its turn.
+    line: Line | None = None
+    place: int = 0
 
     def end(self, state):
         self.state, self.is_revoked, self.owes_follow_up = state, False, self.options.follow_up is not None
@@ -79,10 +85,14 @@ class Machine(RuleBasedStateMachine):
         self.paused = False
         #: Deliveries that were taken from their holder, and outcomes that were stored.
         self.taken_away, self.stored = [], []
-        self.values = itertools.count()
+        self.values, self.places = itertools.count(), itertools.count()
 
     def having(self, *states):
         return [id for id, job in self.model.items() if job.state in states]
+
+    def held_in(self, line):
+        held = [id for id in self.having(State.SCHEDULED) if self.model[id].line == line]
+        return sorted(held, key=lambda id: self.model[id].place)
 
     def consumer_of(self, message):
         return self.consumers[message.token.partition(":")[0]]
@@ -131,11 +141,48 @@ class Machine(RuleBasedStateMachine):
                 message.revoked,
             )
             job.state, job.owner = State.STARTED, message
+            assert (message.turn and message.turn.line) == job.line
+            assert not (job.line and message.turn.is_last and self.held_in(job.line))
 
         def urgency(id):
             return self.model[id].options.priority or 99
 
         assert [urgency(message.id) for message in claimed] == sorted(map(urgency, ready))[:count]
+
+    @precondition(lambda self: self.having(State.STARTED))
+    @rule(line=st.sampled_from(["held", "held elsewhere"]))
+    def hold_all(self, line):
+        for pick in reversed(range(len(self.having(State.STARTED)))):
+            self.settle(pick, line)
+
+    @precondition(lambda self: not self.paused and any(map(self.held_in, LINES)))
+    @rule(holder=holders, pick=picks, count=st.integers(1, 3))
+    def wake_and_claim(self, holder, pick, count):
+        """All that is ready is claimed, so that no credit stays behind."""
+        line = _one(list(filter(self.held_in, LINES)), pick)
+        woken = self.held_in(line)[:count]
+        call(self.broker.wake([Wake(QUEUE, line, len(woken), HOUR)] * 2))
+        for id in woken:
+            self.model[id].state = State.PENDING
+        self.claim(holder, len(self.having(State.PENDING)))
+        turns = [self.model[id].owner.turn for id in woken]
+        assert [turn.place for turn in turns] == sorted({turn.place for turn in turns})
+        assert any(turn.is_last for turn in turns) == (not self.held_in(line))
+
+    @precondition(lambda self: not (self.paused or self.having(State.PENDING)) and self.held_in(LINES[0]))
+    @rule(holder=holders, id=ids)
+    def join_a_line_undelivered(self, holder, id):
+        if id in self.model:
+            return
+        options = Options(line=LINES[0])
+        call(self.broker.enqueue([Message(id, "t", QUEUE, b"{}", time.time(), options)]))
+        self.model[id] = Expected(State.SCHEDULED, options, line=LINES[0], place=next(self.places))
+
+        def has_joined():
+            assert not call(self.consumers[holder].exchange([], 1)).deliveries
+            return call(self.jobs.get(QUEUE, [id]))[0].state is State.SCHEDULED
+
+        until(has_joined, 10, interval=0.005)
 
     @precondition(lambda self: self.having(State.STARTED))
     @rule(pick=picks, ending=endings)
@@ -148,6 +195,9 @@ class Machine(RuleBasedStateMachine):
         if result.revoked:
             return
         self.stored.append(outcome)
+        line = outcome.line if isinstance(outcome, Hold) else None
+        if line != job.line:
+            job.line, job.place = line, next(self.places)
         job.state, job.owner, job.is_dead = outcome.state, None, ending == "dead"
         if outcome.state.is_final:
             job.end(outcome.state)
@@ -170,6 +220,7 @@ class Machine(RuleBasedStateMachine):
             if job.owner and job.owner.token.startswith(holder):
                 self.taken_away.append(job.owner)
                 job.state, job.owner, job.redeliveries = State.PENDING, None, job.redeliveries + 1
+                job.line = None
 
     @precondition(lambda self: self.taken_away)
     @rule(pick=picks, ending=endings)
@@ -230,7 +281,8 @@ class Machine(RuleBasedStateMachine):
         self.clear_follow_ups()
         dead = [id for id in batch if id in self.model and self.model[id].is_dead]
         # Which of two jobs with one key holds it after a replay is left open.
-        if replay and any(self.model[id].options.dedupe_key for id in dead):
+        # So is whether a replayed job counts as new to its line.
+        if replay and any(self.model[id].options.dedupe_key or self.model[id].options.line for id in dead):
             return
         assert call((self.broker.replay if replay else self.broker.delete)(QUEUE, batch)) == len(dead)
         for id in dead:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature
 from bullwork.client import enqueue_middleware
 from bullwork.client.job import Job, Origin
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidOption
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import Message, Options, new_ids
-from bullwork.model.options import CallOptions, TaskOptions
+from bullwork.model.options import CallOptions
 from bullwork.support import clock
 from bullwork.support.wrapping import entered
 
@@ -21,7 +22,8 @@ from bullwork.support.wrapping import entered
 class Route:
     """Where one kind of call goes and with what options, worked out once for all its jobs."""
 
-    def __init__(self, app: Runtime, name: str, task: TaskOptions | None, call: CallOptions) -> None:
+    def __init__(self, app: Runtime, name: str, definition: TaskDefinition | None, call: CallOptions) -> None:
+        task = definition.options if definition else None
         self._app = app
         self._name = name
         self._call = call
@@ -41,6 +43,9 @@ class Route:
             headers=call.headers,
             native=call.bull,
         )
+        self._keyed = definition if task and task.limit_key else None
+        if definition and definition.options.is_limited and not self._keyed:
+            self._options = replace(self._options, line=definition.line_for("", self._options.priority))
         self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
         self._clock = backend.broker.clock
@@ -61,12 +66,15 @@ class Route:
     def messages(self, datas: Sequence[bytes], ids: Sequence[str]) -> list[Message]:
         call, options, now = self._call, self._options, self._clock.estimate()
         if call.expires_in is not None:
-            options = msgspec.structs.replace(options, expires_at=now + call.expires_in)
+            options = replace(options, expires_at=now + call.expires_in)
         eta = now + call.countdown if call.countdown else call.eta
         if eta is not None and eta <= now:
             eta = None
         name, queue = self._name, self.queue
-        return [Message(id, name, queue, data, now, options, "", eta) for id, data in zip(ids, datas)]  # noqa: B905
+        messages = [Message(id, name, queue, data, now, options, "", eta) for id, data in zip(ids, datas)]  # noqa: B905
+        if self._keyed is not None:
+            _name_lines(self._keyed, messages)
+        return messages
 
     async def enqueue(self, datas: Sequence[bytes]) -> list[Job[Any]]:
         app, queue = self._app, self.queue
@@ -90,6 +98,19 @@ class Route:
             error.enqueued = jobs
             raise
         return jobs
+
+
+def _name_lines(task: TaskDefinition, messages: Sequence[Message]) -> None:
+    """Each key comes from the decoded data, as a worker's does. A job with no line is limited all the same."""
+    by_key: dict[str, Options] = {}
+    for message in messages:
+        try:
+            key = task.limit_key_of(task.parameters.decode(message.data))
+        except Exception:  # Users' validators and serializers run here. The worker reports what they raise.
+            continue
+        if key not in by_key:
+            by_key[key] = replace(message.options, line=task.line_for(key, message.options.priority))
+        message.options = by_key[key]
 
 
 async def submit(app: Runtime, messages: Sequence[Message]) -> Mapping[str, str]:

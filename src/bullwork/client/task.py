@@ -50,7 +50,7 @@ class BoundTask(TaskDefinition, Generic[P, R]):
     def route(self) -> Route:
         if self._route is None or self._routed_to is not self.app.backend:
             self._routed_to: object = self.app.backend
-            self._route = Route(self.app, self.name, self.options, self.call_options)
+            self._route = Route(self.app, self.name, self, self.call_options)
         return self._route
 
     def using(self, **options: Unpack[CallKeywords]) -> Self:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.model.message import Line
 from bullwork.model.options import CallKeywords, TaskOptions
-from bullwork.serialization.parameters import Parameters
+from bullwork.serialization.parameters import Call, Parameters
 from bullwork.support import checks
 from bullwork.support.modules import importable_name
 
@@ -34,6 +36,17 @@ class TaskDefinition:
         if (key := options.limit_key) is not None and key not in self.parameters.names:
             hint = did_you_mean(key, self.parameters.names)
             raise InvalidOption(f"limit_key={key!r} is not a parameter of task {self.name!r}.{hint}")
+
+    def limit_key_of(self, call: Call) -> str:
+        """Names the count that a decoded call belongs to. It runs users' serializers, which can raise anything."""
+        if self.options.limit_key is None:
+            return ""
+        value = self.parameters.key_of(call, self.options.limit_key)
+        return value.decode() if len(value) <= 64 else hashlib.sha256(value).hexdigest()
+
+    def line_for(self, key: str, priority: int) -> Line:
+        """Where a job waits for its limit. The parameter's name keeps the lines apart when `limit_key` changes."""
+        return Line(self.name, f"{priority}:{self.options.limit_key or ''}:{key}")
 
 
 def _default_name(function: Callable[..., Any]) -> str:

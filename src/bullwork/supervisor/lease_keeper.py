@@ -11,7 +11,6 @@ from bullwork.brokers.contracts import Backend
 from bullwork.brokers.registry import kind_of
 from bullwork.client import presence
 from bullwork.errors import BrokerUnavailable, BullworkError
-from bullwork.limits.state import vouch
 from bullwork.supervisor.protocol import Loaded
 
 log = logging.getLogger("bullwork.supervisor")
@@ -67,8 +66,9 @@ class LeaseKeeper:
     async def _hold(self, worker: Loaded, lease: float, planned: bool = False) -> None:
         backend = self.backend(worker)
         await backend.broker.hold(worker.queues, worker.holder, lease, planned=planned)
-        if backend.ledger is not None:
-            await backend.ledger.write([vouch(worker.holder, lease)])
+        # A dead worker's permits stay with its jobs, whose next deliveries take them over.
+        if lease and backend.permits is not None:
+            await backend.permits.renew_all(worker.holder, lease)
 
     def backend(self, worker: Loaded) -> Backend:
         if worker.connection not in self._backends:

@@ -1,0 +1,299 @@
+"""Starts the jobs of tasks with a `rate_limit` or `max_concurrency`, or holds them in line.
+
+A job asks the store for a permit just before it starts. If it is refused, it is held in a line of its queue. Whoever
+learns that there is room wakes the lines, and the jobs that they let out ask again, this time with a turn.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH, Backend, Wake
+from bullwork.brokers.contracts.permits import Answer, Change, Request, Return
+from bullwork.limits import migration
+from bullwork.limits.rules import Limit, line_name
+from bullwork.model.definition import TaskDefinition
+from bullwork.model.message import Line
+from bullwork.support.batcher import Batcher
+from bullwork.worker.background import RetryLoop, in_background
+from bullwork.worker.contracts import Limiter
+from bullwork.worker.controls import Controls
+from bullwork.worker.run import Run
+
+# While two versions of the code run, each reopens the other's lines, but no more often than this.
+_REOPEN_INTERVAL = 2.0
+# How long a hold may take to reach the broker. A later one waits for its own deadline.
+_LATE_HOLD = 2.0
+
+
+class _Permit(msgspec.Struct, eq=False):
+    """One run's permit, from the request until the return."""
+
+    run: Run
+    limit: Limit
+    key: str
+    line: Line
+    request: Request
+    is_over: bool = False
+
+
+class Limits(Limiter):
+    def __init__(self, backend: Backend, tasks: Mapping[str, TaskDefinition], controls: Controls) -> None:
+        self._backend = backend
+        self._tasks = tasks
+        self._controls = controls
+        settings = controls.settings
+        self._lease = settings.visibility_timeout
+        # A dead worker's permit outlasts the recovery of its job, which then takes it over ahead of the line.
+        self._permit_lease = self._lease + 3 * settings.recovery_interval
+        self._permits = backend.need_permits("A limit")
+        self._counting_permits = migration.WithEarlierStarts(self._permits, backend.need_ledger("A limit"))
+        self._limit_of = functools.cache(Limit)
+        self._changes = Batcher(self._change)
+        self._wakes = Batcher(self._wake)
+        self._outdated = Batcher(self._reopen)
+        self._asking = 0
+        #: The background loop takes copies.
+        self._running: dict[Run, _Permit] = {}
+        #: Runs whose turn is accounted for here, until they are settled.
+        self._turns: set[Run] = set()
+        #: Runs whose holds are not stored yet, and the lines to which they take a turn back.
+        self._holding: set[Run] = set()
+        self._returning_to: set[tuple[str, Line]] = set()
+        self._is_pausing = False
+        #: The queues and groups whose lines are to be reopened, and how many more times.
+        self._reopenings: dict[tuple[str, str], int] = {}
+
+    def prepare(self) -> None:
+        self._controls.pause_claims()
+
+    async def run(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        renewing, interval = RetryLoop("renew permits"), self._controls.settings.renewal_interval
+        await migration.release_backlogs(self._backend, self._tasks)
+        self._controls.resume_claims()
+        await asyncio.gather(
+            RetryLoop("check limits").repeat(self._changes.handle_next),
+            RetryLoop("wake throttled jobs").repeat(self._wakes.handle_next),
+            RetryLoop("apply changed limits").repeat(self._outdated.handle_next, _REOPEN_INTERVAL),
+            in_background(lambda: renewing.repeat(self._renew, interval)),
+        )
+
+    def is_busy(self) -> bool:
+        # A worker that is stopping leaves changed limits to the others.
+        is_reopening = 2 in self._reopenings.values() and not self._controls.is_stopping()
+        return self._changes.is_busy() or self._wakes.is_busy() or is_reopening
+
+    # From a claim to a start or a hold
+
+    def admit(self, runs: list[Run]) -> None:
+        permits, unlimited, wrong_lines = [], [], set()
+        for run in runs:
+            task, message, turn, line = run.definition, run.message, run.limit_turn, None
+            if task.options.is_limited:
+                try:
+                    key = task.limit_key_of(run.call)
+                except Exception as error:
+                    self._controls.finish(run, self._controls.policy.invalid(run, error))
+                    continue
+                line = task.line_for(key, message.options.priority)
+                request = Request(f"{message.queue}@{message.id}", message.token, line_name(message))
+                if turn is not None and turn.line == line:
+                    request.has_turn, request.is_last = True, turn.is_last
+                permits.append(_Permit(run, self._limit_of(task), key, line, request))
+            else:
+                unlimited.append(run)
+            if turn is not None:
+                self._turns.add(run)
+                if turn.line != line:
+                    wrong_lines.add((message.queue, turn.line))
+        # The limit or its key has changed or gone, so none of the jobs behind belongs in that line either.
+        self._wakes.add(*(Wake(queue, line, MAX_BATCH, self._lease) for queue, line in wrong_lines))
+        self._asking += len(permits)
+        self._changes.add(*permits)
+        if unlimited:
+            self._controls.start(unlimited)
+
+    async def _change(self, permits: list[_Permit]) -> None:
+        """Asks for the permits that are new, and returns those that are over."""
+        self._changes.put_back(permits[MAX_BATCH:])
+        permits = self._withdraw_unwanted(permits[:MAX_BATCH])
+        changes: dict[tuple[Limit, str], tuple[list[Return], list[_Permit]]] = {}
+        for permit in permits:
+            returns, asking = changes.setdefault((permit.limit, permit.key), ([], []))
+            if permit.is_over:
+                returns.append(Return(permit.request.job, permit.request.token, not permit.run.started_at))
+            else:
+                asking.append(permit)
+        try:
+            answers = await self._counting_permits.change(
+                [
+                    Change(limit.task.name, key, limit.rule, returns, [permit.request for permit in asking])
+                    for (limit, key), (returns, asking) in changes.items()
+                ],
+                self._permit_lease,
+            )
+        except BaseException:
+            self._changes.put_back(permits)
+            raise
+        granted: set[_Permit] = set()
+        for ((limit, key), (returns, asking)), answer in zip(changes.items(), answers, strict=True):
+            for permit, is_granted in zip(asking, answer.granted, strict=True):
+                if is_granted:
+                    granted.add(permit)
+                else:
+                    self._hold(permit, None if answer.room else answer.wait)
+            if answer.waiting:
+                self._offer_room(limit, key, answer, returns, [each for each in asking if each in granted])
+        if granted:
+            self._start([permit for permit in permits if permit in granted])
+        self._resume_claims()
+
+    def _start(self, permits: list[_Permit]) -> None:
+        runs = []
+        for permit in permits:
+            run = permit.run
+            if self._controls.is_stopping() or run.interruption:
+                # The next change withdraws it, and so refunds its start.
+                self._changes.add(permit)
+                continue
+            if permit.request.is_last:
+                # The line no longer counts as waiting, but a job that was refused may still be on its way there.
+                self._wakes.add(Wake(run.message.queue, permit.line, 1, _LATE_HOLD))
+            self._running[run] = permit
+            runs.append(run)
+        self._asking -= len(runs)
+        self._controls.start(runs)
+
+    def _withdraw_unwanted(self, permits: list[_Permit]) -> list[_Permit]:
+        """Settles the runs that must not start after all. Each gives back its permit, since a request whose reply
+        was lost may have been granted."""
+        controls, unused_turns = self._controls, []
+        is_stopping = controls.is_stopping()
+        for permit in permits:
+            run, has_turn = permit.run, permit.request.has_turn
+            # It would overtake a job that is on its way back to the head of the same line.
+            is_early = has_turn and (run.message.queue, permit.line) in self._returning_to
+            if permit.is_over or not (is_stopping or is_early or run.interruption):
+                continue
+            permit.is_over = True
+            if has_turn:
+                unused_turns.append((run.message.queue, permit.line))
+            if has_turn and not run.interruption:
+                self._hold(permit, None)
+            else:
+                self._asking -= 1
+                controls.finish(run, controls.policy.interrupted(run))
+        self._pass_on(unused_turns)
+        return permits
+
+    def _hold(self, permit: _Permit, delay: float | None) -> None:
+        run = permit.run
+        self._asking -= 1
+        self._holding.add(run)
+        if permit.request.has_turn:
+            self._returning_to.add((run.message.queue, permit.line))
+        if not self._is_pausing:
+            # A claim would put newer jobs in line ahead of those that this worker has in hand.
+            self._is_pausing = True
+            self._controls.pause_claims()
+        self._controls.finish(run, permit.limit.hold(run.message, permit.line, delay))
+
+    def _resume_claims(self) -> None:
+        if self._is_pausing and not (self._holding or self._asking):
+            self._is_pausing = False
+            self._returning_to.clear()
+            self._controls.resume_claims()
+
+    # While a job runs, and afterwards
+
+    def ended(self, run: Run) -> None:
+        if (permit := self._running.pop(run, None)) is not None:
+            permit.is_over = True
+            self._changes.add(permit)
+
+    def settled(self, runs: Sequence[Run]) -> None:
+        if turns := [(run, run.limit_turn) for run in runs if run.message.turn is not None]:
+            self._pass_on([(run.queue, turn.line) for run, turn in turns if turn and run not in self._turns])
+            self._turns.difference_update(runs)
+        if self._is_pausing:
+            self._holding.difference_update(runs)
+            self._resume_claims()
+
+    def refused(self, runs: Sequence[Run]) -> None:
+        self.settled(runs)
+
+    async def _renew(self) -> None:
+        """On the background loop, since a handler may block the worker's."""
+        running = [permit for permit in self._running.copy().values() if permit.limit.rule.concurrency]
+        for start in range(0, len(running), MAX_BATCH):
+            permits = running[start : start + MAX_BATCH]
+            try:
+                await self._permits.change([_renewal(permit) for permit in permits], self._permit_lease)
+            finally:
+                # A renewal that lands after its permit's return brings the permit back.
+                if over := [permit for permit in permits if permit.is_over]:
+                    with suppress(RuntimeError):  # The worker's loop has closed.
+                        self._loop.call_soon_threadsafe(self._changes.add, *over)
+
+    # Waking lines
+
+    def _offer_room(
+        self, limit: Limit, key: str, answer: Answer, returns: list[Return], granted: list[_Permit]
+    ) -> None:
+        has_freed = bool(returns) and (limit.rule.concurrency or any(each.is_unused for each in returns))
+        has_moved = any(permit.request.has_turn for permit in granted)
+        # Without room or a rate, the next return does the waking.
+        if (has_freed or has_moved) and (answer.room or limit.rule.starts):
+            self._wakes.add(*limit.wakes(key, answer, self._lease))
+
+    def _pass_on(self, unused_turns: Iterable[tuple[str, Line]]) -> None:
+        for (queue, line), count in Counter(unused_turns).items():
+            self._wakes.add(Wake(queue, line, count, self._lease))
+
+    async def _wake(self, wakes: list[Wake]) -> None:
+        self._wakes.put_back(wakes[MAX_BATCH:])
+        try:
+            await self._backend.broker.wake(wakes[:MAX_BATCH])
+        except BaseException:
+            self._wakes.put_back(wakes[:MAX_BATCH])
+            raise
+        self._controls.look_for_work()
+
+    # Following a deploy
+
+    def saw_rules(self, rules: Mapping[tuple[str, str], str]) -> None:
+        for name, version in rules.items():
+            if (task := self._tasks.get(name[1])) is not None and version != self._limit_of(task).version:
+                if name not in self._reopenings:
+                    self._outdated.add(name)
+                # Twice, since a worker with the other code may take a job that the first time lets out, and stop.
+                self._reopenings[name] = 2
+
+    async def _reopen(self, names: list[tuple[str, str]]) -> None:
+        try:
+            for queue, group in names:
+                await self._backend.broker.reopen_lines(queue, group, self._limit_of(self._tasks[group]).version)
+                self._reopenings[queue, group] -= 1
+                if not self._reopenings[queue, group]:
+                    del self._reopenings[queue, group]
+                self._controls.look_for_work()
+        finally:
+            self._outdated.put_back(name for name in names if name in self._reopenings)
+
+
+def _renewal(permit: _Permit) -> Change:
+    job, token, returns = permit.request.job, permit.request.token, []
+    if permit.run.outcome is not None and not permit.request.is_running:
+        # The handler has outlived its job, so a replay of that job must not take its permit over.
+        returns.append(Return(job, token))
+        job = f"{job}@{token}"
+        permit.request = Request(job, token, "", is_running=True)
+    request = Request(job, token, "", is_running=True)
+    return Change(permit.limit.task.name, permit.key, permit.limit.rule, returns, [request])

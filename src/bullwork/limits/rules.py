@@ -1,0 +1,48 @@
+"""What a task's limits ask of the store, and which lines its answers wake. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bullwork.brokers.contracts import Wake
+from bullwork.brokers.contracts.permits import Answer, Rule
+from bullwork.model.definition import TaskDefinition
+from bullwork.model.message import Line, Message
+from bullwork.model.transitions import Hold
+
+# Of the lines of one limit, each is due this much later than the next more urgent one.
+_HEAD_START = 0.002
+
+
+class Limit:
+    """The limits of one task, as this code declares them."""
+
+    def __init__(self, task: TaskDefinition) -> None:
+        self.task = task
+        options, rate = task.options, task.options.rate_limit
+        starts, period = (rate.starts, rate.period) if rate else (0, 0.0)
+        self.rule = Rule(options.max_concurrency or 0, starts, period)
+        #: Differs between two versions of the code that would treat a line differently.
+        self.version = f"{self.rule.concurrency} {starts}/{period} {options.limit_key or ''} {task.name}"
+        self._spacing = period / starts if starts else 0.0
+
+    def hold(self, message: Message, line: Line, delay: float | None) -> Hold:
+        return Hold(message, line, delay, self.version, self._spacing)
+
+    def wakes(self, key: str, answer: Answer, lease: float) -> Iterator[Wake]:
+        """Offers the room to each waiting line, since any may be empty or paused. Without room, each is due when
+        there may be some."""
+        lines = sorted(map(_parse_line_name, answer.waiting), key=lambda line: (not line[0], line[0]))
+        delay = lease if answer.room else answer.wait
+        for rank, (priority, queue) in enumerate(lines):
+            yield Wake(queue, self.task.line_for(key, priority), answer.room, delay + rank * _HEAD_START)
+
+
+def line_name(message: Message) -> str:
+    """Names a job's line among those of its limit."""
+    return f"{message.options.priority}@{message.queue}"
+
+
+def _parse_line_name(name: str) -> tuple[int, str]:
+    priority, _, queue = name.partition("@")
+    return int(priority), queue
