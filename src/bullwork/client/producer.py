@@ -18,6 +18,9 @@ from bullwork.model.options import CallOptions
 from bullwork.support import clock
 from bullwork.support.wrapping import entered
 
+# A call's option becomes its jobs' option of the same name.
+_PASSED_ON = [name for name in CallOptions.__struct_fields__ if name in Options.__struct_fields__]
+
 
 class Route:
     """Where one kind of call goes and with what options, worked out once for all its jobs."""
@@ -29,19 +32,15 @@ class Route:
         self._call = call
         self.queue = call.queue or app.route(name) or (task and task.queue) or app.default_queue
         retries = task.retries if task and call.retries is None else call.retries
+        given = {name: value for name in _PASSED_ON if (value := getattr(call, name)) is not None}
+        if task and retries:
+            given.setdefault("backoff", task.backoff)
         self._options = Options(
             # A job that says nothing follows its task, so the usual job stores no options at all.
             max_retries=retries if call.retries is not None else retries or None,
-            backoff=call.backoff or (task.backoff if task and retries else None),
-            time_limit=call.time_limit,
-            expires_at=call.expires_at,
-            priority=call.priority or 0,
-            lifo=bool(call.lifo),
             discard=app.discards_results,
-            dedupe_key=call.dedupe_key,
-            dedupe_window=call.dedupe_window,
-            headers=call.headers,
             native=call.bull,
+            **given,
         )
         self._keyed = definition if task and task.limit_key else None
         if definition and definition.options.is_limited and not self._keyed:

@@ -1,11 +1,10 @@
 """The options of tasks and of calls, checked where they are given."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal, TypedDict
+from functools import partial
+from typing import Annotated, Any, Literal, Self, TypedDict, get_args
 
 import msgspec
 
@@ -27,47 +26,12 @@ _PERIODS = {
 }
 
 
-class TaskKeywords(TypedDict, total=False):
-    name: str | None
-    queue: str | None
-    retries: int
-    retry_on: type[BaseException] | Sequence[type[BaseException]]
-    backoff: Backoff | None
-    time_limit: Duration | None
-    soft_time_limit: Duration | None
-    rate_limit: str | None
-    max_concurrency: int | None
-    limit_key: str | None
-    executor: Literal["async", "thread", "process"] | None
-    store_result: bool
-    raw: bool
-    aliases: Sequence[str]
-
-
-class CallKeywords(TypedDict, total=False):
-    queue: str | None
-    countdown: Duration | None
-    eta: datetime | None
-    expires: Duration | datetime | None
-    priority: int | None
-    lifo: bool
-    id: str | None
-    numbered: bool
-    dedupe_key: str | None
-    dedupe_window: Duration | None
-    retries: int | None
-    backoff: Backoff | None
-    time_limit: Duration | None
-    headers: Mapping[str, str] | None
-    bull: Mapping[str, Any] | None
-
-
 class Rate(msgspec.Struct, frozen=True):
     starts: int
     period: float
 
     @classmethod
-    def parse(cls, text: object) -> Rate:
+    def parse(cls, text: object) -> Self:
         match = _RATE.fullmatch(text.lower()) if isinstance(text, str) else None
         if match is None or match[3] not in _PERIODS or not int(match[1]) or not float(match[2] or 1):
             raise InvalidOption(
@@ -75,6 +39,104 @@ class Rate(msgspec.Struct, frozen=True):
                 f"'20/10s', not {text!r}."
             )
         return cls(int(match[1]), float(match[2] or 1) * _PERIODS[match[3]])
+
+
+# Each keyword below is annotated with its check, which takes the keyword and the value, and returns what is kept.
+
+_positive_seconds = partial(checks.seconds, positive=True)
+
+
+def _expiry(key: str, value: Any) -> float:
+    return checks.moment(key, value) if isinstance(value, datetime) else _positive_seconds(key, value)
+
+
+def _priority(key: str, value: Any) -> int:
+    return checks.count(f"{key} (1 is the most urgent)", value, least=1, most=MAX_PRIORITY)
+
+
+def _aliases(key: str, value: Any) -> tuple[str, ...]:
+    return tuple(checks.name("An alias", alias) for alias in _one_or_many(value))
+
+
+def _backoff(key: str, value: Any) -> Backoff:
+    if not isinstance(value, Backoff):
+        raise InvalidOption(
+            f"{key} must be Backoff.none(), Backoff.fixed(delay) or Backoff.exponential(delay), not {value!r}."
+        )
+    return value
+
+
+def _exception_classes(key: str, value: Any) -> tuple[type[BaseException], ...]:
+    kinds = _one_or_many(value)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise InvalidOption(f"{key} must be an exception class or a tuple of them, not {value!r}.")
+    return kinds
+
+
+def _executor(key: str, value: Any) -> str:
+    executors = ("async", "thread", "process")
+    if (executor := str(value).strip().lower()) not in executors:
+        hint = did_you_mean(executor, executors)
+        raise InvalidOption(f"{key} must be 'async', 'thread' or 'process', not {value!r}.{hint}")
+    return executor
+
+
+def _mapping(kind: type, key: str, value: Any) -> Any:
+    try:
+        mapping: Any = msgspec.convert(value, kind)
+        codec.encode(mapping)
+    except msgspec.ValidationError as error:
+        raise InvalidOption(f"{key} must be a mapping with string keys: {error}.") from None
+    except codec.CodecError as error:
+        raise InvalidOption(f"{key} cannot be stored: {error}.") from None
+    return mapping
+
+
+def _one_or_many(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+
+
+class TaskKeywords(TypedDict, total=False):
+    name: Annotated[str | None, checks.name]
+    queue: Annotated[str | None, lambda _, value: checks.queue_name(value)]
+    retries: Annotated[int, checks.count]
+    retry_on: Annotated[type[BaseException] | Sequence[type[BaseException]], _exception_classes]
+    backoff: Annotated[Backoff | None, _backoff]
+    time_limit: Annotated[Duration | None, _positive_seconds]
+    soft_time_limit: Annotated[Duration | None, _positive_seconds]
+    rate_limit: Annotated[str | None, lambda _, value: Rate.parse(value)]
+    max_concurrency: Annotated[int | None, partial(checks.count, least=1)]
+    limit_key: Annotated[str | None, checks.name]
+    executor: Annotated[Literal["async", "thread", "process"] | None, _executor]
+    store_result: Annotated[bool, checks.flag]
+    raw: Annotated[bool, checks.flag]
+    aliases: Annotated[Sequence[str], _aliases]
+
+
+class CallKeywords(TypedDict, total=False):
+    """A new option needs a line here and one in `CallOptions`. It travels with the job if `Options` has it too."""
+
+    queue: Annotated[str | None, lambda _, value: checks.queue_name(value)]
+    countdown: Annotated[Duration | None, checks.seconds]
+    eta: Annotated[datetime | None, checks.moment]
+    expires: Annotated[Duration | datetime | None, _expiry]
+    priority: Annotated[int | None, _priority]
+    lifo: Annotated[bool, checks.flag]
+    id: Annotated[str | None, lambda _, value: checks.job_id(value)]
+    numbered: Annotated[bool, checks.flag]
+    dedupe_key: Annotated[str | None, checks.name]
+    dedupe_window: Annotated[Duration | None, _positive_seconds]
+    retries: Annotated[int | None, checks.count]
+    backoff: Annotated[Backoff | None, _backoff]
+    time_limit: Annotated[Duration | None, _positive_seconds]
+    headers: Annotated[Mapping[str, str] | None, partial(_mapping, dict[str, str])]
+    bull: Annotated[Mapping[str, Any] | None, partial(_mapping, dict[str, Any])]
+
+
+def _checked(keywords: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """None stays None."""
+    hints = keywords.__annotations__
+    return {key: None if value is None else get_args(hints[key])[1](key, value) for key, value in given.items()}
 
 
 class TaskOptions(msgspec.Struct, frozen=True):
@@ -94,11 +156,11 @@ class TaskOptions(msgspec.Struct, frozen=True):
     aliases: tuple[str, ...] = ()
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> TaskOptions:
+    def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """The given options over the app's defaults. None clears a default."""
         checks.keywords("@app.task", given, TaskKeywords.__annotations__)
-        merged = {**(defaults or {}), **given}
-        options = cls(**{key: _check(key, value) for key, value in merged.items() if value is not None})
+        merged = _checked(TaskKeywords, {**(defaults or {}), **given})
+        options = cls(**{key: value for key, value in merged.items() if value is not None})
         if options.soft_time_limit and options.time_limit and options.soft_time_limit >= options.time_limit:
             if "soft_time_limit" not in given:
                 # The task's own, shorter time_limit comes first.
@@ -148,10 +210,10 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     headers: dict[str, str] | None = None
     bull: dict[str, Any] | None = None
 
-    def updated(self, where: str, given: Mapping[str, Any]) -> CallOptions:
+    def updated(self, where: str, given: Mapping[str, Any]) -> Self:
         """These options with the given ones laid over them. None clears an option."""
         checks.keywords(where, given, CallKeywords.__annotations__)
-        changes = {key: None if value is None else _check(key, value) for key, value in given.items()}
+        changes = _checked(CallKeywords, given)
         if "expires" in changes:
             expires, absolute = changes.pop("expires"), isinstance(given["expires"], datetime)
             changes.update(expires_at=expires if absolute else None, expires_in=None if absolute else expires)
@@ -165,62 +227,3 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         if options.dedupe_window is not None and options.dedupe_key is None:
             raise InvalidOption("dedupe_window needs a dedupe_key.")
         return options
-
-
-def _check(key: str, value: Any) -> Any:
-    match key:
-        case "queue":
-            return checks.queue_name(value)
-        case "id":
-            return checks.job_id(value)
-        case "name" | "dedupe_key" | "limit_key":
-            return checks.name(key, value)
-        case "aliases":
-            return tuple(checks.name("An alias", alias) for alias in _one_or_many(value))
-        case "countdown":
-            return checks.seconds(key, value)
-        case "eta" | "expires" if key == "eta" or isinstance(value, datetime):
-            return checks.moment(key, value)
-        case "expires" | "time_limit" | "soft_time_limit" | "dedupe_window":
-            return checks.seconds(key, value, positive=True)
-        case "retries":
-            return checks.count(key, value)
-        case "max_concurrency":
-            return checks.count(key, value, least=1)
-        case "priority":
-            return checks.count("priority (1 is the most urgent)", value, least=1, most=MAX_PRIORITY)
-        case "rate_limit":
-            return Rate.parse(value)
-        case "backoff":
-            if not isinstance(value, Backoff):
-                raise InvalidOption(
-                    f"backoff must be Backoff.none(), Backoff.fixed(delay) or Backoff.exponential(delay), "
-                    f"not {value!r}."
-                )
-            return value
-        case "retry_on":
-            kinds = _one_or_many(value)
-            if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-                raise InvalidOption(f"retry_on must be an exception class or a tuple of them, not {value!r}.")
-            return kinds
-        case "executor":
-            executors = ("async", "thread", "process")
-            if (executor := str(value).strip().lower()) not in executors:
-                hint = did_you_mean(executor, executors)
-                raise InvalidOption(f"executor must be 'async', 'thread' or 'process', not {value!r}.{hint}")
-            return executor
-        case "headers" | "bull":
-            try:
-                mapping = msgspec.convert(value, dict[str, str] if key == "headers" else dict[str, Any])
-                codec.encode(mapping)
-            except msgspec.ValidationError as error:
-                raise InvalidOption(f"{key} must be a mapping with string keys: {error}.") from None
-            except codec.CodecError as error:
-                raise InvalidOption(f"{key} cannot be stored: {error}.") from None
-            return mapping
-        case _:
-            return checks.flag(key, value)
-
-
-def _one_or_many(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
