@@ -27,7 +27,8 @@ def ran():
 
 
 @pytest.fixture
-def deploy(make_app, setup, start_worker, ran):
+def deploy(make_app, setup, start_worker, ran, monkeypatch):
+    monkeypatch.setattr("bullwork.limits.limiter._REOPEN_INTERVAL", 0.3)
     first = make_app(**setup)
 
     async def deploy(**options):
@@ -81,7 +82,7 @@ async def test_a_backlog_follows_a_changed_limit(deploy, ran, change):
 @pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq"], indirect=True)
 async def test_an_old_worker_that_runs_on_for_a_while_strands_nothing(deploy, ran, change):
     jobs, old = await throttle_ten(deploy, ran)
-    held = old.counters["scheduled"]
+    held = await auntil(lambda: old.counters.get("scheduled"))
     await deploy(**DEPLOYS[change][0])
     await auntil(lambda: old.counters["scheduled"] > held or len(ran) > 2)
     await old.stop()

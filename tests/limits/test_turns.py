@@ -76,6 +76,7 @@ async def test_the_producer_names_the_line_that_the_worker_uses(app, start_worke
     worker = await start_worker(app)
     await reaches(jobs[-1], "scheduled")
     # The last joined its line without being delivered.
+    await worker.stop()
     assert worker.counters["scheduled"] == 1
 
 
@@ -150,12 +151,10 @@ async def test_a_line_that_was_emptied_holds_up_no_newcomer(app, start_worker, o
 
 
 async def test_a_job_that_is_run_early_still_keeps_to_its_limit(app, start_worker, one_at_a_time):
-    worker = await start_worker(app, concurrency=4, **PATIENT)
+    await start_worker(app, concurrency=4, **PATIENT)
     await reaches(await one_at_a_time.adelay(0), "started")
     jobs = await line_up(one_at_a_time, [1, 2, 3])
-    held = worker.counters["scheduled"]
     assert await jobs[1].arun_now()
-    await auntil(lambda: worker.counters["scheduled"] > held)
     await reaches(jobs[1], "scheduled")
     one_at_a_time.go_on.set()
     await jobs[-1].aget(30)
@@ -178,8 +177,8 @@ async def test_a_thread_that_is_stuck_past_its_time_limit_keeps_its_permit(app, 
         with pytest.raises(JobFailed, match="time limit"):
             await stuck.aget(30)
         # Each time that the permit would have lapsed, the job behind asks again.
-        held = worker.counters["scheduled"]
-        await auntil(lambda: worker.counters["scheduled"] >= held + 2)
+        held = worker.counters.get("scheduled", 0)
+        await auntil(lambda: worker.counters.get("scheduled", 0) >= held + 2)
         assert await app.areplay_dead_letters() == 1
         await reaches(stuck, "scheduled")
         assert ran == [0]

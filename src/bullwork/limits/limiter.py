@@ -15,7 +15,7 @@ from contextlib import suppress
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Backend, Wake
-from bullwork.brokers.contracts.permits import Answer, Change, Request, Return
+from bullwork.brokers.contracts.permits import Change, Request, Return
 from bullwork.limits import migration
 from bullwork.limits.rules import Limit, line_name
 from bullwork.model.definition import TaskDefinition
@@ -32,7 +32,7 @@ _REOPEN_INTERVAL = 2.0
 _LATE_HOLD = 2.0
 
 
-class _Permit(msgspec.Struct, eq=False):
+class _Permit(msgspec.Struct, eq=False, gc=False):
     """One run's permit, from the request until the return."""
 
     run: Run
@@ -149,8 +149,11 @@ class Limits(Limiter):
                     granted.add(permit)
                 else:
                     self._hold(permit, None if answer.room else answer.wait)
-            if answer.waiting:
-                self._offer_room(limit, key, answer, returns, [each for each in asking if each in granted])
+            # Without room or a rate, the next return does the waking.
+            if answer.waiting and (answer.room or limit.rule.starts):
+                has_freed = returns and (limit.rule.concurrency or any(each.is_unused for each in returns))
+                if has_freed or any(each.request.has_turn and each in granted for each in asking):
+                    self._wakes.add(*limit.wakes(key, answer, self._lease))
         if granted:
             self._start([permit for permit in permits if permit in granted])
         self._resume_claims()
@@ -243,15 +246,6 @@ class Limits(Limiter):
                         self._loop.call_soon_threadsafe(self._changes.add, *over)
 
     # Waking lines
-
-    def _offer_room(
-        self, limit: Limit, key: str, answer: Answer, returns: list[Return], granted: list[_Permit]
-    ) -> None:
-        has_freed = bool(returns) and (limit.rule.concurrency or any(each.is_unused for each in returns))
-        has_moved = any(permit.request.has_turn for permit in granted)
-        # Without room or a rate, the next return does the waking.
-        if (has_freed or has_moved) and (answer.room or limit.rule.starts):
-            self._wakes.add(*limit.wakes(key, answer, self._lease))
 
     def _pass_on(self, unused_turns: Iterable[tuple[str, Line]]) -> None:
         for (queue, line), count in Counter(unused_turns).items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from bullwork.brokers.contracts import Wake
@@ -32,9 +33,9 @@ class Limit:
     def wakes(self, key: str, answer: Answer, lease: float) -> Iterator[Wake]:
         """Offers the room to each waiting line, since any may be empty or paused. Without room, each is due when
         there may be some."""
-        lines = sorted(map(_parse_line_name, answer.waiting), key=lambda line: (not line[0], line[0]))
+        lines = sorted(map(_parse_line_name, answer.waiting))
         delay = lease if answer.room else answer.wait
-        for rank, (priority, queue) in enumerate(lines):
+        for rank, (_, priority, queue) in enumerate(lines):
             yield Wake(queue, self.task.line_for(key, priority), answer.room, delay + rank * _HEAD_START)
 
 
@@ -43,6 +44,8 @@ def line_name(message: Message) -> str:
     return f"{message.options.priority}@{message.queue}"
 
 
-def _parse_line_name(name: str) -> tuple[int, str]:
+@functools.lru_cache(maxsize=256)
+def _parse_line_name(name: str) -> tuple[bool, int, str]:
+    """Sorts the most urgent first, and a line with no priority last."""
     priority, _, queue = name.partition("@")
-    return int(priority), queue
+    return priority == "0", int(priority), queue
