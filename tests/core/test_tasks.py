@@ -216,7 +216,7 @@ def test_events_can_be_read_without_a_loop(app):
 def test_importing_loads_no_client_library():
     program = "import sys, bullwork; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True, env=os.environ).split()
-    assert not {"redis", "sqlite3", "rich", "click", "aio_pika", "cronsim", "bullwork.worker"} & set(loaded)
+    assert not {"redis", "sqlite3", "rich", "click", "pika", "cronsim", "bullwork.worker"} & set(loaded)
 
 
 def test_jobs_can_be_listed_by_the_task_itself(app):

@@ -1,9 +1,9 @@
-"""Long runs of messages that start no job, and acknowledgements that overlap."""
+"""Long runs of messages that start no job, and acknowledgements out of order, and foreign properties."""
 
 import asyncio
-import struct
 import time
 
+import pika
 import pytest
 
 from bullwork.brokers import prefetch_growth
@@ -11,6 +11,8 @@ from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.rabbitmq import layout
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.brokers.rabbitmq.client import Client
+from bullwork.brokers.rabbitmq.layout import Outgoing
+from bullwork.brokers.rabbitmq.queue_reader import QueueReader
 from bullwork.model.message import Message, Options, State
 from bullwork.model.transitions import Finish
 from tests.support.waiting import auntil
@@ -39,7 +41,7 @@ async def blocked(request, make_app, rabbit_server, client):
     else:
         # As when they come from one delay queue and need another.
         early = messages("early", RUN, eta=time.time() + 600)
-        await client.tell(client.publish([(client.layout.main("q"), layout.encode(each)) for each in early]))
+        await client.tell(client.publish([Outgoing(client.layout.main("q"), layout.encode(each)) for each in early]))
     await backend.broker.enqueue(messages("job", 5))
     return backend.broker
 
@@ -85,38 +87,58 @@ def test_the_prefetch_grows_little_over_large_messages():
     assert 1 < pace.widened(1) <= 9
 
 
-async def test_overlapping_acknowledgements_do_not_close_the_channel(client):
-    async def work(head_start):
-        await client.publish([(spec := client.layout.main("q"), b"")] * 200)
-        feed = await client.asking.feed(spec.name)
-        while len(feed.arrived) < 200:
-            await feed.fetch(200 - len(feed.arrived))
-        first, *middle, last = (parcel.tag for parcel in feed.arrived)
-        one_by_one = asyncio.create_task(feed.acknowledge(middle))
-        for _ in range(head_start):
-            await asyncio.sleep(0)
-        await feed.acknowledge([first, last])
-        await one_by_one
-        return await feed.count()
+async def test_acknowledgements_out_of_order_do_not_close_the_channel(client):
+    async def work():
+        await client.publish([Outgoing(spec := client.layout.main("q"), b"")] * 200)
+        reader = QueueReader(await client.asking.channel(), spec.name)
+        while len(reader.arrived) < 200:
+            await reader.fetch(200 - len(reader.arrived))
+        first, *middle, last = (delivery.tag for delivery in reader.arrived)
+        reader.acknowledge(middle)
+        reader.acknowledge([first, last])
+        return await reader.count()
 
-    for head_start in range(1, 6):
-        assert await client.ask(work(head_start)) == 0
+    assert await client.ask(work()) == 0
 
 
-async def test_a_message_with_properties_that_cannot_be_decoded_is_claimed_like_any_other(
-    make_app, rabbit_server, client, monkeypatch
+def publish_with_header(url, queue, message, field):
+    """`field` is the header's value as it is on the wire. The timestamp is past any date that Python has."""
+
+    class Properties(pika.BasicProperties):
+        def encode(self):
+            table = b"\x01\xff" + field
+            return [b"\x20\x40", len(table).to_bytes(4), table, (2**63).to_bytes(8)]
+
+    with pika.BlockingConnection(pika.URLParameters(url)) as connection:
+        (channel := connection.channel()).confirm_delivery()
+        channel.basic_publish("", queue, layout.encode(message), Properties())
+
+
+def nested(depth):
+    return b"V" if depth == 0 else b"A" + len(inner := nested(depth - 1)).to_bytes(4) + inner
+
+
+@pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
+@pytest.mark.parametrize("want", [1, 10])
+async def test_properties_that_cannot_be_decoded_block_no_queue_and_end_no_connection(
+    make_app, rabbit_server, namespace, caplog, want
 ):
-    def with_a_timestamp(kind, channel, _size, class_id, weight, body_size, *_):
-        # The only property is a timestamp, which is past any date that Python has.
-        return struct.pack(">BHIHHQHQB", kind, channel, 22, class_id, weight, body_size, 0x0040, 2**63, 0xCE)
-
     broker = make_app(rabbit_server.url).backend.broker
     await broker.prepare("q")
-    with monkeypatch.context() as patch:
-        patch.setattr("bullwork.brokers.rabbitmq.batch._header", with_a_timestamp)
-        await broker.enqueue(messages("odd", 3))
-    consumer = broker.consumer(Subscriber(("q",), "holder", 60, 3))
+    fields = [b"T" + (2**63).to_bytes(8), b"S\0\0\0\1\xff", nested(32), nested(200)]
+    for message, field in zip(messages("odd", 4), fields, strict=True):
+        publish_with_header(rabbit_server.url, f"{namespace}.q", message, field)
+    await broker.enqueue(messages("job", 1))
+    consumer, claimed = broker.consumer(Subscriber(("q",), "holder", 60, want)), []
+
+    async def reached_the_job():
+        claimed.extend((await consumer.exchange([], want)).deliveries)
+        return claimed and claimed[-1].id == "job0"
+
     try:
-        assert [each.id for each in (await consumer.exchange([], 3)).deliveries] == ["odd0", "odd1", "odd2"]
+        await auntil(reached_the_job)
+        assert [each.id for each in claimed] == ["odd0", "odd1", "odd2", "job0"]
+        assert (await consumer.renew(claimed)).lost == []
+        assert "nest more than 32 deep" in caplog.text
     finally:
         await consumer.close()

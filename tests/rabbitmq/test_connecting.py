@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from bullwork import Backoff, BrokerUnavailable, InvalidOption
+from bullwork import Backoff, BrokerUnavailable, InvalidOption, current
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.errors import BrokerRefused
 from tests.support.ports import free_port
@@ -114,6 +114,50 @@ async def test_a_job_that_outgrows_the_servers_limit_is_a_dead_letter(make_app, 
     assert "max_message_size" in letter.error.message
 
 
+@pytest.mark.parametrize("retries", [0, 5])
+@pytest.mark.parametrize("room", [0, 3000])
+async def test_the_worker_decides_where_a_job_that_outgrows_the_limit_goes(
+    make_app, start_worker, server, retries, room
+):
+    app, ran = make_app(server.url), []
+
+    @app.task(name="fails", retries=retries)
+    async def fails(text: str):
+        ran.append(current().retries)
+        raise ValueError("e" * 4000)
+
+    # With no room, not even the error that the worker gives for the fault fits into the body.
+    text = "x" * (99_780 - room)
+    job = await fails.adelay(text)
+    await start_worker(app, dead_letter_queue="morgue")
+    for runs in (1, 2):
+        await auntil(lambda runs=runs: len(ran) == runs)
+        [record] = await auntil(lambda: dead_records(app))
+        assert (record.message.id, record.dead_letter, ran) == (job.id, "morgue", [0] * runs)
+        assert text.encode() in record.message.data and "max_message_size" in record.error.message
+        assert record.reason == ("invalid_data" if retries else "error")
+        if runs == 1:
+            assert await app.backend.broker.replay("default", [job.id]) == 1
+
+
+async def test_a_worker_that_keeps_no_dead_letters_gets_none_for_an_outgrown_job(make_app, start_worker, server):
+    app = make_app(server.url)
+
+    @app.task(retries=5)
+    async def fails(text: str):
+        raise ValueError("e" * 4000)
+
+    await fails.adelay("x" * 97_000)
+    worker = await start_worker(app, dead_letter_queue=None)
+    await auntil(lambda: worker.counters.get("failure"))
+    await worker.stop()
+    assert await dead_records(app) == [] and not any((await app.queue().acounts()).values())
+
+
+async def dead_records(app):
+    return (await app.backend.broker.dead_letters("default", None, 10)).items
+
+
 def test_an_enqueue_with_no_server_raises_and_leaves_no_job(make_app):
     app = make_app(f"amqp://127.0.0.1:{free_port()}", results="memory://")
     with pytest.raises(BrokerUnavailable, match="Cannot reach RabbitMQ"):
@@ -125,6 +169,7 @@ def test_an_enqueue_with_no_server_raises_and_leaves_no_job(make_app):
     ("url", "label", "password"),
     [
         ("amqp://", "RabbitMQ localhost:5672", "guest"),
+        ("amqp://h/team#1", "RabbitMQ h:5672/team#1", "guest"),
         ("amqps://h//", "RabbitMQ h:5671", "guest"),
         ("amqp://u:a%40b@h/%2f", "RabbitMQ h:5672", "a@b"),
         (f"amqp://u:{PASSWORD}@h:1/v", "RabbitMQ h:1/v", PASSWORD),
@@ -136,13 +181,14 @@ def test_an_enqueue_with_no_server_raises_and_leaves_no_job(make_app):
 )
 def test_urls_as_people_write_them(url, label, password):
     address = Address.parse(url)
-    assert (address.label, address.url.password) == (label, password)
+    assert (address.label, address.credentials.password) == (label, password)
 
 
 @pytest.mark.parametrize(
     ("url", "says"),
     [
         ("amqp://u:secret@h:port", "valid host and port"),
+        ("amqp://u:secret@rabbit..internal", "valid host and port"),
         ("amqp://u:secret", "valid host and port"),
         ("amqp://h:5672,password=secret", "valid host and port"),
         ("amqp://h;password=secret", "valid host and port"),
@@ -150,6 +196,7 @@ def test_urls_as_people_write_them(url, label, password):
         ("amqp://u:12?secret=x@h", "%3F"),
         ("amqp://rabbit/secret@box1", "%40"),
         ("amqps://h?ca_file=x", "Did you mean 'cafile'"),
+        ("amqp://h?auth=secret", "'plain' for a password"),
         ("amqp://h?cafile=x", "amqps://"),
         ("amqps://h?cafile=missing.pem", "missing.pem"),
     ],
@@ -161,4 +208,4 @@ def test_a_bad_url_names_its_fault(url, says):
 
 
 def test_a_connections_name_may_hold_an_at_sign():
-    assert Address.parse("amqp://u:p@rabbit/v?name=worker@box1").url.query["name"] == "worker@box1"
+    assert Address.parse("amqp://u:p@rabbit/v?name=worker@box1").name == "worker@box1"

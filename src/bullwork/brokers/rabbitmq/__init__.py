@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import aio_pika  # noqa: F401 (first, so that a missing extra is reported by this name)
-
 from bullwork.brokers.contracts import Backend, StoreClock
 from bullwork.brokers.rabbitmq.address import Address
 from bullwork.brokers.rabbitmq.broker import RabbitBroker

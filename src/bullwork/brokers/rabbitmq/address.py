@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import ssl
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from yarl import URL
+import pika
+from pika.credentials import ExternalCredentials
 
 from bullwork.errors import InvalidOption, did_you_mean
 
@@ -26,8 +27,10 @@ class Address:
     host: str
     port: int
     tls: ssl.SSLContext | None
-    #: For the client library, which takes the credentials and the virtual host from it.
-    url: URL = field(repr=False)
+    vhost: str
+    credentials: pika.PlainCredentials | ExternalCredentials = field(repr=False)
+    #: The connection's name in RabbitMQ's tools.
+    name: str
 
     @classmethod
     def parse(cls, url: str) -> Address:
@@ -39,10 +42,10 @@ class Address:
         if "/" in user:
             raise InvalidOption(f"The AMQP URL has a '/' before its '@', so its host is unclear. {_ESCAPE}")
         try:
-            parts = urlsplit(f"//{place}")
+            parts = urlsplit(f"//{place}", allow_fragments=False)
             host, port = parts.hostname or "localhost", parts.port or (5671 if scheme == "amqps" else 5672)
             vhost = unquote(parts.path[1:]) or "/"
-            plain = URL.build(scheme=scheme, user=unquote(user), password=unquote(password), host=host, port=port)
+            host.encode("idna")  # As a look-up does, which refuses an empty or overlong label.
         except ValueError:
             raise InvalidOption(_NO_HOST) from None
         if not _HOST.fullmatch(host):
@@ -54,13 +57,29 @@ class Address:
                 raise InvalidOption(f"The AMQP URL has an unknown parameter.{hint} {_ESCAPE}")
             if key in _TLS_PARAMETERS and scheme != "amqps":
                 raise InvalidOption(f"{key} is for TLS. Start the URL with 'amqps://'.")
-        passed_on = {key: value for key, value in query.items() if key not in _TLS_PARAMETERS}
+        if (auth := query.get("auth", "plain").strip().lower()) not in ("plain", "external"):
+            raise InvalidOption("In an AMQP URL, auth is 'plain' for a password or 'external' for a certificate.")
         return cls(
             f"RabbitMQ {host}:{port}" + ("" if vhost == "/" else f"/{vhost}"),
             host,
             port,
             _tls_context(query) if scheme == "amqps" else None,
-            plain.with_path(f"/{quote(vhost, safe='')}", encoded=True).with_query(passed_on),
+            vhost,
+            pika.PlainCredentials(unquote(user), unquote(password)) if auth == "plain" else ExternalCredentials(),
+            query.get("name", ""),
+        )
+
+    def parameters(self, heartbeat: int) -> pika.ConnectionParameters:
+        """What pika needs once the socket is connected. The caller limits the time."""
+        return pika.ConnectionParameters(
+            virtual_host=self.vhost,
+            credentials=self.credentials,
+            heartbeat=heartbeat,
+            client_properties={"product": "bullwork"} | ({"connection_name": self.name} if self.name else {}),
+            socket_timeout=None,
+            stack_timeout=None,
+            # pika ends the connection on a larger message, which would then block its queue.
+            max_inbound_message_body_size=pika.ConnectionParameters.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT,
         )
 
 

@@ -13,9 +13,9 @@ from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.rabbitmq import layout, pauses
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.consumer import RabbitConsumer
-from bullwork.brokers.rabbitmq.heartbeat_proxy import Relay
-from bullwork.brokers.rabbitmq.layout import Entry, Spec
-from bullwork.brokers.rabbitmq.queue_reader import Parcel
+from bullwork.brokers.rabbitmq.heartbeat_proxy import HeartbeatProxy
+from bullwork.brokers.rabbitmq.layout import Entry, Outgoing, Spec
+from bullwork.brokers.rabbitmq.queue_reader import Delivery
 from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.model.message import Message, Record, State
 from bullwork.support import bridge
@@ -28,7 +28,7 @@ class RabbitBroker(Transport):
         self._client = client
         self._layout = client.layout
         self._dead_letters = Listing[Record]()
-        self._relay: Relay | None = None
+        self._proxy: HeartbeatProxy | None = None
 
     @property
     def clock(self) -> StoreClock:
@@ -49,11 +49,11 @@ class RabbitBroker(Transport):
         async def work() -> None:
             # A rung leads to the main queue, which must be there by the time the delay ends.
             await self._client.declare(self._client.publishing, self._layout.main(messages[0].queue))
-            await self._client.publish(parcels)
+            await self._client.publish(outgoing)
 
         if any(message.eta for message in messages):
             await self.clock.now()
-        parcels = self._client.addressed(messages, front=front)
+        outgoing = self._client.addressed(messages, front=front)
         await self._client.tell(work())
 
     async def take_numbers(self, queue: str, count: int) -> int:
@@ -63,13 +63,13 @@ class RabbitBroker(Transport):
         return RabbitConsumer(self._client, subscriber)
 
     async def stand_by(self) -> Mapping[str, str]:
-        self._relay = self._relay or Relay(self._client.address)
-        return await bridge.on_io_loop(self._relay.start())
+        self._proxy = self._proxy or HeartbeatProxy(self._client.address)
+        return await bridge.on_io_loop(self._proxy.start())
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         """RabbitMQ counts a return when a connection ends, planned or not. So the worker puts its jobs back first."""
-        if self._relay is not None:
-            await bridge.on_io_loop(self._relay.hold(holder, lease))
+        if self._proxy is not None:
+            await bridge.on_io_loop(self._proxy.hold(holder, lease))
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return list({entry.queue for entry in await self._client.ask(self._registered(), browsing=True)})
@@ -96,7 +96,7 @@ class RabbitBroker(Transport):
     async def set_paused(self, queue: str, paused: bool) -> None:
         async def pause() -> None:
             await self._prepare(queue)
-            await self._client.publish([(self._layout.pause(queue), b"paused")])
+            await self._client.publish([Outgoing(self._layout.pause(queue), b"paused")])
 
         await (self._client.tell(pause()) if paused else self._client.ask(pauses.resume(self._client, queue)))
         await bridge.sleep(pauses.PAUSE_CACHE)
@@ -111,8 +111,8 @@ class RabbitBroker(Transport):
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
         async def read() -> list[Dated[Record]]:
-            async with self._client.browse(self._layout.dead(queue)) as feed:
-                records = [layout.decode_dead(queue, parcel.body) for parcel in feed.arrived]
+            async with self._client.browse(self._layout.dead(queue)) as reader:
+                records = [layout.decode_dead(queue, each.body, each.headers) for each in reader.arrived]
             return list({each.message.id: (each.finished_at or 0, each.message.id, each) for each in records}.values())
 
         return await self._dead_letters.page(queue, lambda: self._client.ask(read(), browsing=True), cursor, limit)
@@ -124,9 +124,9 @@ class RabbitBroker(Transport):
         return await self._client.ask(self._remove_dead(queue, ids, replay=False), browsing=True) if ids else 0
 
     async def close(self) -> None:
-        relay, self._relay = self._relay, None
-        if relay is not None:
-            await bridge.on_io_loop(relay.close())
+        proxy, self._proxy = self._proxy, None
+        if proxy is not None:
+            await bridge.on_io_loop(proxy.close())
         await self._client.close()
 
     async def _prepare(self, queue: str) -> None:
@@ -135,17 +135,18 @@ class RabbitBroker(Transport):
 
     async def _registered(self) -> set[Entry]:
         entries = set()
-        async with self._client.browse(self._layout.registry) as feed:
-            for parcel in feed.arrived:
+        async with self._client.browse(self._layout.registry) as reader:
+            for delivery in reader.arrived:
                 with suppress(msgspec.DecodeError):
-                    entries.add(msgspec.json.decode(parcel.body, type=Entry))
+                    entries.add(msgspec.json.decode(delivery.body, type=Entry))
             # A quorum queue keeps its log from its oldest message on, and each reading adds to that log.
-            if any(parcel.returns >= _REWRITE_AFTER for parcel in feed.arrived):
+            if any(delivery.returns >= _REWRITE_AFTER for delivery in reader.arrived):
                 with suppress(BrokerUnavailable):
-                    bodies = {parcel.body for parcel in feed.arrived}
-                    await self._client.tell(self._client.publish([(self._layout.registry, body) for body in bodies]))
-                    await feed.acknowledge([parcel.tag for parcel in feed.arrived])
-                    feed.arrived.clear()
+                    bodies = {delivery.body for delivery in reader.arrived}
+                    copies = [Outgoing(self._layout.registry, body) for body in bodies]
+                    await self._client.tell(self._client.publish(copies))
+                    reader.acknowledge([delivery.tag for delivery in reader.arrived])
+                    reader.arrived.clear()
         return entries
 
     async def _waiting_places(self, queue: str) -> dict[State, list[Spec]]:
@@ -160,18 +161,18 @@ class RabbitBroker(Transport):
         }
 
     async def _remove_dead(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
-        async with self._client.browse(self._layout.dead(queue)) as feed:
+        async with self._client.browse(self._layout.dead(queue)) as reader:
             # A worker that crashed just after it had published a dead letter leaves two with one id.
-            copies: dict[str, list[Parcel]] = {id: [] for id in ids}
-            others = deque[Parcel]()
-            for parcel in feed.arrived:
-                copies.get(layout.decode_dead(queue, parcel.body).message.id, others).append(parcel)
-            feed.arrived = others
-            found = [parcels for parcels in copies.values() if parcels]
-            moved = [parcels.pop() for parcels in found] if replay else []
-            await feed.acknowledge([parcel.tag for parcels in found for parcel in parcels])
-            for parcel in moved:
+            copies: dict[str, list[Delivery]] = {id: [] for id in ids}
+            others = deque[Delivery]()
+            for delivery in reader.arrived:
+                copies.get(layout.decode_dead(queue, delivery.body).message.id, others).append(delivery)
+            reader.arrived = others
+            found = [deliveries for deliveries in copies.values() if deliveries]
+            moved = [deliveries.pop() for deliveries in found] if replay else []
+            reader.acknowledge([delivery.tag for deliveries in found for delivery in deliveries])
+            for delivery in moved:
                 # The queue's dead-letter route leads home: RabbitMQ moves it, so no crash of ours can copy it.
-                await feed.reject(parcel.tag, requeue=False)
-            await feed.count()
+                reader.reject(delivery.tag)
+            await reader.count()
         return len(found)

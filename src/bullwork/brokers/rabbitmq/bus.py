@@ -7,17 +7,20 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from aiormq import Channel, exceptions
-from aiormq.abc import DeliveredMessage
+from pika.exceptions import ChannelClosedByBroker
 
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.rabbitmq.client import Client
+from bullwork.brokers.rabbitmq.connection import Channel
+from bullwork.brokers.rabbitmq.layout import Outgoing, Spec
 from bullwork.errors import BrokerUnavailable
 from bullwork.support.bridge import PerLoop, on_io_loop
 
 # A listener that is frozen or slow loses the oldest, rather than fill the server.
 _LISTENER: dict[str, Any] = {"x-queue-type": "classic", "x-max-length": 10_000, "x-message-ttl": 60_000}
 _RECONNECT_PAUSE = 0.5
+# A fanout exchange ignores the name of the queue.
+_EVERY_QUEUE = Spec("", {})
 
 
 class RabbitBus(Bus):
@@ -60,16 +63,13 @@ class RabbitBus(Bus):
         await self._client.check_unblocked()
         async with self._client.publishing.borrowed() as channel:
             if exchange not in self._declared:
-                await channel.exchange_declare(exchange, exchange_type="fanout", durable=True)
+                await _declare(channel, exchange)
                 self._declared.add(exchange)
             try:
-                await channel.basic_publish(payload, exchange=exchange, mandatory=True)
-            except exceptions.PublishError:
-                return False
-            except exceptions.ChannelNotFoundEntity:
-                self._declared.discard(exchange)
+                return not await channel.publish([Outgoing(_EVERY_QUEUE, payload)], exchange)
+            except ChannelClosedByBroker:
+                self._declared.discard(exchange)  # It may have been deleted.
                 raise
-        return True
 
 
 class _Listener:
@@ -93,7 +93,7 @@ class _Listener:
         while True:
             with suppress(BrokerUnavailable):
                 channel = await opening
-                await asyncio.wait([channel.closing, self._stop], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([channel.closed, self._stop], return_when=asyncio.FIRST_COMPLETED)
                 if not channel.is_closed:
                     await self._client.ask(channel.close())
             if (await asyncio.wait([self._stop], timeout=_RECONNECT_PAUSE))[0]:
@@ -102,16 +102,20 @@ class _Listener:
 
     async def _listen(self) -> Channel:
         channel = await self._client.asking.channel()
-        await channel.exchange_declare(self._exchange, exchange_type="fanout", durable=True)
-        queue = (await channel.queue_declare(exclusive=True, auto_delete=True, arguments=_LISTENER)).queue or ""
-        await channel.basic_consume(queue, self._receive, no_ack=True)
-        await channel.queue_bind(queue, self._exchange)
+        await _declare(channel, self._exchange)
+        queue = (await channel.declare("", exclusive=True, auto_delete=True, arguments=_LISTENER)).queue
+        await channel.request(channel.pika.basic_consume, queue, self._receive, auto_ack=True)
+        await channel.request(channel.pika.queue_bind, queue, self._exchange)
         return channel
 
-    async def _receive(self, message: DeliveredMessage) -> None:
-        for inbox, loop in self.inboxes.items() if message.body else ():
+    def _receive(self, _channel: object, _method: object, _properties: object, body: bytes) -> None:
+        for inbox, loop in self.inboxes.items() if body else ():
             with suppress(RuntimeError):  # Its loop has closed.
-                loop.call_soon_threadsafe(inbox.put, message.body)
+                loop.call_soon_threadsafe(inbox.put, body)
+
+
+async def _declare(channel: Channel, exchange: str) -> None:
+    await channel.request(channel.pika.exchange_declare, exchange, "fanout", durable=True)
 
 
 async def _close_all(listeners: dict[str, _Listener]) -> None:

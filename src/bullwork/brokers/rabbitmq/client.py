@@ -9,15 +9,15 @@ from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from aiormq import Channel, exceptions
-from pamqp.commands import Basic
+from pika.exceptions import AMQPError, ChannelClosedByBroker
 
 from bullwork.brokers.contracts import MAX_BATCH, StoreClock
 from bullwork.brokers.rabbitmq import layout
 from bullwork.brokers.rabbitmq.address import Address
-from bullwork.brokers.rabbitmq.layout import Layout, Spec
+from bullwork.brokers.rabbitmq.connection import LOCKED, NOT_FOUND, Channel
+from bullwork.brokers.rabbitmq.layout import Layout, Outgoing, Spec
 from bullwork.brokers.rabbitmq.link import TIMEOUT, Link
-from bullwork.brokers.rabbitmq.queue_reader import Feed
+from bullwork.brokers.rabbitmq.queue_reader import QueueReader
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message
 from bullwork.support.bridge import PerLoop, on_io_loop
@@ -95,22 +95,24 @@ class Client:
         is_new = await self.count(link, spec) is None
         if is_new and spec.entry is not None:
             # First, so that no crash leaves a queue that nobody can find.
-            await self.publish([(self.layout.registry, spec.entry)])
+            await self.publish([Outgoing(self.layout.registry, spec.entry)])
         async with link.borrowed() as channel:
-            await channel.queue_declare(spec.name, durable=True, arguments=spec.arguments)
+            await channel.declare(spec.name, durable=True, arguments=spec.arguments)
             if is_new:
                 # RabbitMQ 3.10 keeps its note of the newest quorum queue in memory for a moment. Killed then, it
                 # comes back with that queue empty, confirmed messages and all. Making another writes the note out.
                 scratch = self.layout.scratch()
-                await channel.queue_declare(scratch.name, durable=True, arguments=scratch.arguments)
-                await channel.queue_delete(scratch.name)
+                await channel.declare(scratch.name, durable=True, arguments=scratch.arguments)
+                await channel.request(channel.pika.queue_delete, scratch.name)
 
     async def count(self, link: Link, spec: Spec) -> int | None:
         """The messages that are ready, or None if there is no such queue. 0 is only a hint: see `SLOW_COUNT`."""
         try:
             async with link.borrowed() as channel:
-                return (await channel.queue_declare(spec.name, passive=True)).message_count or 0
-        except exceptions.ChannelNotFoundEntity:
+                return (await channel.declare(spec.name, passive=True)).message_count or 0
+        except ChannelClosedByBroker as error:
+            if error.reply_code != NOT_FOUND:
+                raise
             self._links.get().declared.discard(spec.name)
             return None
 
@@ -120,34 +122,34 @@ class Client:
         if (count := await self.count(self.asking, spec)) != 0:
             return count or 0
         async with self.asking.borrowed() as channel:
-            message = await channel.basic_get(spec.name)
-            if not isinstance(got := message.delivery, Basic.GetOk):
+            if (message := await channel.get(spec.name)) is None:
                 return 0
+            got, properties, body = message
             if put_back_in is not None:
                 with suppress(BrokerUnavailable):
-                    await self.tell(self.publish([(put_back_in, message.body)]))
-                    await channel.basic_ack(got.delivery_tag or 0)
+                    await self.tell(self.publish([Outgoing(put_back_in, body, layout.own_headers(properties.headers))]))
+                    channel.pika.basic_ack(got.delivery_tag)
             await channel.close()
-        return (got.message_count or 0) + 1
+        return int(got.message_count) + 1
 
     async def empty(self, spec: Spec) -> int:
         await self.declare(self.asking, spec)
         async with self.asking.borrowed() as channel:
-            return (await channel.queue_purge(spec.name)).message_count or 0
+            return int((await channel.request(channel.pika.queue_purge, spec.name)).message_count)
 
-    def addressed(self, messages: Sequence[Message], *, front: bool) -> list[tuple[Spec, bytes]]:
+    def addressed(self, messages: Sequence[Message], *, front: bool) -> list[Outgoing]:
         """Each message with the queue that it goes to next."""
-        now, specs, parcels = self.clock.estimate(), dict[tuple[str, int | None], Spec](), []
+        now, specs, outgoing = self.clock.estimate(), dict[tuple[str, int | None], Spec](), []
         for message in messages:
             queue = message.queue
             rung = layout.rung_for(message.eta - now) if message.eta and message.eta > now else None
             if (spec := specs.get((queue, rung))) is None:
                 ready = self.layout.front if front else self.layout.main
                 spec = specs[queue, rung] = ready(queue) if rung is None else self.layout.rung(queue, rung)
-            parcels.append((spec, layout.encode(message)))
-        return parcels
+            outgoing.append(Outgoing(spec, layout.encode(message)))
+        return outgoing
 
-    async def publish(self, parcels: Sequence[tuple[Spec, bytes]]) -> None:
+    async def publish(self, outgoing: Sequence[Outgoing]) -> None:
         """In order. Only what RabbitMQ has turned down is sent again: after a lost reply that would make two jobs.
 
         It returns a message whose queue was deleted, and refuses one whose queue another client is still creating.
@@ -155,32 +157,32 @@ class Client:
         link = self.publishing
         await self.check_unblocked()
         for attempt in range(_PUBLISH_TRIES):
-            for spec in {spec.name: spec for spec, _ in parcels}.values():
+            for spec in {each.spec.name: each.spec for each in outgoing}.values():
                 await self.declare(link, spec, again=attempt > 0)
-            refused = await link.publish([(spec.name, body) for spec, body in parcels])
-            parcels = [parcels[index] for index in refused]
-            if not parcels:
+            async with link.borrowed() as channel:
+                outgoing = await channel.publish(outgoing)
+            if not outgoing:
                 return
             await asyncio.sleep(0.02 * 2**attempt)
         raise BrokerUnavailable(
-            f"{self.address.label} refuses messages for {parcels[0][0].name!r}. A policy may limit the queue's "
+            f"{self.address.label} refuses messages for {outgoing[0].spec.name!r}. A policy may limit the queue's "
             "length, or most of its replicas may be down."
         )
 
     @asynccontextmanager
-    async def browse(self, spec: Spec) -> AsyncIterator[Feed]:
-        """A feed that holds all of a queue's messages. Those that are not settled go back afterwards."""
+    async def browse(self, spec: Spec) -> AsyncIterator[QueueReader]:
+        """A reader that holds all of a queue's messages. Those that are not settled go back afterwards."""
         link = self.asking
         async with self.sole_reader(spec):
-            feed = await link.feed(spec.name)
+            reader = QueueReader(await link.channel(), spec.name)
             try:
-                while (more := await feed.fetch_one()) is not None:
+                while (more := await reader.count() or await reader.fetch_one()) is not None:
                     if more:
-                        await feed.fetch(min(more, MAX_BATCH))
-                yield feed
-                left = len(feed.arrived)
+                        await reader.fetch(min(more, MAX_BATCH))
+                yield reader
+                left = len(reader.arrived)
             finally:
-                await feed.channel.close()
+                await reader.channel.close()
             # They return some time after the channel has closed, and the next reader must find them.
             for _ in range(200):
                 if (await self.count(link, spec) or 0) >= left:
@@ -197,16 +199,18 @@ class Client:
             try:
                 yield
             finally:
-                with suppress(exceptions.ChannelInvalidStateError):
-                    await channel.queue_delete(lock)
+                with suppress(AMQPError):
+                    await channel.request(channel.pika.queue_delete, lock)
                     await channel.close()
 
     async def _lock(self, link: Link, name: str) -> Channel:
         while True:
             channel = await link.channel()
             try:
-                await channel.queue_declare(name, exclusive=True)
-            except exceptions.ChannelLockedResource:
+                await channel.declare(name, exclusive=True)
+            except ChannelClosedByBroker as error:
+                if error.reply_code != LOCKED:
+                    raise
                 await asyncio.sleep(random.uniform(0.02, 0.1))
             else:
                 return channel

@@ -9,10 +9,11 @@ import asyncio
 import time
 from datetime import datetime
 
-from aiormq import Channel
-from aiormq.abc import DeliveredMessage
+from pika import BasicProperties
 
 from bullwork.brokers.rabbitmq.client import Client
+from bullwork.brokers.rabbitmq.connection import Channel
+from bullwork.brokers.rabbitmq.layout import Outgoing, Spec
 from bullwork.errors import BrokerUnavailable
 from bullwork.support.bridge import on_io_loop
 
@@ -55,32 +56,36 @@ class ServerClock:
         async with link.turn(self._client.reading_clock):
             if not self._is_stale():
                 return
-            stamped = asyncio.Queue[DeliveredMessage]()
             async with link.borrowed() as channel:
-                await channel.queue_declare(spec.name, exclusive=True, auto_delete=True, arguments=spec.arguments)
-                await channel.basic_consume(spec.name, stamped.put)
-                second, least, most = await _stamp(channel, spec.name, stamped)
+                await channel.declare(spec.name, exclusive=True, arguments=spec.arguments)
+                second, least, most = await _stamp(channel, spec)
                 if not least <= self._offset <= most:
                     # The start of the next second tells the offset to within two readings.
                     first = second
                     while second == first:
                         await asyncio.sleep(_POLL)
-                        second, least, _ = await _stamp(channel, spec.name, stamped)
+                        second, least, _ = await _stamp(channel, spec)
                     self._offset = least
-                await channel.close()
+                await channel.request(channel.pika.queue_delete, spec.name)
             self._read_at = (time.time(), time.monotonic())
 
 
-async def _stamp(channel: Channel, queue: str, arrivals: asyncio.Queue[DeliveredMessage]) -> tuple[float, float, float]:
+async def _stamp(channel: Channel, spec: Spec) -> tuple[float, float, float]:
     """The server's second, and the least and the most by which its clock can be ahead of this machine's."""
-    await channel.basic_publish(b"", routing_key=queue)
-    plain = await arrivals.get()
+
+    async def take() -> tuple[int, BasicProperties]:
+        while (message := await channel.get(spec.name)) is None:
+            pass
+        return message[0].delivery_tag, message[1]
+
+    await channel.publish([Outgoing(spec, b"")])
+    tag, _ = await take()
     asked_at = time.time()
-    await channel.basic_reject(plain.delivery_tag or 0, requeue=False)
-    stamped = await arrivals.get()
+    channel.pika.basic_reject(tag, requeue=False)
+    tag, properties = await take()
     answered_at = time.time()
-    await channel.basic_ack(stamped.delivery_tag or 0)
-    match stamped.header.properties.headers:
+    channel.pika.basic_ack(tag)
+    match properties.headers:
         case {"x-death": [{"time": datetime() as moment}]}:
             second = moment.timestamp()
             return second, second - answered_at, second + 1 - asked_at

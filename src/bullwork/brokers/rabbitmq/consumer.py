@@ -17,9 +17,10 @@ from bullwork.brokers.prefetch_growth import PrefetchGrowth
 from bullwork.brokers.rabbitmq import heartbeat_proxy, layout
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.forwarder import Forwarder, Move
+from bullwork.brokers.rabbitmq.layout import Outgoing
 from bullwork.brokers.rabbitmq.link import Link
 from bullwork.brokers.rabbitmq.pauses import Pauses
-from bullwork.brokers.rabbitmq.queue_reader import SLOW_COUNT, Feed, Parcel
+from bullwork.brokers.rabbitmq.queue_reader import SLOW_COUNT, Delivery, QueueReader
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message
 from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
@@ -27,7 +28,7 @@ from bullwork.support.bridge import on_io_loop, wait_for_event
 
 log = logging.getLogger("bullwork.worker")
 
-Taken = tuple[Parcel, Message]
+Taken = tuple[Delivery, Message]
 
 _PAUSED_POLL = 0.25
 # A message that ended a wait goes back if the worker has not asked for it within this time.
@@ -48,16 +49,16 @@ class RabbitConsumer(Consumer):
         # RabbitMQ gives up on a silent connection after two to three heartbeats.
         self._heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
         self._link = Link(client.address, self._heartbeat, heartbeat_proxy.route(client.address, subscriber.holder))
-        self._forwarder = Forwarder(client, self._link)
+        self._forwarder = Forwarder(client)
         #: In the order they are drained.
         self._sources = [
             (queue, spec)
             for queue in subscriber.queues
             for spec in (client.layout.front(queue), client.layout.main(queue))
         ]
-        self._feeds: dict[str, Feed] = {}
+        self._readers: dict[str, QueueReader] = {}
         #: By token: the delivery, its job's id, and when it was claimed.
-        self._held: dict[str, tuple[Parcel, str, float]] = {}
+        self._held: dict[str, tuple[Delivery, str, float]] = {}
         self._tokens = itertools.count()
         self._prefetch = PrefetchGrowth()
         self._pauses = Pauses(client)
@@ -70,7 +71,7 @@ class RabbitConsumer(Consumer):
     async def open(self) -> list[str]:
         async def work() -> None:
             async with self._claiming:
-                await self._open_feeds()
+                await self._open_readers()
             for queue in self._subscriber.queues:
                 await self._client.declare(self._link, self._client.layout.pause(queue))
             # Claiming and settling use these too, and must work once handlers have used up the file descriptors.
@@ -111,13 +112,13 @@ class RabbitConsumer(Consumer):
             return Exchange([], refused)
 
     async def _settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        dead = () if self._has_store else await self._dead_feeds(outcomes)
+        dead = () if self._has_store else await self._dead_readers(outcomes)
         now, refused, done, moves = self._client.clock.estimate(), [], [], list[Move]()
         for outcome in outcomes:
             message = outcome.message
             if (hold := self._held.pop(message.token, None)) is None:
                 continue
-            if self._is_lost(*hold) or hold[0].feed in dead:
+            if self._is_lost(*hold) or hold[0].reader in dead:
                 refused.append(outcome)
             elif not isinstance(outcome, Finish):
                 # A store tells by a message's due time whether its job can have been deleted.
@@ -128,44 +129,44 @@ class RabbitConsumer(Consumer):
                 [onward] = self._client.addressed([replace(message, eta=eta)], front=front)
                 moves.append((hold[0], message.queue, onward))
             elif outcome.dead_letter is not None:
-                onward = (self._client.layout.dead(message.queue), layout.encode(message, outcome, now))
+                onward = Outgoing(self._client.layout.dead(message.queue), layout.encode(message, outcome, now))
                 moves.append((hold[0], message.queue, onward))
             else:
                 done.append(hold[0])
-        await self._forwarder.acknowledge(done)
+        self._forwarder.acknowledge(done)
         if moves:
             await self._forwarder.forward(moves)
         return refused
 
-    async def _dead_feeds(self, outcomes: Sequence[Outcome]) -> set[Feed]:
+    async def _dead_readers(self, outcomes: Sequence[Outcome]) -> set[QueueReader]:
         """A worker that was frozen or cut off may not know yet that RabbitMQ has given its jobs to another, and an
         acknowledgement has no reply that would tell it."""
         dead = set()
-        for feed in {hold[0].feed for outcome in outcomes if (hold := self._held.get(outcome.message.token))}:
-            if not 0 <= time.time() - feed.open_at < self._heartbeat:
+        for reader in {hold[0].reader for outcome in outcomes if (hold := self._held.get(outcome.message.token))}:
+            if not 0 <= time.time() - reader.open_at < self._heartbeat:
                 try:
-                    await self._link.call(feed.count())
+                    await self._link.call(reader.count())
                 except BrokerUnavailable:
-                    dead.add(feed)
+                    dead.add(reader)
         return dead
 
-    def _is_lost(self, parcel: Parcel, id: str, since: float) -> bool:
-        if not parcel.feed.channel.is_closed:
+    def _is_lost(self, delivery: Delivery, id: str, since: float) -> bool:
+        if not (closed := delivery.reader.channel.closed).done():
             return False
         # With a store, a job outlives its channel.
-        if not self._has_store and (timed_out := _ACK_TIMEOUT.search(parcel.feed.error)):
+        if not self._has_store and (timed_out := _ACK_TIMEOUT.search(str(closed.result()))):
             timeout = int(timed_out[1]) / 1000
             if time.monotonic() - since > timeout and id not in self._overran:
                 self._overran = {**dict(list(self._overran.items())[-1000:]), id: timeout}
                 log.error("Job %s was taken from this worker: %s.", id, _overran_text(timeout))
         return True
 
-    async def _open_feeds(self) -> None:
+    async def _open_readers(self) -> None:
         for _, spec in self._sources:
-            feed = self._feeds.get(spec.name)
-            if feed is None or feed.channel.is_closed:
-                await self._client.declare(self._link, spec, again=feed is not None)
-                self._feeds[spec.name] = await self._link.feed(spec.name, self._on_change)
+            reader = self._readers.get(spec.name)
+            if reader is None or reader.channel.is_closed:
+                await self._client.declare(self._link, spec, again=reader is not None)
+                self._readers[spec.name] = QueueReader(await self._link.channel(), spec.name, self._on_change)
 
     async def _deliveries(self, want: int) -> tuple[list[Message], bool]:
         """Also says whether it stopped in a run of messages that are not due, or at a batch of bytes."""
@@ -185,11 +186,11 @@ class RabbitConsumer(Consumer):
             if not early or len(taken) == want:
                 break
         holder, now, deliveries = self._subscriber.holder, time.monotonic(), []
-        for parcel, message in taken:
+        for delivery, message in taken:
             # RabbitMQ has already taken back those whose channel has closed.
-            if not parcel.feed.channel.is_closed:
+            if not delivery.reader.channel.is_closed:
                 message.token = f"{holder}:{next(self._tokens):x}"
-                self._held[message.token] = (parcel, message.id, now)
+                self._held[message.token] = (delivery, message.id, now)
                 if self._overran and (timeout := self._overran.pop(message.id, None)):
                     message.options = replace(message.options, fault=_overran_text(timeout))
                 deliveries.append(message)
@@ -197,13 +198,16 @@ class RabbitConsumer(Consumer):
 
     async def _claim(self, want: int, taken: list[Taken], early: list[Taken]) -> None:
         async with self._claiming:
-            await self._open_feeds()
+            await self._open_readers()
             await self._take(want, taken, early, certain=False)
             if self._subscriber.burst and not (taken or early):
                 await self._take(want, taken, early, certain=True)
-            # A subscription left by a wait would refill on each acknowledgement, whatever the free slots.
-            for feed in self._feeds.values() if taken or early else ():
-                await feed.unsubscribe()
+            if taken or early:
+                await self._unsubscribe()
+
+    async def _unsubscribe(self) -> None:
+        """A subscription left by a wait would refill on each acknowledgement, whatever the free slots."""
+        await asyncio.gather(*(reader.unsubscribe() for reader in self._readers.values() if reader.is_subscribed))
 
     async def _take(self, want: int, taken: list[Taken], early: list[Taken], *, certain: bool) -> None:
         """Stops at a queue that gave messages that are not due, since it may have more behind them."""
@@ -211,29 +215,37 @@ class RabbitConsumer(Consumer):
         for queue, spec in self._sources:
             if early or len(taken) == want or size >= MAX_BATCH_BYTES:
                 return
-            feed = self._feeds[spec.name]
-            if not await self._fetch(queue, feed, want - len(taken), certain=certain):
+            reader = self._readers[spec.name]
+            if not await self._fetch(queue, reader, want - len(taken), certain=certain):
                 continue
             now = self._client.clock.estimate()
-            while feed.arrived and len(taken) < want and size < MAX_BATCH_BYTES:
-                each = _unpack_next(queue, feed)
+            while reader.arrived and len(taken) < want and size < MAX_BATCH_BYTES:
+                each = _unpack_next(queue, reader)
                 size += len(each[0].body)
                 (early if (each[1].eta or 0) > now else taken).append(each)
-            if feed.arrived:
+            if reader.arrived:
                 self._on_change()
 
-    async def _fetch(self, queue: str, feed: Feed, room: int, *, certain: bool) -> bool:
-        """True if jobs may be taken from the feed. A quick count of 0 passes over a queue that is empty or has no
+    async def _fetch(self, queue: str, reader: QueueReader, room: int, *, certain: bool) -> bool:
+        """True if jobs may be taken from the reader. A quick count of 0 passes over a queue that is empty or has no
         leader, and a wait subscribes to it all the same."""
-        ready = await feed.count() if len(feed.arrived) < room else 0
-        in_doubt = not (ready or feed.arrived) and (certain or feed.count_was_slow)
-        if not (ready or feed.arrived or in_doubt) or await self._pauses.is_paused(queue):
+        ready = await reader.count() if len(reader.arrived) < room else 0
+        in_doubt = not (ready or reader.arrived) and (certain or reader.count_was_slow)
+        if not (ready or reader.arrived or in_doubt):
+            return False
+        checking = self._pauses.is_paused(queue)
+        if reader.arrived:
+            # This job has ended a wait. Each of these makes RabbitMQ write to disk, so neither waits for the other.
+            paused, _ = await asyncio.gather(checking, self._unsubscribe())
+        else:
+            paused = await checking
+        if paused:
             return False
         began = time.monotonic()
         if in_doubt:
-            ready = await feed.fetch_one() or 0
-        if len(feed.arrived) < room:
-            await feed.fill(min(len(feed.arrived) + ready, self._prefetch.widened(room)))
+            ready = await reader.fetch_one() or 0
+        if len(reader.arrived) < room:
+            await reader.fill(min(len(reader.arrived) + ready, self._prefetch.widened(room)))
         # The queue may have been paused while its leader stalled.
         return time.monotonic() - began < SLOW_COUNT or not await self._pauses.is_paused(queue)
 
@@ -242,7 +254,7 @@ class RabbitConsumer(Consumer):
         if unwanted:
             onward = self._client.addressed([message for _, message in unwanted], front=True)
             pairs = zip(unwanted, onward, strict=True)
-            await self._forwarder.forward([(parcel, message.queue, to) for (parcel, message), to in pairs])
+            await self._forwarder.forward([(delivery, message.queue, to) for (delivery, message), to in pairs])
 
     async def _wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -258,47 +270,47 @@ class RabbitConsumer(Consumer):
     async def _look_out(self) -> tuple[bool, bool]:
         """Subscribes for one message of each queue. Says whether one is here, and whether any queue is paused."""
         async with self._claiming:
-            for feed in self._feeds.values():
-                await feed.retire(_CHANNEL_AGE)
-            await self._open_feeds()
+            for reader in self._readers.values():
+                await reader.retire(_CHANNEL_AGE)
+            await self._open_readers()
             paused = {queue for queue in self._subscriber.queues if await self._pauses.seems_paused(queue)}
-            running = [self._feeds[spec.name] for queue, spec in self._sources if queue not in paused]
-            for feed in running:
+            running = [self._readers[spec.name] for queue, spec in self._sources if queue not in paused]
+            for reader in running:
                 if any(each.arrived for each in running):
                     return True, False
-                await feed.subscribe(1)
+                await reader.subscribe(1)
             return False, bool(paused)
 
     def _on_change(self) -> None:
         self._changed.set()
-        if self._feeds and (self._tidying is None or self._tidying.done()):
+        if self._readers and (self._tidying is None or self._tidying.done()):
             self._tidying = asyncio.create_task(self._tidy())
 
     async def _tidy(self) -> None:
         """Messages that the worker has no slot for must not wait here while another worker is idle."""
-        while waiting := {(feed, parcel.tag) for feed in self._feeds.values() for parcel in feed.arrived}:
+        while waiting := {(reader, delivery.tag) for reader in self._readers.values() for delivery in reader.arrived}:
             await asyncio.sleep(_KEEP_UNCLAIMED)
             with suppress(BrokerUnavailable):
                 await self._send_back(await self._link.call(self._unclaimed(waiting)))
 
-    async def _unclaimed(self, only: set[tuple[Feed, int]] | None = None) -> list[Taken]:
+    async def _unclaimed(self, only: set[tuple[QueueReader, int]] | None = None) -> list[Taken]:
         unclaimed = []
         async with self._claiming:
             for queue, spec in self._sources:
-                feed = self._feeds.get(spec.name)
-                if feed and feed.arrived and (only is None or (feed, feed.arrived[0].tag) in only):
-                    await feed.unsubscribe()
-                    unclaimed += [_unpack_next(queue, feed) for _ in range(len(feed.arrived))]
+                reader = self._readers.get(spec.name)
+                if reader and reader.arrived and (only is None or (reader, reader.arrived[0].tag) in only):
+                    await reader.unsubscribe()
+                    unclaimed += [_unpack_next(queue, reader) for _ in range(len(reader.arrived))]
         return unclaimed
 
     async def _close(self) -> None:
         try:
             with suppress(BrokerUnavailable, TimeoutError):
-                if any(feed.arrived for feed in self._feeds.values()):
+                if any(reader.arrived for reader in self._readers.values()):
                     async with asyncio.timeout(1):
                         await self._send_back(await self._link.call(self._unclaimed()))
         finally:
-            self._feeds = {}
+            self._readers = {}
             self._forwarder.close()
             if self._tidying is not None:
                 self._tidying.cancel()
@@ -306,14 +318,14 @@ class RabbitConsumer(Consumer):
 
 
 def _size(taken: Sequence[Taken]) -> int:
-    return sum([len(parcel.body) for parcel, _ in taken])
+    return sum([len(delivery.body) for delivery, _ in taken])
 
 
-def _unpack_next(queue: str, feed: Feed) -> Taken:
-    parcel = feed.arrived.popleft()
-    message = layout.decode(queue, parcel.body)
-    message.redeliveries += parcel.returns
-    return parcel, message
+def _unpack_next(queue: str, reader: QueueReader) -> Taken:
+    delivery = reader.arrived.popleft()
+    message = layout.decode(queue, delivery.body, delivery.headers)
+    message.redeliveries += delivery.returns
+    return delivery, message
 
 
 def _overran_text(timeout: float) -> str:

@@ -10,17 +10,15 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from bullwork.brokers.contracts import MAX_BATCH, TooLarge
 from bullwork.brokers.rabbitmq.client import Client
-from bullwork.brokers.rabbitmq.layout import Spec
-from bullwork.brokers.rabbitmq.link import Link
-from bullwork.brokers.rabbitmq.queue_reader import Feed, Parcel
+from bullwork.brokers.rabbitmq.layout import Outgoing
+from bullwork.brokers.rabbitmq.queue_reader import Delivery, QueueReader
 from bullwork.errors import BrokerUnavailable
 
-#: A message as it came, its job's queue, and the AMQP queue and body that it goes on with.
-Move = tuple[Parcel, str, tuple[Spec, bytes]]
+#: A message as it came, its job's queue, and what is published in its place.
+Move = tuple[Delivery, str, Outgoing]
 
 log = logging.getLogger("bullwork.worker")
 
@@ -28,9 +26,8 @@ _MOST_WAITING = 10 * MAX_BATCH
 
 
 class Forwarder:
-    def __init__(self, client: Client, link: Link) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
-        self._link = link
         self._waiting: list[Move] = []
         self._task: asyncio.Task[None] | None = None
         self._warned_of: asyncio.Task[None] | None = None
@@ -50,14 +47,14 @@ class Forwarder:
             self._warned_of, error = self._task, self._error or self._client.publishing.blocked_error()
             log.warning("Retries, delays and dead letters are waiting to be sent: %s", error)
 
-    async def acknowledge(self, parcels: Sequence[Parcel]) -> None:
-        tags = defaultdict[Feed, list[int]](list)
-        for parcel in parcels:
-            tags[parcel.feed].append(parcel.tag)
-        for feed, own in tags.items():
+    def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
+        tags = defaultdict[QueueReader, list[int]](list)
+        for delivery in deliveries:
+            tags[delivery.reader].append(delivery.tag)
+        for reader, own in tags.items():
             # If the channel has just closed, they are delivered again, as when an acknowledgement is lost.
-            with suppress(BrokerUnavailable):
-                await self._link.call(feed.acknowledge(own))
+            if not reader.channel.is_closed:
+                reader.acknowledge(own)
 
     def close(self) -> None:
         if self._task is not None:
@@ -66,18 +63,22 @@ class Forwarder:
     async def _run(self) -> None:
         while True:
             # RabbitMQ has already taken back those whose channel has closed.
-            self._waiting = [move for move in self._waiting if not move[0].feed.channel.is_closed]
+            self._waiting = [move for move in self._waiting if not move[0].reader.channel.is_closed]
             if not (batch := self._waiting[:MAX_BATCH]):
                 return
             try:
                 publishing = self._client.publish([onward for _, _, onward in batch])
                 await self._client.publishing.call(publishing, outlast_alarm=True)
             except TooLarge as error:
-                # Its failed attempts have made it outgrow the server's limit. It becomes a dead letter as it came.
-                index = max(range(len(batch)), key=lambda index: len(batch[index][2][1]))
-                parcel, queue, (_, body) = batch[index]
-                self._waiting[index] = (parcel, queue, (self._client.layout.dead(queue), parcel.body))
-                if body is parcel.body:
+                index = max(range(len(batch)), key=lambda index: len(batch[index][2].body))
+                delivery, queue, refused = batch[index]
+                if refused.body is not delivery.body:
+                    self._waiting[index] = (
+                        delivery,
+                        queue,
+                        self._client.layout.outgrown(queue, refused, delivery.body),
+                    )
+                else:
                     # The limit has been lowered since it was sent. The worker must not wait for that to change.
                     self._error = error
                     await asyncio.sleep(0.5)
@@ -87,4 +88,4 @@ class Forwarder:
             else:
                 self._error = None
                 del self._waiting[: len(batch)]
-                await self.acknowledge([parcel for parcel, _, _ in batch])
+                self.acknowledge([delivery for delivery, _, _ in batch])

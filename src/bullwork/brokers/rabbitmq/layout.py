@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from bullwork.model.message import NO_OPTIONS, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
 from bullwork.model.transitions import Finish
@@ -17,6 +18,11 @@ from bullwork.model.transitions import Finish
 VERSION = 1
 # Version 1 keeps a message's stamp under this key of `options.native`.
 _STAMP = "copy"
+
+Headers = dict[Any, Any] | None
+#: Marks a message that has gone on as it came, because what was added to it made it too large. In a dead letter it
+#: holds the ending. RabbitMQ's limit is on the body alone.
+_OUTGROWN_HEADER = "bullwork-outgrown-1"
 
 _QUORUM: dict[str, Any] = {
     "x-queue-type": "quorum",
@@ -40,6 +46,14 @@ class Spec(NamedTuple):
     arguments: dict[str, Any]
     #: Its line in the registry, if it has one.
     entry: bytes | None = None
+
+
+class Outgoing(NamedTuple):
+    """A message to publish, and the queue that it goes to."""
+
+    spec: Spec
+    body: bytes
+    headers: Headers = None
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -81,6 +95,15 @@ class Layout:
         """Leads to itself. It is exclusive, and lasts for one reading of the server's clock."""
         arguments = {"x-queue-type": "classic", "x-dead-letter-exchange": ""}
         return Spec(f"{self._prefix}.@clock.{os.urandom(6).hex()}", arguments)
+
+    def outgrown(self, queue: str, refused: Outgoing, original: bytes) -> Outgoing:
+        """What to send in place of a message that is too large. A job that has not ended goes back to a worker, with a
+        fault, and the worker decides how it ends."""
+        if (dead := _read(queue, refused.body)[1]) is None:
+            return Outgoing(self.front(queue), original, {_OUTGROWN_HEADER: ""})
+        if dead.error is not None:
+            dead.error = ErrorInfo(dead.error.type[:200], f"{dead.error.message[:1000]} ({_SHORTENED})")
+        return Outgoing(refused.spec, original, {_OUTGROWN_HEADER: _encode(dead).decode()})
 
     def exchange(self, channel: str) -> str:
         return f"{self._prefix}.@{_escaped(channel, 50)}"
@@ -135,7 +158,8 @@ class _Head(msgspec.Struct, omit_defaults=True, gc=False):
     dead: _Ending | None = None
 
 
-_OUTGROWN = ErrorInfo("TooLarge", "with its error added, the job was larger than RabbitMQ's max_message_size")
+_OUTGROWN = "with its error added, the job was larger than RabbitMQ's max_message_size"
+_SHORTENED = "its traceback and attempts did not fit RabbitMQ's max_message_size"
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(_Head).decode
@@ -144,7 +168,7 @@ _decode = msgspec.json.Decoder(_Head).decode
 def encode(message: Message, death: Finish | None = None, now: float = 0.0) -> bytes:
     options = NO_OPTIONS if message.options == NO_OPTIONS else message.options
     if message.stamp is not None:
-        options = msgspec.structs.replace(options, native={_STAMP: message.stamp})
+        options = replace(options, native={_STAMP: message.stamp})
     head = _Head(
         VERSION, message.id, message.task, message.enqueued_at, options, message.eta, message.retries,
         message.redeliveries, message.requeues, message.history or None,
@@ -154,22 +178,38 @@ def encode(message: Message, death: Finish | None = None, now: float = 0.0) -> b
     return b"\n".join((_encode(head), message.data))
 
 
-def decode(queue: str, body: bytes) -> Message:
+def decode(queue: str, body: bytes, headers: Headers = None) -> Message:
     """A message of a work queue. Never raises."""
     message, dead = _read(queue, body)
+    if headers and _OUTGROWN_HEADER in headers and (dead := _ending_in(headers)) is None:
+        return replace(message, eta=None, options=replace(message.options, fault=_OUTGROWN))
     if dead is None:
         return message
     # A replay moves a dead letter as it is, so that RabbitMQ can do it in one step.
     if not message.task:
         return _read(queue, message.data)[0]
-    options = msgspec.structs.replace(message.options, fault=None)
+    options = replace(message.options, fault=None)
     return Message(message.id, message.task, queue, message.data, message.enqueued_at, options)
 
 
-def decode_dead(queue: str, body: bytes) -> Record:
+def decode_dead(queue: str, body: bytes, headers: Headers = None) -> Record:
     message, dead = _read(queue, body)
-    dead = dead or _Ending(0, "dead_letter", _OUTGROWN, Reason.INVALID_DATA)
+    # Earlier releases stored no ending with an outgrown job.
+    dead = (
+        _ending_in(headers) or dead or _Ending(0, "dead_letter", ErrorInfo("TooLarge", _OUTGROWN), Reason.INVALID_DATA)
+    )
     return Record(message, State.FAILURE, None, dead.error, dead.reason, dead.queue, finished_at=dead.at)
+
+
+def own_headers(headers: Headers) -> Headers:
+    return {_OUTGROWN_HEADER: headers[_OUTGROWN_HEADER]} if headers and _OUTGROWN_HEADER in headers else None
+
+
+def _ending_in(headers: Headers) -> _Ending | None:
+    try:
+        return msgspec.json.decode(headers[_OUTGROWN_HEADER], type=_Ending) if headers else None
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return None
 
 
 def _read(queue: str, body: bytes) -> tuple[Message, _Ending | None]:
@@ -187,7 +227,7 @@ def _read(queue: str, body: bytes) -> tuple[Message, _Ending | None]:
         head.redeliveries, head.requeues, head.history or (),
     )  # fmt: skip
     if head.options.native is not None:
-        message.options = msgspec.structs.replace(head.options, native=None)
+        message.options = replace(head.options, native=None)
         match head.options.native.get(_STAMP):
             case [str(store), int(generation)]:
                 message.stamp = (store, generation)

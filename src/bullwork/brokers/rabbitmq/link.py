@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import ssl
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from aiormq import Channel, exceptions
-from aiormq.abc import AbstractConnection
+from pika import exceptions
 
 from bullwork.brokers.contracts import TooLarge
 from bullwork.brokers.rabbitmq.address import Address
-from bullwork.brokers.rabbitmq.batch import publish_batch
-from bullwork.brokers.rabbitmq.frame_parser import Sieve
-from bullwork.brokers.rabbitmq.queue_reader import Feed
-from bullwork.brokers.rabbitmq.transport import Connection, Dial, Socket, dial
+from bullwork.brokers.rabbitmq.connection import ACCESS_REFUSED, PRECONDITION_FAILED, Channel, Connection, status_of
+from bullwork.brokers.rabbitmq.transport import Dial, dial
 from bullwork.errors import BrokerRefused, BrokerUnavailable, BullworkError
 
 T = TypeVar("T")
@@ -25,10 +21,8 @@ T = TypeVar("T")
 TIMEOUT = 10.0
 _CONNECT_TIMEOUT = 5.0
 _TICK = 0.5
-_NOT_ALLOWED = 530
 #: Calls beyond this many wait for a channel. RabbitMQ allows 2,047 on a connection, and hosted services far fewer.
 SHARED_CHANNELS = 16
-_FAILURES = (exceptions.AMQPError, exceptions.ChannelInvalidStateError, OSError, EOFError, RuntimeError)
 
 
 class Link:
@@ -36,11 +30,10 @@ class Link:
 
     def __init__(self, address: Address, heartbeat: int = 5, route: Dial | None = None) -> None:
         self._address = address
-        self._url = address.url.update_query(heartbeat=heartbeat)
+        self._heartbeat = heartbeat
         self._dial = route or (lambda: dial(address))
-        self._connecting: asyncio.Task[AbstractConnection] | None = None
+        self._connecting: asyncio.Task[Connection] | None = None
         self._open: Connection | None = None
-        self._numbers = itertools.count()
         self._spare: list[Channel] = []
         self._lendable = asyncio.Semaphore(SHARED_CHANNELS)
         self._calls: set[asyncio.Task[Any]] = set()
@@ -50,7 +43,7 @@ class Link:
 
     @property
     def is_blocked(self) -> bool:
-        return self._open is not None and self._open.socket.sieve.is_blocked and self._open.is_usable
+        return self._open is not None and self._open.is_blocked and self._open.is_open
 
     def blocked_error(self) -> BrokerUnavailable:
         return BrokerUnavailable(
@@ -59,8 +52,8 @@ class Link:
         )
 
     async def call(self, work: Coroutine[Any, Any, T], timeout: float = TIMEOUT, *, outlast_alarm: bool = False) -> T:
-        """Bounds the work and translates its errors. Cancelling the caller leaves the work to finish, since the
-        library closes a channel whose request is cancelled, and all its jobs would be delivered again."""
+        """Bounds the work and translates its errors. Cancelling the caller leaves the work to finish, since a
+        request that is given up could leave a message or a subscription without an owner."""
         self._calls.add(task := asyncio.create_task(work))
         task.add_done_callback(self._forget)
         # Counted in ticks, so that time in which this process could not run is not blamed on the server.
@@ -83,14 +76,13 @@ class Link:
         error = task.exception()
         if error is None or isinstance(error, BullworkError):
             return task.result()
-        # The library ends the requests of a closed channel with a bare Exception.
-        if isinstance(error, _FAILURES) or type(error) is Exception:
+        if isinstance(error, exceptions.AMQPError | OSError):
             raise self._explained(error) from None
         raise error
 
-    async def connection(self) -> AbstractConnection:
-        if self._open is not None and self._open.is_usable:
-            return self._open.protocol
+    async def connection(self) -> Connection:
+        if self._open is not None and self._open.is_open:
+            return self._open
         if self._connecting is None or self._connecting.done():
             self.cut()
             self._connecting = asyncio.create_task(self._connect())
@@ -98,27 +90,7 @@ class Link:
         return await asyncio.shield(self._connecting)
 
     async def channel(self, *, confirms: bool = False) -> Channel:
-        connection = await self.connection()
-        # The library would reuse the number of a channel that the server has closed before it has answered that
-        # close, which ends the connection. So the numbers go round.
-        most = connection.connection_tune.channel_max or 65_535
-        numbers = (next(self._numbers) % most + 1 for _ in range(most))
-        if (number := next((each for each in numbers if each not in connection.channels), None)) is None:
-            raise BrokerUnavailable(f"All {most} channels of a connection to {self._address.label} are in use.")
-        return cast(Channel, await connection.channel(number, publisher_confirms=confirms, frame_buffer_size=0))
-
-    async def feed(self, queue: str, on_change: Callable[[], None] = lambda: None) -> Feed:
-        channel = await self.channel()
-        feed, receivers = Feed(channel, queue, on_change), self._sieve(channel).receivers
-        receiver = receivers[channel.number] = feed.receive
-
-        def forget(_: object) -> None:
-            # The number may have passed to another channel by now.
-            if receivers.get(channel.number) is receiver:
-                del receivers[channel.number]
-
-        channel.closing.add_done_callback(forget)
-        return feed
+        return await (await self.connection()).channel(confirms=confirms)
 
     @asynccontextmanager
     async def turn(self, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
@@ -138,29 +110,20 @@ class Link:
     async def borrowed(self) -> AsyncIterator[Channel]:
         """A channel with confirms that nobody else is using, so that an error on it harms no other call."""
         async with self.turn(self._lendable):
-            connection = await self.connection()
-            self._spare = [each for each in self._spare if each.connection is connection and not each.is_closed]
+            await self.connection()
+            self._spare = [each for each in self._spare if not each.is_closed]
             channel = self._spare.pop() if self._spare else await self.channel(confirms=True)
             try:
                 yield channel
-            except Exception:
-                await channel.close()
-                raise
-            except asyncio.CancelledError:
+            except BaseException:
                 # A reply may still come, so the channel is of no use to the next call.
-                self._calls.add(closing := asyncio.create_task(channel.close()))
-                closing.add_done_callback(self._forget)
+                channel.start_closing()
                 raise
             self._spare.append(channel)
 
-    async def publish(self, messages: Sequence[tuple[str, bytes]]) -> list[int]:
-        """Returns the indexes of the (queue, body) pairs that RabbitMQ turned down."""
-        async with self.borrowed() as channel:
-            return await publish_batch(channel, self._sieve(channel), messages)
-
     def cut(self) -> None:
         if self._open is not None:
-            self._open.socket.cut()
+            self._open.cut()
             self._open = None
 
     async def close(self) -> None:
@@ -168,37 +131,17 @@ class Link:
             self._connecting.cancel()
         opened, self._open, self._connecting = self._open, None, None
         if opened is not None:
-            # The handshake makes sure that the server has read the last acknowledgements.
-            self._calls.add(closing := asyncio.create_task(opened.close()))
-            closing.add_done_callback(self._forget)
-            try:
-                await asyncio.wait([closing], timeout=1)
-            finally:
-                opened.socket.cut()
+            await opened.close()
 
-    async def _connect(self) -> AbstractConnection:
+    async def _connect(self) -> Connection:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
-                connection = Connection(self._url, socket := Socket(await self._dial()))
-                try:
-                    await connection.connect()
-                except BaseException:
-                    socket.cut()
-                    if socket.sieve.close_code != _NOT_ALLOWED:
-                        raise
-                    raise BrokerRefused(
-                        f"{self._address.label} refused the virtual host. Check that it exists, that this user has "
-                        "permissions on it, and that its connection limit is not reached."
-                    ) from None
+                connection = Connection(await self._dial(), self._address.parameters(self._heartbeat))
+                await connection.open()
         except TimeoutError:
             raise BrokerUnavailable(f"{self._address.label} did not answer within {_CONNECT_TIMEOUT:g} s.") from None
         self._open = connection
-        return connection.protocol
-
-    def _sieve(self, channel: Channel) -> Sieve:
-        if self._open is None or self._open.protocol is not channel.connection:
-            raise ConnectionError("the connection was closed")
-        return self._open.socket.sieve
+        return connection
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._calls.discard(task)
@@ -206,15 +149,26 @@ class Link:
             task.exception()
 
     def _explained(self, error: BaseException) -> BrokerUnavailable:
-        label, text = self._address.label, str(error) or type(error).__name__
-        if isinstance(error, exceptions.ProbableAuthenticationError | exceptions.AuthenticationError):
+        label, status = self._address.label, status_of(error)
+        text = getattr(error, "reply_text", "") or str(error) or type(error).__name__
+        # pika says "probable" of any connection that ends during the login, so the server's own word decides.
+        if isinstance(error, exceptions.ProbableAuthenticationError) and "ACCESS_REFUSED" in text:
             return BrokerRefused(f"{label} refused the login. Check the user name and password in the URL.")
+        if isinstance(error, exceptions.AuthenticationError):
+            return BrokerRefused(f"{label} does not offer this kind of login. Check auth= in the URL.")
+        if isinstance(error, exceptions.ProbableAccessDeniedError) and "NOT_ALLOWED" in text:
+            return BrokerRefused(
+                f"{label} refused the virtual host. Check that it exists, that this user has permissions on it, and "
+                "that its connection limit is not reached."
+            )
+        if isinstance(error, exceptions.NoFreeChannels):
+            return BrokerUnavailable(f"All the channels of a connection to {label} are in use. Raise its channel_max.")
         if isinstance(error, ssl.SSLCertVerificationError):
             return BrokerRefused(f"{label} has a certificate that is not trusted: {text}. Add ?cafile=... to the URL.")
-        if isinstance(error, exceptions.ChannelAccessRefused):
+        if status == ACCESS_REFUSED:
             return BrokerRefused(f"{label}: {text}. The user needs all three permissions on the namespace's names.")
-        if isinstance(error, exceptions.ChannelPreconditionFailed) and "inequivalent" in text:
+        if status == PRECONDITION_FAILED and "inequivalent" in text:
             return BrokerRefused(f"{label}: {text}. Another program declared that name; use another namespace.")
-        if isinstance(error, exceptions.ChannelPreconditionFailed) and "message size" in text:
+        if status == PRECONDITION_FAILED and "message size" in text:
             return TooLarge(f"{label}: {text}. Send less data, or raise the server's max_message_size.")
         return BrokerUnavailable(f"Cannot reach {label}: {text}")

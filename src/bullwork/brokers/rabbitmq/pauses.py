@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 
-from aiormq import Channel, exceptions
-from pamqp.commands import Basic
+from pika.exceptions import ChannelClosedByBroker
 
 from bullwork.brokers.rabbitmq.client import Client
+from bullwork.brokers.rabbitmq.connection import NOT_FOUND, Channel
 from bullwork.brokers.rabbitmq.queue_reader import SLOW_COUNT
 
 #: A worker trusts what it last learned about a pause for this long.
@@ -29,7 +29,9 @@ async def is_paused(client: Client, queue: str) -> bool:
     async def work() -> bool:
         try:
             return await look()
-        except exceptions.ChannelNotFoundEntity:
+        except ChannelClosedByBroker as error:
+            if error.reply_code != NOT_FOUND:
+                raise
             await client.declare(link, spec, again=True)
             return await look()
 
@@ -47,14 +49,14 @@ async def resume(client: Client, queue: str) -> None:
 async def _has_marker(channel: Channel, name: str) -> bool:
     async def is_counted() -> bool:
         # A process that holds the marker is counted as a consumer.
-        reply = await channel.queue_declare(name, passive=True)
+        reply = await channel.declare(name, passive=True)
         return bool(reply.message_count or reply.consumer_count)
 
     if await is_counted():
         return True
     # On a slow network every count is slow, so this cannot go on until one is quick.
     for _ in range(2):
-        if isinstance((await channel.basic_get(name)).delivery, Basic.GetOk):
+        if await channel.get(name):
             await channel.close()  # That returns the marker.
             return True
         began = time.monotonic()

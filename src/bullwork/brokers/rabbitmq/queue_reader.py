@@ -8,14 +8,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from aiormq import Channel
-from aiormq.abc import DeliveredMessage
-from pamqp.commands import Basic
+from pika import BasicProperties
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
-from bullwork.brokers.rabbitmq.frame_parser import returns_of
+from bullwork.brokers.rabbitmq.connection import Channel
+from bullwork.brokers.rabbitmq.layout import Headers
 from bullwork.support.bridge import wait_for_event
 
 # How long a message that was counted may take to come, before asking whether another consumer got it.
@@ -25,26 +24,29 @@ _PATIENCE = 0.02
 SLOW_COUNT = 0.24
 
 
-class Parcel(NamedTuple):
+class Delivery(NamedTuple):
     """A message that is ours until it is acknowledged or its channel closes."""
 
-    feed: Feed
+    reader: QueueReader
     tag: int
     body: bytes
-    #: How often RabbitMQ has had it back from a consumer.
-    returns: int
+    headers: Headers
+
+    @property
+    def returns(self) -> int:
+        """How often RabbitMQ has had it back from a consumer."""
+        count = self.headers.get("x-delivery-count") if self.headers else 0
+        return count if isinstance(count, int) else 0
 
 
-class Feed:
+class QueueReader:
     """A standing subscription would take jobs that the worker has no slot for, and from the wrong queue, since a
     quorum queue's prefetch can be neither shared nor changed. So each subscription is for one batch."""
 
-    def __init__(self, channel: Channel, name: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, channel: Channel, name: str, on_change: Callable[[], None] = lambda: None) -> None:
         self.channel = channel
         self.name = name
-        self.arrived: deque[Parcel] = deque()
-        #: Why the server closed the channel.
-        self.error = ""
+        self.arrived: deque[Delivery] = deque()
         #: When the server last proved that it had the channel open, on a clock that a suspend does not stop.
         self.open_at = 0.0
         #: Whether the latest count took so long that RabbitMQ may have given up on the queue's leader.
@@ -58,43 +60,44 @@ class Feed:
         self._expected = 0
         self._complete = asyncio.Event()
         self._unacknowledged: dict[int, None] = {}
-        channel.closing.add_done_callback(self._closed)
-        channel.on_consumer_cancel_callbacks.add(self._cancelled)
+        channel.closed.add_done_callback(self._closed)
+        channel.pika.add_on_cancel_callback(self._cancelled)
+
+    @property
+    def is_subscribed(self) -> bool:
+        return self._subscription in self.channel.pika.consumer_tags
 
     async def count(self) -> int:
         """The messages that are ready. 0 is only a hint."""
         asked_at, began = time.time(), time.monotonic()
-        reply = await self.channel.queue_declare(self.name, passive=True)
+        reply = await self.channel.declare(self.name, passive=True)
         self.open_at, self.count_was_slow = asked_at, time.monotonic() - began >= SLOW_COUNT
         return reply.message_count or 0
 
     async def fetch_one(self) -> int | None:
-        """Returns how many more are ready, or None if the queue is certainly empty."""
+        """Returns how many more are ready, or None if the queue is certainly empty. Only for after a count of 0: pika
+        ends the connection if a message that it gets this way has headers that it cannot decode."""
         await self.unsubscribe()
-        message = await self.channel.basic_get(self.name)
-        if not isinstance(message.delivery, Basic.GetOk):
+        if (message := await self.channel.get(self.name)) is None:
             return None
-        self.receive(message.delivery.delivery_tag or 0, message.body, returns_of(message.header))
-        return message.delivery.message_count or 0
+        self._receive(None, *message)
+        return int(message[0].message_count)
 
     async def fill(self, goal: int) -> None:
         """Fetches until `arrived` has that many messages or a batch of bytes. RabbitMQ cannot limit a prefetch by
         bytes, so each fetch goes by the size of the messages before it."""
         while (had := len(self.arrived)) < goal:
-            size = sum([len(parcel.body) for parcel in self.arrived])
+            size = sum([len(delivery.body) for delivery in self.arrived])
             if size >= MAX_BATCH_BYTES:
                 return
             await self.fetch(count := min(goal - had, (MAX_BATCH_BYTES - size) // self._usual_size or 1))
             if self.arrived:
-                self._usual_size = sum([len(parcel.body) for parcel in self.arrived]) // len(self.arrived) or 1
+                self._usual_size = sum([len(delivery.body) for delivery in self.arrived]) // len(self.arrived) or 1
             if len(self.arrived) < had + count:
                 return
 
     async def fetch(self, count: int) -> None:
         """Adds up to `count` messages to `arrived`: fewer only if the queue seems to have run out."""
-        if count == 1:
-            await self.fetch_one()
-            return
         await self.unsubscribe()
         self._expected = len(self.arrived) + count
         self._complete.clear()
@@ -108,17 +111,17 @@ class Feed:
         await self.unsubscribe()
 
     async def subscribe(self, prefetch: int) -> None:
-        if self._subscription in self.channel.consumers:
+        channel = self.channel
+        if self.is_subscribed:
             return
         if prefetch != self._prefetch:
-            await self.channel.basic_qos(prefetch_count=prefetch)
+            await channel.request(channel.pika.basic_qos, prefetch_count=prefetch)
             self._prefetch = prefetch
-        self._subscription = (await self.channel.basic_consume(self.name, _sifted_out)).consumer_tag
+        self._subscription = (await channel.request(channel.pika.basic_consume, self.name, self._receive)).consumer_tag
 
     async def unsubscribe(self) -> None:
-        subscription, self._subscription = self._subscription, None
-        if subscription is not None and subscription in self.channel.consumers:
-            await self.channel.basic_cancel(subscription)
+        if self.is_subscribed:
+            await self.channel.request(self.channel.pika.basic_cancel, self._subscription)
 
     async def retire(self, age: float) -> None:
         """Closes the channel if it is that old and holds nothing."""
@@ -127,25 +130,25 @@ class Feed:
             if not self._unacknowledged:
                 await self.channel.close()
 
-    async def acknowledge(self, tags: Collection[int]) -> None:
+    def acknowledge(self, tags: Collection[int]) -> None:
         """One frame covers all that no unfinished delivery is older than."""
         done = set(tags)
         oldest = list(takewhile(done.__contains__, self._unacknowledged))
         if oldest:
-            await self.channel.basic_ack(oldest[-1], multiple=True, wait=False)
+            self.channel.pika.basic_ack(oldest[-1], multiple=True)
         for tag in done.difference(oldest):
-            await self.channel.basic_ack(tag, wait=False)
-        # Only now: another call's frame could otherwise cover these first, and a second ack closes the channel.
+            self.channel.pika.basic_ack(tag)
         for tag in done:
             del self._unacknowledged[tag]
 
-    async def reject(self, tag: int, *, requeue: bool) -> None:
-        await self.channel.basic_reject(tag, requeue=requeue, wait=False)
+    def reject(self, tag: int) -> None:
+        """Sends the message along its queue's dead-letter route."""
+        self.channel.pika.basic_reject(tag, requeue=False)
         del self._unacknowledged[tag]
 
-    def receive(self, tag: int, body: bytes, returns: int) -> None:
-        self._unacknowledged[tag] = None
-        self.arrived.append(Parcel(self, tag, body, returns))
+    def _receive(self, _: object, method: Any, properties: BasicProperties, body: bytes) -> None:
+        self._unacknowledged[method.delivery_tag] = None
+        self.arrived.append(Delivery(self, method.delivery_tag, body, properties.headers))
         if len(self.arrived) >= self._expected:
             self._expected = 0
             self._complete.set()
@@ -156,12 +159,7 @@ class Feed:
         self._created_at = -math.inf
         self._on_change()
 
-    def _closed(self, closing: asyncio.Future[object]) -> None:
-        self.error = "" if closing.cancelled() else str(closing.exception() or "")
+    def _closed(self, _: object) -> None:
         self.arrived.clear()
         self._complete.set()
         self._on_change()
-
-
-async def _sifted_out(message: DeliveredMessage) -> None:
-    """Never called: the sieve takes deliveries before the library sees them."""

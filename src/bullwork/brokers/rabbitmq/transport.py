@@ -1,91 +1,122 @@
-"""Puts aio-pika on a socket that bullwork can watch and cut."""
+"""Runs pika on a pair of asyncio streams, through its interface for I/O services.
+
+Left to itself, pika connects only by TCP, which would shut out the heartbeat proxy, and it cannot be made to drop a
+connection whose server has stopped answering.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import logging
-import time
+import socket
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from typing import Any
 
-import aio_pika
-import aiormq
-from aio_pika.abc import TimeoutType, UnderlayConnection
-from aiormq.connection import TransportFactory
-from yarl import URL
+from pika.adapters.utils.nbio_interface import AbstractIOServices, AbstractStreamProtocol, AbstractStreamTransport
 
 from bullwork.brokers.rabbitmq.address import Address
-from bullwork.brokers.rabbitmq.frame_parser import Sieve
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Dial = Callable[[], Coroutine[Any, Any, Streams]]
 
-# The library logs tracebacks for each broken connection, which bullwork reports in one line. An application's own
-# use of it is on other threads, and is left alone.
-for _name in ("aiormq.connection", "aiormq.channel"):
-    logging.getLogger(_name).addFilter(lambda record: record.threadName != "bullwork-io")
+CHUNK = 256 * 1024
 
 
 async def dial(address: Address) -> Streams:
     return await asyncio.open_connection(address.host, address.port, ssl=address.tls)
 
 
-class Socket(TransportFactory):
+class StreamTransport(AbstractStreamTransport):
     def __init__(self, streams: Streams) -> None:
-        self.writer = streams[1]
-        self.sieve = Sieve()
-        self._sifting = asyncio.create_task(self._sift(streams[0]))
+        self._reader, self._writer = streams
+        self._unsent: list[bytes] = []
+        self._is_aborted = False
 
-    async def create(self, url: URL, **kwargs: Any) -> Streams:
-        return self.sieve.rest, self.writer
+    def start(self, protocol: AbstractStreamProtocol) -> None:
+        self._protocol = protocol
+        protocol.connection_made(self)
+        self._reading = asyncio.create_task(self._read())
+
+    def write(self, data: bytes) -> None:
+        """A message is three writes, so those of one turn of the loop are sent together."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(data)
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        self._writer.transport.abort()
+
+    def is_closing(self) -> bool:
+        return self._writer.is_closing()
+
+    def get_protocol(self) -> AbstractStreamProtocol:
+        return self._protocol
+
+    def get_write_buffer_size(self) -> int:
+        return self._writer.transport.get_write_buffer_size()
 
     def cut(self) -> None:
-        self.writer.transport.abort()
+        """Ends the connection as a network fault would. `abort` is for pika, which then has a reason of its own."""
+        self._reader.set_exception(ConnectionAbortedError("the connection was closed"))
+        self._writer.transport.abort()
 
-    async def _sift(self, source: asyncio.StreamReader) -> None:
-        with suppress(OSError):
-            await self.sieve.run(source)
-        self.cut()
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if not self.is_closing():
+            self._writer.write(b"".join(unsent))
 
-
-class _Protocol(aiormq.Connection):
-    sieve: Sieve
-    _suspicion = (-1, 0.0)
-
-    @property
-    def is_connection_was_stuck(self) -> bool:
-        """Takes a second look. After a handler has held the GIL, the server's heartbeats are still unread."""
-        if not super().is_connection_was_stuck:
-            return False
-        if self._suspicion[0] != self.sieve.chunks_read:
-            self._suspicion = (self.sieve.chunks_read, time.monotonic())
-        return time.monotonic() > self._suspicion[1] + 0.9
+    async def _read(self) -> None:
+        error: Exception = ConnectionResetError("the server closed the connection")
+        try:
+            while not self._is_aborted and (chunk := await self._reader.read(CHUNK)):
+                self._protocol.data_received(chunk)
+        except Exception as raised:
+            error = raised
+        self._writer.transport.abort()
+        self._protocol.connection_lost(None if self._is_aborted else error)
 
 
-class _Underlay(UnderlayConnection):
-    @classmethod
-    async def make_connection(cls, url: URL, timeout: TimeoutType = None, **kwargs: Any) -> aiormq.Connection:
-        protocol = _Protocol(url, **kwargs)
-        protocol.sieve = kwargs["transport_factory"].sieve
-        await protocol.connect()
-        return protocol
+class IOServices(AbstractIOServices):
+    """The transport is connected already, so each step of connecting succeeds at once."""
 
+    def __init__(self, transport: StreamTransport) -> None:
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
 
-class Connection(aio_pika.Connection):
-    def __init__(self, url: URL, socket: Socket) -> None:
-        super().__init__(url, client_properties={"product": "bullwork"})
-        self.socket = socket
+    def getaddrinfo(self, host: str, port: int, on_done: Callable[..., None], *_: Any, **__: Any) -> Any:
+        return self._loop.call_soon(on_done, [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, port))])
 
-    async def connect(self, timeout: TimeoutType = None) -> None:
-        self.transport = await _Underlay.connect(
-            self.url, self._on_connection_close, transport_factory=self.socket, **self.kwargs
-        )
-        self.protocol = self.transport.connection
+    def connect_socket(self, sock: socket.socket, resolved_addr: Any, on_done: Callable[..., None]) -> Any:
+        return self._loop.call_soon(on_done, None)
 
-    @property
-    def is_usable(self) -> bool:
-        return not self.socket.writer.is_closing() and self.protocol.is_opened
+    def create_streaming_connection(
+        self, protocol_factory: Any, sock: socket.socket, on_done: Callable[..., None], *_: Any, **__: Any
+    ) -> Any:
+        def start() -> None:
+            self._transport.start(protocol := protocol_factory())
+            on_done((self._transport, protocol))
 
-    def __del__(self) -> None:
-        """Its owner cuts the socket. The library would start to close it from whatever thread collects it."""
+        sock.close()
+        return self._loop.call_soon(start)
+
+    def call_later(self, delay: float, callback: Callable[..., None]) -> Any:
+        async def call() -> None:
+            await asyncio.sleep(delay)
+            # After a handler has held the GIL, the server's heartbeats are still unread, and pika would take it for
+            # dead. One turn of the loop receives them, and the next passes them on.
+            for _ in range(2):
+                await asyncio.sleep(0)
+            callback()
+
+        return self._loop.create_task(call())
+
+    def add_callback_threadsafe(self, callback: Callable[..., None]) -> None:
+        self._loop.call_soon_threadsafe(callback)
+
+    def get_native_ioloop(self) -> asyncio.AbstractEventLoop:
+        return self._loop
+
+    def run(self) -> None:
+        """The loop is not pika's to run, stop or close."""
+
+    stop = close = run
