@@ -68,7 +68,7 @@ class RedisBroker(Broker):
         if has_native and (vanishing := [message for message in messages if vanishes(message.options)]):
             await self._watches.keep(vanishing)
         # No other id is a plain number, except by chance one that bullwork made up, which is longer.
-        numbers = [int(each.id) for each in messages if each.id.isdecimal() and len(each.id) < 19]
+        numbers = [int(id) for run in runs for id in filter(str.isdecimal, run["ids"]) if len(id) < 19]
         counting = (len(messages) - len(numbers), str(max(numbers)) if numbers else False)
         is_new, *pairs = await run_on_queue(self._client, "add", base, may_vanish and new_ids(1)[0], *counting, runs)
         if is_new:

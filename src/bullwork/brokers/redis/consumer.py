@@ -138,8 +138,9 @@ class RedisConsumer(Consumer):
             self._leases.claiming.pop(token, None)
         deliveries: list[Message] = []
         for index, ids, jobs, turns in claims:
-            queue = queues[index]
-            claimed = [layout.read_message(queue, id, job, token) for id, job in zip(ids, jobs, strict=True)]
+            claimed = list(
+                map(layout.read_message, itertools.repeat(queues[index]), ids, jobs, itertools.repeat(token))
+            )
             for at, held, is_last in turns:
                 claimed[at].turn, claimed[at].eta = layout.read_turn(held, is_last), served_at // 1000 / 1000
             if b"repeat:" in b"".join(ids):

@@ -30,27 +30,27 @@ class Batch:
         self.others: list[dict[str, Any]] = []
         by_queue: dict[str, tuple[str, list[str], list[str], list[str], dict[str, object]]] = {}
         held: dict[str, tuple[str, list[str], list[str], list[str], list[object]]] = {}
+        success = State.SUCCESS
         for outcome in outcomes:
             message = outcome.message
             options = message.options
-            if outcome.state is State.SUCCESS and not (options.native or options.discard or options.dedupe_key):
-                assert isinstance(outcome, Finish)
-                successes = by_queue.get(message.queue)
-                if successes is None:
-                    successes = by_queue[message.queue] = (bases[message.queue], [], [], [], {})
-                successes[1].append(message.id)
-                successes[2].append(message.token)
-                successes[3].append(outcome.value.decode())
+            if outcome.state is success and not (options.native or options.discard or options.dedupe_key):
+                if (queue := message.queue) not in by_queue:
+                    by_queue[queue] = (bases[queue], [], [], [], {})
+                _, ids, tokens, values, follow_ups = by_queue[queue]
+                ids.append(message.id)
+                tokens.append(message.token)
+                values.append(outcome.value.decode())  # type: ignore[union-attr]
                 if options.follow_up is not None:
-                    successes[4][message.id] = self._effects_of(outcome) or True
+                    follow_ups[message.id] = self._effects_of(outcome) or True  # type: ignore[arg-type]
             elif isinstance(outcome, Hold):
-                holds = held.get(message.queue)
-                if holds is None:
-                    holds = held[message.queue] = (bases[message.queue], [], [], [], [])
-                holds[1].append(message.id)
-                holds[2].append(message.token)
-                holds[3].append(layout.line_name(outcome.line))
-                holds[4].append(layout.hold_terms(outcome))
+                if (queue := message.queue) not in held:
+                    held[queue] = (bases[queue], [], [], [], [])
+                _, ids, tokens, names, terms = held[queue]
+                ids.append(message.id)
+                tokens.append(message.token)
+                names.append(layout.line_name(outcome.line))
+                terms.append(layout.hold_terms(outcome))
             else:
                 self.others.append(packed := layout.other_outcome(bases[message.queue], outcome))
                 if isinstance(outcome, Finish):

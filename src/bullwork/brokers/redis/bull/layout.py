@@ -20,7 +20,18 @@ from bullwork.brokers.redis.bull.options import (
     write_bull_options,
 )
 from bullwork.brokers.redis.client.scripts import text
-from bullwork.model.message import ErrorInfo, FailedAttempt, Line, Message, Options, Reason, Record, State, Turn
+from bullwork.model.message import (
+    NO_OPTIONS,
+    ErrorInfo,
+    FailedAttempt,
+    Line,
+    Message,
+    Options,
+    Reason,
+    Record,
+    State,
+    Turn,
+)
 from bullwork.model.retry import Backoff
 from bullwork.model.transitions import Delay, Finish, Hold, Outcome, Requeue
 
@@ -28,24 +39,12 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 UNNAMED = "__default__"
+# The fields `opts` and `bw` of a job without options.
+_PLAIN = ("{}", f'{{"v":{FORMAT_VERSION}}}')
 
 
-class _Own(msgspec.Struct, omit_defaults=True):
-    """The field `bw`: it marks a job as ours, and holds what Bull's `opts` cannot say."""
-
+class _Version(msgspec.Struct):
     v: int
-    #: Only where it differs from the backoff in `opts`, which is the nearest that a Node worker knows.
-    backoff: Backoff | None = None
-    expires_at: float | None = None
-    discard: bool = False
-    dedupe_key: str | None = None
-    dedupe_window: float | None = None
-    follow_up: str | None = None
-    headers: dict[str, str] | None = None
-    #: Only where it is too long for Node.
-    time_limit: float | None = None
-    #: Must stay last, where holds.lua finds it without decoding the rest.
-    line: Line | None = None
 
 
 class _End(msgspec.Struct, omit_defaults=True):
@@ -70,7 +69,9 @@ class _Attempt(msgspec.Struct, array_like=True):
     worker: str | None
 
 
-_read_own = msgspec.json.Decoder(_Own).decode
+_encode = msgspec.json.Encoder().encode
+_read_version = msgspec.json.Decoder(_Version).decode
+_read_own = msgspec.json.Decoder(Options).decode
 _read_line = msgspec.json.Decoder(Line).decode
 
 
@@ -79,20 +80,22 @@ def milliseconds(seconds: float) -> int:
 
 
 def marker(options: Options) -> str:
-    """The field `bw`."""
-    own = _Own(
-        FORMAT_VERSION,
-        options.backoff if options.backoff and options.backoff.kind == "exponential" else None,
-        options.expires_at,
-        options.discard,
-        options.dedupe_key,
-        options.dedupe_window,
-        options.follow_up,
-        options.headers,
-        options.time_limit if (options.time_limit or 0) * 1000 > LONGEST_TIMEOUT else None,
-        options.line,
+    """The field `bw`. It marks a job as ours, and holds the options that Bull's `opts` cannot say."""
+    own = replace(
+        options,
+        max_retries=None,
+        # `opts` has the nearest backoff that a Node worker knows, and the longest timeout that it can keep.
+        backoff=options.backoff if options.backoff and options.backoff.kind == "exponential" else None,
+        time_limit=options.time_limit if (options.time_limit or 0) * 1000 > LONGEST_TIMEOUT else None,
+        priority=0,
+        lifo=False,
+        native=None,
+        line=None,
     )
-    return _json(own)
+    fields = _json(own)[1:-1]
+    # The line goes last, where holds.lua finds it without decoding the rest.
+    line = f',"line":{line_name(options.line)}' if options.line else ""
+    return f'{{"v":{FORMAT_VERSION}{fields and ","}{fields}{line}}}'
 
 
 def line_name(line: Line) -> str:
@@ -103,9 +106,10 @@ def add_run(first: Message) -> dict[str, Any]:
     """For adding.lua: all but the ids and data of jobs that are like this one."""
     options, timestamp = first.options, int(first.enqueued_at * 1000)
     delay = max(milliseconds(first.eta) - timestamp, 1) if first.eta else 0
+    opts, own = _PLAIN if not delay and options == NO_OPTIONS else (write_bull_options(options, delay), marker(options))
     fields = [
-        "name", first.task, "opts", write_bull_options(options, delay), "timestamp", str(timestamp),
-        "delay", str(delay), "priority", str(options.priority), "bw", marker(options),
+        "name", first.task, "opts", opts, "timestamp", str(timestamp),
+        "delay", str(delay), "priority", str(options.priority), "bw", own,
     ]  # fmt: skip
     run = {"fields": fields, "priority": options.priority, "lifo": options.lifo}
     if delay:
@@ -209,29 +213,26 @@ def read_options(opts: bytes | None, marker: bytes | None) -> tuple[Options, flo
         options, delay = read_bull_options(opts or b"{}", ours=marker is not None)
         if marker is None:
             return options, delay
+        if (version := _read_version(marker).v) > FORMAT_VERSION:
+            return Options(fault=f"it is in format {version}, from a newer bullwork. Upgrade, then replay it"), 0
         own = _read_own(marker)
     except (ValueError, OverflowError, RecursionError) as error:
         return Options(fault=f"its stored options cannot be read: {error}"), 0
-    if own.v > FORMAT_VERSION:
-        return Options(fault=f"it is in format {own.v}, from a newer bullwork. Upgrade, then replay it"), 0
     return replace(
-        options,
+        own,
+        max_retries=options.max_retries,
         backoff=own.backoff or options.backoff,
-        expires_at=own.expires_at,
-        discard=own.discard,
-        dedupe_key=own.dedupe_key,
-        dedupe_window=own.dedupe_window,
-        follow_up=own.follow_up,
-        headers=own.headers,
         time_limit=own.time_limit or options.time_limit,
-        line=own.line,
+        priority=options.priority,
+        lifo=options.lifo,
+        native=options.native,
     ), delay
 
 
 def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Message:
     """From the fields that exchange.lua returns for a claim."""
     options, delay = read_options(job[2], job[4])
-    enqueued_at = _number(job[3]) / 1000
+    enqueued_at = _seconds(job[3])
     name = job[0].decode("utf-8", "replace") if job[0] else UNNAMED
     data = b"{}" if job[1] is None else job[1] if job[4] else javascript.well_formed(job[1])
     try:
@@ -334,6 +335,12 @@ def _number(field: bytes | None) -> float:
     return number if 0 < number < 1e19 else 0
 
 
+@functools.lru_cache(maxsize=16)
+def _seconds(timestamp: bytes | None) -> float:
+    """Neighbours in a queue were mostly added together."""
+    return _number(timestamp) / 1000
+
+
 def _lenient(field: bytes | None, kind: type[T]) -> T | None:
     try:
         return msgspec.json.decode(javascript.well_formed(field), type=kind) if field else None
@@ -346,4 +353,4 @@ def _checksum(trace: str) -> int:
 
 
 def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+    return _encode(value).decode()
