@@ -43,7 +43,8 @@ local function claim(base, count, has_lines)
   end
   if not popped then return end
   local ids, jobs, turns, time, lease_text = {}, {}, {}, digits(now()), digits(lease)
-  local wanted = {'name', 'data', 'opts', 'timestamp', 'bw', 'attemptsMade', 'stalledCounter', has_lines and 'bw:held' or nil}
+  local wanted = {'name', 'data', 'opts', 'timestamp', 'bw', 'attemptsMade', 'stalledCounter'}
+  if has_lines then wanted[8] = 'bw:held' end
   for index, id in ipairs(popped) do
     if room <= 0 then
       call('RPUSH', base .. 'wait', unpack(on_demand().reversed({unpack(popped, index)})))

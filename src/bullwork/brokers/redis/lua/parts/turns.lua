@@ -14,7 +14,9 @@ local function take_turns(base, name, line, ids, want, lease)
     local members = count == 1 and call('ZPOPMIN', key) or call('ZPOPMIN', key, count)
     for index = 1, #members, 2 do
       local id = members[index]
-      if call('ZSCORE', base .. 'delayed', id) == members[index + 1] then ids[#ids + 1], let_out_of[base][id] = id, line end
+      if call('ZSCORE', base .. 'delayed', id) == members[index + 1] then
+        ids[#ids + 1], let_out_of[base][id] = id, line
+      end
     end
     looks_left = looks_left - math.max(#members / 2, 1)
     line.has_jobs = #members == 2 * count and call('EXISTS', key) == 1
