@@ -164,6 +164,24 @@ def test_limits_do_not_wait_and_process_tasks_stay_in_the_sandbox(sandbox, app):
     assert pid.options is options
 
 
+@pytest.mark.parametrize("concurrency", [1, 8, 40])
+def test_a_backlog_under_keyed_limits_drains_in_order_and_within_max_runs(sandbox, app, concurrency):
+    running, seen = set(), []
+
+    @app.task(max_concurrency=1, rate_limit="1/day", limit_key="key")
+    async def keyed(key: int, number: int) -> None:
+        assert key not in running
+        running.add(key)
+        await asyncio.sleep(0)
+        running.remove(key)
+        seen.append((key, number))
+
+    calls = [(key, number) for key in range(3) for number in range(20)]
+    keyed.delay_many(calls)
+    assert len(sandbox.drain(concurrency=concurrency, max_runs=60)) == 60
+    assert sorted(seen, key=lambda call: call[0]) == calls
+
+
 def test_jobs_on_new_queues_run_under_one_lifespan(make_app):
     entered = []
 

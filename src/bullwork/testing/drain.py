@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from bullwork.client.info import JobInfo, job_info
 from bullwork.errors import JobFailed, JobNotFound
 from bullwork.model.message import WAITING_STATES, State
-from bullwork.model.transitions import Finish
+from bullwork.model.transitions import Finish, Hold
 from bullwork.support.bridge import io_loop
 from bullwork.support.checks import MAX_DURATION
 from bullwork.support.clock import monotonic
@@ -71,8 +71,9 @@ class Drain:
         return self._runs.total() > self._max_runs
 
     def note(self, run: Run) -> None:
-        self._runs[run.task] += 1
         outcome = run.outcome
+        if not isinstance(outcome, Hold):
+            self._runs[run.task] += 1
         if isinstance(outcome, Finish):
             self.finished.append(info := job_info(self._app, run.record()))
             if outcome.state is State.FAILURE:

@@ -27,7 +27,6 @@ class Controls:
     parts: Parts
     #: For the limiter: starts runs that it has permitted.
     start: Callable[[list[Run]], None]
-    free_slots: Callable[[], int]
 
     def is_stopping(self) -> bool:
         return self.stop.is_requested

@@ -87,15 +87,12 @@ class Pipeline:
     def start(self, runs: list[Run], *, is_permitted: bool = False) -> None:
         """Step 7: run the handlers. The executor gives each outcome to the pump."""
         on_end = self._tell_limiter_of_end if is_permitted else None
-        room = 0 if self.stop.is_requested else self.executor.free_slots
-        if len(runs) > room:
-            self.pump.look_ahead = 0
-            for run in runs[room:]:
+        if self.stop.is_requested:
+            for run in runs:
                 if on_end:
                     on_end(run)
                 self.pump.finish(run, handed_back(run.message))
-            runs = runs[:room]
-        if runs:
+        elif runs:
             self.events.emit_for("task_started", runs)
             self.executor.start(runs, on_end)
 

@@ -53,8 +53,6 @@ class Pump:
         #: `Exchange.rules`, as of the latest claim.
         self.rules: Mapping[tuple[str, str], str] = {}
         self.exchanging = RetryLoop("settle and claim jobs")
-        #: Jobs to claim beyond the free slots, while a run of throttled jobs is being skipped.
-        self.look_ahead = 0
 
     def loops(self, receiver: Receiver) -> list[Coroutine[Any, Any, None]]:
         lanes = [self._lane(receiver) for _ in range(self._lanes)]
@@ -125,7 +123,7 @@ class Pump:
         free = self._settings.concurrency - self._occupied + freed
         if free <= 0 or self._pauses:
             return 0
-        return min(min(free, self._share) + self.look_ahead, MAX_BATCH)
+        return min(free, self._share)
 
     def _next_batch(self) -> tuple[list[Run], list[Outcome]]:
         finished = self._finished
@@ -168,8 +166,6 @@ class Pump:
             self.rules = result.rules
             self._has_backlog = len(result.deliveries) == want
             self._may_have_work = self._has_backlog or result.more or hints != self._hints
-            if not self._may_have_work:
-                self.look_ahead = 0
         elif runs:
             self._may_have_work = True
         refused = []

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from bullwork.brokers.contracts import MAX_BATCH, Backend
+from bullwork.brokers.contracts import Backend
+from bullwork.brokers.slicing import slices
 from bullwork.client import events
 from bullwork.client.events import Event
 from bullwork.errors import BrokerUnavailable
@@ -69,8 +70,8 @@ class EventPublisher(Observer):
             # Asked after the events happened, so whoever was listening by then gets them.
             if await self._backend.bus.has_listeners(events.EVENTS):
                 built = [event for item in waiting for event in self._events(item)]
-                for start in range(0, len(built), MAX_BATCH):
-                    await events.announce(self._backend, built[start : start + MAX_BATCH])
+                for batch in slices(built):
+                    await events.announce(self._backend, batch)
 
     async def _send_shielded(self, waiting: list[_Item]) -> None:
         # Shielded, so that a stop cannot cut off events that were already taken.
