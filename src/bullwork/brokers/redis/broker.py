@@ -19,6 +19,7 @@ from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.jobs import RedisJobs, read_page
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.watches import Watches
+from bullwork.brokers.slicing import slices
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
 from bullwork.support.bridge import PerLoop
 
@@ -100,8 +101,7 @@ class RedisBroker(Broker):
     async def wake(self, wakes: Sequence[Wake]) -> None:
         for queue in {wake.queue for wake in wakes}:
             own, base = [wake for wake in wakes if wake.queue == queue], self._client.base(queue)
-            for start in range(0, len(own), MAX_BATCH):
-                some = own[start : start + MAX_BATCH]
+            for some in slices(own):
                 names, counts = [layout.line_name(wake.line) for wake in some], [wake.count for wake in some]
                 delays = [layout.milliseconds(wake.delay) for wake in some]
                 await run_on_queue(self._client, "wake", base, names, counts, delays)

@@ -6,9 +6,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from bullwork.brokers.contracts import MAX_BATCH, Bus, Inbox
+from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
+from bullwork.brokers.slicing import slices
 from bullwork.support.bridge import PerLoop
 
 _ROLE_CHECK_INTERVAL = 1.0
@@ -27,9 +28,8 @@ class RedisBus(Bus):
         await self._client.call(self._client.shared, ("PUBLISH", self._name(channel), payload), check_role=check_role)
 
     async def notify(self, channels: Sequence[str]) -> None:
-        for start in range(0, len(channels), MAX_BATCH):
-            names = list(map(self._name, channels[start : start + MAX_BATCH]))
-            await self._client.run("notify", self._client.shared, names)
+        for some in slices(channels):
+            await self._client.run("notify", self._client.shared, list(map(self._name, some)))
 
     async def has_listeners(self, channel: str) -> bool:
         # A cluster node knows only its own subscribers, which is why all of ours use this key's node.

@@ -9,6 +9,7 @@ from typing import Any
 from bullwork.brokers.contracts import MAX_BATCH
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import script
+from bullwork.brokers.slicing import slices
 
 # Redis takes time over each declared key, which a worker on very many queues would pay with every claim.
 _MOST_QUEUES_DECLARED = 10
@@ -62,7 +63,7 @@ async def ask_queues(client: Client, name: str, queues: Sequence[str], names: Se
 async def queues_with_any(client: Client, queues: Sequence[str], names: Sequence[str]) -> list[str]:
     """Those of the queues that have a key, such as a job's, with one of these names."""
     found: set[str] = set()
-    for start in range(0, len(names), _NAMES_A_CALL):
-        answers = await ask_queues(client, "has_any", queues, names[start : start + _NAMES_A_CALL])
+    for some in slices(names, _NAMES_A_CALL):
+        answers = await ask_queues(client, "has_any", queues, some)
         found.update(queue for queue, has_any in zip(queues, answers, strict=True) if has_any)
     return [queue for queue in queues if queue in found]

@@ -12,7 +12,7 @@ from bullwork.brokers.redis.calls import run_on_ids, run_on_queue
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.watches import Watches
-from bullwork.brokers.slicing import slices_by_size
+from bullwork.brokers.slicing import slices, slices_by_size
 from bullwork.errors import InvalidOption
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 
@@ -70,8 +70,8 @@ class RedisJobs(Jobs):
 
     async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
         base = self._client.base(queue)
-        for at in range(0, len(ended), MAX_BATCH):
-            await run_on_queue(self._client, "follow_ups", base, ended[at : at + MAX_BATCH], 0, 0)
+        for some in slices(ended):
+            await run_on_queue(self._client, "follow_ups", base, some, 0, 0)
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         return await self._expiry.sweep(queue, ttl)

@@ -6,10 +6,11 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from bullwork.brokers.contracts import MAX_BATCH, Renewal
+from bullwork.brokers.contracts import Renewal
 from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.calls import declared_keys, queues_with_any, run_on_queue
 from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.slicing import slices
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message
 
@@ -66,8 +67,7 @@ class Leases:
 
     async def _renew(self, queue: str, deliveries: Sequence[Message], renewal: Renewal) -> None:
         own, base = [message for message in deliveries if message.queue == queue], self._bases[queue]
-        for start in range(0, len(own), MAX_BATCH):
-            batch = own[start : start + MAX_BATCH]
+        for batch in slices(own):
             ids, tokens = [message.id for message in batch], [message.token for message in batch]
             answers = await run_on_queue(self._client, "renew", base, self._lease, ids, tokens)
             renewal.lost += [message for message, answer in zip(batch, answers, strict=True) if answer == 0]

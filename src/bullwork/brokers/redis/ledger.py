@@ -14,7 +14,7 @@ from bullwork.brokers.contracts import Ledger, Page, Reading, Write
 from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import binary, text
-from bullwork.brokers.slicing import slices_by_size
+from bullwork.brokers.slicing import slices, slices_by_size
 
 # Lua cannot pass a command more than some 8,000.
 _MOST_ARGUMENTS = 2000
@@ -116,4 +116,4 @@ def pack_writes(client: Client, writes: Sequence[Write]) -> tuple[list[object], 
 
 
 def _in_slices(command: str, key: str, arguments: list[object], size: int) -> list[Sequence[object]]:
-    return [(command, key, *arguments[start : start + size]) for start in range(0, len(arguments), size)]
+    return [(command, key, *some) for some in slices(arguments, size)]
