@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 def slices(items: Sequence[T], count: int = MAX_BATCH) -> Iterator[Sequence[T]]:
@@ -26,3 +28,11 @@ def slices_by_size(items: Iterable[T], size: Callable[[T], int]) -> Iterator[lis
             some, total = [], 0
     if some:
         yield some
+
+
+def grouped(pairs: Iterable[tuple[T, V]]) -> dict[T, list[V]]:
+    """For calls that go to one queue at a time."""
+    groups = defaultdict[T, list[V]](list)
+    for key, item in pairs:
+        groups[key].append(item)
+    return groups

@@ -8,7 +8,7 @@ from functools import partial
 
 from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, TooLarge, Wake, Write
 from bullwork.brokers.listing import Dated, Listing
-from bullwork.brokers.slicing import slices
+from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split.consumer import SplitConsumer
 from bullwork.brokers.split.entries import DEAD, QUEUES, Change, Ending, Groups
 from bullwork.brokers.split.jobs import SplitJobs
@@ -87,8 +87,8 @@ class SplitBroker(Broker):
                 change.line(wake.line).give_credit(wake.count)
                 change.line(wake.line).set_deadline(wake.delay)
 
-        for queue in {wake.queue for wake in wakes}:
-            for some in slices([wake for wake in wakes if wake.queue == queue]):
+        for queue, own in grouped((wake.queue, wake) for wake in wakes).items():
+            for some in slices(own):
                 await self._outbox.change(queue, partial(work, some))
 
     async def reopen_lines(self, queue: str, group: str, rule: str) -> None:

@@ -6,33 +6,30 @@ from __future__ import annotations
 import asyncio
 import itertools
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
 from bullwork.brokers.prefetch_growth import PrefetchGrowth
+from bullwork.brokers.slicing import grouped
 from bullwork.brokers.split.audit import Audit
-from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Change, Groups, read_history
+from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Change, Groups
+from bullwork.brokers.split.leases import Leases
 from bullwork.brokers.split.line_index import Hint
 from bullwork.brokers.split.line_release import LineRelease
-from bullwork.brokers.split.lines import keys_of
-from bullwork.brokers.split.outbox import PARKED, Outbox, read_lease
+from bullwork.brokers.split.outbox import PARKED, Outbox
 from bullwork.brokers.split.reading import read_time
-from bullwork.brokers.split.settling import Unstored, discard, is_claim_lost, owed, store_outcomes
-from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of
-from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
+from bullwork.brokers.split.settling import Unstored, discard, owed, store_outcomes
+from bullwork.brokers.split.stamps import is_outdated
+from bullwork.brokers.split.starting import deliveries_of, join_lines, start_jobs
+from bullwork.brokers.split.transaction import EVEN_IF_FULL
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, State, Turn
+from bullwork.model.message import Message, State
 from bullwork.model.transitions import Finish, Hold, Outcome, Requeue
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
-
-T = TypeVar("T")
-V = TypeVar("V")
 
 # One exchange drops at most this many batches of outdated messages.
 _MOST_ROUNDS = 10
@@ -56,8 +53,7 @@ class SplitConsumer(Consumer):
         self._batches: dict[str, tuple[float, list[str]]] = {}
         #: Messages that came while the store could not be reached, under the token that was tried.
         self._unclaimed: list[tuple[str, list[Message]]] = []
-        #: Since when each lease has been seen expired, by token and end.
-        self._suspects: dict[tuple[str, float], float] = {}
+        self._leases = Leases(outbox, subscriber)
         self._audits = [Audit(outbox, queue) for queue in subscriber.queues]
         self._has_backlog = False
         self._lines = LineRelease(outbox, subscriber, store.clock)
@@ -74,7 +70,7 @@ class SplitConsumer(Consumer):
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         refused: list[Outcome] = []
         revoked: list[Outcome] = []
-        for queue, own in _grouped((outcome.message.queue, outcome) for outcome in outcomes).items():
+        for queue, own in grouped((outcome.message.queue, outcome) for outcome in outcomes).items():
             unstored = await self._settle(queue, own)
             refused += unstored.refused
             revoked += unstored.revoked
@@ -119,37 +115,10 @@ class SplitConsumer(Consumer):
             waiting.result()
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
-        renewal, writes = Renewal(), []
-        for queue, messages in _grouped((message.queue, message) for message in deliveries).items():
-            await load_jobs_of(change := Change(self._ledger, queue), messages)
-            tokens = list({message.token for message in messages})
-            stored = dict(zip(tokens, await self._ledger.get(change.groups.leases, *tokens), strict=True))
-            leases: dict[str, dict[str, float]] = {}
-            for message in messages:
-                entry, token = change.entries.get(message.id), message.token
-                if is_claim_lost(change, message):
-                    continue  # Its outcome will be taken all the same.
-                if entry is None or entry.token != token or entry.state is not State.STARTED:
-                    renewal.lost.append(message)
-                    continue
-                if entry.revoked:
-                    renewal.revoked.append(message)
-                if token not in leases:
-                    # Settled jobs stay and run out, since a store that has gone back may have them as started.
-                    leases[token] = read_lease(stored[token]) or {}
-                leases[token][message.id] = change.now + self._subscriber.lease
-            # Compared, so that a lease that has just been given up is not written back.
-            writes += [Write(change.groups.leases, {t: encode(ends)}, {t: stored[t]}) for t, ends in leases.items()]
-        if writes:
-            await self._ledger.write([EVEN_IF_FULL, *writes])
-        return renewal
+        return await self._leases.renew(deliveries)
 
     async def recover(self, grace: float) -> int:
-        suspects: dict[tuple[str, float], float] = {}
-        watched = 0
-        for queue in self._subscriber.queues:
-            watched += await self._recover(queue, grace, suspects)
-        self._suspects = suspects
+        watched = await self._leases.recover(grace)
         await self._transport.recover(grace)
         watched += sum([await self._outbox.resend(queue) for queue in self._subscriber.queues])
         return watched + sum([await audit.step(has_backlog=self._has_backlog) for audit in self._audits])
@@ -174,29 +143,6 @@ class SplitConsumer(Consumer):
         ]:
             await self._ledger.write([EVEN_IF_FULL, *shorter])
 
-    async def _recover(self, queue: str, grace: float, suspects: dict[tuple[str, float], float]) -> int:
-        group, watched = Groups(queue).leases, 0
-        if not (leases := await self._ledger.items(group)):
-            return 0
-        now = await self._ledger.now()
-        for token, stored in leases.items():
-            ends = await self._outbox.lease(queue, token, stored)
-            if ends and min(ends.values()) >= now:
-                continue
-            expired = [id for id, end in ends.items() if end < now]
-            await (change := Change(self._ledger, queue)).load(expired)
-            owned = [id for id, each in change.entries.items() if (each.state, each.token) == (State.STARTED, token)]
-            key = (token, max([ends[id] for id in expired], default=0.0))
-            since = suspects[key] = self._suspects.get(key, time.monotonic())
-            if owned and (key not in self._suspects or time.monotonic() < since + grace):
-                watched += len(owned)
-                continue
-            await self._outbox.redeliver(queue, token, owned)
-            rest = {id: end for id, end in ends.items() if end >= now}
-            lease = Write(group, {token: encode(rest) if rest else None}, {token: stored})
-            await self._ledger.write([EVEN_IF_FULL, lease])
-        return watched
-
     async def _claim(self, want: int, deliveries: list[Message]) -> bool:
         """Adds to `deliveries`. True if it is worth asking for more."""
         # Taken at once, since another exchange may run while this one waits for the store.
@@ -208,7 +154,7 @@ class SplitConsumer(Consumer):
             arrived, more = brought.deliveries, brought.more
             if len(arrived) > want - had:
                 arrived, dropped = await self._thin_out(arrived, want - had)
-            for messages in _grouped((message.queue, message) for message in arrived).values():
+            for messages in grouped((message.queue, message) for message in arrived).values():
                 batches.append((self._new_token(), messages))
         outdated: list[Message] = []
         try:
@@ -218,11 +164,13 @@ class SplitConsumer(Consumer):
                     # If the first try was stored after all, its lease runs out and those jobs are recovered.
                     batches[:1] = [(self._new_token(), messages[:room]), (self._new_token(), messages[room:])]
                     continue
-                change, started = await self._outbox.change(messages[0].queue, partial(self._start, token, messages))
+                change, started = await self._outbox.change(
+                    messages[0].queue, partial(start_jobs, token, self._subscriber.lease, messages)
+                )
                 del batches[0]
                 if started:
                     self._held[token], self._batches[token] = started, (time.monotonic(), list(started))
-                    deliveries += _deliveries(change, token, started.values())
+                    deliveries += deliveries_of(change, token, started.values())
                 if len(started) < len(messages):
                     await self._send_spares(change, messages)
                     outdated += [message for message in messages if started.get(message.id) is not message]
@@ -238,8 +186,8 @@ class SplitConsumer(Consumer):
         kept: list[Message] = []
         dropped: list[Message] = []
         try:
-            for queue, messages in _grouped((message.queue, message) for message in arrived).items():
-                change, _ = await self._outbox.change(queue, partial(_join_lines, messages))
+            for queue, messages in grouped((message.queue, message) for message in arrived).items():
+                change, _ = await self._outbox.change(queue, partial(join_lines, messages))
                 await self._send_spares(change, messages)
                 dropped += [message for message in messages if is_outdated(change, message)]
             gone = {message.token for message in dropped}
@@ -262,39 +210,6 @@ class SplitConsumer(Consumer):
 
     def _new_token(self) -> str:
         return f"{self._subscriber.holder}:{next(self._claims):x}"
-
-    async def _start(self, token: str, messages: Sequence[Message], change: Change) -> dict[str, Message]:
-        await _join_lines(messages, change)
-        # A message leaves out its history if it would be too large with it.
-        histories = [f"h:{message.id}" for message in messages if message.retries and not message.history]
-        await change.fetch([*histories, *keys_of([entry.line for entry in change.entries.values()])])
-        started: dict[str, Message] = {}
-        for message in messages:
-            id, entry, (store, generation) = message.id, change.entries.get(message.id), stamp_of(message)
-            if entry is not None and entry.enqueued_at < message.enqueued_at and id not in started:
-                # The id has passed to a newer job. If this store let that happen, the older one had ended.
-                await change.load_tombstones([message])
-                if entry.state in FINAL_STATES or (store == change.store and not change.has_deleted(message)):
-                    await change.forget([id])
-                    entry = None
-            if is_outdated(change, message):
-                continue
-            if store == change.store and (entry is None or generation > entry.generation):
-                change.resend_all(message)
-            if entry is None:
-                # Its producer has no store or another one, or this one has lost it. It is a job all the same.
-                entry = change.add(message, State.PENDING, generation)
-            if entry.enqueued_at != message.enqueued_at or id in started:
-                continue
-            if entry.state in WAITING_STATES:
-                change.move(id, State.STARTED)
-                entry.token, entry.started_at, entry.generation = token, change.now, generation
-            if entry.token == token:
-                started[id] = message
-        if started:
-            ends = dict.fromkeys(started, change.now + self._subscriber.lease)
-            change.indexes.append(Write(change.groups.leases, {token: encode(ends)}))
-        return started
 
     async def _settle(self, queue: str, outcomes: list[Outcome]) -> Unstored:
         async def work(change: Change) -> Unstored:
@@ -344,43 +259,5 @@ class SplitConsumer(Consumer):
                 await self._outbox.redeliver(queue, token, ids, counted=False)
             if leases:
                 await self._ledger.write(leases)
-            for queue, ids in _grouped((message.queue, message.id) for message in discarded).items():
+            for queue, ids in grouped((message.queue, message.id) for message in discarded).items():
                 await self._outbox.change(queue, partial(discard, ids))
-
-
-async def _join_lines(messages: Sequence[Message], change: Change) -> None:
-    """Loads the messages' jobs. It holds the new ones whose line has jobs, and renews the spare messages of those
-    that are still held. Both outdate the message at hand."""
-    await load_jobs_of(change, messages, keys_of([message.options.line for message in messages]))
-    for message in messages:
-        entry, line = change.entries.get(message.id), message.options.line
-        if entry is None or not (line or entry.line) or entry.state not in WAITING_STATES or message.options.fault:
-            continue
-        if (entry.enqueued_at, entry.generation) != (message.enqueued_at, stamp_of(message)[1]):
-            continue
-        if entry.is_held:
-            change.renew_spare(message.id)
-        elif line and entry.line is None and entry.started_at is None and change.line(line).size:
-            change.hold(message.id, line)
-
-
-def _deliveries(change: Change, token: str, messages: Iterable[Message]) -> list[Message]:
-    deliveries = []
-    for message in messages:
-        entry = change.entries[message.id]
-        turn = None if entry.line is None else Turn(entry.line, entry.place, not change.line(entry.line).size)
-        history = message.history or (read_history(change.read.get(f"h:{message.id}")) if entry.retries else ())
-        deliveries.append(
-            Message(
-                message.id, message.task, message.queue, message.data, message.enqueued_at, message.options, token,
-                entry.eta, entry.retries, entry.redeliveries, entry.requeues, history, entry.revoked, turn,
-            )
-        )  # fmt: skip
-    return deliveries
-
-
-def _grouped(pairs: Iterable[tuple[T, V]]) -> dict[T, list[V]]:
-    groups = defaultdict[T, list[V]](list)
-    for key, item in pairs:
-        groups[key].append(item)
-    return groups

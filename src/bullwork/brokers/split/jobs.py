@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
-from bullwork.brokers.slicing import slices
+from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups
 from bullwork.brokers.split.outbox import Outbox, ended_channel
@@ -87,8 +87,8 @@ class SplitJobs(Jobs):
                     lines = read_texts(change.value(f"l:{id}")) + report.lines
                     change.changes[f"l:{id}"] = encode(lines[-MAX_LOG_LINES:])
 
-        for queue in {report.message.queue for report in reports}:
-            await self._outbox.change(queue, partial(work, [each for each in reports if each.message.queue == queue]))
+        for queue, own in grouped((report.message.queue, report) for report in reports).items():
+            await self._outbox.change(queue, partial(work, own))
 
     async def logs(self, queue: str, id: str) -> list[str]:
         [stored] = await self._ledger.get(Groups(queue).jobs, f"l:{id}")
