@@ -16,6 +16,7 @@ from bullwork.brokers.split.entries import Groups
 from bullwork.model.message import ErrorInfo, Line, Message, Options, Reason, State
 from bullwork.model.transitions import Delay, Finish, Hold
 from bullwork.support.bridge import on_io_loop
+from tests.conformance.conftest import Taker
 from tests.support.waiting import auntil
 
 LEASE = 0.05
@@ -306,34 +307,26 @@ async def test_a_job_that_was_joining_its_line_runs_once(scene):
     await scene.at_every_step(prepare, lambda id, _: scene.victim.exchange([], 1), check)
 
 
-async def park_a_backlog(scene):
-    """Puts off more jobs in one exchange than the worker has slots, as when it skips throttled ones."""
-    ids, claimed = [f"job{n}" for n in range(30)], []
-    await scene.sound.broker.enqueue([Message(id, "t", "q", b"{}", time.time(), Options()) for id in ids])
-    parker = await scene.consumer(scene.sound, 60)
-    while len(claimed) < len(ids):
-        claimed += (await parker.exchange([], len(ids))).deliveries
-    await parker.exchange([Delay(each, State.SCHEDULED, delay=600) for each in claimed], 0)
-    await parker.close()
-    return ids
-
-
 @transport
 @pytest.mark.parametrize("scene", [Crash], indirect=True)
-async def test_a_parked_backlog_outlives_its_worker_and_others_send_it_once(scene, setup, monkeypatch):
+async def test_what_a_dead_worker_left_unsent_is_sent_once_by_the_others(scene, setup, monkeypatch):
     async def delayed():
         return (await carrier.status("q")).counts[State.SCHEDULED]
 
-    carrier = open_backend(setup["url"], setup["namespace"]).broker
-    ids = await park_a_backlog(scene)
-    assert await delayed() == 0, "the worker did not stop to publish"
-    assert {record.state for record in await scene.sound.jobs.get("q", ids)} == {State.SCHEDULED}
+    carrier, ids = open_backend(setup["url"], setup["namespace"]).broker, [f"job{n}" for n in range(30)]
+    await scene.sound.broker.enqueue([Message(id, "t", "q", b"{}", time.time(), Options()) for id in ids])
+    victim = await scene.consumer(scene.doomed, 60)
+    claimed = await Taker(victim, "").claim(len(ids))
+    scene.fuse.arm(2)  # Just after the write to the store.
+    with pytest.raises(Crash):
+        await victim.exchange([Delay(each, State.SCHEDULED, delay=600) for each in claimed], 0)
+    await victim.close()
+    assert await delayed() == 0
     others = [await scene.consumer(scene.sound, 60) for _ in range(3)]
     monkeypatch.setattr(outbox, "RESEND_AFTER", 1)
 
     async def all_sent():
-        watched = await asyncio.gather(*(on_io_loop(other.recover(0)) for other in others))
-        assert not any(watched), "it holds up no burst worker"
+        await asyncio.gather(*(on_io_loop(other.recover(0)) for other in others))
         return not await scene.sound.ledger.items(Groups("q").unsent)
 
     await auntil(all_sent)

@@ -20,7 +20,7 @@ from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Change, Groups
 from bullwork.brokers.split.leases import Leases
 from bullwork.brokers.split.line_index import Hint
 from bullwork.brokers.split.line_release import LineRelease
-from bullwork.brokers.split.outbox import PARKED, Outbox
+from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.settling import Unstored, discard, owed, store_outcomes
 from bullwork.brokers.split.stamps import is_outdated
@@ -212,23 +212,11 @@ class SplitConsumer(Consumer):
         return f"{self._subscriber.holder}:{next(self._claims):x}"
 
     async def _settle(self, queue: str, outcomes: list[Outcome]) -> Unstored:
-        async def work(change: Change) -> Unstored:
-            unstored = await store_outcomes(outcomes, change)
-            # More jobs put off than there are slots: the worker is skipping a throttled backlog to reach what is
-            # behind it. Those jobs are woken by id, so nobody is waiting for their messages.
-            if len(change.unsent) > self._subscriber.concurrency and all(
-                outcome.state is State.SCHEDULED and not isinstance(outcome, Hold)
-                for outcome in outcomes
-                if not outcome.state.is_final
-            ):
-                change.unsent_key += PARKED
-            return unstored
-
-        change, unstored = await self._outbox.change(queue, work)
+        change, unstored = await self._outbox.change(queue, partial(store_outcomes, outcomes))
         if any(isinstance(outcome, Hold) for outcome in outcomes):
             # The next claim reads the rules anew, and does not depend on the bus.
             self._lines.expect(Hint(queue, True, change.hint.due_at if change.hint else None))
-        if change.unsent and not change.unsent_key.endswith(PARKED):
+        if change.unsent:
             front = {each.message.id for each in outcomes if isinstance(each, Requeue) and each.front}
             await self._outbox.dispatch_at_hand(change, [outcome.message for outcome in outcomes], front)
         return unstored

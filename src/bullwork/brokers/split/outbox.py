@@ -45,8 +45,6 @@ T = TypeVar("T")
 
 #: A sender that is alive has usually finished by then.
 RESEND_AFTER = 3.0
-#: Ends the key of an unsent list that its writer leaves to `Outbox.resend`.
-PARKED = ":parked"
 LINES_CHANNEL = "lines-1"
 _MOST_TRIES = 200
 # The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
@@ -153,7 +151,7 @@ class Outbox:
             await self.sent(change)
 
     async def resend(self, queue: str) -> int:
-        """Sends what has been left unsent. Returns how many lists it is leaving for later, other than parked ones."""
+        """Sends what has been left unsent. Returns how many lists it is leaving for later."""
         group, left = Groups(queue).unsent, 0
         if not (lists := await self.ledger.items(group)):
             return 0
@@ -165,7 +163,7 @@ class Outbox:
             taken = encode((now + spent, ids))
             is_due = now >= since + RESEND_AFTER and spent < _RESEND_TURN
             if not is_due or None in await self.ledger.write([EVEN_IF_FULL, Write(group, {key: taken}, {key: stored})]):
-                left += not key.endswith(PARKED)
+                left += 1
                 continue
             for some in slices(ids if ids is not None else await self.waiting_ids(queue)):
                 await (change := Change(self.ledger, queue)).load(some)
