@@ -57,10 +57,10 @@ class LineRelease:
             await cancel_and_wait(listening)
 
     def expect(self, hint: Hint) -> None:
+        """Wakes nobody, since a worker that is stopping settles from another thread."""
         if hint.has_credit:
             self._ready.add(hint.queue)
         self._due_at[hint.queue] = min(self._due_at.get(hint.queue, math.inf), hint.due_at or math.inf)
-        self.changed.set()
 
     def idle_time(self) -> float:
         """For how long no line needs a claim."""
@@ -84,6 +84,7 @@ class LineRelease:
         except BaseException:
             self._poll_at = 0.0
             raise
+        self.changed.set()
         return bool(self._ready) or min(self._due_at.values(), default=math.inf) <= now
 
     async def _poll(self) -> None:
@@ -161,6 +162,7 @@ class LineRelease:
                     while True:
                         if (hint := readable(_read_hint, await inbox.get())) and hint.queue in self._indexes:
                             self.expect(hint)
+                            self.changed.set()
             except BrokerUnavailable:
                 await asyncio.sleep(1)
 
