@@ -5,6 +5,7 @@ import collections
 import time
 
 from bullwork import current
+from bullwork.brokers.contracts.permits import Change, Request, Rule
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
 
@@ -157,3 +158,16 @@ async def test_expired_jobs_in_a_line_hold_up_nobody(app, start_worker):
     release.set()
     await fresh.aget(30)
     assert (await reaches(stale[-1], "revoked")).reason == "expired"
+
+
+async def test_only_a_holders_own_permits_are_renewed_for_it(app):
+    permits, one = app.backend.permits, Rule(concurrency=1)
+    await permits.change([Change("t", key, one, (), [Request("job", f"{key}:1", "")]) for key in ("me", "not-me")], 1)
+    await permits.renew_all("me", 3600)
+    await permits.renew_all("me", 0.01)
+
+    async def room(key):
+        return (await permits.change([Change("t", key, one)], 1))[0].room
+
+    await auntil(lambda: room("not-me"))
+    assert await room("me") == 0

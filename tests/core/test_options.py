@@ -1,5 +1,6 @@
 """Mistakes in options, names and URLs are named where they are made."""
 
+import functools
 import re
 from datetime import UTC, datetime, timedelta
 
@@ -194,3 +195,13 @@ def test_all_errors_have_one_base():
 def test_what_would_quietly_do_something_else_is_refused(app, mistake, complaint):
     with pytest.raises(InvalidOption, match=complaint):
         mistake(app)
+
+
+def test_a_decorated_bound_method_can_be_a_task(make_app):
+    class Service:
+        def double(self, n: int) -> int:
+            return 2 * n
+
+    method = Service().double
+    task = make_app("memory://").task(name="double")(functools.wraps(method)(lambda n: method(n)))
+    assert task(2) == 4

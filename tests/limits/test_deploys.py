@@ -28,7 +28,7 @@ def ran():
 
 @pytest.fixture
 def deploy(make_app, setup, start_worker, ran, monkeypatch):
-    monkeypatch.setattr("bullwork.limits.limiter._REOPEN_INTERVAL", 0.3)
+    monkeypatch.setattr("bullwork.limits.deploys._REOPEN_INTERVAL", 0.3)
     first = make_app(**setup)
 
     async def deploy(**options):

@@ -83,6 +83,13 @@ async def spin_loop(name):
         pass
 
 
+@app.task(max_concurrency=1)
+async def limited_gil(name, seconds):
+    note(name)
+    hold_the_gil(seconds)
+    return time.time()
+
+
 @app.task
 def gil(name, seconds):
     note(name)

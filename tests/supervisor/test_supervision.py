@@ -52,6 +52,14 @@ def test_a_handler_that_holds_the_gil_keeps_its_lease_also_during_a_drain(any_si
     assert rival.is_running
 
 
+def test_a_handler_that_holds_the_gil_keeps_its_permit(any_site):
+    lease = ("--visibility-timeout", "1.5")
+    worker = any_site.start("-p", "2", "-c", "1", *lease, ready=2)
+    first, _ = any_site.begin(worker, "limited_gil", seconds=4)
+    second = any_site.send("limited_gil", name="second", seconds=0)
+    assert second.get(30) > first.get(30)
+
+
 def test_a_stopped_child_loses_its_lease(any_site):
     worker = any_site.start("-p", "2", "--visibility-timeout", "0.6", ready=2)
     job, pid = any_site.begin(worker, "gated")

@@ -53,6 +53,14 @@ def apply(stored: bytes | None, change: Change, lease: float, now: float) -> tup
     return answer, msgspec.json.encode(limit), max(ends, default=now) + (lease if limit.waiting else 0)
 
 
+def renew_all(stored: bytes, holder: str, lease: float, now: float) -> bytes:
+    limit = _decode(stored)
+    for permit in limit.permits.values():
+        if permit.token.startswith(f"{holder}:") and permit.lapses_at > now:
+            permit.lapses_at = max(permit.lapses_at, now + lease)
+    return msgspec.json.encode(limit)
+
+
 def _take_back(limit: _Limit, returned: Return, now: float) -> None:
     permit = limit.permits.get(returned.job)
     if permit is None or permit.token != returned.token:

@@ -16,7 +16,9 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Backend, Wake
 from bullwork.brokers.contracts.permits import Change, Request, Return
+from bullwork.brokers.slicing import slices
 from bullwork.limits import migration
+from bullwork.limits.deploys import Reopener
 from bullwork.limits.rules import Limit, line_name
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import Line
@@ -26,8 +28,6 @@ from bullwork.worker.contracts import Limiter
 from bullwork.worker.controls import Controls
 from bullwork.worker.run import Run
 
-# While two versions of the code run, each reopens the other's lines, but no more often than this.
-_REOPEN_INTERVAL = 2.0
 # How long a hold may take to reach the broker. A later one waits for its own deadline.
 _LATE_HOLD = 2.0
 
@@ -57,7 +57,7 @@ class Limits(Limiter):
         self._limit_of = functools.cache(Limit)
         self._changes = Batcher(self._change)
         self._wakes = Batcher(self._wake)
-        self._outdated = Batcher(self._reopen)
+        self._reopener = Reopener(backend.broker, controls.look_for_work)
         self._asking = 0
         #: The background loop takes copies.
         self._running: dict[Run, _Permit] = {}
@@ -67,8 +67,6 @@ class Limits(Limiter):
         self._holding: set[Run] = set()
         self._returning_to: set[tuple[str, Line]] = set()
         self._is_pausing = False
-        #: The queues and groups whose lines are to be reopened, and how many more times.
-        self._reopenings: dict[tuple[str, str], int] = {}
 
     def prepare(self) -> None:
         self._controls.pause_claims()
@@ -81,13 +79,13 @@ class Limits(Limiter):
         await asyncio.gather(
             RetryLoop("check limits").repeat(self._changes.handle_next),
             RetryLoop("wake throttled jobs").repeat(self._wakes.handle_next),
-            RetryLoop("apply changed limits").repeat(self._outdated.handle_next, _REOPEN_INTERVAL),
+            self._reopener.run(),
             in_background(lambda: renewing.repeat(self._renew, interval)),
         )
 
     def is_busy(self) -> bool:
         # A worker that is stopping leaves changed limits to the others.
-        is_reopening = 2 in self._reopenings.values() and not self._controls.is_stopping()
+        is_reopening = self._reopener.is_busy() and not self._controls.is_stopping()
         return self._changes.is_busy() or self._wakes.is_busy() or is_reopening
 
     # From a claim to a start or a hold
@@ -123,7 +121,8 @@ class Limits(Limiter):
     async def _change(self, permits: list[_Permit]) -> None:
         """Asks for the permits that are new, and returns those that are over."""
         self._changes.put_back(permits[MAX_BATCH:])
-        permits = self._withdraw_unwanted(permits[:MAX_BATCH])
+        del permits[MAX_BATCH:]
+        self._withdraw_unwanted(permits)
         changes: dict[tuple[Limit, str], tuple[list[Return], list[_Permit]]] = {}
         for permit in permits:
             returns, asking = changes.setdefault((permit.limit, permit.key), ([], []))
@@ -174,16 +173,18 @@ class Limits(Limiter):
         self._asking -= len(runs)
         self._controls.start(runs)
 
-    def _withdraw_unwanted(self, permits: list[_Permit]) -> list[_Permit]:
+    def _withdraw_unwanted(self, permits: list[_Permit]) -> None:
         """Settles the runs that must not start after all. Each gives back its permit, since a request whose reply
         was lost may have been granted."""
         controls, unused_turns = self._controls, []
         is_stopping = controls.is_stopping()
         for permit in permits:
+            if permit.is_over:
+                continue
             run, has_turn = permit.run, permit.request.has_turn
             # It would overtake a job that is on its way back to the head of the same line.
             is_early = has_turn and (run.message.queue, permit.line) in self._returning_to
-            if permit.is_over or not (is_stopping or is_early or run.interruption):
+            if not (is_stopping or is_early or run.interruption):
                 continue
             permit.is_over = True
             if has_turn:
@@ -194,7 +195,6 @@ class Limits(Limiter):
                 self._asking -= 1
                 controls.finish(run, controls.policy.interrupted(run))
         self._pass_on(unused_turns)
-        return permits
 
     def _hold(self, permit: _Permit, delay: float | None) -> None:
         run = permit.run
@@ -235,8 +235,7 @@ class Limits(Limiter):
     async def _renew(self) -> None:
         """On the background loop, since a handler may block the worker's."""
         running = [permit for permit in self._running.copy().values() if permit.limit.rule.concurrency]
-        for start in range(0, len(running), MAX_BATCH):
-            permits = running[start : start + MAX_BATCH]
+        for permits in slices(running):
             try:
                 await self._permits.change([_renewal(permit) for permit in permits], self._permit_lease)
             finally:
@@ -260,26 +259,10 @@ class Limits(Limiter):
             raise
         self._controls.look_for_work()
 
-    # Following a deploy
-
     def saw_rules(self, rules: Mapping[tuple[str, str], str]) -> None:
-        for name, version in rules.items():
-            if (task := self._tasks.get(name[1])) is not None and version != self._limit_of(task).version:
-                if name not in self._reopenings:
-                    self._outdated.add(name)
-                # Twice, since a worker with the other code may take a job that the first time lets out, and stop.
-                self._reopenings[name] = 2
-
-    async def _reopen(self, names: list[tuple[str, str]]) -> None:
-        try:
-            for queue, group in names:
-                await self._backend.broker.reopen_lines(queue, group, self._limit_of(self._tasks[group]).version)
-                self._reopenings[queue, group] -= 1
-                if not self._reopenings[queue, group]:
-                    del self._reopenings[queue, group]
-                self._controls.look_for_work()
-        finally:
-            self._outdated.put_back(name for name in names if name in self._reopenings)
+        for (queue, group), version in rules.items():
+            if (task := self._tasks.get(group)) is not None and version != (own := self._limit_of(task).version):
+                self._reopener.add(queue, group, own)
 
 
 def _renewal(permit: _Permit) -> Change:

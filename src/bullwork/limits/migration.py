@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH, Backend, Feature, Ledger, Permits, Write
 from bullwork.brokers.contracts.permits import Answer, Change
+from bullwork.brokers.slicing import slices
 from bullwork.errors import BullworkError
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import State
@@ -58,10 +59,8 @@ async def release_backlogs(backend: Backend, tasks: Mapping[str, TaskDefinition]
     for group, entry in backlogs:
         if names := [name for name in tasks if group.startswith(f"limit-1:{name}:")]:
             known.append((group, entry, tasks[max(names, key=len)]))
-    for start in range(0, len(known), _AT_ONCE):
-        results = await asyncio.gather(
-            *(_release(backend, *each) for each in known[start : start + _AT_ONCE]), return_exceptions=True
-        )
+    for some in slices(known, _AT_ONCE):
+        results = await asyncio.gather(*(_release(backend, *each) for each in some), return_exceptions=True)
         if failure := next(filter(None, results), None):
             log.warning("Could not carry over throttled jobs that an earlier release left: %s", failure)
 
@@ -71,10 +70,10 @@ async def _release(backend: Backend, group: str, entry: bytes, task: TaskDefinit
     stored = await ledger.items(group)
     gate = stored.pop("gate", None)
     for queue, ids in _lines(stored):
-        starts = range(0, len(ids), MAX_BATCH)
+        batches = list(slices(ids, MAX_BATCH))
         # A broker without LIFO keeps all that is sent to the front in the order of sending.
-        for start in reversed(starts) if Feature.LIFO in backend.features else starts:
-            records = await jobs.get(queue, ids[start : start + MAX_BATCH])
+        for batch in reversed(batches) if Feature.LIFO in backend.features else batches:
+            records = await jobs.get(queue, batch)
             if await ledger.get(_BACKLOGS, group) == [None]:
                 return  # Another worker has finished, and the jobs may be in their new lines by now.
             parked = [each.message for each in records if each and each.state is State.SCHEDULED]
@@ -82,16 +81,12 @@ async def _release(backend: Backend, group: str, entry: bytes, task: TaskDefinit
     rate = task.options.rate_limit
     # If a worker of the earlier release has changed the gate meanwhile, the next start comes here again.
     only_starts = Write(
-        group,
-        {"gate": msgspec.json.encode(_read_gate(gate))},
-        {"gate": gate},
-        ttl=rate.period if rate else 1,
+        group, {"gate": msgspec.json.encode(_read_gate(gate))}, {"gate": gate}, ttl=rate.period if rate else 1
     )
     if await ledger.write([only_starts]) != [None]:
         await ledger.write([Write(_BACKLOGS, {group: None}, {group: entry})])
-        keys = list(stored)
-        for start in range(0, len(keys), MAX_BATCH):
-            await ledger.write([Write(group, dict.fromkeys(keys[start : start + MAX_BATCH]))])
+        for tickets in slices(list(stored)):
+            await ledger.write([Write(group, dict.fromkeys(tickets))])
 
 
 def _lines(stored: Mapping[str, bytes]) -> list[tuple[str, list[str]]]:
@@ -104,8 +99,8 @@ def _lines(stored: Mapping[str, bytes]) -> list[tuple[str, list[str]]]:
     return [(line.rpartition("@")[0], [ids[each] for each in sorted(ids)]) for line, ids in lines.items()]
 
 
-class WithEarlierStarts(Permits):
-    """Takes the starts of format 1 off each rate, until they are older than its period.
+class WithEarlierStarts:
+    """Changes permits with the starts of format 1 taken off each rate, until they are older than its period.
 
     They are read where they are, once for each key, because only the keys with a backlog can be listed.
     """

@@ -13,6 +13,7 @@ from bullwork.model.transitions import Hold
 
 # Of the lines of one limit, each is due this much later than the next more urgent one.
 _HEAD_START = 0.002
+_LONG_WAIT = 5.0
 
 
 class Limit:
@@ -34,9 +35,12 @@ class Limit:
         """Offers the room to each waiting line, since any may be empty or paused. Without room, each is due when
         there may be some."""
         lines = sorted(map(_parse_line_name, answer.waiting))
-        delay = lease if answer.room else answer.wait
+        count, delay = answer.room, lease if answer.room else answer.wait
+        if not count and delay > _LONG_WAIT:
+            # One job goes out only to be held again, because only a hold records this code's version and spacing.
+            count = 1
         for rank, (_, priority, queue) in enumerate(lines):
-            yield Wake(queue, self.task.line_for(key, priority), answer.room, delay + rank * _HEAD_START)
+            yield Wake(queue, self.task.line_for(key, priority), count, delay + rank * _HEAD_START)
 
 
 def line_name(message: Message) -> str:

@@ -17,7 +17,7 @@ from bullwork.support.modules import importable_name
 
 class TaskDefinition:
     def __init__(self, function: Callable[..., Any], options: TaskOptions) -> None:
-        if not (inspect.isfunction(inspect.unwrap(function)) or inspect.ismethod(function)):
+        if not (inspect.isfunction(inner := inspect.unwrap(function)) or any(map(inspect.ismethod, (inner, function)))):
             raise InvalidOption(
                 f"@app.task takes a function, not {function!r}. Give options by keyword, as in @app.task(name='...')."
             )

@@ -80,6 +80,7 @@ class Permits(ABC):
     async def change(self, changes: Sequence[Change], lease: float) -> list[Answer]:
         """A permit that is granted lapses after `lease`, unless it is renewed."""
 
-    async def renew_all(self, holder: str, lease: float) -> None:  # noqa: B027
+    @abstractmethod
+    async def renew_all(self, holder: str, lease: float) -> None:
         """Renews, on a holder's behalf, each permit under a limit on concurrency whose token starts `<holder>:` and
         that has not lapsed. No permit lapses sooner for it."""

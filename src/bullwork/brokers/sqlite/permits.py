@@ -31,6 +31,18 @@ class SqlitePermits(Permits):
         # A power cut ends the jobs that had permits too, and storing any job's outcome syncs all that came before.
         return await self._database.write(work, self._unheard, sync=False)
 
+    async def renew_all(self, holder: str, lease: float) -> None:
+        def work(db: Connection) -> None:
+            now = time.time()
+            sql = "SELECT rowid, state FROM bullwork_limits WHERE namespace = ? AND instr(state, ?)"
+            found = db.execute(sql, (self._namespace, f"{holder}:".encode())).fetchall()
+            db.executemany(
+                "UPDATE bullwork_limits SET state = ?, expires_at = max(expires_at, ?) WHERE rowid = ?",
+                [(permit_rule.renew_all(state, holder, lease, now), now + lease, row) for row, state in found],
+            )
+
+        await self._database.write(work, self._unheard, sync=False)
+
     def _apply(self, db: Connection, change: Change, lease: float, now: float) -> Answer:
         name = (self._namespace, change.group, change.key)
         found = db.execute(f"SELECT state {_NAMED} AND expires_at > ?", (*name, now)).fetchall()
