@@ -58,14 +58,17 @@ async def throttle_ten(deploy, ran):
 async def follows(change, jobs, ran):
     _, count, days = DEPLOYS[change]
 
+    seen = []
+
     async def is_expected_then():
-        eta = (await jobs[-1].ainfo()).eta
-        return eta and abs(eta.timestamp() - time.time() - days * DAY) < 600
+        info = await jobs[-1].ainfo()
+        seen.append(info.eta and (info.eta.timestamp() - time.time()) / DAY)
+        return seen[-1] == pytest.approx(days, abs=0.01)
 
     # Well below the lease, at which a line would move by itself.
     await auntil(lambda: len(ran) >= count, 10)
     if days:
-        await auntil(is_expected_then, 10)
+        await auntil(is_expected_then, 10, message=lambda: f"{days} days, not {seen[-1]}")
     assert len(ran) == count
 
 

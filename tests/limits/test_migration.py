@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from bullwork import BrokerUnavailable
-from bullwork.brokers.contracts import Write
+from bullwork.brokers.contracts import Feature, Write
 from bullwork.limits import migration
 from bullwork.model.message import Message
 from tests.support.jobs import reaches
@@ -97,7 +97,9 @@ async def test_workers_may_start_at_once(app, declare, start_worker):
 
     await auntil(has_settled)
     assert len(ran) == len(set(ran)) == 6
-    assert (await jobs[-1].ainfo()).state == "scheduled"
+    # RabbitMQ pushes jobs to workers ahead of their claims, so there several workers keep no order among them.
+    if Feature.LIFO in app.backend.features:
+        assert (await jobs[-1].ainfo()).state == "scheduled"
     assert await app.backend.ledger.items(BACKLOGS) == {}
 
 
