@@ -85,7 +85,8 @@ class StoredLine:
         return min(self._front.credit or int(self._timer.deadline <= self._transaction.now), self.size)
 
     def eta(self, place: int) -> float | None:
-        timer, ahead = self._timer, place - self._front.first
+        """Gaps in the line count as being ahead of the job, as those are that jobs leave by starting."""
+        timer, ahead = self._timer, max(place - self._front.vacated, 0)
         return max(timer.deadline, self._transaction.now) + ahead * timer.spacing if timer.spacing else None
 
     def first_places(self, count: int, most_gaps: int) -> range:
