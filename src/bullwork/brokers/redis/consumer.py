@@ -124,7 +124,7 @@ class RedisConsumer(Consumer):
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
         packed = (batch.successes, batch.holds, batch.others)
-        request = (token, self._lease, want, bases, *packed, self._limiter, self._promise)
+        request = (token, self._lease, want, bases, *packed, self._limiter, self._promise, batch.effects)
         pending = self._latest_claims[bases[0]] = PendingClaim(self._latest_claims.get(bases[0]))
         if want:
             self._leases.claiming[token] = queues

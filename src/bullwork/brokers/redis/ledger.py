@@ -84,36 +84,45 @@ def _own_tag(group: str) -> str:
 
 
 def group_key(client: Client, group: str) -> str:
-    return f"{client.namespace}:@bullwork:{group}:ledger" if _own_tag(group) else f"{client.shared}{group}:ledger"
+    if "{" in group and _own_tag(group):
+        return f"{client.namespace}:@bullwork:{group}:ledger"
+    return f"{client.shared}{group}:ledger"
 
 
-def pack_writes(client: Client, writes: Sequence[Write]) -> tuple[list[object], list[Sequence[object]]]:
+def pack_writes(client: Client, writes: Sequence[Write]) -> list[Any]:
     """What they expect and the commands that apply them, for writes.lua."""
-    expects: list[object] = []
-    commands: list[Sequence[object]] = []
+    packed: list[Any] = [0]
+    commands: list[object] = []
     for write in writes:
         group = group_key(client, write.group)
         for key, value in write.expect.items():
-            expects += group, key, value is not None and binary(value)
-        deletes: list[object] = []
-        puts: list[object] = []
-        for key, value in write.changes.items():
-            if value is None:
-                deletes.append(key)
-            else:
-                puts += key, binary(value)
-        # Deletes go first: at maxmemory Redis then lets the script run on.
-        if deletes:
-            commands += _in_slices("HDEL", group, deletes, _MOST_ARGUMENTS)
-        if puts:
-            name, size = ("HSETNX", 2) if write.keep_existing else ("HSET", _MOST_ARGUMENTS)
-            commands += _in_slices(name, group, puts, size)
+            packed += group, key, value is not None and binary(value)
+        if write.changes:
+            deletes: list[object] = []
+            puts: list[object] = []
+            for key, value in write.changes.items():
+                if value is None:
+                    deletes.append(key)
+                else:
+                    puts += key, binary(value)
+            # Deletes go first: at maxmemory Redis then lets the script run on.
+            if deletes:
+                _add_command(commands, "HDEL", group, deletes, _MOST_ARGUMENTS)
+            if puts:
+                name, most = ("HSETNX", 2) if write.keep_existing else ("HSET", _MOST_ARGUMENTS)
+                _add_command(commands, name, group, puts, most)
         if write.ttl is not None:
-            commands.append(
-                ("PERSIST", group) if write.ttl == math.inf else ("PEXPIRE", group, milliseconds(write.ttl))
+            commands += (
+                (2, "PERSIST", group) if write.ttl == math.inf else (3, "PEXPIRE", group, milliseconds(write.ttl))
             )
-    return expects, commands
+    packed[0] = len(packed) // 3
+    packed += commands
+    packed.append(0)
+    return packed
 
 
-def _in_slices(command: str, key: str, arguments: list[object], size: int) -> list[Sequence[object]]:
-    return [(command, key, *some) for some in slices(arguments, size)]
+def _add_command(commands: list[object], name: str, key: str, arguments: Sequence[object], most: int) -> None:
+    """As several commands, if it has more than `most` arguments."""
+    for some in (arguments,) if len(arguments) <= most else slices(arguments, most):
+        commands += len(some) + 2, name, key
+        commands += some

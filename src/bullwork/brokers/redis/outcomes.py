@@ -27,6 +27,8 @@ class Batch:
         self._outcomes = outcomes
         #: Endings whose effects the script is not given.
         self.left_out: list[Finish] = []
+        #: The flat list that effects.lua reads.
+        self.effects: list[object] = []
         self.others: list[dict[str, Any]] = []
         by_queue: dict[str, tuple[str, list[str], list[str], list[str], dict[str, object]]] = {}
         held: dict[str, tuple[str, list[str], list[str], list[str], list[object]]] = {}
@@ -42,7 +44,7 @@ class Batch:
                 tokens.append(message.token)
                 values.append(outcome.value.decode())  # type: ignore[union-attr]
                 if options.follow_up is not None:
-                    follow_ups[message.id] = self._effects_of(outcome) or True  # type: ignore[arg-type]
+                    follow_ups[message.id] = self._add_effects(outcome) or True  # type: ignore[arg-type]
             elif isinstance(outcome, Hold):
                 if (queue := message.queue) not in held:
                     held[queue] = (bases[queue], [], [], [], [])
@@ -54,7 +56,7 @@ class Batch:
             else:
                 self.others.append(packed := layout.other_outcome(bases[message.queue], outcome))
                 if isinstance(outcome, Finish):
-                    packed["effects"] = self._effects_of(outcome)
+                    packed["effects"] = self._add_effects(outcome)
         self.successes, self.holds = list(by_queue.values()), list(held.values())
 
     def read_notes(self, notes: list[list[Any]], result: Exchange) -> None:
@@ -78,23 +80,24 @@ class Batch:
             result.refused, result.revoked = by_kind[b"refused"], by_kind[b"revoked"]
             result.owed = [each for each in by_kind[b"owed"] if isinstance(each, Finish) and each.effects is not None]
 
-    def _effects_of(self, outcome: Finish) -> tuple[Any, ...] | None:
-        """For effects.lua."""
-        effects, client = outcome.effects, self._client
+    def _add_effects(self, outcome: Finish) -> int | None:
+        """Returns the index in Lua at which they start."""
+        effects, client, packed = outcome.effects, self._client, self.effects
         if effects is None:
             return None
         if not self._fits_one_script(effects):
             self.left_out.append(outcome)
             return None
-        jobs: list[object] = []
+        start, join = len(packed) + 1, effects.unless_last
+        packed += (group_key(client, join[0]), join[1]) if join else (False, 0)
+        packed += pack_writes(client, effects.writes)
         for job in effects.jobs:
             run = layout.add_run(job)
-            run["ids"], run["datas"] = (job.id,), (text(job.data),)
-            jobs += client.base(job.queue), run
-        writes = pack_writes(client, effects.writes)
-        if effects.unless_last is None:
-            return *writes, jobs
-        return *writes, jobs, group_key(client, effects.unless_last[0]), effects.unless_last[1]
+            packed += client.base(job.queue), job.id, text(job.data), run["priority"], run["lifo"]
+            packed += run.get("due", False), len(run["fields"])
+            packed += run["fields"]
+        packed.append(False)
+        return start
 
     def _fits_one_script(self, effects: Effects) -> bool:
         """Bull's own options and numbered ids need the further steps of an enqueue."""

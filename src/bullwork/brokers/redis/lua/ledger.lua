@@ -1,5 +1,6 @@
 -- needs: writes
--- Reads, then writes, groups of the ledger. Input: reads ({key, fields} each), writes ({key, expects, commands} each).
+-- Reads, then writes, groups of the ledger. Input: reads ({key, fields} each), writes (a key and then as in writes.lua,
+-- in one list for each).
 -- Returns the server's TIME, the values read, for each write the group's size, or -1 if `expect` failed, and how
 -- many values it left out. Once it has read enough bytes, it gives only the length of each large value.
 local reads, writes = unpack(input)
@@ -23,10 +24,8 @@ for index, read in ipairs(reads) do
   values[index] = found
 end
 for index, write in ipairs(writes) do
-  sizes[index] = -1
-  if is_expected(write[2]) then
-    run_commands(write[3])
-    sizes[index] = call('HLEN', write[1])
-  end
+  local commands_at = check_expected(write, 2)
+  if commands_at then run_commands(write, commands_at) end
+  sizes[index] = commands_at and call('HLEN', write[1]) or -1
 end
 return {call('TIME'), values, sizes, left_out}

@@ -46,10 +46,10 @@ local function store_successes(base, ids, tokens, values, follow_ups)
   local time, listed = digits(now()), {}
   for at, id in ipairs(done) do
     call('HSET', base .. id, 'returnvalue', values[owned[at]], 'finishedOn', time)
-    local effects = follow_ups[id]
-    if effects and (effects == true or not on_demand().apply_effects(effects)) then
+    local follow_up = follow_ups[id]
+    if follow_up and (follow_up == true or not on_demand().apply_effects(follow_up)) then
       listed[#listed + 1] = id
-      if effects ~= true then note('owed', base, id, tokens[owned[at]]) end
+      if follow_up ~= true then note('owed', base, id, tokens[owned[at]]) end
     end
   end
   if #listed > 0 then add_members(base .. 'bw:follow-ups', listed) end

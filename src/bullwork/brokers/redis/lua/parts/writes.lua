@@ -1,13 +1,21 @@
--- Writing to the ledger, where each group is a hash. ledger.py turns a write into what it `expects`
--- (key, field, value or false, ...) and its `commands`.
+-- Writing to the ledger, where each group is a hash. ledger.py packs writes into one flat list, since Redis takes
+-- longer to unpack a small table than to run a command. Each function reads from `at` on, and returns where it ended.
 
-local function is_expected(expects)
-  for index = 1, #expects, 3 do
-    if call('HGET', expects[index], expects[index + 1]) ~= expects[index + 2] then return false end
+-- A count, and then that many of (key, field, value or false). Returns nothing if a field has another value.
+local function check_expected(list, at)
+  local last = at + 3 * list[at]
+  for index = at + 1, last, 3 do
+    if call('HGET', list[index], list[index + 1]) ~= list[index + 2] then return end
   end
-  return true
+  return last + 1
 end
 
-local function run_commands(commands)
-  for _, command in ipairs(commands) do call(unpack(command)) end
+-- Commands, each after its length, and then 0.
+local function run_commands(list, at)
+  while list[at] > 0 do
+    local last = at + list[at]
+    call(unpack(list, at + 1, last))
+    at = last + 1
+  end
+  return at + 1
 end
