@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal, TypedDict, Unpack
@@ -253,6 +254,31 @@ def test_limit_keys_do_not_depend_on_how_a_value_was_passed(app):
     calls = [(("a",), {}), (("a", 1), {}), (("a",), {"size": 1.0}), ((), {"size": 1, "name": "a"})]
     parameters = resize.parameters
     assert {parameters.key_of(parameters.decode(parameters.encode(*call)), "size") for call in calls} == {b"1.0"}
+
+
+@dataclass(frozen=True)
+class Account:
+    id: int
+    region: str = "eu"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "one", "same", "other"),
+    [
+        (Account, '{"id":1,"region":"eu"}', '{"id":1}', '{"id":1,"region":"us"}'),
+        (list[Account], '[{"region":"eu","id":1}]', '[{"id":1}]', '[{"id":2}]'),
+        (Decimal, '"1.0"', '"1.00"', '"1.0000000000000000000000000000000001"'),
+        (dict[str, Decimal], '{"a":"10","b":"2"}', '{"b":"2.0","a":"1e1"}', '{"a":"1","b":"2"}'),
+        (datetime, '"2030-01-01T00:00:00Z"', '"2030-01-01T01:00:00+01:00"', '"2030-01-01T00:00:00+01:00"'),
+    ],
+)
+def test_equal_values_have_one_limit_key(app, annotation, one, same, other):
+    def sync(key): ...
+
+    sync.__annotations__["key"] = annotation
+    parameters = app.task(limit_key="key", max_concurrency=1)(sync).parameters
+    keys = [parameters.key_of(parameters.decode(f'{{"key":{text}}}'.encode()), "key") for text in (one, same, other)]
+    assert keys[0] == keys[1] != keys[2]
 
 
 class Extras(TypedDict, total=False):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from bullwork.errors import InvalidArguments, InvalidOption, InvalidResult, UnknownParameter
-from bullwork.serialization import decorators, exact, json_text, notes, readers
+from bullwork.serialization import decorators, exact, json_text, keys, notes, readers
 from bullwork.serialization.compare import Difference
 from bullwork.serialization.exact import Reader
 from bullwork.serialization.hints import RESULT, Hints, is_never_data, signature_of
@@ -183,9 +183,12 @@ class Parameters:
 
     def key_of(self, call: Call, name: str) -> bytes:
         """One argument of a decoded call, as bytes that are the same in every process for equal values."""
-        value = (self.by_name(call) | getattr(call, "without_notes", _NO_KEYWORDS)).get(name)
+        if isinstance(call, _NamedCall):
+            value = (self.by_name(call) | call.without_notes).get(name)
+        else:
+            value = call[1][name] if name in call[1] else call[0][self.names.index(name)]
         try:
-            return json_text.encode_sorted(value)
+            return keys.encode(value)
         except TypeError:
             # Not everything can be sorted, and a default need not be JSON at all, since it never travels.
             return b"default" if value is self._defaults.get(name) else json_text.encode(value)

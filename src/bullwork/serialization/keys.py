@@ -1,0 +1,39 @@
+"""Writes equal values as equal bytes, so that they share one limit."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import decimal
+from datetime import UTC, datetime
+from typing import Any
+
+from bullwork.serialization import json_text
+
+_WITHOUT_ROUNDING = decimal.Context(prec=decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
+
+
+def encode(value: Any) -> bytes:
+    """Raises TypeError for a value that cannot be sorted, or is not JSON."""
+    return json_text.encode_sorted(_normalized(value))
+
+
+def _normalized(value: Any) -> Any:
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, decimal.Decimal) and value.is_finite():
+        return value.normalize(_WITHOUT_ROUNDING)
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value.astimezone(UTC)
+    if isinstance(value, list | tuple):
+        return [_normalized(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _normalized(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # msgspec leaves an omitted field to its class's default, and then does not write that field.
+        filled = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(filled, field.name, _normalized(getattr(value, field.name)))
+        return filled
+    return value
