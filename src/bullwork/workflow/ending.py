@@ -39,7 +39,7 @@ def ending(stored: StoredWorkflow, end: End, expect: Mapping[str, bytes | None] 
     marks = {} if expect is None else {store.ENDED: store.encode(end)}
     return [
         Write(stored.group, marks, expect or {}, ttl=ttl),
-        *[Write(group, ttl=ttl) for group in stored.result_groups()],
+        *[Write(group, ttl=ttl) for group in (*stored.result_groups(), stored.failures)],
         Write(store.OPEN, {stored.id: None}),
     ]
 
@@ -52,7 +52,7 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
         end = stored.end or End(stored.now, has_result and stored.revoked_at is None, stored.app.result_ttl)
         expect = None if stored.end else dict.fromkeys([store.ENDED, *([store.REVOKED] if end.succeeded else [])])
         *own, unlisting = ending(stored, end, expect)
-        batch.append([*own, Write(stored.failures, ttl=own[0].ttl)])
+        batch.append(own)
         shared.append(unlisting)
         if is_large(stored.header):
             # A far timer is coarse, so it is set early, and then set again.

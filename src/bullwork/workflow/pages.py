@@ -76,6 +76,8 @@ class PageCache:
         #: Empty for a page that does not exist.
         self.pages: OrderedDict[PageId, bytes] = OrderedDict()
         self._size = 0
+        #: The members of a group end one after another, and share a page.
+        self._decoded: tuple[PageId, _Page] | None = None
 
     def lacks(self, ids: Iterable[PageId]) -> list[PageId]:
         missing = []
@@ -96,10 +98,11 @@ class PageCache:
             self._size -= len(self.pages.popitem(last=False)[1]) + _OVERHEAD
 
     def link(self, id: PageId, step: str) -> tuple[Header, Link] | None:
-        """None if it is not at hand, or cannot be read."""
-        try:
-            page = _decode_page(self.pages[id])
-            link = _decode_link(page.links[int(step) % _STEPS])
-        except (LookupError, msgspec.DecodeError, ValueError):
-            return None
-        return (page.header, link) if link else None
+        """None if it is not at hand."""
+        if self._decoded is None or self._decoded[0] != id:
+            if not (stored := self.pages.get(id)):
+                return None
+            self._decoded = id, _decode_page(stored)
+        page = self._decoded[1]
+        link = _decode_link(page.links[int(step) % _STEPS])
+        return link and (page.header, link)

@@ -106,11 +106,13 @@ async def begin(
     stored: StoredWorkflow, enqueued: Collection[str] = (), between: Callable[[], Awaitable[None]] | None = None
 ) -> None:
     """Releases the first steps, other than those that are `enqueued`. It calls `between` after each slice."""
-    if stored.end is None:
-        progress = Progress(stored.app, Release(stored.app, {stored.job_id(key) for key in enqueued}, between))
-        await progress.pass_on([each async for some in store.read_nodes([(stored, START)]) for each in some])
-        if progress.release.failures:
-            await ending.review_soon(stored)
+    if stored.end is not None:
+        # A start that was overtaken has listed it as open again.
+        return await ending.close([stored])
+    progress = Progress(stored.app, Release(stored.app, {stored.job_id(key) for key in enqueued}, between))
+    await progress.pass_on([each async for some in store.read_nodes([(stored, START)]) for each in some])
+    if progress.release.failures:
+        await ending.review_soon(stored)
 
 
 class Progress:

@@ -84,8 +84,12 @@ class FollowUps(FollowUpHandler):
             outcome = run.outcome
             if type(outcome) is Finish and outcome.state is State.SUCCESS and run in steps:
                 page, step = steps[run]
-                found = self._cache.link(page, step[1])
-                outcome.effects = found and effects_of(self._app, outcome, step, *found, now)
+                try:
+                    found = self._cache.link(page, step[1])
+                    outcome.effects = found and effects_of(self._app, outcome, step, *found, now)
+                except Exception:
+                    # The follow-up is then owed, and reports a lasting error without holding up the exchange.
+                    outcome.effects = None
 
     def stored(self, runs: list[Run], owed: Sequence[Finish], refused: list[Run]) -> None:
         unmet, records, ended = set(map(id, owed)), [], []

@@ -42,9 +42,13 @@ async def start(
             async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
                 with entered(wrapper(batch) for wrapper in app.enqueue_wrappers if batch):
                     carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
-                    await _write(stored, plan, dict(carried), watchdog)
+                    is_first = await _write(stored, plan, dict(carried), watchdog)
                     is_stored = True
-                    if batch:
+                    if not is_first:
+                        # It may be far along by now, so each first step has to be checked before it is enqueued.
+                        first = {}
+                        await stored.load()
+                    elif batch:
                         await app.backend.broker.enqueue(batch)
         await progress.begin(stored, first.keys(), watchdog.keep)
         if watchdog.names:
@@ -69,8 +73,11 @@ async def _first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str,
     return {key: call.message(stored.job_id(key), plan.nodes[key].data, now, options) for key in keys}
 
 
-async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], watchdog: timers.Watchdog) -> None:
-    """The workflow exists from the last write on, which also tells workers to see its start through."""
+async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], watchdog: timers.Watchdog) -> bool:
+    """The workflow exists from the last write on, which also tells workers to see its start through.
+
+    Returns False if it existed already.
+    """
     group, absent = stored.group, {store.HEADER: None}
     stored.header = Header(
         steps=plan.steps,
@@ -92,4 +99,4 @@ async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], wa
         last = dict(entries)
     last |= {store.HEADER: store.encode(stored.header), store.INTACT: b"1"}
     writes = [Write(store.OPEN, {stored.id: b"1"}), Write(group, last, expect=absent, ttl=math.inf)]
-    await watchdog.renew([timers.Work.START.of(stored.id)], writes)
+    return (await watchdog.renew([timers.Work.START.of(stored.id)], writes))[-1] is not None
