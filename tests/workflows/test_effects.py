@@ -158,3 +158,19 @@ async def test_a_full_redis_refuses_a_new_workflow_and_lets_a_stored_chain_finis
         assert await workflow.aget(30) == 3
         client.config_set("maxmemory", 0)
         await worker.stop()
+
+
+async def test_a_join_that_a_full_redis_holds_up_goes_on_when_there_is_room(make_app, define, start_worker, caplog):
+    with RedisServer() as server, redis.Redis.from_url(server.url) as client:
+        app = make_app(server.url)
+        t = define(app)
+        worker = await start_worker(app, concurrency=2)
+        workflow = await chord([t.held.s(1), t.held.s(2)], t.total.s()).adelay()
+        await auntil(lambda: t.runs["held"] == 2)
+        client.config_set("maxmemory", 1)
+        t.gate.set()
+        await auntil(lambda: "maxmemory" in caplog.text)
+        client.config_set("maxmemory", 0)
+        assert await workflow.aget(30) == 3
+        assert t.runs["total"] == 1
+        await worker.stop()

@@ -9,7 +9,7 @@ import msgspec
 from bullwork.model.message import Message
 
 
-class Write(msgspec.Struct):
+class Write(msgspec.Struct, gc=False):
     """One atomic change to one group of the ledger."""
 
     group: str
@@ -23,7 +23,7 @@ class Write(msgspec.Struct):
     ttl: float | None = None
 
 
-class Effects(msgspec.Struct):
+class Effects(msgspec.Struct, gc=False):
     """The follow-up of a job, worked out before its ending is stored, so that both can commit in one step.
 
     All of it happens or none. None does if a write's `expect` fails, or if the broker cannot reach all of it in one

@@ -1,12 +1,23 @@
-"""Workflows: jobs that wait for other jobs.
+"""Workflows: jobs that wait for other jobs. The modules, in the order of a workflow's life:
 
-`parts` is what users build. `plan` compiles it to a graph of steps and joins (`nodes`), which `store` keeps in the
-ledger. A step becomes a job only once its input is ready, so a skipped one has no job, its state is worked out when
-asked for (`status`), and a replay has nothing to undo.
+1. Building. `parts` has the calls, chains and groups that users write. `plan` checks them (`arguments`,
+   `result_types`) and compiles them to a graph of steps and joins (`nodes`).
+2. Starting. `starting` writes the graph to the ledger, in the layout that `store` describes, and enqueues the first
+   steps. Any other step becomes a job only once its input is ready, so a skipped one has no job to clean up.
+3. Moving on. `service` is the worker's part, and `sequel` says what follows a step's success. Where it can, that
+   commits with the step's ending as *effects*, for which the worker reads the graph ahead (`pages`). Otherwise it is
+   *owed*: the job joins its queue's follow-up list, `progress` records how it ended, and `release` enqueues the next
+   steps with their input (`results`). Failures, and the member that completes a join, always go this second way.
+4. Ending. `ending` marks the end, sets the expiry, and revokes or deletes. `step_owner` tells a workflow when one of
+   its jobs is revoked, purged or deleted.
+5. Reading. `handle` is what users hold. `status` works out states when they are asked for, and `snapshots` shows them.
 
-`sequel` says what follows a step's success. Where it can, that commits with the step's own ending (`effects`).
-Otherwise it is owed, and done afterwards (`progress`, `release`). All that is owed can be repeated, and has a timer
-(`timers`) until it is complete. `recovery` acts on the timers that a dead process left behind.
+Three rules make crashes and races safe:
+
+- Whatever is owed can be repeated. A step's job has a fixed id, its first result is kept, and a join is a set.
+- Work that takes several calls has a timer (`timers`) until it is complete. If that fires, `recovery` does it.
+- A revoke marks the ledger and then looks for jobs. A release enqueues and then looks for marks, or as effects does
+  both in one step. So one of the two always sees the other.
 """
 
 from bullwork.workflow.handle import Workflow

@@ -31,7 +31,7 @@ def is_large(header: Header) -> bool:
     return header.steps + header.joins > _LARGE or header.joins > store.SLICE
 
 
-def ending(stored: StoredWorkflow, end: End, expect: Mapping[str, bytes | None] | None) -> list[Write]:
+def end_writes(stored: StoredWorkflow, end: End, expect: Mapping[str, bytes | None] | None) -> list[Write]:
     """The writes that mark the end and give the results their expiry. Without `expect`, the mark is there already."""
     ttl = max(stored.expires_at(end) - max(stored.now, end.at), 0.001)
     if is_large(stored.header):
@@ -51,7 +51,7 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
     for stored in workflows:
         end = stored.end or End(stored.now, has_result and stored.revoked_at is None, stored.app.result_ttl)
         expect = None if stored.end else dict.fromkeys([store.ENDED, *([store.REVOKED] if end.succeeded else [])])
-        *own, unlisting = ending(stored, end, expect)
+        *own, unlisting = end_writes(stored, end, expect)
         batch.append(own)
         shared.append(unlisting)
         if is_large(stored.header):

@@ -105,4 +105,4 @@ class PageCache:
             self._decoded = id, _decode_page(stored)
         page = self._decoded[1]
         link = _decode_link(page.links[int(step) % _STEPS])
-        return link and (page.header, link)
+        return (page.header, link) if link else None

@@ -71,27 +71,26 @@ async def _postpone(stored: StoredWorkflow, records: Mapping[str, Record], error
 async def advance(app: Runtime, endings: Endings) -> None:
     ledger = app.backend.need_ledger("A workflow")
     workflows = await store.load(ledger, [StoredWorkflow(app, id) for id in endings])
-    progress = Progress(app)
+    release = Release(app)
     places = [(stored, key) for stored in workflows if stored.end is None for key in endings[stored.id]]
     succeeded = []
     async for some in store.read_nodes(places):
         for stored, key, node in some:
             record = endings[stored.id][key]
             if record.state is State.SUCCESS:
-                progress.release.results[stored, key] = record.message.task, record.value or b"null"
+                release.results[stored, key] = record.message.task, record.value or b"null"
                 succeeded.append(PlacedNode(stored, key, replace(node, data=b"")))
             else:
-                progress.release.failures[stored][key] = _failure_of(record, node, stored.now)
-    await progress.pass_on(succeeded)
+                release.failures[stored][key] = _failure_of(record, node, stored.now)
+    closed = await _pass_on(app, succeeded, release)
     # Another process may have revoked, ended or deleted a workflow without seeing what was just written.
-    unfinished = [stored for stored in workflows if stored not in progress.closed]
+    unfinished = [stored for stored in workflows if stored not in closed]
     existing = set(await store.load(ledger, unfinished))
+    await ending.close([stored for stored in unfinished if stored in existing and stored.end is not None])
     for stored in unfinished:
         if stored not in existing:
             await ending.delete(stored)
-        elif stored.end is not None:
-            await ending.close([stored])
-        elif not stored.is_intact:
+        elif stored.end is None and not stored.is_intact:
             await ending.review_soon(stored)
 
 
@@ -109,46 +108,43 @@ async def begin(
     if stored.end is not None:
         # A start that was overtaken has listed it as open again.
         return await ending.close([stored])
-    progress = Progress(stored.app, Release(stored.app, {stored.job_id(key) for key in enqueued}, between))
-    await progress.pass_on([each async for some in store.read_nodes([(stored, START)]) for each in some])
-    if progress.release.failures:
+    release = Release(stored.app, {stored.job_id(key) for key in enqueued}, between)
+    await _pass_on(stored.app, await store.all_nodes([(stored, START)]), release)
+    if release.failures:
         await ending.review_soon(stored)
 
 
-class Progress:
-    def __init__(self, app: Runtime, release: Release | None = None) -> None:
-        self._app = app
-        self._ledger = app.backend.need_ledger("A workflow")
-        self.release = release or Release(app)
-        #: The workflows that this has ended.
-        self.closed: set[StoredWorkflow] = set()
+async def _pass_on(app: Runtime, finished: Sequence[PlacedNode], release: Release) -> set[StoredWorkflow]:
+    """Carries out the sequels of nodes that have their result, and then of the joins that those complete.
 
-    async def pass_on(self, finished: Sequence[PlacedNode]) -> None:
-        """Carries out the sequels of nodes that have their result, and then of the joins that those complete."""
-        while finished:
-            writes: dict[str, Write] = {}
-            joins: dict[str, tuple[Place, int]] = {}
-            starts: dict[Place, str] = {}
-            ended = []
-            for stored, key, node in finished:
-                result = self.release.results.get((stored, key))
-                sequel = sequel_of(stored, key, node, result)
-                # A step that has been replayed no longer counts as failed.
-                _merge(writes, [*sequel.writes, Write(stored.failures, {key: None})] if result else sequel.writes)
-                if sequel.join and node.into:
-                    joins[sequel.join[0]] = (stored, node.into[0]), sequel.join[1]
-                starts.update(((stored, following), key) for following in sequel.starts)
-                if sequel.ends_workflow:
-                    ended.append(stored)
-            sizes = dict(zip(writes, await self._ledger.write([*writes.values()]), strict=True)) if writes else {}
-            complete = [place for group, (place, count) in joins.items() if sizes[group] == count]
-            # A join that is started, and not arrived at, is that of an empty group.
-            complete += [place for place in starts if not place[1].isdigit()]
-            await self.release.release({place: source for place, source in starts.items() if place[1].isdigit()})
-            await ending.close(ended, has_result=True)
-            self.closed.update(ended)
-            finished = [each async for some in store.read_nodes(complete) for each in some]
-        await record_failures(self._app, self.release.failures)
+    Returns the workflows that this has ended.
+    """
+    ledger, closed = app.backend.need_ledger("A workflow"), set()
+    while finished:
+        writes: dict[str, Write] = {}
+        joins: dict[str, tuple[Place, int]] = {}
+        starts: dict[Place, str] = {}
+        ended = []
+        for stored, key, node in finished:
+            result = release.results.get((stored, key))
+            sequel = sequel_of(stored, key, node, result)
+            # A step that has been replayed no longer counts as failed.
+            _merge(writes, [*sequel.writes, Write(stored.failures, {key: None})] if result else sequel.writes)
+            if sequel.join and node.into:
+                joins[sequel.join[0]] = (stored, node.into[0]), sequel.join[1]
+            starts.update(((stored, following), key) for following in sequel.starts)
+            if sequel.ends_workflow:
+                ended.append(stored)
+        sizes = dict(zip(writes, await ledger.write([*writes.values()]), strict=True)) if writes else {}
+        complete = [place for group, (place, count) in joins.items() if sizes[group] == count]
+        # A join that is started, and not arrived at, is that of an empty group.
+        complete += [place for place in starts if not place[1].isdigit()]
+        await release.release({place: source for place, source in starts.items() if place[1].isdigit()})
+        await ending.close(ended, has_result=True)
+        closed.update(ended)
+        finished = await store.all_nodes(complete)
+    await record_failures(app, release.failures)
+    return closed
 
 
 def _merge(by_group: dict[str, Write], writes: Iterable[Write]) -> None:

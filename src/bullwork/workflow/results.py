@@ -63,7 +63,7 @@ async def _results(places: list[Place], read: Callable[[str, bytes], Any]) -> li
     async for values in store.read(places[0][0].ledger, [(stored.done, key) for stored, key in steps]):
         found.update((at, read(*store.unpack_result(value))) for value, at in zip(values, left, strict=False) if value)
     # One level of nesting at a time, so that many small groups take few reads.
-    joins = [each async for some in store.read_nodes([at for at in places if not at[1].isdigit()]) for each in some]
+    joins = await store.all_nodes([place for place in places if not place[1].isdigit()])
     members = iter(await _results([(stored, key) for stored, _, join in joins for key in join.members or ()], read))
     found.update(((stored, key), [next(members) for _ in join.members or ()]) for stored, key, join in joins)
     if missing := next((place for place in places if place not in found), None):

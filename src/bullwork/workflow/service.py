@@ -19,9 +19,9 @@ from bullwork.worker.background import RetryLoop
 from bullwork.worker.contracts import FollowUpHandler
 from bullwork.worker.run import Run
 from bullwork.workflow import recovery, store, timers
-from bullwork.workflow.effects import effects_of
 from bullwork.workflow.pages import PageCache, PageId, page_of
 from bullwork.workflow.progress import follow_up
+from bullwork.workflow.sequel import effects_of
 
 #: Less than `timers.OVERDUE`, so that a timer is seen before it is due.
 LOOK_INTERVAL = 2.0
@@ -88,7 +88,7 @@ class FollowUps(FollowUpHandler):
                     found = self._cache.link(page, step[1])
                     outcome.effects = found and effects_of(self._app, outcome, step, *found, now)
                 except Exception:
-                    # The follow-up is then owed, and reports a lasting error without holding up the exchange.
+                    # The follow-up is then owed, which deals with a lasting error without holding up the exchange.
                     outcome.effects = None
 
     def stored(self, runs: list[Run], owed: Sequence[Finish], refused: list[Run]) -> None:

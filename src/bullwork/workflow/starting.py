@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from itertools import chain, takewhile
 from typing import Any
 
-from bullwork.brokers.contracts import Write
+from bullwork.brokers.contracts import Feature, Write
 from bullwork.client import enqueue_middleware
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
@@ -89,9 +89,9 @@ async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], wa
         ttl=stored.app.result_ttl,
         headers=headers,
     )
-    encoded = chain(
-        ((key, store.encode(node)) for key, node in plan.nodes.items()), pages.encoded_pages(stored.header, plan.nodes)
-    )
+    encoded: Iterable[tuple[str, bytes]] = ((key, store.encode(node)) for key, node in plan.nodes.items())
+    if Feature.EFFECTS in stored.app.backend.features:
+        encoded = chain(encoded, pages.encoded_pages(stored.header, plan.nodes))
     last: dict[str, bytes] = {}
     for entries in store.sliced((entry, len(entry[1])) for entry in encoded):
         if last:

@@ -126,8 +126,7 @@ class StoredWorkflow:
         return [*[self.join(f"j{n}") for n in range(self.header.joins)], self.done]
 
     async def nodes(self, keys: Iterable[str]) -> dict[str, Node]:
-        found = read_nodes([(self, key) for key in keys])
-        return {each.key: each.node async for some in found for each in some}
+        return {each.key: each.node for each in await all_nodes([(self, key) for key in keys])}
 
     async def results(self, keys: Sequence[str]) -> dict[str, bytes]:
         """Of those steps that have succeeded."""
@@ -168,15 +167,11 @@ async def read(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> AsyncItera
     """The value of each (group, key), in slices, each sized by the values of the one before."""
     at, size = 0, 8
     while some := entries[at : at + size]:
-        values = await read_at_once(ledger, some)
+        requests = [(group, [key for _, key in alike]) for group, alike in groupby(some, itemgetter(0))]
+        values = [value for found in (await ledger.read(requests)).values for value in found]
         yield values
         largest = max(len(value or b".") for value in values)
         at, size = at + size, max(1, min(8 * size, SLICE, SLICE_BYTES // largest))
-
-
-async def read_at_once(ledger: Ledger, entries: Iterable[tuple[str, str]]) -> list[bytes | None]:
-    requests = [(group, [key for _, key in alike]) for group, alike in groupby(entries, itemgetter(0))]
-    return [value for values in (await ledger.read(requests)).values for value in values]
 
 
 async def read_nodes(places: Sequence[Place]) -> AsyncIterator[list[PlacedNode]]:
@@ -185,6 +180,10 @@ async def read_nodes(places: Sequence[Place]) -> AsyncIterator[list[PlacedNode]]
         left = iter(places)
         async for values in read(places[0][0].ledger, [(stored.group, key) for stored, key in places]):
             yield [PlacedNode(*place, _decode_node(value)) for value, place in zip(values, left) if value]  # noqa: B905
+
+
+async def all_nodes(places: Sequence[Place]) -> list[PlacedNode]:
+    return [each async for some in read_nodes(places) for each in some]
 
 
 def new_id(app: Runtime, digits: str) -> str:
