@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +27,7 @@ from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop, in_background
 from bullwork.worker.contracts import Limiter
 from bullwork.worker.controls import Controls
-from bullwork.worker.run import Run
+from bullwork.worker.run import Interruption, Run
 
 # How long a hold may take to reach the broker. A later one waits for its own deadline.
 _LATE_HOLD = 2.0
@@ -40,7 +41,24 @@ class _Permit(msgspec.Struct, eq=False, gc=False):
     key: str
     line: Line
     request: Request
+    #: On the monotonic clock. After this the job may have gone to another worker, whose permit a request would take.
+    ask_until: float
     is_over: bool = False
+    #: Names the permit instead of `request.job`, once the handler has outlived its delivery.
+    own_name: str | None = None
+
+    def returns(self) -> list[Return]:
+        job, token = self.request.job, self.request.token
+        return [Return(name, token, not self.run.started_at) for name in (job, self.own_name) if name]
+
+    def renewal(self) -> Change:
+        run, job, token = self.run, self.request.job, self.request.token
+        if run.outcome is not None or run.flagged_for is Interruption.LOST_LEASE:
+            # The job's permit is for its next delivery or its replay, which must count beside this handler.
+            self.own_name = f"{job}@{token}"
+        returns = [Return(job, token)] if self.own_name else []
+        request = Request(self.own_name or job, token, "", is_running=True)
+        return Change(self.limit.task.name, self.key, self.limit.rule, returns, [request])
 
 
 class Limits(Limiter):
@@ -92,6 +110,7 @@ class Limits(Limiter):
 
     def admit(self, runs: list[Run]) -> None:
         permits, unlimited, wrong_lines = [], [], set()
+        ask_until = time.monotonic() + self._lease
         for run in runs:
             task, message, turn, line = run.definition, run.message, run.limit_turn, None
             if task.options.is_limited:
@@ -104,7 +123,7 @@ class Limits(Limiter):
                 request = Request(f"{message.queue}@{message.id}", message.token, line_name(message))
                 if turn is not None and turn.line == line:
                     request.has_turn, request.is_last = True, turn.is_last
-                permits.append(_Permit(run, self._limit_of(task), key, line, request))
+                permits.append(_Permit(run, self._limit_of(task), key, line, request, ask_until))
             else:
                 unlimited.append(run)
             if turn is not None:
@@ -127,7 +146,7 @@ class Limits(Limiter):
         for permit in permits:
             returns, asking = changes.setdefault((permit.limit, permit.key), ([], []))
             if permit.is_over:
-                returns.append(Return(permit.request.job, permit.request.token, not permit.run.started_at))
+                returns += permit.returns()
             else:
                 asking.append(permit)
         try:
@@ -177,14 +196,14 @@ class Limits(Limiter):
         """Settles the runs that must not start after all. Each gives back its permit, since a request whose reply
         was lost may have been granted."""
         controls, unused_turns = self._controls, []
-        is_stopping = controls.is_stopping()
+        is_stopping, now = controls.is_stopping(), time.monotonic()
         for permit in permits:
             if permit.is_over:
                 continue
             run, has_turn = permit.run, permit.request.has_turn
             # It would overtake a job that is on its way back to the head of the same line.
             is_early = has_turn and (run.message.queue, permit.line) in self._returning_to
-            if not (is_stopping or is_early or run.interruption):
+            if not (is_stopping or is_early or run.interruption or now > permit.ask_until):
                 continue
             permit.is_over = True
             if has_turn:
@@ -237,7 +256,7 @@ class Limits(Limiter):
         running = [permit for permit in self._running.copy().values() if permit.limit.rule.concurrency]
         for permits in slices(running):
             try:
-                await self._permits.change([_renewal(permit) for permit in permits], self._permit_lease)
+                await self._permits.change([permit.renewal() for permit in permits], self._permit_lease)
             finally:
                 # A renewal that lands after its permit's return brings the permit back.
                 if over := [permit for permit in permits if permit.is_over]:
@@ -263,14 +282,3 @@ class Limits(Limiter):
         for (queue, group), version in rules.items():
             if (task := self._tasks.get(group)) is not None and version != (own := self._limit_of(task).version):
                 self._reopener.add(queue, group, own)
-
-
-def _renewal(permit: _Permit) -> Change:
-    job, token, returns = permit.request.job, permit.request.token, []
-    if permit.run.outcome is not None and not permit.request.is_running:
-        # The handler has outlived its job, so a replay of that job must not take its permit over.
-        returns.append(Return(job, token))
-        job = f"{job}@{token}"
-        permit.request = Request(job, token, "", is_running=True)
-    request = Request(job, token, "", is_running=True)
-    return Change(permit.limit.task.name, permit.key, permit.limit.rule, returns, [request])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from bullwork.brokers.contracts import Exchange
@@ -55,7 +55,7 @@ class Pipeline:
                 passed.append(run)
             else:
                 self.pump.finish(run, outcome)
-        self.limit(self.isolation.divert_suspects(passed, runs, self.limit))
+        self.limit(self.isolation.divert_suspects(passed, runs, self._limit_suspects))
 
     def check(self, run: Run) -> Outcome | None:
         """Steps 2 to 5. None if the job may run, in which case the run has its task and arguments."""
@@ -84,15 +84,9 @@ class Pipeline:
             self.parts.tell(limiter.admit, list(limited))
         self.start(runs)
 
-    def start(self, runs: list[Run], *, is_permitted: bool = False) -> None:
+    def start(self, runs: list[Run], on_end: Callable[[Run], None] | None = None) -> None:
         """Step 7: run the handlers. The executor gives each outcome to the pump."""
-        on_end = self._tell_limiter_of_end if is_permitted else None
-        if self.stop.is_requested:
-            for run in runs:
-                if on_end:
-                    on_end(run)
-                self.pump.finish(run, handed_back(run.message))
-        elif runs:
+        if runs:
             self.events.emit_for("task_started", runs)
             self.executor.start(runs, on_end)
 
@@ -121,6 +115,21 @@ class Pipeline:
                 run.release()
         if exchange.rules and parts.limiter:
             parts.tell(parts.limiter.saw_rules, exchange.rules)
+
+    def start_permitted(self, runs: list[Run]) -> None:
+        self.start(self._still_wanted(runs, self._tell_limiter_of_end), self._tell_limiter_of_end)
+
+    def _limit_suspects(self, runs: list[Run]) -> None:
+        self.limit(self._still_wanted(runs))
+
+    def _still_wanted(self, runs: list[Run], on_end: Callable[[Run], None] | None = None) -> list[Run]:
+        """Of runs that have waited since their checks. A stop or the job's expiry may have come meanwhile."""
+        for run in runs:
+            if outcome := handed_back(run.message) if self.stop.is_requested else self.policy.expired(run.message):
+                if on_end:
+                    on_end(run)
+                self.pump.finish(run, outcome)
+        return [run for run in runs if run.outcome is None]
 
     def _tell_limiter_of_end(self, run: Run) -> None:
         assert self.parts.limiter is not None
