@@ -1,9 +1,11 @@
 """A throttled backlog follows the code that is running now."""
 
 import time
+from unittest import mock
 
 import pytest
 
+from bullwork.client import presence
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
 
@@ -29,6 +31,7 @@ def ran():
 @pytest.fixture
 def deploy(make_app, setup, start_worker, ran, monkeypatch):
     monkeypatch.setattr("bullwork.limits.deploys._REOPEN_INTERVAL", 0.3)
+    monkeypatch.setattr("bullwork.limits.deploys._UNKNOWN_INTERVAL", 0.1)
     first = make_app(**setup)
 
     async def deploy(**options):
@@ -91,3 +94,20 @@ async def test_an_old_worker_that_runs_on_for_a_while_strands_nothing(deploy, ra
     await old.stop()
     await follows(change, jobs, ran)
     assert len(set(ran)) == len(ran)
+
+
+@pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq"], indirect=True)
+async def test_a_backlog_is_let_out_only_once_no_worker_knows_its_task(deploy, ran, caplog):
+    jobs, old = await throttle_ten(deploy, ran)
+    with mock.patch.object(presence, "live_workers", wraps=presence.live_workers) as looks:
+        _, new = await deploy(name="renamed", rate_limit="2/day")
+        await auntil(lambda: looks.call_count > 3)
+    assert not new.counters.get("scheduled")
+    await old.stop()
+
+    async def is_due_soon():
+        eta = (await jobs[-1].ainfo()).eta
+        return eta and eta.timestamp() < time.time() + 100
+
+    await auntil(is_due_soon, 10)
+    await auntil(lambda: "unknown" in caplog.text)

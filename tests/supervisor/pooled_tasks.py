@@ -63,3 +63,8 @@ def enqueue_another():
 @app.task(executor="process")
 def reject_in_a_group():
     raise BaseExceptionGroup("as a task group would", [Reject()])
+
+
+@app.task(executor="process", rate_limit="2/0.2s")
+def paced():
+    return time.time()

@@ -52,3 +52,19 @@ async def test_middleware_and_unusual_errors(start_worker):
         await tasks.exhaust_memory.delay().aget(30)
     with pytest.raises(JobFailed, match="cannot enqueue on memory://"):
         await tasks.enqueue_another.delay().aget(30)
+
+
+async def test_starts_under_a_rate_do_not_pile_up_while_processes_start(start_worker):
+    """Each permit is granted to a job that has a process ready, so that the start is counted when it is real."""
+    worker = await start_worker(tasks.app, concurrency=4)
+    processes, ready = await worker._session.executor._pool(), []
+    take = processes._take
+
+    async def take_and_note():
+        ready.append(bool(processes._idle) and processes._idle[-1].started.done())
+        return await take()
+
+    processes._take = take_and_note
+    for job in tasks.paced.delay_many([()] * 6):
+        await job.aget(30)
+    assert ready == [True] * 6

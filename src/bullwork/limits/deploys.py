@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Container
 
-from bullwork.brokers.contracts import Broker
+from bullwork.brokers.contracts import Backend
+from bullwork.client import presence
 from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop
+from bullwork.worker.pump import Pump
+from bullwork.worker.run import SUSPECTS_LINE
 
 # While two versions of the code run, each reopens the other's lines, but no more often than this.
 _REOPEN_INTERVAL = 2.0
 # Twice, since a worker with the other code may take a job that the first time lets out, and then stop.
 _TIMES = 2
+# A task counts as gone when no worker knows it at two looks this far apart, so that a restart disturbs no line.
+_UNKNOWN_INTERVAL = 10.0
+_NO_TASK = "no task"
 
 
 class Reopener:
     """A reopened line lets out its first job, and what becomes of that job sets the line's new course."""
 
-    def __init__(self, broker: Broker, look_for_work: Callable[[], None]) -> None:
-        self._broker = broker
-        self._look_for_work = look_for_work
+    def __init__(self, backend: Backend, tasks: Container[str], pump: Pump) -> None:
+        self._backend = backend
+        self._tasks = tasks
+        self._pump = pump
+        #: The queues and groups with lines whose task no worker knew at the last look.
+        self._unknown: set[tuple[str, str]] = set()
         self._batcher = Batcher(self._reopen)
         self._times_left: dict[tuple[str, str, str], int] = {}
 
@@ -32,15 +42,31 @@ class Reopener:
         return _TIMES in self._times_left.values()
 
     async def run(self) -> None:
-        await RetryLoop("apply changed limits").repeat(self._batcher.handle_next, _REOPEN_INTERVAL)
+        await asyncio.gather(
+            RetryLoop("apply changed limits").repeat(self._batcher.handle_next, _REOPEN_INTERVAL),
+            RetryLoop("look for held jobs of unknown tasks").repeat(self._reopen_unknown, _UNKNOWN_INTERVAL),
+        )
+
+    async def _reopen_unknown(self) -> None:
+        """Their jobs then go the way of any job whose task is unknown."""
+        unknown = {
+            (queue, group)
+            for (queue, group), version in self._pump.rules.items()
+            if not (group in self._tasks or group == SUSPECTS_LINE.group or version == _NO_TASK)
+        }
+        for worker in await presence.live_workers(self._backend) if unknown else ():
+            unknown -= {(queue, group) for queue, group in unknown if queue in worker.queues and group in worker.tasks}
+        for queue, group in unknown & self._unknown:
+            self.add(queue, group, _NO_TASK)
+        self._unknown = unknown
 
     async def _reopen(self, batch: list[tuple[str, str, str]]) -> None:
         try:
             for lines in batch:
-                await self._broker.reopen_lines(*lines)
+                await self._backend.broker.reopen_lines(*lines)
                 self._times_left[lines] -= 1
                 if not self._times_left[lines]:
                     del self._times_left[lines]
-                self._look_for_work()
+                self._pump.look_for_work()
         finally:
             self._batcher.put_back(lines for lines in batch if lines in self._times_left)

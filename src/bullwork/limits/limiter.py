@@ -66,6 +66,7 @@ class Limits(Limiter):
         self._backend = backend
         self._tasks = tasks
         self._controls = controls
+        self._pump = controls.pump
         settings = controls.settings
         self._lease = settings.visibility_timeout
         # A dead worker's permit outlasts the recovery of its job, which then takes it over ahead of the line.
@@ -75,7 +76,8 @@ class Limits(Limiter):
         self._limit_of = functools.cache(Limit)
         self._changes = Batcher(self._change)
         self._wakes = Batcher(self._wake)
-        self._reopener = Reopener(backend.broker, controls.look_for_work)
+        self._reopener = Reopener(backend, tasks, controls.pump)
+        self._has_process_rates = any(map(_is_paced_process, tasks.values()))
         self._asking = 0
         #: The background loop takes copies.
         self._running: dict[Run, _Permit] = {}
@@ -87,13 +89,13 @@ class Limits(Limiter):
         self._is_pausing = False
 
     def prepare(self) -> None:
-        self._controls.pause_claims()
+        self._pump.pause_claims()
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
         renewing, interval = RetryLoop("renew permits"), self._controls.settings.renewal_interval
         await migration.release_backlogs(self._backend, self._tasks)
-        self._controls.resume_claims()
+        self._pump.resume_claims()
         await asyncio.gather(
             RetryLoop("check limits").repeat(self._changes.handle_next),
             RetryLoop("wake throttled jobs").repeat(self._wakes.handle_next),
@@ -117,7 +119,7 @@ class Limits(Limiter):
                 try:
                     key = task.limit_key_of(run.call)
                 except Exception as error:
-                    self._controls.finish(run, self._controls.policy.invalid(run, error))
+                    self._pump.finish(run, self._controls.policy.invalid(run, error))
                     continue
                 line = task.line_for(key, message.options.priority)
                 request = Request(f"{message.queue}@{message.id}", message.token, line_name(message))
@@ -141,6 +143,9 @@ class Limits(Limiter):
         """Asks for the permits that are new, and returns those that are over."""
         self._changes.put_back(permits[MAX_BATCH:])
         del permits[MAX_BATCH:]
+        if self._has_process_rates and (count := _processes_needed(permits)) and not self._controls.is_stopping():
+            # Otherwise starts that were counted apart would come together, once their processes are up.
+            await self._controls.executor.warm_up(count)
         self._withdraw_unwanted(permits)
         changes: dict[tuple[Limit, str], tuple[list[Return], list[_Permit]]] = {}
         for permit in permits:
@@ -212,7 +217,7 @@ class Limits(Limiter):
                 self._hold(permit, None)
             else:
                 self._asking -= 1
-                controls.finish(run, controls.policy.interrupted(run))
+                self._pump.finish(run, controls.policy.interrupted(run))
         self._pass_on(unused_turns)
 
     def _hold(self, permit: _Permit, delay: float | None) -> None:
@@ -224,14 +229,14 @@ class Limits(Limiter):
         if not self._is_pausing:
             # A claim would put newer jobs in line ahead of those that this worker has in hand.
             self._is_pausing = True
-            self._controls.pause_claims()
-        self._controls.finish(run, permit.limit.hold(run.message, permit.line, delay))
+            self._pump.pause_claims()
+        self._pump.finish(run, permit.limit.hold(run.message, permit.line, delay))
 
     def _resume_claims(self) -> None:
         if self._is_pausing and not (self._holding or self._asking):
             self._is_pausing = False
             self._returning_to.clear()
-            self._controls.resume_claims()
+            self._pump.resume_claims()
 
     # While a job runs, and afterwards
 
@@ -276,9 +281,23 @@ class Limits(Limiter):
         except BaseException:
             self._wakes.put_back(wakes[:MAX_BATCH])
             raise
-        self._controls.look_for_work()
+        self._pump.look_for_work()
 
     def saw_rules(self, rules: Mapping[tuple[str, str], str]) -> None:
         for (queue, group), version in rules.items():
             if (task := self._tasks.get(group)) is not None and version != (own := self._limit_of(task).version):
                 self._reopener.add(queue, group, own)
+
+
+def _is_paced_process(task: TaskDefinition) -> bool:
+    return task.options.executor == "process" and task.options.rate_limit is not None
+
+
+def _processes_needed(permits: list[_Permit]) -> int:
+    """The most jobs that these requests can start in processes under a rate."""
+    asking = Counter((each.limit, each.key) for each in permits if not each.is_over)
+    return sum(
+        min(count, limit.rule.starts, limit.rule.concurrency or count)
+        for (limit, _), count in asking.items()
+        if _is_paced_process(limit.task)
+    )

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from bullwork.model.transitions import Outcome
 from bullwork.worker.contracts import Part
+from bullwork.worker.executors.executor import Executor
 from bullwork.worker.parts import Parts
 from bullwork.worker.policy import Policy
 from bullwork.worker.pump import Pump
@@ -19,10 +19,9 @@ from bullwork.worker.stop import Stop
 @dataclass(frozen=True)
 class Controls:
     settings: Settings
-    #: Starts every lease token of this run.
-    holder: str
     policy: Policy
     pump: Pump
+    executor: Executor
     stop: Stop
     parts: Parts
     #: For the limiter: starts runs that it has permitted.
@@ -30,19 +29,6 @@ class Controls:
 
     def is_stopping(self) -> bool:
         return self.stop.is_requested
-
-    def finish(self, run: Run, outcome: Outcome) -> None:
-        self.pump.finish(run, outcome)
-
-    def look_for_work(self) -> None:
-        self.pump.look_for_work()
-
-    def pause_claims(self) -> None:
-        """Until a matching `resume_claims`. Outcomes are still stored meanwhile."""
-        self.pump.pause_claims()
-
-    def resume_claims(self) -> None:
-        self.pump.resume_claims()
 
 
 #: Makes a feature's part at the start of each run, or None if that run does not need it.

@@ -96,7 +96,7 @@ class Session:
         )
         if settings.burst:
             parts.add(Burst(backend, app.tasks, pump, leases, parts, stop))
-        controls = Controls(settings, holder, policy, pump, stop, parts, self._pipeline.start_permitted)
+        controls = Controls(settings, policy, pump, executor, stop, parts, self._pipeline.start_permitted)
         for extension in extensions:
             if (part := extension(controls)) is not None:
                 parts.add(part)

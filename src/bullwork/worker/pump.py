@@ -89,6 +89,7 @@ class Pump:
         _wake(self._sleepers)
 
     def pause_claims(self) -> None:
+        """Until a matching `resume_claims`. Outcomes are still stored meanwhile."""
         self._pauses += 1
 
     def resume_claims(self) -> None:

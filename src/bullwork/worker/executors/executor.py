@@ -75,6 +75,11 @@ class Executor:
                 self._processes = pool
             return self._processes
 
+    async def warm_up(self, count: int) -> None:
+        """Gets processes ready for this many jobs."""
+        if self._processes is not None:
+            await self._processes.warm_up(count)
+
     async def close(self) -> None:
         self._threads.close()
         if self._processes is not None:

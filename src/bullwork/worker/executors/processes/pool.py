@@ -32,6 +32,7 @@ _REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
 # A process beyond one for each core ends when it has had no job for this long.
 _SPARE_LIFETIME = 60.0
 _EXIT_TIME = 1.5
+_WARM_UP_TIME = 10.0
 # A job that no process can be started for goes back to its queue after these pauses. They let a short fault,
 # such as a database that the lifespan needs, pass without using up the job's requeues.
 _START_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
@@ -56,14 +57,25 @@ class ProcessPool:
             raise InvalidOption("It starts a worker when it is imported, and so would each process of that worker.")
         self._location = locate(self._app)
         try:
-            while len(self._idle) < self._warm:
-                self._idle.append(self._start())
+            self._start_idle(self._warm)
         except OSError as error:
             if not self._idle:
                 raise BullworkError(_did_not_start(error)) from None
         if (reason := await asyncio.shield(self._idle[-1].started)) is not None:
             raise InvalidOption(reason)
         self._trim()
+
+    async def warm_up(self, count: int) -> None:
+        """Waits a while for this many idle processes to be ready. A job that finds none reports why."""
+        with suppress(OSError):
+            self._start_idle(count)
+        if starting := [process.started for process in self._idle[-count:] if not process.started.done()]:
+            await asyncio.wait(starting, timeout=_WARM_UP_TIME)
+
+    def _start_idle(self, count: int) -> None:
+        self._idle = [process for process in self._idle if process.is_alive]
+        while len(self._idle) < count:
+            self._idle.insert(0, self._start())
 
     async def close(self) -> None:
         self._location = None
