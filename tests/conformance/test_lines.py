@@ -221,3 +221,49 @@ async def test_an_empty_line_goes_at_its_deadline(bench, taker, hold):
     await auntil(is_gone)
     await hold("b")
     assert await taker.finds_nothing()
+
+
+async def test_a_held_job_leaves_its_line_when_it_expires(bench, taker, hold):
+    await hold("first")
+    expires_at = time.time() + 1
+    await bench.add("held", expires_at=expires_at)
+    await taker.settle(Hold(*await taker.claim(1), LINE, HOUR))
+    await bench.add("joined", line=LINE, expires_at=expires_at)
+    await bench.add("late", line=LINE, expires_at=1.0)
+    await bench.add("last", line=LINE, expires_at=time.time() + HOUR)
+    expired = await taker.claim(3)
+    assert time.time() >= expires_at
+    assert {each.id: each.turn.line for each in expired} == {"held": LINE, "joined": LINE, "late": LINE}
+    assert await taker.finds_nothing()
+    await wake(bench, 5)
+    assert await taker.ids(2) == ["first", "last"]
+    assert await bench.counts() == {"started": 5}
+
+
+async def test_an_expiry_ends_the_wait_of_an_idle_consumer_and_spares_jobs_that_have_left(bench, taker):
+    await bench.add("woken", "revoked", "expired", expires_at=time.time() + 1)
+    await taker.settle(*[Hold(each, LINE, HOUR) for each in await taker.claim(3)])
+    await bench.jobs.revoke("q", "revoked")
+    await wake(bench, 1)
+    assert await taker.ids(1) == ["woken"]
+    async with asyncio.timeout(20):
+        while not (found := (await taker.consumer.exchange([], 5)).deliveries):
+            await taker.consumer.wait(HOUR)
+    assert [each.id for each in found] == ["expired"]
+    assert await bench.counts() == {"started": 2, "revoked": 1}
+
+
+async def test_a_held_job_that_will_expire_shows_its_expected_start(bench, taker):
+    await bench.add("a", expires_at=time.time() + HOUR)
+    await taker.settle(Hold(*await taker.claim(1), LINE, 600, spacing=100))
+    assert (await bench.record("a")).message.eta - time.time() == pytest.approx(600, abs=30)
+
+
+@pytest.mark.parametrize("key", ["", 'a\0b "{x}" \\ ]}\n', ',"expires_at":1,"line":["t","a"]}', "é😀\u2028"])
+async def test_any_text_names_a_line(bench, taker, hold, key):
+    line = Line(key, key)
+    await hold("held", line=line)
+    await bench.add("joined", line=line)
+    assert await taker.finds_nothing()
+    await wake(bench, 2, line)
+    assert [(each.id, each.turn.line) for each in await taker.claim(2)] == [("held", line), ("joined", line)]

@@ -93,3 +93,16 @@ async def test_callers_at_once_never_pass_the_limit(app):
     batches = [[Change("t", key, rule, (), [ask(f"job{n}", has_turn=True)]) for key in "abc"] for n in range(32)]
     answers = await asyncio.gather(*(permits.change(batch, HOUR) for batch in batches))
     assert [sum(each[index].granted[0] for each in answers) for index in range(3)] == [7, 7, 7]
+
+
+async def test_starts_are_kept_for_a_longer_period_that_a_deploy_brings(change):
+    brief, hourly = Rule(starts=1, period=0.5), Rule(starts=1, period=HOUR)
+    await change(brief, ask("a"), lease=0.01)
+    assert (await change(hourly, lease=0.01)).room == 0
+    await change(brief, ask("a"), key="clock", lease=0.01)
+
+    async def has_passed():
+        return (await change(brief, key="clock", lease=0.01)).room
+
+    await auntil(has_passed)
+    assert (await change(hourly)).room == 0

@@ -94,6 +94,11 @@ async def test_a_full_server_holds_wakes_and_counts(app, bench, taker, own_serve
     await app.backend.permits.renew_all("me", HOUR)
 
 
+async def test_a_waiting_line_is_remembered_for_a_lease_after_its_rate_reopens(app, own_server):
+    await app.backend.permits.change([ask(job, rule=Rule(starts=1, period=HOUR)) for job in "ab"], 600)
+    assert own_server.command("TTL", f"{app.namespace}:@bullwork:1:t:k:permits") == pytest.approx(HOUR + 600, abs=60)
+
+
 async def test_permits_are_extended_for_a_holder_unless_they_had_lapsed(app):
     permits = app.backend.permits
 

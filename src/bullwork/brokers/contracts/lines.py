@@ -1,7 +1,8 @@
 """Holding jobs until they are woken.
 
 A held job waits in a *line* of its queue, behind those that were held there before it. It reads as `scheduled`, and is
-counted, listed, revoked, purged and run early like any scheduled job, but it has no due time of its own.
+counted, listed, revoked, purged and run early like any scheduled job, but it has no due time of its own. One that has
+`expires_at` leaves its line at that time and is delivered with a `Turn`, so that a worker can end it.
 
 A line has a *credit* and a *deadline*. Before a claim takes jobs from a queue that is not paused, each line that has
 credit lets out that many jobs, and each line that has none and is past its deadline lets out one. Never more are let

@@ -117,7 +117,7 @@ class Outbox:
             entry = change.entries[message.id]
             eta = None if entry.state is State.PENDING else entry.eta
             if eta and entry.is_held:
-                eta = min(eta, self.transport.clock.estimate() + entries.SPARE_DELAY)
+                eta = min(eta, self.transport.clock.estimate() + entries.SPARE_DELAY, message.options.expires_at or eta)
             stamped.append(replace(message, eta=eta, stamp=(change.store, entry.generation)))
         while stamped:
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from bullwork.brokers.contracts import Write
@@ -49,7 +50,7 @@ async def start_jobs(token: str, lease: float, messages: Sequence[Message], chan
 
 async def join_lines(messages: Sequence[Message], change: Change) -> None:
     """Loads the messages' jobs. It holds the new ones whose line has jobs, and renews the spare messages of those
-    that are still held. Both outdate the message at hand."""
+    that are still held. Both outdate the message at hand. The spare message of an expired job starts it instead."""
     await load_jobs_of(change, messages, keys_of([message.options.line for message in messages]))
     for message in messages:
         entry, line = change.entries.get(message.id), message.options.line
@@ -57,7 +58,9 @@ async def join_lines(messages: Sequence[Message], change: Change) -> None:
             continue
         if (entry.enqueued_at, entry.generation) != (message.enqueued_at, stamp_of(message)[1]):
             continue
-        if entry.is_held:
+        if entry.is_held and (message.options.expires_at or math.inf) <= change.now:
+            entry.eta = change.now
+        elif entry.is_held:
             change.renew_spare(message.id)
         elif line and entry.line is None and entry.started_at is None and change.line(line).size:
             change.hold(message.id, line)

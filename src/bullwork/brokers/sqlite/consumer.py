@@ -20,12 +20,13 @@ from bullwork.model.message import Message
 from bullwork.model.transitions import Outcome
 
 _FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
+_FIRST_EXPIRY = "(SELECT min(held_until) FROM bullwork_jobs WHERE queue = q.key AND held_until IS NOT NULL)"
 _NEVER = 1e300
 _OUTLOOK = f"""
     SELECT q.key, q.name, q.paused,
         EXISTS (SELECT 1 FROM bullwork_jobs WHERE queue = q.key AND state = 'pending'),
         min(coalesce({_FIRST.format("scheduled")}, {_NEVER}), coalesce({_FIRST.format("retry")}, {_NEVER})),
-        (SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key)
+        min((SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key), coalesce({_FIRST_EXPIRY}, {_NEVER}))
     FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
 """
 _DUE = (
@@ -43,13 +44,17 @@ class _Outlook(msgspec.Struct, gc=False):
     is_paused: bool
     has_pending: bool
     delayed_due_at: float
-    #: None if it has no lines.
+    #: When a line is due or a held job expires. None if it has no lines.
     line_due_at: float | None
 
     def needs_claim_at(self) -> float:
         if self.is_paused:
             return self.delayed_due_at
-        return 0 if self.has_pending else min(self.delayed_due_at, self.line_due_at or _NEVER)
+        return (
+            0
+            if self.has_pending
+            else min(self.delayed_due_at, _NEVER if self.line_due_at is None else self.line_due_at)
+        )
 
 
 class SqliteConsumer(Consumer):
@@ -106,9 +111,11 @@ class SqliteConsumer(Consumer):
             if not count or queue.is_paused or queue.needs_claim_at() > now:
                 continue
             if queue.line_due_at is not None:
-                more_due = queue.line_due_at <= now and lines.let_out(db, queue.key, count, self._subscriber.lease, now)
+                if queue.line_due_at <= now:
+                    stopped_short = lines.let_out_expired(db, queue.key, now)
+                    stopped_short |= lines.let_out(db, queue.key, count, self._subscriber.lease, now)
                 count, more_to_hold = lines.hold_newcomers(db, queue.key, count, now)
-                stopped_short = more_due or more_to_hold
+                stopped_short |= more_to_hold
             found = db.execute(f"SELECT {rows.MESSAGE}, turn {_NEXT}", (queue.key, count))
             batch, room = rows.fetch_batch(found, lambda row: len(row[2]), room)
             deliveries += self._lease(db, queue, batch, token, now)

@@ -24,10 +24,12 @@ _LINES = (
     "FROM bullwork_lines AS line WHERE queue = ?"
 )
 _NAMED = f"{_LINES} AND grp = ? AND name = ?"
-_PUT_IN_LINE = "UPDATE bullwork_jobs SET state = 'scheduled', rank = ?, position = ?, eta = NULL WHERE key = ?"
+_PUT_IN_LINE = (
+    "UPDATE bullwork_jobs SET state = 'scheduled', rank = ?, position = ?, held_until = ?, eta = NULL WHERE key = ?"
+)
 #: The assignment that gives a held job its turn. It leaves other jobs without one.
 GIVE_TURN = (
-    "turn = (SELECT json_array(json_array(grp, name), CAST(position AS INTEGER)) "
+    "held_until = NULL, turn = (SELECT json_array(json_array(grp, name), CAST(position AS INTEGER)) "
     "FROM bullwork_lines WHERE bullwork_lines.key = rank)"
 )
 _decode_turn = msgspec.json.Decoder(tuple[Line, int]).decode
@@ -85,12 +87,12 @@ def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: flo
     lines = {name: _find_or_make(db, queue, name, now) for name in dict.fromkeys(each.line for _, each in holds)}
     places = []
     for job, each in holds:
-        line, turn = lines[each.line], each.message.turn
+        line, turn, expires_at = lines[each.line], each.message.turn, each.message.options.expires_at
         # A place beyond the last is from a line of this name that has since been deleted.
         if turn is not None and turn.line == each.line and turn.place <= line.last_place:
-            places.append((line.key, turn.place, job))
+            places.append((line.key, turn.place, expires_at, job))
         else:
-            places.append((line.key, line.next_place(), job))
+            places.append((line.key, line.next_place(), expires_at, job))
         line.has_jobs, line.spacing = True, each.spacing
         if each.delay is not None:
             line.deadline = now + each.delay
@@ -136,10 +138,25 @@ def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> 
             line.save(db, now)
         else:
             _delete(db, queue, line)
-    sql = f"UPDATE bullwork_jobs SET eta = ?, {GIVE_TURN} WHERE key IN (SELECT value FROM json_each(?))"
-    db.execute(sql, (now, rows.json_list(jobs)))
-    rows.make_pending(db, queue, jobs, front=True)
+    _give_turns(db, queue, jobs, now, front=True)
     return len(lines) == MAX_BATCH or room <= 0
+
+
+def let_out_expired(db: Connection, queue: int, now: float) -> bool:
+    """Makes a slice of the held jobs that have expired pending. True if it stopped short."""
+    sql = f"SELECT key, state, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND held_until <= ? LIMIT {MAX_BATCH}"
+    found, room = rows.fetch_batch(db.execute(sql, (queue, now)))
+    revoked = [(job,) for job, state, _ in found if state != "scheduled"]
+    db.executemany("UPDATE bullwork_jobs SET held_until = NULL WHERE key = ?", revoked)
+    _give_turns(db, queue, [job for job, state, _ in found if state == "scheduled"], now, front=False)
+    return len(found) == MAX_BATCH or room <= 0
+
+
+def _give_turns(db: Connection, queue: int, jobs: Sequence[int], now: float, *, front: bool) -> None:
+    if jobs:
+        sql = f"UPDATE bullwork_jobs SET eta = ?, {GIVE_TURN} WHERE key IN (SELECT value FROM json_each(?))"
+        db.execute(sql, (now, rows.json_list(jobs)))
+        rows.make_pending(db, queue, jobs, front=front)
 
 
 def _delete(db: Connection, queue: int, line: _Line) -> None:
@@ -157,16 +174,16 @@ def hold_newcomers(db: Connection, queue: int, want: int, now: float) -> tuple[i
     Returns how many of the next pending jobs may be delivered, up to `want`, and whether it stopped short.
     """
     find, free, room = _finder(db, queue), 0, MAX_BATCH_BYTES
-    places: list[tuple[int, int, int]] = []
+    places: list[tuple[int, int, float | None, int]] = []
     joined: dict[int, _Line] = {}
     sql = (
         f"SELECT key, options, started_at IS NULL AND turn IS NULL, {rows.SIZE} FROM bullwork_jobs "
         "WHERE queue = ? AND state = 'pending' ORDER BY rank, position"
     )
     with closing(db.execute(sql, (queue,))) as pending:
-        for job, options, is_new, size in pending:
-            if is_new and (name := rows.read_options(options).line) and (line := find(name)):
-                places.append((line.key, line.next_place(), job))
+        for job, stored, is_new, size in pending:
+            if is_new and (options := rows.read_options(stored)).line and (line := find(options.line)):
+                places.append((line.key, line.next_place(), options.expires_at, job))
                 joined[line.key] = line
                 room -= size
             else:

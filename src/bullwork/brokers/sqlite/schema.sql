@@ -55,9 +55,12 @@ CREATE TABLE bullwork_jobs (
     data BLOB NOT NULL,
     -- [[group, name], place] of the line that let it out, until it is claimed.
     turn TEXT,
+    -- The expiry of a held job. It may linger on one that was revoked.
+    held_until REAL,
     UNIQUE (queue, id)
 );
 CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
+CREATE INDEX bullwork_jobs_by_expiry ON bullwork_jobs (queue, held_until) WHERE held_until IS NOT NULL;
 -- A settle adds to the count once for its whole batch. Deletions are counted here, so that those by hand are too.
 CREATE TRIGGER bullwork_result_deleted AFTER DELETE ON bullwork_jobs WHEN old.state = 'success'
 BEGIN UPDATE bullwork_queues SET succeeded = succeeded - 1 WHERE key = old.queue; END;

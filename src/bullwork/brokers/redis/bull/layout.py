@@ -152,7 +152,7 @@ def hold_terms(hold: Hold) -> tuple[object, ...]:
     place = turn is not None and turn.line == hold.line and str(turn.place)
     # A job with a count of attempts takes longer to claim.
     counters = _counters(message) if message.retries or message.requeues or message.history else ()
-    return hold.rule, hold.spacing * 1000, delay, place, counters
+    return hold.rule, hold.spacing * 1000, delay, place, message.options.expires_at or False, counters
 
 
 def read_turn(held: bytes, is_last: int) -> Turn:

@@ -27,7 +27,8 @@ local function save_limit(limit, concurrency)
   if held == 0 and needed <= time and #limit.waiting == 0 then return call('DEL', key) end
   call('HSET', key, '', cmsgpack.pack(PERMITS_FORMAT, held, limit.first_lapse, needed, limit.steps, limit.waiting))
   local ttl = held > 0 and concurrency > 0 and lease_and_a_day or lease_text
-  call('PEXPIRE', key, needed - time > tonumber(ttl) and needed - time or ttl)
+  local left = needed - time + (#limit.waiting > 0 and lease or 0)
+  call('PEXPIRE', key, left > tonumber(ttl) and left or ttl)
 end
 
 -- When a permit that is past its `lapse` really lapses. See renew_permits.lua.
@@ -64,6 +65,7 @@ local function drop_old_starts(limit, period)
   local steps = limit.steps
   while steps[1] and steps[1][1] + period <= time do table.remove(steps, 1) end
   for _, step in ipairs(steps) do limit.started = limit.started + step[2] end
+  if steps[1] then limit.needed = steps[#steps][1] + period end -- A deploy may have changed the period.
 end
 
 local function count_start(limit, period)

@@ -1,6 +1,8 @@
 -- Held jobs and permits. ../schema.sql explains them.
 
 ALTER TABLE bullwork_jobs ADD COLUMN turn TEXT;
+ALTER TABLE bullwork_jobs ADD COLUMN held_until REAL;
+CREATE INDEX bullwork_jobs_by_expiry ON bullwork_jobs (queue, held_until) WHERE held_until IS NOT NULL;
 
 CREATE TABLE bullwork_lines (
     key INTEGER PRIMARY KEY,

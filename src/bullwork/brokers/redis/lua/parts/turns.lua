@@ -14,7 +14,7 @@ local function take_turns(base, name, line, ids, want, lease)
     local members = count == 1 and call('ZPOPMIN', key) or call('ZPOPMIN', key, count)
     for index = 1, #members, 2 do
       local id = members[index]
-      if call('ZSCORE', base .. 'delayed', id) == members[index + 1] then
+      if is_held(base, id, name, members[index + 1], call('ZSCORE', base .. 'delayed', id)) then
         ids[#ids + 1], let_out_of[base][id] = id, line
       end
     end
