@@ -160,6 +160,18 @@ async def test_expired_jobs_in_a_line_hold_up_nobody(app, start_worker):
     assert (await reaches(stale[-1], "revoked")).reason == "expired"
 
 
+async def test_a_throttled_job_that_expires_ends_then_and_frees_its_dedupe_key(app, start_worker):
+    call = app.task(name="call", rate_limit="1/hour")(lambda: None)
+    await start_worker(app)
+    await (await call.adelay()).aget(30)
+    await reaches(await call.adelay(), "scheduled")
+    stale = await call.using(expires=0.5, dedupe_key="k").adelay()
+    assert (await reaches(stale, "revoked")).reason == "expired"
+    fresh = await call.using(dedupe_key="k").adelay()
+    assert fresh.id != stale.id
+    await reaches(fresh, "scheduled")
+
+
 async def test_only_a_holders_own_permits_are_renewed_for_it(app):
     permits, one = app.backend.permits, Rule(concurrency=1)
     await permits.change([Change("t", key, one, (), [Request("job", f"{key}:1", "")]) for key in ("me", "not-me")], 1)

@@ -106,3 +106,10 @@ async def test_starts_are_kept_for_a_longer_period_that_a_deploy_brings(change):
 
     await auntil(has_passed)
     assert (await change(hourly)).room == 0
+
+
+async def test_a_renewal_does_not_take_a_permit_from_the_jobs_next_delivery(change):
+    await change(ONE, ask("a", "new"))
+    await change(ONE, ask("a", "old", is_running=True))
+    assert (await change(ONE, Return("a", "old"))).room == 0
+    assert (await change(ONE, Return("a", "new"))).room == 1

@@ -1,5 +1,7 @@
 """What Node sees of jobs that are held in a line, and what becomes of the line when Node moves them."""
 
+import time
+
 import pytest
 
 from bullwork.brokers.contracts import Wake
@@ -69,3 +71,11 @@ async def test_a_line_that_node_empties_goes_away(node, bench, taker, redis, bas
     assert await woken(bench, taker) == []
     await bench.broker.reopen_lines("default", LINE.group, "")
     assert redis.keys(f"{base}bw:line*") == []
+
+
+async def test_a_job_with_an_expiry_that_node_replaces_has_left_its_line(node, bench, taker):
+    await bench.add("d", queue="default", task="work", line=LINE, expires_at=time.time() + HOUR)
+    assert await taker.finds_nothing()
+    await node("await (await q.getJob('d')).remove()")
+    await node.add({}, jobId="d", delay=HOUR * 1000)
+    assert await woken(bench, taker) == ["a", "b", "c"]

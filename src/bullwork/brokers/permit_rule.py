@@ -78,7 +78,7 @@ def _grant(limit: _Limit, rule: Rule, request: Request, lease: float, now: float
     if permit is not None and permit.token == request.token:
         permit.lapses_at = now + lease
     elif request.is_running:
-        limit.permits[request.job] = _Permit(request.token, now + lease)
+        limit.permits.setdefault(request.job, _Permit(request.token, now + lease))
     else:
         is_next = request.has_turn or request.line not in limit.waiting
         has_permit = permit is not None or (is_next and _free_permits(limit, rule) > 0)

@@ -36,6 +36,7 @@ class Request(msgspec.Struct, gc=False):
     #: A job that had a turn and is granted leaves its line waiting, unless it was the last.
     is_last: bool = False
     #: The handler is already running, so the permit is granted whatever the count is, and counts no start.
+    #: A permit that another delivery has taken over stays with that delivery.
     is_running: bool = False
 
 

@@ -102,6 +102,7 @@ local function ask(limit, concurrency, starts, period, job, token, line, has_tur
   local owner, _, started_at = read_permit(limit, job)
   local waits_at = index_of(limit.waiting, line)
   if owner ~= token then
+    if is_running and owner then return true end
     started_at = 0
     if not is_running then
       local has_slot = owner or ((has_turn or not waits_at) and (concurrency == 0 or limit.held < concurrency))
