@@ -1,7 +1,7 @@
 """Times workflows on Redis: many short chains beside BullMQ's flows, one long chain, and large chords.
 
-python -m benchmarks.workflows [--only chains long chords] [--chains 10000] [--concurrency 100 500] [--rounds 3]
-    [--sizes 10000 100000] [--workers 2]
+python -m benchmarks.workflows [--only chains long chords] [--chains 10000] [--concurrency 100 500 1000]
+    [--rounds 3] [--sizes 10000 100000] [--workers 2]
 """
 
 import argparse
@@ -187,7 +187,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=reports, default=list(reports))
     parser.add_argument("--chains", type=int, default=10_000, help="how many chains of three")
-    parser.add_argument("--concurrency", type=int, nargs="+", default=[100, 500], help="each is tried for the chains")
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[100, 500, 1000], help="tried for the chains")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000], help="the chords' members")
     parser.add_argument("--workers", type=int, default=2, help="processes for the chords")

@@ -41,7 +41,7 @@ class FollowUps(FollowUpHandler):
         self._is_stopping = is_stopping
         self._has_effects = Feature.EFFECTS in app.backend.features
         self._cache = PageCache(app.backend.need_ledger("A workflow"))
-        self._reads: set[asyncio.Task[None]] = set()
+        self._reads: list[asyncio.Task[None]] = []
         #: The page, the workflow and the key of each step that has been claimed, where there are effects.
         self._steps: dict[Run, tuple[PageId, tuple[str, str]]] = {}
         self._settling: set[Run] = set()
@@ -65,8 +65,8 @@ class FollowUps(FollowUpHandler):
                 pages[page := page_of(*step)] = None
                 self._steps[run] = page, step
         if missing := self._cache.lacks(pages):
-            self._reads.add(read := asyncio.create_task(self._read_ahead(missing)))
-            read.add_done_callback(self._reads.discard)
+            self._reads.append(read := asyncio.create_task(self._read_ahead(missing)))
+            read.add_done_callback(self._reads.remove)
 
     async def settling(self, runs: list[Run]) -> None:
         self._settling.update(runs)
@@ -77,8 +77,11 @@ class FollowUps(FollowUpHandler):
                 if not self._is_watched(names):
                     await self._watchdog.renew(self._recent.union(names, self._watchdog.names))
         steps, pages = self._steps, self._cache.pages
-        if self._reads and any(run in steps and steps[run][0] not in pages for run in runs):
-            await asyncio.wait(self._reads)
+        # Oldest first, and no more than is needed: a later read may be waiting behind a whole exchange.
+        for read in self._reads.copy():
+            if all(steps[run][0] in pages for run in runs if run in steps):
+                break
+            await asyncio.wait([read])
         now = self._app.backend.broker.clock.estimate()
         for run in runs:
             outcome = run.outcome
