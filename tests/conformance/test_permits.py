@@ -113,3 +113,16 @@ async def test_a_renewal_does_not_take_a_permit_from_the_jobs_next_delivery(chan
     await change(ONE, ask("a", "old", is_running=True))
     assert (await change(ONE, Return("a", "old"))).room == 0
     assert (await change(ONE, Return("a", "new"))).room == 1
+
+
+async def test_an_unused_start_that_has_left_the_period_refunds_no_later_one(app, change):
+    brief = Rule(starts=1, period=0.2)
+    await change(brief, ask("unused"))
+
+    async def room():
+        return (await change(brief)).room
+
+    await auntil(room)
+    changes = [Change("t", "k", brief, (), [ask("b")]), Change("t", "k", brief, [Return("unused", "one", True)])]
+    started, returned = await app.backend.permits.change(changes, HOUR)
+    assert (started.granted, returned.room) == ([True], 0)

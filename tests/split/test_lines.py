@@ -12,6 +12,8 @@ from bullwork.brokers.split.entries import Change
 from bullwork.brokers.split.lines import keys_of
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
+from tests.conformance.conftest import Bench
+from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
 
 LINE = Line("t", "a")
@@ -181,3 +183,37 @@ async def test_nothing_of_a_line_stays_stored(bench, redis_server, namespace, mo
         assert redis.keys(f"{namespace}:*:line*")
         await brief.succeed(*await brief.claim(1))
         await auntil(is_all_gone)
+
+
+async def test_a_full_store_holds_wakes_and_reopens(make_app, rabbit_server):
+    with RedisServer() as store, Redis.from_url(store.url) as redis:
+        bench = Bench(make_app(rabbit_server.url, results=store.url).backend)
+        await bench.add("a")
+        taker = await bench.taker(lease=HOUR, concurrency=1)
+        try:
+            first = await taker.claim(1)
+            await taker.settle(Hold(*first, LINE, HOUR, "rule"))
+            await bench.add("b", "c", line=LINE)
+            redis.config_set("maxmemory", 1)
+
+            async def have_joined():
+                return await taker.finds_nothing() and await bench.counts() == {"scheduled": 3}
+
+            await auntil(have_joined)
+            for id in "ab":
+                await bench.broker.wake([Wake("q", LINE, 1, HOUR)])
+                await taker.settle(Hold(*await taker.claim(1), LINE, HOUR, "rule"))
+                await bench.broker.wake([Wake("q", LINE, 1, HOUR)])
+                [message] = await taker.claim(1)
+                assert (message.id, await taker.succeed(message)) == (id, [])
+            await bench.broker.reopen_lines("q", LINE.group, "new")
+            await taker.succeed(*await taker.claim(1))
+            await bench.broker.wake([Wake("q", LINE, 0, 0)])
+
+            async def is_all_gone():
+                # The index by time keeps the earlier deadlines until they come.
+                return await taker.finds_nothing() and all(b"lines-due" in key for key in redis.keys("*:line*"))
+
+            await auntil(is_all_gone)
+        finally:
+            await taker.consumer.close()

@@ -23,7 +23,6 @@ _LINES = (
     f"SELECT key, grp, deadline, due_at, credit, last_place, spacing, {_HAS_JOBS} "
     "FROM bullwork_lines AS line WHERE queue = ?"
 )
-_NAMED = f"{_LINES} AND grp = ? AND name = ?"
 _PUT_IN_LINE = (
     "UPDATE bullwork_jobs SET state = 'scheduled', rank = ?, position = ?, held_until = ?, eta = NULL WHERE key = ?"
 )
@@ -60,12 +59,15 @@ class _Line(msgspec.Struct, gc=False):
         )
 
 
+def _find(db: Connection, queue: int, name: Line) -> _Line | None:
+    found = db.execute(f"{_LINES} AND grp = ? AND name = ?", (queue, name.group, name.key)).fetchall()
+    return _Line(*found[0]) if found else None
+
+
 def _find_or_make(db: Connection, queue: int, name: Line, now: float) -> _Line:
-    found = db.execute(_NAMED, (queue, name.group, name.key)).fetchall()
-    if not found:
+    if (line := _find(db, queue, name)) is None:
         sql = "INSERT INTO bullwork_lines (queue, grp, name, deadline, due_at) VALUES (?1, ?2, ?3, ?4, ?4)"
         return _Line(db.execute(sql, (queue, name.group, name.key, now)).lastrowid or 0, name.group, now, now)
-    line = _Line(*found[0])
     if not line.has_jobs and line.deadline <= now:
         line.credit = 0  # It counts as deleted, although no claim has come to do that.
     return line
@@ -73,13 +75,7 @@ def _find_or_make(db: Connection, queue: int, name: Line, now: float) -> _Line:
 
 def _finder(db: Connection, queue: int) -> Callable[[Line], _Line | None]:
     """Looks up lines that hold jobs, each only once."""
-
-    @functools.cache
-    def find(name: Line) -> _Line | None:
-        found = db.execute(_NAMED, (queue, name.group, name.key)).fetchall()
-        return _Line(*found[0]) if found and found[0][-1] else None
-
-    return find
+    return functools.cache(lambda name: line if (line := _find(db, queue, name)) and line.has_jobs else None)
 
 
 def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: float) -> None:

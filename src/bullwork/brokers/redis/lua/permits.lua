@@ -79,11 +79,11 @@ local function count_start(limit, period)
   limit.started, limit.needed = limit.started + 1, math.max(limit.needed, time + period)
 end
 
-local function give_back(limit, job, token, is_unused)
+local function give_back(limit, period, job, token, is_unused)
   local owner, _, started_at = read_permit(limit, job)
   if owner ~= token then return end
   limit.held = limit.held - call('HDEL', limit.key, job)
-  if not is_unused or started_at == 0 then return end
+  if not is_unused or started_at + period <= time then return end
   for _, step in ipairs(limit.steps) do
     if step[1] >= started_at then
       step[2] = math.max(step[2] - 1, 0)
@@ -146,7 +146,7 @@ local answers = {}
 for index, change in ipairs(changes) do
   local concurrency, starts, period, returns, requests = unpack(change)
   local limit, granted = read_limit(KEYS[index + 1]), {}
-  for _, each in ipairs(returns) do give_back(limit, unpack(each)) end
+  for _, each in ipairs(returns) do give_back(limit, period, unpack(each)) end
   drop_lapsed_permits(limit, concurrency)
   -- Code without a rate leaves the starts alone: during a deploy, other workers may still have one.
   if starts > 0 then drop_old_starts(limit, period) end
