@@ -12,6 +12,7 @@ from bullwork import BrokerUnavailable
 from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.contracts.permits import Change, Request, Rule
 from bullwork.limits.rules import Limit
+from bullwork.model.transitions import Hold
 from tests.support.jobs import reaches
 from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
@@ -201,3 +202,29 @@ async def test_nothing_stays_stored_afterwards(app, setup, start_worker, redis_s
     await auntil(leftovers, interval=0.002)
     await asyncio.gather(*(job.aget(30) for job in jobs))
     await auntil(is_clean, message=leftovers)
+
+
+async def test_a_hold_that_arrives_after_the_wake_does_not_put_its_line_to_sleep(app, start_worker):
+    """The job is refused for concurrency. Before its hold is stored, the permit is back and only the rate is full."""
+    go_on, is_woken = asyncio.Event(), asyncio.Event()
+
+    @app.task(max_concurrency=1, rate_limit="1/s")
+    async def work():
+        await go_on.wait()
+
+    async def note(wakes):
+        is_woken.set()
+
+    worker = await start_worker(app, concurrency=2, **PATIENT)
+    consumer = worker._session._consumer
+    exchange = consumer.exchange
+
+    async def hold_late(outcomes, want):
+        if any(isinstance(each, Hold) for each in outcomes):
+            go_on.set()
+            await is_woken.wait()
+        return await exchange(outcomes, want)
+
+    with after_each(app.backend.broker, "wake", note), mock.patch.object(consumer, "exchange", hold_late):
+        jobs = await work.adelay_many([()] * 2)
+        await jobs[1].aget(10)

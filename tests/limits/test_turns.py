@@ -196,3 +196,15 @@ async def test_a_burst_waits_for_its_whole_backlog(app, limit):
     await call.adelay_many((n,) for n in range(14))
     await asyncio.wait_for(app.worker(burst=True, concurrency=2, **PATIENT).run(), 30)
     assert ran == list(range(14))
+
+
+@pytest.mark.parametrize("setup", ["memory", "sqlite", "redis", "cluster", "split"], indirect=True)
+async def test_a_burst_does_not_take_an_emptied_line_for_a_backlog(app, start_worker):
+    call = app.task(name="call", rate_limit="1/day")(lambda: None)
+    await call.using(countdown=3600).adelay()
+    first, second = await call.adelay_many([()] * 2)
+    worker = await start_worker(app, burst=True, **PATIENT)
+    await first.aget(10)
+    await reaches(second, "scheduled")
+    await second.arevoke()
+    await auntil(lambda: not worker.is_running, 10)

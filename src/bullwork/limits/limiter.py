@@ -31,6 +31,8 @@ from bullwork.worker.run import Interruption, Run
 
 # How long a hold may take to reach the broker. A later one waits for its own deadline.
 _LATE_HOLD = 2.0
+# Two answers that put the next room this close together differ only by their time in transit.
+_SAME_TIME = 0.1
 
 
 class _Permit(msgspec.Struct, eq=False, gc=False):
@@ -46,6 +48,8 @@ class _Permit(msgspec.Struct, eq=False, gc=False):
     is_over: bool = False
     #: Names the permit instead of `request.job`, once the handler has outlived its delivery.
     own_name: str | None = None
+    #: The deadline that its hold gives its line, on the monotonic clock, if that is to be checked afterwards.
+    held_until: float = 0.0
 
     def returns(self) -> list[Return]:
         job, token = self.request.job, self.request.token
@@ -76,6 +80,7 @@ class Limits(Limiter):
         self._limit_of = functools.cache(Limit)
         self._changes = Batcher(self._change)
         self._wakes = Batcher(self._wake)
+        self._stored_holds = Batcher(self._check_holds)
         self._reopener = Reopener(backend, tasks, controls.pump)
         self._has_process_rates = any(map(_is_paced_process, tasks.values()))
         self._asking = 0
@@ -84,7 +89,7 @@ class Limits(Limiter):
         #: Runs whose turn is accounted for here, until they are settled.
         self._turns: set[Run] = set()
         #: Runs whose holds are not stored yet, and the lines to which they take a turn back.
-        self._holding: set[Run] = set()
+        self._holding: dict[Run, _Permit] = {}
         self._returning_to: set[tuple[str, Line]] = set()
         self._is_pausing = False
 
@@ -99,6 +104,7 @@ class Limits(Limiter):
         await asyncio.gather(
             RetryLoop("check limits").repeat(self._changes.handle_next),
             RetryLoop("wake throttled jobs").repeat(self._wakes.handle_next),
+            RetryLoop("check the waits of throttled jobs").repeat(self._stored_holds.handle_next),
             self._reopener.run(),
             in_background(lambda: renewing.repeat(self._renew, interval)),
         )
@@ -106,7 +112,7 @@ class Limits(Limiter):
     def is_busy(self) -> bool:
         # A worker that is stopping leaves changed limits to the others.
         is_reopening = self._reopener.is_busy() and not self._controls.is_stopping()
-        return self._changes.is_busy() or self._wakes.is_busy() or is_reopening
+        return self._changes.is_busy() or self._wakes.is_busy() or self._stored_holds.is_busy() or is_reopening
 
     # From a claim to a start or a hold
 
@@ -223,7 +229,9 @@ class Limits(Limiter):
     def _hold(self, permit: _Permit, delay: float | None) -> None:
         run = permit.run
         self._asking -= 1
-        self._holding.add(run)
+        self._holding[run] = permit
+        if delay and permit.limit.rule.starts and permit.limit.rule.concurrency:
+            permit.held_until = time.monotonic() + delay
         if permit.request.has_turn:
             self._returning_to.add((run.message.queue, permit.line))
         if not self._is_pausing:
@@ -250,7 +258,8 @@ class Limits(Limiter):
             self._pass_on([(run.queue, turn.line) for run, turn in turns if turn and run not in self._turns])
             self._turns.difference_update(runs)
         if self._is_pausing:
-            self._holding.difference_update(runs)
+            held = [self._holding.pop(run) for run in runs if run in self._holding]
+            self._stored_holds.add(*[permit for permit in held if permit.held_until])
             self._resume_claims()
 
     def refused(self, runs: Sequence[Run]) -> None:
@@ -273,6 +282,22 @@ class Limits(Limiter):
     def _pass_on(self, unused_turns: Iterable[tuple[str, Line]]) -> None:
         for (queue, line), count in Counter(unused_turns).items():
             self._wakes.add(Wake(queue, line, count, self._lease))
+
+    async def _check_holds(self, permits: list[_Permit]) -> None:
+        """A permit that is returned while the rate is full leaves no credit, only an earlier deadline. A hold that was
+        on its way then overwrites that, so its worker asks again."""
+        latest = list({(permit.run.queue, permit.line): permit for permit in permits}.values())
+        try:
+            changes = [Change(each.limit.task.name, each.key, each.limit.rule) for each in latest]
+            answers = await self._counting_permits.change(changes, self._permit_lease)
+        except BaseException:
+            self._stored_holds.put_back(latest)
+            raise
+        now = time.monotonic()
+        for permit, answer in zip(latest, answers, strict=True):
+            if now + answer.wait + _SAME_TIME < permit.held_until:
+                answer.waiting = [permit.request.line]
+                self._wakes.add(*permit.limit.wakes(permit.key, answer, self._lease))
 
     async def _wake(self, wakes: list[Wake]) -> None:
         self._wakes.put_back(wakes[MAX_BATCH:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -19,6 +20,8 @@ from bullwork.worker.services.leases import Leases
 from bullwork.worker.stop import Stop
 
 _DELAYED = (State.SCHEDULED, State.RETRY)
+# How long the scheduled jobs stay the same before lines are checked for being empty.
+_STANDSTILL = 1.0
 
 
 class Burst(Service):
@@ -33,6 +36,8 @@ class Burst(Service):
         #: When each job that was delayed is due, on the monotonic clock.
         self._delayed: dict[tuple[str, str], float] = {}
         self._settled_batches = 0
+        self._scheduled: dict[str, int] = {}
+        self._reopen_at = math.inf
 
     def settled(self, runs: Sequence[Run]) -> None:
         self._settled_batches += 1
@@ -61,9 +66,19 @@ class Burst(Service):
 
     async def _has_held_jobs(self) -> bool:
         """The store puts jobs in line without delivering them, and keeps a line for a while after it is empty."""
-        queues = {queue for queue, group in self._pump.rules if group in self._tasks or group == SUSPECTS_LINE.group}
-        statuses = await self._backend.broker.statuses(sorted(queues)) if queues else ()
-        return any(status.counts.get(State.SCHEDULED) and not status.paused for status in statuses)
+        broker, rules = self._backend.broker, self._pump.rules
+        queues = {queue for queue, group in rules if group in self._tasks or group == SUSPECTS_LINE.group}
+        statuses = await broker.statuses(sorted(queues)) if queues else ()
+        scheduled = {each.name: n for each in statuses if not each.paused and (n := each.counts.get(State.SCHEDULED))}
+        if scheduled != self._scheduled:
+            self._scheduled, self._reopen_at = scheduled, time.monotonic() + _STANDSTILL
+        elif time.monotonic() > self._reopen_at:
+            # These may all be scheduled for later. An empty line goes at its deadline, which can be a day away.
+            for (queue, group), rule in rules.items():
+                if queue in scheduled and group in self._tasks:
+                    await broker.reopen_lines(queue, group, rule)
+            self._reopen_at = math.inf
+        return bool(scheduled)
 
     async def _awaits_any(self) -> bool:
         """Another worker, a revoke or a purge may have dealt with a job that this one delayed."""
