@@ -267,3 +267,14 @@ async def test_any_text_names_a_line(bench, taker, hold, key):
     assert await taker.finds_nothing()
     await wake(bench, 2, line)
     assert [(each.id, each.turn.line) for each in await taker.claim(2)] == [("held", line), ("joined", line)]
+
+
+async def test_reopening_deletes_an_emptied_line_and_its_rule(bench, taker, hold):
+    await hold("a")
+    await bench.jobs.revoke("q", "a")
+    await bench.broker.reopen_lines("q", LINE.group, "new")
+
+    async def is_gone():
+        return not (await taker.consumer.exchange([], 1)).rules
+
+    await auntil(is_gone)

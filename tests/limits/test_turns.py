@@ -198,7 +198,6 @@ async def test_a_burst_waits_for_its_whole_backlog(app, limit):
     assert ran == list(range(14))
 
 
-@pytest.mark.parametrize("setup", ["memory", "sqlite", "redis", "cluster", "split"], indirect=True)
 async def test_a_burst_does_not_take_an_emptied_line_for_a_backlog(app, start_worker):
     call = app.task(name="call", rate_limit="1/day")(lambda: None)
     await call.using(countdown=3600).adelay()

@@ -95,7 +95,7 @@ class SplitBroker(Broker):
         async def work(lines: Sequence[Line], change: Change) -> None:
             await change.load((), keys_of(lines))
             for stored in map(change.line, lines):
-                if stored.size:
+                if not stored.has_lapsed:
                     stored.set_deadline(0)
 
         index, cursor = LineIndex(self._ledger, queue), None
