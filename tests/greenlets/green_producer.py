@@ -21,6 +21,7 @@ import gevent
 from green_tasks import add, app, total
 
 import bullwork
+from bullwork.support import bridge, native
 
 
 def together(*calls):
@@ -57,6 +58,17 @@ def a_wait_can_be_cut_short():
     except TimeoutError:
         return
     raise AssertionError
+
+
+def a_call_can_be_given_up_before_it_begins():
+    add.using(queue="unserved").delay(1, 2)
+    busy = native.lock()
+    busy.acquire()
+    bridge.io_loop().call_soon_threadsafe(busy.acquire)
+    sending = gevent.spawn(add.using(queue="unserved").delay, 1, 2)
+    gevent.idle()
+    sending.kill()
+    busy.release()
 
 
 def events_and_workflows():
@@ -100,6 +112,7 @@ def djangos_orm_runs():
 many_greenlets()
 a_waiting_get_lets_others_run()
 a_wait_can_be_cut_short()
+a_call_can_be_given_up_before_it_begins()
 events_and_workflows()
 a_forked_child_carries_on()
 djangos_orm_runs()

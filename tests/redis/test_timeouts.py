@@ -27,8 +27,9 @@ def link_to(request, tls):
 
 async def test_a_large_job_and_result_cross_a_slow_link(link_to, make_app, start_worker):
     """As at 10 Mbit/s with the default timeout, each transfer lasts about three timeouts."""
-    proxy, url = link_to(0.3)
-    proxy.bandwidth, app = 1.25 * SIZE, make_app(url)
+    # The timeout must stay above the time for which Redis itself works on such a job, also on a busy machine.
+    proxy, url = link_to(0.75)
+    proxy.bandwidth, app = SIZE / 2, make_app(url)
 
     @app.task(name="echo")
     async def echo(text: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -40,6 +40,24 @@ class _Links:
         await asyncio.gather(self.publishing.close(), self.asking.close())
 
 
+async def _on_link(link: Callable[[], Link], work: Coroutine[Any, Any, T], timeout: float) -> T:
+    # A caller may give up before the background loop has begun. Whichever thread takes the work starts or closes it.
+    untaken = [work]
+
+    async def call() -> T:
+        try:
+            taken = untaken.pop()
+        except IndexError:
+            raise asyncio.CancelledError from None
+        return await link().call(taken, timeout)
+
+    try:
+        return await on_io_loop(call())
+    finally:
+        with suppress(IndexError):
+            untaken.pop().close()
+
+
 class Client:
     """Only `ask`, `tell` and `close` may be called from outside the background loop."""
 
@@ -62,16 +80,10 @@ class Client:
         return self._links.get().reading_clock
 
     async def ask(self, work: Coroutine[Any, Any, T], *, browsing: bool = False) -> T:
-        async def call() -> T:
-            return await self.asking.call(work, _BROWSE_TIMEOUT if browsing else TIMEOUT)
-
-        return await on_io_loop(call())
+        return await _on_link(lambda: self.asking, work, _BROWSE_TIMEOUT if browsing else TIMEOUT)
 
     async def tell(self, work: Coroutine[Any, Any, T]) -> T:
-        async def call() -> T:
-            return await self.publishing.call(work)
-
-        return await on_io_loop(call())
+        return await _on_link(lambda: self.publishing, work, TIMEOUT)
 
     async def close(self) -> None:
         await self._links.close()
