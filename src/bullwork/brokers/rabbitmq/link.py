@@ -127,6 +127,9 @@ class Link:
             self._open = None
 
     async def close(self) -> None:
+        # Work that has outlived its caller would connect again, and could subscribe for a consumer that is gone.
+        for call in self._calls:
+            call.cancel()
         if self._connecting is not None:
             self._connecting.cancel()
         opened, self._open, self._connecting = self._open, None, None
