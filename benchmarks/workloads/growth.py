@@ -127,8 +127,11 @@ def finished(run):
         return rate
 
     def sweep(backlog):
+        # A result is kept for the ttl of the worker that stored it, so this worker stores those that will expire.
+        backlog.fill(run.backlog)
         worker = backlog.trial.start_worker(result_ttl=1)
-        wait_for_count(worker, lambda: backlog.size - backlog.finished(), run.backlog, poll=0.1)
+        wait_for_count(worker, lambda: run.backlog - STORE.waiting(backlog.redis), run.backlog, poll=0.1)
+        wait_for_count(worker, lambda: backlog.size + run.backlog - backlog.finished(), run.backlog, poll=0.1)
         worker.close()
 
     with ExitStack() as stack:
