@@ -2,10 +2,12 @@
 
 import asyncio
 
+import aio_pika
 import pytest
 
 from bullwork import BrokerUnavailable
 from bullwork.brokers.contracts import Subscriber
+from bullwork.brokers.rabbitmq.connection import Channel
 from tests.support.waiting import auntil
 
 # RabbitMQ gives up on a leader after 0.25 s.
@@ -81,6 +83,24 @@ async def test_a_status_counts_all_and_costs_no_job_a_redelivery(app, namespace,
     claimed = (await consumer.exchange([], 10)).deliveries
     await consumer.close()
     assert [(each.id, each.redeliveries) for each in claimed] == [(job.id, 0) for job in jobs]
+
+
+async def test_a_status_trusts_a_count_of_consumers_only_from_the_leader(
+    app, rabbit_server, namespace, during_a_stall, monkeypatch
+):
+    asked, get = [], Channel.get
+    monkeypatch.setattr(Channel, "get", lambda channel, queue: asked.append(queue) or get(channel, queue))
+    await app.asend("t")
+    async with await aio_pika.connect(rabbit_server.url) as connection:
+        await (channel := await connection.channel()).set_qos(prefetch_count=1)
+        taken = asyncio.Queue()
+        await (await channel.get_queue(f"{namespace}.default")).consume(taken.put)
+        await taken.get()
+        assert (await app.queue().astatus()).counts["pending"] == 0
+        assert f"{namespace}.default" not in asked
+        await app.asend_many("t", [{}] * 2)
+        [status] = await during_a_stall([f"{namespace}.default"], app.queue().astatus())
+        assert status.counts["pending"] == 2
 
 
 async def test_a_burst_worker_waits_for_a_stalled_queue_and_keeps_the_order_of_queues(app, namespace, during_a_stall):

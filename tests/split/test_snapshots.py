@@ -8,6 +8,7 @@ from redis import Redis
 
 from bullwork import Backoff, JobFailed, chain, current
 from bullwork.brokers.contracts import Wake
+from bullwork.brokers.rabbitmq.broker import RabbitBroker
 from bullwork.brokers.split import audit, entries, line_release, outbox
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
@@ -107,6 +108,14 @@ async def test_an_audit_sends_nothing_for_jobs_that_are_paused_or_not_due(app, m
         assert await taker.recover() == 0
     transport = Bench(make_app(rabbit_server.url).backend)
     assert [await transport.counts(queue) for queue in ("q", "other")] == [{"scheduled": 1}, {"pending": 1}]
+
+
+async def test_an_audit_leaves_the_transport_alone_while_no_job_is_overdue(bench, monkeypatch):
+    asked = []
+    monkeypatch.setattr(RabbitBroker, "status", lambda _, queue: asked.append(queue))
+    await bench.add("later", delay=600)
+    taker = await bench.taker()
+    assert (await taker.recover(), asked) == (0, [])
 
 
 async def test_a_queue_that_is_never_empty_gets_its_jobs_back_too(bench, snapshot):

@@ -119,9 +119,13 @@ class Client:
 
     async def count(self, link: Link, spec: Spec) -> int | None:
         """The messages that are ready, or None if there is no such queue. 0 is only a hint: see `SLOW_COUNT`."""
+        found = await self._look_up(link, spec)
+        return None if found is None else found.message_count or 0
+
+    async def _look_up(self, link: Link, spec: Spec) -> Any:
         try:
             async with link.borrowed() as channel:
-                return (await channel.declare(spec.name, passive=True)).message_count or 0
+                return await channel.declare(spec.name, passive=True)
         except ChannelClosedByBroker as error:
             if error.reply_code != NOT_FOUND:
                 raise
@@ -131,8 +135,11 @@ class Client:
     async def certain_count(self, spec: Spec, put_back_in: Spec | None = None) -> int:
         """Tests a count of 0 by asking for a message. If one comes after all, it is returned, or else moved to
         `put_back_in`, since a return costs a job a redelivery."""
-        if (count := await self.count(self.asking, spec)) != 0:
-            return count or 0
+        if (found := await self._look_up(self.asking, spec)) is None:
+            return 0
+        # Only the leader knows of consumers. Asking beside one would also take a new message out of its order.
+        if found.message_count or found.consumer_count:
+            return int(found.message_count)
         async with self.asking.borrowed() as channel:
             if (message := await channel.get(spec.name)) is None:
                 return 0

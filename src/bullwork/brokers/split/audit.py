@@ -44,6 +44,7 @@ class Audit:
         self._next_at = 0.0
         self._scan: Scan | None = None
         self._expects_some = False
+        self._found_empty = False
         self._due_before = 0.0
         self._spent = 0.0
         #: The overdue jobs, each with the generation that it had.
@@ -65,24 +66,33 @@ class Audit:
         if not any(counts[state] for state in WAITING_STATES) or not await self._take_turn(INTERVAL, if_free=True):
             return
         self._due_before = await self._ledger.now() - OVERDUE
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_STATUS_TIMEOUT):
-                ready = (await self._outbox.transport.status(self._queue)).counts[State.PENDING]
-            if not ready:
-                self._scan, self._spent = Scan(self._ledger, self._groups.jobs), 0.0
-                self._expects_some = counts[State.PENDING] > 0
+        self._scan, self._spent = Scan(self._ledger, self._groups.jobs), 0.0
+        self._expects_some, self._found_empty = counts[State.PENDING] > 0, False
 
     async def _search(self, scan: Scan) -> None:
-        began = time.monotonic()
-        while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(self._suspects) < _MOST_SUSPECTS:
+        began, overdue = time.monotonic(), dict[str, int]()
+        while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(overdue) < _MOST_SUSPECTS:
             for id, entry in entries_in(await scan.next_page()).items():
                 if entry.state in WAITING_STATES and (entry.eta or entry.enqueued_at) < self._due_before:
-                    self._suspects[id] = entry.generation
+                    overdue[id] = entry.generation
+            if overdue and not self._found_empty:
+                break
         self._spent += time.monotonic() - began
-        if scan.is_over:
+        # The transport is asked only now, because proving that it is empty can disturb the order of new messages.
+        if overdue and not self._found_empty:
             self._scan = None
+            self._found_empty = await self._has_nothing_ready()
+            if not self._found_empty:
+                return
+        self._scan, self._suspects = None if scan.is_over else scan, overdue
         self._next_at = time.monotonic() + (SECOND_LOOK if self._suspects else 0)
         await self._take_turn(max(INTERVAL, _REST * self._spent), if_free=False)
+
+    async def _has_nothing_ready(self) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STATUS_TIMEOUT):
+                return not (await self._outbox.transport.status(self._queue)).counts[State.PENDING]
+        return False
 
     async def _send_suspects(self) -> None:
         for ids in slices(list(self._suspects)):
