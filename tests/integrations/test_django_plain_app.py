@@ -28,7 +28,10 @@ app.task(name="thread")(query_and_lose_the_connection)
 app.task(name="process", executor="process")(query_and_lose_the_connection)
 app.task(name="loop")(aquery)
 
+two_at_once = asyncio.Barrier(2)
+
 async def async_hook(message, result):
+    await two_at_once.wait()
     await aquery("async-hook")
 
 def work():

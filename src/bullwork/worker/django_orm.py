@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,8 @@ from bullwork.model.context import Current
 from bullwork.worker.executors.calling import runs_on_loop
 
 _opened_by_job: ContextVar[list[object]] = ContextVar("bullwork.django_connections")
+# For async hooks. Any more share the thread of the `def` hooks, so that a pile of them opens no pile of connections.
+_own_connections = threading.Semaphore(8)
 
 
 @receiver(connection_created)
@@ -53,8 +56,17 @@ async def _like_an_async_request() -> AsyncIterator[None]:
 
 
 async def call_hook(hook: Callable[[], object]) -> None:
-    """Hooks share one thread, so that they keep their order and a pile of them does not open a pile of connections."""
-    if inspect.isawaitable(returned := await sync_to_async(_call_in_thread)(hook)):
+    """`def` hooks share one thread, so that they keep their order. Async hooks overlap, so on a shared connection one
+    could close it, or find it dropped, in the middle of another."""
+    if not inspect.isawaitable(returned := await sync_to_async(_call_in_thread)(hook)):
+        return
+    if _own_connections.acquire(blocking=False):
+        try:
+            async with _like_an_async_request():
+                await returned
+        finally:
+            _own_connections.release()
+    else:
         try:
             await returned
         finally:
