@@ -4,7 +4,7 @@ import asyncio
 import collections
 import time
 
-from bullwork import current
+from bullwork import chain, current
 from bullwork.brokers.contracts.permits import Change, Request, Rule
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
@@ -170,6 +170,18 @@ async def test_a_throttled_job_that_expires_ends_then_and_frees_its_dedupe_key(a
     fresh = await call.using(dedupe_key="k").adelay()
     assert fresh.id != stale.id
     await reaches(fresh, "scheduled")
+
+
+async def test_a_workflow_ends_when_its_throttled_step_expires(app, start_worker):
+    call = app.task(name="call", rate_limit="1/hour")(lambda: None)
+    await start_worker(app)
+    await (await call.adelay()).aget(30)
+    workflow = await chain(call.using(expires=0.5).si(), call.si()).adelay()
+
+    async def has_ended():
+        return (await workflow.ainfo()).state == "revoked"
+
+    await auntil(has_ended)
 
 
 async def test_only_a_holders_own_permits_are_renewed_for_it(app):
