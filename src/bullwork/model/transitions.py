@@ -67,6 +67,11 @@ class Hold(msgspec.Struct, gc=False):
     error: ClassVar[ErrorInfo | None] = None
     reason: ClassVar[Reason | None] = None
 
+    @property
+    def old_place(self) -> int | None:
+        turn = self.message.turn
+        return turn.place if turn is not None and turn.line == self.line else None
+
 
 Outcome: TypeAlias = Finish | Requeue | Delay | Hold
 

@@ -20,7 +20,7 @@ class Unstored(NamedTuple):
 
 async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstored:
     holds = [outcome for outcome in outcomes if isinstance(outcome, Hold)]
-    places = [place_key(hold.line, place) for hold in holds if (place := _old_place(hold)) is not None]
+    places = [place_key(hold.line, place) for hold in holds if (place := hold.old_place) is not None]
     await load_jobs_of(change, [each.message for each in outcomes], [*keys_of([hold.line for hold in holds]), *places])
     unstored = Unstored([], [])
     for outcome in outcomes:
@@ -50,18 +50,13 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
             case Delay():
                 change.line_up(id, state).eta = change.now + outcome.delay
             case Hold(line=line):
-                change.hold(id, line, _old_place(outcome))
+                change.hold(id, line, outcome.old_place)
                 change.line(line).set_rule(outcome.rule, outcome.spacing)
                 if outcome.delay is not None:
                     change.line(line).set_deadline(outcome.delay)
             case Requeue():
                 change.line_up(id)
     return unstored
-
-
-def _old_place(hold: Hold) -> int | None:
-    turn = hold.message.turn
-    return turn.place if turn is not None and turn.line == hold.line else None
 
 
 def owed(outcomes: Sequence[Outcome], refused: Sequence[Outcome]) -> list[Finish]:

@@ -83,10 +83,10 @@ def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: flo
     lines = {name: _find_or_make(db, queue, name, now) for name in dict.fromkeys(each.line for _, each in holds)}
     places = []
     for job, each in holds:
-        line, turn, expires_at = lines[each.line], each.message.turn, each.message.options.expires_at
+        line, old_place, expires_at = lines[each.line], each.old_place, each.message.options.expires_at
         # A place beyond the last is from a line of this name that has since been deleted.
-        if turn is not None and turn.line == each.line and turn.place <= line.last_place:
-            places.append((line.key, turn.place, expires_at, job))
+        if old_place is not None and old_place <= line.last_place:
+            places.append((line.key, old_place, expires_at, job))
         else:
             places.append((line.key, line.next_place(), expires_at, job))
         line.has_jobs, line.spacing = True, each.spacing

@@ -147,9 +147,9 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
 
 def hold_terms(hold: Hold) -> tuple[object, ...]:
     """For holds.lua."""
-    message, turn = hold.message, hold.message.turn
+    message, old_place = hold.message, hold.old_place
     delay = hold.delay is not None and milliseconds(hold.delay)
-    place = turn is not None and turn.line == hold.line and str(turn.place)
+    place = old_place is not None and str(old_place)
     # A job with a count of attempts takes longer to claim.
     counters = _counters(message) if message.retries or message.requeues or message.history else ()
     return hold.rule, hold.spacing * 1000, delay, place, message.options.expires_at or False, counters
