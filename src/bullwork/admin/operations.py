@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Sequence
 
 from bullwork.brokers.contracts import Feature, QueueStatus
+from bullwork.brokers.slicing import slices
 from bullwork.client.info import JobInfo
 from bullwork.client.queue import Queue
 from bullwork.client.runtime import Runtime
@@ -54,8 +55,7 @@ class Admin:
     async def statuses(self, queues: Sequence[str]) -> list[QueueStatus]:
         async def read() -> list[list[QueueStatus]]:
             # A few reads at once, for a broker that has to ask about each queue in turn.
-            size = len(queues) // _READS_AT_ONCE + 1
-            parts = (queues[start : start + size] for start in range(0, len(queues), size))
+            parts = slices(queues, len(queues) // _READS_AT_ONCE + 1)
             return await asyncio.gather(*map(self._app.backend.broker.statuses, parts))
 
         return [status for some in await on_some_loop(read()) for status in some]

@@ -18,7 +18,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from bullwork.brokers.contracts import Backend, Broker, QueueStatus
+from bullwork.brokers.contracts import Backend, QueueStatus
+from bullwork.brokers.slicing import grouped
 from bullwork.errors import BullworkError
 from bullwork.model.message import State
 from bullwork.stats.recorder import read_snapshot, snapshot
@@ -128,9 +129,7 @@ class SupervisorCollector(Collector):
 
 def _statuses(queues: Iterable[tuple[str, Backend]]) -> list[QueueStatus] | None:
     try:
-        by_broker: dict[Broker, list[str]] = {}
-        for queue, backend in queues:
-            by_broker.setdefault(backend.broker, []).append(queue)
+        by_broker = grouped((backend.broker, queue) for queue, backend in queues)
         return [status for broker, names in by_broker.items() for status in run_blocking(broker.statuses(names))]
     except BullworkError as error:
         log.warning("Could not read the queues' metrics: %s", error)

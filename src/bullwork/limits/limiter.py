@@ -11,7 +11,6 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 
 import msgspec
 
@@ -24,7 +23,7 @@ from bullwork.limits.rules import Limit, line_name
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import Line
 from bullwork.support.batcher import Batcher
-from bullwork.worker.background import RetryLoop, in_background
+from bullwork.worker.background import RetryLoop, call_soon_on, in_background
 from bullwork.worker.contracts import Limiter
 from bullwork.worker.controls import Controls
 from bullwork.worker.run import Interruption, Run
@@ -274,8 +273,7 @@ class Limits(Limiter):
             finally:
                 # A renewal that lands after its permit's return brings the permit back.
                 if over := [permit for permit in permits if permit.is_over]:
-                    with suppress(RuntimeError):  # The worker's loop has closed.
-                        self._loop.call_soon_threadsafe(self._changes.add, *over)
+                    call_soon_on(self._loop, self._changes.add, *over)
 
     # Waking lines
 

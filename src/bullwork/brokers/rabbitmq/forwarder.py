@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from bullwork.brokers.contracts import MAX_BATCH, TooLarge
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.layout import Outgoing
-from bullwork.brokers.rabbitmq.queue_reader import Delivery, QueueReader
+from bullwork.brokers.rabbitmq.queue_reader import Delivery
+from bullwork.brokers.slicing import grouped
 from bullwork.errors import BrokerUnavailable
 
 #: A message as it came, its job's queue, and what is published in its place.
@@ -48,9 +48,7 @@ class Forwarder:
             log.warning("Retries, delays and dead letters are waiting to be sent: %s", error)
 
     def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
-        tags = defaultdict[QueueReader, list[int]](list)
-        for delivery in deliveries:
-            tags[delivery.reader].append(delivery.tag)
+        tags = grouped((delivery.reader, delivery.tag) for delivery in deliveries)
         for reader, own in tags.items():
             # If the channel has just closed, they are delivered again, as when an acknowledgement is lost.
             if not reader.channel.is_closed:

@@ -19,7 +19,7 @@ from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.jobs import RedisJobs, read_page
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.watches import Watches
-from bullwork.brokers.slicing import slices
+from bullwork.brokers.slicing import grouped, slices
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
 from bullwork.support.bridge import PerLoop
 
@@ -99,8 +99,8 @@ class RedisBroker(Broker):
         await leases.hold(self._client, queues, f"{holder}:", lease, planned)
 
     async def wake(self, wakes: Sequence[Wake]) -> None:
-        for queue in {wake.queue for wake in wakes}:
-            own, base = [wake for wake in wakes if wake.queue == queue], self._client.base(queue)
+        for queue, own in grouped((wake.queue, wake) for wake in wakes).items():
+            base = self._client.base(queue)
             for some in slices(own):
                 names, counts = [layout.line_name(wake.line) for wake in some], [wake.count for wake in some]
                 delays = [layout.milliseconds(wake.delay) for wake in some]

@@ -9,7 +9,7 @@ from typing import Any
 from bullwork.brokers.contracts import MAX_BATCH
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import script
-from bullwork.brokers.slicing import slices
+from bullwork.brokers.slicing import grouped, slices
 
 # Redis takes time over each declared key, which a worker on very many queues would pay with every claim.
 _MOST_QUEUES_DECLARED = 10
@@ -46,9 +46,7 @@ async def ask_queues(client: Client, name: str, queues: Sequence[str], names: Se
     One call reaches many queues, except in a cluster, where it reaches those of one slot.
     """
     bases = [client.base(queue) for queue in queues]
-    by_slot: dict[object, list[str]] = {}
-    for base in bases:
-        by_slot.setdefault(client.topology.slot(base), []).append(base)
+    by_slot = grouped((client.topology.slot(base), base) for base in bases)
     answers: dict[str, Any] = {}
     for left in by_slot.values():
         while some := left[:MAX_BATCH]:

@@ -12,7 +12,7 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Permits
 from bullwork.brokers.contracts.permits import RATE_STEPS, Answer, Change
 from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.client.client import Client
-from bullwork.brokers.slicing import slices_by_size
+from bullwork.brokers.slicing import grouped, slices_by_size
 from bullwork.support.bridge import on_some_loop
 
 # A cluster's limits are spread over this many slots, which is also the most calls that a batch needs at a time.
@@ -40,9 +40,7 @@ class RedisPermits(Permits):
 
     async def _change_in_shards(self, changes: Sequence[Change], lease: float) -> list[Answer]:
         shards = [zlib.crc32(_name(change).encode("utf-8", "surrogateescape")) % _SHARDS for change in changes]
-        by_shard: dict[int, list[Change]] = {}
-        for shard, change in zip(shards, changes, strict=True):
-            by_shard.setdefault(shard, []).append(change)
+        by_shard = grouped(zip(shards, changes, strict=True))
         calls = [self._change(self._bases[shard], own, lease) for shard, own in by_shard.items()]
         answers = dict(zip(by_shard, map(iter, await asyncio.gather(*calls)), strict=True))
         return [next(answers[shard]) for shard in shards]

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import msgspec
 
 from bullwork.brokers.contracts import Ledger, Page, Write
+from bullwork.brokers.slicing import grouped
 from bullwork.brokers.split.transaction import encode
 from bullwork.model.message import Line
 from bullwork.support.stored import readable
@@ -188,9 +189,7 @@ class LineIndex:
 
     async def removals(self, lines: Iterable[Line]) -> Removals:
         """Read this before the lines are deleted, and pass it to `remove` afterwards."""
-        names = defaultdict[str, list[str]](list)
-        for line in lines:
-            names[line.group].append(name_of(line))
+        names = grouped((line.group, name_of(line)) for line in lines)
         removals = []
         for group, own in names.items():
             members, rules, mark = _members(self._queue, group), _rules(self._queue), f"w:{group}"
