@@ -195,6 +195,16 @@ async def test_a_held_job_shows_its_expected_start(bench, hold):
     assert (await bench.record("unknown")).message.eta is None
 
 
+async def test_an_expected_start_does_not_count_jobs_that_have_left_the_line(bench, taker, hold):
+    await hold("refused", "started", "revoked", "last")
+    await wake(bench, 2)
+    refused, _ = await taker.claim(2)
+    await taker.settle(Hold(refused, LINE, HOUR, spacing=100))
+    await bench.jobs.revoke("q", "revoked")
+    first, last = [(await bench.record(id)).message.eta for id in ("refused", "last")]
+    assert last - first == pytest.approx(100)
+
+
 async def test_a_claim_tells_the_rules_of_its_lines_and_they_can_be_reopened(bench, taker, hold):
     async def rules():
         return dict((await taker.consumer.exchange([], 1)).rules)

@@ -136,15 +136,6 @@ async def test_holds_under_two_rules_leave_none_recorded(bench, taker):
     assert seen == ["old", "old", "", ""]
 
 
-async def test_an_expected_start_does_not_count_jobs_that_have_overtaken(bench, taker, hold):
-    await hold("refused", "started", "last")
-    await bench.broker.wake([Wake("q", LINE, 2, HOUR)])
-    refused, _ = await taker.claim(2)
-    await taker.settle(Hold(refused, LINE, HOUR, spacing=100))
-    first, last = [(await bench.record(id)).message.eta for id in ("refused", "last")]
-    assert last - first == pytest.approx(100)
-
-
 async def test_a_long_run_of_revoked_jobs_is_passed_over(bench, taker, hold):
     ids = [f"job{n}" for n in range(1200)]
     await hold("first")

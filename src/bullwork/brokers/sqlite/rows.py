@@ -25,6 +25,8 @@ RECORD += "CAST(started_at AS REAL), rank, position, key"
 #: The bytes that a change to the row may rewrite. SQLite knows the length of a blob without reading it.
 SIZE = "length(data) + coalesce(length(value), 0)"
 
+_COUNTED_PLACES = 250
+
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -136,10 +138,13 @@ def to_record(db: Connection, queue: str, row: Sequence[Any]) -> Record:
 
 
 def _expected_start(db: Connection, line: int, place: float) -> float | None:
+    """Jobs that have left a line leave gaps in its places, so those near its head are counted. Behind them every
+    place counts as taken, which keeps the cost the same for a line of any length."""
     found = db.execute(
-        "SELECT max(deadline, ?) + spacing * (? - (SELECT min(position) FROM bullwork_jobs "
-        "WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key)) "
-        "FROM bullwork_lines AS line WHERE key = ? AND spacing > 0",
+        "SELECT max(deadline, ?1) + spacing * (SELECT count(*) - 1 + ?2 - max(position) FROM ("
+        "SELECT position FROM bullwork_jobs WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key "
+        f"AND position <= ?2 ORDER BY position LIMIT {_COUNTED_PLACES})) "
+        "FROM bullwork_lines AS line WHERE key = ?3 AND spacing > 0",
         (time.time(), place, line),
     ).fetchall()
     return found[0][0] if found else None
