@@ -31,8 +31,8 @@ find_python() {
 # apt_install PACKAGE...: install Debian packages, and leave none of their services running or enabled.
 apt_install() (
     have apt-get || fail "missing: $*. Install them with your package manager, then run this again.
-  macOS:  brew install redis rabbitmq node openssl && brew install --cask chromium
-  Fedora: sudo dnf install redis rabbitmq-server nodejs npm chromium openssl"
+  macOS:  brew install postgresql pgbouncer redis rabbitmq node openssl && brew install --cask chromium
+  Fedora: sudo dnf install postgresql-server pgbouncer redis rabbitmq-server nodejs npm chromium openssl"
     [ "$(id -u)" = 0 ] || have sudo || fail "missing: $*. As root, run: apt-get install $*"
     say "Installing Debian packages: $*"
     as_root apt-get update -qq || say "apt-get update failed; trying the package lists already here"
@@ -46,7 +46,7 @@ apt_install() (
     services=
     for package in "$@"; do
         case $package in
-            redis-server | rabbitmq-server) dpkg -s "$package" >/dev/null 2>&1 || services+=" $package" ;;
+            redis-server | rabbitmq-server | postgresql | pgbouncer) dpkg -s "$package" >/dev/null 2>&1 || services+=" $package" ;;
         esac
     done
     if [[ $services = *rabbitmq* ]] && ! have epmd; then services+=" epmd.socket epmd.service"; fi

@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 
 from tests.support.bytecode import compiled_package  # noqa: F401
-from tests.support.servers import RabbitServer, RedisCluster, RedisServer
+from tests.support.servers import PgBouncer, PostgresServer, RabbitServer, RedisCluster, RedisServer
 from tests.support.waiting import auntil
 
 # A developer's own settings must never point a test at their real queues.
@@ -44,6 +44,26 @@ def rabbit_server():
 def redis_cluster():
     with RedisCluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_server):
+    with PgBouncer(postgres_server) as pooler:
+        yield pooler
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """An empty database of this test's own."""
+    url = postgres_server.new_database()
+    yield url
+    postgres_server.drop_database(url)
 
 
 @pytest.fixture

@@ -19,11 +19,13 @@ class Process:
     """A command, started at once in its own process group, with stdout and stderr in one file.
 
     `env` is laid over this process's environment; a value of None removes a variable.
+    `user` is an entry of the password database, for root to run the command as.
     """
 
-    def __init__(self, *command, cwd=None, env=None):
+    def __init__(self, *command, cwd=None, env=None, user=None):
         self.command = [str(part) for part in command]
         self._final_output = None
+        identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []} if user else {}
         with contextlib.ExitStack() as on_error:
             self._log = on_error.enter_context(tempfile.TemporaryFile("a+b"))
             self._process = subprocess.Popen(
@@ -34,6 +36,7 @@ class Process:
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                **identity,
             )
             on_error.pop_all()
         self.pid = self._process.pid
