@@ -2,7 +2,8 @@
 
 For each size it reports how long another customer's job waits behind that many jobs of one throttled customer,
 from the start of one worker with default settings, and the CPU time for each job of a backlog let through a limit.
-On Redis it also reports what a job costs when `max_concurrency=1` is reached on many keys, beside a plain job.
+On Redis it also reports what a job costs when `max_concurrency=1` is reached on many keys, beside a plain job:
+for quick jobs, which a worker keeps in hand, and for jobs of 10 ms, which wait in lines.
 """
 
 import asyncio
@@ -59,14 +60,16 @@ async def cost_of_draining(settings: dict[str, str], size: int) -> float:
     return spent / size
 
 
-async def cost_on_many_keys(redis: RedisServer, **limit: Any) -> tuple[float, float, float]:
-    """Seconds for each job: on the clock, of the worker's CPU, and of Redis's. A key's jobs are adjacent, so that the
-    first starts and the others meet the limit."""
+async def cost_on_many_keys(redis: RedisServer, seconds: float, concurrency: int, **limit: Any) -> tuple[float, ...]:
+    """Seconds for each job: on the clock, of the worker's CPU, and of Redis's. A key's jobs are adjacent, so that they
+    are claimed together. The first starts and the others meet the limit."""
     app, total = App(redis.url, namespace=uuid.uuid4().hex), KEYS * JOBS_PER_KEY
     done, ran = asyncio.Event(), itertools.count(1)
 
     @app.task(**limit)
     async def call(key: int) -> None:
+        if seconds:
+            await asyncio.sleep(seconds)
         if next(ran) == total:
             done.set()
 
@@ -76,23 +79,28 @@ async def cost_on_many_keys(redis: RedisServer, **limit: Any) -> tuple[float, fl
         return time.perf_counter(), time.process_time(), cpu["used_cpu_user"] + cpu["used_cpu_sys"]
 
     await call.adelay_many((key,) for key in range(KEYS) for _ in range(JOBS_PER_KEY))
-    worker, before = app.worker(concurrency=100), clocks()
+    worker, before = app.worker(concurrency=concurrency), clocks()
     running = asyncio.create_task(worker.run())
     await done.wait()
     await worker.stop()
     after = clocks()
     await running
     assert (await app.queue().acounts())["success"] == total
-    assert not limit or worker.counters["scheduled"] >= KEYS, "the limit was not reached"
+    assert not (limit and seconds) or worker.counters["scheduled"] >= KEYS, "the jobs did not wait in lines"
     await app.aclose()
     redis.command("FLUSHALL")
     return tuple((end - start) / total for start, end in zip(before, after, strict=True))
 
 
-def report_many_keys(redis: RedisServer) -> None:
+def report_many_keys(redis: RedisServer, seconds: float, concurrency: int) -> None:
     kinds = ({}, {"max_concurrency": 1, "limit_key": "key"})
-    rounds = [[uvloop.run(cost_on_many_keys(redis, **limit)) for limit in kinds] for _ in range(ROUNDS)]
-    print(f"redis     max_concurrency=1 reached on {KEYS:,} keys with {JOBS_PER_KEY} jobs each, for each job:")
+    rounds = [
+        [uvloop.run(cost_on_many_keys(redis, seconds, concurrency, **limit)) for limit in kinds] for _ in range(ROUNDS)
+    ]
+    print(
+        f"redis     max_concurrency=1 reached on {KEYS:,} keys with {JOBS_PER_KEY} jobs of {seconds * 1000:g} ms each, "
+        f"at concurrency {concurrency:,}, for each job:"
+    )
     for index, what in enumerate(("elapsed", "worker CPU", "Redis CPU")):
         plain, limited = (statistics.median(each[kind][index] for each in rounds) for kind in (0, 1))
         print(
@@ -120,7 +128,8 @@ def main(names: list[str]) -> None:
                     flush=True,
                 )
             if name == "redis":
-                report_many_keys(redis)
+                report_many_keys(redis, 0, 100)
+                report_many_keys(redis, 0.01, 1000)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 A job asks the store for a permit just before it starts. If it is refused, it is held in a line of its queue. Whoever
 learns that there is room wakes the lines, and the jobs that they let out ask again, this time with a turn.
+A job that is only behind a few quick ones in this worker asks a moment later instead: see standby.py.
 """
 
 from __future__ import annotations
@@ -12,56 +13,26 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-import msgspec
-
 from bullwork.brokers.contracts import MAX_BATCH, Backend, Wake
 from bullwork.brokers.contracts.permits import Change, Request, Return
 from bullwork.brokers.slicing import slices
 from bullwork.limits import migration
 from bullwork.limits.deploys import Reopener
+from bullwork.limits.permit import Permit
 from bullwork.limits.rules import Limit, line_name
+from bullwork.limits.standby import Standby
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import Line
 from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop, call_soon_on, in_background
 from bullwork.worker.contracts import Limiter
 from bullwork.worker.controls import Controls
-from bullwork.worker.run import Interruption, Run
+from bullwork.worker.run import Run
 
 # How long a hold may take to reach the broker. A later one waits for its own deadline.
 _LATE_HOLD = 2.0
 # Two answers that put the next room this close together differ only by their time in transit.
 _SAME_TIME = 0.1
-
-
-class _Permit(msgspec.Struct, eq=False, gc=False):
-    """One run's permit, from the request until the return."""
-
-    run: Run
-    limit: Limit
-    key: str
-    line: Line
-    request: Request
-    #: On the monotonic clock. After this the job may have gone to another worker, whose permit a request would take.
-    ask_until: float
-    is_over: bool = False
-    #: Names the permit instead of `request.job`, once the handler has outlived its delivery.
-    own_name: str | None = None
-    #: The deadline that its hold gives its line, on the monotonic clock, if that is to be checked afterwards.
-    held_until: float = 0.0
-
-    def returns(self) -> list[Return]:
-        job, token = self.request.job, self.request.token
-        return [Return(name, token, not self.run.started_at) for name in (job, self.own_name) if name]
-
-    def renewal(self) -> Change:
-        run, job, token = self.run, self.request.job, self.request.token
-        if run.outcome is not None or run.flagged_for is Interruption.LOST_LEASE:
-            # The job's permit is for its next delivery or its replay, which must count beside this handler.
-            self.own_name = f"{job}@{token}"
-        returns = [Return(job, token)] if self.own_name else []
-        request = Request(self.own_name or job, token, "", is_running=True)
-        return Change(self.limit.task.name, self.key, self.limit.rule, returns, [request])
 
 
 class Limits(Limiter):
@@ -78,17 +49,18 @@ class Limits(Limiter):
         self._counting_permits = migration.WithEarlierStarts(self._permits, backend.need_ledger("A limit"))
         self._limit_of = functools.cache(Limit)
         self._changes = Batcher(self._change)
+        self._standby = Standby(self._ask)
         self._wakes = Batcher(self._wake)
         self._stored_holds = Batcher(self._check_holds)
         self._reopener = Reopener(backend, tasks, controls.pump)
         self._has_process_rates = any(map(_is_paced_process, tasks.values()))
         self._asking = 0
         #: The background loop takes copies.
-        self._running: dict[Run, _Permit] = {}
+        self._running: dict[Run, Permit] = {}
         #: Runs whose turn is accounted for here, until they are settled.
         self._turns: set[Run] = set()
         #: Runs whose holds are not stored yet, and the lines to which they take a turn back.
-        self._holding: dict[Run, _Permit] = {}
+        self._holding: dict[Run, Permit] = {}
         self._returning_to: set[tuple[str, Line]] = set()
         self._is_pausing = False
 
@@ -130,7 +102,7 @@ class Limits(Limiter):
                 request = Request(f"{message.queue}@{message.id}", message.token, line_name(message))
                 if turn is not None and turn.line == line:
                     request.has_turn, request.is_last = True, turn.is_last
-                permits.append(_Permit(run, self._limit_of(task), key, line, request, ask_until))
+                permits.append(Permit(run, self._limit_of(task), key, line, request, ask_until))
             else:
                 unlimited.append(run)
             if turn is not None:
@@ -139,12 +111,15 @@ class Limits(Limiter):
                     wrong_lines.add((message.queue, turn.line))
         # The limit or its key has changed or gone, so none of the jobs behind belongs in that line either.
         self._wakes.add(*(Wake(queue, line, MAX_BATCH, self._lease) for queue, line in wrong_lines))
-        self._asking += len(permits)
-        self._changes.add(*permits)
+        self._standby.admit(permits)
         if unlimited:
             self._controls.start(unlimited)
 
-    async def _change(self, permits: list[_Permit]) -> None:
+    def _ask(self, permits: list[Permit]) -> None:
+        self._asking += len(permits)
+        self._changes.add(*permits)
+
+    async def _change(self, permits: list[Permit]) -> None:
         """Asks for the permits that are new, and returns those that are over."""
         self._changes.put_back(permits[MAX_BATCH:])
         del permits[MAX_BATCH:]
@@ -152,7 +127,7 @@ class Limits(Limiter):
             # Otherwise starts that were counted apart would come together, once their processes are up.
             await self._controls.executor.warm_up(count)
         self._withdraw_unwanted(permits)
-        changes: dict[tuple[Limit, str], tuple[list[Return], list[_Permit]]] = {}
+        changes: dict[tuple[Limit, str], tuple[list[Return], list[Permit]]] = {}
         for permit in permits:
             returns, asking = changes.setdefault((permit.limit, permit.key), ([], []))
             if permit.is_over:
@@ -170,8 +145,10 @@ class Limits(Limiter):
         except BaseException:
             self._changes.put_back(permits)
             raise
-        granted: set[_Permit] = set()
+        granted: set[Permit] = set()
         for ((limit, key), (returns, asking)), answer in zip(changes.items(), answers, strict=True):
+            if answer.waiting or not all(answer.granted):
+                self._ask(self._standby.close(limit, key))
             for permit, is_granted in zip(asking, answer.granted, strict=True):
                 if is_granted:
                     granted.add(permit)
@@ -186,7 +163,7 @@ class Limits(Limiter):
             self._start([permit for permit in permits if permit in granted])
         self._resume_claims()
 
-    def _start(self, permits: list[_Permit]) -> None:
+    def _start(self, permits: list[Permit]) -> None:
         runs = []
         for permit in permits:
             run = permit.run
@@ -202,7 +179,7 @@ class Limits(Limiter):
         self._asking -= len(runs)
         self._controls.start(runs)
 
-    def _withdraw_unwanted(self, permits: list[_Permit]) -> None:
+    def _withdraw_unwanted(self, permits: list[Permit]) -> None:
         """Settles the runs that must not start after all. Each gives back its permit, since a request whose reply
         was lost may have been granted."""
         controls, unused_turns = self._controls, []
@@ -216,18 +193,25 @@ class Limits(Limiter):
             if not (is_stopping or is_early or run.interruption or now > permit.ask_until):
                 continue
             permit.is_over = True
+            if is_stopping:
+                # They join this batch, since jobs that are handed back keep their order only within an exchange.
+                behind = self._standby.close(permit.limit, permit.key)
+                self._asking += len(behind)
+                permits += behind
             if has_turn:
                 unused_turns.append((run.message.queue, permit.line))
             if has_turn and not run.interruption:
                 self._hold(permit, None)
             else:
                 self._asking -= 1
+                self._standby.leave(permit)
                 self._pump.finish(run, controls.policy.interrupted(run))
         self._pass_on(unused_turns)
 
-    def _hold(self, permit: _Permit, delay: float | None) -> None:
+    def _hold(self, permit: Permit, delay: float | None) -> None:
         run = permit.run
         self._asking -= 1
+        self._standby.leave(permit)
         self._holding[run] = permit
         if delay and permit.limit.rule.starts and permit.limit.rule.concurrency:
             permit.held_until = time.monotonic() + delay
@@ -251,6 +235,7 @@ class Limits(Limiter):
         if (permit := self._running.pop(run, None)) is not None:
             permit.is_over = True
             self._changes.add(permit)
+            self._standby.leave(permit)
 
     def settled(self, runs: Sequence[Run]) -> None:
         if turns := [(run, run.limit_turn) for run in runs if run.message.turn is not None]:
@@ -281,7 +266,7 @@ class Limits(Limiter):
         for (queue, line), count in Counter(unused_turns).items():
             self._wakes.add(Wake(queue, line, count, self._lease))
 
-    async def _check_holds(self, permits: list[_Permit]) -> None:
+    async def _check_holds(self, permits: list[Permit]) -> None:
         """A permit that is returned while the rate is full leaves no credit, only an earlier deadline. A hold that was
         on its way then overwrites that, so its worker asks again."""
         latest = list({(permit.run.queue, permit.line): permit for permit in permits}.values())
@@ -316,7 +301,7 @@ def _is_paced_process(task: TaskDefinition) -> bool:
     return task.options.executor == "process" and task.options.rate_limit is not None
 
 
-def _processes_needed(permits: list[_Permit]) -> int:
+def _processes_needed(permits: list[Permit]) -> int:
     """The most jobs that these requests can start in processes under a rate."""
     asking = Counter((each.limit, each.key) for each in permits if not each.is_over)
     return sum(
