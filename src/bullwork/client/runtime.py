@@ -77,6 +77,8 @@ class Runtime:
         self.middlewares: list[Middleware] = []
         self.enqueue_middlewares: list[EnqueueMiddleware] = []
         self.enqueue_wrappers: list[EnqueueWrapper] = []
+        #: Gives the `connection=` of each call that names none, or None for the broker's own. It may be async.
+        self.default_connection: Callable[[], object] | None = None
         self._backend: Backend | None = None
         self._opening = threading.Lock()
 

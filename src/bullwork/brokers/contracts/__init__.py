@@ -23,6 +23,7 @@ from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
 from bullwork.brokers.contracts.ledger import Ledger, Reading
 from bullwork.brokers.contracts.lines import Wake
 from bullwork.brokers.contracts.permits import Permits
+from bullwork.brokers.contracts.transactions import Transaction, UserConnection
 from bullwork.model.effects import Write
 
 __all__ = [
@@ -47,7 +48,9 @@ __all__ = [
     "StoreClock",
     "Subscriber",
     "TooLarge",
+    "Transaction",
     "Transport",
+    "UserConnection",
     "Wake",
     "Watch",
     "Write",

@@ -24,6 +24,10 @@ class Feature(enum.Enum):
     STORE = "This", "Give App a store with results='redis://...' or 'sqlite:///...'."
     TIMED_LEASES = "A lease that lapses while its worker stays connected", "Use Redis or SQLite as the broker."
     EFFECTS = "Committing a follow-up with its job", "Use SQLite, or Redis without Cluster, as broker and store."
+    TRANSACTIONS = (
+        "Enqueuing through connection=",
+        "Use the PostgreSQL or SQLite database that holds your rows as broker and store, or enqueue after the commit.",
+    )
     BULL = "An option of Bull's", "Use Redis as the broker."
 
 

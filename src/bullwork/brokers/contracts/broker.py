@@ -10,6 +10,7 @@ import msgspec
 from bullwork.brokers.contracts.batches import Page
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.contracts.lines import Wake
+from bullwork.brokers.contracts.transactions import Transaction, UserConnection
 from bullwork.errors import BrokerRefused, Unsupported
 from bullwork.model.message import Message, Options, Record, State
 from bullwork.model.transitions import Finish, Outcome
@@ -126,6 +127,11 @@ class Broker(ABC):
     @abstractmethod
     async def take_numbers(self, queue: str, count: int) -> int:
         """Raises the queue's counter by `count`, and returns its new value."""
+
+    async def join(self, connection: UserConnection) -> Transaction | None:
+        """The way to enqueue in the connection's transaction. It never stores a job in another database than this
+        broker's. A stand-in for tests returns None, and is then called as usual."""
+        raise Unsupported("This broker cannot enqueue through connection=.")
 
     @abstractmethod
     def consumer(self, subscriber: Subscriber) -> Consumer: ...

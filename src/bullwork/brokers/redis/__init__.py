@@ -22,11 +22,12 @@ def open_redis(url: str, namespace: str) -> Backend:
     watches = Watches(client, subscriptions)
     broker = RedisBroker(client, subscriptions, watches)
     broker.clock = client.clock
+    lacking = {Feature.TRANSACTIONS, Feature.EFFECTS} if client.address.mode == "cluster" else {Feature.TRANSACTIONS}
     return Backend(
         label=client.address.label,
         broker=broker,
         bus=RedisBus(client, subscriptions),
-        features=frozenset(Feature) - ({Feature.EFFECTS} if client.address.mode == "cluster" else set()),
+        features=frozenset(Feature) - lacking,
         jobs=broker.jobs,
         ledger=RedisLedger(client),
         permits=RedisPermits(client),

@@ -24,7 +24,7 @@ def with_store(backend: Backend, store: Backend) -> Backend:
     joined = dataclasses.replace(
         backend,
         label=f"{backend.label} with results in {store.label}",
-        features=(backend.features | _FROM_THE_STORE) - {Feature.EFFECTS},
+        features=(backend.features | _FROM_THE_STORE) - {Feature.EFFECTS, Feature.TRANSACTIONS},
         ledger=ledger,
         permits=store.permits,
         shared=backend.shared or store.shared,

@@ -28,7 +28,7 @@ def open_sqlite(url: str, namespace: str) -> Backend:
     ledger = SqliteLedger(database, namespace)
     return Backend(
         label=f"SQLite {database.path}" if database.path else "memory",
-        broker=SqliteBroker(database, queues, retention, Settler(queues, retention, ledger)),
+        broker=SqliteBroker(database, queues, retention, ledger, Settler(queues, retention, ledger)),
         bus=SqliteBus(database, namespace),
         features=frozenset(Feature) - {Feature.BULL},
         jobs=SqliteJobs(database, queues, retention),

@@ -8,23 +8,38 @@ from functools import partial
 from sqlite3 import Connection
 from typing import Any
 
-from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
+from bullwork.brokers.contracts import (
+    MAX_BATCH,
+    Broker,
+    Consumer,
+    Page,
+    QueueStatus,
+    Subscriber,
+    Transaction,
+    UserConnection,
+    Wake,
+)
 from bullwork.brokers.sqlite import lines, listing, rows
 from bullwork.brokers.sqlite.consumer import SqliteConsumer
 from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.ledger import SqliteLedger
 from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.settling import Settler
 from bullwork.brokers.sqlite.slices import write_in_slices
+from bullwork.brokers.sqlite.transaction import SqliteTransaction
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
 
 _DeadLetterAction = Callable[[Connection, int, list[tuple[int, Message]]], None]
 
 
 class SqliteBroker(Broker):
-    def __init__(self, database: Database, queues: rows.Queues, retention: Retention, settler: Settler) -> None:
+    def __init__(
+        self, database: Database, queues: rows.Queues, retention: Retention, ledger: SqliteLedger, settler: Settler
+    ) -> None:
         self._database = database
         self._queues = queues
         self._retention = retention
+        self._ledger = ledger
         self._settler = settler
 
     @property
@@ -41,10 +56,10 @@ class SqliteBroker(Broker):
         )
 
     async def take_numbers(self, queue: str, count: int) -> int:
-        sql = "UPDATE bullwork_queues SET last_number = last_number + ? WHERE key = ? RETURNING last_number"
-        return await self._database.write(
-            lambda db: int(db.execute(sql, (count, self._queues.make(db, queue))).fetchall()[0][0])
-        )
+        return await self._database.write(lambda db: rows.take_numbers(db, self._queues.make(db, queue), count))
+
+    async def join(self, connection: UserConnection) -> Transaction:
+        return SqliteTransaction(connection, self._database.path, self._queues, self._ledger)
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return SqliteConsumer(self._database, self._queues, self._retention, self._settler, subscriber)

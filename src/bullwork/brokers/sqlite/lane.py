@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import TypeVar
 
@@ -35,10 +36,8 @@ class Lane:
     def connect(self) -> sqlite3.Connection:
         if self.connection is not None:
             return self.connection
-        db = sqlite3.connect(self.path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False)
+        db = _open(self.path)
         self.connection, self._syncs = db, True
-        # By default, one cell that is not UTF-8 fails the whole query.
-        db.text_factory = partial(str, encoding="utf-8", errors="replace")
         try:
             self._set_up(db)
         except BaseException:
@@ -77,7 +76,15 @@ class Lane:
             self._syncs = sync
 
     def read(self, work: Work[T]) -> T:
-        return self._transact(work, is_write=False)
+        try:
+            return self._transact(work, is_write=False)
+        except sqlite3.OperationalError as error:
+            # Setting a file up is a write, and the transaction that is in its way may be the caller's own.
+            is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            if not (is_busy and self.connection is None and self.path and (db := _unprepared(self.path))):
+                raise
+        with closing(db):
+            return work(db)
 
     def write(self, work: Work[T]) -> T:
         return self._transact(work, is_write=True)
@@ -116,3 +123,24 @@ class Lane:
             db.close()
 
     __del__ = disconnect
+
+
+def _open(path: str | None) -> sqlite3.Connection:
+    db = sqlite3.connect(path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False)
+    # By default, one cell that is not UTF-8 fails the whole query.
+    db.text_factory = partial(str, encoding="utf-8", errors="replace")
+    return db
+
+
+def _unprepared(path: str) -> sqlite3.Connection | None:
+    """A connection for one read of a file that has no tables yet, or is not yet in WAL mode. None for any other."""
+    with ExitStack() as unless_returned:
+        db = unless_returned.enter_context(closing(_open(path)))
+        db.execute("BEGIN")
+        if not schema.version(db):
+            schema.bring_up_to_date(empty := _open(None), None)
+            return empty
+        if not schema.is_current(db, path) or db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]:
+            return None
+        unless_returned.pop_all()
+        return db

@@ -56,6 +56,11 @@ class SqliteLedger(Ledger):
     def _drop(self, db: Connection, name: str) -> None:
         db.execute("DELETE FROM bullwork_groups WHERE namespace = ? AND name = ?", (self._namespace, name))
 
+    def empty_if_expired(self, db: Connection, name: str, now: float) -> None:
+        """For a connection without `foreign_keys`, where a group's entries would pass to the next one with its key."""
+        expired = "SELECT key FROM bullwork_groups WHERE namespace = ? AND name = ? AND expires_at <= ?"
+        db.execute(f"DELETE FROM bullwork_entries WHERE grp = ({expired})", (self._namespace, name, now))
+
     def find(self, db: Connection, name: str, now: float) -> tuple[int, int]:
         """The group's key and size; zeros if it is absent or has expired."""
         found: list[tuple[int, int]] = db.execute(

@@ -183,6 +183,12 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
     return existing
 
 
+def take_numbers(db: Connection, queue: int, count: int) -> int:
+    """As `Broker.take_numbers`."""
+    sql = "UPDATE bullwork_queues SET last_number = last_number + ? WHERE key = ? RETURNING last_number"
+    return int(db.execute(sql, (count, queue)).fetchall()[0][0])
+
+
 def take_positions(db: Connection, queue: int, count: int) -> range:
     """Places at the back of the line, in order. Negated, they are places at the front, foremost last."""
     # Two plain statements cost less than one with RETURNING, which builds a temporary table.

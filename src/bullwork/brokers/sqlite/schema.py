@@ -22,8 +22,13 @@ def bring_up_to_date(db: Connection, path: str | None) -> None:
         db.execute(statement)
 
 
+def version(db: Connection) -> int:
+    """0 if there are no tables."""
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'bullwork_schema'").fetchall():
+        return 0
+    [(found,)] = db.execute("SELECT version FROM bullwork_schema").fetchall()
+    return int(found)
+
+
 def _statements_due(db: Connection, path: str | None) -> list[str]:
-    version = 0
-    if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'bullwork_schema'").fetchall():
-        [(version,)] = db.execute("SELECT version FROM bullwork_schema").fetchall()
-    return MIGRATIONS.statements(version, path or "memory")
+    return MIGRATIONS.statements(version(db), path or "memory")
