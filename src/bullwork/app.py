@@ -58,6 +58,8 @@ class App(Runtime):
     """Tasks and the broker they share. Nothing connects until it is first used."""
 
     tasks: dict[str, Task[..., Any]]
+    _sync_task: type[Task[..., Any]] = SyncTask
+    _async_task: type[Task[..., Any]] = AsyncTask
 
     @cached_property
     def declared_schedules(self) -> dict[str, Schedule]:
@@ -90,7 +92,7 @@ class App(Runtime):
         checked = TaskOptions.checked(options, self._task_defaults)
 
         def register(function: Callable[..., Any]) -> Task[..., Any]:
-            kind = AsyncTask if inspect.iscoroutinefunction(function) else SyncTask
+            kind = self._async_task if inspect.iscoroutinefunction(function) else self._sync_task
             task: Task[..., Any] = kind(self, function, checked)
             names = (task.name, *checked.aliases)
             replaced = {name: self.tasks[name] for name in names if name in self.tasks}

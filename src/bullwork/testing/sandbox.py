@@ -18,6 +18,7 @@ from bullwork.support import checks
 from bullwork.task import Task
 from bullwork.testing.drain import Drain
 from bullwork.testing.enqueued import Enqueued, Expected
+from bullwork.worker.frameworks import is_django_set_up
 
 if TYPE_CHECKING:
     from bullwork.app import App
@@ -111,7 +112,7 @@ class Sandbox:
         """Async handlers run on the caller's loop, so they can use the test's async fixtures."""
         __tracebackhide__ = True
         drain = self._drain(queues, concurrency, max_runs)
-        await drain.run()
+        await _run_on_this_loop(drain)
         return _result(drain, raise_errors)
 
     def _drain(self, queues: str | Sequence[str] | None, concurrency: int, max_runs: int) -> Drain:
@@ -139,8 +140,24 @@ def _result(drain: Drain, raise_errors: bool) -> list[JobInfo]:
     return drain.finished
 
 
+async def _run_on_this_loop(drain: Drain) -> None:
+    if not is_django_set_up():
+        return await drain.run()
+    from bullwork.worker.django_sharing import run_sharing
+
+    await run_sharing(drain.run)
+
+
 def _run_on_new_loop(drain: Drain) -> None:
     def run() -> None:
+        if is_django_set_up():
+            from asgiref.sync import async_to_sync
+
+            from bullwork.worker.django_sharing import in_transaction
+
+            if in_transaction():
+                # So that this thread, which has the transaction, is the one that `sync_to_async` uses.
+                return async_to_sync(_run_on_this_loop)(drain)
         # With a factory, the thread's own event loop setting is left alone.
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             runner.run(drain.run())

@@ -25,9 +25,15 @@ class Framework(NamedTuple):
         return [middleware(job) for middleware in (*self.middlewares, *middlewares)]
 
 
-def framework_in_use() -> Framework:
-    if "django.apps" not in sys.modules or not sys.modules["django.apps"].apps.ready:
-        return Framework()
-    from bullwork.worker import django_orm
+def is_django_set_up() -> bool:
+    return "django.apps" in sys.modules and bool(sys.modules["django.apps"].apps.ready)
 
+
+def framework_in_use() -> Framework:
+    if not is_django_set_up():
+        return Framework()
+    from bullwork.worker import django_orm, django_sharing
+
+    if shared := django_sharing.shared.get():
+        return Framework((shared.take_turn, shared.lend_to_thread), shared.call_hook)
     return Framework((django_orm.fresh_connections,), django_orm.call_hook)

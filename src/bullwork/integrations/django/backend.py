@@ -1,9 +1,9 @@
-"""The face that Django sees."""
+"""The backend that `django.tasks` sees."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
@@ -14,12 +14,12 @@ from django.tasks.exceptions import TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued
 
 import bullwork
-from bullwork.app import App
 from bullwork.brokers.contracts import Feature
 from bullwork.brokers.registry import check_job_id
 from bullwork.errors import InvalidOption
 from bullwork.integrations.django import results
-from bullwork.integrations.django.project import Project
+from bullwork.integrations.django.app import get_app
+from bullwork.integrations.django.registry import Registry
 from bullwork.model.message import Record
 from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
@@ -31,8 +31,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Django makes a backend for each thread and async context. They share one app, and so its connections.
-_projects: list[tuple[str, Mapping[str, Any], Project]] = []
-_projects_lock = threading.RLock()
+_registries: dict[str, Registry] = {}
+_lock = threading.Lock()
 
 
 class Backend(BaseTaskBackend):
@@ -41,21 +41,20 @@ class Backend(BaseTaskBackend):
 
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
-        #: A worker drains earlier queues first.
-        self.queue_order: list[str] = list(params.get("QUEUES", self.queues))
-        with _projects_lock:
-            known = (project for name, options, project in _projects if (name, options) == (alias, self.options))
-            if (project := next(known, None)) is None:
-                _projects.append((alias, self.options, project := Project(type(self), alias, self.options)))
-        self.project = project
-        features = project.app.backend.features
+        self.app = get_app(alias)
+        with _lock:
+            if alias not in _registries:
+                _registries[alias] = Registry(type(self), self.app)
+        self.registry = _registries[alias]
+        self.registry.sender = type(self)
+        features = self.app.backend.features
         self.supports_priority = Feature.PRIORITY in features
         self.supports_get_result = Feature.RESULTS in features
 
     def validate_task(self, task: Task[..., Any]) -> None:
         super().validate_task(task)
         # Django validates each task as it is defined, which is the only word of it that a backend gets.
-        self.project.register(task)
+        self.registry.register(task)
 
     def enqueue(self, task: Task[P, R], args: Sequence[Any], kwargs: dict[str, Any]) -> TaskResult[P, R]:
         result = run_blocking(self._enqueue(task, args, kwargs))
@@ -74,9 +73,9 @@ class Backend(BaseTaskBackend):
         if not self.supports_get_result:
             raise NotImplementedError("This backend keeps no results. Give it a store with the 'results' option.")
         record = await self._record(str(result_id))
-        if record is not None and record.message.task not in self.project.tasks:
-            self.project.discover()
-        result = None if record is None else self.project.result_of(record)
+        if record is not None and record.message.task not in self.registry.tasks:
+            self.app.import_tasks()
+        result = None if record is None else self.registry.result_of(record)
         if result is None:
             raise TaskResultDoesNotExist(result_id)
         return result
@@ -93,7 +92,7 @@ class Backend(BaseTaskBackend):
     def _routed(self, task: Task[..., Any], call: results.Call) -> bullwork.Task[..., Any]:
         self.validate_task(task)
         priority = results.to_bullwork_priority(task.priority) if self.supports_priority else None
-        registered = self.project.app.tasks[task.module_path]
+        registered = self.app.tasks[task.module_path]
         return registered.using(queue=task.queue_name, eta=call.run_after, priority=priority)
 
     async def _record(self, id: str) -> Record | None:
@@ -101,7 +100,7 @@ class Backend(BaseTaskBackend):
             check_job_id(id := checks.job_id(id))
         except InvalidOption:
             return None
-        backend = self.project.app.backend
+        backend = self.app.backend
         for queue in sorted(self.queues or await backend.broker.queues()):
             if record := (await backend.need_jobs("Reading a result").get(queue, [id]))[0]:
                 return record
@@ -116,11 +115,6 @@ def get_backend(alias: str) -> Backend:
             'Set its BACKEND to "bullwork.integrations.django.Backend", or name another alias.'
         )
     return backend
-
-
-def get_app(alias: str = "default") -> App:
-    """The bullwork app behind a backend. It imports no tasks, so any module may call it as it loads."""
-    return get_backend(alias).project.app
 
 
 def signature(task: Task[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Signature[Any]:

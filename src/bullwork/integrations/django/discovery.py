@@ -11,16 +11,18 @@ from typing import Any
 
 from django.apps import AppConfig, apps
 from django.conf import settings
-from django.tasks.base import Task
 from django.urls import get_resolver
 from django.utils.module_loading import autodiscover_modules
 
-_IMPORTS_TASKS = re.compile(rb"^(?:from|import) django(?:\.tasks| import .*\btasks)\b", re.MULTILINE)
-_DECORATES = re.compile(rb"^@[\w.]*task\b", re.MULTILINE)
+_IMPORTS_TASKS = re.compile(
+    rb"^(?:from|import) (?:django\.tasks|django import .*\btasks|bullwork\.integrations(?:\.| import )django)\b",
+    re.MULTILINE,
+)
+_DECORATES = re.compile(rb"^@[\w.()]*task\b|^(?:from .*| *)\btask as \w", re.MULTILINE)
 _NOT_FOR_WORKERS = re.compile(r"tests?|test_.*|.*_tests?|conftest|migrations|node_modules|site-packages|__main__")
 
 
-def find_tasks() -> list[Task[..., Any]]:
+def import_tasks() -> None:
     """Those in each app's `tasks` module or in another that declares one, and all that the URLs import."""
     autodiscover_modules("tasks")
     if getattr(settings, "ROOT_URLCONF", None):
@@ -29,9 +31,17 @@ def find_tasks() -> list[Task[..., Any]]:
         if not config.name.startswith(("django.", "bullwork.")):
             for name in _modules_with_tasks(config):
                 import_module(name)
+
+
+def register_django_tasks(alias: str) -> None:
+    """Also those declared for another backend, which `using(backend=...)` can send to this one."""
+    from django.tasks import Task, task_backends
+
+    backend: Any = task_backends[alias]
     namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
     # Not isinstance(), which would wake lazy objects.
-    return [value for names in namespaces for value in list(names.values()) if issubclass(type(value), Task)]
+    for task in [value for names in namespaces for value in list(names.values()) if issubclass(type(value), Task)]:
+        backend.registry.register(task)
 
 
 def _modules_with_tasks(config: AppConfig) -> Iterator[str]:

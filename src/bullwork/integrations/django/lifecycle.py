@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Container, Sequence
 
 from django.tasks.signals import task_finished
@@ -12,8 +11,8 @@ from bullwork.model.transitions import Finish
 from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop
 from bullwork.worker.contracts import Observer
-from bullwork.worker.django_orm import like_a_request
 from bullwork.worker.executors.frames import BACKLOG_WITH_LOCALS
+from bullwork.worker.frameworks import framework_in_use
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 
@@ -57,24 +56,23 @@ class FinishSignals(Observer):
             self._holding_back = False
             self._pump.resume_claims()
         try:
-            await asyncio.to_thread(self._send_all, runs)
+            await framework_in_use().call_hook(lambda: self._send_all(runs))
         finally:
             for run in retained:
                 run.release()
 
     def _send_all(self, runs: Sequence[tuple[Run, BaseException | None]]) -> None:
-        with like_a_request():
-            for run, error in runs:
-                if error is None:
-                    self._send(run)
-                    continue
-                # Receivers, Django's own logger among them, read the error from sys.exc_info().
-                traceback = error.__traceback__
-                try:
-                    raise error
-                except BaseException:
-                    error.__traceback__ = traceback
-                    self._send(run)
+        for run, error in runs:
+            if error is None:
+                self._send(run)
+                continue
+            # Receivers, Django's own logger among them, read the error from sys.exc_info().
+            traceback = error.__traceback__
+            try:
+                raise error
+            except BaseException:
+                error.__traceback__ = traceback
+                self._send(run)
 
     def _send(self, run: Run) -> None:
         if (result := self._result_of(run.record())) is not None:

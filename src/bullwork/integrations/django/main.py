@@ -3,10 +3,11 @@
 import os
 
 import django
+from django.apps import apps
 
-from bullwork.integrations.django.backend import get_backend
+from bullwork.integrations.django.app import get_app
 
-django.setup()
-_project = get_backend(os.environ.get("BULLWORK_DJANGO_BACKEND", "default")).project
-_project.discover()
-app = _project.app
+if not apps.ready:
+    django.setup()
+app = get_app(os.environ.get("BULLWORK_DJANGO_BACKEND", "default"))
+app.import_tasks()

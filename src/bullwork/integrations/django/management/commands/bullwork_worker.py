@@ -12,7 +12,7 @@ from django.core.management.base import BaseCommand, CommandError
 from django.db import connections
 
 from bullwork.cli import main
-from bullwork.integrations.django.backend import get_backend
+from bullwork.integrations.django.app import get_app
 
 
 class Command(BaseCommand):
@@ -33,10 +33,11 @@ class Command(BaseCommand):
         parser.add_argument("--pythonpath")
         ours, rest = parser.parse_known_args([arg for arg in args if arg != "--"])
         try:
-            backend = get_backend(ours.backend)
+            configuration = get_app(ours.backend).configuration
+            configuration.require_stored_jobs()
         except ImproperlyConfigured as error:
             raise CommandError(error) from None
-        if queues := ours.queues or backend.queue_order:
+        if queues := ours.queues or configuration.queues:
             rest += ["--queues", ",".join(queues)]
         # Worker processes start afresh, and must find the project as manage.py did.
         os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))

@@ -1,0 +1,66 @@
+"""Under `ImmediateBackend`, a real worker runs each job before its enqueue returns, in the caller's transaction."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from asgiref.sync import async_to_sync, sync_to_async
+
+from bullwork.app import App
+from bullwork.brokers.contracts import Backend
+from bullwork.errors import Unsupported
+from bullwork.integrations.django.configuration import BACKEND
+from bullwork.model.context import running_job
+from bullwork.model.message import Message
+from bullwork.support.bridge import is_blocking
+from bullwork.worker.django_sharing import run_sharing
+
+_MOST_RUNS = 100_000
+
+_is_running = contextvars.ContextVar("bullwork.django_immediate", default=False)
+
+
+def run_jobs_at_once(app: App, backend: Backend) -> None:
+    store = backend.broker.enqueue
+    # Otherwise one thread could run another's job, and in the wrong transaction.
+    one_caller = threading.Lock()
+
+    async def store_and_run(messages: Sequence[Message]) -> Mapping[str, str]:
+        from bullwork.testing.drain import Drain
+
+        existing = await store(messages)
+        token = _is_running.set(True)
+        try:
+            await run_sharing(Drain(app, None, 1, _MOST_RUNS).run)
+        finally:
+            _is_running.reset(token)
+        return existing
+
+    def in_callers_thread(messages: Sequence[Message]) -> Mapping[str, str]:
+        with one_caller:
+            return async_to_sync(store_and_run, force_new_loop=True)(messages)
+
+    async def enqueue(messages: Sequence[Message]) -> Mapping[str, str]:
+        is_the_workers_own = _is_running.get() and running_job.get() is None
+        if not is_the_workers_own and any(message.eta for message in messages):
+            raise Unsupported(
+                f'ImmediateBackend cannot run {messages[0].task} later. Set the BACKEND in TASKS to "{BACKEND}".'
+            )
+        if _is_running.get():
+            return await store(messages)  # It runs after the current job.
+        if not is_blocking():
+            return await sync_to_async(in_callers_thread)(messages)
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(in_callers_thread, messages).result()
+        return in_callers_thread(messages)
+
+    backend.broker.enqueue = enqueue  # type: ignore[method-assign]

@@ -1,0 +1,99 @@
+"""Runs a worker's handlers and hooks inside its caller's Django transaction, as a `TestCase` needs.
+
+On connections of their own they would not see the test's rows, and on SQLite they would wait for its lock.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db import DatabaseError, connections
+
+from bullwork.model.context import Current
+from bullwork.worker.executors.calling import runs_on_loop
+
+shared: ContextVar[SharedConnections | None] = ContextVar("bullwork.django_shared", default=None)
+
+
+def in_transaction() -> list[Any]:
+    """This thread's connections that are inside `atomic()`."""
+    return [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
+
+
+def blocks_of_test(connection: Any) -> int:
+    """How many of the open `atomic()` blocks a `TestCase` opened. They are the outermost, and never commit."""
+    return sum(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
+
+
+async def run_sharing(run: Callable[[], Awaitable[None]]) -> None:
+    """The transactions are those of the thread that `sync_to_async` uses, which is an async test's own."""
+    found = await sync_to_async(in_transaction)()
+    token = shared.set(SharedConnections(found) if found else None)
+    try:
+        await run()
+    finally:
+        shared.reset(token)
+
+
+class SharedConnections:
+    def __init__(self, lent: list[Any]) -> None:
+        self._lent = lent
+        # A connection has one stack of savepoints, so its users take turns.
+        self._turn = asyncio.Lock()
+
+    @asynccontextmanager
+    async def take_turn(self, _: Current | None = None) -> AsyncIterator[None]:
+        async with self._turn:
+            stack = ExitStack()
+            try:
+                for connection in self._lent:
+                    await sync_to_async(stack.enter_context)(_like_autocommit(connection))
+                yield
+            finally:
+                await sync_to_async(stack.close)()
+
+    def lend_to_thread(self, job: Current) -> AbstractContextManager[None]:
+        return nullcontext() if runs_on_loop(job.definition) else self._borrowed()
+
+    async def call_hook(self, hook: Callable[[], object]) -> None:
+        async with self.take_turn():
+            if inspect.isawaitable(returned := await sync_to_async(hook)()):
+                await returned
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for connection in self._lent:
+                connection.inc_thread_sharing()
+                stack.callback(connection.dec_thread_sharing)
+                stack.callback(connections.__setitem__, connection.alias, connections[connection.alias])
+                connections[connection.alias] = connection
+            yield
+
+
+@contextmanager
+def _like_autocommit(connection: Any) -> Iterator[None]:
+    """A failed query must not break the transaction for what follows, and under a test `on_commit` must not wait."""
+    savepoint, earlier = connection.savepoint(), len(connection.run_on_commit)
+    try:
+        yield
+    finally:
+        is_broken = connection.get_rollback()
+        if not is_broken:
+            try:
+                connection.savepoint_commit(savepoint)
+            except DatabaseError:
+                is_broken = True
+        if is_broken:
+            connection.set_rollback(False)
+            connection.savepoint_rollback(savepoint)
+        while blocks_of_test(connection) and len(connection.run_on_commit) > earlier:
+            _, callback, is_robust = connection.run_on_commit.pop(earlier)
+            with suppress(Exception) if is_robust else nullcontext():
+                callback()
