@@ -6,6 +6,7 @@ that it imports none of it until a test asks for a fixture.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -22,8 +23,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.fixture
 def bullwork_app(pytestconfig: pytest.Config) -> App:
-    """The app under test: the one that the `bullwork_app` setting names, unless you override this fixture."""
-    if not (target := pytestconfig.getini("bullwork_app").strip()):
+    """The app under test: the one that the `bullwork_app` setting names, or else a Django project's."""
+    if not (target := pytestconfig.getini("bullwork_app").strip() or _django_app()):
         pytest.fail(
             'Say which app to test: set bullwork_app = "tasks:app" in pytest\'s configuration, '
             "or define a fixture named bullwork_app that returns it.",
@@ -32,6 +33,12 @@ def bullwork_app(pytestconfig: pytest.Config) -> App:
     from bullwork.loading import load_app
 
     return load_app(target)
+
+
+def _django_app() -> str | None:
+    apps = getattr(sys.modules.get("django.apps"), "apps", None)
+    is_installed = apps is not None and apps.ready and apps.is_installed("bullwork.integrations.django")
+    return "bullwork.integrations.django.main:app" if is_installed else None
 
 
 @pytest.fixture

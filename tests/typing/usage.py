@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import assert_type
 
 from bullwork import App, Current, Job
+from bullwork.integrations.django import task
 
 app = App()
 
@@ -79,3 +80,22 @@ async def wrong_results() -> None:
     await describe.delay(Order(1)).get()  # wrong
     add(describe.delay(Order(1)).get())  # wrong
     add(add.delay(2, 3))  # wrong
+
+
+@task(retries=3, backend="default")
+def send_invoice(order: int) -> str:
+    return str(order)
+
+
+@task
+async def send_reminder(order: int) -> bytes:
+    return bytes(order)
+
+
+async def in_django() -> None:
+    assert_type(send_invoice(1), str)
+    assert_type(await send_reminder(1), bytes)
+    assert_type(send_reminder.delay(1), Job[bytes])
+    send_invoice.using(countdown=5).delay_on_commit(1)
+    send_invoice.delay_on_commit("1")  # wrong
+    await send_reminder.adelay_on_commit()  # wrong
