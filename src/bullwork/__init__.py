@@ -29,6 +29,7 @@ from bullwork.errors import (
     Unsupported,
 )
 from bullwork.model.context import Current, current
+from bullwork.model.failure import Failure
 from bullwork.model.message import ErrorInfo, Reason, State
 from bullwork.model.retry import Backoff, Reject, Retry
 from bullwork.task import Task
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "ErrorInfo", "Event",
-    "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult", "Job", "JobFailed", "JobInfo",
+    "Failure", "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult", "Job", "JobFailed", "JobInfo",
     "JobNotFound", "JobRevoked", "JobTimeout", "NewJob", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry",
     "Signature", "State", "Task", "TimeLimitExceeded", "Unsupported", "Worker", "WorkerInfo", "Workflow",
     "WorkflowInfo", "chain", "chord", "current", "group",

@@ -34,6 +34,10 @@ def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]
         return Stats(worker, app.tasks, app.backend)
 
     def workflows(controls: Controls) -> Part | None:
+        for task in app.tasks.values():
+            if task.options.on_error:
+                app.backend.need_ledger(f"The on_error of {task.name}")
+                task.error_handlers(None)
         if app.backend.ledger is None:
             return None
         return FollowUps(app, controls.settings.queues, burst=controls.settings.burst, is_stopping=controls.is_stopping)

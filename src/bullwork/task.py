@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from bullwork.client.direct_call import call_directly
+from bullwork.client.runtime import Runtime
 from bullwork.client.task import BoundTask, P, R
+from bullwork.model.options import TaskOptions
 
 if TYPE_CHECKING:
     from bullwork.workflow import Signature
@@ -13,6 +16,19 @@ if TYPE_CHECKING:
 
 class Task(BoundTask[P, R]):
     """A function with parameters P whose jobs give an R."""
+
+    def __init__(self, app: Runtime, function: Callable[..., Any], options: TaskOptions) -> None:
+        super().__init__(app, function, options)
+        # A name may be that of a task which is declared later.
+        if not isinstance(options.on_error, str | None):
+            from bullwork.workflow import handlers
+
+            handlers.checked(app, options.on_error)
+
+    def error_handlers(self, given: str | None) -> str | None:
+        from bullwork.workflow import handlers
+
+        return handlers.with_own(given, self)
 
     def s(self, /, *args: Any, **kwargs: Any) -> Signature[R]:
         """A call to run later. In a workflow it takes the previous result as its first argument."""

@@ -9,7 +9,7 @@ import msgspec
 
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError
-from bullwork.model.message import ErrorInfo, Reason, Record, State
+from bullwork.model.message import ON_ERROR, WAITER, ErrorInfo, Reason, Record, State
 from bullwork.model.plain import as_datetime, plain
 
 
@@ -94,7 +94,7 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
         started_at=as_datetime(record.started_at),
         finished_at=as_datetime(record.finished_at),
         holder=(message.token.partition(":")[0] or None) if record.state is State.STARTED else None,
-        follow_up=options.follow_up,
+        follow_up=None if (options.follow_up or "").startswith((ON_ERROR, WAITER)) else options.follow_up,
     )
 
 

@@ -113,7 +113,7 @@ class Job(Generic[R]):
     async def arevoke(self) -> bool:
         jobs = self._jobs("Revoking a job")
         record = await self._record(jobs)
-        await self._app.job_owner.before_ending(record.message.queue, self.id)
+        await self._app.job_owner.before_ending(record.message.queue, record)
         before = await revoke_job(self._app, record.message)
         before = await self._app.job_owner.revoked(record, before)
         if before is None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bullwork.model.effects import Effects
 from bullwork.model.message import Record, State
+from bullwork.model.transitions import Finish
 
 
 class JobOwner:
@@ -14,8 +16,8 @@ class JobOwner:
         """The record of a job that the broker does not have yet, or has no longer."""
         return None
 
-    async def before_ending(self, queue: str, id: str | None = None) -> None:
-        """This process is about to revoke the job or, with no id, to purge the queue."""
+    async def before_ending(self, queue: str, record: Record | None = None) -> None:
+        """This process is about to revoke the job or, with no record, to purge the queue."""
 
     async def revoked(self, record: Record, before: State | None) -> State | None:
         """`before` is the state that the job had in the broker, if it was there. Returns the state that it had."""
@@ -26,3 +28,13 @@ class JobOwner:
 
     async def deleted(self, ids: Sequence[str]) -> None:
         """Some of these were dead letters, and have been deleted."""
+
+    async def jobs_ended(self, records: Sequence[Record]) -> None:
+        """Of jobs whose `follow_up` starts with `WAITER`. Some process is told at least once of each ending."""
+
+    def effects_of(self, ending: Finish) -> Effects | None:
+        """What `jobs_ended` would do, to commit with the ending. If it does commit, that is not called."""
+        return None
+
+    async def workflow_changed(self, waiter: str, id: str) -> None:
+        """A workflow that was started for this waiter may have succeeded, failed or been revoked."""

@@ -13,7 +13,7 @@ from bullwork.client.job import Job, Origin
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidOption
 from bullwork.model.definition import TaskDefinition
-from bullwork.model.message import Message, Options, new_ids
+from bullwork.model.message import ON_ERROR, Message, Options, new_ids
 from bullwork.model.options import CallOptions
 from bullwork.support import clock
 from bullwork.support.wrapping import entered
@@ -35,6 +35,10 @@ class Route:
         given = {name: value for name in _PASSED_ON if (value := getattr(call, name)) is not None}
         if task and retries:
             given.setdefault("backoff", task.backoff)
+        # Bull's repeat copies no options of ours to later occurrences, so their workers supply the task's handler.
+        if definition and (call.on_error or (definition.options.on_error and "repeat" not in (call.bull or ()))):
+            app.backend.require(Feature.STORE, f"The on_error of {name}")
+            given.update(on_error=definition.error_handlers(call.on_error), follow_up=ON_ERROR)
         self._options = Options(
             # A job that says nothing follows its task, so the usual job stores no options at all.
             max_retries=retries if call.retries is not None else retries or None,

@@ -37,6 +37,10 @@ class TaskDefinition:
             hint = did_you_mean(key, self.parameters.names)
             raise InvalidOption(f"limit_key={key!r} is not a parameter of task {self.name!r}.{hint}")
 
+    def error_handlers(self, given: str | None) -> str | None:
+        """`Options.on_error` for a job whose call has these handlers. A higher layer adds the task's own."""
+        return given
+
     def limit_key_of(self, call: Call) -> str:
         """Names the count that a decoded call belongs to. It runs users' serializers, which can raise anything."""
         if self.options.limit_key is None:

@@ -110,6 +110,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     dedupe_window: float | None = None
     #: Names what waits for this job. Any final state puts the job on its queue's follow-up list.
     follow_up: str | None = None
+    #: The jobs to enqueue if this one does not succeed, as JSON. The job then has a `follow_up` too.
+    on_error: str | None = None
     #: Context that travels with the job, such as a trace.
     headers: dict[str, str] | None = None
     #: Options that only the broker acts on, such as Bull's `removeOnComplete`.
@@ -121,6 +123,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 NO_OPTIONS = Options()
+#: A `follow_up` is a workflow's id, or starts with `WAITER`, or is `ON_ERROR` if only handlers wait for the job.
+WAITER, ON_ERROR = "waiter:", "on-error"
 
 
 class Message(msgspec.Struct, gc=False):

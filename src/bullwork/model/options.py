@@ -1,10 +1,10 @@
 """The options of tasks and of calls, checked where they are given."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Annotated, Any, Literal, Self, TypedDict, get_args
+from typing import Annotated, Any, Literal, Protocol, Self, TypedDict, get_args
 
 import msgspec
 
@@ -73,6 +73,21 @@ def _exception_classes(key: str, value: Any) -> tuple[type[BaseException], ...]:
     return kinds
 
 
+class Enqueuable(Protocol):
+    """A task, or a call of one."""
+
+    @property
+    def delay(self) -> Callable[..., object]: ...
+
+
+def _handler(key: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return checks.name(key, value)
+    if not hasattr(value, "delay"):
+        raise InvalidOption(f"{key} takes a task, a task's name or a call such as cleanup.s(...), not {value!r}.")
+    return value
+
+
 def _executor(key: str, value: Any) -> str:
     executors = ("async", "thread", "process")
     if (executor := str(value).strip().lower()) not in executors:
@@ -111,6 +126,7 @@ class TaskKeywords(TypedDict, total=False):
     store_result: Annotated[bool, checks.flag]
     raw: Annotated[bool, checks.flag]
     aliases: Annotated[Sequence[str], _aliases]
+    on_error: Annotated[Enqueuable | str | None, _handler]
 
 
 class CallKeywords(TypedDict, total=False):
@@ -154,6 +170,7 @@ class TaskOptions(msgspec.Struct, frozen=True):
     store_result: bool = True
     raw: bool = False
     aliases: tuple[str, ...] = ()
+    on_error: object = None
 
     @classmethod
     def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
@@ -209,6 +226,8 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     time_limit: float | None = None
     headers: dict[str, str] | None = None
     bull: dict[str, Any] | None = None
+    #: Set by a signature's `on_error`, and not by a keyword.
+    on_error: str | None = None
 
     def updated(self, where: str, given: Mapping[str, Any]) -> Self:
         """These options with the given ones laid over them. None clears an option."""

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ForwardRef, Literal, TypeVar, get_args, get_o
 
 from msgspec import inspect as types
 
-from bullwork.serialization import json_text, pydantic_types
+from bullwork.serialization import json_text, pydantic_types, tagged
 
 RESULT = "return"
 
@@ -77,7 +77,7 @@ def _usable(annotation: Any) -> Any:
         [packed] = get_args(annotation)
         return typing.Unpack[_usable(packed)]
     _require_concrete(annotation, ())
-    annotation = pydantic_types.adapted(annotation)
+    annotation = pydantic_types.adapted(tagged.adapted(annotation))
     json_text.decoder(annotation)
     types.type_info(annotation)
     return annotation

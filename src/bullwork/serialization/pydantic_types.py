@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from bullwork.serialization.objects import is_model
 
 
-class _StandIn(type):
+class StandIn(type):
     """To the codec it looks like a model. msgspec checks the class of what that decodes to, and any will do."""
 
     def __instancecheck__(cls, instance: object) -> bool:
@@ -22,7 +22,7 @@ def adapted(annotation: Any) -> Any:
     if not (pydantic and hasattr(pydantic, "TypeAdapter") and _needs_pydantic(annotation)):
         return annotation
     try:
-        return _StandIn("Validated", (), {"model_validate_json": pydantic.TypeAdapter(annotation).validate_json})
+        return StandIn("Validated", (), {"model_validate_json": pydantic.TypeAdapter(annotation).validate_json})
     except pydantic.PydanticUserError as error:
         raise TypeError(error.message) from None
 

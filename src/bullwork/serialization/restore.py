@@ -18,7 +18,7 @@ from uuid import UUID
 
 import msgspec
 
-from bullwork.serialization import json_text, model_input, objects
+from bullwork.serialization import json_text, model_input, objects, tagged
 from bullwork.serialization.json_text import CodecError, UnknownField
 from bullwork.serialization.notes import Note, for_each
 
@@ -169,6 +169,8 @@ def _member(value: Any, path: str, is_needed: bool) -> Any:
             return kind(value)
         if issubclass(kind, tuple) and hasattr(kind, "_make"):
             return kind._make(value)
+        if issubclass(kind, tagged.Tagged) and isinstance(value, dict):
+            return json_text.decode(json_text.encode(value), decoder_of(kind))
     if is_needed:
         raise CodecError(f"it holds a member of {path}, which this process has not imported")
     return value

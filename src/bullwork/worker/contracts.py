@@ -60,7 +60,9 @@ class Limiter(Service, ABC):
 
 
 class FollowUpHandler(Service, ABC):
-    """Carries out what waits for a job. It is told only of jobs that have `Options.follow_up`."""
+    """Carries out what waits for a job. It is told only of jobs that have `Options.follow_up`, or one of `tasks`."""
+
+    tasks: frozenset[str] = frozenset()
 
     def claimed(self, runs: list[Run]) -> None:
         """Called before any of them is checked or started."""

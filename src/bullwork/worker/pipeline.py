@@ -44,9 +44,9 @@ class Pipeline:
         self.events.emit_for("task_received", runs)
         if self.interrupts.early_revokes:
             self.interrupts.apply_early_revokes(claim.deliveries)
-        if self.parts.follow_ups and (followed := [run for run in runs if run.message.options.follow_up]):
+        if (follow_ups := self.parts.follow_ups) and (followed := _followed(runs, follow_ups.tasks)):
             self._followed.update(followed)
-            self.parts.tell(self.parts.follow_ups.claimed, followed)
+            self.parts.tell(follow_ups.claimed, followed)
         passed, is_stopping = [], self.stop.is_requested
         for run in runs:
             # Only the limiter can give a job its place in line back.
@@ -137,6 +137,10 @@ class Pipeline:
 
     def _with_follow_up(self, runs: list[Run]) -> list[Run]:
         return [run for run in runs if run in self._followed]
+
+
+def _followed(runs: list[Run], tasks: frozenset[str]) -> list[Run]:
+    return [run for run in runs if run.message.options.follow_up or (tasks and run.message.task in tasks)]
 
 
 def _limited(runs: list[Run]) -> dict[Run, None]:

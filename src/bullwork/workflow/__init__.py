@@ -3,14 +3,17 @@
 1. Building. `parts` has the calls, chains and groups that users write. `plan` checks them (`arguments`,
    `result_types`) and compiles them to a graph of steps and joins (`nodes`).
 2. Starting. `starting` writes the graph to the ledger, in the layout that `store` describes, and enqueues the first
-   steps. Any other step becomes a job only once its input is ready, so a skipped one has no job to clean up.
+   steps. Any other step becomes a job only once its input is ready, so a skipped one has no job to clean up. `names`
+   has the ids that users give.
 3. Moving on. `service` is the worker's part, and `sequel` says what follows a step's success. Where it can, that
    commits with the step's ending as *effects*, for which the worker reads the graph ahead (`pages`). Otherwise it is
    *owed*: the job joins its queue's follow-up list, `progress` records how it ended, and `release` enqueues the next
    steps with their input (`results`). Failures, and the member that completes a join, always go this second way.
 4. Ending. `ending` marks the end, sets the expiry, and revokes or deletes. `step_owner` tells a workflow when one of
    its jobs is revoked, purged or deleted.
-5. Reading. `handle` is what users hold. `status` works out states when they are asked for, and `snapshots` shows them.
+5. Failing. `handlers` is the stored form of `on_error`, for steps and for plain jobs, and `on_error` enqueues them.
+   `allowed` turns a failure into a member's result, in a group that allows failures.
+6. Reading. `handle` is what users hold. `status` works out states when they are asked for, and `snapshots` shows them.
 
 Three rules make crashes and races safe:
 

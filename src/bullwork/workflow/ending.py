@@ -12,7 +12,7 @@ from bullwork.brokers.slicing import slices
 from bullwork.client.job import tell_of_revokes
 from bullwork.model.message import Message
 from bullwork.support.bridge import on_some_loop
-from bullwork.workflow import status, store, timers
+from bullwork.workflow import on_error, status, store, timers
 from bullwork.workflow.nodes import Node
 from bullwork.workflow.store import End, Header, StoredWorkflow
 from bullwork.workflow.timers import Work
@@ -40,6 +40,7 @@ def end_writes(stored: StoredWorkflow, end: End, expect: Mapping[str, bytes | No
     return [
         Write(stored.group, marks, expect or {}, ttl=ttl),
         *[Write(group, ttl=ttl) for group in (*stored.result_groups(), stored.failures)],
+        *stored.name_writes(ttl=ttl),
         Write(store.OPEN, {stored.id: None}),
     ]
 
@@ -68,7 +69,7 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
     firsts = accumulate(map(len, batch), initial=0)
     overtaken = [stored for stored, at in zip(workflows, firsts, strict=False) if sizes[at] is None]
     await close(await store.load(ledger, overtaken), has_result=has_result)
-    await store.wake_waiters(workflows[0].app, [stored.id for stored in workflows])
+    await store.tell_waiters(workflows)
 
 
 async def _review_within(stored: StoredWorkflow, period: float) -> None:
@@ -93,8 +94,10 @@ async def review(stored: StoredWorkflow) -> None:
     elif stored.revoked_at is None:
         await _end_if_stuck(stored)
     elif await revoke_all_jobs(stored):
+        await store.tell_waiters([stored])
         await _review_within(stored, stored.header.ttl)
     else:
+        await on_error.for_revoked(stored)
         await close([stored])
 
 
@@ -116,7 +119,11 @@ async def _end_if_stuck(stored: StoredWorkflow) -> None:
 
 
 async def delete(stored: StoredWorkflow) -> None:
-    results = stored.result_groups() if hasattr(stored, "header") else [stored.done]
+    results = [stored.done]
+    if hasattr(stored, "header"):
+        results = stored.result_groups()
+        if name := stored.name_writes(ttl=None):
+            await stored.ledger.write(name)
     # The header goes last, since it is needed to find the others.
     for group in (*results, stored.failures, stored.postponed, stored.group):
         await stored.ledger.drop(group)

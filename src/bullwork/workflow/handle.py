@@ -13,12 +13,14 @@ from bullwork.brokers.contracts import MAX_BATCH, Feature, Write
 from bullwork.client import missing_workers
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.model.failure import Failure
 from bullwork.model.message import State
 from bullwork.model.plain import plain
+from bullwork.serialization import codec
 from bullwork.support import checks
 from bullwork.support.bridge import on_some_loop, run_blocking
 from bullwork.support.checks import Duration
-from bullwork.workflow import ending, snapshots, status, store, timers
+from bullwork.workflow import ending, names, snapshots, status, store, timers
 from bullwork.workflow.results import result_of
 from bullwork.workflow.snapshots import Graph, StepInfo, WorkflowInfo
 from bullwork.workflow.store import StoredWorkflow
@@ -33,6 +35,7 @@ _RECHECK_INTERVAL = 5.0
 _READ_ALLOWANCE = 2.0
 # A hint must not make a timeout much later.
 _LONGEST_HINT = 1.0
+_FAILURE = msgspec.json.Decoder(Failure)
 
 
 class Workflow(Generic[R]):
@@ -102,14 +105,15 @@ class Workflow(Generic[R]):
         mark = Write(stored.group, {store.REVOKED: repr(stored.now).encode()}, {store.ENDED: None}, keep_existing=True)
         # The review ends the workflow, and finishes the revoke if this process dies.
         review = timers.Watchdog(self._app, [timers.OVERDUE], even_if_full=True)
-        if await review.renew([timers.Work.REVIEW.of(self.id)], [mark]) == [None]:
+        if await review.renew([timers.Work.REVIEW.of(stored.id)], [mark]) == [None]:
             return False
-        await store.wake_waiters(self._app, [self.id])
+        await store.tell_waiters([stored])
         await ending.revoke_all_jobs(stored)
         return True
 
     async def _load(self) -> StoredWorkflow:
-        stored = StoredWorkflow(self._app, self.id)
+        id = self.id if self.id.startswith(store.PREFIXES) else await names.find(self._app, self.id)
+        stored = StoredWorkflow(self._app, id or "")
         if not await stored.load():
             raise JobNotFound(
                 f"There is no workflow {self.id!r}. It never existed here, its result has expired, "
@@ -117,9 +121,9 @@ class Workflow(Generic[R]):
             )
         return stored
 
-    async def _if_succeeded(self) -> StoredWorkflow | None:
-        """None while it runs. Raises if it has ended in any other way."""
-        stored = await self._load()
+    async def outcome(self, loaded: StoredWorkflow | None = None) -> StoredWorkflow | None:
+        """Not a stable API. None while it runs, and raises if it has ended in any way but success."""
+        stored = loaded or await self._load()
         if stored.end is not None and stored.end.succeeded:
             return stored
         if stored.revoked_at is not None:
@@ -134,18 +138,18 @@ class Workflow(Generic[R]):
         raise JobFailed(error.type, error.message, error.traceback, stored.job_id(blocker.key))
 
     async def _wait(self, timeout: float | None) -> StoredWorkflow:
-        channel = store.channel_of(self.id)
         now = asyncio.get_running_loop().time
         deadline = None if timeout is None else now() + timeout
         began, warn_after = now(), missing_workers.WARN_AFTER
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
-                if (stored := await self._if_succeeded()) is not None:
+                if (stored := await self.outcome(loaded := await self._load())) is not None:
                     return stored
+            channel = store.channel_of(loaded.id)
             if deadline is not None and now() >= deadline:
                 raise TimeoutError
             async with asyncio.timeout_at(deadline), self._app.backend.bus.subscribe(channel) as news:
-                while (stored := await self._if_succeeded()) is None:
+                while (stored := await self.outcome()) is None:
                     if now() >= began + warn_after:
                         warn_after = 2 * (now() - began)
                         for queue in await status.awaited_queues(await self._load()):
@@ -167,6 +171,8 @@ class Workflow(Generic[R]):
         return ""
 
     def _decode(self, task_name: str, value: bytes) -> Any:
+        if not task_name:
+            return codec.decode(value, _FAILURE)
         task = self._app.tasks.get(task_name)
         return plain(value) if task is None else task.parameters.decode_result(value)
 

@@ -2,6 +2,7 @@
 
 Steps are numbered in the order they were written, so all that follows a step is a few ranges of numbers.
 A node's key is a step's number, `j<number>` for the join that ends a group, or `start`.
+A chain or a group that has `on_error` has a node `e<number>`, whose `data` is its handlers and `blocks` its steps.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
     eta: float | None
     expires_in: float | None
 
-    def options_at(self, now: float, workflow: str, inherited: Mapping[str, str]) -> Options:
+    def options_at(self, now: float, workflow: str | None, inherited: Mapping[str, str]) -> Options:
         return replace(
             self.options,
-            follow_up=workflow,
+            follow_up=workflow or self.options.follow_up,
             # The job must outlast its run: its id is what stops a second release.
             discard=False,
             headers={**inherited, **(self.options.headers or {})} if inherited else self.options.headers or None,
@@ -42,6 +43,20 @@ class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def message(self, id: str, data: bytes, now: float, options: Options) -> Message:
         eta = now + self.countdown if self.countdown else self.eta
         return Message(id, self.task, self.queue, data, now, options, "", eta if eta and eta > now else None)
+
+
+class Allowance(msgspec.Struct, array_like=True, gc=False):
+    """Where a node's failure goes, at any depth inside a group that allows failures."""
+
+    #: Of the group that is nearest around the node: its join, its size, and whether it is one that allows failures.
+    join: str
+    size: int
+    is_allowed_there: bool
+    #: The last node of the member that has this node. The failure takes the place of its result.
+    member: str
+    #: How many of the node's `blocks` and `on_error` lie outside the group that allows the failure.
+    outer_blocks: int
+    outer_handlers: int
 
 
 class Node(msgspec.Struct, array_like=True, gc=False):
@@ -58,6 +73,9 @@ class Node(msgspec.Struct, array_like=True, gc=False):
     next: list[str] | None = None
     #: The join that this node is a member of, and how many members that has.
     into: tuple[str, int] | None = None
+    #: The nodes of the parts around this step that have handlers, outermost first.
+    on_error: tuple[str, ...] = ()
+    allowance: Allowance | None = None
 
     def data_with(self, previous: bytes) -> bytes:
         """The data of this step's job. Raises CodecError if it would be past a limit."""

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar, overload
+from contextlib import nullcontext
+from typing import Any, Generic, Literal, Never, Self, TypeVar, Unpack, overload
+
+from msgspec.structs import replace
 
 from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
 from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments, InvalidOption
+from bullwork.model.failure import Failure
+from bullwork.model.options import CallKeywords
+from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
+from bullwork.workflow import handlers, store
 from bullwork.workflow.arguments import ResultSlot, after_previous
 from bullwork.workflow.handle import EmptyWorkflow, Workflow
 from bullwork.workflow.nodes import Ranges
@@ -35,6 +43,10 @@ class Part(Generic[R]):
 
     def __or__(self, following: Part[T]) -> Flow[T]:
         return Chain((self, following))
+
+    def on_error(self, handler: Signature[Any] | BoundTask[..., Any]) -> Self:
+        """The same part, with a job to enqueue if it does not succeed. That job's first argument is a `Failure`."""
+        raise NotImplementedError
 
     def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
         raise NotImplementedError
@@ -73,6 +85,17 @@ class Signature(Part[R]):
         shown = [*map(reprlib.repr, self._args), *(f"{k}={reprlib.repr(v)}" for k, v in self._kwargs.items())]
         return f"{self.task.name}.{'s' if self.takes_previous else 'si'}({', '.join(shown)})"
 
+    def using(self, **options: Unpack[CallKeywords]) -> Self:
+        """The same call, with these options."""
+        call = copy.copy(self)
+        call.task = self.task.using(**options)
+        return call
+
+    def on_error(self, handler: Signature[Any] | BoundTask[..., Any]) -> Self:
+        call, options = self.using(), self.task.call_options
+        call.task.call_options = replace(options, on_error=handlers.with_given(options.on_error, self.app, handler))
+        return call
+
     def delay(self) -> Job[R]:
         """Enqueues the call on its own, as an ordinary job."""
         return run_blocking(self.adelay())
@@ -94,6 +117,10 @@ class Signature(Part[R]):
 class Flow(Part[R]):
     """A chain or a group, ready to be started or to be part of another."""
 
+    #: From `using`.
+    id: str | None = None
+    _handlers: str | None = None
+
     def __init__(self, parts: Iterable[object]) -> None:
         self.parts: list[Part[Any]] = []
         self.app, self.size, self.depth = None, 0, 1
@@ -102,6 +129,8 @@ class Flow(Part[R]):
                 raise _not_a_part(part)
             if part.app is not None and part.app is not (self.app or part.app):
                 raise InvalidOption(f"All of a workflow's tasks must belong to one App, but {part!r} has another.")
+            if isinstance(part, Flow) and part.id is not None:
+                raise InvalidOption(f"id={part.id!r} names a whole workflow. Give it to the outermost chain or group.")
             self.app = self.app or part.app
             self.size += part.size
             self._add(part)
@@ -113,6 +142,20 @@ class Flow(Part[R]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} of {self.size:,} steps>"
 
+    def using(self, *, id: str | None = None, **others: Never) -> Self:
+        """The same workflow, under an id of your own. While that is stored, starting it again changes nothing."""
+        checks.keywords("A workflow's using()", others, ("id",))
+        flow = copy.copy(self)
+        flow.id = None if id is None else checks.name("A workflow's id", checks.wanted_id(id))
+        if flow.id and flow.id.startswith(store.PREFIXES):
+            raise InvalidOption(f"A workflow's id cannot start as generated ones do, with {flow.id[:4]!r}.")
+        return flow
+
+    def on_error(self, handler: Signature[Any] | BoundTask[..., Any]) -> Self:
+        flow = copy.copy(self)
+        flow._handlers = handlers.with_given(self._handlers, self.app, handler)
+        return flow
+
     def delay(self) -> Workflow[R]:
         """Starts the workflow. When this returns, all of it is stored."""
         return run_blocking(self.adelay())
@@ -120,7 +163,14 @@ class Flow(Part[R]):
     async def adelay(self) -> Workflow[R]:
         if self.app is None:
             return EmptyWorkflow(_result_of_empty(self))
-        return await start(self.app, Plan(self))
+        return await start(self.app, Plan(self), name=self.id)
+
+    def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+        with plan.handled_by(self._handlers, self.size) if self._handlers else nullcontext():
+            return self._add_parts_to(plan, previous, blocks)
+
+    def _add_parts_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+        raise NotImplementedError
 
     def _add(self, part: Part[Any]) -> None:
         self.parts.append(part)
@@ -128,12 +178,12 @@ class Flow(Part[R]):
 
 
 class Chain(Flow[R]):
-    def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+    def _add_parts_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
         return plan.add_chain(self.parts, previous, blocks)
 
     def _add(self, part: Part[Any]) -> None:
         # Flat, so that a chain that is grown in a loop is not a deep one.
-        if isinstance(part, Chain):
+        if isinstance(part, Chain) and not part._handlers:
             self.parts += part.parts
             self.depth = max(self.depth, part.depth)
         else:
@@ -141,8 +191,12 @@ class Chain(Flow[R]):
 
 
 class Group(Flow[R]):
-    def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
-        return plan.add_group(self.parts, previous, blocks)
+    def __init__(self, parts: Iterable[object], *, allow_failures: bool = False) -> None:
+        self._allow_failures = checks.flag("allow_failures", allow_failures)
+        super().__init__(parts)
+
+    def _add_parts_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
+        return plan.add_group(self.parts, previous, blocks, allow_failures=self._allow_failures)
 
 
 @overload
@@ -158,12 +212,19 @@ def chain(*parts: Any) -> Flow[Any]:  # type: ignore[misc]
 
 
 @overload
-def group(parts: Iterable[Part[T]], /) -> Flow[list[T]]: ...
+def group(parts: Iterable[Part[T]], /, *, allow_failures: Literal[False] = False) -> Flow[list[T]]: ...
 @overload
-def group(*parts: Part[T]) -> Flow[list[T]]: ...
-def group(*parts: Any) -> Flow[Any]:
-    """Runs the parts side by side. Its result is the list of theirs, in the order given."""
-    return Group(_spread(parts))
+def group(*parts: Part[T], allow_failures: Literal[False] = False) -> Flow[list[T]]: ...
+@overload
+def group(parts: Iterable[Part[T]], /, *, allow_failures: bool) -> Flow[list[T | Failure]]: ...
+@overload
+def group(*parts: Part[T], allow_failures: bool) -> Flow[list[T | Failure]]: ...
+def group(*parts: Any, allow_failures: bool = False) -> Flow[Any]:
+    """Runs the parts side by side. Its result is the list of theirs, in the order given.
+
+    With `allow_failures`, a part that does not succeed gives a `Failure` in its place, and the workflow goes on.
+    """
+    return Group(_spread(parts), allow_failures=allow_failures)
 
 
 def chord(parts: Iterable[Part[Any]] | Flow[list[Any]], callback: Part[T]) -> Flow[T]:

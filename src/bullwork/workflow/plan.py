@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
+from bullwork.client.producer import Route
 from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.workflow import result_types
 from bullwork.workflow.arguments import ResultSlot
-from bullwork.workflow.nodes import START, Call, Node, Ranges
+from bullwork.workflow.nodes import START, Allowance, Call, Node, Ranges
 
 
 class Ends(NamedTuple):
@@ -31,6 +33,7 @@ class Plannable(Protocol):
     def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends: ...
 
 
+@runtime_checkable
 class Step(Protocol):
     task: BoundTask[..., Any]
     takes_previous: bool
@@ -42,7 +45,11 @@ class Step(Protocol):
 class Plan:
     def __init__(self, flow: Plannable) -> None:
         self.nodes: dict[str, Node] = {}
-        self.steps = self.joins = 0
+        self.steps = self.joins = self.handlers = 0
+        self.allows_failures = False
+        # What surrounds the part that is being added.
+        self._on_error: tuple[str, ...] = ()
+        self._allowance: Allowance | None = None
         self.calls: dict[BoundTask[..., Any], Call] = {}
         self._checked: set[object] = set()
         ends = flow.add_to(self, None, ())
@@ -53,8 +60,10 @@ class Plan:
     def add_step(self, signature: Step, previous: Ends | None, blocks: Ranges) -> Ends:
         key, task = str(self.steps), signature.task
         if task not in self.calls:
-            self.calls[task] = _call_of(task)
-        node = self.nodes[key] = Node(self.calls[task], blocks=blocks)
+            self.calls[task] = call_of(task, task.route, "A workflow's step")
+        node = self.nodes[key] = Node(
+            self.calls[task], blocks=blocks, on_error=self._on_error, allowance=self._allowance
+        )
         try:
             if previous is None or not signature.takes_previous:
                 node.data = signature.data()
@@ -87,32 +96,52 @@ class Plan:
         assert heads is not None and previous is not None
         return previous._replace(heads=heads)
 
-    def add_group(self, parts: Sequence[Plannable], previous: Ends | None, blocks: Ranges) -> Ends:
+    def add_group(
+        self, parts: Sequence[Plannable], previous: Ends | None, blocks: Ranges, *, allow_failures: bool
+    ) -> Ends:
         key, members, heads, unstored = f"j{self.joins}", [], [], None
         self.joins += 1
         into = (key, len(parts))
-        sources: set[result_types.Source] = set()
+        sources = {result_types.FAILURES} if allow_failures else set()
+        around = self._allowance
+        self.allows_failures |= allow_failures
         for part in parts:
+            if allow_failures:
+                self._allowance = Allowance(*into, True, "", len(blocks), len(self._on_error))
+            elif around:
+                self._allowance = Allowance(*into, False, "", around.outer_blocks, around.outer_handlers)
             ends = part.add_to(self, previous, blocks)
+            if self._allowance:
+                self._allowance.member = ends.tail
             self.nodes[ends.tail].into = into
             members.append(ends.tail)
             heads += ends.heads
             unstored = unstored or ends.unstored
             sources |= ends.sources
-        self.nodes[key] = Node(members=members)
+        self._allowance = around
+        self.nodes[key] = Node(members=members, allowance=around)
         listed = frozenset(source._replace(depth=source.depth + 1) for source in sources)
         # The join of an empty group is complete as soon as it is reached.
         return Ends(heads or [key], key, unstored, listed)
 
+    @contextmanager
+    def handled_by(self, handlers: str, size: int) -> Iterator[None]:
+        """Around the adding of a chain or a group, of `size` steps, that has `on_error`."""
+        key, around = f"e{self.handlers}", self._on_error
+        self.nodes[key] = Node(data=handlers.encode(), blocks=((self.steps, self.steps + size),))
+        self.handlers, self._on_error = self.handlers + 1, (*around, key)
+        yield
+        self._on_error = around
 
-def _call_of(task: BoundTask[..., Any]) -> Call:
+
+def call_of(task: BoundTask[..., Any], route: Route, role: str) -> Call:
     given = task.call_options
     for option in ("id", "numbered", "dedupe_key"):
         if getattr(given, option):
             raise InvalidOption(
-                f"A workflow's step cannot use {option}= (here on {task.name}): each step is a job of its own, "
-                "with an id that the workflow gives it. Remove the option."
+                f"{role} cannot use {option}= (here on {task.name}): each is a job of its own, with an id that it is "
+                "given. Remove the option. To start a whole chain or group only once, give it using(id=...)."
             )
-    [sample] = task.route.messages([b""], [""])
+    [sample] = route.messages([b""], [""])
     options = replace(sample.options, expires_at=given.expires_at)
     return Call(task.name, sample.queue, options, given.countdown, given.eta, given.expires_in)

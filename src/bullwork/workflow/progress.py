@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import REVOKED_ERROR, Record, State
-from bullwork.workflow import ending, store, timers
-from bullwork.workflow.nodes import START, Node
+from bullwork.model.message import ON_ERROR, WAITER, Record, State
+from bullwork.workflow import allowed, ending, on_error, store, timers
+from bullwork.workflow.nodes import START
 from bullwork.workflow.release import Release
 from bullwork.workflow.sequel import sequel_of
 from bullwork.workflow.store import Place, PlacedNode, StepFailure, StoredWorkflow
@@ -28,17 +28,27 @@ Endings = Mapping[str, Mapping[str, Record]]
 
 async def follow_up(app: Runtime, records: Iterable[Record]) -> None:
     """Does all that the ends of these jobs call for, and then takes them off the follow-up list."""
-    ours = sorted(filter(is_step, records), key=lambda record: store.group_of(record.message.options.follow_up or ""))
+    ours = sorted(filter(is_known, records), key=lambda record: store.group_of(record.message.options.follow_up or ""))
     for some in store.sliced((record, len(record.value or b"")) for record in ours):
+        await on_error.enqueue(app, [(record, record.message.options.on_error) for record in some])
+        if awaited := [each for each in some if (each.message.options.follow_up or "").startswith(WAITER)]:
+            await app.job_owner.jobs_ended(awaited)
         endings: dict[str, dict[str, Record]] = defaultdict(dict)
         by_queue = defaultdict(list)
         for record in some:
-            workflow, _, key = record.message.id.partition(".")
-            endings[workflow][key] = record
+            if is_step(record):
+                workflow, _, key = record.message.id.partition(".")
+                endings[workflow][key] = record
             by_queue[record.message.queue].append((record.message.id, record.state))
-        await _advance_or_postpone(app, endings)
+        if endings:
+            await _advance_or_postpone(app, endings)
         for queue, ended in by_queue.items():
             await app.backend.need_jobs("A workflow").clear_follow_ups(queue, ended)
+
+
+def is_known(record: Record) -> bool:
+    """Any other follow-up is a newer release's."""
+    return is_step(record) or (record.message.options.follow_up or "").startswith((ON_ERROR, WAITER))
 
 
 def is_step(record: Record) -> bool:
@@ -60,7 +70,7 @@ async def _advance_or_postpone(app: Runtime, endings: Endings) -> None:
 
 async def _postpone(stored: StoredWorkflow, records: Mapping[str, Record], error: Exception) -> None:
     entries = {
-        key: store.encode(replace(record, message=replace(record.message, data=b"", history=())))
+        key: store.encode(replace(record, message=replace(record.message, data=_data_to_keep(record), history=())))
         for key, record in records.items()
     }
     watchdog = timers.Watchdog(stored.app, [timers.OVERDUE])
@@ -68,21 +78,28 @@ async def _postpone(stored: StoredWorkflow, records: Mapping[str, Record], error
     log.error("Could not move workflow %r on, and will keep trying: %s", stored.id, error)
 
 
+def _data_to_keep(record: Record) -> bytes:
+    return b"" if record.state is State.SUCCESS else record.message.data
+
+
 async def advance(app: Runtime, endings: Endings) -> None:
     ledger = app.backend.need_ledger("A workflow")
     workflows = await store.load(ledger, [StoredWorkflow(app, id) for id in endings])
     release = Release(app)
-    places = [(stored, key) for stored in workflows if stored.end is None for key in endings[stored.id]]
-    succeeded = []
+    # A revoke ends a workflow without waiting for its follow-ups, which may have handlers to enqueue.
+    wanted = [stored for stored in workflows if stored.end is None or stored.header.handlers]
+    places = [(stored, key) for stored in wanted for key in endings[stored.id]]
+    succeeded, failed = [], []
     async for some in store.read_nodes(places):
         for stored, key, node in some:
-            record = endings[stored.id][key]
-            if record.state is State.SUCCESS:
+            record, step = endings[stored.id][key], PlacedNode(stored, key, replace(node, data=b""))
+            if record.state is not State.SUCCESS:
+                failed.append((step, record))
+            elif stored.end is None:
                 release.results[stored, key] = record.message.task, record.value or b"null"
-                succeeded.append(PlacedNode(stored, key, replace(node, data=b"")))
-            else:
-                release.failures[stored][key] = _failure_of(record, node, stored.now)
-    closed = await _pass_on(app, succeeded, release)
+                succeeded.append(step)
+    await on_error.for_parts_around(app, failed)
+    closed, _ = await _pass_on(app, release, succeeded, failed)
     # Another process may have revoked, ended or deleted a workflow without seeing what was just written.
     unfinished = [stored for stored in workflows if stored not in closed]
     existing = set(await store.load(ledger, unfinished))
@@ -94,13 +111,6 @@ async def advance(app: Runtime, endings: Endings) -> None:
             await ending.review_soon(stored)
 
 
-def _failure_of(record: Record, node: Node, now: float) -> StepFailure:
-    message, error, at = record.message, record.error or REVOKED_ERROR, record.finished_at or now
-    return StepFailure(
-        message.task, message.queue, record.state, error, record.reason, at, node.blocks, record.dead_letter
-    )
-
-
 async def begin(
     stored: StoredWorkflow, enqueued: Collection[str] = (), between: Callable[[], Awaitable[None]] | None = None
 ) -> None:
@@ -109,22 +119,35 @@ async def begin(
         # A start that was overtaken has listed it as open again.
         return await ending.close([stored])
     release = Release(stored.app, {stored.job_id(key) for key in enqueued}, between)
-    await _pass_on(stored.app, await store.all_nodes([(stored, START)]), release)
-    if release.failures:
+    _, blocked = await _pass_on(stored.app, release, await store.all_nodes([(stored, START)]))
+    if blocked:
         await ending.review_soon(stored)
 
 
-async def _pass_on(app: Runtime, finished: Sequence[PlacedNode], release: Release) -> set[StoredWorkflow]:
-    """Carries out the sequels of nodes that have their result, and then of the joins that those complete.
+async def _pass_on(
+    app: Runtime, release: Release, finished: Sequence[PlacedNode], failed: Sequence[tuple[PlacedNode, Record]] = ()
+) -> tuple[set[StoredWorkflow], Collection[StoredWorkflow]]:
+    """Carries out the sequels of nodes that have ended, and then of the joins that those complete.
 
-    Returns the workflows that this has ended.
+    Returns the workflows that this has ended, and those in which a failure blocks the way.
     """
     ledger, closed = app.backend.need_ledger("A workflow"), set()
-    while finished:
+    blocking: dict[StoredWorkflow, dict[str, StepFailure]] = defaultdict(dict)
+    while finished or failed:
+        tolerated = []
+        for (stored, key, node), record in failed:
+            if stored.end is None and node.allowance and stored.revoked_at is None:
+                tolerated.append((PlacedNode(stored, key, node), record))
+            elif stored.end is None:
+                blocking[stored][key] = StepFailure.of(record, node, stored.now)
+        finished, given_up = await allowed.sort_out(ledger, finished, tolerated, release.results)
         writes: dict[str, Write] = {}
         joins: dict[str, tuple[Place, int]] = {}
         starts: dict[Place, str] = {}
         ended = []
+        for stored, allowance in given_up:
+            _merge(writes, [Write(stored.join(allowance.join), {allowance.member: b"1"})])
+            joins[stored.join(allowance.join)] = (stored, allowance.join), allowance.size
         for stored, key, node in finished:
             result = release.results.get((stored, key))
             sequel = sequel_of(stored, key, node, result)
@@ -143,8 +166,11 @@ async def _pass_on(app: Runtime, finished: Sequence[PlacedNode], release: Releas
         await ending.close(ended, has_result=True)
         closed.update(ended)
         finished = await store.all_nodes(complete)
-    await record_failures(app, release.failures)
-    return closed
+        failed, release.without_job = release.without_job, []
+        # The others were revoked while they waited, and had their handlers then.
+        await on_error.for_steps_without_job(app, [each for each in failed if each[1].state is State.FAILURE])
+    await record_failures(app, blocking)
+    return closed, blocking
 
 
 def _merge(by_group: dict[str, Write], writes: Iterable[Write]) -> None:
@@ -161,4 +187,4 @@ async def record_failures(app: Runtime, failures: Mapping[StoredWorkflow, Mappin
         for stored, key, value in batch:
             _merge(writes, [Write(stored.group, {store.INTACT: None}), Write(stored.failures, {key: value})])
         await app.backend.need_ledger("A workflow").write([*writes.values()])
-    await store.wake_waiters(app, [stored.id for stored in failures])
+    await store.tell_waiters(failures)

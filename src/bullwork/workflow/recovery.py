@@ -10,7 +10,7 @@ from bullwork.brokers.contracts import Write
 from bullwork.brokers.slicing import slices
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import Record
-from bullwork.workflow import ending, progress, store, timers
+from bullwork.workflow import ending, on_error, progress, store, timers
 from bullwork.workflow.store import StoredWorkflow
 from bullwork.workflow.timers import Work
 
@@ -26,6 +26,10 @@ async def handle_timer(app: Runtime, name: str) -> None:
     work, _, subject = name.partition(" ")
     if Work(work) is Work.FOLLOW_UPS:
         return await follow_up_listed(app, subject.partition(" ")[2])
+    if work == Work.ON_ERROR:
+        return await on_error.handle_timer(app, subject)
+    if work == Work.REVOKED_STEP:
+        return await on_error.for_revoked_step(app, subject)
     stored = StoredWorkflow(app, subject)
     if work == Work.POSTPONED:
         await _follow_up_postponed(stored)
@@ -44,7 +48,7 @@ async def follow_up_listed(app: Runtime, queue: str, older_than: float = 0.0) ->
         await progress.follow_up(app, records)
         # A page may be short because its jobs are large. Jobs that end meanwhile are left to their workers.
         is_recent = len(records) < store.SLICE and any((each.finished_at or began) >= began for each in records)
-        if is_recent or not any(map(progress.is_step, records)):
+        if is_recent or not any(map(progress.is_known, records)):
             return
 
 

@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, S
 
 from bullwork.client import producer
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import ErrorInfo, Message, Options, Reason, State
+from bullwork.model.message import ErrorInfo, Message, Options, Reason, Record, State
 from bullwork.serialization.codec import CodecError
 from bullwork.workflow import ending, store
 from bullwork.workflow.nodes import Call, Node
 from bullwork.workflow.results import as_json
-from bullwork.workflow.store import Place, PlacedNode, StepFailure, StoredWorkflow
+from bullwork.workflow.store import Place, PlacedNode, StoredWorkflow
 
 _Input = tuple[PlacedNode, bytes | CodecError]
 
@@ -32,8 +32,8 @@ class Release:
         self._between = between
         #: Steps' task names and results, which need not be read back.
         self.results: dict[Place, tuple[str, bytes]] = {}
-        #: For the caller to record. Steps that cannot be made into jobs are added.
-        self.failures: dict[StoredWorkflow, dict[str, StepFailure]] = defaultdict(dict)
+        #: Steps whose turn has come, and that end without a job. The caller takes them from here.
+        self.without_job: list[tuple[PlacedNode, Record]] = []
         self._last_read: Mapping[Place, bytes | CodecError] = {}
 
     async def release(self, sources: Mapping[Place, str]) -> None:
@@ -66,9 +66,16 @@ class Release:
         for stored, some in by_workflow.items():
             [revoked] = next(values)
             for step, failure, done in zip(some, next(values), next(values), strict=True):
-                if revoked or (failure and store.decode_failure(failure).state is State.REVOKED):
+                ended = store.decode_failure(failure) if failure else None
+                if revoked or (ended and ended.state is State.REVOKED):
                     unwanted[stored][step.key] = step.node
-                elif not (failure or done):
+                    if ended and ended.is_allowed and not revoked:
+                        record = Record(
+                            stored.stand_in(step.key, step.node), ended.state, None, ended.error, ended.reason
+                        )
+                        self.without_job.append((step, record))
+                # A step that was refused has no job whose follow-up could finish what a dead process began.
+                elif not (failure or done) or (done and _was_refused(done)):
                     is_open.append(step)
         return is_open, unwanted
 
@@ -103,7 +110,8 @@ class Release:
     def _messages(self, inputs: Sequence[_Input], now: float) -> Iterator[Message]:
         # Brokers store a run of jobs faster when it shares one Options object.
         shared: tuple[tuple[StoredWorkflow, Call], Options] | None = None
-        for (stored, key, node), previous in inputs:
+        for step, previous in inputs:
+            stored, key, node = step
             call = node.call
             assert call is not None
             try:
@@ -112,10 +120,14 @@ class Release:
                 data = node.data_with(previous)
             except CodecError as problem:
                 error = ErrorInfo("InvalidArguments", f"{call.task} cannot be given the results before it: {problem}.")
-                self.failures[stored][key] = StepFailure(
-                    call.task, call.queue, State.FAILURE, error, Reason.INVALID_DATA, now, node.blocks
-                )
+                record = Record(stored.stand_in(key, node), State.FAILURE, None, error, Reason.INVALID_DATA)
+                self.without_job.append((step, record))
                 continue
             if shared is None or shared[0] != (stored, call):
                 shared = (stored, call), call.options_at(now, stored.id, stored.header.headers)
             yield call.message(stored.job_id(key), data, now, shared[1])
+
+
+def _was_refused(done: bytes) -> bool:
+    outcome = store.unpack_outcome(done)
+    return not isinstance(outcome, bytes) and outcome.was_refused

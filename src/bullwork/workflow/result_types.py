@@ -15,6 +15,8 @@ from msgspec import inspect as types
 
 from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments
+from bullwork.model.failure import Failure
+from bullwork.serialization import tagged
 from bullwork.serialization.hints import RESULT, Hints
 
 _SCALARS = (types.NoneType, types.BoolType, types.IntType, types.FloatType, types.StrType, types.LiteralType)
@@ -29,12 +31,24 @@ class Source(NamedTuple):
     depth: int = 0
 
 
+#: Stands for the failures that a group allows, or that a handler is given.
+FAILURES = Source("", Failure)
+
+
 def check(sources: Iterable[Source], task: BoundTask[..., Any]) -> None:
     interface = task.parameters.interface
     parameter = interface.positional[0] if interface.positional else str(interface.rest)
     hints = task.parameters.hints
     taken = _described(hints, parameter)
     for source in sorted(sources, key=lambda each: (each.task, each.depth)):
+        if source.function is Failure:
+            if not _takes_failure(types.type_info(hints.usable.get(parameter, Any)), source.depth):
+                wanted = f"{'list[' * source.depth}{'... | ' if source.depth else ''}Failure{']' * source.depth}"
+                raise InvalidArguments(
+                    f"{task.name} may be given a Failure, which its parameter {parameter!r} does not take. "
+                    f"Annotate it as in `{parameter}: {wanted}`, or use .si(...)."
+                )
+            continue
         its_hints = Hints(source.function)
         returns, sent = its_hints.declared.get(RESULT, Any), _described(its_hints, RESULT)
         for _ in range(source.depth):
@@ -60,6 +74,21 @@ def _described(hints: Hints, name: str) -> types.Type:
         return types.type_info(get_type_hints(SimpleNamespace(__annotations__={name: annotation}), {})[name])
     except TypeError:  # Only pydantic understands it, as with a union of its models.
         return types.type_info(hints.usable[name])
+
+
+def _takes_failure(taken: types.Type, depth: int) -> bool:
+    match taken:
+        case types.Metadata():
+            return _takes_failure(taken.type, depth)
+        case types.UnionType():
+            return any(_takes_failure(each, depth) for each in taken.types)
+        case types.CollectionType() if depth:
+            return _takes_failure(taken.item_type, depth - 1)
+        case types.TupleType() if depth:
+            return any(_takes_failure(each, depth - 1) for each in taken.item_types)
+        case types.StructType() | types.CustomType() if tagged.takes(taken.cls, Failure):
+            return not depth or isinstance(taken, types.CustomType)
+    return _is_any(taken) or isinstance(taken, types.RawType)
 
 
 def _is_changed(sent: types.Type, taken: types.Type) -> bool:

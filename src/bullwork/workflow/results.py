@@ -15,7 +15,7 @@ from bullwork.workflow.store import Place, StoredWorkflow
 
 
 async def result_of(stored: StoredWorkflow, key: str, read: Callable[[str, bytes], Any]) -> Any:
-    """`read` makes a step's value from its task's name and its JSON."""
+    """`read` makes a step's value from its task's name and its JSON. The name is empty for a `Failure`."""
     return (await _results([(stored, key)], read))[0]
 
 
@@ -64,8 +64,21 @@ async def _results(places: list[Place], read: Callable[[str, bytes], Any]) -> li
         found.update((at, read(*store.unpack_result(value))) for value, at in zip(values, left, strict=False) if value)
     # One level of nesting at a time, so that many small groups take few reads.
     joins = await store.all_nodes([place for place in places if not place[1].isdigit()])
-    members = iter(await _results([(stored, key) for stored, _, join in joins for key in join.members or ()], read))
-    found.update(((stored, key), [next(members) for _ in join.members or ()]) for stored, key, join in joins)
+    members = [(stored, key) for stored, _, join in joins for key in join.members or ()]
+    given = await _failures(members, read)
+    others = [place for place in members if place not in given]
+    given.update(zip(others, await _results(others, read), strict=True))
+    found.update(((stored, key), [given[stored, each] for each in join.members or ()]) for stored, key, join in joins)
     if missing := next((place for place in places if place not in found), None):
         raise JobNotFound(f"The results of workflow {missing[0].id!r} have expired.")
     return [found[place] for place in places]
+
+
+async def _failures(members: list[Place], read: Callable[[str, bytes], Any]) -> dict[Place, Any]:
+    """Of those members that give a failure in place of a result."""
+    found: dict[Place, Any] = {}
+    if places := [place for place in members if place[0].header.allows_failures]:
+        left, entries = iter(places), [(stored.group, store.FAILURE_OF + key) for stored, key in places]
+        async for values in store.read(places[0][0].ledger, entries):
+            found.update((at, read("", value)) for value, at in zip(values, left, strict=False) if value)
+    return found

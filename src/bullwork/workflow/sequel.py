@@ -56,7 +56,7 @@ def effects_of(
     writes[0].expect = {key: None}
     if not sequel.ends_workflow:
         writes.append(Write(stored.group, expect=_IS_INTACT))
-    elif header.joins > _MOST_JOINS or ending.is_large(header):
+    elif header.joins > _MOST_JOINS or ending.is_large(header) or header.waiter is not None:
         return None
     else:
         writes += ending.end_writes(stored, End(now, True, app.result_ttl), _IS_INTACT)

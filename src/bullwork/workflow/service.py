@@ -11,14 +11,15 @@ from functools import partial
 from bullwork.brokers.contracts import Feature
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import Record, State
+from bullwork.model.effects import Effects
+from bullwork.model.message import ON_ERROR, WAITER, Record, State
 from bullwork.model.transitions import Finish
 from bullwork.support.batcher import Batcher
 from bullwork.support.bridge import cancel_and_wait
 from bullwork.worker.background import RetryLoop
 from bullwork.worker.contracts import FollowUpHandler
 from bullwork.worker.run import Run
-from bullwork.workflow import recovery, store, timers
+from bullwork.workflow import handlers, on_error, recovery, store, timers
 from bullwork.workflow.pages import PageCache, PageId, page_of
 from bullwork.workflow.progress import follow_up
 from bullwork.workflow.sequel import effects_of
@@ -39,6 +40,7 @@ class FollowUps(FollowUpHandler):
         self._queues = queues
         self._burst = burst
         self._is_stopping = is_stopping
+        self.tasks = frozenset(name for name, task in app.tasks.items() if task.options.on_error)
         self._has_effects = Feature.EFFECTS in app.backend.features
         self._cache = PageCache(app.backend.need_ledger("A workflow"))
         self._reads: list[asyncio.Task[None]] = []
@@ -47,6 +49,9 @@ class FollowUps(FollowUpHandler):
         self._settling: set[Run] = set()
         self._owed: Batcher[Record] = Batcher(self._follow_up)
         self._ended: Batcher[str] = Batcher(partial(store.wake_waiters, app))
+        #: Runs that are failing and do not carry their task's handler, each with that and with its timer.
+        self._unhandled: dict[Run, tuple[str, timers.Watchdog]] = {}
+        self._to_handle: Batcher[tuple[timers.Watchdog, on_error.Due | None]] = Batcher(self._handle)
         #: Queues whose follow-up list must be read.
         self._behind: Batcher[str] = Batcher(self._catch_up)
         # It has the queues on whose lists this worker may leave follow-ups, in case it dies before it has done them.
@@ -69,6 +74,9 @@ class FollowUps(FollowUpHandler):
             read.add_done_callback(self._reads.remove)
 
     async def settling(self, runs: list[Run]) -> None:
+        if self.tasks:
+            await self._watch_unhandled(runs)
+            runs = [run for run in runs if run.message.options.follow_up]
         self._settling.update(runs)
         names = {timers.follow_ups_of(queue, self._mark) for queue in {run.message.queue for run in runs}}
         self._recent |= names
@@ -84,24 +92,23 @@ class FollowUps(FollowUpHandler):
             await asyncio.wait([read])
         now = self._app.backend.broker.clock.estimate()
         for run in runs:
-            outcome = run.outcome
-            if type(outcome) is Finish and outcome.state is State.SUCCESS and run in steps:
-                page, step = steps[run]
+            if type(outcome := run.outcome) is Finish and self._has_effects:
                 try:
-                    found = self._cache.link(page, step[1])
-                    outcome.effects = found and effects_of(self._app, outcome, step, *found, now)
+                    outcome.effects = self._effects_of(outcome, steps.get(run), now)
                 except Exception:
                     # The follow-up is then owed, which deals with a lasting error without holding up the exchange.
                     outcome.effects = None
 
     def stored(self, runs: list[Run], owed: Sequence[Finish], refused: list[Run]) -> None:
         unmet, records, ended = set(map(id, owed)), [], []
+        if self._unhandled:
+            self._queue_unhandled(runs, refused)
         for run in runs:
-            if type(outcome := run.outcome) is Finish:
+            if type(outcome := run.outcome) is Finish and run.message.options.follow_up:
                 effects, outcome.effects = outcome.effects, None
                 if effects is None or id(outcome) in unmet:
                     records.append(outcome.record())
-                elif not (effects.jobs or effects.unless_last):
+                elif run in self._steps and not (effects.jobs or effects.unless_last):
                     ended.append(self._steps[run][0][0])
         for run in (*runs, *refused):
             self._steps.pop(run, None)
@@ -114,7 +121,8 @@ class FollowUps(FollowUpHandler):
 
     def is_busy(self) -> bool:
         is_behind = self._behind.is_busy() or not self._has_started
-        return self._owed.is_busy() or self._ended.is_busy() or (is_behind and not self._is_stopping())
+        has_work = self._owed.is_busy() or self._ended.is_busy() or self._to_handle.is_busy()
+        return has_work or (is_behind and not self._is_stopping())
 
     async def run(self) -> None:
         moving_on = RetryLoop("move workflows on")
@@ -122,6 +130,7 @@ class FollowUps(FollowUpHandler):
             *(moving_on.repeat(self._owed.handle_next) for _ in range(_BATCHES_AT_ONCE)),
             RetryLoop("catch up with workflows").repeat(self._behind.handle_next),
             RetryLoop("wake those who wait for workflows").repeat(self._ended.handle_next),
+            RetryLoop("enqueue on_error handlers").repeat(self._to_handle.handle_next),
             RetryLoop("renew the timers of workflows").repeat(self._renew_watchdog, timers.OVERDUE / 3),
             RetryLoop("recover workflows").repeat(self._recover),
             *(() if self._has_effects else [RetryLoop("look for lost follow-ups").repeat(self._recheck)]),
@@ -132,6 +141,38 @@ class FollowUps(FollowUpHandler):
         if self._watchdog.names and not self._owes_any():
             with suppress(BrokerUnavailable):
                 await self._watchdog.renew(())
+
+    def _effects_of(self, ending: Finish, place: tuple[PageId, tuple[str, str]] | None, now: float) -> Effects | None:
+        options, has_succeeded = ending.message.options, ending.state is State.SUCCESS
+        if place is not None:
+            page, step = place
+            found = self._cache.link(page, step[1]) if has_succeeded else None
+            return found and effects_of(self._app, ending, step, *found, now)
+        if options.follow_up == ON_ERROR and (has_succeeded or not self._app.enqueue_wrappers):
+            return Effects(jobs=() if has_succeeded else on_error.jobs_for(ending.record(), options.on_error, now))
+        if (options.follow_up or "").startswith(WAITER) and (has_succeeded or not options.on_error):
+            return self._app.job_owner.effects_of(ending)
+        return None
+
+    async def _watch_unhandled(self, runs: list[Run]) -> None:
+        failing = [run for run in runs if type(run.outcome) is Finish and run.outcome.state is not State.SUCCESS]
+        if texts := {run: text for run in failing if (text := handlers.not_carried(self._app, run.message))}:
+            watchdog = timers.Watchdog(self._app, timers.long_delays(), even_if_full=True)
+            await watchdog.renew([on_error.timer_for(run.message, text) for run, text in texts.items()])
+            self._unhandled.update((run, (text, watchdog)) for run, text in texts.items())
+
+    def _queue_unhandled(self, stored: list[Run], refused: list[Run]) -> None:
+        """All the runs of one watchdog are added together, so they are handled together."""
+        lost, added = set(refused), []
+        for run in (*stored, *refused):
+            if found := self._unhandled.pop(run, None):
+                added.append((found[1], None if run in lost else (run.record(), found[0])))
+        self._to_handle.add(*added)
+
+    async def _handle(self, items: list[tuple[timers.Watchdog, on_error.Due | None]]) -> None:
+        await on_error.enqueue(self._app, [due for _, due in items if due])
+        for watchdog in {watchdog for watchdog, _ in items}:
+            await watchdog.renew(())
 
     async def _read_ahead(self, pages: list[PageId]) -> None:
         # Without their pages, the steps are owed.
@@ -183,6 +224,6 @@ class FollowUps(FollowUpHandler):
         await self._check_own_queues()
 
     async def _check_own_queues(self) -> None:
-        if await self._app.backend.need_ledger("A workflow").size(store.OPEN):
+        if self.tasks or await self._app.backend.need_ledger("A workflow").size(store.OPEN):
             for queue in self._queues:
                 await recovery.follow_up_listed(self._app, queue, 0 if self._burst else timers.OVERDUE)

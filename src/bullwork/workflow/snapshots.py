@@ -22,7 +22,7 @@ class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
     #: Steps that have succeeded, out of `total`.
     done: int = 0
     total: int = 0
-    #: Steps that failed or were revoked.
+    #: Steps that failed or were revoked, also where their group allows that.
     failed: int = 0
     #: Steps that will not run because of those, or because the workflow was revoked.
     skipped: int = 0
@@ -62,6 +62,9 @@ async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
     done = header.steps if succeeded else await stored.count_done()
     state, error, failed_job = State.SUCCESS if succeeded else State.STARTED, None, None
     skipped, finished_at = status.count_skipped(found), end.at if end else None
+    allowed = not_run = 0
+    if header.allows_failures:
+        allowed, not_run = await stored.ledger.size(stored.failed), await stored.ledger.size(stored.skipped)
     if stored.revoked_at is not None and not succeeded:
         state, error, finished_at = State.REVOKED, status.WORKFLOW_REVOKED, stored.revoked_at
         skipped = max(header.steps - done - len(found), 0)
@@ -69,13 +72,13 @@ async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
         key, failure, _ = found[0]
         state, error, failed_job, finished_at = failure.state, failure.error, stored.job_id(key), failure.at
     return WorkflowInfo(
-        id=stored.id,
+        id=header.name or stored.id,
         state=state,
         tasks=tuple(header.tasks),
-        done=done,
+        done=max(done - allowed - not_run, 0),
         total=header.steps,
-        failed=len(found),
-        skipped=skipped,
+        failed=len(found) + allowed,
+        skipped=skipped + not_run,
         error=error,
         failed_job=failed_job,
         started_at=as_datetime(header.started_at),

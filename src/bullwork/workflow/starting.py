@@ -14,7 +14,7 @@ from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message, new_ids
 from bullwork.support.wrapping import entered
-from bullwork.workflow import pages, progress, store, timers
+from bullwork.workflow import names, pages, progress, store, timers
 from bullwork.workflow.handle import Workflow
 from bullwork.workflow.nodes import START
 from bullwork.workflow.plan import Plan
@@ -26,13 +26,22 @@ _TASKS_NAMED = 10
 
 
 async def start(
-    app: Runtime, plan: Plan, id: str | None = None, headers: Mapping[str, str] | None = None
+    app: Runtime,
+    plan: Plan,
+    id: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    *,
+    name: str | None = None,
+    waiter: str | None = None,
 ) -> Workflow[Any]:
-    """A schedule gives an `id`, with which starting again changes nothing."""
-    stored = StoredWorkflow(app, id or store.new_id(app, new_ids(1)[0]))
+    """Starting again changes nothing under a user's `name`, or under an `id`, which must never be used for another."""
+    if name is None:
+        stored = StoredWorkflow(app, id or store.new_id(app, new_ids(1)[0]))
+        is_stored = await stored.load()
+    else:
+        stored, is_stored = await _named(app, name)
     watchdog = timers.Watchdog(app, [timers.OVERDUE])
-    workflow: Workflow[Any] = Workflow(app, stored.id)
-    is_stored = await stored.load()
+    workflow: Workflow[Any] = Workflow(app, name or stored.id)
     first = {} if is_stored else await _first_batch(stored, plan, headers or {})
     try:
         if not is_stored:
@@ -42,7 +51,8 @@ async def start(
             async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
                 with entered(wrapper(batch) for wrapper in app.enqueue_wrappers if batch):
                     carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
-                    is_first = await _write(stored, plan, dict(carried), watchdog)
+                    stored.header = header_of(stored, plan, dict(carried), name=name, waiter=waiter)
+                    is_first = await _write(stored, plan, watchdog)
                     is_stored = True
                     if not is_first:
                         # It may be far along by now, so each first step has to be checked before it is enqueued.
@@ -56,9 +66,19 @@ async def start(
     except BrokerUnavailable as error:
         if is_stored:
             error.enqueued = [workflow]
-            error.add_note(f"Workflow {stored.id} is stored, and workers will start it.")
+            error.add_note(f"Workflow {workflow.id} is stored, and workers will start it.")
         raise
     return workflow
+
+
+async def _named(app: Runtime, name: str) -> tuple[StoredWorkflow, bool]:
+    """The workflow that has the name or is to have it, and whether it is stored."""
+    while True:
+        stored = StoredWorkflow(app, await names.claim(app, name, _ABANDONED_AFTER))
+        is_stored = await stored.load()
+        # The name may have been that of a workflow which has expired since, and whose id must not be used again.
+        if is_stored or await names.find(app, name) == stored.id:
+            return stored, is_stored
 
 
 async def _first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
@@ -73,13 +93,10 @@ async def _first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str,
     return {key: call.message(stored.job_id(key), plan.nodes[key].data, now, options) for key in keys}
 
 
-async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], watchdog: timers.Watchdog) -> bool:
-    """The workflow exists from the last write on, which also tells workers to see its start through.
-
-    Returns False if it existed already.
-    """
-    group, absent = stored.group, {store.HEADER: None}
-    stored.header = Header(
+def header_of(
+    stored: StoredWorkflow, plan: Plan, headers: dict[str, str], *, name: str | None = None, waiter: str | None = None
+) -> Header:
+    return Header(
         steps=plan.steps,
         joins=plan.joins,
         result=plan.result,
@@ -88,7 +105,19 @@ async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], wa
         started_at=stored.now,
         ttl=stored.app.result_ttl,
         headers=headers,
+        name=name,
+        waiter=waiter,
+        handlers=plan.handlers,
+        allows_failures=plan.allows_failures,
     )
+
+
+async def _write(stored: StoredWorkflow, plan: Plan, watchdog: timers.Watchdog) -> bool:
+    """The workflow exists from the last write on, which also tells workers to see its start through.
+
+    Returns False if it existed already.
+    """
+    group, absent = stored.group, {store.HEADER: None}
     encoded: Iterable[tuple[str, bytes]] = ((key, store.encode(node)) for key, node in plan.nodes.items())
     if Feature.EFFECTS in stored.app.backend.features:
         encoded = chain(encoded, pages.encoded_pages(stored.header, plan.nodes))
@@ -98,5 +127,6 @@ async def _write(stored: StoredWorkflow, plan: Plan, headers: dict[str, str], wa
             await stored.ledger.write([Write(group, last, expect=absent, ttl=_ABANDONED_AFTER)])
         last = dict(entries)
     last |= {store.HEADER: store.encode(stored.header), store.INTACT: b"1"}
-    writes = [Write(store.OPEN, {stored.id: b"1"}), Write(group, last, expect=absent, ttl=math.inf)]
+    own = [*stored.name_writes(ttl=math.inf), Write(group, last, expect=absent, ttl=math.inf)]
+    writes = [Write(store.OPEN, {stored.id: b"1"}), *own]
     return (await watchdog.renew([timers.Work.START.of(stored.id)], writes))[-1] is not None

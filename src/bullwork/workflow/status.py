@@ -50,17 +50,18 @@ async def awaited_queues(stored: StoredWorkflow) -> list[str]:
     return sorted({job.message.queue for job in jobs.values() if not job.state.is_final})
 
 
-async def blockers(stored: StoredWorkflow) -> AsyncGenerator[list[Blocker]]:
+async def blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> AsyncGenerator[list[Blocker]]:
     """In pages. A replay touches only the job, so each failure is checked against its job."""
     cursor, seen = None, set[str]()
     while True:
         page = await stored.ledger.scan(stored.failures, cursor, 100)
         failures = {key: store.decode_failure(value) for key, value in page.items if key not in seen}
         seen.update(failures)
+        failures = {key: failure for key, failure in failures.items() if allowed_too or not failure.is_allowed}
         jobs = await jobs_of(stored, {key: failure.queue for key, failure in failures.items()})
         # A job does not expire before its success is in `done`, so reading in this order misses none.
         gone = [key for key in failures if key not in jobs]
-        done = await stored.results(gone)
+        done = await stored.outcomes(gone)
         holding = []
         for key, failure in failures.items():
             if (job := jobs.get(key)) is None:
@@ -76,8 +77,8 @@ async def blockers(stored: StoredWorkflow) -> AsyncGenerator[list[Blocker]]:
             return
 
 
-async def all_blockers(stored: StoredWorkflow) -> list[Blocker]:
-    return in_order_of_blame([blocker async for page in blockers(stored) for blocker in page])
+async def all_blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> list[Blocker]:
+    return in_order_of_blame([blocker async for page in blockers(stored, allowed_too=allowed_too) for blocker in page])
 
 
 def in_order_of_blame(found: list[Blocker]) -> list[Blocker]:
@@ -105,21 +106,17 @@ async def step_records(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> dic
     """Each step's job, or a stand-in if it has none, and whether it is waiting for earlier steps."""
     jobs = await jobs_of(stored, queues_of(nodes))
     missing = [key for key in queues_of(nodes) if key not in jobs]
-    done = await stored.results(missing)
-    found = await all_blockers(stored) if len(done) < len(missing) else []
+    done = await stored.outcomes(missing)
+    found = await all_blockers(stored, allowed_too=True) if len(done) < len(missing) else []
     own = {blocker.key: blocker.failure for blocker in found}
     causes = {blocked: blocker for blocker in reversed(found) for blocked in blocker.failure.blocks}
     records = {key: (job, False) for key, job in jobs.items()}
     for key in missing:
-        call = nodes[key].call
-        assert call is not None
-        options = replace(call.options, follow_up=stored.id)
-        message = call.message(stored.job_id(key), nodes[key].data, stored.header.started_at, options)
-        message.eta = None
+        message = stored.stand_in(key, nodes[key])
         record = Record(message, State.REVOKED, reason=Reason.SKIPPED)
-        if key in done:
-            record = Record(message, State.SUCCESS, done[key])
-        elif failure := own.get(key):
+        if isinstance(outcome := done.get(key), bytes):
+            record = Record(message, State.SUCCESS, outcome)
+        elif failure := outcome or own.get(key):
             record = Record(message, failure.state, None, failure.error, failure.reason, finished_at=failure.at)
         elif stored.revoked_at is not None:
             record.error, record.finished_at = WORKFLOW_REVOKED, stored.revoked_at

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from bullwork.client.job_owner import JobOwner
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
-from bullwork.workflow import ending, status, store, timers
-from bullwork.workflow.nodes import Node
+from bullwork.workflow import ending, handlers, on_error, status, store, timers
 from bullwork.workflow.progress import follow_up, record_failures
 from bullwork.workflow.recovery import follow_up_listed
 from bullwork.workflow.store import StepFailure, StoredWorkflow
@@ -20,29 +21,37 @@ class StepOwner(JobOwner):
 
     async def placeholder(self, id: str) -> Record | None:
         """For a step that is waiting, was skipped, or whose job has expired."""
-        if found := await _find(self._app, id):
+        if found := await store.find_step(self._app, id):
             stored, key, node = found
             return (await status.step_records(stored, {key: node}))[key][0]
         return None
 
-    async def before_ending(self, queue: str, id: str | None = None) -> None:
-        """If this process dies before it has told the workflows, workers do."""
-        if await self._is_any_open() if id is None else store.step_of(id):
-            await timers.set_timers(self._app, [timers.follow_ups_of(queue)], timers.long_delays())
+    async def before_ending(self, queue: str, record: Record | None = None) -> None:
+        """If this process dies before it has followed the endings up, workers do."""
+        names = []
+        # Nothing tells beforehand whether a queue has jobs with a follow-up.
+        if self._app.backend.ledger is not None if record is None else record.message.options.follow_up:
+            names.append(timers.follow_ups_of(queue))
+        if record and not record.state.is_final and (text := handlers.not_carried(self._app, record.message)):
+            names.append(on_error.timer_for(record.message, text))
+        if names:
+            await timers.set_timers(self._app, names, timers.long_delays())
 
     async def revoked(self, record: Record, before: State | None) -> State | None:
         message = record.message
-        if store.step_of(message.id) is None:
-            return before
-        if before is None and not (before := record.state).is_final:
+        if before is None and store.step_of(message.id) and not (before := record.state).is_final:
             await self._revoke_waiting(message.id)
-        # The workflow is told at once, since no worker will see this job end.
-        records = await self._app.backend.need_jobs("A workflow").get(message.queue, [message.id])
-        await follow_up(self._app, [each for each in records if each and each.state.is_final])
+        text = handlers.not_carried(self._app, message)
+        if before is not None and not before.is_final and (message.options.follow_up or text):
+            # At once, since no worker will see this job end.
+            [ended] = await self._app.backend.need_jobs("A workflow").get(message.queue, [message.id])
+            if ended and ended.state.is_final:
+                await on_error.enqueue(self._app, [(ended, text)])
+                await follow_up(self._app, [ended])
         return before
 
     async def purged(self, queue: str) -> None:
-        if await self._is_any_open():
+        if self._app.backend.ledger is not None:
             await follow_up_listed(self._app, queue)
 
     async def deleted(self, ids: Sequence[str]) -> None:
@@ -50,26 +59,20 @@ class StepOwner(JobOwner):
         for workflow in {step[0] for step in map(store.step_of, ids) if step}:
             await ending.review(StoredWorkflow(self._app, workflow))
 
-    async def _is_any_open(self) -> bool:
-        ledger = self._app.backend.ledger
-        return ledger is not None and await ledger.size(store.OPEN) > 0
-
     async def _revoke_waiting(self, id: str) -> None:
         """Revokes a step that had no job a moment ago."""
-        if found := await _find(self._app, id):
+        if found := await store.find_step(self._app, id):
             stored, key, node = found
-            assert node.call is not None
-            task, queue = node.call.task, node.call.queue
-            failure = StepFailure(task, queue, State.REVOKED, REVOKED_ERROR, Reason.REVOKED, stored.now, node.blocks)
-            await timers.set_timers(self._app, [timers.Work.REVIEW.of(stored.id)], [timers.OVERDUE])
+            record = Record(stored.stand_in(key, node), State.REVOKED, None, REVOKED_ERROR, Reason.REVOKED)
+            failure = StepFailure.of(record, node, stored.now)
+            if node.allowance:
+                # Its member gives the failure only when its turn comes, or the group could end before it begins.
+                failure = replace(failure, blocks=(), is_allowed=True)
+            has_handlers = node.on_error or record.message.options.on_error
+            names = [timers.Work.REVIEW.of(stored.id), *([timers.Work.REVOKED_STEP.of(id)] if has_handlers else [])]
+            await timers.set_timers(self._app, names, [timers.OVERDUE])
             await record_failures(self._app, {stored: {key: failure}})
             await ending.revoke_jobs(stored, {key: node})
+            if has_handlers:
+                await on_error.for_revoked_step(self._app, id)
             await ending.review_soon(stored)
-
-
-async def _find(app: Runtime, job_id: str) -> tuple[StoredWorkflow, str, Node] | None:
-    if (step := store.step_of(job_id)) is None:
-        return None
-    stored, key = StoredWorkflow(app, step[0]), step[1]
-    nodes = await stored.nodes([key]) if await stored.load() else {}
-    return (stored, key, nodes[key]) if nodes else None

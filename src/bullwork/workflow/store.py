@@ -1,10 +1,13 @@
 """Where workflows are kept in the ledger. The number after `wf` is the format's version.
 
-    <id>            the header, each node by its key, the pages `p<n>`, and the marks `intact`, `revoked` and `ended`
-    <id>:done       by step: its task's name and its result
+    <id>            the header, each node by its key, the pages `p<n>`, and the marks `intact`, `revoked` and `ended`;
+                    `f<node>`, the failure that is a node's result; `h<node>`, the ending that a part's handlers got
+    <id>:done       by step: its task's name and its result, or no name and how it ended if a group allows that
+    <id>:failed     the steps in `done` that did not succeed, and in <id>:skipped those that never ran
     <id>:setbacks   by step: how it ended, if not well
     <id>:postponed  by step: an ending that could not be acted on yet
     <id>:j<n>       the members that have reached a join; its size is the count
+    <digest>:name   the id of the workflow that has the name, if a user gave one
     wf1:open        workflows that may still move
 
 An id is `wf1-<hex>`, and a step's job has the id `<id>.<number>`. In a ledger with partitions a new id is `wf2-<hex>`,
@@ -13,17 +16,19 @@ and its groups' names start with one of 16 tags. Workers that know only `wf1-` l
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from bullwork.brokers.contracts import Jobs, Ledger
+from bullwork.brokers.contracts import Jobs, Ledger, Write
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import ErrorInfo, Reason, State
+from bullwork.model.message import REVOKED_ERROR, ErrorInfo, Message, Reason, Record, State
 from bullwork.workflow.nodes import Node, Ranges
 
 T = TypeVar("T")
@@ -33,6 +38,7 @@ OPEN = "wf1:open"
 HEADER, REVOKED, ENDED = "header", "revoked", "ended"
 #: There from the start until a step does not succeed. While it is, no step's ending calls for a review.
 INTACT = "intact"
+FAILURE_OF, HANDLED, NAMED = "f", "h", "id"
 
 #: What one call to the store carries, at most; a single larger item goes alone.
 SLICE = 500
@@ -43,7 +49,7 @@ _STEP_ID = re.compile(r"(wf[12]-[0-9a-f]+)\.(0|[1-9][0-9]{0,6})")
 encode = msgspec.msgpack.Encoder().encode
 
 
-class Header(msgspec.Struct, gc=False):
+class Header(msgspec.Struct, gc=False, omit_defaults=True):
     steps: int
     joins: int
     #: The key of the node that gives the result.
@@ -55,6 +61,13 @@ class Header(msgspec.Struct, gc=False):
     ttl: float
     #: Those of its start, such as a trace. Every step carries them.
     headers: dict[str, str]
+    #: The id that the user gave it.
+    name: str | None = None
+    #: For `JobOwner.workflow_changed`.
+    waiter: str | None = None
+    #: How many of its chains and groups have `on_error`.
+    handlers: int = 0
+    allows_failures: bool = False
 
 
 class End(msgspec.Struct):
@@ -64,7 +77,7 @@ class End(msgspec.Struct):
     ttl: float = 0.0
 
 
-class StepFailure(msgspec.Struct):
+class StepFailure(msgspec.Struct, omit_defaults=True):
     """How a step ended, other than in success. Its job, while there is one, has the last word."""
 
     task: str
@@ -75,6 +88,17 @@ class StepFailure(msgspec.Struct):
     at: float
     blocks: Ranges
     dead_letter: str | None = None
+    #: The step is in a group that allows failures, so it blocks nothing outside its member.
+    is_allowed: bool = False
+    #: The JSON of the `Failure` that its member then gives.
+    result: bytes = b""
+    #: It could not be given its input, and so never had a job.
+    was_refused: bool = False
+
+    @classmethod
+    def of(cls, record: Record, node: Node, now: float) -> StepFailure:
+        message, error, at = record.message, record.error or REVOKED_ERROR, record.finished_at or now
+        return cls(message.task, message.queue, record.state, error, record.reason, at, node.blocks, record.dead_letter)
 
 
 _decode_header = msgspec.msgpack.Decoder(Header).decode
@@ -108,6 +132,14 @@ class StoredWorkflow:
     def postponed(self) -> str:
         return self.group + ":postponed"
 
+    @property
+    def failed(self) -> str:
+        return self.group + ":failed"
+
+    @property
+    def skipped(self) -> str:
+        return self.group + ":skipped"
+
     async def load(self) -> bool:
         """False if there is no such workflow."""
         return bool(await load(self.ledger, [self] if self.id.startswith(PREFIXES) else []))
@@ -123,15 +155,39 @@ class StoredWorkflow:
         return f"{self.group}:{key}"
 
     def result_groups(self) -> list[str]:
-        return [*[self.join(f"j{n}") for n in range(self.header.joins)], self.done]
+        counts = (self.failed, self.skipped) if self.header.allows_failures else ()
+        return [*[self.join(f"j{n}") for n in range(self.header.joins)], *counts, self.done]
+
+    def name_writes(self, *, ttl: float | None) -> list[Write]:
+        """If it has a name, they give that an expiry, or with None free it."""
+        if self.header.name is None:
+            return []
+        changes = {NAMED: None} if ttl is None else {}
+        return [Write(name_group(self.app, self.header.name), changes, {NAMED: self.id.encode()}, ttl=ttl)]
+
+    def stand_in(self, key: str, node: Node) -> Message:
+        """For a step that has no job."""
+        call = node.call
+        assert call is not None
+        options = call.options_at(self.now, self.id, self.header.headers)
+        options = replace(options, expires_at=call.options.expires_at)
+        return Message(self.job_id(key), call.task, call.queue, node.data, self.header.started_at, options)
 
     async def nodes(self, keys: Iterable[str]) -> dict[str, Node]:
         return {each.key: each.node for each in await all_nodes([(self, key) for key in keys])}
 
-    async def results(self, keys: Sequence[str]) -> dict[str, bytes]:
-        """Of those steps that have succeeded."""
-        values = [value async for some in read(self.ledger, [(self.done, key) for key in keys]) for value in some]
-        return {key: unpack_result(value)[1] for key, value in zip(keys, values, strict=True) if value}
+    async def outcomes(self, keys: Sequence[str]) -> dict[str, bytes | StepFailure]:
+        """Of those steps that have succeeded, or have ended in a way that their group allows."""
+        values = await read_all(self.ledger, [(self.done, key) for key in keys])
+        return {key: unpack_outcome(value) for key, value in zip(keys, values, strict=True) if value}
+
+    async def done_keys(self) -> set[str]:
+        keys, cursor = set[str](), None
+        while True:
+            page = await self.ledger.scan(self.done, cursor, SLICE)
+            keys.update(key for key, _ in page.items)
+            if (cursor := page.cursor) is None:
+                return keys
 
     async def count_done(self) -> int:
         return await self.ledger.size(self.done)
@@ -174,6 +230,10 @@ async def read(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> AsyncItera
         at, size = at + size, max(1, min(8 * size, SLICE, SLICE_BYTES // largest))
 
 
+async def read_all(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> list[bytes | None]:
+    return [value async for some in read(ledger, entries) for value in some]
+
+
 async def read_nodes(places: Sequence[Place]) -> AsyncIterator[list[PlacedNode]]:
     """In slices. Leaves out those of a workflow that has been deleted."""
     if places:
@@ -186,6 +246,12 @@ async def all_nodes(places: Sequence[Place]) -> list[PlacedNode]:
     return [each async for some in read_nodes(places) for each in some]
 
 
+async def find_step(app: Runtime, job_id: str) -> PlacedNode | None:
+    if (step := step_of(job_id)) is None or not await (stored := StoredWorkflow(app, step[0])).load():
+        return None
+    return next(iter(await all_nodes([(stored, step[1])])), None)
+
+
 def new_id(app: Runtime, digits: str) -> str:
     return (PARTITIONED_PREFIX if app.backend.need_ledger("A workflow").is_partitioned else PREFIX) + digits
 
@@ -195,6 +261,14 @@ def group_of(id: str) -> str:
     return f"{{wf{id[-1]}}}{id}" if id.startswith(PARTITIONED_PREFIX) else id
 
 
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def name_group(app: Runtime, name: str) -> str:
+    return group_of(new_id(app, digest_of(name))) + ":name"
+
+
 def channel_of(id: str) -> str:
     return "workflow." + id
 
@@ -202,6 +276,16 @@ def channel_of(id: str) -> str:
 async def wake_waiters(app: Runtime, ids: Iterable[str]) -> None:
     if channels := list(map(channel_of, ids)):
         await app.backend.bus.notify(channels)
+
+
+async def tell_waiters(workflows: Collection[StoredWorkflow]) -> None:
+    """Those that wait in a process, and the jobs that wait in the store."""
+    if workflows:
+        app = next(iter(workflows)).app
+        await wake_waiters(app, [stored.id for stored in workflows])
+        for stored in workflows:
+            if stored.header.waiter is not None:
+                await app.job_owner.workflow_changed(stored.header.waiter, stored.id)
 
 
 def step_of(job_id: str) -> tuple[str, str] | None:
@@ -217,6 +301,15 @@ def pack_result(task: str, value: bytes) -> bytes:
 def unpack_result(stored: bytes) -> tuple[str, bytes]:
     task, _, value = stored.partition(b"\n")
     return task.decode(), value
+
+
+def pack_failure(failure: StepFailure) -> bytes:
+    return pack_result("", encode(failure))
+
+
+def unpack_outcome(stored: bytes) -> bytes | StepFailure:
+    task, value = unpack_result(stored)
+    return value if task else decode_failure(value)
 
 
 def sliced(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:

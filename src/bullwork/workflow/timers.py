@@ -29,12 +29,14 @@ _EVEN_IF_FULL = Write(TIMES, {"": None})
 
 
 class Work(enum.StrEnum):
-    """The first word of a timer's name. The rest is a workflow's id, or for FOLLOW_UPS a mark and a queue."""
+    """The first word of a timer's name. The rest is a workflow's id, or for the last three a queue or a job."""
 
     START = "start"
     REVIEW = "review"
     POSTPONED = "postponed"
     FOLLOW_UPS = "follow-ups"
+    ON_ERROR = "on-error"
+    REVOKED_STEP = "revoked-step"
 
     def of(self, subject: str) -> str:
         return f"{self} {subject}"

@@ -1,0 +1,37 @@
+"""How a job ended, when it did not succeed, as a value for other jobs."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from bullwork.model.message import REVOKED_ERROR, ErrorInfo, Reason, Record, State
+from bullwork.serialization import codec, tagged
+
+# Leaves room in the data of the job that is given the failure, which may be given several.
+_MOST_DATA = codec.MAX_BYTES // 16
+
+
+# Stored notes name this class by its module, so it cannot move.
+class Failure(tagged.Tagged, frozen=True):
+    """What an `on_error` handler is given, and what stands for a failed member of a group that allows failures."""
+
+    job_id: str
+    task: str
+    #: The job's arguments as plain JSON values. None if they are not JSON, or are over 1 MiB.
+    data: Any
+    #: `failure` or `revoked`.
+    state: State
+    reason: Reason
+    error: ErrorInfo
+
+
+def encode_failure(record: Record) -> bytes:
+    message, error = record.message, record.error or REVOKED_ERROR
+    failure = Failure(message.id, message.task, None, record.state, record.reason or Reason.ERROR, error)
+    if len(message.data) <= _MOST_DATA:
+        with suppress(codec.CodecError):
+            return tagged.encode(replace(failure, data=codec.decode(message.data)))
+    return tagged.encode(failure)
