@@ -39,6 +39,15 @@ def cleanup(app, seen):
     return cleanup
 
 
+@pytest.fixture
+def stranger(app, make_app, setup):
+    """An app on the same storage, without the tasks."""
+    stranger = make_app(**setup)
+    if setup["url"] == "memory://":
+        stranger.backend = app.backend
+    return stranger
+
+
 async def settle(app, seen, count, **options):
     """Runs workers until there are that many calls, and once more to show that there are no others."""
 
@@ -51,7 +60,7 @@ async def settle(app, seen, count, **options):
     assert len(seen) == count
 
 
-async def test_every_ending_but_success_reaches_the_handler(app, make_app, setup, t, cleanup, seen):
+async def test_every_ending_but_success_reaches_the_handler(app, stranger, t, cleanup, seen):
     @app.task(name="work", on_error=cleanup)
     async def work(seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -59,7 +68,6 @@ async def test_every_ending_but_success_reaches_the_handler(app, make_app, setup
     @app.task(name="gone", on_error=cleanup)
     def gone() -> None: ...
 
-    stranger = make_app(**setup)
     await work.adelay(0)
     waiting = await work.using(countdown=600).adelay(1)
     assert await stranger.job(waiting.id).arevoke()
@@ -114,7 +122,7 @@ async def test_a_replay_that_fails_again_is_another_ending_but_a_repeated_follow
 
 
 @pytest.mark.parametrize("setup", ["sqlite", "split"], indirect=True)
-async def test_another_worker_enqueues_what_a_dead_one_owed(app, make_app, setup, t, cleanup, seen, monkeypatch):
+async def test_another_worker_enqueues_what_a_dead_one_owed(app, stranger, t, cleanup, seen, monkeypatch):
     @app.task(name="work", on_error=cleanup)
     def work() -> None:
         raise ValueError("out of order")
@@ -123,13 +131,12 @@ async def test_another_worker_enqueues_what_a_dead_one_owed(app, make_app, setup
         raise ConnectionError
 
     await work.adelay()
-    await make_app(**setup).asend("work")
+    await stranger.asend("work")
     await group(t.flaky.s(1), t.flaky.s(2)).on_error(cleanup.s("group")).adelay()
     with monkeypatch.context() as patch:
         patch.setattr(on_error, "enqueue", die)
         patch.setattr(service.FollowUps, "is_busy", lambda self: False)
         await app.worker(burst=True).run()
-    stranger = make_app(**setup)
     stranger.task(cleanup.function, name="cleanup")
     await settle(stranger, seen, 3)
 
@@ -168,8 +175,7 @@ async def test_a_parts_handler_runs_once_and_only_for_its_own_steps(app, t, clea
         await workflow.aget(30)
 
 
-async def test_revoking_a_workflow_or_a_step_that_waits_reaches_the_handlers(app, make_app, setup, t, cleanup, seen):
-    stranger = make_app(**setup)
+async def test_revoking_a_workflow_or_a_step_that_waits_reaches_the_handlers(app, stranger, t, cleanup, seen):
     later = t.echo.using(countdown=600)
     flow = later.s(1).on_error(cleanup.s("first")) | t.echo.s().on_error(cleanup.s("second"))
     whole, step = await flow.on_error(cleanup.s("whole")).adelay(), await flow.on_error(cleanup.s("step")).adelay()

@@ -32,7 +32,8 @@ def adapted(annotation: Any) -> Any:
     if origin in (Union, UnionType) and (kind := next(filter(_is_tagged, parts), None)):
         with suppress(TypeError):
             json_text.decoder(annotation)
-            return annotation
+            if Any not in parts:
+                return annotation
         return _either(kind, adapted(Union[tuple(part for part in parts if part is not kind)]))  # noqa: UP007
     changed = (adapted(parts[0]), *parts[1:]) if origin is Annotated else tuple(map(adapted, parts))
     if all(new is old for new, old in zip(changed, parts, strict=True)):
