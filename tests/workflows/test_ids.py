@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from bullwork import InvalidOption, JobNotFound, chain, group
+from bullwork.workflow.plan import Plan
+from bullwork.workflow.starting import start
 from tests.support.waiting import auntil
 
 
@@ -47,3 +49,18 @@ def test_only_a_whole_workflow_or_a_lone_call_takes_one(app, t):
         flow.using(queue="sums")
     with pytest.raises(InvalidOption, match="generated"):
         flow.using(id="wf1-0")
+
+
+@pytest.mark.parametrize("setup", ["memory", "split"], indirect=True)
+async def test_a_waiter_is_told_of_the_end_before_the_results_can_expire(make_app, setup, define, start_worker):
+    app, told = make_app(**setup, result_ttl=0.001), {}
+    t = define(app)
+
+    async def workflow_changed(waiter, id):
+        await asyncio.sleep(0.02)
+        told.setdefault(waiter, await app.workflow(id).aget(0))
+
+    app.job_owner.workflow_changed = workflow_changed
+    await start(app, Plan(t.add.s(1, 2) | t.add.s(10)), waiter="parent")
+    await start_worker(app)
+    await auntil(lambda: told == {"parent": 13})

@@ -67,8 +67,9 @@ class Sandbox:
     def clear(self) -> None:
         """Forgets what was enqueued, and deletes the jobs that are waiting."""
         self._require_open()
-        for queue in self.app.queues():
-            queue.purge()
+        # Purging a job enqueues its `on_error` handlers.
+        while sum([queue.purge() for queue in self.app.queues()]):
+            pass
         self._messages.clear()
 
     def assert_enqueued(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> Enqueued:

@@ -48,10 +48,10 @@ def end_writes(stored: StoredWorkflow, end: End, expect: Mapping[str, bytes | No
 async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False) -> None:
     """Ends the workflows as they were last loaded. For one that has ended, it sets the expiry again."""
     batch: list[list[Write]] = []
+    workflows = [stored for stored in workflows if stored.header.waiter is None or await _told(stored, has_result)]
     shared: list[Write] = []
     for stored in workflows:
-        end = stored.end or End(stored.now, has_result and stored.revoked_at is None, stored.app.result_ttl)
-        expect = None if stored.end else dict.fromkeys([store.ENDED, *([store.REVOKED] if end.succeeded else [])])
+        end, expect = _end_of(stored, has_result)
         *own, unlisting = end_writes(stored, end, expect)
         batch.append(own)
         shared.append(unlisting)
@@ -69,7 +69,25 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
     firsts = accumulate(map(len, batch), initial=0)
     overtaken = [stored for stored, at in zip(workflows, firsts, strict=False) if sizes[at] is None]
     await close(await store.load(ledger, overtaken), has_result=has_result)
-    await store.tell_waiters(workflows)
+    await store.wake_waiters(workflows[0].app, [stored.id for stored in workflows])
+
+
+def _end_of(stored: StoredWorkflow, has_result: bool) -> tuple[End, dict[str, None] | None]:
+    """Its end and, unless that is marked already, the condition for marking it."""
+    end = stored.end or End(stored.now, has_result and stored.revoked_at is None, stored.app.result_ttl)
+    return end, None if stored.end else dict.fromkeys([store.ENDED, *([store.REVOKED] if end.succeeded else [])])
+
+
+async def _told(stored: StoredWorkflow, has_result: bool) -> bool:
+    """Marks the end and tells the job that waits for it, while the results cannot expire. False if it is gone."""
+    while stored.end is None:
+        end, expect = _end_of(stored, has_result)
+        await stored.ledger.write([Write(stored.group, {store.ENDED: store.encode(end)}, expect or {})])
+        if not await stored.load():
+            await delete(stored)
+            return False
+    await store.tell_waiters([stored])
+    return True
 
 
 async def _review_within(stored: StoredWorkflow, period: float) -> None:
@@ -90,7 +108,8 @@ async def review(stored: StoredWorkflow) -> None:
     if not await stored.load():
         await delete(stored)
     elif stored.end is not None:
-        await (delete(stored) if stored.now >= stored.expires_at(stored.end) else close([stored]))
+        has_expired = stored.now >= stored.expires_at(stored.end) and await _told(stored, False)
+        await (delete(stored) if has_expired else close([stored]))
     elif stored.revoked_at is None:
         await _end_if_stuck(stored)
     elif await revoke_all_jobs(stored):
