@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from bullwork.workflow.store import StepFailure, StoredWorkflow
 class StepOwner(JobOwner):
     def __init__(self, app: Runtime) -> None:
         self._app = app
+        #: By queue, one for each purge that is under way. Any of them covers any purge of its queue.
+        self._purging: dict[str, list[timers.Watchdog]] = {}
 
     async def placeholder(self, id: str) -> Record | None:
         """For a step that is waiting, was skipped, or whose job has expired."""
@@ -28,14 +31,18 @@ class StepOwner(JobOwner):
 
     async def before_ending(self, queue: str, record: Record | None = None) -> None:
         """If this process dies before it has followed the endings up, workers do."""
-        names = []
-        # Nothing tells beforehand whether a queue has jobs with a follow-up.
-        if self._app.backend.ledger is not None if record is None else record.message.options.follow_up:
-            names.append(timers.follow_ups_of(queue))
-        if record and not record.state.is_final and (text := handlers.not_carried(self._app, record.message)):
-            names.append(on_error.timer_for(record.message, text))
-        if names:
-            await timers.set_timers(self._app, names, timers.long_delays())
+        if record is not None:
+            names = [timers.follow_ups_of(queue)] if record.message.options.follow_up else []
+            if not record.state.is_final and (text := handlers.not_carried(self._app, record.message)):
+                names.append(on_error.timer_for(record.message, text))
+            if names:
+                await timers.set_timers(self._app, names, timers.long_delays())
+        elif self._app.backend.ledger is not None:
+            # This raises for a queue that cannot be used, whose timer would fail for ever.
+            await self._app.backend.broker.status(queue)
+            watchdog = timers.Watchdog(self._app, timers.long_delays(), even_if_full=True)
+            await watchdog.renew([timers.follow_ups_of(queue, os.urandom(8).hex())])
+            self._purging.setdefault(queue, []).append(watchdog)
 
     async def revoked(self, record: Record, before: State | None) -> State | None:
         message = record.message
@@ -53,6 +60,8 @@ class StepOwner(JobOwner):
     async def purged(self, queue: str) -> None:
         if self._app.backend.ledger is not None:
             await follow_up_listed(self._app, queue)
+        if watchdogs := self._purging.get(queue):
+            await watchdogs.pop().renew(())
 
     async def deleted(self, ids: Sequence[str]) -> None:
         """A failed workflow goes with its last dead letter."""
