@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import assert_type
 
-from bullwork import App, Current, Job
+from bullwork import App, Current, Failure, Job, group
 from bullwork.integrations.django import task
 
 app = App()
@@ -55,6 +55,24 @@ async def right() -> None:
     assert_type(named.delay("a b").get(), list[str])
     assert_type(add(2, 3), int)
     assert_type(await describe(Order(1)), str)
+
+
+@app.task
+def cleanup(failure: Failure) -> None: ...
+
+
+@app.task(on_error=cleanup)
+def guarded() -> int:
+    return 1
+
+
+def failures() -> None:
+    assert_type(guarded.s().on_error(cleanup.s()).using(id="one").delay(), Job[int])
+    assert_type(group(add.s(1)).on_error(cleanup).using(id="one").delay().get(), list[int])
+    assert_type(group([add.s(1)], allow_failures=True).delay().get(), list[int | Failure])
+    group(add.s(1), add.s(2), allow_failures=True).delay().get()[0].bit_length()  # wrong
+    app.task(on_error=cleanup.s())
+    app.task(on_error=print)  # wrong
 
 
 async def wrong_arguments() -> None:
