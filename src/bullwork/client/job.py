@@ -197,7 +197,13 @@ class Job(Generic[R]):
         where = "" if self.queue is None else f" in queue {self.queue!r}"
         return JobNotFound(
             f"There is no job {self.id!r}{where}. It never existed here, was purged, or its result has expired."
+            + uncommitted_hint(self._app)
         )
+
+
+def uncommitted_hint(app: Runtime) -> str:
+    is_possible = Feature.TRANSACTIONS in app.backend.features
+    return " If it was enqueued in a transaction, it exists only once that has committed." if is_possible else ""
 
 
 async def revoke_job(app: Runtime, message: Message) -> State | None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature
-from bullwork.client import enqueue_middleware
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature, Transaction
+from bullwork.client import connections, enqueue_middleware
 from bullwork.client.job import Job, Origin
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidOption
@@ -84,17 +84,21 @@ class Route:
         if self._call.id is not None and len(datas) > 1:
             raise InvalidOption("id= names one job, so it cannot be used for several. Enqueue them singly.")
         jobs: list[Job[Any]] = []
+        transaction = None
         try:
+            if (self._call.connection is not None or app.default_connection is not None) and datas:
+                transaction = await connections.join(app, self._call.connection)
             if self._is_timed:
                 await self._clock.now()
             for batch in _batches(datas) if len(datas) != 1 else (datas,):
                 if self._call.numbered:
-                    last = await app.backend.broker.take_numbers(queue, len(batch))
+                    last = await (transaction or app.backend.broker).take_numbers(queue, len(batch))
                     ids = [str(number) for number in range(last - len(batch) + 1, last + 1)]
                 else:
                     ids = [self._call.id] if self._call.id else new_ids(len(batch))
                 messages = self.messages(batch, ids)
-                existing = await (_submit_in_middleware if app.enqueue_middlewares else submit)(app, messages)
+                store = _submit_in_middleware if app.enqueue_middlewares else submit
+                existing = await store(app, messages, transaction)
                 origin = Origin(self._name, clock.monotonic()) if self._has_own_ids else None
                 jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
         except BrokerUnavailable as error:
@@ -116,17 +120,22 @@ def _name_lines(task: TaskDefinition, messages: Sequence[Message]) -> None:
         message.options = by_key[key]
 
 
-async def submit(app: Runtime, messages: Sequence[Message]) -> Mapping[str, str]:
+async def submit(
+    app: Runtime, messages: Sequence[Message], transaction: Transaction | None = None
+) -> Mapping[str, str]:
     """Enqueues one batch of one queue. Maps the id of each deduplicated job to the existing job's."""
+    target = transaction or app.backend.broker
     if not app.enqueue_wrappers:
-        return await app.backend.broker.enqueue(messages)
+        return await target.enqueue(messages)
     with entered(wrapper(messages) for wrapper in app.enqueue_wrappers):
-        return await app.backend.broker.enqueue(messages)
+        return await target.enqueue(messages)
 
 
-async def _submit_in_middleware(app: Runtime, messages: Sequence[Message]) -> Mapping[str, str]:
+async def _submit_in_middleware(
+    app: Runtime, messages: Sequence[Message], transaction: Transaction | None
+) -> Mapping[str, str]:
     async with enqueue_middleware.around(app.enqueue_middlewares, messages) as existing:
-        existing.update(await submit(app, messages))
+        existing.update(await submit(app, messages, transaction))
     return existing
 
 

@@ -147,6 +147,8 @@ class CallKeywords(TypedDict, total=False):
     time_limit: Annotated[Duration | None, _positive_seconds]
     headers: Annotated[Mapping[str, str] | None, partial(_mapping, dict[str, str])]
     bull: Annotated[Mapping[str, Any] | None, partial(_mapping, dict[str, Any])]
+    #: Checked at each call, when its state and the kind of call are known.
+    connection: Annotated[object, lambda _, value: value]
 
 
 def _checked(keywords: type, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -226,6 +228,7 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     time_limit: float | None = None
     headers: dict[str, str] | None = None
     bull: dict[str, Any] | None = None
+    connection: object = None
     #: Set by a signature's `on_error`, and not by a keyword.
     on_error: str | None = None
 

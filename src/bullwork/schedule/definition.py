@@ -84,6 +84,8 @@ def _checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) 
         raise InvalidOption(f"it needs a call such as task.s(...), or a workflow, not {call!r}.")
     if call.app is not app:
         raise InvalidOption("its call must be of this app's tasks.")
+    if (call.task.call_options if isinstance(call, Signature) else call).connection is not None:
+        raise InvalidOption("it outlives any transaction, so its call cannot have a connection. Remove connection=.")
     if isinstance(call, Signature):
         given = call.task.call_options
         is_for_one_job = bool(given.id or given.numbered or given.eta or given.expires_at)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
 from bullwork.brokers import open_backend
-from bullwork.brokers.contracts import Backend, Feature
+from bullwork.brokers.contracts import Backend, Feature, UserConnection
 from bullwork.client.info import JobInfo
 from bullwork.errors import InvalidOption
 from bullwork.model.message import Message
@@ -45,7 +45,11 @@ class Sandbox:
                     self._messages.setdefault((message.queue, message.id), message)
             return duplicates
 
+        async def join(connection: UserConnection) -> None:
+            """The test's database holds no queue, so the job is recorded at once."""
+
         memory.broker.enqueue = enqueue  # type: ignore[method-assign]
+        memory.broker.join = join  # type: ignore[method-assign]
         self._real, self._messages = real, {}
         # What the real broker refuses, such as a priority on RabbitMQ, is refused here too.
         # Jobs that are made as effects would not pass through `enqueue`.

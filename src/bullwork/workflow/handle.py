@@ -11,6 +11,7 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature, Write
 from bullwork.client import missing_workers
+from bullwork.client.job import uncommitted_hint
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model.failure import Failure
@@ -117,7 +118,7 @@ class Workflow(Generic[R]):
         if not await stored.load():
             raise JobNotFound(
                 f"There is no workflow {self.id!r}. It never existed here, its result has expired, "
-                "or its dead letter was deleted."
+                f"or its dead letter was deleted.{uncommitted_hint(self._app)}"
             )
         return stored
 

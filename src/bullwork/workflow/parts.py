@@ -6,10 +6,11 @@ import copy
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Generic, Literal, Never, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
+from bullwork.client import connections
 from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
 from bullwork.client.task import BoundTask
@@ -21,6 +22,7 @@ from bullwork.support.bridge import run_blocking
 from bullwork.workflow import handlers, store
 from bullwork.workflow.arguments import ResultSlot, after_previous
 from bullwork.workflow.handle import EmptyWorkflow, Workflow
+from bullwork.workflow.joining import start_in
 from bullwork.workflow.nodes import Ranges
 from bullwork.workflow.plan import Ends, Plan
 from bullwork.workflow.starting import start
@@ -114,11 +116,19 @@ class Signature(Part[R]):
         return self._follower or after_previous(self.task, self._args, self._kwargs)
 
 
+class FlowKeywords(TypedDict, total=False):
+    #: An id of your own. While the workflow is stored, starting it again under that id changes nothing.
+    id: str | None
+    #: The connection or session in whose transaction it starts.
+    connection: object
+
+
 class Flow(Part[R]):
     """A chain or a group, ready to be started or to be part of another."""
 
     #: From `using`.
     id: str | None = None
+    connection: object = None
     _handlers: str | None = None
 
     def __init__(self, parts: Iterable[object]) -> None:
@@ -131,6 +141,8 @@ class Flow(Part[R]):
                 raise InvalidOption(f"All of a workflow's tasks must belong to one App, but {part!r} has another.")
             if isinstance(part, Flow) and part.id is not None:
                 raise InvalidOption(f"id={part.id!r} names a whole workflow. Give it to the outermost chain or group.")
+            if isinstance(part, Flow) and part.connection is not None:
+                raise InvalidOption("connection= is for a whole workflow. Give it to the outermost chain or group.")
             self.app = self.app or part.app
             self.size += part.size
             self._add(part)
@@ -142,10 +154,11 @@ class Flow(Part[R]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} of {self.size:,} steps>"
 
-    def using(self, *, id: str | None = None, **others: Never) -> Self:
-        """The same workflow, under an id of your own. While that is stored, starting it again changes nothing."""
-        checks.keywords("A workflow's using()", others, ("id",))
-        flow = copy.copy(self)
+    def using(self, **options: Unpack[FlowKeywords]) -> Self:
+        """The same workflow, with these options for its start."""
+        checks.keywords("A workflow's using()", options, FlowKeywords.__annotations__)
+        flow, id = copy.copy(self), options.get("id", self.id)
+        flow.connection = options.get("connection", self.connection)
         flow.id = None if id is None else checks.name("A workflow's id", checks.wanted_id(id))
         if flow.id and flow.id.startswith(store.PREFIXES):
             raise InvalidOption(f"A workflow's id cannot start as generated ones do, with {flow.id[:4]!r}.")
@@ -163,7 +176,10 @@ class Flow(Part[R]):
     async def adelay(self) -> Workflow[R]:
         if self.app is None:
             return EmptyWorkflow(_result_of_empty(self))
-        return await start(self.app, Plan(self), name=self.id)
+        plan = Plan(self)
+        if transaction := await connections.join(self.app, self.connection):
+            return await start_in(transaction, self.app, plan, self.id)
+        return await start(self.app, plan, name=self.id)
 
     def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
         with plan.handled_by(self._handlers, self.size) if self._handlers else nullcontext():

@@ -142,6 +142,11 @@ def call_of(task: BoundTask[..., Any], route: Route, role: str) -> Call:
                 f"{role} cannot use {option}= (here on {task.name}): each is a job of its own, with an id that it is "
                 "given. Remove the option. To start a whole chain or group only once, give it using(id=...)."
             )
+    if given.connection is not None:
+        raise InvalidOption(
+            f"{role} cannot use connection= (here on {task.name}), since a worker may enqueue it later. "
+            "Give using(connection=...) to the whole workflow, or to the call that has the handler."
+        )
     [sample] = route.messages([b""], [""])
     options = replace(sample.options, expires_at=given.expires_at)
     return Call(task.name, sample.queue, options, given.countdown, given.eta, given.expires_in)

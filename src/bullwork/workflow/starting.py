@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from itertools import chain, takewhile
 from typing import Any
 
@@ -42,24 +42,19 @@ async def start(
         stored, is_stored = await _named(app, name)
     watchdog = timers.Watchdog(app, [timers.OVERDUE])
     workflow: Workflow[Any] = Workflow(app, name or stored.id)
-    first = {} if is_stored else await _first_batch(stored, plan, headers or {})
+    first = {} if is_stored else await first_batch(stored, plan, headers or {})
     try:
         if not is_stored:
-            batch = list(first.values())
-            middlewares = app.enqueue_middlewares if batch and id is None else ()
-            # Stored inside these, so that the headers they add reach steps that another process releases.
-            async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
-                with entered(wrapper(batch) for wrapper in app.enqueue_wrappers if batch):
-                    carried = next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers or {})
-                    stored.header = header_of(stored, plan, dict(carried), name=name, waiter=waiter)
-                    is_first = await _write(stored, plan, watchdog)
-                    is_stored = True
-                    if not is_first:
-                        # It may be far along by now, so each first step has to be checked before it is enqueued.
-                        first = {}
-                        await stored.load()
-                    elif batch:
-                        await app.backend.broker.enqueue(batch)
+            async with in_middleware(app, plan, first, headers or {}, is_users_call=id is None) as carried:
+                stored.header = header_of(stored, plan, carried, name=name, waiter=waiter)
+                is_first = await _write(stored, plan, watchdog)
+                is_stored = True
+                if not is_first:
+                    # It may be far along by now, so each first step has to be checked before it is enqueued.
+                    first = {}
+                    await stored.load()
+                elif first:
+                    await app.backend.broker.enqueue(list(first.values()))
         await progress.begin(stored, first.keys(), watchdog.keep)
         if watchdog.names:
             await watchdog.renew(())
@@ -81,7 +76,20 @@ async def _named(app: Runtime, name: str) -> tuple[StoredWorkflow, bool]:
             return stored, is_stored
 
 
-async def _first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
+@asynccontextmanager
+async def in_middleware(
+    app: Runtime, plan: Plan, first: Mapping[str, Message], headers: Mapping[str, str], *, is_users_call: bool
+) -> AsyncIterator[dict[str, str]]:
+    """Gives the headers for every step to carry. The workflow is stored inside this, so that those which middleware
+    adds to the first jobs also reach steps that another process releases."""
+    batch = list(first.values())
+    middlewares = app.enqueue_middlewares if batch and is_users_call else ()
+    async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
+        with entered(wrapper(batch) for wrapper in app.enqueue_wrappers if batch):
+            yield dict(next((plan.nodes[key].passed_on(each) for key, each in first.items()), headers))
+
+
+async def first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
     """The first steps, by key, for as long as they share their task and options."""
     heads = [key for key in (plan.nodes[START].next or ())[: store.SLICE] if key.isdigit()]
     if not heads or (call := plan.nodes[heads[0]].call) is None:
@@ -117,6 +125,13 @@ async def _write(stored: StoredWorkflow, plan: Plan, watchdog: timers.Watchdog) 
 
     Returns False if it existed already.
     """
+    last = await write_nodes(stored, plan, stored.ledger.write)
+    writes = [Write(store.OPEN, {stored.id: b"1"}), *stored.name_writes(ttl=math.inf), last]
+    return (await watchdog.renew([timers.Work.START.of(stored.id)], writes))[-1] is not None
+
+
+async def write_nodes(stored: StoredWorkflow, plan: Plan, write: Callable[[list[Write]], Awaitable[object]]) -> Write:
+    """Writes all but the last slice of them. Returns the write that adds that slice and the header."""
     group, absent = stored.group, {store.HEADER: None}
     encoded: Iterable[tuple[str, bytes]] = ((key, store.encode(node)) for key, node in plan.nodes.items())
     if Feature.EFFECTS in stored.app.backend.features:
@@ -124,9 +139,7 @@ async def _write(stored: StoredWorkflow, plan: Plan, watchdog: timers.Watchdog) 
     last: dict[str, bytes] = {}
     for entries in store.sliced((entry, len(entry[1])) for entry in encoded):
         if last:
-            await stored.ledger.write([Write(group, last, expect=absent, ttl=_ABANDONED_AFTER)])
+            await write([Write(group, last, expect=absent, ttl=_ABANDONED_AFTER)])
         last = dict(entries)
     last |= {store.HEADER: store.encode(stored.header), store.INTACT: b"1"}
-    own = [*stored.name_writes(ttl=math.inf), Write(group, last, expect=absent, ttl=math.inf)]
-    writes = [Write(store.OPEN, {stored.id: b"1"}), *own]
-    return (await watchdog.renew([timers.Work.START.of(stored.id)], writes))[-1] is not None
+    return Write(group, last, expect=absent, ttl=math.inf)

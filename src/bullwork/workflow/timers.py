@@ -62,6 +62,12 @@ def setting(names: Collection[str], at: int) -> list[Write]:
     return [Write(f"{TIMES}:{at}", dict.fromkeys(names, os.urandom(4))), Write(TIMES, {str(at): b"0"})]
 
 
+def setting_apart(name: str, now: float) -> list[Write]:
+    """A timer that is due at once. No other has its time, so a transaction that sets it shares no entry."""
+    at = f"{int(now * 1000)}.{int.from_bytes(os.urandom(8))}"
+    return [Write(f"{TIMES}:{at}", {name: b"1"}), Write(TIMES, {at: b"0"}, keep_existing=True)]
+
+
 def long_delays() -> list[float]:
     """For work that may go on after the first timer has fired, as in a process that was frozen."""
     return [OVERDUE * 10**power for power in range(4)]
