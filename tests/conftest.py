@@ -76,8 +76,8 @@ def _store_url(request, store):
         return "memory://"
     if store == "sqlite":
         return f"sqlite:///{request.getfixturevalue('tmp_path') / 'bullwork.db'}"
-    fixture = {"redis": "redis_server", "cluster": "redis_cluster", "rabbitmq": "rabbit_server"}[store]
-    return request.getfixturevalue(fixture).url
+    servers = {"redis": "redis_server", "cluster": "redis_cluster", "rabbitmq": "rabbit_server"}
+    return request.getfixturevalue(servers.get(store, f"{store}_server")).url
 
 
 @pytest.fixture(params=["memory", "sqlite", "redis"])
@@ -94,6 +94,7 @@ def shared_url(request):
 _SETUPS = {
     "memory": {"url": "memory"},
     "sqlite": {"url": "sqlite"},
+    "postgres": {"url": "postgres"},
     "redis": {"url": "redis"},
     "cluster": {"url": "cluster"},
     "rabbitmq": {"url": "rabbitmq", "results": "redis"},

@@ -98,7 +98,7 @@ def test_worker_options(app, options, complaint):
         ("sqlite:///jobs.db?timeout=5", "takes no parameters"),
         ("sqlite:///:memory:", "memory://"),
         ("redis://:hunter2@localhost:port", "not a usable Redis URL"),
-        ("postgres://user:hunter2/@#@localhost?password=hunter2", "unknown scheme"),
+        ("mysql://user:hunter2/@#@localhost?password=hunter2", "unknown scheme"),
     ],
 )
 def test_urls(url, complaint):

@@ -24,13 +24,13 @@ def open_backend(url: str, namespace: str, results: str | Literal[False] | None 
     store = _open(results, namespace)
     if store.ledger is None:
         raise InvalidOption(
-            f"{kind_of(results).name} cannot keep results. Give results= a Redis, SQLite or memory URL."
+            f"{kind_of(results).name} cannot keep results. Give results= a PostgreSQL, Redis, SQLite or memory URL."
         )
     if isinstance(backend.broker, Transport):
         backend.broker.clock = store.broker.clock
     joined = with_store(backend, store)
     joined.broker.clock = backend.broker.clock
-    return joined
+    return dataclasses.replace(joined, schemas=backend.schemas + store.schemas)
 
 
 def _open(url: str, namespace: str) -> Backend:

@@ -10,24 +10,22 @@ from bullwork.errors import IncompatibleStore
 class Migrations:
     """A folder of files named `001_what.sql`, `002_what.sql` and so on. File N turns version N-1 into version N.
 
-    A statement ends with a semicolon at the end of a line. The first file makes the table `bullwork_schema`,
-    with one row. A file that has been released never changes.
+    The first file makes a table that holds the version. A file that has been released never changes.
 
-    The caller takes a lock that keeps other processes out, reads the version again, and runs `statements` in
-    one transaction. So all of them take effect or none, and only once.
+    The caller takes a lock that keeps other processes out, reads the version again, and runs what is due in
+    one transaction. So all of it takes effect or none, and only once.
     """
 
     def __init__(self, folder: Path) -> None:
         # Read now, since a deploy may replace the files while this process lives.
-        self._scripts = [file.read_text("utf-8") for file in sorted(folder.glob("[0-9][0-9][0-9]_*.sql"))]
-        self.latest = len(self._scripts)
+        self.scripts = [file.read_text("utf-8") for file in sorted(folder.glob("[0-9][0-9][0-9]_*.sql"))]
+        self.latest = len(self.scripts)
 
-    def statements(self, version: int, store: str) -> list[str]:
-        """What leads from `version` (0 with no tables) to the latest. Refuses a newer version."""
+    def due(self, version: int, store: str) -> list[str]:
+        """The scripts that lead from `version` (0 with no tables) to the latest. Refuses a newer version."""
         if version > self.latest:
             raise IncompatibleStore(
                 f"{store} has schema version {version}, and this bullwork knows only up to {self.latest}. "
                 "Upgrade bullwork. Nothing in it was changed."
             )
-        steps = [each for script in self._scripts[version:] for each in script.split(";\n") if each.strip()]
-        return [*steps, f"UPDATE bullwork_schema SET version = {self.latest}"] if steps else []
+        return self.scripts[version:]

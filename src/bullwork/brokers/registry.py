@@ -22,8 +22,17 @@ class Kind(NamedTuple):
     reserved_ids: str | None = None
 
 
+# Its URLs name one, which makes no difference here.
+_SQLALCHEMY_DRIVERS = ("psycopg", "psycopg_async", "psycopg2", "asyncpg", "pg8000")
+
 KINDS = (
     Kind("SQLite", ("memory", "sqlite"), "bullwork.brokers.sqlite:open_sqlite"),
+    Kind(
+        "PostgreSQL",
+        ("postgresql", "postgres", *(f"postgresql+{driver}" for driver in _SQLALCHEMY_DRIVERS)),
+        "bullwork.brokers.postgres:open_postgres",
+        "postgres",
+    ),
     Kind(
         "Redis",
         ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster"),

@@ -8,15 +8,28 @@ from bullwork.brokers.registry import BY_SCHEME
 from bullwork.errors import InvalidOption, did_you_mean
 
 # Only what is known to be harmless is shown, since a password can end up in any part of a mistyped URL.
-_HOST = r"(\[[\w:.%]+\]|[\w.-]*)(:\d+)?"
+_HOST = r"(\[[\w:.%]+\]|[\w.-]*|(%2[Ff][\w.-]+)+)(:\d+)?"
 _PLACE = re.compile(rf"{_HOST}(, ?{_HOST})*(/[^\s=,;:]*)?|/[^=]*")
 _USER = re.compile(r"[\w.%-]*")
 _OPEN_PARAMETER = re.compile(
     r"(db|name|client_name|(sentinel_)?username|socket_\w+|ca(file|path)|(ssl_)?(cert|key)file"
+    r"|host(addr)?|port|dbname|user|service|ssl(mode|cert|rootcert)?|application_name|connect_timeout|listen"
+    r"|max_connections|target_session_attrs"
     r"|ssl_(ca_certs|ca_path|cert_reqs|check_hostname|min_version|(in|ex)clude_verify_flags))=[^=;]*",
     re.IGNORECASE,
 )
-_SECRET_PARAMETER = re.compile(r"(sentinel_|ssl_)?password=", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(r"(sentinel_|ssl_?)?password=", re.IGNORECASE)
+
+
+def split_query(rest: str) -> tuple[str, str]:
+    """What follows `://`, before and after the `?` that starts its parameters."""
+    location, _, query = rest.partition("?")
+    if "@" in query.partition("=")[0]:
+        # People paste passwords with "@", "/", "#" and "?" unescaped.
+        cut = rest.index("@", len(location))
+        location, _, query = rest[cut:].partition("?")
+        location = rest[:cut] + location
+    return location, query
 
 
 def masked(url: str) -> str:
@@ -24,12 +37,7 @@ def masked(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if scheme.lower() not in BY_SCHEME:
         return "***"
-    location, _, query = rest.partition("?")
-    if "@" in query.partition("=")[0]:
-        # People paste passwords with "@", "/", "#" and "?" unescaped.
-        cut = rest.index("@", len(location))
-        location, _, query = rest[cut:].partition("?")
-        location = rest[:cut] + location
+    location, query = split_query(rest)
     if "@" in query and not (_OPEN_PARAMETER.match(query) or _SECRET_PARAMETER.match(query)):
         return f"{scheme}://***"
     credentials, at, place = location.rpartition("@")
@@ -59,7 +67,7 @@ def normalised(url: object) -> str:
     if not separator:
         raise InvalidOption(
             "That is not a broker URL, as it has no scheme. Write one like 'sqlite:///jobs.db', "
-            "'redis://localhost:6379' or 'amqp://localhost'."
+            "'postgresql://localhost/shop', 'redis://localhost:6379' or 'amqp://localhost'."
         )
     if scheme.lower() not in BY_SCHEME:
         hint = did_you_mean(scheme, BY_SCHEME) or f" The schemes are: {', '.join(BY_SCHEME)}."

@@ -10,20 +10,27 @@ from bullwork.brokers.contracts.bus import Bus
 from bullwork.brokers.contracts.jobs import Jobs
 from bullwork.brokers.contracts.ledger import Ledger
 from bullwork.brokers.contracts.permits import Permits
+from bullwork.brokers.contracts.schema import Migrated, Schema
 from bullwork.errors import Unsupported
 
 
 class Feature(enum.Enum):
     """Something that not every set-up can do. The value says what, and how to get it."""
 
-    LIFO = "LIFO order", "Use Redis or SQLite as the broker."
-    PRIORITY = "Job priority", "Use an urgent queue ahead of the others, or Redis or SQLite as the broker."
-    LISTING = "Listing jobs", "Use Redis or SQLite as the broker."
-    NUMBERED = "A numbered id", "Give App a store with results='redis://...' or 'sqlite:///...'."
-    RESULTS = "Reading a result", "Give App a store with results='redis://...' or 'sqlite:///...'."
-    STORE = "This", "Give App a store with results='redis://...' or 'sqlite:///...'."
-    TIMED_LEASES = "A lease that lapses while its worker stays connected", "Use Redis or SQLite as the broker."
-    EFFECTS = "Committing a follow-up with its job", "Use SQLite, or Redis without Cluster, as broker and store."
+    LIFO = "LIFO order", "Use PostgreSQL, Redis or SQLite as the broker."
+    PRIORITY = "Job priority", "Use an urgent queue ahead of the others, or PostgreSQL, Redis or SQLite as the broker."
+    LISTING = "Listing jobs", "Use PostgreSQL, Redis or SQLite as the broker."
+    NUMBERED = "A numbered id", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
+    RESULTS = "Reading a result", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
+    STORE = "This", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
+    TIMED_LEASES = (
+        "A lease that lapses while its worker stays connected",
+        "Use PostgreSQL, Redis or SQLite as the broker.",
+    )
+    EFFECTS = (
+        "Committing a follow-up with its job",
+        "Use PostgreSQL, SQLite, or Redis without Cluster, as broker and store.",
+    )
     TRANSACTIONS = (
         "Enqueuing through connection=",
         "Use the PostgreSQL or SQLite database that holds your rows as broker and store, or enqueue after the commit.",
@@ -46,6 +53,15 @@ class Backend:
     permits: Permits | None = None
     #: Other applications may be using the same server.
     shared: bool = False
+    #: Of the broker and of the store, if they keep tables.
+    schemas: tuple[Schema, ...] = ()
+
+    async def migrate(self) -> list[Migrated]:
+        return [await schema.migrate() for schema in self.schemas]
+
+    def migration_sql(self) -> str | None:
+        """None unless the broker or the store is PostgreSQL."""
+        return next(filter(None, (schema.sql() for schema in self.schemas)), None)
 
     def require(self, feature: Feature, what: str | None = None) -> None:
         if feature not in self.features:

@@ -34,6 +34,7 @@ def open_sqlite(url: str, namespace: str) -> Backend:
         jobs=SqliteJobs(database, queues, retention),
         ledger=ledger,
         permits=SqlitePermits(database, namespace),
+        schemas=(database,) if database.path else (),
     )
 
 

@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from bullwork.brokers.contracts.schema import Migrated, Schema
 from bullwork.brokers.sqlite.lane import Lane, Work
+from bullwork.brokers.sqlite.schema import MIGRATIONS
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.support import bridge, native
 
@@ -59,7 +61,7 @@ def _wake(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
-class Database:
+class Database(Schema):
     """A file, or with no path a private database in memory."""
 
     def __init__(self, path: str | None) -> None:
@@ -116,6 +118,11 @@ class Database:
             await self.commits.wait(version[0], min(left, POLL_INTERVAL) if self.path else left)
             if self.version() != version:
                 return
+
+    async def migrate(self) -> Migrated:
+        self.close()
+        found_version = await self.write(lambda db: self._writer.found_version)
+        return Migrated(f"SQLite {self.path}", found_version, MIGRATIONS.latest)
 
     def close(self) -> None:
         if self.path:

@@ -29,6 +29,8 @@ class Lane:
         self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
         self.connection: sqlite3.Connection | None = None
         self.connections_made = 0
+        #: The schema's version before the latest connection brought it up to date.
+        self.found_version = 0
         self._syncs: bool | None = True
         self._file: os.stat_result | None = None
         self._file_locks: FileLocks | None = None
@@ -65,6 +67,7 @@ class Lane:
             is_current = schema.is_current(db, self.path)
         for pragma in _PRAGMAS:
             db.execute(f"PRAGMA {pragma}").fetchall()
+        self.found_version = schema.MIGRATIONS.latest if is_current else schema.version(db)
         if not is_current:
             self.write(partial(schema.bring_up_to_date, path=self.path))
 

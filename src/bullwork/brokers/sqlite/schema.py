@@ -31,4 +31,7 @@ def version(db: Connection) -> int:
 
 
 def _statements_due(db: Connection, path: str | None) -> list[str]:
-    return MIGRATIONS.statements(version(db), path or "memory")
+    """In these files, a statement ends with a semicolon at the end of a line."""
+    scripts = MIGRATIONS.due(version(db), path or "memory")
+    steps = [each for script in scripts for each in script.split(";\n") if each.strip()]
+    return [*steps, f"UPDATE bullwork_schema SET version = {MIGRATIONS.latest}"] if steps else []

@@ -1,0 +1,100 @@
+"""New jobs, in the form that functions/enqueuing.sql takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from bullwork.brokers.contracts import Write
+from bullwork.brokers.postgres.keys import QueueKey, queue_key, shared_prefix
+from bullwork.brokers.postgres.ledger import Change, change_of
+from bullwork.brokers.postgres.statements import to_json
+from bullwork.brokers.slicing import grouped
+from bullwork.model.message import Message
+
+
+class _Traits(msgspec.Struct, omit_defaults=True, gc=False):
+    """What the functions need to know about a job. Its options are opaque to them."""
+
+    eta: float | None = None
+    priority: int = 0
+    lifo: bool = False
+    expires_at: float | None = None
+    has_follow_up: bool = False
+    line: str | None = None
+    dedupe_key: str | None = None
+    dedupe_until: float | None = None
+
+
+_PLAIN = _Traits()
+
+
+class Batch(msgspec.Struct, omit_defaults=True):
+    queue: int
+    namespace: str
+    name: str
+    #: Each is a key, task, data, enqueued_at and options, and then its traits if it has any.
+    jobs: list[tuple[Any, ...]]
+    has_dedupe_keys: bool = False
+
+
+class _Document(msgspec.Struct, omit_defaults=True):
+    batches: list[Batch]
+    writes: list[Change] = []
+    identity: str | None = None
+
+
+class Answer(msgspec.Struct):
+    #: As from `Broker.enqueue`.
+    existing: dict[str, str] = {}
+    stored: bool = True
+    #: The name of the database that the call ran in, if that is not the one with the given identity.
+    other_database: str | None = None
+
+
+read_answer = msgspec.json.Decoder(Answer).decode
+
+
+def batch_of(queue: QueueKey, messages: Sequence[Message]) -> Batch:
+    batch = Batch(queue.number, queue.namespace, queue.name, [])
+    add, prefix = batch.jobs.append, queue.prefix
+    options = eta = enqueued_at = None
+    shared: tuple[object, ...] = ()
+    for message in messages:
+        if message.options is not options or message.eta != eta or message.enqueued_at != enqueued_at:
+            options, eta, enqueued_at = message.options, message.eta, message.enqueued_at
+            shared = (enqueued_at, msgspec.json.encode(options))
+            if (traits := _traits_of(queue, message)) != _PLAIN:
+                shared += (traits,)
+                batch.has_dedupe_keys |= traits.dedupe_key is not None
+        add((prefix + message.id, message.task, message.data, *shared))
+    return batch
+
+
+def batches_of(namespace: str, messages: Sequence[Message]) -> list[Batch]:
+    by_queue = grouped((message.queue, message) for message in messages)
+    return [batch_of(queue_key(namespace, name), own) for name, own in by_queue.items()]
+
+
+def document(
+    namespace: str, messages: Sequence[Message], writes: Sequence[Write] = (), identity: str | None = None
+) -> str:
+    """For `bullwork.store`, which stores all of it or nothing."""
+    changes = [change_of(shared_prefix(namespace), write) for write in writes]
+    return to_json(_Document(batches_of(namespace, messages), changes, identity)).decode()
+
+
+def _traits_of(queue: QueueKey, message: Message) -> _Traits:
+    options = message.options
+    return _Traits(
+        message.eta,
+        options.priority,
+        options.lifo,
+        options.expires_at,
+        options.follow_up is not None,
+        None if options.line is None else queue.line(options.line),
+        None if options.dedupe_key is None else queue.prefix + options.dedupe_key,
+        message.enqueued_at + options.dedupe_window if options.dedupe_window else None,
+    )

@@ -1,0 +1,72 @@
+-- What all the other files use. A function whose name starts with `_` is called only by other functions.
+
+CREATE OR REPLACE FUNCTION bullwork._now() RETURNS float8 LANGUAGE sql AS $$
+    SELECT date_part('epoch', clock_timestamp())
+$$;
+
+-- What the keys of a queue's jobs start with.
+CREATE OR REPLACE FUNCTION bullwork._prefix(queue bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT lpad(to_hex(queue), 15, '0') || ':'
+$$;
+
+CREATE OR REPLACE FUNCTION bullwork._texts(list jsonb) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT jsonb_array_elements_text(list));
+END $$;
+
+-- The database's name is part of it, so that a copy made from a template is told apart.
+CREATE OR REPLACE FUNCTION bullwork.identity() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT id || '/' || current_database() FROM bullwork.schema_version);
+END $$;
+
+-- Transactions that notify commit one at a time, across the whole server. So of those that began in the same 20 ms
+-- and are open together, only one notifies on each channel, and only three in all. Nobody waits for these locks.
+-- Whoever hears a notification looks again soon after, and so finds what the silent ones committed.
+CREATE OR REPLACE FUNCTION bullwork._announce(kind text, queue bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    channel text := 'bullwork_' || kind || '_' || to_hex(queue);
+    moment integer := (date_part('epoch', now()) * 50)::bigint % 100000000;
+BEGIN
+    IF pg_try_advisory_xact_lock(hashtext(channel), moment) AND (
+        pg_try_advisory_xact_lock(1651862636, moment) OR pg_try_advisory_xact_lock(1651862637, moment)
+        OR pg_try_advisory_xact_lock(1651862638, moment)
+    ) THEN
+        RETURN pg_notify(channel, '') IS NOT NULL;
+    END IF;
+    RETURN false;
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork._announce_ending(queue bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM bullwork._announce('ended', queue) FROM bullwork.listeners
+    WHERE channel = bullwork._prefix(queue) AND until > bullwork._now();
+END $$;
+
+-- Lines the jobs up in the order given. The caller has locked them, and tells the workers.
+CREATE OR REPLACE FUNCTION bullwork._make_pending(keys text[], at_front boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    places jsonb;
+BEGIN
+    SELECT jsonb_object_agg(key, nextval('bullwork.positions') * CASE WHEN at_front THEN -1 ELSE 1 END) INTO places
+    FROM (
+        SELECT key FROM unnest(keys) WITH ORDINALITY AS given (key, n) ORDER BY CASE WHEN at_front THEN -n ELSE n END
+    ) AS in_order;
+    UPDATE bullwork.active
+    SET state = 'pending', rank = priority, position = (places -> key)::float8, lease_until = NULL, held_until = NULL
+    WHERE key = ANY (keys);
+END $$;
+
+-- Each follows the server's name in a sentence.
+CREATE OR REPLACE FUNCTION bullwork.warnings() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT current_setting('autovacuum')::boolean THEN
+        RETURN NEXT 'has autovacuum off, so its tables will grow and claims will slow down. Turn it on.';
+    END IF;
+    IF current_setting('synchronous_commit') = 'off' THEN
+        RETURN NEXT 'has synchronous_commit off, so a crash can lose the newest jobs. Turn it on for this role.';
+    END IF;
+    IF current_setting('server_encoding') NOT IN ('UTF8', 'SQL_ASCII') THEN
+        RETURN NEXT 'is not encoded in UTF8, so it refuses ids and log lines with characters that its encoding lacks.';
+    END IF;
+END $$;

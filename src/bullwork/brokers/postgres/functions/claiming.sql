@@ -1,0 +1,174 @@
+-- Finding ready jobs, and leasing them.
+
+-- One row for each of the queues, in order. A queue with `floors` is taken to have pending jobs, since looking costs
+-- as much as claiming. `line_due_at` is when a line is due or a held job expires, and NULL if the queue has no lines.
+CREATE OR REPLACE FUNCTION bullwork._outlook(wanted jsonb, floors jsonb, due_from float8)
+RETURNS TABLE (q bigint, is_paused boolean, has_pending boolean, delayed_due_at float8, line_due_at float8)
+LANGUAGE sql STABLE AS $$
+    SELECT q,
+        coalesce((SELECT is_paused FROM bullwork.queues WHERE queue = q), false),
+        floors ? q::text OR EXISTS (SELECT FROM bullwork.active WHERE queue = q AND state = 'pending'),
+        least(
+            (SELECT position FROM bullwork.active
+             WHERE queue = q AND state = 'scheduled' AND rank = 0 AND position >= due_from ORDER BY position LIMIT 1),
+            (SELECT position FROM bullwork.active
+             WHERE queue = q AND state = 'retry' AND rank = 0 AND position >= due_from ORDER BY position LIMIT 1)
+        ),
+        (SELECT least(due_at, (
+            SELECT held_until FROM bullwork.active WHERE queue = q AND held_until IS NOT NULL ORDER BY held_until LIMIT 1
+        )) FROM bullwork.lines WHERE queue = q ORDER BY due_at LIMIT 1)
+    FROM (SELECT one::bigint AS q FROM jsonb_array_elements(wanted) AS one) AS queues
+$$;
+
+-- The seconds until a claim would have something to do, or NULL. It locks nothing.
+CREATE OR REPLACE FUNCTION bullwork.next_claim(wanted jsonb) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT min(CASE WHEN is_paused THEN delayed_due_at WHEN has_pending THEN 0 ELSE least(delayed_due_at, line_due_at) END)
+        FROM (SELECT * FROM bullwork._outlook(wanted, '{}', 0) OFFSET 0) AS outlook
+    ) - bullwork._now();
+END $$;
+
+-- Makes a slice of the delayed jobs that are due pending. Returns the time up to which none is left.
+CREATE OR REPLACE FUNCTION bullwork._promote(q bigint, due_from float8, now float8) RETURNS float8 LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[];
+    latest float8;
+BEGIN
+    SELECT array_agg(key), max(position) INTO keys, latest FROM (
+        SELECT due.* FROM unnest('{scheduled,retry}'::bullwork.state[]) AS waiting, LATERAL (
+            SELECT key, position, serial FROM bullwork.active
+            WHERE queue = q AND state = waiting AND rank = 0 AND position BETWEEN due_from AND now
+            ORDER BY position, serial LIMIT 1000 FOR UPDATE SKIP LOCKED
+        ) AS due ORDER BY position, serial LIMIT 1000
+    ) AS slice;
+    PERFORM bullwork._make_pending(keys, false);
+    RETURN CASE WHEN cardinality(keys) = 1000 THEN latest ELSE now END;
+END $$;
+
+-- Locks the next pending jobs, and returns their rows in order. `floors` is a list of [rank, front, back] in order of
+-- rank: between the positions -front and back, that rank has only dead index entries, so they are not read.
+CREATE OR REPLACE FUNCTION bullwork._pick(q bigint, most integer, floors jsonb) RETURNS tid[] LANGUAGE plpgsql AS $$
+DECLARE
+    picked tid[] := '{}';
+    from_rank bigint := 0;
+    from_position float8 := 0;
+    next_rank bigint;
+BEGIN
+    FOR n IN 0 .. coalesce(jsonb_array_length(floors), 0) LOOP
+        next_rank := coalesce((floors -> n -> 0)::bigint, 4294967296);
+        picked := picked || ARRAY(
+            SELECT ctid FROM bullwork.active
+            WHERE queue = q AND state = 'pending' AND (rank, position) > (from_rank, from_position) AND rank < next_rank
+            ORDER BY rank, position LIMIT most - cardinality(picked) FOR UPDATE SKIP LOCKED
+        );
+        EXIT WHEN cardinality(picked) = most OR floors -> n IS NULL;
+        picked := picked || ARRAY(
+            SELECT ctid FROM bullwork.active
+            WHERE queue = q AND state = 'pending' AND rank = next_rank AND position < -(floors -> n -> 1)::float8
+            ORDER BY position LIMIT most - cardinality(picked) FOR UPDATE SKIP LOCKED
+        );
+        from_rank := next_rank;
+        from_position := floors -> n -> 2;
+    END LOOP;
+    RETURN picked;
+END $$;
+
+-- As many of the rows, from the first, as it takes to fill `room` bytes.
+CREATE OR REPLACE FUNCTION bullwork._fit(INOUT picked tid[], INOUT room bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    total bigint := (SELECT sum(size) FROM bullwork.active WHERE ctid = ANY (picked));
+BEGIN
+    IF total < room THEN
+        room := room - total;
+        RETURN;
+    END IF;
+    FOR n IN 1 .. cardinality(picked) LOOP
+        room := room - (SELECT size FROM bullwork.active WHERE ctid = picked[n]);
+        IF room <= 0 THEN
+            picked := picked[:n];
+            RETURN;
+        END IF;
+    END LOOP;
+END $$;
+
+-- Takes a `_Request` of ../consumer.py. Returns a row for each delivery, in order, and then one that has only
+-- `extra`: the JSON of a `Claim`. A delivery's own `extra` is its turn.
+CREATE OR REPLACE FUNCTION bullwork.claim(request jsonb) RETURNS TABLE (
+    id text, task text, data bytea, enqueued_at float8, options bytea, token text, eta float8, retries integer,
+    redeliveries integer, requeues integer, history bytea, is_revoked boolean, queue bigint, extra text
+) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    now float8 := bullwork._now();
+    wanted integer := request -> 'want';
+    new_token text := request ->> 'token';
+    lease float8 := request -> 'lease';
+    floors jsonb := request -> 'floors';
+    due_from float8 := request -> 'due_from';
+    has_lines_lock boolean := request -> 'has_lines_lock';
+    room bigint := 4 * 1024 * 1024;
+    outlook record;
+    picked tid[];
+    is_cut_short boolean := false;
+    stopped_at jsonb;
+    paused bigint[] := '{}';
+    rules jsonb := '{}';
+    promoted_to float8 := now;
+    looking_since float8 := now;
+    looked_for float8 := 0;
+BEGIN
+    PERFORM bullwork._take_back(request -> 'queues', request -> 'unanswered') WHERE request -> 'unanswered' <> '[]';
+    FOR outlook IN SELECT * FROM bullwork._outlook(request -> 'queues', floors, due_from) LOOP
+        looked_for := looked_for + bullwork._now() - looking_since;
+        IF outlook.delayed_due_at <= now THEN
+            promoted_to := least(promoted_to, bullwork._promote(outlook.q, due_from, now));
+            outlook.has_pending := true;
+        END IF;
+        IF outlook.is_paused THEN
+            paused := paused || outlook.q;
+        ELSIF stopped_at IS NULL AND (outlook.has_pending OR outlook.line_due_at <= now) THEN
+            IF outlook.line_due_at IS NULL THEN
+                looking_since := bullwork._now();
+                picked := bullwork._pick(outlook.q, wanted, floors -> outlook.q::text);
+                looked_for := looked_for + bullwork._now() - looking_since;
+            ELSE
+                SELECT * INTO picked, is_cut_short
+                FROM bullwork._pick_with_lines(outlook.q, wanted, floors -> outlook.q::text, lease, has_lines_lock);
+                has_lines_lock := true;
+            END IF;
+            IF picked <> '{}' THEN
+                SELECT * INTO picked, room FROM bullwork._fit(picked, room);
+                wanted := wanted - cardinality(picked);
+            END IF;
+            IF wanted = 0 OR room <= 0 OR is_cut_short THEN
+                stopped_at := coalesce(
+                    (SELECT jsonb_build_array(queue, rank, position) FROM bullwork.active
+                     WHERE ctid = picked[cardinality(picked)]),
+                    jsonb_build_array(outlook.q, 0, 0)
+                );
+            END IF;
+            RETURN QUERY
+                WITH leased AS (
+                    UPDATE bullwork.active
+                    SET state = 'started', token = new_token, started_at = bullwork._now(),
+                        lease_until = bullwork._now() + lease, suspected_at = NULL
+                    WHERE ctid = ANY (picked) RETURNING *
+                )
+                SELECT substr(leased.key, 17), task, data, enqueued_at, options, token, eta, retries, redeliveries,
+                    requeues, history, is_revoked, queue,
+                    CASE WHEN turn_line IS NOT NULL THEN bullwork._turn(turn_line, turn_place) END
+                FROM leased, LATERAL (SELECT * FROM bullwork.jobs WHERE key = leased.key OFFSET 0) AS job
+                ORDER BY rank, position;
+        END IF;
+        IF outlook.line_due_at IS NOT NULL THEN
+            rules := rules || bullwork._rules(outlook.q);
+        END IF;
+        looking_since := bullwork._now();
+    END LOOP;
+    extra := jsonb_build_object(
+        'stopped_at', stopped_at, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
+        'looked_for', looked_for, 'last_position', (SELECT last_value FROM bullwork.positions)
+    );
+    RETURN NEXT;
+END $$;

@@ -1,0 +1,130 @@
+-- The ways in which a job leaves `active`, and the store.
+
+CREATE OR REPLACE FUNCTION bullwork._count_successes(q bigint, change bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO bullwork.successes (queue, count) SELECT q, change WHERE change <> 0;
+END $$;
+
+-- `job` has just been deleted from `active`. `kept` is its rank in `ended`.
+CREATE OR REPLACE FUNCTION bullwork._end_job(
+    job bullwork.active, final_state bullwork.state, kept bigint, ending bytea, result bytea, is_followed_up boolean
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    now float8 := bullwork._now();
+    its jsonb := (SELECT traits FROM bullwork.jobs WHERE key = job.key);
+BEGIN
+    INSERT INTO bullwork.ended (
+        key, queue, state, rank, position, serial, token, eta, started_at, retries, redeliveries, requeues, history,
+        progress, ending, value
+    ) VALUES (
+        job.key, job.queue, final_state, kept, now, job.serial, job.token, job.eta, job.started_at, job.retries,
+        job.redeliveries, job.requeues, job.history, job.progress, ending, result
+    );
+    IF (its -> 'dedupe_until')::float8 > now THEN
+        UPDATE bullwork.dedupe SET free_at = (its -> 'dedupe_until')::float8
+        WHERE name = its ->> 'dedupe_key' AND holder = job.key;
+    ELSIF its ? 'dedupe_key' THEN
+        DELETE FROM bullwork.dedupe WHERE name = its ->> 'dedupe_key' AND holder = job.key;
+    END IF;
+    IF its ? 'has_follow_up' AND NOT is_followed_up THEN
+        INSERT INTO bullwork.follow_ups VALUES (job.key, job.queue, now, final_state);
+    END IF;
+END $$;
+
+-- All that is stored about jobs whose rows in `active` or `ended` have just been deleted.
+CREATE OR REPLACE FUNCTION bullwork._delete_jobs(keys text[], frees_dedupe_keys boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    dedupe_keys text[];
+BEGIN
+    WITH deleted AS (DELETE FROM bullwork.jobs WHERE key = ANY (keys) RETURNING traits ->> 'dedupe_key' AS name)
+    SELECT array_agg(name) INTO dedupe_keys FROM deleted WHERE name IS NOT NULL;
+    IF frees_dedupe_keys AND dedupe_keys IS NOT NULL THEN
+        DELETE FROM bullwork.dedupe WHERE name = ANY (dedupe_keys) AND holder = ANY (keys);
+    END IF;
+    DELETE FROM bullwork.logs WHERE key = ANY (keys);
+END $$;
+
+-- Returns the state that each job had, in order.
+CREATE OR REPLACE FUNCTION bullwork.revoke(q bigint, wanted jsonb, kept bigint, ending bytea) RETURNS SETOF text
+LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := bullwork._texts(wanted);
+    one text;
+    job bullwork.active;
+BEGIN
+    PERFORM FROM bullwork.active WHERE key = ANY (keys) ORDER BY key FOR UPDATE;
+    FOREACH one IN ARRAY keys LOOP
+        DELETE FROM bullwork.active WHERE key = one AND lease_until IS NULL RETURNING * INTO job;
+        IF FOUND THEN
+            PERFORM bullwork._end_job(job, 'revoked', kept, ending, NULL, false);
+        ELSE
+            UPDATE bullwork.active SET is_revoked = true WHERE key = one RETURNING * INTO job;
+        END IF;
+        RETURN NEXT coalesce(job.state, (SELECT state FROM bullwork.ended WHERE key = one))::text;
+    END LOOP;
+    PERFORM bullwork._announce_ending(q);
+END $$;
+
+-- One slice. A job with a follow-up is revoked, with `ending`.
+CREATE OR REPLACE FUNCTION bullwork.purge(q bigint, waiting text, most bigint, kept bigint, ending bytea)
+RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    in_state bullwork.state := waiting;
+    keys text[] := ARRAY(SELECT key FROM bullwork.active WHERE queue = q AND state = in_state LIMIT most);
+    plain text[] := '{}';
+    job bullwork.active;
+    purged integer := 0;
+BEGIN
+    FOR job IN DELETE FROM bullwork.active WHERE key = ANY (keys) AND lease_until IS NULL RETURNING * LOOP
+        purged := purged + 1;
+        IF (SELECT traits ? 'has_follow_up' FROM bullwork.jobs WHERE key = job.key) THEN
+            PERFORM bullwork._end_job(job, 'revoked', kept, ending, NULL, false);
+        ELSE
+            plain := plain || job.key;
+        END IF;
+    END LOOP;
+    PERFORM bullwork._delete_jobs(plain, true), bullwork._announce_ending(q);
+    RETURN purged;
+END $$;
+
+-- Takes those that are dead letters out of `ended`.
+CREATE OR REPLACE FUNCTION bullwork._take_dead_letters(keys text[]) RETURNS SETOF bullwork.ended LANGUAGE plpgsql AS $$
+DECLARE
+    job bullwork.ended;
+BEGIN
+    FOR job IN DELETE FROM bullwork.ended WHERE key = ANY (keys) AND rank + 0 = 1 RETURNING * LOOP
+        DELETE FROM bullwork.follow_ups WHERE key = job.key;
+        RETURN NEXT job;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork.delete_dead_letters(q bigint, wanted jsonb) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := ARRAY(SELECT key FROM bullwork._take_dead_letters(bullwork._texts(wanted)));
+BEGIN
+    PERFORM bullwork._delete_jobs(keys, true);
+    RETURN cardinality(keys);
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork.replay(q bigint, wanted jsonb) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := bullwork._texts(wanted);
+    dead bullwork.ended;
+    job record;
+    replayed integer := 0;
+BEGIN
+    FOR dead IN SELECT * FROM bullwork._take_dead_letters(keys) ORDER BY array_position(keys, key) LOOP
+        SELECT length(data) AS size, coalesce((traits -> 'priority')::bigint, 2147483648) AS priority,
+            traits ->> 'dedupe_key' AS dedupe_key
+        INTO job FROM bullwork.jobs WHERE key = dead.key;
+        INSERT INTO bullwork.active (key, queue, state, rank, priority, position, serial, size, eta) VALUES (
+            dead.key, q, 'pending', job.priority, job.priority, nextval('bullwork.positions'), dead.serial, job.size,
+            bullwork._now()
+        );
+        PERFORM bullwork._take_dedupe_key(job.dedupe_key, dead.key) WHERE job.dedupe_key IS NOT NULL;
+        replayed := replayed + 1;
+    END LOOP;
+    PERFORM bullwork._announce('ready', q);
+    RETURN replayed;
+END $$;

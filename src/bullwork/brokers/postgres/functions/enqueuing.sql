@@ -1,0 +1,109 @@
+-- Storing new jobs. This may run in a user's transaction, which can stay open for long. So it locks no row that
+-- another call would need, other than one with the same id or dedupe key.
+
+-- Takes the key if it is free. Returns the job that has it.
+CREATE OR REPLACE FUNCTION bullwork._take_dedupe_key(wanted text, taker text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    held bullwork.dedupe;
+BEGIN
+    LOOP
+        -- An upsert would lock the row of a key that is taken, and its job could then not end.
+        INSERT INTO bullwork.dedupe VALUES (wanted, taker) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            RETURN taker;
+        END IF;
+        SELECT * INTO held FROM bullwork.dedupe WHERE name = wanted;
+        IF held.free_at <= bullwork._now() OR (held.holder = taker AND held.free_at IS NOT NULL) THEN
+            DELETE FROM bullwork.dedupe WHERE name = wanted AND holder = held.holder AND free_at + 0 = held.free_at;
+        ELSIF FOUND THEN
+            RETURN held.holder;
+        END IF;
+    END LOOP;
+END $$;
+
+-- Each job is [key, task, data, enqueued_at, options, traits]. False if all of them were there already.
+CREATE OR REPLACE FUNCTION bullwork._insert_jobs(q bigint, new_jobs jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    WITH stored AS (
+        INSERT INTO bullwork.jobs (key, task, data, enqueued_at, options, traits)
+        SELECT job ->> 0, job ->> 1, decode(job ->> 2, 'base64'), (job ->> 3)::float8, decode(job ->> 4, 'base64'),
+            job -> 5
+        FROM jsonb_array_elements(new_jobs) AS job
+        ON CONFLICT DO NOTHING
+        RETURNING key, length(data) AS size, nextval('bullwork.positions') AS serial, (traits -> 'eta')::float8 AS eta,
+            coalesce((traits -> 'priority')::bigint, 2147483648) AS priority, traits ? 'lifo' AS is_lifo
+    )
+    INSERT INTO bullwork.active (key, queue, size, serial, eta, priority, state, rank, position)
+    SELECT key, q, size, serial, eta, priority,
+        CASE WHEN eta IS NULL THEN 'pending'::bullwork.state ELSE 'scheduled' END,
+        CASE WHEN eta IS NULL THEN priority ELSE 0 END,
+        coalesce(eta, CASE WHEN is_lifo THEN -serial ELSE serial END)
+    FROM stored;
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork._list_queue(in_namespace text, queue text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM bullwork.queue_names WHERE namespace = in_namespace AND name = queue LIMIT 1;
+    IF NOT FOUND THEN
+        INSERT INTO bullwork.queue_names (namespace, name) VALUES (in_namespace, queue);
+    END IF;
+    RETURN true;
+END $$;
+
+-- Stores one queue's `Batch` of ../enqueuing.py. Maps the id of each job whose dedupe key is taken to the holder's.
+CREATE OR REPLACE FUNCTION bullwork._add_batch(batch jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    q bigint := batch -> 'queue';
+    existing jsonb := '{}';
+    new_job jsonb;
+    dedupe_key text;
+    its_holder text;
+    -- An assignment costs less than PERFORM, which runs a whole query.
+    ignored boolean := bullwork._list_queue(batch ->> 'namespace', batch ->> 'name');
+BEGIN
+    IF NOT batch ? 'has_dedupe_keys' THEN
+        ignored := bullwork._insert_jobs(q, batch -> 'jobs') AND bullwork._announce('ready', q);
+        RETURN existing;
+    END IF;
+    FOR new_job IN SELECT jsonb_array_elements(batch -> 'jobs') LOOP
+        CONTINUE WHEN EXISTS (SELECT FROM bullwork.jobs WHERE key = new_job ->> 0);
+        dedupe_key := new_job -> 5 ->> 'dedupe_key';
+        its_holder := CASE WHEN dedupe_key IS NOT NULL THEN bullwork._take_dedupe_key(dedupe_key, new_job ->> 0) END;
+        IF its_holder <> new_job ->> 0 THEN
+            existing := existing || jsonb_build_object(substr(new_job ->> 0, 17), substr(its_holder, 17));
+        ELSIF bullwork._insert_jobs(q, jsonb_build_array(new_job)) THEN
+            ignored := bullwork._announce('ready', q);
+        ELSE
+            -- Another producer has just stored this id, and its job may never release this key.
+            DELETE FROM bullwork.dedupe WHERE name = dedupe_key AND NOT EXISTS (
+                SELECT FROM bullwork.jobs WHERE key = its_holder AND traits ->> 'dedupe_key' = dedupe_key
+            );
+        END IF;
+    END LOOP;
+    RETURN existing;
+END $$;
+
+-- For bullwork's own connections.
+CREATE OR REPLACE FUNCTION bullwork.add_jobs(batch jsonb) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN bullwork._add_batch(batch);
+END $$;
+
+-- For a user's connection, whatever its driver: takes a `_Document` of ../enqueuing.py, and returns an `Answer`.
+CREATE OR REPLACE FUNCTION bullwork.store(document text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    given jsonb := document;
+    existing jsonb := '{}';
+BEGIN
+    IF given ->> 'identity' <> bullwork.identity() THEN
+        RETURN jsonb_build_object('stored', false, 'other_database', current_database());
+    END IF;
+    IF given ? 'writes' AND NOT bullwork._write_for_user(given -> 'writes') THEN
+        RETURN '{"stored": false}';
+    END IF;
+    FOR n IN 0 .. jsonb_array_length(given -> 'batches') - 1 LOOP
+        existing := existing || bullwork._add_batch(given -> 'batches' -> n);
+    END LOOP;
+    RETURN jsonb_build_object('existing', existing);
+END $$;

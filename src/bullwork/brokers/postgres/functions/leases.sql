@@ -1,0 +1,76 @@
+-- Renewing leases, and putting back the jobs of those who no longer do.
+
+-- `tokens` has a list of them for each key. Returns the deliveries that still own their jobs.
+CREATE OR REPLACE FUNCTION bullwork.renew(tokens jsonb, lease float8) RETURNS TABLE (job text, owner text, revoked boolean)
+LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := ARRAY(SELECT jsonb_object_keys(tokens));
+BEGIN
+    RETURN QUERY UPDATE bullwork.active SET lease_until = bullwork._now() + lease, suspected_at = NULL
+    WHERE key = ANY (keys) AND tokens -> key ? token AND lease_until IS NOT NULL RETURNING key, token, is_revoked;
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork._started(wanted jsonb) RETURNS SETOF bullwork.active LANGUAGE sql STABLE AS $$
+    SELECT job.* FROM jsonb_array_elements(wanted) AS q,
+        LATERAL (SELECT * FROM bullwork.active WHERE queue = q::bigint AND state = 'started' OFFSET 0) AS job
+$$;
+
+-- The caller has locked the jobs.
+CREATE OR REPLACE FUNCTION bullwork._redeliver(keys text[], is_counted boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    returned record;
+BEGIN
+    FOR returned IN
+        WITH jobs AS (
+            UPDATE bullwork.active
+            SET token = '', turn_line = NULL, turn_place = NULL, redeliveries = redeliveries + is_counted::integer
+            WHERE key = ANY (keys) RETURNING queue, key, serial
+        )
+        SELECT queue, array_agg(key ORDER BY serial) AS keys FROM jobs GROUP BY queue
+    LOOP
+        PERFORM bullwork._make_pending(returned.keys, true), bullwork._announce('ready', returned.queue);
+    END LOOP;
+END $$;
+
+-- Returns how many expired leases it is still watching.
+CREATE OR REPLACE FUNCTION bullwork.recover(wanted jsonb, grace float8) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    now float8 := bullwork._now();
+    expired text[] := ARRAY(SELECT key FROM bullwork._started(wanted) WHERE lease_until < now LIMIT 10000);
+    lapsed text[];
+BEGIN
+    IF expired = '{}' THEN
+        RETURN 0;
+    END IF;
+    expired := ARRAY(SELECT key FROM bullwork.active WHERE key = ANY (expired) AND lease_until < now ORDER BY key FOR UPDATE);
+    lapsed := ARRAY(SELECT key FROM bullwork.active WHERE key = ANY (expired) AND suspected_at + grace <= now);
+    UPDATE bullwork.active SET suspected_at = now WHERE key = ANY (expired) AND suspected_at IS NULL;
+    PERFORM bullwork._redeliver(lapsed, true);
+    RETURN cardinality(expired) - cardinality(lapsed);
+END $$;
+
+-- Renews every lease whose token starts with `holder`. A lease of 0 puts the jobs back.
+CREATE OR REPLACE FUNCTION bullwork.hold_leases(wanted jsonb, holder text, lease float8, is_planned boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := ARRAY(SELECT key FROM bullwork._started(wanted) WHERE starts_with(token, holder));
+BEGIN
+    WITH held AS (
+        UPDATE bullwork.active SET lease_until = bullwork._now() + lease, suspected_at = NULL
+        WHERE key = ANY (keys) AND starts_with(token, holder) AND lease_until IS NOT NULL RETURNING key
+    )
+    SELECT array_agg(key) INTO keys FROM held;
+    PERFORM bullwork._redeliver(keys, NOT is_planned) WHERE lease = 0;
+END $$;
+
+-- Undoes the claims whose replies were lost, so that their jobs need not wait for a lease to lapse.
+CREATE OR REPLACE FUNCTION bullwork._take_back(wanted jsonb, tokens jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := ARRAY(SELECT key FROM bullwork._started(wanted) WHERE tokens ? token);
+BEGIN
+    keys := ARRAY(
+        SELECT key FROM bullwork.active WHERE key = ANY (keys) AND tokens ? token AND lease_until IS NOT NULL
+        FOR UPDATE SKIP LOCKED
+    );
+    UPDATE bullwork.active SET state = 'pending', token = '', lease_until = NULL WHERE key = ANY (keys);
+END $$;

@@ -1,0 +1,260 @@
+-- Lines of held jobs, as contracts/lines.py describes them.
+--
+-- A held job is `scheduled`, with its line's key as its rank and its place as its position. So the jobs' one index
+-- keeps each line in order, and whatever ends or deletes a job takes it out of its line too. Whoever changes a queue's
+-- lines, or claims from a queue that has some, holds the advisory lock whose key is the queue.
+
+CREATE OR REPLACE FUNCTION bullwork._has_jobs(line bullwork.lines) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM bullwork.active WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key);
+END $$;
+
+-- `given` has the line's `name`, `group` and `queue`.
+CREATE OR REPLACE FUNCTION bullwork._find_or_make_line(given jsonb, now float8) RETURNS bullwork.lines
+LANGUAGE plpgsql AS $$
+DECLARE
+    line bullwork.lines;
+BEGIN
+    SELECT * INTO line FROM bullwork.lines WHERE name = given ->> 'name';
+    IF NOT FOUND THEN
+        INSERT INTO bullwork.lines (name, queue, grp, deadline, due_at)
+        VALUES (given ->> 'name', (given -> 'queue')::bigint, given ->> 'group', now, now) RETURNING * INTO line;
+    ELSIF line.deadline <= now AND NOT bullwork._has_jobs(line) THEN
+        line.credit := 0;  -- It counts as deleted, although no claim has come to do that.
+    END IF;
+    RETURN line;
+END $$;
+
+-- Lines are served in the order in which they became due. Returns when this one is.
+CREATE OR REPLACE FUNCTION bullwork._save_line(line bullwork.lines, now float8) RETURNS float8 LANGUAGE plpgsql AS $$
+BEGIN
+    line.due_at := CASE WHEN line.credit > 0 AND bullwork._has_jobs(line) THEN least(line.due_at, now) ELSE line.deadline END;
+    UPDATE bullwork.lines
+    SET deadline = line.deadline, due_at = line.due_at, credit = line.credit, last_place = line.last_place,
+        spacing = line.spacing
+    WHERE name = line.name;
+    RETURN line.due_at;
+END $$;
+
+-- `places` is by key. The caller has locked the jobs.
+CREATE OR REPLACE FUNCTION bullwork._put_in_line(line_key bigint, places jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := ARRAY(SELECT jsonb_object_keys(places));
+BEGIN
+    UPDATE bullwork.active AS job
+    SET state = 'scheduled', rank = line_key, position = (places -> key)::float8, eta = NULL,
+        held_until = (SELECT (traits -> 'expires_at')::float8 FROM bullwork.jobs WHERE key = job.key)
+    WHERE key = ANY (keys);
+END $$;
+
+-- Each is a `_Hold` of ../settling.py, with its job's `key` and `queue`.
+CREATE OR REPLACE FUNCTION bullwork._hold(holds jsonb[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    now float8;
+    of_line jsonb[];
+    hold jsonb;
+    line bullwork.lines;
+    places jsonb;
+    place bigint;
+BEGIN
+    PERFORM pg_advisory_xact_lock(queue)
+    FROM (SELECT DISTINCT (one -> 'queue')::bigint AS queue FROM unnest(holds) AS one ORDER BY 1) AS queues;
+    FOR of_line IN
+        SELECT array_agg(one ORDER BY n) FROM unnest(holds) WITH ORDINALITY AS given (one, n)
+        GROUP BY one ->> 'name' ORDER BY min(n)
+    LOOP
+        now := bullwork._now();
+        line := bullwork._find_or_make_line(of_line[1], now);
+        places := '{}';
+        FOREACH hold IN ARRAY of_line LOOP
+            place := hold -> 'old_place';
+            -- A place beyond the last is from a line of this name that has since been deleted.
+            IF place IS NULL OR place > line.last_place THEN
+                line.last_place := line.last_place + 1;
+                place := line.last_place;
+            END IF;
+            places := places || jsonb_build_object(hold ->> 'key', place);
+            line.spacing := hold -> 'spacing';
+            line.deadline := coalesce(now + (hold -> 'delay')::float8, line.deadline);
+        END LOOP;
+        PERFORM bullwork._put_in_line(line.key, places);
+        PERFORM bullwork._save_line(line, now);
+    END LOOP;
+    FOR hold IN SELECT DISTINCT jsonb_build_array(one -> 'group', one -> 'rule') FROM unnest(holds) AS one LOOP
+        INSERT INTO bullwork.line_rules AS held VALUES (hold ->> 0, hold ->> 1)
+        ON CONFLICT (grp) DO UPDATE SET rule = '' WHERE held.rule NOT IN (excluded.rule, '');
+    END LOOP;
+END $$;
+
+-- Each wake has a line's `name`, `group` and `queue`, a `count` and a `delay`.
+CREATE OR REPLACE FUNCTION bullwork.wake(wakes jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    now float8;
+    wake jsonb;
+    line bullwork.lines;
+BEGIN
+    PERFORM pg_advisory_xact_lock(queue)
+    FROM (SELECT DISTINCT (one -> 'queue')::bigint AS queue FROM jsonb_array_elements(wakes) AS one ORDER BY 1) AS queues;
+    FOR wake IN SELECT jsonb_array_elements(wakes) LOOP
+        -- Each has a time of its own, so that the lines become due in this order.
+        now := bullwork._now();
+        line := bullwork._find_or_make_line(wake, now);
+        line.credit := greatest(line.credit, (wake -> 'count')::bigint);
+        line.deadline := now + (wake -> 'delay')::float8;
+        IF bullwork._save_line(line, now) < line.due_at THEN
+            PERFORM bullwork._announce('ready', line.queue);
+        END IF;
+    END LOOP;
+END $$;
+
+-- Makes the jobs pending. Those that were held get a turn.
+CREATE OR REPLACE FUNCTION bullwork._give_turns(keys text[], at_front boolean) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE bullwork.active AS job
+    SET eta = bullwork._now(), turn_line = (SELECT name FROM bullwork.lines WHERE key = job.rank),
+        turn_place = CASE WHEN rank > 0 THEN position END
+    WHERE key = ANY (keys);
+    PERFORM bullwork._make_pending(keys, at_front);
+END $$;
+
+-- The JSON of [the line's name, place, is_last].
+CREATE OR REPLACE FUNCTION bullwork._turn(line_name text, place bigint) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN jsonb_build_array(
+        line_name, place, NOT EXISTS (SELECT FROM bullwork.lines AS line WHERE name = line_name AND bullwork._has_jobs(line))
+    );
+END $$;
+
+-- The names of a group's lines go on with a quote, and `#` is the character after that.
+CREATE OR REPLACE FUNCTION bullwork._has_lines(of_group text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM bullwork.lines WHERE name > of_group AND name < of_group || '#');
+END $$;
+
+-- Makes up to `most` jobs of the due lines pending. True if it stopped short to bound its work.
+CREATE OR REPLACE FUNCTION bullwork._let_out(q bigint, most integer, lease float8) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    now float8 := bullwork._now();
+    line bullwork.lines;
+    keys text[];
+    visited integer := 0;
+    all_keys text[] := '{}';
+BEGIN
+    FOR line IN SELECT * FROM bullwork.lines WHERE queue = q AND due_at <= now ORDER BY due_at LIMIT 1000 LOOP
+        visited := visited + 1;
+        keys := ARRAY(
+            SELECT key FROM bullwork.active WHERE queue = q AND state = 'scheduled' AND rank = line.key
+            ORDER BY position LIMIT least(greatest(line.credit, 1), most - cardinality(all_keys)) FOR UPDATE SKIP LOCKED
+        );
+        IF keys <> '{}' THEN
+            all_keys := all_keys || keys;
+            line.credit := greatest(line.credit - cardinality(keys), 0);
+            line.deadline := now + lease;
+            line.due_at := now;
+            PERFORM bullwork._save_line(line, now);
+            EXIT WHEN cardinality(all_keys) = most;
+        ELSIF line.deadline > now OR bullwork._has_jobs(line) THEN
+            PERFORM bullwork._save_line(line, now);
+        ELSE
+            DELETE FROM bullwork.lines WHERE name = line.name;
+            DELETE FROM bullwork.line_rules WHERE grp = line.grp AND NOT bullwork._has_lines(line.grp);
+        END IF;
+    END LOOP;
+    PERFORM bullwork._give_turns(all_keys, true) WHERE all_keys <> '{}';
+    RETURN visited = 1000;
+END $$;
+
+-- As `_pick`, but it first lets jobs out of their lines, and moves those that must join a line out of the way.
+CREATE OR REPLACE FUNCTION bullwork._pick_with_lines(
+    q bigint, most integer, floors jsonb, lease float8, has_other_lock boolean, OUT free tid[], OUT is_cut_short boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    expired text[];
+    looked_at tid[];
+    look integer := most;
+    joining record;
+    line bullwork.lines;
+    joined integer := 0;
+BEGIN
+    IF NOT has_other_lock THEN
+        PERFORM pg_advisory_xact_lock(q);
+    ELSIF NOT pg_try_advisory_xact_lock(q) THEN
+        free := '{}';
+        is_cut_short := true;
+        RETURN;
+    END IF;
+    expired := ARRAY(
+        SELECT key FROM bullwork.active WHERE queue = q AND held_until <= (SELECT bullwork._now())
+        ORDER BY held_until LIMIT 1000 FOR UPDATE SKIP LOCKED
+    );
+    PERFORM bullwork._give_turns(expired, false) WHERE expired <> '{}';
+    is_cut_short := bullwork._let_out(q, most, lease) OR cardinality(expired) = 1000;
+    LOOP
+        looked_at := bullwork._pick(q, look, floors);
+        FOR joining IN
+            SELECT name, array_agg(key ORDER BY rank, position) AS keys FROM (
+                SELECT key, rank, position, (SELECT traits ->> 'line' FROM bullwork.jobs WHERE key = job.key) AS name
+                FROM bullwork.active AS job WHERE ctid = ANY (looked_at) AND started_at IS NULL AND turn_line IS NULL
+                OFFSET 0
+            ) AS newcomers WHERE name IS NOT NULL GROUP BY name
+        LOOP
+            SELECT * INTO line FROM bullwork.lines WHERE name = joining.name;
+            CONTINUE WHEN NOT FOUND OR NOT bullwork._has_jobs(line);
+            PERFORM bullwork._put_in_line(line.key, jsonb_object_agg(key, line.last_place + n))
+            FROM unnest(joining.keys) WITH ORDINALITY AS in_order (key, n);
+            line.last_place := line.last_place + cardinality(joining.keys);
+            joined := joined + cardinality(joining.keys);
+            PERFORM bullwork._save_line(line, bullwork._now());
+        END LOOP;
+        -- A job that has joined a line is in a new row by now.
+        free := ARRAY(SELECT ctid FROM bullwork.active WHERE ctid = ANY (looked_at) ORDER BY rank, position LIMIT most);
+        EXIT WHEN cardinality(free) = most OR cardinality(looked_at) < look;
+        IF joined >= 1000 THEN
+            is_cut_short := true;
+            RETURN;
+        END IF;
+        look := most + least(4 * joined, 1000 - joined);
+    END LOOP;
+END $$;
+
+-- The rule of each of the queue's groups.
+CREATE OR REPLACE FUNCTION bullwork._rules(q bigint) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(jsonb_object_agg(grp, rule), '{}') FROM bullwork.line_rules
+        WHERE grp > bullwork._prefix(q) AND grp < bullwork._prefix(q) || '~'
+    );
+END $$;
+
+-- Makes a slice of the group's lines due, after the one named. Returns the last, or NULL once the rule is recorded.
+CREATE OR REPLACE FUNCTION bullwork.reopen_lines(q bigint, of_group text, after text, new_rule text) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    now float8 := bullwork._now();
+    names text[];
+BEGIN
+    PERFORM pg_advisory_xact_lock(q);
+    names := ARRAY(SELECT name FROM bullwork.lines WHERE name > after AND name < of_group || '#' ORDER BY name LIMIT 1000);
+    UPDATE bullwork.lines SET deadline = least(deadline, now), due_at = least(due_at, now) WHERE name = ANY (names);
+    PERFORM bullwork._announce('ready', q);
+    IF cardinality(names) < 1000 AND bullwork._has_lines(of_group) THEN
+        INSERT INTO bullwork.line_rules VALUES (of_group, new_rule) ON CONFLICT (grp) DO UPDATE SET rule = new_rule;
+    END IF;
+    RETURN names[1000];
+END $$;
+
+-- Jobs that have left a line leave gaps in its places, so those near its head are counted. Behind them every place
+-- counts as taken, which keeps the cost the same for a line of any length.
+CREATE OR REPLACE FUNCTION bullwork._expected_start(line_key bigint, place float8) RETURNS float8
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT greatest(deadline, bullwork._now()) + spacing * (
+            SELECT count(*) - 1 + place - max(position) FROM (
+                SELECT position FROM bullwork.active
+                WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key AND position <= place
+                ORDER BY position LIMIT 250
+            ) AS ahead
+        ) FROM bullwork.lines AS line WHERE key = line_key AND spacing > 0
+    );
+END $$;

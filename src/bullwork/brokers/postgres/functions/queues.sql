@@ -1,0 +1,60 @@
+-- What is known about a queue as a whole.
+
+CREATE OR REPLACE FUNCTION bullwork.list_queues(in_namespace text, names jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM bullwork._list_queue(in_namespace, name) FROM jsonb_array_elements_text(names) AS name;
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork.listed_queues(in_namespace text) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT DISTINCT name FROM bullwork.queue_names WHERE namespace = in_namespace;
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork.take_numbers(q bigint, wanted bigint, OUT last bigint) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO bullwork.queues AS known (queue, last_number) VALUES (q, wanted)
+    ON CONFLICT (queue) DO UPDATE SET last_number = known.last_number + wanted RETURNING last_number INTO last;
+END $$;
+
+CREATE OR REPLACE FUNCTION bullwork.set_paused(q bigint, paused boolean) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO bullwork.queues (queue, is_paused) VALUES (q, paused) ON CONFLICT (queue) DO UPDATE SET is_paused = paused;
+    PERFORM bullwork._announce('ready', q) WHERE NOT paused;
+END $$;
+
+-- The oldest is next in line, or first among those without a priority, or under a pile of LIFO.
+CREATE OR REPLACE FUNCTION bullwork._waiting_since(q bigint) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT min(coalesce(eta, (SELECT enqueued_at FROM bullwork.jobs WHERE key = candidate.key))) FROM (
+            (SELECT key, eta FROM bullwork.active WHERE queue = q AND state = 'pending' ORDER BY rank, position LIMIT 1)
+            UNION ALL
+            (SELECT key, eta FROM bullwork.active
+             WHERE queue = q AND state = 'pending' AND rank = 2147483648 AND position > 0 ORDER BY position LIMIT 1)
+            UNION ALL
+            (SELECT key, eta FROM bullwork.active
+             WHERE queue = q AND state = 'pending' AND rank = 2147483648 AND position < 0 ORDER BY position DESC LIMIT 1)
+        ) AS candidate
+    );
+END $$;
+
+-- A row for each queue, in order. `counts` is the JSON of its jobs by state, without those that have none.
+CREATE OR REPLACE FUNCTION bullwork.statuses(wanted jsonb)
+RETURNS TABLE (counts text, dead_letters bigint, paused boolean, waiting_since float8) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    q bigint;
+    found_counts jsonb;
+BEGIN
+    FOR q IN SELECT jsonb_array_elements_text(wanted) LOOP
+        SELECT jsonb_object_agg(state, count) INTO found_counts FROM (
+            SELECT state, count(*) FROM bullwork.active WHERE queue = q GROUP BY state
+            UNION ALL SELECT state, count(*) FROM bullwork.ended WHERE queue = q AND state > 'success' GROUP BY state
+            UNION ALL SELECT 'success', coalesce(sum(count), 0) FROM bullwork.successes WHERE queue = q
+        ) AS by_state;
+        counts := found_counts;
+        dead_letters := (SELECT count(*) FROM bullwork.ended WHERE queue = q AND state = 'failure' AND rank = 1);
+        paused := EXISTS (SELECT FROM bullwork.queues WHERE queue = q AND is_paused);
+        waiting_since := CASE WHEN found_counts ? 'pending' THEN bullwork._waiting_since(q) END;
+        RETURN NEXT;
+    END LOOP;
+END $$;

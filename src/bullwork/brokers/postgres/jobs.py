@@ -1,0 +1,78 @@
+"""Jobs by id, on PostgreSQL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_LOG_LINES, Broker, Jobs, Page, Report, Watch
+from bullwork.brokers.postgres import reading
+from bullwork.brokers.postgres.client import Client
+from bullwork.brokers.postgres.statements import restored
+from bullwork.brokers.postgres.watches import Watches
+from bullwork.brokers.slicing import grouped, slices, slices_by_size
+from bullwork.brokers.sql import ranks
+from bullwork.brokers.sql.rows import Ending
+from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
+
+_REVOKED = msgspec.json.encode(Ending(REVOKED_ERROR, Reason.REVOKED))
+
+
+class PostgresJobs(Jobs):
+    def __init__(self, client: Client, broker: Broker) -> None:
+        self._client = client
+        self._broker = broker
+        self._watches = client.per_loop(partial(Watches, client))
+
+    async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
+        return [record for some in slices(ids) for record in await reading.records(self._client, queue, some)]
+
+    def watch(self, queue: str, id: str) -> AbstractContextManager[Watch]:
+        return self._watches.get().watch(self._client.queue(queue), id)
+
+    async def page(
+        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+    ) -> Page[Record]:
+        return await reading.page(self._client, queue, state, cursor, limit, task)
+
+    async def revoke(self, queue: str, id: str) -> State | None:
+        return (await self.revoke_many(queue, [id]))[0]
+
+    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+        states = await self._client.in_slices("revoke", queue, ids, ranks.kept_for(self._broker.result_ttl), _REVOKED)
+        return [state and State(state) for state in states]
+
+    async def run_now(self, queue: str, ids: Sequence[str]) -> int:
+        # Each slice goes ahead of those before it.
+        last_first = reversed(list(slices(list(dict.fromkeys(ids)))))
+        return sum([(await self._client.in_slices("run_now", queue, some))[0] for some in last_first])
+
+    async def report(self, reports: Sequence[Report]) -> None:
+        for some in slices_by_size(reports, lambda each: len(each.progress or b"") + sum(map(len, each.lines))):
+            encoded = [
+                (self._key(each.message.queue, each.message.id), each.message.token, each.progress, each.lines)
+                for each in some
+            ]
+            await self._client.call("report", encoded, MAX_LOG_LINES)
+
+    async def logs(self, queue: str, id: str) -> list[str]:
+        return [restored(line) for line in await self._client.column("log_lines", self._key(queue, id))]
+
+    async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
+        owed = await self._client.call("owed_follow_ups", self._client.queue(queue).number, older_than, limit)
+        ids = [id for id, _ in next(slices_by_size(owed, lambda row: row[1]), ())]
+        # One may have been replayed between the two calls.
+        return [record for record in await self.get(queue, ids) if record is not None and record.state.is_final]
+
+    async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
+        await self._client.call("clear_follow_ups", dict(grouped((self._key(queue, id), state) for id, state in ended)))
+
+    async def sweep(self, queue: str, ttl: float) -> bool:
+        has_more = await self._client.value("sweep", self._client.queue(queue).number)
+        return await self._client.tidy() or bool(has_more)
+
+    def _key(self, queue: str, id: str) -> str:
+        return self._client.queue(queue).prefix + id

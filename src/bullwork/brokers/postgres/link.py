@@ -1,0 +1,168 @@
+"""One connection, driven through psycopg's libpq interface.
+
+psycopg's cursors cannot time out on a silent server, and belong either to sync code or to one event loop. A link serves
+any thread or loop, one call at a time. It sends all the statements of a call in one round trip.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import select
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, Format, TransactionStatus
+from psycopg.pq.abc import PGresult
+
+from bullwork.brokers.postgres.address import Address
+from bullwork.brokers.postgres.statements import Rows, Statement
+from bullwork.support.bridge import fork_count, is_blocking
+
+BEGIN = Statement(b"BEGIN ISOLATION LEVEL READ COMMITTED")
+COMMIT = Statement(b"COMMIT")
+_SESSION = Statement(
+    b"SELECT pg_backend_pid(), current_setting('default_transaction_isolation'), "
+    b"current_setting('server_version_num')::integer"
+)
+_inherited: list[object] = []
+
+
+class ServerError(Exception):
+    """The server refused a statement."""
+
+    def __init__(self, result: PGresult) -> None:
+        message = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        super().__init__(message.decode(errors="replace"))
+        #: The SQLSTATE. What libpq itself reports has none, and is always about the connection.
+        self.code = (result.error_field(DiagnosticField.SQLSTATE) or b"08006").decode()
+
+
+class Silence(psycopg.OperationalError):
+    pass
+
+
+class Link:
+    """After any error but a `ServerError`, and after a cancellation, it can only be closed."""
+
+    #: A pooler is in between, so a session's state does not last beyond a transaction.
+    is_pooled = False
+    server_version = 0
+    #: The schema's version before this connection brought it up to date.
+    found_version = 0
+
+    def __init__(self, connection: psycopg.BaseConnection[Any], timeout: float) -> None:
+        self._pgconn = connection.pgconn
+        self._socket = self._pgconn.socket
+        self._timeout = timeout
+        self._rows = Transformer(connection)
+        self._sets_isolation = False
+        self.close = weakref.finalize(self, _finish, connection, fork_count())
+        # Left open at exit, since the background loop may still be using it.
+        self.close.atexit = False
+        self._pgconn.enter_pipeline_mode()
+
+    @classmethod
+    async def open(cls, address: Address) -> Link:
+        if is_blocking():
+            link = cls(psycopg.Connection.connect(autocommit=True, **address.settings), address.timeout)
+        else:
+            link = cls(await psycopg.AsyncConnection.connect(autocommit=True, **address.settings), address.timeout)
+        try:
+            [[(process, isolation, link.server_version)]] = await link.ask([_SESSION])
+        except BaseException:
+            link.close()
+            raise
+        # A pooler makes up the process id that a client is told as it logs in.
+        link.is_pooled = process != link._pgconn.backend_pid
+        link._sets_isolation = isolation != "read committed"
+        return link
+
+    def is_reusable(self) -> bool:
+        return self._pgconn.transaction_status == TransactionStatus.IDLE
+
+    async def ask(self, statements: Sequence[Statement]) -> list[Rows]:
+        """The rows of each statement. Unless they begin or end a transaction themselves, they are one."""
+        if self._sets_isolation and statements[0] is not BEGIN and statements[-1] is not COMMIT:
+            return (await self.ask([BEGIN, *statements, COMMIT]))[1:-1]
+        pgconn = self._pgconn
+        for sql, values, formats in statements:
+            pgconn.send_query_params(sql, values, None, formats, Format.BINARY)
+        pgconn.pipeline_sync()
+        while pgconn.flush():
+            await self._receive(or_writable=True)
+        answers: list[Rows] = []
+        error = None
+        while True:
+            while pgconn.is_busy():
+                await self._receive()
+            if (result := pgconn.get_result()) is None:
+                if pgconn.status != ConnStatus.OK:
+                    raise error or psycopg.OperationalError("the connection was lost")
+            elif (status := result.status) == ExecStatus.PIPELINE_SYNC:
+                break
+            elif status == ExecStatus.FATAL_ERROR:
+                error = error or ServerError(result)
+            else:
+                answers.append(self._load(result) if result.ntuples else [])
+        if self.is_pooled:
+            self.notifications()  # Meant for whoever had this session before, and libpq would keep them.
+        if error:
+            raise error
+        return answers
+
+    def notifications(self) -> list[tuple[str, str]]:
+        """The channel and payload of each that has arrived."""
+        self._pgconn.consume_input()
+        return [(each.relname.decode(), each.extra.decode()) for each in iter(self._pgconn.notifies, None)]
+
+    def fileno(self) -> int:
+        return self._socket
+
+    def _load(self, result: PGresult) -> Rows:
+        self._rows.set_pgresult(result)
+        rows = self._rows.load_rows(0, result.ntuples, tuple)
+        self._rows.set_pgresult(None)
+        return rows
+
+    async def _receive(self, *, or_writable: bool = False) -> None:
+        if is_blocking():
+            poller = select.poll()
+            poller.register(self._socket, select.POLLIN | (select.POLLOUT if or_writable else 0))
+            is_ready = bool(poller.poll(self._timeout * 1000))
+        else:
+            # Twice, because a handler may have blocked the loop while the reply was arriving.
+            is_ready = await self._wait(self._timeout, or_writable) or await self._wait(0.05, or_writable)
+        if not is_ready:
+            raise Silence(f"no reply for {self._timeout:g} s")
+        self._pgconn.consume_input()
+
+    async def _wait(self, timeout: float, or_writable: bool) -> bool:
+        loop = asyncio.get_running_loop()
+        ready: asyncio.Future[bool] = loop.create_future()
+        timer = loop.call_later(timeout, _settle, ready, False)
+        loop.add_reader(self._socket, _settle, ready, True)
+        if or_writable:
+            loop.add_writer(self._socket, _settle, ready, True)
+        try:
+            return await ready
+        finally:
+            timer.cancel()
+            loop.remove_reader(self._socket)
+            if or_writable:
+                loop.remove_writer(self._socket)
+
+
+def _settle(future: asyncio.Future[bool], value: bool) -> None:
+    if not future.done():
+        future.set_result(value)
+
+
+def _finish(connection: psycopg.BaseConnection[Any], forks: int) -> None:
+    """A forked child leaves the connection alone, since closing it would end its parent's session."""
+    if forks == fork_count():
+        connection.pgconn.finish()
+    else:
+        _inherited.append(connection)

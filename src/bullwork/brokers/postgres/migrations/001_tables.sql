@@ -1,0 +1,195 @@
+-- Times are seconds since the epoch. A queue is known by a hash of its namespace and name (see ../keys.py), so an
+-- enqueue needs no row that others share. A job's key is that hash in hex, a colon, and its id.
+--
+-- Rows are found either by their key alone or through an index that does not hold the key. No query can use both,
+-- so wrong statistics cannot make the planner choose the wrong one. Every table that rows are deleted from has a
+-- primary key, which logical replication requires.
+
+CREATE TABLE bullwork.schema_version (version integer NOT NULL, id uuid PRIMARY KEY DEFAULT gen_random_uuid());
+INSERT INTO bullwork.schema_version (version) VALUES (0);
+
+CREATE TYPE bullwork.state AS ENUM ('pending', 'scheduled', 'started', 'retry', 'success', 'failure', 'revoked');
+CREATE SEQUENCE bullwork.positions;
+
+-- A name may be listed twice. If it were unique, an open transaction that first used it would block all others.
+CREATE TABLE bullwork.queue_names (
+    namespace text COLLATE "C" NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
+    PRIMARY KEY (namespace, name, serial)
+);
+
+-- Only for queues that have been paused or have numbered jobs.
+CREATE TABLE bullwork.queues (
+    queue bigint PRIMARY KEY,
+    is_paused boolean NOT NULL DEFAULT false,
+    last_number bigint NOT NULL DEFAULT 0
+);
+
+-- What never changes about a job. Each has one more row, in either `active` or `ended`.
+CREATE TABLE bullwork.jobs (
+    key text COLLATE "C" PRIMARY KEY,
+    enqueued_at float8 NOT NULL,
+    task text NOT NULL,
+    -- Those of its options that the functions act on, as in ../enqueuing.py. NULL for a plain job.
+    traits jsonb,
+    options bytea NOT NULL,
+    data bytea NOT NULL
+);
+
+-- One index orders every state, because `rank` and `position` mean what that state needs:
+--   state              rank                    position
+--   pending, started   priority                from `positions`; negated at the front
+--   scheduled, retry   0                       when it is due
+--   scheduled, held    the key of its line     place in that line
+--   a dead letter      1                       when it finished
+--   other final states minus the milliseconds  when it finished
+--                      for which it is kept
+CREATE TABLE bullwork.active (
+    queue bigint NOT NULL,
+    rank bigint NOT NULL,
+    position float8 NOT NULL,
+    -- In the order of enqueuing. It breaks ties.
+    serial bigint NOT NULL,
+    priority bigint NOT NULL,
+    eta float8,
+    started_at float8,
+    -- Set exactly while the job is started.
+    lease_until float8,
+    -- When recovery first saw the lease expired.
+    suspected_at float8,
+    -- The expiry of a held job.
+    held_until float8,
+    -- Its place in the line that let it out, until that delivery ends.
+    turn_place bigint,
+    state bullwork.state NOT NULL,
+    -- The bytes of its data.
+    size integer NOT NULL,
+    retries integer NOT NULL DEFAULT 0,
+    redeliveries integer NOT NULL DEFAULT 0,
+    requeues integer NOT NULL DEFAULT 0,
+    is_revoked boolean NOT NULL DEFAULT false,
+    key text COLLATE "C" PRIMARY KEY,
+    -- Of the latest delivery. It outlives the outcome, so that a repeated settle is recognised.
+    token text COLLATE "C" NOT NULL DEFAULT '',
+    turn_line text COLLATE "C",
+    history bytea,
+    progress bytea
+-- Truncating takes a lock that would stall every call, and claims slow down while the index keeps dead entries.
+) WITH (vacuum_truncate = false, vacuum_index_cleanup = on, autovacuum_vacuum_scale_factor = 0.05,
+        autovacuum_vacuum_cost_delay = 0);
+CREATE INDEX active_in_order ON bullwork.active (queue, state, rank, position, serial);
+CREATE INDEX active_by_expiry ON bullwork.active (queue, held_until) WHERE held_until IS NOT NULL;
+
+CREATE TABLE bullwork.ended (
+    queue bigint NOT NULL,
+    rank bigint NOT NULL,
+    position float8 NOT NULL,
+    serial bigint NOT NULL,
+    eta float8,
+    started_at float8,
+    state bullwork.state NOT NULL,
+    retries integer NOT NULL,
+    redeliveries integer NOT NULL,
+    requeues integer NOT NULL,
+    key text COLLATE "C" PRIMARY KEY,
+    token text COLLATE "C" NOT NULL,
+    history bytea,
+    progress bytea,
+    ending bytea,
+    value bytea
+);
+CREATE INDEX ended_in_order ON bullwork.ended (queue, state, rank, position, serial);
+
+-- These add up to a queue's jobs in the state `success`, of which a day's worth takes too long to count.
+-- Settles only add rows, so they never wait for each other. A sweep merges the rows.
+CREATE TABLE bullwork.successes (
+    queue bigint NOT NULL,
+    serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
+    count bigint NOT NULL,
+    PRIMARY KEY (queue, serial)
+);
+
+CREATE TABLE bullwork.logs (
+    key text COLLATE "C" NOT NULL,
+    serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
+    line text NOT NULL,
+    PRIMARY KEY (key, serial)
+);
+
+CREATE TABLE bullwork.follow_ups (
+    key text COLLATE "C" PRIMARY KEY,
+    queue bigint NOT NULL,
+    since float8 NOT NULL,
+    state bullwork.state NOT NULL
+);
+CREATE INDEX follow_ups_in_order ON bullwork.follow_ups (queue, since);
+
+CREATE TABLE bullwork.dedupe (
+    -- The dedupe key, behind its queue's hash.
+    name text COLLATE "C" PRIMARY KEY,
+    -- The key of the job that has it.
+    holder text COLLATE "C" NOT NULL,
+    -- NULL while the job is unfinished.
+    free_at float8
+);
+CREATE INDEX dedupe_by_end ON bullwork.dedupe (free_at) WHERE free_at IS NOT NULL;
+
+CREATE TABLE bullwork.lines (
+    -- The JSON of [group, key], behind its queue's hash.
+    name text COLLATE "C" PRIMARY KEY,
+    key bigint NOT NULL UNIQUE DEFAULT nextval('bullwork.positions'),
+    queue bigint NOT NULL,
+    -- What the names of all its group's lines start with.
+    grp text COLLATE "C" NOT NULL,
+    deadline float8 NOT NULL,
+    -- When a claim must next look at it: its deadline, or the moment since which it has had both credit and jobs.
+    due_at float8 NOT NULL,
+    credit bigint NOT NULL DEFAULT 0,
+    last_place bigint NOT NULL DEFAULT 0,
+    -- The seconds between its jobs' expected starts; 0 if they have none.
+    spacing float8 NOT NULL DEFAULT 0
+) WITH (vacuum_truncate = false);
+CREATE INDEX lines_in_order ON bullwork.lines (queue, due_at);
+
+-- The rule is '' once jobs were held under different ones. A row goes with the last line of its group.
+CREATE TABLE bullwork.line_rules (grp text COLLATE "C" PRIMARY KEY, rule text NOT NULL);
+
+-- The names of groups, limits and channels start with a hash of their namespace.
+CREATE TABLE bullwork.ledger_groups (
+    name text COLLATE "C" PRIMARY KEY,
+    size bigint NOT NULL DEFAULT 0,
+    expires_at float8
+) WITH (vacuum_truncate = false);
+CREATE INDEX ledger_groups_by_expiry ON bullwork.ledger_groups (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE bullwork.ledger_entries (
+    grp text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    value bytea NOT NULL,
+    PRIMARY KEY (grp, key)
+);
+
+-- One row for each entry that a user's transaction added without locking its group. The next write counts it.
+CREATE TABLE bullwork.ledger_additions (
+    grp text COLLATE "C" NOT NULL,
+    serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
+    PRIMARY KEY (grp, serial)
+);
+
+CREATE TABLE bullwork.limits (
+    name text COLLATE "C" PRIMARY KEY,
+    expires_at float8 NOT NULL DEFAULT 0,
+    -- Its permits, starts and waiting lines, as the JSON of ../../permit_rule.py.
+    state bytea
+) WITH (vacuum_truncate = false);
+CREATE INDEX limits_by_expiry ON bullwork.limits (expires_at);
+
+-- A broadcast may be lost, so these two are emptied by a crash and cost no write to the log.
+CREATE UNLOGGED TABLE bullwork.broadcasts (
+    channel text COLLATE "C" NOT NULL,
+    sent_at float8 NOT NULL,
+    payload bytea NOT NULL,
+    PRIMARY KEY (channel, sent_at)
+);
+CREATE UNLOGGED TABLE bullwork.listeners (channel text COLLATE "C" PRIMARY KEY, until float8 NOT NULL);

@@ -1,0 +1,45 @@
+"""Makes or upgrades the schema `bullwork`.
+
+migrations/ has the tables. functions/ has today's functions, which are made again after any migration. So a change
+to a function needs a new migration, if only an empty one, and must still suit the release before it during a deploy.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from bullwork.brokers.migrations import Migrations
+from bullwork.brokers.postgres.link import Link, ServerError
+from bullwork.brokers.postgres.statements import Statement
+from bullwork.errors import BrokerRefused
+
+_FOLDER = Path(__file__).parent
+MIGRATIONS = Migrations(_FOLDER / "migrations")
+_FUNCTIONS = "\n".join(file.read_text("utf-8") for file in sorted((_FOLDER / "functions").glob("*.sql")))
+_FRAME = (_FOLDER / "migrate.sql").read_text("utf-8")
+_HAS_TABLES = b"SELECT FROM pg_catalog.pg_tables WHERE schemaname = 'bullwork' AND tablename = 'schema_version'"
+_INSUFFICIENT_PRIVILEGE = "42501"
+
+
+def sql() -> str:
+    steps = [f"IF found_version < {n} THEN\n{script}END IF;\n" for n, script in enumerate(MIGRATIONS.scripts, 1)]
+    return _FRAME.format(latest=MIGRATIONS.latest, migrations="\n".join(steps), functions=_FUNCTIONS)
+
+
+async def bring_up_to_date(link: Link, store: str) -> None:
+    if link.server_version < 140_000:
+        raise BrokerRefused(f"{store} is version {link.server_version // 10_000}, and bullwork needs 14 or newer.")
+    if await link.ask([Statement(_HAS_TABLES)]) != [[]]:
+        [[(link.found_version,)]] = await link.ask([Statement(b"SELECT version FROM bullwork.schema_version")])
+    if not MIGRATIONS.due(link.found_version, store):
+        return
+    try:
+        await link.ask([Statement(sql().encode())])
+    except ServerError as error:
+        if error.code != _INSUFFICIENT_PRIVILEGE:
+            raise
+        lacks = "needs its schema upgraded" if link.found_version else "has no tables for bullwork yet"
+        raise BrokerRefused(
+            f"{store} {lacks}, and this role may not do that: {error}. Run `bullwork migrate` as a role that may, or "
+            "give the output of `bullwork migrate --sql` to someone who has one."
+        ) from None

@@ -1,0 +1,45 @@
+"""Where a page of jobs starts and ends. A job's place in a listing is its rank, its position and a tie-breaker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from bullwork.errors import InvalidOption
+from bullwork.model.message import State
+
+_MAX_PAGE_BYTES = 2 * 1024 * 1024
+
+
+def is_newest_first(state: State) -> bool:
+    return state.is_final or state is State.STARTED
+
+
+def start_of(state: State, cursor: str | None) -> tuple[int, float, int]:
+    """The place that the page follows."""
+    if not cursor:
+        return -1, 1e300 if is_newest_first(state) else -1e300, 0
+    try:
+        return msgspec.json.decode(cursor, type=tuple[int, float, int])
+    except msgspec.DecodeError:
+        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+
+
+def fill_page(
+    found: Iterable[Sequence[Any]], take: Callable[[Any], int], limit: int, task: str | None, most_scanned: int
+) -> str | None:
+    """Returns the next page's cursor. Each row starts with a job's task and place.
+
+    `take` puts a row on the page, and returns the job's size in bytes.
+    """
+    taken = size = 0
+    last: Sequence[Any] = ()
+    for scanned, row in enumerate(found):
+        if last and (taken >= limit or scanned == most_scanned or size > _MAX_PAGE_BYTES):
+            return msgspec.json.encode(last[1:4]).decode()
+        last = row
+        if task in (None, row[0]):
+            taken, size = taken + 1, size + take(row)
+    return None
