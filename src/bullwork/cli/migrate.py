@@ -10,7 +10,7 @@ from bullwork.cli.common import AppCommand
 from bullwork.cli.output import json_option, print_json, say
 from bullwork.support.bridge import run_blocking
 
-_EXAMPLES = ["bullwork migrate tasks:app", "bullwork migrate --url postgresql://db/shop --sql > bullwork.sql"]
+_EXAMPLES = ["bullwork migrate tasks:app", "bullwork migrate --url postgresql://db/shop --sql"]
 
 
 @click.command("migrate", cls=AppCommand, creates=True, examples=_EXAMPLES)
