@@ -201,5 +201,5 @@ POSTGRES = {
     "sqlalchemy-session-asyncpg": alchemy("asyncpg", "session"),
     "sqlalchemy-scoped-psycopg-async": alchemy("psycopg_async", "scoped"),
 }
-KINDS = {**SQLITE}
-ONE_FOR_EACH_DATABASE = ["sqlite3"]
+KINDS = SQLITE | POSTGRES
+ONE_FOR_EACH_DATABASE = ["sqlite3", "psycopg"]

@@ -25,7 +25,7 @@ def open_postgres(url: str, namespace: str) -> Backend:
         label=client.label,
         broker=broker,
         bus=PostgresBus(client),
-        features=frozenset(Feature) - {Feature.BULL, Feature.TRANSACTIONS},
+        features=frozenset(Feature) - {Feature.BULL},
         jobs=PostgresJobs(client, broker),
         ledger=PostgresLedger(client),
         permits=PostgresPermits(client),

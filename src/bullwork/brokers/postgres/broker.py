@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
+from bullwork.brokers.contracts import (
+    MAX_BATCH,
+    Broker,
+    Consumer,
+    Page,
+    QueueStatus,
+    Subscriber,
+    Transaction,
+    UserConnection,
+    Wake,
+)
 from bullwork.brokers.postgres import reading
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.consumer import PostgresConsumer
 from bullwork.brokers.postgres.enqueuing import batch_of
 from bullwork.brokers.postgres.keys import PREFIX_LENGTH
+from bullwork.brokers.postgres.transaction import PostgresTransaction
 from bullwork.brokers.slicing import slices
 from bullwork.brokers.sql import ranks
 from bullwork.brokers.sql.rows import Ending
@@ -25,6 +36,7 @@ _read_counts = msgspec.json.Decoder(dict[State, int]).decode
 class PostgresBroker(Broker):
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._checked_addresses: dict[Hashable, str] = {}
         self.clock = client.clock
 
     async def warnings(self) -> list[str]:
@@ -36,6 +48,9 @@ class PostgresBroker(Broker):
 
     async def take_numbers(self, queue: str, count: int) -> int:
         return int(await self._client.value("take_numbers", self._number(queue), count))
+
+    async def join(self, connection: UserConnection) -> Transaction:
+        return PostgresTransaction(connection, self, self._client, self._checked_addresses)
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return PostgresConsumer(self._client, self, subscriber)

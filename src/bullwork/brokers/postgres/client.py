@@ -53,7 +53,6 @@ class Client(Schema):
         self.notifications = Notifications(address)
         self._address = address
         self._pool, self._forks = self._new_pool(), bridge.fork_count()
-        self._identity: str | None = None
         self._tidy_at = 0.0
         self._backgrounds: list[bridge.PerLoop[Any]] = []
 
@@ -109,12 +108,6 @@ class Client(Schema):
             self._tidy_at = 0.0
         return has_more
 
-    async def identity(self, *, fresh: bool = False) -> str:
-        """Tells this database from every other, even from a copy of it."""
-        if (identity := self._identity) is None or fresh:
-            identity = self._identity = await self.value("identity")
-        return str(identity)
-
     async def migrate(self) -> Migrated:
         async def found_version(link: Link) -> int:
             return link.found_version
@@ -146,7 +139,6 @@ class Client(Schema):
         except BaseException:
             link.close()
             raise
-        self._identity = None
         return link
 
     def _failure(self, error: Exception) -> tuple[BrokerUnavailable, float]:

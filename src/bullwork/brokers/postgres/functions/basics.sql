@@ -14,10 +14,10 @@ BEGIN
     RETURN ARRAY(SELECT jsonb_array_elements_text(list));
 END $$;
 
--- The database's name is part of it, so that a copy made from a template is told apart.
+-- Tells this database from every other, until the server restarts. Anything stored would be in its copies too.
 CREATE OR REPLACE FUNCTION bullwork.identity() RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT id || '/' || current_database() FROM bullwork.schema_version);
+    RETURN concat(current_database(), '/', extract(epoch FROM pg_postmaster_start_time()));
 END $$;
 
 -- Transactions that notify commit one at a time, across the whole server. So of those that began in the same 20 ms

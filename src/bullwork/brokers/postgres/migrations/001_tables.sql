@@ -5,7 +5,7 @@
 -- so wrong statistics cannot make the planner choose the wrong one. Every table that rows are deleted from has a
 -- primary key, which logical replication requires.
 
-CREATE TABLE bullwork.schema_version (version integer NOT NULL, id uuid PRIMARY KEY DEFAULT gen_random_uuid());
+CREATE TABLE bullwork.schema_version (version integer PRIMARY KEY);
 INSERT INTO bullwork.schema_version (version) VALUES (0);
 
 CREATE TYPE bullwork.state AS ENUM ('pending', 'scheduled', 'started', 'retry', 'success', 'failure', 'revoked');
