@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from bullwork.app import App
 from bullwork.client.enqueue_middleware import NewJob
 from bullwork.client.events import Event
+from bullwork.client.history import HistoryEntry
 from bullwork.client.info import JobInfo
 from bullwork.client.job import Job
 from bullwork.client.presence import WorkerInfo
@@ -16,38 +17,47 @@ from bullwork.errors import (
     BrokerRefused,
     BrokerUnavailable,
     BullworkError,
+    DurableError,
     IncompatibleStore,
     InvalidArguments,
     InvalidOption,
     InvalidResult,
     JobFailed,
+    JobFinished,
     JobNotFound,
     JobRevoked,
     JobTimeout,
     NoCurrentJob,
+    SignalTimeout,
+    StepFailed,
     TimeLimitExceeded,
     Unsupported,
 )
 from bullwork.model.context import Current, current
 from bullwork.model.failure import Failure
+from bullwork.model.history import WaitingFor
 from bullwork.model.message import ErrorInfo, Reason, State
 from bullwork.model.retry import Backoff, Reject, Retry
+from bullwork.model.signals import Signal
 from bullwork.task import Task
 
 if TYPE_CHECKING:
+    from bullwork.durable import Step
     from bullwork.worker.worker import Worker
     from bullwork.workflow import Signature, Workflow, WorkflowInfo, chain, chord, group
 
 __all__ = [
-    "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "ErrorInfo", "Event",
-    "Failure", "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult", "Job", "JobFailed", "JobInfo",
-    "JobNotFound", "JobRevoked", "JobTimeout", "NewJob", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry",
-    "Signature", "State", "Task", "TimeLimitExceeded", "Unsupported", "Worker", "WorkerInfo", "Workflow",
-    "WorkflowInfo", "chain", "chord", "current", "group",
+    "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "DurableError", "ErrorInfo",
+    "Event", "Failure", "HistoryEntry", "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult",
+    "Job", "JobFailed", "JobFinished", "JobInfo", "JobNotFound", "JobRevoked", "JobTimeout", "NewJob", "NoCurrentJob",
+    "Queue", "Reason", "Reject", "Retry", "Signal", "SignalTimeout", "Signature", "State", "Step", "StepFailed", "Task",
+    "TimeLimitExceeded", "Unsupported", "WaitingFor", "Worker", "WorkerInfo", "Workflow", "WorkflowInfo", "chain",
+    "chord", "current", "group",
 ]  # fmt: skip
 
 # A process that only enqueues does not pay for importing these.
 _LAZY = {
+    "Step": "durable",
     "Worker": "worker.worker",
     **dict.fromkeys(("Signature", "Workflow", "WorkflowInfo", "chain", "chord", "group"), "workflow"),
 }

@@ -27,6 +27,8 @@ from bullwork.client.queue import Queue
 from bullwork.client.runtime import Middleware, Runtime
 from bullwork.client.task import with_options
 from bullwork.errors import InvalidArguments, InvalidOption
+from bullwork.model.context import Current
+from bullwork.model.journal import Journal
 from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
 from bullwork.serialization import codec
 from bullwork.support import checks
@@ -34,6 +36,8 @@ from bullwork.support.bridge import run_blocking
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
+    from bullwork.durable import AsyncStep, Step, StepKeywords, SyncStep
+    from bullwork.durable.recorder import HistoryStore
     from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords
     from bullwork.worker.settings import WorkerKeywords
     from bullwork.worker.worker import Worker
@@ -54,6 +58,13 @@ class _TaskDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> SyncTask[P, R]: ...
 
 
+class _StepDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncStep[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> SyncStep[P, R]: ...
+
+
 class App(Runtime):
     """Tasks and the broker they share. Nothing connects until it is first used."""
 
@@ -71,9 +82,20 @@ class App(Runtime):
 
     @cached_property
     def job_owner(self) -> JobOwner:
-        from bullwork.workflow.step_owner import StepOwner
+        from bullwork.durable.owner import ParentOwner
 
-        return StepOwner(self)
+        return ParentOwner(self)
+
+    @cached_property
+    def _history_store(self) -> HistoryStore:
+        from bullwork.durable.recorder import HistoryStore
+
+        return HistoryStore(self)
+
+    def journal(self, job: Current) -> Journal:
+        from bullwork.durable.journal import RunJournal
+
+        return RunJournal(self, job, self._history_store)
 
     # Declaring
 
@@ -108,6 +130,35 @@ class App(Runtime):
                 if self.tasks.get(name) in replaced.values():
                     self.tasks[name] = task
             return task
+
+        return register if function is None else register(function)
+
+    @overload
+    def step(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncStep[P, R]: ...  # type: ignore[overload-overlap]
+    @overload
+    def step(self, function: Callable[P, R], /) -> SyncStep[P, R]: ...
+    @overload
+    def step(self, name: str, /, **options: Unpack[StepKeywords]) -> _StepDecorator: ...
+    @overload
+    def step(self, /, **options: Unpack[StepKeywords]) -> _StepDecorator: ...
+    def step(self, function: Any = None, /, **options: Any) -> Any:
+        """Makes a function a step: a job that calls it stores the result, and does not run it again."""
+        from bullwork.durable import steps
+
+        if isinstance(function, str):
+            function, options = None, {**options, "name": function}
+
+        def register(function: Callable[..., Any]) -> Step[..., Any]:
+            step = steps.declare(self, function, options)
+            other = self.steps.get(step.name)
+            # One that is defined inside a function is made again at each call of that.
+            if other and not (_redefines(function, other.function) or _has_same_code(function, other.function)):
+                raise InvalidOption(
+                    f"The step name {step.name!r} is taken by {other.function.__module__}."
+                    f"{other.function.__qualname__}. Give one of them another with name=."
+                )
+            self.steps[step.name] = step.definition
+            return step
 
         return register if function is None else register(function)
 
@@ -289,6 +340,10 @@ def _add(functions: list[Any], new: Callable[..., Any]) -> None:
                 functions[index] = new
                 return
     functions.append(new)
+
+
+def _has_same_code(new: Callable[..., Any], old: Callable[..., Any]) -> bool:
+    return inspect.unwrap(new).__code__ is inspect.unwrap(old).__code__
 
 
 def _redefines(new: Callable[..., Any], old: Callable[..., Any]) -> bool:

@@ -79,6 +79,35 @@ class JobFailed(BullworkError):
         return f"{self.type}: {self.message}"
 
 
+class JobFinished(BullworkError):
+    """The job has finished, so it can take no signal."""
+
+
+class StepFailed(BullworkError):
+    """A step failed, and has no retry left. Carries its error as text, which is the same in every run of the job."""
+
+    def __init__(self, step: str, type: str, message: str, traceback: str = "", attempts: int = 1) -> None:
+        super().__init__(step, type, message, traceback, attempts)
+        self.step = step
+        self.type = type
+        self.message = message
+        self.traceback = traceback
+        self.attempts = attempts
+        if traceback:
+            self.add_note(f"\nIn the step:\n{traceback.rstrip()}")
+
+    def __str__(self) -> str:
+        return f"{self.step} failed with {self.type}: {self.message}"
+
+
+class SignalTimeout(BullworkError, TimeoutError):
+    """No signal came before the timeout of a `receive`."""
+
+
+class DurableError(BullworkError):
+    """A job cannot go on from its history, or has broken a rule of durable jobs. No retry would help."""
+
+
 class TimeLimitExceeded(BullworkError, TimeoutError):
     """The handler ran past its hard time limit."""
 

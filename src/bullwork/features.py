@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from bullwork.brokers.contracts import Feature
 from bullwork.client.runtime import Runtime
+from bullwork.durable.service import RevokeChildren
 from bullwork.limits.limiter import Limits
 from bullwork.schedule.definition import Schedule
 from bullwork.schedule.firing import Firing
@@ -42,10 +43,16 @@ def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]
             return None
         return FollowUps(app, controls.settings.queues, burst=controls.settings.burst, is_stopping=controls.is_stopping)
 
+    def durable(controls: Controls) -> Part | None:
+        if (task := next((task for task in app.tasks.values() if task.options.durable), None)) is None:
+            return None
+        app.backend.need_jobs(f"The durable task {task.name}")
+        return RevokeChildren(app)
+
     def scheduler(controls: Controls) -> Part | None:
         if controls.settings.burst or (app.backend.ledger is None and not schedules):
             return None
         ledger = app.backend.need_ledger("A schedule")
         return Scheduler(Firing(app, schedules), ledger, schedules, controls.is_stopping)
 
-    worker.extensions += [bull_limiter, limits, stats, workflows, scheduler]
+    worker.extensions += [bull_limiter, limits, stats, workflows, durable, scheduler]

@@ -9,6 +9,7 @@ import msgspec
 
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError
+from bullwork.model.history import WaitingFor, waiting_for
 from bullwork.model.message import ON_ERROR, WAITER, ErrorInfo, Reason, Record, State
 from bullwork.model.plain import as_datetime, plain
 
@@ -53,11 +54,14 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     holder: str | None = None
     #: Names the workflow step that this job is, if it is one.
     follow_up: str | None = None
+    #: While a durable job is `scheduled` for a sleep, a step's backoff, a signal or a child.
+    waiting_for: WaitingFor | None = None
 
 
 def job_info(app: Runtime, record: Record) -> JobInfo:
     message, options = record.message, record.message.options
     latest = message.history[-1].error if message.history and not record.state.is_final else None
+    waiting = waiting_for(record)
     try:
         value = result_value(app, record)
     except BullworkError:
@@ -89,12 +93,13 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
             for attempt in message.history
         ),
         enqueued_at=as_datetime(message.enqueued_at),
-        eta=as_datetime(message.eta),
+        eta=waiting.until if waiting else as_datetime(message.eta),
         expires_at=as_datetime(options.expires_at),
         started_at=as_datetime(record.started_at),
         finished_at=as_datetime(record.finished_at),
         holder=(message.token.partition(":")[0] or None) if record.state is State.STARTED else None,
         follow_up=None if (options.follow_up or "").startswith((ON_ERROR, WAITER)) else options.follow_up,
+        waiting_for=waiting,
     )
 
 

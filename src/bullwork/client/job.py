@@ -7,19 +7,24 @@ import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from bullwork.brokers.contracts import Feature, Jobs
-from bullwork.client import events, missing_workers
+from bullwork.client import events, history, missing_workers
+from bullwork.client.history import HistoryEntry
 from bullwork.client.info import JobInfo, job_info, result_value
 from bullwork.client.runtime import Runtime
 from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.model import signals
+from bullwork.model.history import BACKOFF, SLEEP, waiting_for
 from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
+from bullwork.model.signals import Signal
 from bullwork.support import checks, clock
 from bullwork.support.bridge import on_some_loop, run_blocking, wait_for_event
-from bullwork.support.checks import Duration
+from bullwork.support.checks import Duration, Key
 
 R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 
 # Notifications are hints, so a waiter also looks for itself this often.
@@ -106,6 +111,42 @@ class Job(Generic[R]):
         jobs = self._jobs("Reading a job's log")
         return await jobs.logs((await self._record(jobs)).message.queue, self.id)
 
+    def history(self) -> list[HistoryEntry]:
+        """Its steps, sleeps, signals and children so far, oldest first."""
+        return run_blocking(self.ahistory())
+
+    async def ahistory(self) -> list[HistoryEntry]:
+        app, record = self._app, await self._record(self._jobs("Reading a job's history"))
+        [past] = await history.read(app, record.message.queue, [self.id])
+        return history.describe(app, past, await app.backend.broker.clock.now())
+
+    @overload
+    def signal(self, signal: Signal[None], *, id: Key | None = None) -> None: ...
+    @overload
+    def signal(self, signal: Signal[T], value: T, *, id: Key | None = None) -> None: ...
+    @overload
+    def signal(self, signal: str, value: object = None, *, id: Key | None = None) -> None: ...
+    def signal(self, signal: Any, value: Any = None, *, id: Key | None = None) -> None:
+        """Stores a signal for the job to `receive`. A repeat with the same `id` changes nothing.
+
+        With a signal's name in place of the `Signal`, the value is plain JSON. Raises JobFinished or JobNotFound.
+        """
+        run_blocking(self.asignal(signal, value, id=id))
+
+    @overload
+    async def asignal(self, signal: Signal[None], *, id: Key | None = None) -> None: ...
+    @overload
+    async def asignal(self, signal: Signal[T], value: T, *, id: Key | None = None) -> None: ...
+    @overload
+    async def asignal(self, signal: str, value: object = None, *, id: Key | None = None) -> None: ...
+    async def asignal(self, signal: Any, value: Any = None, *, id: Key | None = None) -> None:
+        name = signal.name if isinstance(signal, Signal) else checks.name("A signal's name", signal)
+        data = signal.encode(value) if isinstance(signal, Signal) else signals.encode_by_name(name, value)
+        key = None if id is None else checks.key("A signal's id", id)
+        queue = self.queue or (await self._record(self._jobs("A signal"))).message.queue
+        if not await history.send_signal(self._app, queue, self.id, name, data, key):
+            raise self._not_found()
+
     def revoke(self) -> bool:
         """Stops the job from starting, or tells it to stop. False if it had already finished."""
         return run_blocking(self.arevoke())
@@ -121,12 +162,15 @@ class Job(Generic[R]):
         return not before.is_final
 
     def run_now(self) -> bool:
-        """Ends the wait of a `scheduled` or `retry` job. False if it was in another state."""
+        """Ends the wait of a `scheduled` or `retry` job. False in another state, or waiting for a signal or child."""
         return run_blocking(self.arun_now())
 
     async def arun_now(self) -> bool:
         jobs = self._jobs("Running a delayed job early")
-        return bool(await jobs.run_now((await self._record(jobs)).message.queue, [self.id]))
+        record = await self._record(jobs)
+        if waiting := waiting_for(record):
+            return waiting.kind in (SLEEP, BACKOFF) and await history.end_wait(self._app, record)
+        return bool(await jobs.run_now(record.message.queue, [self.id]))
 
     def _jobs(self, what: str) -> Jobs:
         return self._app.backend.need_jobs(what)
@@ -215,11 +259,15 @@ async def revoke_job(app: Runtime, message: Message) -> State | None:
 
 async def tell_of_revokes(app: Runtime, revoked: Iterable[tuple[Message, State | None]]) -> None:
     """Each job comes with the state that it had."""
-    ended = []
+    ended, marked = [], []
     for message, before in revoked:
+        # Also one that was revoked before, in case the process that did so died at this point.
+        if before not in (None, State.SUCCESS, State.FAILURE):
+            marked.append(message)
         if before is State.STARTED:
             await events.command(app.backend, events.Command("revoke", message.queue, message.id))
         elif before in WAITING_STATES:
             ended.append(events.Event("task_revoked", time.time(), None, message.id, message.task, message.queue))
     if ended:
         await events.announce(app.backend, ended)
+    await app.job_owner.were_revoked(marked)

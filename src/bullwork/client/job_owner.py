@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bullwork.model.effects import Effects
-from bullwork.model.message import Record, State
+from bullwork.model.message import Message, Record, State
 from bullwork.model.transitions import Finish
 
 
@@ -22,6 +22,9 @@ class JobOwner:
     async def revoked(self, record: Record, before: State | None) -> State | None:
         """`before` is the state that the job had in the broker, if it was there. Returns the state that it had."""
         return before
+
+    async def were_revoked(self, messages: Sequence[Message]) -> None:
+        """These jobs have a stored revoke, whether a user or a workflow asked for it."""
 
     async def purged(self, queue: str) -> None:
         pass

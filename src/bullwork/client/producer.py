@@ -12,7 +12,9 @@ from bullwork.client import connections, enqueue_middleware
 from bullwork.client.job import Job, Origin
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidOption
+from bullwork.model.context import recording_journal
 from bullwork.model.definition import TaskDefinition
+from bullwork.model.journal import Journal
 from bullwork.model.message import ON_ERROR, Message, Options, new_ids
 from bullwork.model.options import CallOptions
 from bullwork.support import clock
@@ -60,6 +62,7 @@ class Route:
             (call.bull, Feature.BULL, None),
             (call.id, Feature.STORE, "Keeping a custom id unique"),
             (call.dedupe_key, Feature.STORE, "Deduplication"),
+            (task and task.durable, Feature.STORE, f"The durable task {name}"),
             (task and task.is_limited, Feature.STORE, f"The limit on {name}"),
         ):
             if asked:
@@ -79,7 +82,8 @@ class Route:
             _name_lines(self._keyed, messages)
         return messages
 
-    async def enqueue(self, datas: Sequence[bytes]) -> list[Job[Any]]:
+    async def enqueue(self, datas: Sequence[bytes], seed: str = "") -> list[Job[Any]]:
+        """With a seed, the jobs' ids follow from it."""
         app, queue = self._app, self.queue
         if self._call.id is not None and len(datas) > 1:
             raise InvalidOption("id= names one job, so it cannot be used for several. Enqueue them singly.")
@@ -88,23 +92,34 @@ class Route:
         try:
             if (self._call.connection is not None or app.default_connection is not None) and datas:
                 transaction = await connections.join(app, self._call.connection)
+            # A user's transaction may yet be rolled back, so a durable job must not remember what is enqueued in it.
+            if transaction is None and (journal := recording_journal()):
+                return await self._enqueue_once(journal, datas)
             if self._is_timed:
                 await self._clock.now()
             for batch in _batches(datas) if len(datas) != 1 else (datas,):
                 if self._call.numbered:
                     last = await (transaction or app.backend.broker).take_numbers(queue, len(batch))
                     ids = [str(number) for number in range(last - len(batch) + 1, last + 1)]
+                elif seed and not self._call.id:
+                    ids = [f"{seed}{len(jobs) + index:x}" for index in range(len(batch))]
                 else:
                     ids = [self._call.id] if self._call.id else new_ids(len(batch))
                 messages = self.messages(batch, ids)
-                store = _submit_in_middleware if app.enqueue_middlewares else submit
+                store = submit_in_middleware if app.enqueue_middlewares else submit
                 existing = await store(app, messages, transaction)
                 origin = Origin(self._name, clock.monotonic()) if self._has_own_ids else None
                 jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
         except BrokerUnavailable as error:
-            error.enqueued = jobs
+            error.enqueued = error.enqueued or jobs
             raise
         return jobs
+
+    async def _enqueue_once(self, journal: Journal, datas: Sequence[bytes]) -> list[Job[Any]]:
+        async def enqueue(seed: str) -> list[str]:
+            return [job.id for job in await self.enqueue(datas, seed)]
+
+        return [Job(self._app, id, self.queue) for id in await journal.enqueue_once(self._name, datas, enqueue)]
 
 
 def _name_lines(task: TaskDefinition, messages: Sequence[Message]) -> None:
@@ -131,7 +146,7 @@ async def submit(
         return await target.enqueue(messages)
 
 
-async def _submit_in_middleware(
+async def submit_in_middleware(
     app: Runtime, messages: Sequence[Message], transaction: Transaction | None
 ) -> Mapping[str, str]:
     async with enqueue_middleware.around(app.enqueue_middlewares, messages) as existing:

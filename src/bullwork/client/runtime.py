@@ -24,6 +24,7 @@ from bullwork.client.job_owner import JobOwner
 from bullwork.errors import InvalidOption
 from bullwork.model.context import Current
 from bullwork.model.definition import TaskDefinition
+from bullwork.model.journal import Journal, StepSettings
 from bullwork.model.message import Message
 from bullwork.model.options import TaskKeywords, checked_task_defaults
 from bullwork.support import checks
@@ -79,6 +80,8 @@ class Runtime:
         self.enqueue_wrappers: list[EnqueueWrapper] = []
         #: Gives the `connection=` of each call that names none, or None for the broker's own. It may be async.
         self.default_connection: Callable[[], object] | None = None
+        self.steps: dict[str, TaskDefinition] = {}
+        self.step_settings = StepSettings()
         self._backend: Backend | None = None
         self._opening = threading.Lock()
 
@@ -116,6 +119,10 @@ class Runtime:
 
     def set_up_worker(self, worker: Any) -> None:
         """Called with each `Worker` as it is made, so that the layers above can add to it."""
+
+    def journal(self, job: Current) -> Journal:
+        """For one run of a job that has steps or is durable. The layers above know how to keep one."""
+        raise NotImplementedError
 
     def route(self, task_name: str) -> str | None:
         """The queue of the first route that matches."""

@@ -94,7 +94,7 @@ class Limits(Limiter):
             task, message, turn, line = run.definition, run.message, run.limit_turn, None
             if task.options.is_limited:
                 try:
-                    key = task.limit_key_of(run.call)
+                    key = task.limit_key_of(run.arguments)
                 except Exception as error:
                     self._pump.finish(run, self._controls.policy.invalid(run, error))
                     continue

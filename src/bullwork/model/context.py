@@ -6,12 +6,20 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Any
+from datetime import datetime
+from typing import Any, Protocol, TypeVar
 
-from bullwork.errors import InvalidArguments, NoCurrentJob
+from bullwork.errors import DurableError, InvalidArguments, InvalidOption, NoCurrentJob
 from bullwork.model.definition import TaskDefinition
+from bullwork.model.journal import Child, Journal
 from bullwork.model.message import Message
+from bullwork.model.signals import Signal
 from bullwork.serialization import codec
+from bullwork.support import checks
+from bullwork.support.bridge import run_blocking
+from bullwork.support.checks import Duration
+
+T = TypeVar("T")
 
 MAX_LINE_LENGTH = 10_000
 
@@ -27,6 +35,8 @@ class Current(ABC):
     resources: Any = None
     #: On the monotonic clock.
     soft_deadline = float("inf")
+    #: There from the start in a durable job, and from its first step in any other.
+    journal: Journal | None = None
 
     @property
     def id(self) -> str:
@@ -67,6 +77,52 @@ class Current(ABC):
     def soft_time_limit_exceeded(self) -> bool:
         return time.monotonic() >= self.soft_deadline
 
+    @property
+    def step_id(self) -> str:
+        """An idempotency key: the same whenever this call of a step runs. Outside a step it is the job's id."""
+        step = running_step.get()
+        return self.id if step is None else step.id
+
+    def sleep(self, duration: Duration | datetime) -> None:
+        """Waits for this long, or until this moment, in the store and not in a worker. Needs `durable=True`."""
+        run_blocking(self.asleep(duration))
+
+    async def asleep(self, duration: Duration | datetime) -> None:
+        if isinstance(duration, datetime):
+            await self._journal_for("sleep").sleep(0, checks.moment("A sleep's end", duration))
+        else:
+            await self._journal_for("sleep").sleep(checks.seconds("A sleep's duration", duration), None)
+
+    def receive(self, signal: Signal[T], timeout: Duration | None = None) -> T:
+        """The value of the job's next signal of this kind. Raises SignalTimeout. Needs `durable=True`."""
+        return run_blocking(self.areceive(signal, timeout))
+
+    async def areceive(self, signal: Signal[T], timeout: Duration | None = None) -> T:
+        if not isinstance(signal, Signal):
+            raise InvalidOption(f"receive() takes a Signal, such as Signal('approved', bool), not {signal!r}.")
+        seconds = None if timeout is None else checks.seconds("timeout", timeout)
+        return await self._journal_for("receive").receive(signal, seconds)
+
+    def call(self, child: Child[T]) -> T:
+        """Starts a call, chain or group, and gives its result. Raises JobFailed or JobRevoked. Needs `durable=True`."""
+        return run_blocking(self.acall(child))
+
+    async def acall(self, child: Child[T]) -> T:
+        return await self._journal_for("call").call(child)
+
+    def _journal_for(self, wait: str) -> Journal:
+        if not self.definition.options.durable:
+            raise DurableError(
+                f"{wait}() needs @app.task(durable=True) on {self.task}, since the handler is then run again from "
+                "its top. Put its work in steps first."
+            )
+        if self.journal is None:
+            raise NoCurrentJob(
+                f"{self.task} was called directly, and only a job can wait in {wait}(). "
+                "Enqueue the task with .delay(), and in a test drain a Sandbox."
+            )
+        return self.journal
+
     def progress(self, value: Any) -> None:
         """Stores any JSON value as the job's progress. Never blocks; the latest value wins."""
         try:
@@ -85,6 +141,12 @@ class Current(ABC):
     def report_line(self, line: str) -> None: ...
 
 
+class RunningStep(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+running_step: ContextVar[RunningStep | None] = ContextVar("bullwork.running_step", default=None)
 running_job: ContextVar[Current | None] = ContextVar("bullwork.running_job", default=None)
 direct_call: ContextVar[Current | None] = ContextVar("bullwork.direct_call", default=None)
 
@@ -98,6 +160,12 @@ def current() -> Current:
             "For a thread that a handler starts, pass it the job or use contextvars.copy_context().run."
         )
     return job
+
+
+def recording_journal() -> Journal | None:
+    """That of the durable handler which is calling, unless it is in a step. Its enqueues must happen once."""
+    job = running_job.get()
+    return job.journal if job is not None and job.journal is not None and job.journal.is_recording else None
 
 
 def storable(text: str, limit: int) -> str:

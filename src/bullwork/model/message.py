@@ -148,6 +148,8 @@ class Message(msgspec.Struct, gc=False):
     turn: Turn | None = None
     #: Only between a separate store and a transport: the store's name, and the job's generation in it.
     stamp: tuple[str, int] | None = None
+    #: What a durable job waits for. It is stored with the counters, and is empty once the job has waited.
+    wait: str | None = None
 
 
 class Record(msgspec.Struct):

@@ -123,6 +123,7 @@ class TaskKeywords(TypedDict, total=False):
     max_concurrency: Annotated[int | None, partial(checks.count, least=1)]
     limit_key: Annotated[str | None, checks.name]
     executor: Annotated[Literal["async", "thread", "process"] | None, _executor]
+    durable: Annotated[bool, checks.flag]
     store_result: Annotated[bool, checks.flag]
     raw: Annotated[bool, checks.flag]
     aliases: Annotated[Sequence[str], _aliases]
@@ -169,6 +170,7 @@ class TaskOptions(msgspec.Struct, frozen=True):
     max_concurrency: int | None = None
     limit_key: str | None = None
     executor: str | None = None
+    durable: bool = False
     store_result: bool = True
     raw: bool = False
     aliases: tuple[str, ...] = ()

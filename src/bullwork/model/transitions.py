@@ -9,6 +9,10 @@ import msgspec
 
 from bullwork.model.effects import Effects
 from bullwork.model.message import ErrorInfo, Line, Message, Reason, Record, State
+from bullwork.support.checks import MAX_DURATION
+
+#: The delay of a job that only an entry in its history will wake.
+FOREVER = float(MAX_DURATION)
 
 
 class Finish(msgspec.Struct, gc=False):
@@ -48,6 +52,8 @@ class Delay(msgspec.Struct, gc=False):
     delay: float
     error: ErrorInfo | None = None
     reason: Reason | None = None
+    #: For a durable job's wait: how long its history was. If that has grown since, it joins its queue at once.
+    seen: int | None = None
 
 
 class Hold(msgspec.Struct, gc=False):

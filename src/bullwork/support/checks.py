@@ -6,10 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import TypeAlias, TypeVar
+from uuid import UUID
 
 from bullwork.errors import InvalidOption, did_you_mean
 
 Duration: TypeAlias = float | timedelta
+Key: TypeAlias = str | int | UUID
 T = TypeVar("T")
 
 MAX_NAME_LENGTH = 200
@@ -64,6 +66,11 @@ def name(what: str, value: object) -> str:
     if _CONTROL.search(text):
         raise InvalidOption(f"{what} must not contain control characters: {text!r}.")
     return text
+
+
+def key(what: str, value: object) -> str:
+    """A name that may also be given as a number or a UUID."""
+    return name(what, str(value) if isinstance(value, int | UUID) else value)
 
 
 def queue_name(value: object) -> str:

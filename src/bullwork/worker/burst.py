@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from bullwork.brokers.contracts import Backend
+from bullwork.model.history import BACKOFF
 from bullwork.model.message import Reason, State
 from bullwork.model.transitions import Delay
 from bullwork.worker.background import RetryLoop
@@ -26,7 +27,8 @@ _STANDSTILL = 1.0
 
 class Burst(Service):
     """Drained means that nothing is ready or running, and that nothing this worker delayed is still to come:
-    it waits for its own retries and for held jobs, but not for jobs scheduled for later."""
+    it waits for its own retries and for held jobs, but not for jobs that are scheduled for later, that sleep, or that
+    wait for a signal."""
 
     def __init__(
         self, backend: Backend, tasks: Mapping[str, object], pump: Pump, leases: Leases, parts: Parts, stop: Stop
@@ -44,7 +46,7 @@ class Burst(Service):
         now = time.monotonic()
         for run in runs:
             outcome = run.outcome
-            if isinstance(outcome, Delay) and outcome.reason is not Reason.UNKNOWN_TASK:
+            if isinstance(outcome, Delay) and _is_retry(outcome):
                 self._delayed[run.queue, run.id] = now + outcome.delay
             elif self._delayed:
                 self._delayed.pop((run.queue, run.id), None)
@@ -94,3 +96,9 @@ class Burst(Service):
                     return True
                 self._delayed.pop((queue, id), None)
         return False
+
+
+def _is_retry(delay: Delay) -> bool:
+    """Of the job, or of one of its steps."""
+    wait = delay.message.wait
+    return wait.startswith(BACKOFF) if wait else delay.reason is not Reason.UNKNOWN_TASK

@@ -13,7 +13,7 @@ from bullwork.worker.executors.executor import Executor
 from bullwork.worker.observers.event_publisher import EventPublisher
 from bullwork.worker.observers.job_log import JobLog
 from bullwork.worker.parts import Parts
-from bullwork.worker.policy import Policy, handed_back, revoked
+from bullwork.worker.policy import Policy, handed_back, resume, revoked
 from bullwork.worker.pump import Pump
 from bullwork.worker.run import Run
 from bullwork.worker.services.interrupts import Interrupts
@@ -60,6 +60,8 @@ class Pipeline:
     def check(self, run: Run) -> Outcome | None:
         """Steps 2 to 5. None if the job may run, in which case the run has its task and arguments."""
         message, policy = run.message, self.policy
+        if message.wait is not None:
+            resume(message)
         if message.options.fault is not None:
             return policy.unreadable(run)
         if (task := self.tasks.get(message.task)) is None:  # Step 2
@@ -71,7 +73,7 @@ class Pipeline:
         if message.options.expires_at is not None and (expired := policy.expired(message)):  # Step 5
             return expired
         try:
-            run.call, run.definition = task.parameters.decode(message.data), task
+            run.arguments, run.definition = task.parameters.decode(message.data), task
         except BaseException as error:  # Decoding runs users' validators, which can raise anything.
             return policy.undecodable(run, error)
         return None

@@ -11,9 +11,10 @@ from types import TracebackType
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import StoreClock
-from bullwork.errors import InvalidArguments, InvalidResult, UnknownParameter, did_you_mean
+from bullwork.errors import DurableError, InvalidArguments, InvalidResult, UnknownParameter, did_you_mean
 from bullwork.model.context import storable
 from bullwork.model.definition import TaskDefinition
+from bullwork.model.journal import Suspended
 from bullwork.model.message import REVOKED_ERROR, ErrorInfo, FailedAttempt, Message, Reason, State
 from bullwork.model.retry import Reject, Retry
 from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
@@ -22,7 +23,8 @@ from bullwork.worker.settings import Settings
 
 MAX_HISTORY = 50
 _MAX_UNKNOWN_TASK_DELAY = 60.0
-_OWN_FOLDER = str(Path(__file__).parent)
+# The code that calls handlers and steps, which a traceback need not show.
+_OWN_FOLDERS = tuple(str(Path(__file__).parent.with_name(name)) for name in ("worker", "durable"))
 
 
 class DescribedError(Exception):
@@ -63,6 +65,8 @@ class Policy:
 
     def raised(self, run: Run, exception: BaseException) -> Outcome:
         message, task = run.message, run.definition
+        if isinstance(exception, Suspended):
+            return suspended(message, exception)
         run.exception = exception = unwrapped(exception)
         if isinstance(exception, Reject):
             if exception.requeue:
@@ -131,6 +135,21 @@ def handed_back(message: Message) -> Outcome:
     return Requeue(message, front=True)
 
 
+def suspended(message: Message, suspension: Suspended) -> Outcome:
+    if not suspension.wait:
+        return handed_back(message)
+    # Each deploy of a long life may cost a few requeues, and they must not add up.
+    waiting = replace(message, wait=suspension.wait, requeues=0)
+    return Delay(waiting, State.SCHEDULED, suspension.delay, seen=suspension.seen)
+
+
+def resume(message: Message) -> None:
+    """For the delivery of a job that has waited. It started in time, so its expiry no longer counts."""
+    message.wait = ""
+    if message.options.expires_at is not None:
+        message.options = replace(message.options, expires_at=None)
+
+
 def revoked(message: Message) -> Outcome:
     return Finish(message, State.REVOKED, error=REVOKED_ERROR, reason=Reason.REVOKED)
 
@@ -150,7 +169,8 @@ def is_retryable(exception: BaseException, task: TaskDefinition) -> bool:
     if isinstance(exception, BaseExceptionGroup) and all(is_retryable(each, task) for each in exception.exceptions):
         return True
     # A handler whose result cannot be stored has done its work, and would fail the same way again.
-    return isinstance(exception, (Retry, *task.options.retry_on)) and not isinstance(exception, InvalidResult)
+    is_lasting = isinstance(exception, InvalidResult | DurableError)
+    return isinstance(exception, (Retry, *task.options.retry_on)) and not is_lasting
 
 
 def describe(exception: BaseException) -> ErrorInfo:
@@ -171,6 +191,6 @@ def describe(exception: BaseException) -> ErrorInfo:
 
 def _users_frames(exception: BaseException) -> TracebackType | None:
     frame = exception.__traceback__
-    while frame is not None and frame.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+    while frame is not None and frame.tb_frame.f_code.co_filename.startswith(_OWN_FOLDERS):
         frame = frame.tb_next
     return frame

@@ -35,7 +35,7 @@ class Run(Current):
     """Defaults live on the class, so that the usual job sets few attributes."""
 
     #: Set once the job is admitted, as `definition` is.
-    call: Call
+    arguments: Call
 
     outcome: Outcome | None = None
     #: The handler's own value or exception, for hooks.
@@ -111,7 +111,7 @@ class Run(Current):
         self._holders -= 1
         if self._holders > 0:
             return
-        self.call, self.value = _NO_CALL, None
+        self.arguments, self.value = _NO_CALL, None
         if self.exception is not None or self.raised is not None:
             clear_locals(self.exception, self.raised)
             self.exception = self.raised = None

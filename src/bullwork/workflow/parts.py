@@ -6,6 +6,7 @@ import copy
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
 from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments, InvalidOption
+from bullwork.model.context import recording_journal
 from bullwork.model.failure import Failure
 from bullwork.model.options import CallKeywords
 from bullwork.support import checks
@@ -179,7 +181,13 @@ class Flow(Part[R]):
         plan = Plan(self)
         if transaction := await connections.join(self.app, self.connection):
             return await start_in(transaction, self.app, plan, self.id)
+        if journal := recording_journal():
+            [id] = await journal.enqueue_once(plan.tasks[0], plan.datas(), partial(self._start_once, self.app, plan))
+            return Workflow(self.app, id)
         return await start(self.app, plan, name=self.id)
+
+    async def _start_once(self, app: Runtime, plan: Plan, seed: str) -> list[str]:
+        return [(await start(app, plan, store.new_id(app, seed), name=self.id, is_users_call=True)).id]
 
     def add_to(self, plan: Plan, previous: Ends | None, blocks: Ranges) -> Ends:
         with plan.handled_by(self._handlers, self.size) if self._handlers else nullcontext():

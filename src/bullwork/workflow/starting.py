@@ -33,6 +33,7 @@ async def start(
     *,
     name: str | None = None,
     waiter: str | None = None,
+    is_users_call: bool = False,
 ) -> Workflow[Any]:
     """Starting again changes nothing under a user's `name`, or under an `id`, which must never be used for another."""
     if name is None:
@@ -45,7 +46,7 @@ async def start(
     first = {} if is_stored else await first_batch(stored, plan, headers or {})
     try:
         if not is_stored:
-            async with in_middleware(app, plan, first, headers or {}, is_users_call=id is None) as carried:
+            async with in_middleware(app, plan, first, headers or {}, is_users_call=is_users_call or not id) as carried:
                 stored.header = header_of(stored, plan, carried, name=name, waiter=waiter)
                 is_first = await _write(stored, plan, watchdog)
                 is_stored = True

@@ -19,6 +19,7 @@ from bullwork.brokers.contracts.broker import (
 )
 from bullwork.brokers.contracts.bus import Bus, Inbox
 from bullwork.brokers.contracts.clock import StoreClock
+from bullwork.brokers.contracts.histories import Append, Refusal
 from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
 from bullwork.brokers.contracts.ledger import Ledger, Reading
 from bullwork.brokers.contracts.lines import Wake
@@ -30,6 +31,7 @@ __all__ = [
     "MAX_BATCH",
     "MAX_BATCH_BYTES",
     "MAX_LOG_LINES",
+    "Append",
     "Backend",
     "Broker",
     "Bus",
@@ -43,6 +45,7 @@ __all__ = [
     "Permits",
     "QueueStatus",
     "Reading",
+    "Refusal",
     "Renewal",
     "Report",
     "StoreClock",

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 import msgspec
 
 from bullwork.brokers.contracts.batches import Page
+from bullwork.brokers.contracts.histories import Append
 from bullwork.model.message import Message, Record, State
 
 #: A job keeps its newest log lines.
@@ -65,6 +66,14 @@ class Jobs(ABC):
 
     @abstractmethod
     async def logs(self, queue: str, id: str) -> list[str]: ...
+
+    @abstractmethod
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[int]:
+        """Adds entries to histories, in order. For each: the length of its history afterwards, or a `Refusal`."""
+
+    @abstractmethod
+    async def histories(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+        """For each id, its history's values after that many. It takes no more once it has `MAX_BATCH_BYTES`."""
 
     @abstractmethod
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:

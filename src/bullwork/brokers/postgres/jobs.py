@@ -8,8 +8,8 @@ from functools import partial
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_LOG_LINES, Broker, Jobs, Page, Report, Watch
-from bullwork.brokers.postgres import reading
+from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Broker, Jobs, Page, Report, Watch
+from bullwork.brokers.postgres import histories, reading
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.statements import restored
 from bullwork.brokers.postgres.watches import Watches
@@ -60,6 +60,12 @@ class PostgresJobs(Jobs):
 
     async def logs(self, queue: str, id: str) -> list[str]:
         return [restored(line) for line in await self._client.column("log_lines", self._key(queue, id))]
+
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[int]:
+        return await histories.append(self._client, queue, appends)
+
+    async def histories(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+        return await histories.read(self._client, queue, wanted)
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
         owed = await self._client.call("owed_follow_ups", self._client.queue(queue).number, older_than, limit)

@@ -41,12 +41,14 @@ class _Outcome(msgspec.Struct, omit_defaults=True):
     requeues: int
     state: State
     history: bytes | None = None
+    wait: str | None = None
     ending: bytes | None = None
     value: bytes | None = None
     is_dead_letter: bool = False
     is_discarded: bool = False
     effects: _Effects | None = None
     delay: float | None = None
+    seen: int | None = None
     at_front: bool = False
     hold: _Hold | None = None
 
@@ -103,7 +105,7 @@ class Settlement:
     def _encoded(self, queue: QueueKey, key: str, outcome: Outcome) -> _Outcome:
         message = outcome.message
         encoded = _Outcome(
-            key, message.token, message.retries, message.requeues, outcome.state, stored_history(message)
+            key, message.token, message.retries, message.requeues, outcome.state, stored_history(message), message.wait
         )
         if isinstance(outcome, Finish):
             encoded.ending = msgspec.json.encode(Ending(outcome.error, outcome.reason, outcome.dead_letter))
@@ -113,7 +115,7 @@ class Settlement:
                 encoded.value = outcome.value
                 encoded.is_discarded = message.options.discard and message.options.follow_up is None
         elif isinstance(outcome, Delay):
-            encoded.delay = outcome.delay
+            encoded.delay, encoded.seen = outcome.delay, outcome.seen
         elif isinstance(outcome, Hold):
             name, group = queue.line(outcome.line), queue.line_group(outcome.line.group)
             encoded.hold = _Hold(name, group, outcome.rule, outcome.spacing, outcome.delay, outcome.old_place)

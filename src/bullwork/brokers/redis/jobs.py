@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Literal
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
+from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Jobs, Page, Report, Watch
 from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.calls import run_on_ids, run_on_queue
 from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.scripts import binary
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.watches import Watches
 from bullwork.brokers.slicing import slices, slices_by_size
@@ -62,6 +63,17 @@ class RedisJobs(Jobs):
         key = f"{self._client.base(queue)}{id}:logs"
         lines = await self._client.call(key, ("LRANGE", key, -MAX_LOG_LINES, -1))
         return [line.decode("utf-8", "replace") for line in lines]
+
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[int]:
+        flat: list[object] = []
+        for each in appends:
+            flat += each.id, each.key, binary(each.value), each.token, each.wakes, each.limit is not None and each.limit
+        answers: list[int] = await run_on_queue(self._client, "append", self._client.base(queue), flat)
+        return answers
+
+    async def histories(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+        found: list[list[bytes]] = await run_on_queue(self._client, "histories", self._client.base(queue), wanted)
+        return found
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
         base = self._client.base(queue)

@@ -73,7 +73,7 @@ class Audit:
         began, overdue = time.monotonic(), dict[str, int]()
         while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(overdue) < _MOST_SUSPECTS:
             for id, entry in entries_in(await scan.next_page()).items():
-                if entry.state in WAITING_STATES and (entry.eta or entry.enqueued_at) < self._due_before:
+                if entry.has_message and (entry.eta or entry.enqueued_at) < self._due_before:
                     overdue[id] = entry.generation
             if overdue and not self._found_empty:
                 break

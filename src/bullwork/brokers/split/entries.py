@@ -5,6 +5,7 @@ A queue's group `jobs-1:<queue>` holds:
   m:<id>   its task and options as one line of JSON, then its data
   h:<id>   its failed attempts      r:<id>   its value, or its `Ending`
   p:<id>   its progress             l:<id>   its log lines
+  e:<n>:<id> its history's values, from 0      k:<id>   12 bytes of the hash of each one's key
   d:<key>  the id of the last job to take that dedupe key
   n:<n>    counts by state, in shards that add up, so that writers seldom meet
   store    a random name for this group, which its messages carry
@@ -38,6 +39,7 @@ from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.transaction import Transaction, encode
 from bullwork.model.message import (
     FINAL_STATES,
+    WAITING_STATES,
     ErrorInfo,
     FailedAttempt,
     Line,
@@ -110,10 +112,17 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     #: Where the job is held. From when it is let out until that delivery is settled: where it was.
     line: Line | None = None
     place: int = 0
+    wait: str | None = None
+    history_length: int = 0
 
     @property
     def is_held(self) -> bool:
         return self.line is not None and self.state is State.SCHEDULED
+
+    @property
+    def has_message(self) -> bool:
+        """Every waiting job should have one, but for a durable job that waits with no time limit."""
+        return self.state in WAITING_STATES and not (self.state is State.SCHEDULED and self.wait and self.eta is None)
 
     def holds_key(self, now: float) -> bool:
         return self.state not in FINAL_STATES or now < self.dedupe_until
@@ -153,6 +162,10 @@ def entries_in(page: Iterable[tuple[str, bytes]]) -> dict[str, Entry]:
     return {key[2:]: entry for key, value in page if key.startswith("s:") and (entry := read_entry(value))}
 
 
+def history_key(id: str, place: int) -> str:
+    return f"e:{place}:{id}"
+
+
 def _tombstone(id: str, enqueued_at: float) -> str:
     return "t:" + hashlib.sha256(encode((id, enqueued_at))).hexdigest()[:20]
 
@@ -166,7 +179,7 @@ def to_record(queue: str, id: str, entry: Entry | None, parts: Sequence[bytes | 
     task, options = msgspec.structs.astuple(_read_call(line) or _UNREADABLE_CALL)
     message = Message(
         id, task, queue, data, entry.enqueued_at, options, entry.token, entry.eta, entry.retries, entry.redeliveries,
-        entry.requeues, read_history(history), entry.revoked,
+        entry.requeues, read_history(history), entry.revoked, wait=entry.wait,
     )  # fmt: skip
     record = Record(message, entry.state, progress=progress, started_at=entry.started_at, finished_at=entry.finished_at)
     if entry.state is State.SUCCESS:
@@ -258,9 +271,14 @@ class Change(Transaction):
         self._counts[state] += 1
         return entry
 
+    def touch(self, id: str) -> Entry:
+        """Returns the entry, which will be stored as it is then."""
+        entry = self._touched[id] = self.entries[id]
+        return entry
+
     def move(self, id: str, state: State) -> Entry:
         """Returns the entry, to which more may be done."""
-        entry = self._touched[id] = self.entries[id]
+        entry = self.touch(id)
         was_held = self._leave_line(entry)
         if not (state is State.STARTED or (was_held and state is State.PENDING)):
             entry.line = None
@@ -281,7 +299,7 @@ class Change(Transaction):
         self.renew_spare(id)
 
     def renew_spare(self, id: str) -> None:
-        entry = self._touched[id] = self.entries[id]
+        entry = self.touch(id)
         entry.generation, entry.eta = entry.generation + 1, self.now + SPARE_DELAY + _TIME_TO_SEND
         self.unsent.append(id)
 
@@ -337,6 +355,9 @@ class Change(Transaction):
             self.set_dead(entry, False)
             self._counts[entry.state] -= 1
             self.changes.update({f"{part}:{id}": None for part in f"{RECORD_PARTS}l"})
+            if entry.history_length:
+                self.changes.update({history_key(id, place): None for place in range(entry.history_length)})
+                self.changes[f"k:{id}"] = None
             if id in keys and self.value(keys[id]) == id.encode():
                 self.changes[keys[id]] = None
             if not mark and entry.generation == 1 and entry.state is State.SUCCESS:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from bullwork.brokers.contracts import (
+    Append,
     Broker,
     Consumer,
     Exchange,
@@ -201,6 +202,13 @@ class ExternalResultsJobs(Jobs):
 
     async def logs(self, queue: str, id: str) -> list[str]:
         return await self._inner.logs(queue, id)
+
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[int]:
+        """A history stays with the broker, which alone can check a token and wake a job in the same step."""
+        return await self._inner.append(queue, appends)
+
+    async def histories(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+        return await self._inner.histories(queue, wanted)
 
     async def clear_follow_ups(self, queue: str, ended: Sequence[tuple[str, State]]) -> None:
         await self._receipts.leave(queue, [id for id, _ in ended], await self._clock.now())

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from bullwork.brokers.contracts import MAX_LOG_LINES, Bus, Feature, Jobs, Page, Report, Watch, Write
+from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Bus, Feature, Jobs, Page, Report, Watch, Write
 from bullwork.brokers.slicing import grouped, slices
-from bullwork.brokers.split import expiry
+from bullwork.brokers.split import expiry, histories
 from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups
 from bullwork.brokers.split.outbox import Outbox, ended_channel
 from bullwork.brokers.split.reading import read_texts, read_time
@@ -93,6 +93,15 @@ class SplitJobs(Jobs):
     async def logs(self, queue: str, id: str) -> list[str]:
         [stored] = await self._ledger.get(Groups(queue).jobs, f"l:{id}")
         return read_texts(stored)
+
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[int]:
+        change, answers = await self._outbox.change(queue, partial(histories.append, appends))
+        if change.unsent:
+            await self._outbox.dispatch(change, front=False)
+        return answers
+
+    async def histories(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+        return await histories.read(self._ledger, queue, wanted)
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
         group, before, cursor = Groups(queue).follow_ups, await self._ledger.now() - older_than, None

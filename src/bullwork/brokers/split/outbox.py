@@ -204,7 +204,7 @@ class Outbox:
         await self.dispatch(change, front=True)
 
     async def send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
-        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.state in WAITING_STATES]
+        waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.has_message]
         done, count = 0, 1
         while some := waiting[done : done + count]:
             messages = [record.message for record in await self.records(change.queue, some) if record]

@@ -10,7 +10,7 @@ from bullwork.brokers.split.lines import keys_of, place_key
 from bullwork.brokers.split.stamps import load_jobs_of
 from bullwork.brokers.split.transaction import encode
 from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, State
-from bullwork.model.transitions import Delay, Finish, Hold, Outcome, Requeue
+from bullwork.model.transitions import FOREVER, Delay, Finish, Hold, Outcome, Requeue
 
 
 class Unstored(NamedTuple):
@@ -38,7 +38,7 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
         if entry.revoked and state not in FINAL_STATES:
             unstored.revoked.append(outcome)
             continue
-        entry.retries, entry.requeues = message.retries, message.requeues
+        entry.retries, entry.requeues, entry.wait = message.retries, message.requeues, message.wait
         if message.history:
             change.changes[f"h:{id}"] = encode(message.history)
         match outcome:
@@ -47,6 +47,12 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
             case Finish():
                 ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
                 change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
+            case Delay(seen=int(seen)) if entry.history_length > seen:
+                change.line_up(id)
+            case Delay(seen=int()) if outcome.delay >= FOREVER:
+                # It gets no message, which would stay in the transport long after the job was woken.
+                entry = change.move(id, state)
+                entry.generation, entry.eta = entry.generation + 1, None
             case Delay():
                 change.line_up(id, state).eta = change.now + outcome.delay
             case Hold(line=line):

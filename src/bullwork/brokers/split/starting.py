@@ -76,6 +76,7 @@ def deliveries_of(change: Change, token: str, messages: Iterable[Message]) -> li
             Message(
                 message.id, message.task, message.queue, message.data, message.enqueued_at, message.options, token,
                 entry.eta, entry.retries, entry.redeliveries, entry.requeues, history, entry.revoked, turn,
+                wait=entry.wait,
             )
         )  # fmt: skip
     return deliveries

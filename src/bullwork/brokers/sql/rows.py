@@ -28,6 +28,7 @@ class _Cells(msgspec.Struct, array_like=True, gc=False):
     requeues: _Count
     history: bytes | None
     revoked: Any
+    wait: str | None
 
 
 class Ending(msgspec.Struct, omit_defaults=True):
@@ -58,7 +59,7 @@ def to_message(queue: str, row: Sequence[Any]) -> Message:
         return Message(row[0], str(row[1]), queue, row[2], 0.0, options, str(row[5]))
     return Message(
         row[0], row[1], queue, row[2], row[3], read_options(row[4]), row[5], row[6], row[7], row[8], row[9],
-        history, row[11] == 1,
+        history, row[11] == 1, wait=row[12],
     )  # fmt: skip
 
 

@@ -12,8 +12,8 @@ from sqlite3 import Connection
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Jobs, Page, Report, Watch
-from bullwork.brokers.sqlite import lines, listing, permits, rows
+from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Jobs, Page, Report, Watch
+from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention, expired_jobs
 from bullwork.brokers.sqlite.slices import write_in_slices
@@ -120,6 +120,14 @@ class SqliteJobs(Jobs):
         return await self._database.read(
             lambda db: [line for (line,) in db.execute(sql, (self._queues.find(db, queue), id))]
         )
+
+    async def append(self, queue: str, appends: Sequence[Append]) -> list[int]:
+        return await self._database.write(
+            lambda db: histories.append(db, self._queues.find(db, queue), appends, time.time())
+        )
+
+    async def histories(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+        return await self._database.read(lambda db: histories.read(db, self._queues.find(db, queue), wanted))
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
         def work(db: Connection) -> list[Record]:

@@ -19,7 +19,7 @@ NO_PRIORITY = 2**31
 DEAD_LETTER = 1
 
 MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retries, redeliveries, requeues, "
-MESSAGE += "history, revoked"
+MESSAGE += "history, revoked, CAST(wait AS TEXT)"
 RECORD = f"{MESSAGE}, state, CAST(value AS BLOB), CAST(ending AS BLOB), CAST(progress AS BLOB), "
 RECORD += "CAST(started_at AS REAL), rank, position, key"
 #: The bytes that a change to the row may rewrite. SQLite knows the length of a blob without reading it.
@@ -118,12 +118,12 @@ def to_message(queue: str, row: Sequence[Any]) -> Message:
         return Message(row[0], str(row[1]), queue, row[2], 0.0, options, str(row[5]))
     return Message(
         row[0], row[1], queue, row[2], row[3], read_options(row[4]), row[5], row[6], row[7], row[8], row[9],
-        history, row[11] == 1,
+        history, row[11] == 1, wait=row[12],
     )  # fmt: skip
 
 
 def to_record(db: Connection, queue: str, row: Sequence[Any]) -> Record:
-    state, value, stored_ending, progress, started_at, rank, position, _ = row[12:]
+    state, value, stored_ending, progress, started_at, rank, position, _ = row[13:]
     try:
         ending = msgspec.json.decode(stored_ending, type=Ending) if stored_ending else Ending()
     except (ValueError, RecursionError):

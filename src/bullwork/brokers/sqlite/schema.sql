@@ -1,4 +1,4 @@
--- Schema version 3, which the files in migrations/ add up to. This file explains it, and only tests run it.
+-- Schema version 4, which the files in migrations/ add up to. This file explains it, and only tests run it.
 -- Times are seconds since the epoch. Names have a prefix so that the file can be shared.
 
 CREATE TABLE bullwork_schema (version INTEGER NOT NULL);
@@ -57,6 +57,8 @@ CREATE TABLE bullwork_jobs (
     turn TEXT,
     -- The expiry of a held job. It may linger on one that was revoked.
     held_until REAL,
+    -- What a durable job waits for. It is '' once it has waited, and NULL before.
+    wait TEXT,
     UNIQUE (queue, id)
 );
 CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
@@ -71,6 +73,16 @@ CREATE TABLE bullwork_logs (
     line TEXT NOT NULL
 );
 CREATE INDEX bullwork_logs_by_job ON bullwork_logs (job);
+
+CREATE TABLE bullwork_histories (
+    job INTEGER NOT NULL REFERENCES bullwork_jobs ON DELETE CASCADE,
+    -- From 1, without gaps.
+    place INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    value BLOB NOT NULL,
+    UNIQUE (job, place),
+    UNIQUE (job, key)
+);
 
 CREATE TABLE bullwork_follow_ups (
     job INTEGER PRIMARY KEY REFERENCES bullwork_jobs ON DELETE CASCADE,

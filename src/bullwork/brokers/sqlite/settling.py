@@ -9,7 +9,7 @@ from sqlite3 import Connection
 import msgspec
 
 from bullwork.brokers.contracts import Exchange
-from bullwork.brokers.sqlite import lines, rows
+from bullwork.brokers.sqlite import histories, lines, rows
 from bullwork.brokers.sqlite.ledger import SqliteLedger
 from bullwork.brokers.sqlite.retention import Retention
 from bullwork.model.effects import Effects
@@ -94,7 +94,9 @@ class Settler:
 def _put_back(db: Connection, queue: int, outcomes: dict[int, Outcome], now: float) -> None:
     for key, outcome in outcomes.items():
         _store_attempt(db, key, outcome, None)
-        if isinstance(outcome, Delay):
+        if isinstance(outcome, Delay) and outcome.seen is not None and histories.length(db, key) > outcome.seen:
+            outcomes[key] = Requeue(outcome.message)
+        elif isinstance(outcome, Delay):
             sql = "UPDATE bullwork_jobs SET state = ?1, position = ?2, eta = ?2 WHERE key = ?3"
             db.execute(sql, (outcome.state.value, now + outcome.delay, key))
     for front in (True, False):
@@ -106,7 +108,7 @@ def _put_back(db: Connection, queue: int, outcomes: dict[int, Outcome], now: flo
 def _store_attempt(db: Connection, key: int, outcome: Outcome, value: bytes | None) -> None:
     message = outcome.message
     db.execute(
-        "UPDATE bullwork_jobs SET retries = ?, requeues = ?, history = ?, value = ? WHERE key = ?",
+        "UPDATE bullwork_jobs SET retries = ?, requeues = ?, history = ?, value = ?, wait = ? WHERE key = ?",
         (message.retries, message.requeues, msgspec.json.encode(message.history) if message.history else None, value,
-         key),
+         message.wait, key),
     )  # fmt: skip

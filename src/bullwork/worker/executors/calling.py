@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from bullwork.client.runtime import Runtime
+from bullwork.model.context import Current
 from bullwork.model.definition import TaskDefinition
+from bullwork.model.journal import NO_RESULT
 from bullwork.support.wrapping import Unswallowing
 
 #: A handler's value, and the JSON that is stored for it.
@@ -18,7 +21,17 @@ Check: TypeAlias = Callable[[BaseException | None], None]
 
 
 def encoded(task: TaskDefinition, value: Any) -> Result:
-    return value, task.parameters.encode_result(value) if task.options.store_result else b"null"
+    is_stored = task.options.store_result and value is not NO_RESULT
+    return value, task.parameters.encode_result(value) if is_stored else b"null"
+
+
+def handler_of(app: Runtime, job: Current, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+    """Once it has been called, the job's journal must be closed, if it has one."""
+    handler = partial(job.definition.function, *args, **kwargs)
+    if not job.definition.options.durable:
+        return handler
+    job.journal = app.journal(job)
+    return partial(job.journal.guard, handler)
 
 
 def runs_on_loop(task: TaskDefinition) -> bool:

@@ -16,7 +16,7 @@ from bullwork.model.message import State
 from bullwork.model.transitions import Finish, Outcome
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
-from bullwork.worker.executors.calling import call_handler, encoded
+from bullwork.worker.executors.calling import call_handler, encoded, handler_of
 from bullwork.worker.executors.job_context import AppContext, own_decimal_context
 from bullwork.worker.executors.threads import Threads
 from bullwork.worker.frameworks import framework_in_use
@@ -130,13 +130,13 @@ class Executor:
                     if options.time_limit or run.message.options.time_limit:
                         self._start_clock(run)
                     is_wrapped = self._middlewares or self._framework.middlewares
-                    if task.is_async and not is_wrapped:
-                        run.value, value = encoded(task, await task.function(*run.call[0], **run.call[1]))
+                    if task.is_async and not (is_wrapped or options.durable):
+                        run.value, value = encoded(task, await task.function(*run.arguments[0], **run.arguments[1]))
                     else:
                         run.value, value = await call_handler(
                             task,
                             self._framework.managers_for(run, self._middlewares) if is_wrapped else (),
-                            partial(task.function, *run.call[0], **run.call[1]),
+                            handler_of(self._app, run, *run.arguments),
                             partial(self._in_thread, run),
                             run.check_time_limit,
                         )
@@ -145,6 +145,8 @@ class Executor:
             exception = run.raised = error
         if fork_count() != self._forks:
             end_forked_child(exception)
+        if run.journal is not None:
+            exception = await run.journal.close(exception)
         if run.timer is not None:
             run.stop_clock()
         if run.revoked:

@@ -96,7 +96,7 @@ END $$;
 -- `extra`: the JSON of a `Claim`. A delivery's own `extra` is its turn.
 CREATE OR REPLACE FUNCTION bullwork.claim(request jsonb) RETURNS TABLE (
     id text, task text, data bytea, enqueued_at float8, options bytea, token text, eta float8, retries integer,
-    redeliveries integer, requeues integer, history bytea, is_revoked boolean, queue bigint, extra text
+    redeliveries integer, requeues integer, history bytea, is_revoked boolean, wait text, queue bigint, extra text
 ) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
@@ -156,7 +156,7 @@ BEGIN
                     WHERE ctid = ANY (picked) RETURNING *
                 )
                 SELECT substr(leased.key, 17), task, data, enqueued_at, options, token, eta, retries, redeliveries,
-                    requeues, history, is_revoked, queue,
+                    requeues, history, is_revoked, wait, queue,
                     CASE WHEN turn_line IS NOT NULL THEN bullwork._turn(turn_line, turn_place) END
                 FROM leased, LATERAL (SELECT * FROM bullwork.jobs WHERE key = leased.key OFFSET 0) AS job
                 ORDER BY rank, position;

@@ -43,6 +43,7 @@ BEGIN
         DELETE FROM bullwork.dedupe WHERE name = ANY (dedupe_keys) AND holder = ANY (keys);
     END IF;
     DELETE FROM bullwork.logs WHERE key = ANY (keys);
+    DELETE FROM bullwork.histories WHERE key = ANY (keys);
 END $$;
 
 -- Returns the state that each job had, in order.

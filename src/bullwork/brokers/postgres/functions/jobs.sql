@@ -4,8 +4,8 @@
 -- The jobs that exist, in no order, in the columns that ../../sql/rows.py reads.
 CREATE OR REPLACE FUNCTION bullwork.records(wanted jsonb) RETURNS TABLE (
     id text, task text, data bytea, enqueued_at float8, options bytea, token text, eta float8, retries integer,
-    redeliveries integer, requeues integer, history bytea, is_revoked boolean, state text, value bytea, ending bytea,
-    progress bytea, started_at float8, finished_at float8
+    redeliveries integer, requeues integer, history bytea, is_revoked boolean, wait text, state text, value bytea,
+    ending bytea, progress bytea, started_at float8, finished_at float8
 ) LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 DECLARE
@@ -13,12 +13,13 @@ DECLARE
 BEGIN
     RETURN QUERY SELECT substr(job.key, 17), task, data, enqueued_at, options, rest.*
     FROM bullwork.jobs AS job, LATERAL (
-        SELECT token, eta, retries, redeliveries, requeues, history, false, state::text, value, ending, progress,
+        SELECT token, eta, retries, redeliveries, requeues, history, false, NULL, state::text, value, ending, progress,
             started_at, position
         FROM bullwork.ended WHERE key = job.key
         UNION ALL
         SELECT token, CASE WHEN state = 'scheduled' AND rank > 0 THEN bullwork._expected_start(rank, position) ELSE eta END,
-            retries, redeliveries, requeues, history, is_revoked, state::text, NULL, NULL, progress, started_at, NULL
+            retries, redeliveries, requeues, history, is_revoked, wait, state::text, NULL, NULL, progress,
+            started_at, NULL
         FROM bullwork.active WHERE key = job.key
         LIMIT 1
     ) AS rest WHERE job.key = ANY (keys);

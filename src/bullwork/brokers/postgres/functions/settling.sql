@@ -143,11 +143,14 @@ BEGIN
             revoked := revoked || n;
         ELSE
             due := bullwork._now() + (outcome -> 'delay')::float8;
+            IF outcome ? 'seen' AND bullwork._history_length(job.key) > (outcome -> 'seen')::integer THEN
+                due := NULL;
+            END IF;
             UPDATE bullwork.active
             SET state = (outcome ->> 'state')::bullwork.state, rank = 0, position = coalesce(due, 'Infinity'),
                 eta = coalesce(due, eta), retries = (outcome -> 'retries')::integer,
                 requeues = (outcome -> 'requeues')::integer, history = decode(outcome ->> 'history', 'base64'),
-                lease_until = NULL, turn_line = NULL, turn_place = NULL
+                wait = outcome ->> 'wait', lease_until = NULL, turn_line = NULL, turn_place = NULL
             WHERE key = job.key;
             IF outcome ? 'hold' THEN
                 holds := holds || ((outcome -> 'hold') || jsonb_build_object('key', job.key, 'queue', job.queue));

@@ -74,6 +74,8 @@ CREATE TABLE bullwork.active (
     token text COLLATE "C" NOT NULL DEFAULT '',
     turn_line text COLLATE "C",
     history bytea,
+    -- What a durable job waits for. It is '' once it has waited, and NULL before.
+    wait text,
     progress bytea
 -- Truncating takes a lock that would stall every call, and claims slow down while the index keeps dead entries.
 ) WITH (vacuum_truncate = false, vacuum_index_cleanup = on, autovacuum_vacuum_scale_factor = 0.05,
@@ -115,6 +117,16 @@ CREATE TABLE bullwork.logs (
     serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
     line text NOT NULL,
     PRIMARY KEY (key, serial)
+);
+
+CREATE TABLE bullwork.histories (
+    key text COLLATE "C" NOT NULL,
+    -- From 1, without gaps.
+    place integer NOT NULL,
+    entry_key text COLLATE "C" NOT NULL,
+    value bytea NOT NULL,
+    PRIMARY KEY (key, place),
+    UNIQUE (key, entry_key)
 );
 
 CREATE TABLE bullwork.follow_ups (

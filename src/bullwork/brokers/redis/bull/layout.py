@@ -142,6 +142,8 @@ def other_outcome(base: str, outcome: Outcome) -> dict[str, Any]:
     if isinstance(outcome, Requeue):
         return packed | {"delay": 0, "front": outcome.front}
     assert isinstance(outcome, Delay)
+    if outcome.seen is not None:
+        packed["seen"] = outcome.seen
     return packed | {"delay": milliseconds(outcome.delay), "retry": state is State.RETRY, "front": False}
 
 
@@ -151,7 +153,8 @@ def hold_terms(hold: Hold) -> tuple[object, ...]:
     delay = hold.delay is not None and milliseconds(hold.delay)
     place = old_place is not None and str(old_place)
     # A job with a count of attempts takes longer to claim.
-    counters = _counters(message) if message.retries or message.requeues or message.history else ()
+    has_past = message.retries or message.requeues or message.history or message.wait is not None
+    counters = _counters(message) if has_past else ()
     return hold.rule, hold.spacing * 1000, delay, place, message.options.expires_at or False, counters
 
 
@@ -161,8 +164,10 @@ def read_turn(held: bytes, is_last: int) -> Turn:
 
 
 def _counters(message: Message, attempted: bool = False) -> list[str]:
-    requeues = ["bw:requeues", str(message.requeues)] if message.requeues else []
-    return ["attemptsMade", str(message.retries + attempted), *_history_fields(message), *requeues]
+    # A wait sets the requeues back to 0.
+    requeues = ["bw:requeues", str(message.requeues)] if message.requeues or message.wait else []
+    wait = [] if message.wait is None else ["bw:wait", message.wait]
+    return ["attemptsMade", str(message.retries + attempted), *_history_fields(message), *requeues, *wait]
 
 
 def failed_ending(
@@ -245,7 +250,8 @@ def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Messa
     if delay:
         message.eta = enqueued_at + delay
     if len(job) > 7:
-        requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, revoked = job[7]
+        requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, wait, revoked = job[7]
+        message.wait = None if wait is None else wait.decode("utf-8", "replace")
         message.retries, message.redeliveries = int(_number(job[5])), int(_number(job[6]))
         message.requeues, message.revoked = int(_number(requeues)), bool(revoked)
         message.eta = _number(due) / 1000 or message.eta
@@ -268,6 +274,7 @@ def read_record(queue: str, stored: Sequence[Any]) -> Record:
         b"attempts",
         b"backoff",
         b"backoffDelay",
+        b"bw:wait",
     )
     names = (b"name", b"data", b"opts", b"timestamp", b"bw", b"attemptsMade", b"stalledCounter")
     token = text(field(b"bw:by", b"")).lstrip("-").partition("#")[0]

@@ -20,12 +20,13 @@ import msgspec
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption
 from bullwork.model.context import Current, running_job, storable
+from bullwork.model.journal import Suspended
 from bullwork.model.retry import Reject, Retry
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
 from bullwork.support.importing import users_traceback
 from bullwork.support.subprocesses import Parent, framed, on_stop_signals
-from bullwork.worker.executors.calling import call_handler, runs_on_loop
+from bullwork.worker.executors.calling import call_handler, handler_of, runs_on_loop
 from bullwork.worker.executors.frames import clear_locals
 from bullwork.worker.executors.job_context import own_decimal_context
 from bullwork.worker.executors.processes import protocol
@@ -174,15 +175,17 @@ class Host:
     async def _perform(self, job: HostedJob) -> Ending:
         running_job.set(job)
         own_decimal_context()
-        forks, raised = fork_count(), None
+        forks, raised, value = fork_count(), None, b""
         try:
-            ending: Ending = protocol.Returned(await self._call(job))
+            value = await self._call(job)
         except BaseException as error:
-            ending, raised = _ending_for(error, job), error
+            raised = error
         if fork_count() != forks:
             end_forked_child(raised)
-        clear_locals(raised)
-        del raised
+        cause = raised if job.journal is None else await job.journal.close(raised)
+        ending = protocol.Returned(value) if cause is None else _ending_for(cause, job)
+        clear_locals(raised, cause)
+        del raised, cause
         return ending
 
     async def _call(self, job: HostedJob) -> bytes:
@@ -191,7 +194,7 @@ class Host:
         managers = self._framework.managers_for(job, self._app.middlewares)
         if not all(hasattr(manager, "__enter__") for manager in managers):
             self._main_thread.loop_has_work = True
-        _, value = await call_handler(task, managers, partial(task.function, *args, **kwargs), self._main_thread.call)
+        _, value = await call_handler(task, managers, handler_of(self._app, job, args, kwargs), self._main_thread.call)
         return value
 
     async def _next_assignment(self) -> Any:
@@ -203,6 +206,8 @@ class Host:
 
 
 def _ending_for(raised: BaseException, job: Current) -> Ending:
+    if isinstance(raised, Suspended):
+        return protocol.Waiting(raised.wait, raised.delay, raised.seen)
     error = unwrapped(raised)
     if isinstance(error, Reject):
         return protocol.Rejected(error.requeue)

@@ -18,6 +18,7 @@ import msgspec
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError, InvalidOption, InvalidResult
 from bullwork.model.context import storable
+from bullwork.model.journal import Suspended
 from bullwork.model.retry import Reject, Retry
 from bullwork.support.subprocesses import Subprocess, describe_exit, usable_cores
 from bullwork.worker.executors.processes import protocol
@@ -111,6 +112,8 @@ class ProcessPool:
                 raise Retry(countdown) from DescribedError(error, retryable=True)
             case protocol.Rejected(requeue):
                 raise Reject(requeue)
+            case protocol.Waiting(wait, delay, seen):
+                raise Suspended(wait, delay, seen)
         with suppress(InvalidResult):
             run.value = run.definition.parameters.decode_result(ending.value)
         return ending.value

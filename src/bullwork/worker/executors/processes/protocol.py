@@ -80,6 +80,14 @@ class Rejected(msgspec.Struct, tag=True):
     requeue: bool
 
 
+class Waiting(msgspec.Struct, tag=True):
+    """The fields of a `Suspended`."""
+
+    wait: str
+    delay: float
+    seen: int
+
+
 class Assignment(msgspec.Struct):
     #: Counts the process's jobs, so that a thread left over from one cannot report for the next.
     job: int
@@ -88,5 +96,5 @@ class Assignment(msgspec.Struct):
     soft_deadline: float
 
 
-Ending: TypeAlias = Returned | Raised | Retried | Rejected
+Ending: TypeAlias = Returned | Raised | Retried | Rejected | Waiting
 Report: TypeAlias = Ready | StartFailed | Progress | Line | Logged | Ending

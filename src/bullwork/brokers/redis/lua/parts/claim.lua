@@ -19,7 +19,7 @@ end
 -- The rest of what a job with a past, or one in Bull's old layout, has stored.
 local function add_past(base, id, job)
   local past = call('HMGET', base .. id, 'bw:requeues', 'bw:due', 'stacktrace', 'bw:attempts', 'attempts',
-    'backoff', 'backoffDelay', 'bw:end')
+    'backoff', 'backoffDelay', 'bw:wait', 'bw:end')
   if table.remove(past) then
     -- Bull retried a job that we had ended. It must get its run, whatever count had ended it.
     call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:keep', 'bw:requeues', 'stalledCounter')

@@ -26,6 +26,11 @@ local function store_ending(base, id, outcome)
   finish(base, id, outcome.ending, promise, outcome.token)
 end
 
+-- Whether a job that is about to wait has entries in its history that it has not seen.
+local function has_news(base, id, seen)
+  return seen and (tonumber(fields(base .. id, 'bw:entries')[1]) or 0) > seen
+end
+
 local function store_others()
   local requeued, first_due = {}, {}
   for _, outcome in ipairs(others) do
@@ -43,7 +48,7 @@ local function store_others()
       end
       if outcome.ending then
         store_ending(base, id, outcome)
-      elseif outcome.delay > 0 then
+      elseif outcome.delay > 0 and not has_news(base, id, outcome.seen) then
         local due = now() + outcome.delay
         delay(base, id, due)
         call('HSET', base .. id, 'bw:due', digits(due))

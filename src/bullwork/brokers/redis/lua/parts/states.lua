@@ -19,10 +19,24 @@ local function state_of(base, id)
   return place and 'started' or 'pending'
 end
 
+-- As HGETALL, less the fields that append.lua describes, which can be far larger than all the others.
+local function without_history(key)
+  if call('HEXISTS', key, 'bw:entries') == 0 then return call('HGETALL', key) end
+  local hash = {}
+  for _, name in ipairs(call('HKEYS', key)) do
+    work = work + LIFT
+    if not string.find(name, '^bw:[ek]:') then
+      hash[#hash + 1] = name
+      hash[#hash + 1] = call('HGET', key, name)
+    end
+  end
+  return hash
+end
+
 -- False, or {id, state, hash, due time (0 if it is unknown) or false, whether it is a dead letter}.
 local function read_job(base, id)
   if not is_job(base .. id) then return false end
-  local hash = call('HGETALL', base .. id)
+  local hash = without_history(base .. id)
   for _, part in ipairs(hash) do work = work + #part end
   local state = state_of(base, id)
   local score = (state == 'scheduled' or state == 'retry') and call('ZSCORE', base .. 'delayed', id)

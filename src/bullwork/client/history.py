@@ -1,0 +1,207 @@
+"""A job's history from outside the job: reading it, sending a signal, and ending a wait."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Append, Jobs, Refusal
+from bullwork.client.runtime import Runtime
+from bullwork.errors import BullworkError, DurableError, JobFinished
+from bullwork.model import signals
+from bullwork.model.failure import Failure
+from bullwork.model.history import (
+    FORMAT_VERSION,
+    MAX_ENTRIES,
+    SIGNAL,
+    SLEEP,
+    Call,
+    Entry,
+    Event,
+    History,
+    Identity,
+    Kind,
+    encode,
+    wait_name,
+    waiting_for,
+)
+from bullwork.model.message import ErrorInfo, Record
+from bullwork.model.plain import as_datetime, plain
+from bullwork.serialization import codec
+
+_TIMED_OUT = ErrorInfo("SignalTimeout", "no signal came in time")
+_FAILURE = msgspec.json.Decoder(Failure)
+_WAITS = {SLEEP: Kind.SLEEP, SIGNAL: Kind.RECEIVE}
+
+
+class HistoryEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """One step, sleep, wait for a signal, signal, child or enqueue of a job."""
+
+    #: `step`, `sleep`, `receive`, `signal`, `child` or `enqueue`.
+    kind: str
+    #: Of the step, signal or task.
+    name: str
+    #: The step's key or the signal's id, if it was given one.
+    key: str | None = None
+    #: `waiting`, `success` or `failure`.
+    state: str
+    #: In its declared type if this process knows that, otherwise as plain JSON values. An enqueue has its jobs' ids.
+    value: Any = None
+    #: For a step that is waiting to be tried again, that of its latest attempt.
+    error: ErrorInfo | None = None
+    #: How often a step has run.
+    attempts: int = 0
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    #: When a wait ends at the latest.
+    until: datetime | None = None
+    #: The id of the child job or workflow.
+    child_id: str | None = None
+
+
+async def read_stored(jobs: Jobs, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+    """As `Jobs.histories`, but to the end of each history."""
+    found = more = await jobs.histories(queue, wanted)
+    while sum([len(value) for values in more for value in values]) >= MAX_BATCH_BYTES:
+        rest = [(id, start + len(values)) for (id, start), values in zip(wanted, found, strict=True)]
+        more = await jobs.histories(queue, rest)
+        found = [values + further for values, further in zip(found, more, strict=True)]
+    return found
+
+
+async def read(app: Runtime, queue: str, ids: Sequence[str], *, is_lenient: bool = False) -> list[History]:
+    """A lenient reading stops at an entry that cannot be read, where any other raises."""
+    histories = [History() for _ in ids]
+    stored = await read_stored(app.backend.need_jobs("A job's history"), queue, [(id, 0) for id in ids])
+    for history, values in zip(histories, stored, strict=True):
+        with suppress(DurableError) if is_lenient else nullcontext():
+            history.extend(0, values)
+    return histories
+
+
+async def send_signal(app: Runtime, queue: str, job: str, name: str, value: bytes, id: str | None) -> bool:
+    """False if there is no such job."""
+    # A number, unlike an id, is never shown. It makes this call safe to repeat after a lost reply.
+    identity = Identity(Kind.SIGNAL, name, int.from_bytes(os.urandom(7)) if id is None else id)
+    entry = Entry(FORMAT_VERSION, identity, Event.BEGAN, await app.backend.broker.clock.now(), value=value)
+    append = Append(job, identity.entry_key(0), encode(entry), wakes=wait_name(SIGNAL, name), limit=MAX_ENTRIES)
+    [answer] = await app.backend.need_jobs("A signal").append(queue, [append])
+    if answer == Refusal.FINISHED:
+        raise JobFinished(f"Job {job!r} has finished, so it cannot receive the signal {name!r}.")
+    if answer == Refusal.FULL:
+        raise DurableError(f"Job {job!r} cannot take the signal {name!r}: its history has {MAX_ENTRIES:,} entries.")
+    return answer != Refusal.MISSING
+
+
+async def end_wait(app: Runtime, record: Record) -> bool:
+    """Makes the time of a job's sleep, backoff or `receive` be up. False if it has no wait with a time."""
+    message, waiting = record.message, waiting_for(record)
+    if waiting is None or waiting.until is None:
+        return False
+    jobs, now = app.backend.need_jobs("Ending a wait"), await app.backend.broker.clock.now()
+    [history] = await read(app, message.queue, [message.id])
+    waits = [call.wait for call in history.calls.values() if call.wait and not (call.outcome or call.is_time_up(now))]
+    # A job has one wait of its own at a time, but any number of steps may be backing off beside it.
+    own = [each for each in waits if each.identity[:2] == (_WAITS.get(waiting.kind), waiting.name)][-1:]
+    timed = [each for each in (*own, *(each for each in waits if each.event is Event.BACKED_OFF)) if each.until]
+    if not timed:
+        return bool(await jobs.run_now(message.queue, [message.id]))
+    wait = min(timed, key=lambda each: each.until or 0)
+    entry = Entry(FORMAT_VERSION, wait.identity, Event.TIME_UP, now, until=wait.until)
+    append = Append(message.id, wait.identity.entry_key(f"ended {wait.at}"), encode(entry), wakes=message.wait or "")
+    return (await jobs.append(message.queue, [append]))[0] > 0
+
+
+def describe(app: Runtime, history: History, now: float) -> list[HistoryEntry]:
+    """Oldest first."""
+    entries = [*_calls(app, history, now), *_signals(history)]
+    return [entry for _, entry in sorted(entries, key=lambda each: each[0])]
+
+
+def _calls(app: Runtime, history: History, now: float) -> Iterator[tuple[float, HistoryEntry]]:
+    timeouts: dict[str, int] = {}
+    for identity, call in history.calls.items():
+        kind, name, key = identity
+        ending = call.outcome or call.escaped
+        error = (ending or call.wait or call.first).error
+        finished_at, value = ending.at if ending else None, None
+        if kind is Kind.RECEIVE and isinstance(key, int):
+            if signal := history.signal_for(identity, key - 1 - timeouts.get(name, 0)):
+                finished_at, value = signal.at, _typed(partial(signals.decode_by_name, name), signal.value)
+            elif call.time_up_at is not None or call.escaped:
+                finished_at, error, timeouts[name] = call.last.at, _TIMED_OUT, timeouts.get(name, 0) + 1
+        elif kind is Kind.SLEEP and call.is_time_up(now):
+            finished_at = call.first.until if call.time_up_at is None else call.last.at
+        elif ending is not None and error is None:
+            value = _value(app, identity, ending.value)
+        started_at = call.first.started_at or call.first.at
+        yield started_at, HistoryEntry(
+            kind=kind.value,
+            name=name,
+            key=key if isinstance(key, str) else None,
+            state="waiting" if finished_at is None else "failure" if error else "success",
+            value=value,
+            error=error,
+            attempts=call.attempts if kind is Kind.STEP else 0,
+            started_at=as_datetime(started_at),
+            finished_at=as_datetime(finished_at),
+            until=_until(call),
+            child_id=call.child,
+        )  # fmt: skip
+
+
+def _signals(history: History) -> Iterator[tuple[float, HistoryEntry]]:
+    for name, sent in history.signals.items():
+        for _, signal in sent:
+            key, at = signal.identity.key, as_datetime(signal.at)
+            yield signal.at, HistoryEntry(
+                kind=Kind.SIGNAL.value,
+                name=name,
+                key=key if isinstance(key, str) else None,
+                state="success",
+                value=_typed(partial(signals.decode_by_name, name), signal.value),
+                started_at=at,
+                finished_at=at,
+            )  # fmt: skip
+
+
+def _until(call: Call) -> datetime | None:
+    is_over = call.outcome is not None and call.first.identity.kind is Kind.STEP
+    return None if call.wait is None or is_over else as_datetime(call.wait.until)
+
+
+def _value(app: Runtime, identity: Identity, stored: bytes) -> Any:
+    if identity.kind is Kind.CHILD:
+        with suppress(BullworkError):
+            return child_result(app, stored)
+        return child_result(None, stored)
+    step = app.steps.get(identity.name) if identity.kind is Kind.STEP else None
+    return plain(stored) if step is None else _typed(step.parameters.decode_result, stored)
+
+
+def _typed(decode: Callable[[bytes], Any], stored: bytes) -> Any:
+    try:
+        return decode(stored)
+    except BullworkError:
+        return plain(stored)
+
+
+def child_result(app: Runtime | None, stored: bytes) -> Any:
+    """A job's value is stored under its task's name, a `Failure` under none, and a group's as a list."""
+
+    def decode(part: list[Any] | dict[str, bytes]) -> Any:
+        if isinstance(part, list):
+            return list(map(decode, part))
+        [(name, value)] = part.items()
+        if app and not name:
+            return codec.decode(value, _FAILURE)
+        task = app.tasks.get(name) if app else None
+        return task.parameters.decode_result(value) if task and task.options.store_result else plain(value)
+
+    return decode(msgspec.msgpack.decode(stored))

@@ -1,0 +1,256 @@
+"""One run's copy of its job's history: naming calls, storing entries, and deciding when the job is suspended."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple, NoReturn, TypeVar
+
+from bullwork.brokers.contracts import Append, Refusal
+from bullwork.client.history import read_stored
+from bullwork.client.runtime import Runtime
+from bullwork.durable.batching import SharedCalls
+from bullwork.errors import BrokerUnavailable, DurableError, TimeLimitExceeded, Unsupported
+from bullwork.model.context import Current
+from bullwork.model.history import (
+    BACKOFF,
+    FORMAT_VERSION,
+    MAX_ENTRIES,
+    Call,
+    Entry,
+    Event,
+    History,
+    Identity,
+    Kind,
+    encode,
+)
+from bullwork.model.journal import Suspended
+from bullwork.model.retry import Retry
+from bullwork.model.transitions import FOREVER
+from bullwork.support import bridge, native
+from bullwork.worker.background import ERROR_PAUSE, RetryLoop
+from bullwork.worker.executors.threads import ThreadInterrupted
+
+T = TypeVar("T")
+E = TypeVar("E", bound=BaseException)
+
+# How often a wait looks whether the steps that run beside it have ended. They may be on any thread or loop.
+_LOOK_INTERVAL = 0.005
+
+
+class HistoryStore:
+    """The way to the store that all the jobs of an app share."""
+
+    def __init__(self, app: Runtime) -> None:
+        self._app = app
+        self.appends = SharedCalls[Append, int](self._append, lambda append: len(append.value))
+        self.reads = SharedCalls[tuple[str, int], list[bytes]](self._read, lambda _: 0)
+        self.reaching = RetryLoop("reach the histories of jobs")
+
+    def _append(self, queue: str, appends: Sequence[Append]) -> Awaitable[list[int]]:
+        return self._app.backend.need_jobs("A step").append(queue, appends)
+
+    def _read(self, queue: str, wanted: Sequence[tuple[str, int]]) -> Awaitable[list[list[bytes]]]:
+        return read_stored(self._app.backend.need_jobs("A step"), queue, wanted)
+
+
+class _Pause(NamedTuple):
+    wait: str
+    until: float
+    is_over: Callable[[], object]
+
+
+class Recorder:
+    """`history` is always the start of what the store has, in the store's order. Any thread may call this."""
+
+    def __init__(self, app: Runtime, job: Current, store: HistoryStore) -> None:
+        self.app, self.job = app, job
+        self.clock = app.backend.broker.clock
+        self.history = History()
+        #: Once set, this is how the run ends, whatever the handler goes on to do. Every further call raises it.
+        self.stop: BaseException | None = None
+        self.is_loaded = False
+        self._store = store
+        self._lock = native.lock()
+        self._counts: dict[tuple[Kind, str], int] = {}
+        #: The calls in progress, other than waits. One that is backing off is also among the pauses.
+        self._busy: set[Identity] = set()
+        self._backing_off = 0
+        self._pauses: list[_Pause] = []
+        self._failures: list[Identity] = []
+
+    def fail(self, error: BaseException) -> NoReturn:
+        self.stop = self.stop or error
+        raise self.stop
+
+    def check(self) -> None:
+        if self.stop is not None:
+            raise self.stop
+
+    def identify(self, kind: Kind, name: str, key: str | None = None) -> Identity:
+        self.check()
+        if key is not None:
+            return Identity(kind, name, key)
+        with self._lock:
+            count = self._counts[kind, name] = self._counts.get((kind, name), 0) + 1
+        return Identity(kind, name, count)
+
+    def begin(self, kind: Kind, name: str, key: str | None = None) -> Identity:
+        """For work that the job must not be suspended in the middle of. Follow it with `end`."""
+        identity = self.identify(kind, name, key)
+        with self._lock:
+            # Steps that overlap could come in another order in the next run, and get each other's values.
+            earlier = (kind, name, identity.key - 1) if isinstance(identity.key, int) else identity
+            if kind is not Kind.STEP or earlier not in self._busy:
+                self._busy.add(identity)
+                return identity
+        fix = "Give each call a key of its own, as in step.using(key=item.id)(item)."
+        self.fail(DurableError(f"Step {name} was called while another call of it was in progress. {fix}"))
+
+    def end(self, identity: Identity) -> None:
+        self._busy.discard(identity)
+
+    def unique_id(self, identity: Identity, attempt: int = 0) -> str:
+        """Like one of `new_ids`, but the same in every run."""
+        digest = hashlib.sha256(f"{self._seed}{identity.entry_key(attempt)}".encode(errors="replace")).hexdigest()
+        return f"{int(self.job.message.enqueued_at * 1000):011x}{digest[:18]}"
+
+    @cached_property
+    def _seed(self) -> str:
+        message = self.job.message
+        return f"{self.app.namespace}\t{message.queue}\t{message.id}\t{int(message.enqueued_at * 1000)}\t"
+
+    def find(self, identity: Identity, digest: int = 0) -> Call | None:
+        """The history must be loaded."""
+        if (call := self.history.calls.get(identity)) is not None and call.first.digest != digest:
+            self.fail(
+                DurableError(
+                    f"The {identity} has other arguments than in an earlier run of this job, so what was stored then "
+                    "may be wrong for it. Get values that change, such as the time, from a step. To have a changed "
+                    "step run anew, give it another name or key."
+                )
+            )
+        return call
+
+    def check_room(self) -> None:
+        if self.history.length >= MAX_ENTRIES:
+            fix = "Give each step more to do, or let the job enqueue another that carries on."
+            self.fail(DurableError(f"The job's history has reached its limit of {MAX_ENTRIES:,} entries. {fix}"))
+
+    async def load(self) -> None:
+        """Reads the entries that this run does not have yet."""
+        start = self.history.length
+        try:
+            stored = await self.persist(partial(self._store.reads.ask, self.job.queue, (self.job.id, start)))
+            with self._lock:
+                self.history.extend(start, stored)
+        except (DurableError, Unsupported) as error:
+            self.fail(DurableError(str(error)))
+        self.is_loaded = True
+
+    async def record(self, entry: Entry) -> Call:
+        """Returns once the entry is stored."""
+        history, message = self.history, self.job.message
+        call = history.calls.get(entry.identity)
+        append = Append(message.id, entry.identity.entry_key(call.entries if call else 0), encode(entry), message.token)
+        length = await self.persist(partial(self._store.appends.ask, message.queue, append))
+        with self._lock:
+            if length == history.length + 1:
+                history.add(entry)
+        if length > history.length:
+            await self.load()
+        if length == Refusal.MISSING and self.app.connection[0].startswith("memory:"):
+            self.fail(DurableError('A job with executor="process" cannot reach a history in memory://. Use SQLite.'))
+        if length < 0 or entry.identity not in history.calls:
+            # The job is another worker's now, or the store has lost it. Storing the outcome will tell which.
+            self.fail(Suspended())
+        return history.calls[entry.identity]
+
+    async def persist(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Waits out an outage, as the worker does for an outcome. Giving up would have finished work done again."""
+        reaching = self._store.reaching
+        while True:
+            try:
+                answer = await action()
+            except BrokerUnavailable as error:
+                reaching.failed(error)
+            else:
+                reaching.worked()
+                return answer
+            await bridge.sleep(ERROR_PAUSE)
+            if self.job.revoked:
+                self.fail(Suspended())
+
+    async def pause(self, wait: str, until: float | None, is_over: Callable[[], object], *, is_step: bool) -> None:
+        """Suspends the job once all its work in progress has ended or paused too. Returns if it `is_over` first."""
+        own = _Pause(wait, math.inf if until is None else until, is_over)
+        with self._lock:
+            self._pauses.append(own)
+            self._backing_off += is_step
+        try:
+            # Tasks that were started together with this one get their turn first.
+            await bridge.sleep(0)
+            while True:
+                self.check()
+                seen = self.history.length
+                if is_over():
+                    return
+                # They are asked after `seen` is read, so an entry that they missed brings the job back at once.
+                pauses = self._pauses.copy()
+                if not (self._is_working() or any(each.is_over() for each in pauses)) or _holds_up_a_loop():
+                    self.fail(self._suspension(pauses, seen))
+                await bridge.sleep(_LOOK_INTERVAL)
+        finally:
+            with self._lock:
+                self._pauses.remove(own)
+                self._backing_off -= is_step
+
+    def _is_working(self) -> bool:
+        return len(self._busy) > self._backing_off
+
+    def _suspension(self, pauses: list[_Pause], seen: int) -> Suspended:
+        # Only one wait can be woken by name, and a backoff needs no waking.
+        first = min(pauses, key=lambda each: (bool(each.wait), each.wait.startswith(BACKOFF), each.until))
+        delay = min(each.until for each in pauses) - self.clock.estimate()
+        return Suspended(first.wait, min(max(delay, 0.001), FOREVER), seen)
+
+    def failure(self, identity: Identity, error: E) -> E:
+        """Notes that the handler is about to get this error from this call."""
+        with self._lock:
+            vars(error)["_failure"] = (id(self), len(self._failures))
+            self._failures.append(identity)
+        return error
+
+    async def finish(self, raised: BaseException | None) -> None:
+        """After the handler: lets the steps that it left running be stored, and notes the failures that escaped."""
+        # Nothing new may start, but what the handler's end was is not for this to say.
+        stop, self.stop = self.stop, self.stop or Suspended()
+        is_interrupted = isinstance(raised, TimeLimitExceeded | asyncio.CancelledError | ThreadInterrupted)
+        while self._is_working() and not (is_interrupted or self.job.revoked):
+            await asyncio.sleep(_LOOK_INTERVAL)
+        if stop is None and raised is not None and (escaped := self._escaped(raised, set())):
+            # Later failures go too: they came about beside the first or because of it, as in a `gather`.
+            now = self.clock.estimate()
+            for identity in dict.fromkeys(self._failures[min(escaped) :]):
+                await self.record(Entry(FORMAT_VERSION, identity, Event.ESCAPED, now))
+
+    def _escaped(self, error: BaseException, seen: set[int]) -> list[int]:
+        """Not through `__context__`: a failure that was being handled may have been made up for by other steps."""
+        seen.add(id(error))
+        inner = [error.__cause__ or (error.__context__ if isinstance(error, Retry) else None)]
+        inner += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        found = [place for each in inner if each and id(each) not in seen for place in self._escaped(each, seen)]
+        owner, place = vars(error).get("_failure", (None, 0))
+        return [*found, place] if owner == id(self) else found
+
+
+def _holds_up_a_loop() -> bool:
+    """A sync wait in an `async def` handler, whose other tasks cannot go on until it returns."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return bridge.is_blocking()

@@ -1,0 +1,210 @@
+"""The entries of a job's history, as they are stored, and what they add up to.
+
+Each entry is an event in the life of one *call*: a step, a wait or an enqueue. What a handler gets from a call follows
+from the entries and their order alone, so every run of the job gets the same, whoever wrote them.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+
+from bullwork.errors import DurableError
+from bullwork.model.message import ErrorInfo, Record, State
+from bullwork.model.plain import as_datetime
+from bullwork.model.transitions import FOREVER
+
+FORMAT_VERSION = 1
+MAX_ENTRIES = 10_000
+#: The kinds of wait.
+SLEEP, BACKOFF, SIGNAL, CHILD = "sleep", "backoff", "signal", "child"
+
+
+class Kind(enum.StrEnum):
+    STEP = "step"
+    SLEEP = "sleep"
+    RECEIVE = "receive"
+    SIGNAL = "signal"
+    CHILD = "child"
+    ENQUEUE = "enqueue"
+
+
+class Event(enum.IntEnum):
+    #: A wait began, or a signal was sent.
+    BEGAN = 0
+    SUCCEEDED = 1
+    FAILED = 2
+    #: A step's attempt failed, and another follows at `until`.
+    BACKED_OFF = 3
+    #: The wait that was to last `until` is over. For a `receive`, this is its timeout.
+    TIME_UP = 4
+    #: The call's failure ended the handler, so the job's next attempt makes the call afresh.
+    ESCAPED = 5
+
+
+class Identity(NamedTuple):
+    kind: Kind
+    name: str
+    #: Which call of this name it is in a run, from 1, or the key that it was given.
+    key: int | str
+
+    def __str__(self) -> str:
+        which = f"call {self.key}" if isinstance(self.key, int) else f"key {self.key!r}"
+        return f"{self.kind} {self.name} ({which})" if self.name else f"{self.kind} ({which})"
+
+    def entry_key(self, suffix: object) -> str:
+        """No name has a control character in it."""
+        return f"{self.kind}\t{self.name}\t{'#' if isinstance(self.key, int) else '='}{self.key}\t{suffix}"
+
+
+class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    format: int
+    identity: Identity
+    event: Event
+    at: float
+    #: Stands for the call's arguments.
+    digest: int = 0
+    #: A result or a signal's value. For a child, also its queue when it begins, and the id of a job that failed.
+    value: bytes = b""
+    #: Of a step's attempt, or of the wait that a child's failure ends.
+    started_at: float | None = None
+    until: float | None = None
+    error: ErrorInfo | None = None
+    #: The id of the child job or workflow.
+    child: str | None = None
+
+
+encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Entry).decode
+
+
+def decode(stored: bytes) -> Entry:
+    try:
+        if (entry := _decode(stored)).format <= FORMAT_VERSION:
+            return entry
+    except msgspec.DecodeError:
+        pass
+    raise DurableError("The job's history is damaged, or is from a newer bullwork. Upgrade, then replay the job.")
+
+
+class Call:
+    """Where one call stands. Defaults live on the class, so that the usual step sets few attributes."""
+
+    #: What the handler gets. Until it escapes, the first outcome stands.
+    outcome: Entry | None = None
+    success: Entry | None = None
+    #: The entry that began the latest wait, and the place in the history at which that wait's time was up.
+    wait: Entry | None = None
+    time_up_at: int | None = None
+    #: Failed attempts since the call was last made afresh.
+    failures = 0
+    attempts = 0
+    #: The failure that has ended the handler, until the call is made afresh.
+    escaped: Entry | None = None
+    #: The same entry, which unlike `wait` is kept after an escape. It names a child.
+    began: Entry | None = None
+    entries = 0
+
+    def __init__(self, first: Entry) -> None:
+        self.first = self.last = first
+
+    @property
+    def child(self) -> str | None:
+        return None if self.began is None else self.began.child
+
+    @property
+    def until(self) -> float | None:
+        return None if self.wait is None else self.wait.until
+
+    def apply(self, entry: Entry, place: int) -> None:
+        self.entries += 1
+        self.attempts += entry.started_at is not None
+        self.last, event = entry, entry.event
+        if event is Event.SUCCEEDED:
+            # Others report a child's ending, and may be late with that of an earlier child.
+            if entry.child == self.child:
+                self.success, self.outcome, self.escaped = entry, self.outcome or entry, None
+        elif event is Event.FAILED:
+            is_current = entry.child is None or (self.wait is not None and self.wait.at == entry.started_at)
+            if self.outcome is None and is_current:
+                self.outcome, self.failures, self.escaped = entry, self.failures + 1, None
+        elif event is Event.TIME_UP:
+            if self.wait is not None and self.wait.until == entry.until and self.time_up_at is None:
+                self.time_up_at = place
+        elif event is Event.ESCAPED:
+            self.outcome, self.escaped = self.success, None if self.success else self.outcome or entry
+            self.wait, self.time_up_at, self.failures = None, None, 0
+        else:
+            self.wait, self.began, self.time_up_at, self.escaped = entry, entry, None, None
+            self.failures += event is Event.BACKED_OFF
+
+    def is_time_up(self, now: float) -> bool:
+        return self.time_up_at is not None or (self.until is not None and self.until <= now)
+
+    def accepts(self, place: int, signal: Entry) -> bool:
+        """For a `receive`: whether this signal came before the timeout."""
+        if self.time_up_at is not None and place > self.time_up_at:
+            return False
+        return self.until is None or signal.at <= self.until
+
+
+class History:
+    """The first `length` entries of a job's history."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.calls: dict[Identity, Call] = {}
+        #: By name and in order: each signal's place, and the signal.
+        self.signals: dict[str, list[tuple[int, Entry]]] = {}
+
+    def extend(self, start: int, stored: Sequence[bytes]) -> None:
+        """With the entries from place `start` on, some of which it may have already."""
+        for value in stored[self.length - start :]:
+            self.add(decode(value))
+
+    def add(self, entry: Entry) -> None:
+        identity = entry.identity
+        if identity.kind is Kind.SIGNAL:
+            self.signals.setdefault(identity.name, []).append((self.length, entry))
+        elif (call := self.calls.get(identity)) is not None:
+            call.apply(entry, self.length)
+        elif entry.child is None or entry.event is Event.BEGAN:
+            self.calls.setdefault(identity, Call(entry)).apply(entry, self.length)
+        self.length += 1
+
+    def signal_for(self, receive: Identity, received: int) -> Entry | None:
+        """The signal that a `receive` gets, when earlier ones have taken `received` of that name."""
+        signals = self.signals.get(receive.name, ())
+        if len(signals) <= received:
+            return None
+        call, (place, signal) = self.calls.get(receive), signals[received]
+        return signal if call is None or call.accepts(place, signal) else None
+
+
+class WaitingFor(msgspec.Struct, frozen=True):
+    """What a durable job waits for."""
+
+    #: `sleep`, `backoff`, `signal` or `child`.
+    kind: str
+    #: The step's or signal's name, or the id of the child job or workflow. A sleep has none.
+    name: str = ""
+    #: When the wait ends at the latest.
+    until: datetime | None = None
+
+
+def wait_name(kind: str, name: str = "") -> str:
+    """For `Message.wait`."""
+    return f"{kind}:{name}"
+
+
+def waiting_for(record: Record) -> WaitingFor | None:
+    message = record.message
+    if record.state is not State.SCHEDULED or not message.wait:
+        return None
+    kind, _, name = message.wait.partition(":")
+    is_endless = message.eta is None or message.eta >= message.enqueued_at + FOREVER - 1
+    return WaitingFor(kind, name, None if is_endless else as_datetime(message.eta))

@@ -1,0 +1,82 @@
+"""What the layers below `durable/` know of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from bullwork.model.signals import Signal
+
+T = TypeVar("T")
+R = TypeVar("R", covariant=True)
+
+#: What a guarded handler returns in place of a value when its job is to wait.
+NO_RESULT = object()
+
+
+class Suspended(BaseException):
+    """Unwinds a handler whose job goes back to the store. Catching it changes nothing."""
+
+    def __init__(self, wait: str = "", delay: float = 0.0, seen: int = 0) -> None:
+        super().__init__(wait, delay, seen)
+        #: These are for `Message.wait` and the job's `Delay`. With no wait, the job is ready again at once.
+        self.wait, self.delay, self.seen = wait, delay, seen
+
+
+class _Started(Protocol[R]):
+    def get(self) -> R: ...
+
+
+class Child(Protocol[R]):
+    """A call, a chain or a group, whose result is an R."""
+
+    def delay(self) -> _Started[R]: ...
+
+
+#: Enqueues under ids that follow from the seed. Returns what its caller's handles are to be made from.
+Enqueue: TypeAlias = Callable[[str], Awaitable[list[str]]]
+
+
+class Journal(ABC):
+    """One run's use of its job's history."""
+
+    @property
+    @abstractmethod
+    def is_recording(self) -> bool:
+        """The caller is a durable handler, and no step of it. What it enqueues must go through `enqueue_once`."""
+
+    @abstractmethod
+    def guard(self, handler: Callable[[], Any]) -> Any:
+        """Calls a durable handler, so that whatever is around it sees a suspension as the value `NO_RESULT`."""
+
+    @abstractmethod
+    async def close(self, raised: BaseException | None) -> BaseException | None:
+        """Given what ended the handler, returns what counts as having ended it. Never raises."""
+
+    @abstractmethod
+    async def sleep(self, seconds: float, until: float | None) -> None: ...
+
+    @abstractmethod
+    async def receive(self, signal: Signal[T], timeout: float | None) -> T: ...
+
+    @abstractmethod
+    async def call(self, child: Child[T]) -> T: ...
+
+    @abstractmethod
+    async def enqueue_once(self, name: str, datas: Sequence[bytes], enqueue: Enqueue) -> list[str]:
+        """What `enqueue` returned, in this run or in an earlier one."""
+
+
+@dataclass
+class StepSettings:
+    """How tracing and the sandbox take part in an app's steps."""
+
+    #: Each is given the job, the step's name and its `step_id`, and is entered around each attempt that really runs.
+    wrappers: list[Callable[[Any, str, str], AbstractContextManager[object]]] = field(default_factory=list)
+    #: A durable job goes back to its queue after each step that it stores, and so runs again from its top.
+    resume_after_each: bool = False
+    #: If not, the backoffs that would be waited out in the job's slot are skipped.
+    waits_in_place: bool = True
