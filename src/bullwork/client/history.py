@@ -99,23 +99,32 @@ async def send_signal(app: Runtime, queue: str, job: str, name: str, value: byte
     return answer != Refusal.MISSING
 
 
-async def end_wait(app: Runtime, record: Record) -> bool:
-    """Makes the time of a job's sleep, backoff or `receive` be up. False if it has no wait with a time."""
+async def timed_waits(app: Runtime, record: Record) -> list[Call]:
+    """A job has one wait of its own at a time, but any number of steps may be backing off beside it."""
+    if (waiting := waiting_for(record)) is None or waiting.until is None:
+        return []
+    [history] = await read(app, record.message.queue, [record.message.id])
+    now = await app.backend.broker.clock.now()
+    waits = [
+        (call, call.wait) for call in history.calls.values() if call.wait and not (call.outcome or call.is_time_up(now))
+    ]
+    own = [(call, wait) for call, wait in waits if wait.identity[:2] == (_WAITS.get(waiting.kind), waiting.name)][-1:]
+    backoffs = [(call, wait) for call, wait in waits if wait.event is Event.BACKED_OFF]
+    return [call for call, wait in sorted((*own, *backoffs), key=lambda each: each[1].until or 0) if wait.until]
+
+
+async def end_wait(app: Runtime, record: Record, call: Call | None = None) -> bool:
+    """Makes the time be up for one of a job's `timed_waits`, by default the first. False if it has none."""
     message, waiting = record.message, waiting_for(record)
     if waiting is None or waiting.until is None:
         return False
-    jobs, now = app.backend.need_jobs("Ending a wait"), await app.backend.broker.clock.now()
-    [history] = await read(app, message.queue, [message.id])
-    waits = [call.wait for call in history.calls.values() if call.wait and not (call.outcome or call.is_time_up(now))]
-    # A job has one wait of its own at a time, but any number of steps may be backing off beside it.
-    own = [each for each in waits if each.identity[:2] == (_WAITS.get(waiting.kind), waiting.name)][-1:]
-    timed = [each for each in (*own, *(each for each in waits if each.event is Event.BACKED_OFF)) if each.until]
-    if not timed:
+    jobs, call = app.backend.need_jobs("Ending a wait"), call or next(iter(await timed_waits(app, record)), None)
+    if call is None or (wait := call.wait) is None:
         return bool(await jobs.run_now(message.queue, [message.id]))
-    wait = min(timed, key=lambda each: each.until or 0)
-    entry = Entry(FORMAT_VERSION, wait.identity, Event.TIME_UP, now, until=wait.until)
-    append = Append(message.id, wait.identity.entry_key(f"ended {wait.at}"), encode(entry), wakes=message.wait or "")
-    return (await jobs.append(message.queue, [append]))[0] > 0
+    entry = Entry(FORMAT_VERSION, wait.identity, Event.TIME_UP, await app.backend.broker.clock.now(), until=wait.until)
+    # By count and not by time, which a test may have frozen.
+    key = wait.identity.entry_key(f"ended {call.entries}")
+    return (await jobs.append(message.queue, [Append(message.id, key, encode(entry), wakes=message.wait or "")]))[0] > 0
 
 
 def describe(app: Runtime, history: History, now: float) -> list[HistoryEntry]:

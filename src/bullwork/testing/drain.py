@@ -1,4 +1,4 @@
-"""Runs a real worker until nothing is left, and moves each delayed job up when there is nothing else to do."""
+"""Runs a real worker until nothing is left, and moves the clock on whenever no job is ready."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from msgspec.structs import replace
 
 from bullwork.client.info import JobInfo, job_info
 from bullwork.errors import JobFailed, JobNotFound
-from bullwork.model.message import WAITING_STATES, State
-from bullwork.model.transitions import Finish, Hold
+from bullwork.model.message import WAITING_STATES, Message, State
+from bullwork.model.transitions import Delay, Finish, Hold
 from bullwork.support.bridge import io_loop
 from bullwork.support.checks import MAX_DURATION
 from bullwork.support.clock import monotonic
+from bullwork.testing.timeline import Timeline
 from bullwork.worker.contracts import Service
 from bullwork.worker.lifespan import enter_lifespan
+from bullwork.worker.policy import handed_back
 
 if TYPE_CHECKING:
     from bullwork.app import App
@@ -28,8 +30,23 @@ if TYPE_CHECKING:
 
 
 class Drain:
-    def __init__(self, app: App, queues: str | Sequence[str] | None, concurrency: int, max_runs: int) -> None:
+    def __init__(
+        self,
+        app: App,
+        queues: str | Sequence[str] | None,
+        concurrency: int,
+        max_runs: int,
+        *,
+        timeline: Timeline | None = None,
+        advance: float | None = None,
+        replay_steps: bool = False,
+    ) -> None:
         self._app = app
+        self._timeline = timeline or Timeline(app)
+        #: How far the clock may move. With None it moves as far as any delay takes it, and no signal times out.
+        self.horizon = None if advance is None else self._timeline.now + advance
+        self._replay_steps = replay_steps
+        self.is_done = False
         self._queues = queues
         self._concurrency = concurrency
         self._max_runs = max_runs
@@ -39,14 +56,35 @@ class Drain:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        with _in_real_time(loop, since=loop.time()), _in_real_time(io_loop(), since=monotonic()):
+        with _in_real_time(loop, since=loop.time()), _in_real_time(io_loop(), since=monotonic()), self._taking_part():
             await self._run_rounds()
+        if self.horizon is not None:
+            self._timeline.now = max(self._timeline.now, self.horizon)
+
+    @contextmanager
+    def _taking_part(self) -> Iterator[None]:
+        app, steps = self._app, self._app.step_settings
+        before = steps.resume_after_each, steps.waits_in_place
+        steps.resume_after_each, steps.waits_in_place = self._replay_steps, False
+        app.enqueue_wrappers.append(self._enqueuing)
+        try:
+            yield
+        finally:
+            app.enqueue_wrappers.remove(self._enqueuing)
+            steps.resume_after_each, steps.waits_in_place = before
+
+    @contextmanager
+    def _enqueuing(self, messages: Sequence[Message]) -> Iterator[None]:
+        yield
+        self._timeline.note((message.queue, message.id) for message in messages if message.eta)
 
     async def _run_rounds(self) -> None:
         app = self._app
         async with _one_lifespan(app):
             # A worker's queues are fixed, so a handler that uses a new one calls for another round.
             while True:
+                runs = self._runs.total()
+                await self._timeline.look_at(await self._all())
                 worker = app.worker(
                     queues=self._queues or await self._all(),
                     concurrency=self._concurrency,
@@ -54,7 +92,7 @@ class Drain:
                     # No lease may run out because the test has moved the clock.
                     visibility_timeout=MAX_DURATION,
                 )
-                worker.extensions.append(partial(_FastForward, self, app))
+                worker.extensions.append(partial(_FastForward, self, self._timeline))
                 with _in_process_and_unthrottled(app):
                     await worker.run()
                 if self.is_overrun:
@@ -63,7 +101,9 @@ class Drain:
                         f"The queues were not empty after {self._max_runs:,} runs, {runs:,} of them of {task}. "
                         "If it does not enqueue itself for ever, raise max_runs."
                     )
-                if not await self._has_work(worker.settings.queues if self._queues else await self._all()):
+                queues = worker.settings.queues if self._queues else await self._all()
+                has_moved = self._runs.total() > runs or await self.has_queues_beyond(worker.settings.queues)
+                if self.is_done or not (has_moved and await self._has_work(queues)):
                     return await self._note_refused_steps()
 
     @property
@@ -72,7 +112,11 @@ class Drain:
 
     def note(self, run: Run) -> None:
         outcome = run.outcome
-        if not isinstance(outcome, Hold):
+        if isinstance(outcome, Delay):
+            self._timeline.note([(run.queue, run.id)])
+        # A replay after a step is part of one run, and the history's limit bounds those.
+        is_replay = self._replay_steps and outcome == handed_back(run.message)
+        if not (isinstance(outcome, Hold) or is_replay):
             self._runs[run.task] += 1
         if isinstance(outcome, Finish):
             self.finished.append(info := job_info(self._app, run.record()))
@@ -104,6 +148,9 @@ class Drain:
                     if step.started_at is None:
                         self._failures.append((step, None))
 
+    async def has_queues_beyond(self, served: Sequence[str]) -> bool:
+        return not (self._queues or set(served).issuperset(await self._all()))
+
     async def _all(self) -> list[str]:
         return sorted({self._app.default_queue, *await self._app.backend.broker.queues()})
 
@@ -113,9 +160,9 @@ class Drain:
 
 
 class _FastForward(Service):
-    def __init__(self, drain: Drain, app: App, controls: Controls) -> None:
+    def __init__(self, drain: Drain, timeline: Timeline, controls: Controls) -> None:
         self._drain = drain
-        self._app = app
+        self._timeline = timeline
         self._controls = controls
         self._may_be_delayed = asyncio.Event()
         self._may_be_delayed.set()
@@ -132,33 +179,29 @@ class _FastForward(Service):
         return (self._looking or self._may_be_delayed.is_set()) and not self._controls.is_stopping()
 
     async def run(self) -> None:
-        pump, parts = self._controls.pump, self._controls.parts
+        pump, queues = self._controls.pump, self._controls.settings.queues
         while await self._may_be_delayed.wait():
-            await pump.until(lambda: pump.is_idle and not parts.is_busy(apart_from=self), 0.002)
+            await self._until_idle()
             self._may_be_delayed.clear()
             self._looking = True
-            if await self._release_earliest():
-                self._may_be_delayed.set()
-                pump.look_for_work()
+            # A follow-up may have enqueued a job that is ready, and that comes before the clock moves.
+            pump.look_for_work()
+            await self._until_idle()
+            if not self._may_be_delayed.is_set():
+                if await self._drain.has_queues_beyond(queues):
+                    # Their jobs may come first, and need the worker of another round.
+                    self._controls.stop.request()
+                elif await self._timeline.end_next(queues, self._drain.horizon):
+                    self._may_be_delayed.set()
+                # Only the burst can tell when held jobs are done, but it would stay for a retry beyond the horizon.
+                elif self._timeline.has_delays or not pump.rules:
+                    self._drain.is_done = not pump.rules
+                    self._controls.stop.request()
             self._looking = False
 
-    async def _release_earliest(self) -> bool:
-        jobs = self._app.backend.need_jobs("Draining")
-        firsts = [
-            record.message
-            for queue in self._controls.settings.queues
-            for state in (State.SCHEDULED, State.RETRY)
-            for record in (await jobs.page(queue, state, None, 1)).items
-        ]
-        if not firsts:
-            return False
-        message = min(firsts, key=lambda message: message.eta or 0)
-        if (expires_at := message.options.expires_at) is not None and expires_at <= (message.eta or 0):
-            # It would have expired while it waited, so skipping the wait must not let it run.
-            await self._app.job(message.id, message.queue).arevoke()
-        else:
-            await jobs.run_now(message.queue, [message.id])
-        return True
+    async def _until_idle(self) -> None:
+        pump, parts = self._controls.pump, self._controls.parts
+        await pump.until(lambda: pump.is_idle and not parts.is_busy(apart_from=self), 0.002)
 
 
 @contextmanager

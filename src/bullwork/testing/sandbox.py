@@ -15,9 +15,11 @@ from bullwork.client.info import JobInfo
 from bullwork.errors import InvalidOption
 from bullwork.model.message import Message
 from bullwork.support import checks
+from bullwork.support.checks import Duration
 from bullwork.task import Task
 from bullwork.testing.drain import Drain
 from bullwork.testing.enqueued import Enqueued, Expected
+from bullwork.testing.timeline import Timeline
 from bullwork.worker.frameworks import is_django_set_up
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ class Sandbox:
 
         memory.broker.enqueue = enqueue  # type: ignore[method-assign]
         memory.broker.join = join  # type: ignore[method-assign]
-        self._real, self._messages = real, {}
+        self._real, self._messages, self._timeline = real, {}, Timeline(self.app)
         # What the real broker refuses, such as a priority on RabbitMQ, is refused here too.
         # Jobs that are made as effects would not pass through `enqueue`.
         self.app.backend = dataclasses.replace(memory, features=real.features - {Feature.EFFECTS} | {Feature.STORE})
@@ -96,13 +98,18 @@ class Sandbox:
         raise_errors: bool = True,
         concurrency: int = 1,
         max_runs: int = 10_000,
+        advance: Duration | None = None,
+        replay_steps: bool = False,
     ) -> list[JobInfo]:
         """Runs every job, and those that they enqueue, without waiting for delays, backoff or rate limits.
+
+        A durable job stops at a `receive`. With `advance`, the clock moves only that far, and timeouts fire too.
+        With `replay_steps`, a durable handler is run again from its top after each step.
 
         Returns the jobs in the order they finished. If any failed for good, raises the first one's own error.
         """
         __tracebackhide__ = True
-        drain = self._drain(queues, concurrency, max_runs)
+        drain = self._drain(queues, concurrency, max_runs, advance, replay_steps)
         _run_on_new_loop(drain)
         return _result(drain, raise_errors)
 
@@ -113,16 +120,33 @@ class Sandbox:
         raise_errors: bool = True,
         concurrency: int = 1,
         max_runs: int = 10_000,
+        advance: Duration | None = None,
+        replay_steps: bool = False,
     ) -> list[JobInfo]:
         """Async handlers run on the caller's loop, so they can use the test's async fixtures."""
         __tracebackhide__ = True
-        drain = self._drain(queues, concurrency, max_runs)
+        drain = self._drain(queues, concurrency, max_runs, advance, replay_steps)
         await _run_on_this_loop(drain)
         return _result(drain, raise_errors)
 
-    def _drain(self, queues: str | Sequence[str] | None, concurrency: int, max_runs: int) -> Drain:
+    def _drain(
+        self,
+        queues: str | Sequence[str] | None,
+        concurrency: int,
+        max_runs: int,
+        advance: Duration | None,
+        replay_steps: bool,
+    ) -> Drain:
         self._require_open()
-        return Drain(self.app, queues, concurrency, checks.count("max_runs", max_runs, least=1))
+        return Drain(
+            self.app,
+            queues,
+            concurrency,
+            checks.count("max_runs", max_runs, least=1),
+            timeline=self._timeline,
+            advance=None if advance is None else checks.seconds("advance", advance),
+            replay_steps=checks.flag("replay_steps", replay_steps),
+        )
 
     def _require_open(self) -> None:
         if self._real is None:

@@ -1,0 +1,122 @@
+"""The sandbox's clock. It orders the waits of delayed jobs, and ends each as the clock is moved past it.
+
+The store keeps real time. A wait is given its place when it is first seen, which is always before the clock next moves.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from bullwork.brokers.contracts import MAX_BATCH
+from bullwork.brokers.slicing import grouped, slices
+from bullwork.client import history
+from bullwork.client.job import Job
+from bullwork.client.runtime import Runtime
+from bullwork.model.history import Call, Kind, waiting_for
+from bullwork.model.message import Record, State
+
+_DELAYED = (State.SCHEDULED, State.RETRY)
+# Times pass through sums of floats.
+_ROUNDING = 0.001
+
+
+class _Wait(NamedTuple):
+    queue: str
+    id: str
+    #: Tells the job's waits apart, also where a test has frozen the time.
+    which: object
+
+
+class Timeline:
+    def __init__(self, app: Runtime) -> None:
+        self._app = app
+        #: The seconds by which drains have moved the clock.
+        self.now = 0.0
+        self._known: set[_Wait] = set()
+        self._order = itertools.count()
+        #: Two heaps. The timeouts of `receive` are apart, since only a drain that is told to advance fires them.
+        self._delays: list[tuple[float, int, _Wait]] = []
+        self._timeouts: list[tuple[float, int, _Wait]] = []
+        self._noted: dict[tuple[str, str], None] = {}
+
+    def note(self, jobs: Iterable[tuple[str, str]]) -> None:
+        """The queue and id of jobs that may have begun to wait."""
+        self._noted.update(dict.fromkeys(jobs))
+
+    async def look_at(self, queues: Sequence[str]) -> None:
+        """Finds the waits that it was not told of."""
+        jobs = self._app.backend.need_jobs("Draining")
+        for queue, state in itertools.product(queues, _DELAYED):
+            page = await jobs.page(queue, state, None, MAX_BATCH)
+            await self._place(page.items)
+            while page.cursor is not None:
+                page = await jobs.page(queue, state, page.cursor, MAX_BATCH)
+                await self._place(page.items)
+
+    async def end_next(self, queues: Sequence[str], horizon: float | None) -> bool:
+        """Moves the clock to the first wait of these queues, and ends that. False if none ends by the horizon."""
+        jobs = self._app.backend.need_jobs("Draining")
+        noted, self._noted = self._noted, {}
+        for queue, ids in grouped(noted).items():
+            for some in slices(ids):
+                await self._place([record for record in await jobs.get(queue, some) if record])
+        heaps, elsewhere = [self._delays] if horizon is None else [self._delays, self._timeouts], []
+        try:
+            while heap := min(filter(None, heaps), key=lambda each: each[0], default=None):
+                if horizon is not None and heap[0][0] > horizon + _ROUNDING:
+                    break
+                due, _, wait = first = heapq.heappop(heap)
+                if wait.queue not in queues:
+                    elsewhere.append((heap, first))
+                elif await self._end(wait):
+                    self.now = max(self.now, due)
+                    return True
+            return False
+        finally:
+            for heap, first in elsewhere:
+                heapq.heappush(heap, first)
+
+    @property
+    def has_delays(self) -> bool:
+        return bool(self._delays)
+
+    async def _place(self, records: Sequence[Record]) -> None:
+        now = self._app.backend.broker.clock.estimate()
+        for record in records:
+            for wait, (until, call) in (await self._waits_of(record)).items():
+                if wait not in self._known:
+                    self._known.add(wait)
+                    heap = self._timeouts if call and call.first.identity.kind is Kind.RECEIVE else self._delays
+                    heapq.heappush(heap, (self.now + until - now, next(self._order), wait))
+
+    async def _waits_of(self, record: Record) -> dict[_Wait, tuple[float, Call | None]]:
+        """A durable job may have several: one of its own, and the backoffs of steps beside it."""
+        message = record.message
+        if record.state not in _DELAYED or message.eta is None:
+            return {}
+        if waiting_for(record) is None:
+            which = (message.eta, message.retries, message.requeues)
+            return {_Wait(message.queue, message.id, which): (message.eta, None)}
+        return {
+            _Wait(message.queue, message.id, (call.first.identity, call.entries)): (call.wait.until or 0, call)
+            for call in await history.timed_waits(self._app, record)
+            if call.wait
+        }
+
+    async def _end(self, wait: _Wait) -> bool:
+        """False if it is over already."""
+        self._known.discard(wait)
+        jobs = self._app.backend.need_jobs("Draining")
+        [record] = await jobs.get(wait.queue, [wait.id])
+        if record is None or (found := (await self._waits_of(record)).get(wait)) is None:
+            return False
+        (until, call), expires_at = found, record.message.options.expires_at
+        if call is not None:
+            return await history.end_wait(self._app, record, call)
+        if expires_at is not None and expires_at <= until and record.message.wait is None:
+            # It would have expired while it waited, so skipping the wait must not let it run.
+            return await Job(self._app, wait.id, wait.queue).arevoke()
+        return bool(await jobs.run_now(wait.queue, [wait.id]))
