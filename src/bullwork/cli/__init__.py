@@ -13,7 +13,7 @@ from bullwork.cli.text import printable
 from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, InvalidOption, JobTimeout, did_you_mean
 
 COMMANDS = (
-    "worker", "dashboard", "status", "send", "jobs", "show", "revoke", "pause", "resume", "purge", "dead",
+    "worker", "dashboard", "status", "send", "jobs", "show", "signal", "revoke", "pause", "resume", "purge", "dead",
     "schedules", "events", "migrate",
 )  # fmt: skip
 

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import textwrap
+from datetime import datetime
 
 import click
 import msgspec
 
-from bullwork import App, InvalidOption, JobInfo, State
+from bullwork import App, HistoryEntry, InvalidOption, JobInfo, State
 from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, existing_queue
-from bullwork.cli.output import data_text, json_option, print_json, say
+from bullwork.cli.output import data_text, json_option, print_json, print_table, say
 from bullwork.cli.text import duration, excerpt, local, printable
 from bullwork.errors import AmbiguousJob
 from bullwork.support.bridge import run_blocking
 
 _LONGEST_VALUE = 2000
+_WAITS = {
+    "sleep": "the end of a sleep",
+    "backoff": "the next attempt of step {}",
+    "signal": "the signal {}",
+    "child": "its child {}",
+}
 
 queue_option = click.option("-q", "--queue", metavar="NAME", help="The job's queue, if several have this id.")
 
@@ -25,15 +32,19 @@ queue_option = click.option("-q", "--queue", metavar="NAME", help="The job's que
 @queue_option
 @json_option
 def command(app: App, id: str, queue: str | None, as_json: bool) -> None:
-    """Show a job's data, result, errors and log."""
+    """Show a job's data, result, errors, history and log."""
     job = find_job(app, id, queue)
     log = run_blocking(Admin(app).logs(job))
+    history = app.job(job.id, job.queue).history()
     if as_json:
-        print_json({**msgspec.structs.asdict(job), "log": log})
+        print_json({**msgspec.structs.asdict(job), "log": log, "history": history})
         return
     for label, value in _fields(job).items():
         if value:
             say(f"{label:<14}{printable(str(value))}")
+    if history:
+        say("\nHistory")
+        print_table(("STARTED", "KIND", "NAME", "STATE", "TOOK", "DETAIL"), map(_row, history), shorten={"DETAIL"})
     tracebacks = {attempt.traceback for attempt in job.attempts}
     for number, attempt in enumerate(job.attempts, 1):
         when = f" at {local(attempt.finished_at)}" if attempt.finished_at else ""
@@ -53,12 +64,12 @@ def find_job(app: App, id: str, queue: str | None) -> JobInfo:
 
 
 def _fields(job: JobInfo) -> dict[str, object]:
-    ran = (job.finished_at - job.started_at).total_seconds() if job.started_at and job.finished_at else None
     return {
         "Id": job.id,
         "Task": job.task,
         "Queue": job.queue,
         "State": f"{job.state} (a dead letter)" if job.dead_letter_queue else job.state,
+        "Waiting for": _waiting_for(job),
         "Reason": job.reason,
         "Data": _value(job.data),
         "Result": job.state is State.SUCCESS and _value(job.value),
@@ -69,12 +80,42 @@ def _fields(job: JobInfo) -> dict[str, object]:
         "Redeliveries": job.redeliveries,
         "Requeues": job.requeues,
         "Enqueued": job.enqueued_at and local(job.enqueued_at),
-        "Due": job.eta and local(job.eta),
+        "Due": not job.waiting_for and job.eta and local(job.eta),
         "Expires": job.expires_at and local(job.expires_at),
         "Started": job.started_at and local(job.started_at),
         "Finished": job.finished_at and local(job.finished_at),
-        "Ran for": ran is not None and ran >= 0 and (f"{ran:.3f}s" if ran < 60 else duration(ran)),
+        "Ran for": _between(job.started_at, job.finished_at),
     }
+
+
+def _waiting_for(job: JobInfo) -> str:
+    if (wait := job.waiting_for) is None:
+        return ""
+    until = f", until {local(wait.until)}" if wait.until and wait.kind != "child" else ""
+    return _WAITS.get(wait.kind, f"{wait.kind} {{}}").format(wait.name) + until
+
+
+def _row(entry: HistoryEntry) -> tuple[str, ...]:
+    details = [
+        entry.child_id and f"id {entry.child_id}",
+        entry.attempts > 1 and f"{entry.attempts:,} attempts",
+        entry.state == "waiting" and entry.until and f"until {local(entry.until)}",
+        str(entry.error) if entry.error else entry.value is not None and data_text(entry.value),
+    ]
+    return (
+        f"{entry.started_at.astimezone():%Y-%m-%d %H:%M:%S}" if entry.started_at else "",
+        entry.kind,
+        entry.name if entry.key is None else f"{entry.name} [{entry.key}]",
+        entry.state,
+        "" if entry.kind == "signal" else _between(entry.started_at, entry.finished_at),
+        excerpt("; ".join(each for each in details if isinstance(each, str))),
+    )
+
+
+def _between(start: datetime | None, end: datetime | None) -> str:
+    if not (start and end) or (seconds := (end - start).total_seconds()) < 0:
+        return ""
+    return f"{seconds:.3f}s" if seconds < 60 else duration(seconds)
 
 
 def _value(value: object) -> str:
