@@ -8,8 +8,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 
 import bullwork
-from bullwork import Backoff, BrokerUnavailable, Retry, current
+from bullwork import Backoff, BrokerUnavailable, Retry, Signal, current
 from bullwork.integrations import otel
+from bullwork.stats.store import read_totals
 
 
 class Traced:
@@ -156,3 +157,36 @@ async def test_without_an_sdk_jobs_carry_nothing(make_app):
     job = app.task(name="t")(lambda: dict(current().headers)).delay()
     await app.worker(burst=True).run()
     assert job.get(0) == {}
+
+
+async def test_each_attempt_of_a_step_has_a_span_and_a_suspension_is_no_failure(traced):
+    app, outages, go = traced.app, [ConnectionError("down")], Signal("go")
+
+    @app.step(name="charge", retries=1, backoff=Backoff.none())
+    def charge() -> str:
+        with traced.span("query"):
+            if outages:
+                raise outages.pop()
+            return current().step_id
+
+    @app.task(durable=True)
+    def order() -> str:
+        step_id = charge()
+        current().receive(go)
+        return step_id
+
+    job = order.delay()
+    await traced.work()
+    job.signal(go)
+    await traced.work()
+
+    (first, resumed), steps = traced.named("process default"), traced.named("step charge")
+    assert [span.status.status_code for span in steps] == [StatusCode.ERROR, StatusCode.UNSET]
+    assert {(span.parent.span_id, span.attributes["bullwork.step.id"]) for span in steps} == {
+        (first.context.span_id, job.get(0))
+    }
+    assert [span.parent.span_id for span in traced.named("query")] == [span.context.span_id for span in steps]
+    assert resumed.context.trace_id == first.context.trace_id
+    assert all(span.status.status_code is StatusCode.UNSET and not span.events for span in (first, resumed))
+    [tally] = (await read_totals(app.backend.ledger)).values()
+    assert (tally.success, tally.failure, tally.retry, tally.revoked) == (1, 0, 0, 0)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from bullwork.model.context import Current
+from bullwork.model.journal import Suspended
 from bullwork.model.message import Message
 from bullwork.model.retry import Reject, Retry
 
@@ -28,19 +29,20 @@ __all__ = ["instrument", "uninstrument"]
 
 
 def instrument(app: App, *, tracer_provider: trace.TracerProvider | None = None) -> None:
-    """Traces the app's enqueues and handlers. Call it where producers and workers both import it."""
+    """Traces the app's enqueues, handlers and steps. Call it where producers and workers both import it."""
     uninstrument(app)
     tracing = _Tracing(trace.get_tracer("bullwork", version("bullwork"), tracer_provider))
     app.enqueue_wrappers.insert(0, tracing.sending)
     # Outermost, so that other middleware runs inside the span.
     app.middlewares.insert(0, tracing.processing)
+    app.step_settings.wrappers.insert(0, tracing.stepping)
     app.worker_setups.append(tracing.watch)
 
 
 def uninstrument(app: App) -> None:
-    app.enqueue_wrappers[:] = [each for each in app.enqueue_wrappers if not _is_ours(each)]
-    app.middlewares[:] = [each for each in app.middlewares if not _is_ours(each)]
-    app.worker_setups[:] = [each for each in app.worker_setups if not _is_ours(each)]
+    lists: list[list[Any]] = [app.enqueue_wrappers, app.middlewares, app.step_settings.wrappers, app.worker_setups]
+    for added in lists:
+        added[:] = [each for each in added if not _is_ours(each)]
 
 
 def _is_ours(wrapper: object) -> bool:
@@ -89,7 +91,12 @@ class _Tracing:
             span.set_attributes({"bullwork.job.retries": job.retries, "bullwork.job.redeliveries": job.redeliveries})
             yield span
 
-    @contextmanager
+    def stepping(self, job: Current, name: str, step_id: str) -> AbstractContextManager[trace.Span]:
+        """Around an attempt that really runs. A step that returns its stored result has no span."""
+        attributes = {"bullwork.step.name": name, "bullwork.step.id": step_id, "bullwork.task.name": job.task}
+        span = self._tracer.start_span(f"step {name}", attributes=attributes | {"messaging.message.id": job.id})
+        return _current(span, context.get_current())
+
     def _span(
         self,
         operation: str,
@@ -97,7 +104,7 @@ class _Tracing:
         messages: Sequence[Message],
         parent: context.Context,
         links: Sequence[trace.Link] = (),
-    ) -> Iterator[trace.Span]:
+    ) -> AbstractContextManager[trace.Span]:
         first = messages[0]
         attributes: dict[str, str | int] = {
             "messaging.system": "bullwork",
@@ -111,19 +118,25 @@ class _Tracing:
             attributes["messaging.batch.message_count"] = len(messages)
         if all(message.task == first.task for message in messages):
             attributes["bullwork.task.name"] = first.task
-        span = self._tracer.start_span(f"{operation} {first.queue}", parent, kind, attributes, links)
-        token = context.attach(trace.set_span_in_context(span, parent))
-        try:
-            yield span
-        except BaseException as error:
-            _record(span, error)
-            raise
-        finally:
-            context.detach(token)
-            span.end()
+        return _current(self._tracer.start_span(f"{operation} {first.queue}", parent, kind, attributes, links), parent)
+
+
+@contextmanager
+def _current(span: trace.Span, parent: context.Context) -> Iterator[trace.Span]:
+    token = context.attach(trace.set_span_in_context(span, parent))
+    try:
+        yield span
+    except BaseException as error:
+        _record(span, error)
+        raise
+    finally:
+        context.detach(token)
+        span.end()
 
 
 def _record(span: trace.Span, error: BaseException) -> None:
+    if isinstance(error, Suspended):
+        return
     if isinstance(error, Retry | Reject):
         # These are decisions. Only an error that led to one is an error.
         span.add_event(type(error).__name__.lower())
