@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +13,8 @@ import pytest
 from bullwork import IncompatibleStore, InvalidOption, JobNotFound
 from bullwork.brokers.sqlite import database, schema
 from tests.transactions import users
+
+AUTOCOMMIT_MODES = [{"isolation_level": None}, *([{"autocommit": True}] if sys.version_info >= (3, 12) else [])]
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +39,9 @@ async def test_nothing_waits_for_the_users_own_lock(shop, user):
 
 
 @pytest.mark.parametrize("kind", ["sqlite3", "aiosqlite"])
-async def test_in_autocommit_a_call_is_stored_at_once_and_whole(shop, connect):
-    user = await connect(isolation_level=None)
+@pytest.mark.parametrize("mode", AUTOCOMMIT_MODES, ids=str)
+async def test_in_autocommit_a_call_is_stored_at_once_and_whole(shop, connect, mode):
+    user = await connect(**mode)
     await user.delay(shop.confirm, 1)
     assert (user.connection.in_transaction, shop.jobs()) == (False, [1])
 

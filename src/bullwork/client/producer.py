@@ -92,8 +92,7 @@ class Route:
         try:
             if (self._call.connection is not None or app.default_connection is not None) and datas:
                 transaction = await connections.join(app, self._call.connection)
-            # A user's transaction may yet be rolled back, so a durable job must not remember what is enqueued in it.
-            if transaction is None and (journal := recording_journal()):
+            if journal := recording_journal():
                 return await self._enqueue_once(journal, datas)
             if self._is_timed:
                 await self._clock.now()

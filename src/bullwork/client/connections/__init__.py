@@ -14,7 +14,8 @@ from typing import Any
 from bullwork.brokers.contracts import Feature, Transaction, UserConnection
 from bullwork.client.connections import drivers, frameworks
 from bullwork.client.runtime import Runtime
-from bullwork.errors import InvalidOption
+from bullwork.errors import DurableError, InvalidOption
+from bullwork.model.context import recording_journal
 from bullwork.support.bridge import is_blocking
 
 _Adapter = Callable[[Any], UserConnection]
@@ -59,6 +60,12 @@ async def join(app: Runtime, given: object) -> Transaction | None:
             given = await given
     if given is None:
         return None
+    if recording_journal():
+        # Its history could not tell whether the transaction committed, and so whether to enqueue again.
+        raise DurableError(
+            "A durable handler runs again at each resume, and so would this transaction and its enqueue. "
+            "Move the whole transaction into a step."
+        )
     app.backend.require(Feature.TRANSACTIONS)
     return await app.backend.broker.join(_adapted(given))
 
