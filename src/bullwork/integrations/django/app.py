@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
@@ -14,14 +15,15 @@ from django.apps import apps
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
+from django.db import connections
 from django.dispatch import receiver
 
 from bullwork.app import App
 from bullwork.brokers import open_backend
-from bullwork.brokers.contracts import Backend
+from bullwork.brokers.contracts import Backend, UserConnection
 from bullwork.errors import InvalidOption, did_you_mean
-from bullwork.integrations.django import discovery, immediate, under_test
-from bullwork.integrations.django.configuration import HAS_DJANGO_TASKS, Configuration, Mode, entry_of
+from bullwork.integrations.django import database, discovery, held_back, immediate, under_test
+from bullwork.integrations.django.configuration import HAS_DJANGO_TASKS, Configuration, Mode, OtherBackend, entry_of
 from bullwork.integrations.django.on_commit import AsyncDjangoTask, SyncDjangoTask
 from bullwork.model.options import TaskKeywords, TaskOptions
 from bullwork.support.importing import entry_modules
@@ -100,6 +102,8 @@ class ProjectApp(App):
     def backend(self, backend: Backend) -> None:
         setup = self._setup or self._read_settings()
         backend.broker.result_ttl = self.result_ttl
+        if setup.configuration.database and backend.label == "memory":
+            held_back.follow_transactions(backend, setup.configuration.database)
         self._backend = setup.in_use = backend
 
     @property
@@ -160,6 +164,8 @@ class ProjectApp(App):
                     self._apply_task_options(each, setup.configuration)
                 if setup not in self._setups:
                     self._setups.append(setup)
+                alias = setup.configuration.database
+                self.default_connection = partial(database.open_transaction, alias) if alias else None
                 self._setup, self._backend, self._has_discovered = setup, setup.in_use, False
             return self._setup
 
@@ -187,13 +193,24 @@ class ProjectApp(App):
 
     def _place(self, configuration: Configuration) -> object:
         """Changes when the jobs must go somewhere else. Never None."""
-        return () if configuration.mode is Mode.STORED else under_test.test_number()
+        if configuration.database:
+            return under_test.current_test() or connections.settings[configuration.database]["NAME"] or ()
+        return () if configuration.mode is Mode.STORED else under_test.current_test() or ()
 
     def _open(self, configuration: Configuration) -> Backend:
+        if configuration.database:
+            # Other connections could neither see into a TestCase's transaction nor, on SQLite, write beside it.
+            self._url = "memory://" if under_test.is_testing() else database.url_of(configuration.database)
         backend = open_backend(self._url, self.namespace, self._results)
+        if configuration.mode is not Mode.STORED:
+            backend.broker.join = _ignore_connection  # type: ignore[method-assign]
         if configuration.mode is Mode.IMMEDIATE:
             immediate.run_jobs_at_once(self, backend)
         return backend
+
+
+async def _ignore_connection(connection: UserConnection) -> None:
+    return None
 
 
 def _path_of(task: Task[..., Any]) -> str:
@@ -209,6 +226,16 @@ def get_app(alias: str = "default") -> ProjectApp:
     app = _app(alias)
     app.configuration  # noqa: B018  # Reports a mistake in the settings.
     return app
+
+
+def apps_in(database: str) -> list[ProjectApp]:
+    """Those that keep their jobs in this one of `DATABASES`."""
+    found = []
+    for alias in getattr(settings, "TASKS", ()):
+        with suppress(OtherBackend):
+            if get_app(alias).configuration.database == database:
+                found.append(get_app(alias))
+    return found
 
 
 def follow_settings() -> None:

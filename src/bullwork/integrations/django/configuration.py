@@ -14,16 +14,21 @@ from django.utils.module_loading import import_string
 
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.integrations.django import database
 from bullwork.model.options import TaskKeywords, TaskOptions, checked_task_defaults
 from bullwork.support import checks
 
 BACKEND = "bullwork.integrations.django.Backend"
 HAS_DJANGO_TASKS = django.VERSION >= (6, 0)
 
-_STORAGE_OPTIONS = ("url", "results")
+_STORAGE_OPTIONS = ("url", "database", "results")
 _APP_OPTIONS = ("namespace", "lifespan", "visibility_timeout", "result_ttl", "include", "routes", "default_queue")
 # The others say what a task is, which a setting must not change under its stored jobs.
 _TASK_OPTIONS = [name for name in TaskKeywords.__annotations__ if name not in ("name", "aliases", "raw")]
+
+
+class OtherBackend(ImproperlyConfigured):
+    """The alias belongs to a backend that is not bullwork's."""
 
 
 class Mode(enum.Enum):
@@ -54,8 +59,13 @@ class Configuration:
         try:
             checks.keywords("OPTIONS", given, (*_STORAGE_OPTIONS, *_APP_OPTIONS, "task_options"))
             self.task_options = _checked_task_options(given.pop("task_options", {}))
+            url, name = given.pop("url", None), given.pop("database", None)
+            if name is not None and (url or given.get("results")):
+                raise InvalidOption("database keeps the jobs and their results, so leave out url and results.")
+            #: The alias of the Django database that holds the jobs.
+            self.database = None if name is None else database.checked_alias(name)
             #: Holds the checked settings, and is never used as an app.
-            self.settings = Runtime(given.pop("url", None) or _default_url(), **given)
+            self.settings = Runtime("memory://" if self.database else url or _default_url(), **given)
         except InvalidOption as error:
             raise ImproperlyConfigured(f"TASKS[{alias!r}]: {error}") from None
         #: A worker drains earlier ones first.
@@ -82,8 +92,8 @@ class Configuration:
                 return mode
         raise self._wrong_backend()
 
-    def _wrong_backend(self) -> ImproperlyConfigured:
-        return ImproperlyConfigured(
+    def _wrong_backend(self) -> OtherBackend:
+        return OtherBackend(
             f"TASKS[{self.alias!r}] uses {self._backend.rpartition('.')[2]}. "
             f'Set its BACKEND to "{BACKEND}", or name another alias.'
         )

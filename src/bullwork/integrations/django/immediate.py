@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import threading
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from bullwork.app import App
 from bullwork.brokers.contracts import Backend
 from bullwork.errors import Unsupported
 from bullwork.integrations.django.configuration import BACKEND
+from bullwork.integrations.django.database import is_on_a_loop
 from bullwork.model.context import running_job
 from bullwork.model.message import Message
 from bullwork.support.bridge import is_blocking
@@ -54,11 +54,7 @@ def run_jobs_at_once(app: App, backend: Backend) -> None:
             return await store(messages)  # It runs after the current job.
         if not is_blocking():
             return await sync_to_async(in_callers_thread)(messages)
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:
+        if is_on_a_loop():
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(in_callers_thread, messages).result()
         return in_callers_thread(messages)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from typing import Any
 
-_started = 1
+_started = 0
 
 
 def is_testing() -> bool:
@@ -17,17 +18,18 @@ def is_testing() -> bool:
     return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
-def test_number() -> int:
-    """Changes as each test starts, and is 0 outside tests."""
+def current_test() -> tuple[int, str] | None:
+    """Changes as each test starts, and is None outside tests."""
     if not is_testing():
-        return 0
+        return None
     _count_tests()
-    return _started
+    # pytest-django involves Django only in tests that use the database. The last word is the test's phase.
+    return _started, os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
 
 
 @functools.cache
 def _count_tests() -> None:
-    """Every runner, pytest-django too, calls this method before a test. It is where Django empties the mail outbox."""
+    """Django calls this method before each test. It is where the mail outbox is emptied too."""
     from django.test import SimpleTestCase
 
     case: Any = SimpleTestCase

@@ -13,6 +13,7 @@ from django.db import connections
 
 from bullwork.cli import main
 from bullwork.integrations.django.app import get_app
+from bullwork.integrations.django.under_test import is_testing
 
 
 class Command(BaseCommand):
@@ -37,6 +38,11 @@ class Command(BaseCommand):
             configuration.require_stored_jobs()
         except ImproperlyConfigured as error:
             raise CommandError(error) from None
+        if configuration.database and is_testing():
+            raise CommandError(
+                "A worker's processes would use the real database, not the test's. "
+                "Enqueue inside `with Sandbox(get_app()) as sandbox:`, and run the jobs with sandbox.drain()."
+            )
         if queues := ours.queues or configuration.queues:
             rest += ["--queues", ",".join(queues)]
         # Worker processes start afresh, and must find the project as manage.py did.

@@ -1,0 +1,133 @@
+"""Tests of a project whose jobs are in its database. Run by Django's own test runner, and by pytest-django."""
+
+from contextlib import contextmanager
+from unittest import skipIf
+
+import django
+from asgiref.sync import async_to_sync
+from django.core.management import CommandError, call_command
+from django.db import IntegrityError, transaction
+from django.test import SimpleTestCase, TestCase, TransactionTestCase
+
+from bullwork import JobNotFound, chain
+from bullwork.integrations.django import get_app
+from bullwork.testing import Sandbox
+from store import tasks
+from store.models import Note, count_notes
+
+
+@contextmanager
+def rolled_back():
+    with transaction.atomic():
+        yield
+        transaction.set_rollback(True)
+
+
+class StartsEmpty:
+    def test_nothing_is_left_from_another_test(self):
+        assert not any(get_app().queue().counts().values()) and not get_app().queue().status().paused
+        assert tasks.add.using(id="once").delay(1, 2).info().state == "pending"
+        get_app().queue().pause()
+
+    test_nor_from_that_one = test_nothing_is_left_from_another_test
+
+
+class Transactions(StartsEmpty):
+    def test_a_job_exists_exactly_if_its_block_commits(self):
+        with Sandbox(get_app()) as sandbox:
+            tasks.add.delay(0, 0)
+            with transaction.atomic():
+                tasks.add.delay(1, 0)
+                with rolled_back(), transaction.atomic():
+                    tasks.add.delay_many([(2, 0), (3, 0)])
+                    chain(tasks.add.s(4, 0), tasks.add.s(1)).delay()
+                with transaction.atomic():
+                    async_to_sync(tasks.add.adelay)(5, 0)
+                    workflow = chain(tasks.add.s(6, 0), tasks.add.s(1)).delay()
+            with rolled_back():
+                async_to_sync(tasks.add.adelay)(8, 0)
+            assert [job.arguments["x"] for job in sandbox.enqueued()] == [0, 1, 5, 6]
+            assert [info.value for info in sandbox.drain()] == [0, 1, 5, 6, 7]
+            assert workflow.get(0) == 7
+
+    def test_without_a_sandbox(self):
+        with rolled_back():
+            lost = tasks.add.delay(1, 2)
+        with transaction.atomic():
+            kept = tasks.add.delay(1, 2)
+        assert kept.info().state == "pending"
+        self.assertRaises(JobNotFound, lost.info)
+
+    def test_dedupe(self):
+        first, second = (tasks.add.using(dedupe_key=key) for key in "ab")
+        with rolled_back():
+            second.delay(0, 0)
+        stored = first.delay(1, 0)
+        with transaction.atomic():
+            assert first.delay(2, 0).id == stored.id
+            held = second.delay(3, 0)
+            assert second.delay(4, 0).id == held.id
+        assert (held.info().data["x"], get_app().queue().counts()["pending"]) == (3, 2)
+
+    def test_handlers_and_hooks_see_the_tests_rows(self):
+        Note.objects.create(text="first")
+        seen = []
+        setup = get_app().on_worker(lambda worker: worker.on_success(lambda *_: seen.append(Note.objects.count())))
+        self.addCleanup(get_app().worker_setups.remove, setup)
+        with Sandbox(get_app()) as sandbox:
+            jobs = [tasks.write.delay("a"), tasks.awrite.delay("b"), count_notes.delay(), tasks.in_a_process.delay()]
+            tasks.write_twice.delay("c")
+            sandbox.drain()
+            assert [job.get(0) for job in jobs[:3]] == [2, 3, 3]
+        assert (Note.objects.count(), len(seen), seen[-1]) == (5, 7, 5)
+
+    def test_a_failed_query_does_not_break_the_test(self):
+        with Sandbox(get_app()) as sandbox:
+            tasks.write.delay_many([("a",), ("a",), ("b",)])
+            tasks.awrite.delay("a")
+            self.assertRaises(IntegrityError, sandbox.drain)
+        assert Note.objects.count() == 2
+
+    async def test_an_async_test(self):
+        await Note.objects.acreate(text="first")
+        with Sandbox(get_app()) as sandbox:
+            jobs = [await tasks.write.adelay("a"), await tasks.awrite.adelay("b")]
+            await sandbox.adrain()
+            assert [await job.aget(0) for job in jobs] == [2, 3]
+
+
+class InTestCase(Transactions, TestCase):
+    def test_an_enqueue_adds_no_queries_or_callbacks(self):
+        with transaction.atomic(), self.assertNumQueries(0), self.captureOnCommitCallbacks() as callbacks:
+            tasks.add.delay(1, 2)
+        assert callbacks == []
+
+    @skipIf(django.VERSION < (6, 0), "django.tasks came with Django 6")
+    def test_django_tasks_share_the_app(self):
+        from bullwork.integrations.django import signature
+        from store.scenario import negate
+
+        with Sandbox(get_app()) as sandbox:
+            with rolled_back():
+                negate.enqueue(0)
+            result = negate.enqueue(1)
+            chain(signature(negate, 2), tasks.add.s(5)).delay()
+            assert sorted(info.value for info in sandbox.drain()) == [-2, -1, 3]
+            result.refresh()
+        assert result.return_value == -1
+
+    def test_jobs_take_turns_on_the_tests_connection(self):
+        with Sandbox(get_app()) as sandbox:
+            for number in range(4):
+                tasks.write.delay(f"a{number}")
+                tasks.awrite.delay(f"b{number}")
+            assert sorted(info.value for info in sandbox.drain(concurrency=8)) == list(range(1, 9))
+
+
+class InTransactionTestCase(Transactions, TransactionTestCase):
+    pass
+
+
+class InSimpleTestCase(StartsEmpty, SimpleTestCase):
+    def test_the_worker_command_keeps_off_the_real_database(self):
+        self.assertRaisesRegex(CommandError, "Sandbox", call_command, "bullwork_worker")
