@@ -124,7 +124,17 @@ class RedisConsumer(Consumer):
         token = f"{self._subscriber.holder}:{next(self._claims):x}"
         bases = [self._bases[queue] for queue in queues]
         packed = (batch.successes, batch.holds, batch.others)
-        request = (token, self._lease, want, bases, *packed, self._limiter, self._promise, batch.effects)
+        request = (
+            token,
+            self._lease,
+            want,
+            bases,
+            *packed,
+            self._limiter,
+            self._promise,
+            batch.effects,
+            batch.job_kinds,
+        )
         pending = self._latest_claims[bases[0]] = PendingClaim(self._latest_claims.get(bases[0]))
         if want:
             self._leases.claiming[token] = queues
@@ -137,7 +147,8 @@ class RedisConsumer(Consumer):
             pending.end()
             self._leases.claiming.pop(token, None)
         deliveries: list[Message] = []
-        for index, ids, jobs, turns in claims:
+        for index, ids, fields, turns in claims:
+            jobs = list(zip(*[iter(fields)] * layout.CLAIMED_FIELDS, strict=True))
             claimed = list(
                 map(layout.read_message, itertools.repeat(queues[index]), ids, jobs, itertools.repeat(token))
             )

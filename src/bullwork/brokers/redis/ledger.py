@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bullwork.brokers.contracts import Ledger, Page, Reading, Write
 from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import binary, text
-from bullwork.brokers.slicing import slices, slices_by_size
+from bullwork.brokers.slicing import grouped, slices, slices_by_size
 
 # Lua cannot pass a command more than some 8,000.
 _MOST_ARGUMENTS = 2000
+# In KEYS, after the one that routes the call.
+_FIRST_KEY = 2
 
 
 class RedisLedger(Ledger):
@@ -27,24 +29,30 @@ class RedisLedger(Ledger):
 
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
         routes = [self._route(group) for group, _ in requests]
-        by_route: dict[str, list[tuple[str, list[str]]]] = {} if routes else {self._client.shared: []}
-        for route, (group, keys) in zip(routes, requests, strict=True):
-            by_route.setdefault(route, []).append((group_key(self._client, group), list(keys)))
+        by_route = grouped(zip(routes, requests, strict=True)) or {self._client.shared: []}
         readings = {route: await self._read(route, reads) for route, reads in by_route.items()}
         values = {route: iter(reading.values) for route, reading in readings.items()}
         return Reading(max(each.now for each in readings.values()), [next(values[route]) for route in routes])
 
-    async def _read(self, route: str, reads: list[tuple[str, list[str]]]) -> Reading:
-        groups = list({key for key, _ in reads})
+    async def _read(self, route: str, requests: list[tuple[str, Sequence[str]]]) -> Reading:
+        keys = [group_key(self._client, group) for group, _ in requests]
+        reads: list[object] = []
+        for index, (_, fields) in enumerate(requests, _FIRST_KEY):
+            for field in fields:
+                reads += index, field
         while True:
-            time, values, _, left_out = await self._client.run("ledger", route, reads, (), keys=groups)
-            if not left_out or await self._read_large_values(reads, values):
+            time, found, _, left_out = await self._client.run("ledger", route, reads, (), keys=keys)
+            rest = iter(found)
+            values = [list(itertools.islice(rest, len(fields))) for _, fields in requests]
+            if not left_out or await self._read_large_values(keys, requests, values):
                 return Reading(int(time[0]) + int(time[1]) / 1e6, values)
 
-    async def _read_large_values(self, reads: list[tuple[str, list[str]]], values: list[list[Any]]) -> bool:
+    async def _read_large_values(
+        self, keys: list[str], requests: list[tuple[str, Sequence[str]]], values: list[list[Any]]
+    ) -> bool:
         """Fills in the values of which the script gave only the length. False if one has since been deleted, since
         the others may then be out of date."""
-        for (key, fields), found in zip(reads, values, strict=True):
+        for key, (_, fields), found in zip(keys, requests, values, strict=True):
             large = [index for index, value in enumerate(found) if isinstance(value, int)]
             for some in slices_by_size(large, found.__getitem__):
                 stored = await self._client.call(key, ("HMGET", key, *(fields[index] for index in some)))
@@ -57,7 +65,7 @@ class RedisLedger(Ledger):
     async def write(self, writes: Sequence[Write]) -> list[int | None]:
         sizes: list[int] = []
         for route, neighbours in itertools.groupby(writes, lambda write: self._route(write.group)):
-            packed = [(group_key(self._client, each.group), *pack_writes(self._client, [each])) for each in neighbours]
+            packed = [pack_writes(self._client, [each], []) for each in neighbours]
             sizes += (await self._client.run("ledger", route, (), packed, keys=list({each[0] for each in packed})))[2]
         return [None if size < 0 else size for size in sizes]
 
@@ -89,40 +97,35 @@ def group_key(client: Client, group: str) -> str:
     return f"{client.shared}{group}:ledger"
 
 
-def pack_writes(client: Client, writes: Sequence[Write]) -> list[Any]:
-    """What they expect and the commands that apply them, for writes.lua."""
-    packed: list[Any] = [0]
+def pack_writes(client: Client, writes: Sequence[Write], packed: list[Any]) -> list[Any]:
+    """Adds to `packed` what they expect and the commands that apply them, for writes.lua."""
     commands: list[object] = []
     for write in writes:
-        group = group_key(client, write.group)
+        group = len(packed) + 1
+        packed += group_key(client, write.group), len(write.expect)
         for key, value in write.expect.items():
-            packed += group, key, value is not None and binary(value)
-        if write.changes:
-            deletes: list[object] = []
-            puts: list[object] = []
-            for key, value in write.changes.items():
-                if value is None:
-                    deletes.append(key)
-                else:
-                    puts += key, binary(value)
-            # Deletes go first: at maxmemory Redis then lets the script run on.
-            if deletes:
-                _add_command(commands, "HDEL", group, deletes, _MOST_ARGUMENTS)
-            if puts:
-                name, most = ("HSETNX", 2) if write.keep_existing else ("HSET", _MOST_ARGUMENTS)
-                _add_command(commands, name, group, puts, most)
-        if write.ttl is not None:
-            commands += (
-                (2, "PERSIST", group) if write.ttl == math.inf else (3, "PEXPIRE", group, milliseconds(write.ttl))
-            )
-    packed[0] = len(packed) // 3
-    packed += commands
-    packed.append(0)
+            packed += key, value is not None and binary(value)
+        if len(changes := write.changes) == 1:
+            # The usual case, and a third of the cost of the general one.
+            [(key, value)] = changes.items()
+            put = "HSETNX" if write.keep_existing else "HSET"
+            commands += (3, "HDEL", group, key) if value is None else (4, put, group, key, binary(value))
+        elif changes:
+            commands += _changing(group, write)
+        if write.ttl == math.inf:
+            commands += 2, "PERSIST", group
+        elif write.ttl is not None:
+            # As text, since Redis is slow to print a number from Lua.
+            commands += 3, "PEXPIRE", group, str(milliseconds(write.ttl))
+    packed += False, *commands, False
     return packed
 
 
-def _add_command(commands: list[object], name: str, key: str, arguments: Sequence[object], most: int) -> None:
-    """As several commands, if it has more than `most` arguments."""
-    for some in (arguments,) if len(arguments) <= most else slices(arguments, most):
-        commands += len(some) + 2, name, key
-        commands += some
+def _changing(group: int, write: Write) -> Iterator[object]:
+    """Deletes go first: at maxmemory Redis then lets the script run on."""
+    deletes = [key for key, value in write.changes.items() if value is None]
+    puts = [each for key, value in write.changes.items() if value is not None for each in (key, binary(value))]
+    put, most = ("HSETNX", 2) if write.keep_existing else ("HSET", _MOST_ARGUMENTS)
+    for name, parts in (("HDEL", slices(deletes, _MOST_ARGUMENTS)), (put, slices(puts, most))):
+        for some in parts:
+            yield from (len(some) + 2, name, group, *some)

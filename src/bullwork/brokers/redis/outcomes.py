@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Exchange
 from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
 from bullwork.brokers.redis.ledger import group_key, pack_writes
 from bullwork.model.effects import Effects
-from bullwork.model.message import State
+from bullwork.model.message import Message, State
 from bullwork.model.transitions import Finish, Hold, Outcome
 
 
@@ -27,10 +29,12 @@ class Batch:
         self._outcomes = outcomes
         #: Endings whose effects the script is not given.
         self.left_out: list[Finish] = []
-        #: The flat list that effects.lua reads.
+        #: These two are for effects.lua.
         self.effects: list[object] = []
+        self.job_kinds: list[dict[str, Any]] = []
+        self._kind_indexes: dict[object, int] = {}
         self.others: list[dict[str, Any]] = []
-        by_queue: dict[str, tuple[str, list[str], list[str], list[str], dict[str, object]]] = {}
+        by_queue: dict[str, tuple[str, list[str], list[str], list[str], list[object]]] = {}
         held: dict[str, tuple[str, list[str], list[str], list[str], list[object]]] = {}
         success = State.SUCCESS
         for outcome in outcomes:
@@ -38,13 +42,12 @@ class Batch:
             options = message.options
             if outcome.state is success and not (options.native or options.discard or options.dedupe_key):
                 if (queue := message.queue) not in by_queue:
-                    by_queue[queue] = (bases[queue], [], [], [], {})
+                    by_queue[queue] = (bases[queue], [], [], [], [])
                 _, ids, tokens, values, follow_ups = by_queue[queue]
                 ids.append(message.id)
                 tokens.append(message.token)
                 values.append(outcome.value.decode())  # type: ignore[union-attr]
-                if options.follow_up is not None:
-                    follow_ups[message.id] = self._add_effects(outcome) or True  # type: ignore[arg-type]
+                follow_ups.append(options.follow_up is not None and (self._add_effects(outcome) or True))  # type: ignore[arg-type]
             elif isinstance(outcome, Hold):
                 if (queue := message.queue) not in held:
                     held[queue] = (bases[queue], [], [], [], [])
@@ -90,14 +93,19 @@ class Batch:
             return None
         start, join = len(packed) + 1, effects.unless_last
         packed += (group_key(client, join[0]), join[1]) if join else (False, 0)
-        packed += pack_writes(client, effects.writes)
+        pack_writes(client, effects.writes, packed)
         for job in effects.jobs:
-            run = layout.add_run(job)
-            packed += client.base(job.queue), job.id, text(job.data), run["priority"], run["lifo"]
-            packed += run.get("due", False), len(run["fields"])
-            packed += run["fields"]
+            packed += self._kind_of(job), job.id, text(job.data), layout.marker(job.options)
         packed.append(False)
         return start
+
+    def _kind_of(self, job: Message) -> int:
+        """An index in Lua. The same step of many workflows is one kind, since these options are only in the marker."""
+        kind = job.queue, job.task, job.enqueued_at, job.eta, replace(job.options, follow_up=None, headers=None)
+        if (index := self._kind_indexes.get(kind)) is None:
+            self.job_kinds.append(layout.add_run(job) | {"base": self._client.base(job.queue)})
+            index = self._kind_indexes[kind] = len(self.job_kinds)
+        return index
 
     def _fits_one_script(self, effects: Effects) -> bool:
         """Bull's own options and numbered ids need the further steps of an enqueue."""

@@ -39,8 +39,11 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 UNNAMED = "__default__"
+#: How many `read_message` takes.
+CLAIMED_FIELDS = 8
 # The fields `opts` and `bw` of a job without options.
 _PLAIN = ("{}", f'{{"v":{FORMAT_VERSION}}}')
+_OWN_VERSION = b'{"v":%d,' % FORMAT_VERSION
 
 
 class _Version(msgspec.Struct):
@@ -109,9 +112,9 @@ def add_run(first: Message) -> dict[str, Any]:
     opts, own = _PLAIN if not delay and options == NO_OPTIONS else (write_bull_options(options, delay), marker(options))
     fields = [
         "name", first.task, "opts", opts, "timestamp", str(timestamp),
-        "delay", str(delay), "priority", str(options.priority), "bw", own,
+        "delay", str(delay), "priority", str(options.priority),
     ]  # fmt: skip
-    run = {"fields": fields, "priority": options.priority, "lifo": options.lifo}
+    run = {"fields": fields, "markers": [own], "priority": options.priority, "lifo": options.lifo}
     if delay:
         run["due"] = timestamp + delay
     debounce = options.native.get("debounce", {}) if options.native else {}
@@ -218,7 +221,7 @@ def read_options(opts: bytes | None, marker: bytes | None) -> tuple[Options, flo
         options, delay = read_bull_options(opts or b"{}", ours=marker is not None)
         if marker is None:
             return options, delay
-        if (version := _read_version(marker).v) > FORMAT_VERSION:
+        if not marker.startswith(_OWN_VERSION) and (version := _read_version(marker).v) > FORMAT_VERSION:
             return Options(fault=f"it is in format {version}, from a newer bullwork. Upgrade, then replay it"), 0
         own = _read_own(marker)
     except (ValueError, OverflowError, RecursionError) as error:
@@ -249,7 +252,7 @@ def read_message(queue: str, id: bytes, job: Sequence[Any], token: str) -> Messa
         )
     if delay:
         message.eta = enqueued_at + delay
-    if len(job) > 7:
+    if job[7]:
         requeues, due, traces, attempts, old_attempts, old_backoff, old_delay, wait, revoked = job[7]
         message.wait = None if wait is None else wait.decode("utf-8", "replace")
         message.retries, message.redeliveries = int(_number(job[5])), int(_number(job[6]))

@@ -70,8 +70,8 @@ def pack(values: tuple[Any, ...]) -> bytes:
         return _pack(_escaped(values))
 
 
-def binary(data: bytes) -> msgspec.Raw:
-    return msgspec.Raw(b"\xdb" + len(data).to_bytes(4) + data)
+def binary(data: bytes) -> str | msgspec.Raw:
+    return data.decode() if data.isascii() else msgspec.Raw(b"\xdb" + len(data).to_bytes(4) + data)
 
 
 def text(data: bytes) -> str:

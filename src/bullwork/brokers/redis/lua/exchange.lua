@@ -3,16 +3,16 @@
 -- keys: bw:lines bw:line-states bw:line-groups
 -- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
 -- Input: token, lease, want, bases, successes, holds, others, limiter (see limiter.lua) or false, promise (see finish),
--- effects (see effects.lua).
+-- effects and job_kinds (see effects.lua).
 --   successes: for each queue {base, ids, tokens, values, follow-ups}; successes that are stored together. A follow-up
---     is under its job's id, as the index at which its effects start, or as `true` if it has none.
+--     is the index at which its effects start, `true` if it has none, or `false` for a job without a follow-up.
 --   holds: for each queue {base, ids, tokens, names, terms} (see holds.lua).
 --   others: base, id, token, fields (for HSET), then either `ending` (see finish) and that index as `effects`,
 --     or delay, retry, front.
 -- Returns claims ({queue's index, ids, jobs, turns} each), the milliseconds until a delayed job or a line is due or -1,
 -- the time of the claim in microseconds, 1 if it stopped short, and notes. A note is {"groups", base, the queue's
 -- `bw:line-groups`}, or {"refused", "revoked" or "owed", base, id, token} for an outcome (see Exchange).
-local token, lease, want, bases, successes, holds, others, limiter, promise, effects = unpack(input)
+local token, lease, want, bases, successes, holds, others, limiter, promise, effects, job_kinds = unpack(input)
 local claims, notes, next_due, stopped_short = {}, {}, nil, false
 -- What is left, for all the queues together, of the bytes to claim, the delayed jobs to promote and the jobs to hold.
 local room, promotions, joins_left = MOST_BYTES, 1000, 1000

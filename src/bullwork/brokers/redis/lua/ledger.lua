@@ -1,6 +1,6 @@
 -- needs: writes
--- Reads, then writes, groups of the ledger. Input: reads ({key, fields} each), writes (a key and then as in writes.lua,
--- in one list for each).
+-- Reads, then writes, groups of the ledger. Input: reads, writes (a list for each, as in writes.lua).
+-- The reads are one list, with the index of a group in KEYS and then a field for each value.
 -- Returns the server's TIME, the values read, for each write the group's size, or -1 if `expect` failed, and how
 -- many values it left out. Once it has read enough bytes, it gives only the length of each large value.
 local reads, writes = unpack(input)
@@ -18,13 +18,9 @@ local function value_of(key, field)
 end
 
 local values, sizes = {}, {}
-for index, read in ipairs(reads) do
-  local found = {}
-  for at, field in ipairs(read[2]) do found[at] = value_of(read[1], field) end
-  values[index] = found
-end
+for index = 1, #reads / 2 do values[index] = value_of(KEYS[reads[2 * index - 1]], reads[2 * index]) end
 for index, write in ipairs(writes) do
-  local commands_at = check_expected(write, 2)
+  local commands_at = check_expected(write, 1)
   if commands_at then run_commands(write, commands_at) end
   sizes[index] = commands_at and call('HLEN', write[1]) or -1
 end

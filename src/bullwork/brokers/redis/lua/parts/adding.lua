@@ -1,5 +1,5 @@
--- Adding jobs. A run is jobs that differ only in id and data: fields (for HSET), priority, lifo, ids, datas, and
--- optionally due, dedupe_key, dedupe_ttl.
+-- Adding jobs. A run is jobs that are alike: fields (for HSET), priority, lifo, ids, datas, markers (the field `bw` of
+-- each, or one for all), and optionally due, dedupe_key, dedupe_ttl.
 
 local function dedupe_holder(base, run, id, repeated)
   local key = base .. 'de:' .. run.dedupe_key
@@ -26,7 +26,7 @@ local function add_runs(base, runs, repeated, reply)
   local may_exist = call('EXISTS', unpack(keys)) > 0
   local back, front, seen, at = {}, {}, {}, 0
   for _, run in ipairs(runs) do
-    local datas, shared, due, dedupe_key = run.datas, run.fields, run.due, run.dedupe_key
+    local datas, markers, shared, due, dedupe_key = run.datas, run.markers, run.fields, run.due, run.dedupe_key
     local groups, priority = run.lifo and front or back, run.priority
     for index, id in ipairs(run.ids) do
       at = at + 1
@@ -39,7 +39,7 @@ local function add_runs(base, runs, repeated, reply)
           reply[#reply + 1] = holder
           publish(base .. 'debounced@bullwork', holder)
         elseif not repeated then
-          call('HSET', keys[at], 'data', datas[index], unpack(shared))
+          call('HSET', keys[at], 'data', datas[index], 'bw', markers[index] or markers[1], unpack(shared))
           seen[id] = true
           if due then delay(base, id, due) else add_to_group(groups, priority, id) end
         end

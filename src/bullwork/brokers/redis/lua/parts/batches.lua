@@ -46,7 +46,7 @@ local function store_successes(base, ids, tokens, values, follow_ups)
   local time, listed = digits(now()), {}
   for at, id in ipairs(done) do
     call('HSET', base .. id, 'returnvalue', values[owned[at]], 'finishedOn', time)
-    local follow_up = follow_ups[id]
+    local follow_up = follow_ups[owned[at]]
     if follow_up and (follow_up == true or not on_demand().apply_effects(follow_up)) then
       listed[#listed + 1] = id
       if follow_up ~= true then note('owed', base, id, tokens[owned[at]]) end

@@ -16,23 +16,24 @@ local function promote_due(base)
   return first and math.floor(first / 4096)
 end
 
--- The rest of what a job with a past, or one in Bull's old layout, has stored.
-local function add_past(base, id, job)
+-- The rest of what a job with a past, or one in Bull's old layout, has stored, and its count of stalls.
+local function read_past(base, id, stalls)
   local past = call('HMGET', base .. id, 'bw:requeues', 'bw:due', 'stacktrace', 'bw:attempts', 'attempts',
     'backoff', 'backoffDelay', 'bw:wait', 'bw:end')
   if table.remove(past) then
     -- Bull retried a job that we had ended. It must get its run, whatever count had ended it.
     call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:keep', 'bw:requeues', 'stalledCounter')
     call('HSET', base .. id, 'bw:by', token)
-    past[1], job[7] = false, false
+    past[1], stalls = false, false
     on_demand().forget_ending(base, id)
   end
   room = room - #(past[3] or '') - #(past[4] or '')
   past[#past + 1] = is_revoked(base, id)
-  job[8] = past
+  return past, stalls
 end
 
--- Returns the ids, the fields of each, and turns ({index from 0, `bw:held`, 1 if it was its line's last} each).
+-- Returns the ids, the fields of all the jobs, and turns ({index from 0, `bw:held`, 1 if it was its line's last} each).
+-- The fields are one list, with eight for each job, since a table in a reply costs Redis as much as a command.
 local function claim(base, count, has_lines)
   local popped, due
   if limiter then
@@ -52,19 +53,19 @@ local function claim(base, count, has_lines)
       break
     end
     local key = base .. id
-    local job = redis.pcall('HMGET', key, unpack(wanted))
-    local held = job[8]
-    job[8] = nil
-    if has_lines and not held and on_demand().joins_line(base, id, job[5]) then
-      room, joins_left = room - #(job[2] or ''), joins_left - 1
-    elseif job[2] or job[1] or job[3] or job[4] then
+    local name, data, opts, timestamp, marker, attempts, stalls, held = unpack(redis.pcall('HMGET', key, unpack(wanted)))
+    if has_lines and not held and on_demand().joins_line(base, id, marker) then
+      room, joins_left = room - #(data or ''), joins_left - 1
+    elseif data or name or opts or timestamp then
       call('SET', key .. ':lock', token, 'PX', lease_text)
-      call('HSET', key, 'processedOn', time, 'bw:by', job[7] and token .. '#' .. job[7] or token)
-      if job[6] or job[7] or not job[1] then add_past(base, id, job) end
-      local at = #ids + 1
-      ids[at], jobs[at] = id, job
-      if held then turns[#turns + 1] = {at - 1, held, on_demand().end_turn(base, id, held)} end
-      room = room - #(job[2] or '') - #(job[3] or '') - #(job[5] or '')
+      call('HSET', key, 'processedOn', time, 'bw:by', stalls and token .. '#' .. stalls or token)
+      local count, past = #ids, false
+      if attempts or stalls or not name then past, stalls = read_past(base, id, stalls) end
+      local at = 8 * count
+      ids[count + 1], jobs[at + 1], jobs[at + 2], jobs[at + 3], jobs[at + 4] = id, name, data, opts, timestamp
+      jobs[at + 5], jobs[at + 6], jobs[at + 7], jobs[at + 8] = marker, attempts, stalls, past
+      if held then turns[#turns + 1] = {count, held, on_demand().end_turn(base, id, held)} end
+      room = room - #(data or '') - #(opts or '') - #(marker or '')
     else
       -- An id without a hash was removed by its owner, and has nothing to run.
       stopped_short = true
