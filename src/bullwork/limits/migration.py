@@ -102,19 +102,22 @@ def _lines(stored: Mapping[str, bytes]) -> list[tuple[str, list[str]]]:
 class WithEarlierStarts:
     """Changes permits with the starts of format 1 taken off each rate, until they are older than its period.
 
-    They are read where they are, once for each key, because only the keys with a backlog can be listed.
+    They are read where they are, once for each key, because only the keys with a backlog can be listed. Workers of that
+    format stop before this one starts, so it looks for none once it has run for a rate's period.
     """
 
     def __init__(self, permits: Permits, ledger: Ledger) -> None:
         self._permits = permits
         self._ledger = ledger
+        self._began = time.monotonic()
         #: By group and key: (time on the monotonic clock, count).
         self._starts: dict[tuple[str, str], list[tuple[float, int]]] = {}
 
     async def change(self, changes: Sequence[Change], lease: float) -> list[Answer]:
         if len(self._starts) > _MOST_REMEMBERED:
             self._starts.clear()
-        names = [(each.group, each.key) for each in changes if each.rule.starts]
+        age = time.monotonic() - self._began
+        names = [(each.group, each.key) for each in changes if each.rule.starts and age < each.rule.period]
         if unread := [name for name in names if name not in self._starts]:
             reading = await self._ledger.read([(f"limit-1:{group}:{key}", ["gate"]) for group, key in unread])
             offset = time.monotonic() - reading.now
@@ -126,7 +129,7 @@ class WithEarlierStarts:
 
     async def _change(self, change: Change, lease: float) -> Answer:
         rule, since = change.rule, time.monotonic() - change.rule.period
-        starts = self._starts[change.group, change.key] if rule.starts else []
+        starts = self._starts.get((change.group, change.key), []) if rule.starts else []
         starts[:] = [start for start in starts if start[0] > since]
         left = rule.starts - sum(count for _, count in starts)
         if starts and left <= 0:

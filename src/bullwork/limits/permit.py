@@ -27,8 +27,9 @@ class Permit(msgspec.Struct, eq=False, gc=False):
     held_until: float = 0.0
 
     def returns(self) -> list[Return]:
-        job, token = self.request.job, self.request.token
-        return [Return(name, token, not self.run.started_at) for name in (job, self.own_name) if name]
+        token, is_unused = self.request.token, not self.run.started_at
+        returned = Return(self.request.job, token, is_unused)
+        return [returned, Return(self.own_name, token, is_unused)] if self.own_name else [returned]
 
     def renewal(self) -> Change:
         run, job, token = self.run, self.request.job, self.request.token

@@ -20,7 +20,7 @@ class Rule(msgspec.Struct, frozen=True):
     period: float = 0.0
 
 
-class Request(msgspec.Struct, gc=False):
+class Request(msgspec.Struct, array_like=True, gc=False):
     """One delivery asks to start. A permit belongs to the job, so its next delivery takes it over at once.
 
     Asking again with the same token renews the permit, and counts no second start.
@@ -40,7 +40,7 @@ class Request(msgspec.Struct, gc=False):
     is_running: bool = False
 
 
-class Return(msgspec.Struct, gc=False):
+class Return(msgspec.Struct, array_like=True, gc=False):
     """Gives a permit back, if the token still has it."""
 
     job: str
@@ -60,7 +60,7 @@ class Change(msgspec.Struct, gc=False):
     requests: Sequence[Request] = ()
 
 
-class Answer(msgspec.Struct, gc=False):
+class Answer(msgspec.Struct, array_like=True, gc=False):
     granted: list[bool]
     #: How many more jobs could start now.
     room: int

@@ -19,7 +19,7 @@ from bullwork.support.bridge import on_some_loop
 # It is part of the stored format: workers that disagreed would count one limit in two places.
 _SHARDS = 8
 
-_read_answers = msgspec.msgpack.Decoder(list[tuple[list[bool], int, float, list[str]]]).decode
+_read_answers = msgspec.msgpack.Decoder(list[Answer]).decode
 
 
 class RedisPermits(Permits):
@@ -51,7 +51,7 @@ class RedisPermits(Permits):
             keys = [f"{base}{_name(change)}:permits".encode("utf-8", "surrogateescape") for change in some]
             packed = list(map(_packed, some))
             reply = await self._client.run("permits", base, base, milliseconds(lease), RATE_STEPS, packed, keys=keys)
-            answers += [Answer(*answer) for answer in _read_answers(reply)]
+            answers += _read_answers(reply)
         return answers
 
 
@@ -66,6 +66,5 @@ def _cost(change: Change) -> int:
 
 
 def _packed(change: Change) -> tuple[object, ...]:
-    rule, as_tuple = change.rule, msgspec.structs.astuple
-    returns, requests = list(map(as_tuple, change.returns)), list(map(as_tuple, change.requests))
-    return rule.concurrency, rule.starts, milliseconds(rule.period), returns, requests
+    rule = change.rule
+    return rule.concurrency, rule.starts, milliseconds(rule.period), change.returns, change.requests
