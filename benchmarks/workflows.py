@@ -1,7 +1,7 @@
 """Times workflows on Redis: many short chains beside BullMQ's flows, one long chain, and large chords.
 
 python -m benchmarks.workflows [--only chains long chords] [--chains 10000] [--concurrency 100 500 1000]
-    [--rounds 3] [--sizes 10000 100000] [--workers 2]
+    [--rounds 3] [--sizes 10000 100000] [--workers 2] [--appendonly yes|no]
 """
 
 import argparse
@@ -51,9 +51,9 @@ app = make_app(os.environ.get("BULLWORK_URL", "memory://"))
 
 
 @contextlib.contextmanager
-def fresh_redis():
+def fresh_redis(appendonly):
     with (
-        RedisServer() as server,
+        RedisServer("--appendonly", appendonly) as server,
         redis.Redis.from_url(server.url) as client,
         contextlib.closing(make_app(server.url)) as app,
     ):
@@ -76,8 +76,8 @@ def steps_a_second(client, steps):
     return 1000 * steps / (last - first)
 
 
-def our_chains(count, concurrency):
-    with fresh_redis() as (url, client, app):
+def our_chains(count, concurrency, appendonly):
+    with fresh_redis(appendonly) as (url, client, app):
         workflows = [chain_of(app, 3, number).delay() for number in range(count)]
         with worker(url, concurrency):
             rate = steps_a_second(client, 3 * count)
@@ -87,10 +87,10 @@ def our_chains(count, concurrency):
     return rate
 
 
-def bullmq_chains(results, count, concurrency):
+def bullmq_chains(results, count, concurrency, appendonly):
     env = os.environ | Environment(PEERS["bullmq"], "").variables
     node = ["node", ADAPTERS / "bullmq_flows.js"]
-    with fresh_redis() as (url, client, _):
+    with fresh_redis(appendonly) as (url, client, _):
         subprocess.run([*node, "add", url, str(count)], env=env, check=True)
         with subprocess.Popen([*node, "work", url, str(concurrency), results], env=env) as process:
             try:
@@ -112,7 +112,7 @@ def report_chains(options):
     rates = {(name, concurrency): [] for concurrency in options.concurrency for name in runs}
     for _ in range(options.rounds):
         for (name, concurrency), found in rates.items():
-            found.append(runs[name](options.chains, concurrency))
+            found.append(runs[name](options.chains, concurrency, options.appendonly))
     print(f"{options.chains:,} stored chains of three, one worker process at its best concurrency; medians")
     print(f"{'':<28}{'steps/s':>9}  {'concurrency':>11}  bullwork's ratio")
     best = {name: max((statistics.median(rates[name, each]), each) for each in options.concurrency) for name in runs}
@@ -121,7 +121,7 @@ def report_chains(options):
 
 
 def report_long_chain(options):
-    with fresh_redis() as (url, client, app), worker(url, 100):
+    with fresh_redis(options.appendonly) as (url, client, app), worker(url, 100):
 
         def run():
             """Returns its id, and the milliseconds from the first step's end to the last one's."""
@@ -152,9 +152,9 @@ def calls_between(monitor, first, last):
                 return +calls
 
 
-def measure_chord(size, workers):
+def measure_chord(size, workers, appendonly):
     """Seconds from building the chord to having its result, and the slowest call's milliseconds and name."""
-    with fresh_redis() as (url, client, app), contextlib.ExitStack() as stack:
+    with fresh_redis(appendonly) as (url, client, app), contextlib.ExitStack() as stack:
         for _ in range(workers):
             stack.enter_context(worker(url, 200))
         until(lambda: len(app.workers()) == workers)
@@ -177,7 +177,7 @@ def report_chords(options):
     print(f"{'members':>9}  {'seconds':>8}  {'ratio':>6}  slowest Redis call")
     first = None
     for size in options.sizes:
-        seconds, slowest = measure_chord(size, options.workers)
+        seconds, slowest = measure_chord(size, options.workers, options.appendonly)
         first = first or seconds
         print(f"{size:>9,}  {seconds:>8.2f}  {seconds / first:>6.1f}  {slowest}", flush=True)
 
@@ -191,7 +191,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000], help="the chords' members")
     parser.add_argument("--workers", type=int, default=2, help="processes for the chords")
+    parser.add_argument("--appendonly", choices=["yes", "no"], default="yes", help="Redis's setting; it never syncs")
     options = parser.parse_args()
+    print(f"Redis with appendonly {options.appendonly}\n")
     for name in options.only:
         reports[name](options)
         print()
