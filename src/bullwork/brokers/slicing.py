@@ -16,14 +16,14 @@ def slices(items: Sequence[T], count: int = MAX_BATCH) -> Iterator[Sequence[T]]:
     return (items[start : start + count] for start in range(0, len(items), count))
 
 
-def slices_by_size(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def slices_by_size(items: Iterable[T], size: Callable[[T], int], count: int = MAX_BATCH) -> Iterator[list[T]]:
     """A slice takes no further item once it is full, in number or in bytes."""
     some: list[T] = []
     total = 0
     for item in items:
         some.append(item)
         total += size(item)
-        if total >= MAX_BATCH_BYTES or len(some) == MAX_BATCH:
+        if total >= MAX_BATCH_BYTES or len(some) == count:
             yield some
             some, total = [], 0
     if some:

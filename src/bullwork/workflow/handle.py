@@ -202,12 +202,10 @@ class EmptyWorkflow(Workflow[Any]):
 
 
 async def open_workflows(app: Runtime, limit: int) -> list[WorkflowInfo]:
-    ledger, cursor = app.backend.need_ledger("Listing workflows"), None
     ids: set[str] = set()
-    while len(ids) < MAX_BATCH:
-        page = await ledger.scan(store.OPEN, cursor, MAX_BATCH)
-        ids.update(id for id, _ in page.items)
-        if (cursor := page.cursor) is None:
+    async for page in app.backend.need_ledger("Listing workflows").pages(store.OPEN, MAX_BATCH):
+        ids.update(id for id, _ in page)
+        if len(ids) >= MAX_BATCH:
             break
     # Ids start with the time.
     found = []

@@ -53,15 +53,11 @@ async def follow_up_listed(app: Runtime, queue: str, older_than: float = 0.0) ->
 
 
 async def _follow_up_postponed(stored: StoredWorkflow) -> None:
-    cursor = None
-    while True:
-        page = await stored.ledger.scan(stored.postponed, cursor, store.SLICE)
-        if page.items:
-            records = {key: msgspec.msgpack.decode(value, type=Record) for key, value in page.items}
+    async for page in stored.ledger.pages(stored.postponed, store.SLICE):
+        if page:
+            records = {key: msgspec.msgpack.decode(value, type=Record) for key, value in page}
             await progress.advance(stored.app, {stored.id: records})
-            await stored.ledger.write([Write(stored.postponed, {key: None}, {key: was}) for key, was in page.items])
-        if (cursor := page.cursor) is None:
-            return
+            await stored.ledger.write([Write(stored.postponed, {key: None}, {key: was}) for key, was in page])
 
 
 async def migrate(app: Runtime) -> None:

@@ -52,10 +52,9 @@ async def awaited_queues(stored: StoredWorkflow) -> list[str]:
 
 async def blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> AsyncGenerator[list[Blocker]]:
     """In pages. A replay touches only the job, so each failure is checked against its job."""
-    cursor, seen = None, set[str]()
-    while True:
-        page = await stored.ledger.scan(stored.failures, cursor, 100)
-        failures = {key: store.decode_failure(value) for key, value in page.items if key not in seen}
+    seen = set[str]()
+    async for page in stored.ledger.pages(stored.failures, 100):
+        failures = {key: store.decode_failure(value) for key, value in page if key not in seen}
         seen.update(failures)
         failures = {key: failure for key, failure in failures.items() if allowed_too or not failure.is_allowed}
         jobs = await jobs_of(stored, {key: failure.queue for key, failure in failures.items()})
@@ -73,8 +72,6 @@ async def blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> Asyn
                 holding.append(Blocker(key, latest, False))
         if holding:
             yield holding
-        if (cursor := page.cursor) is None:
-            return
 
 
 async def all_blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> list[Blocker]:

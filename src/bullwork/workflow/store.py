@@ -27,6 +27,8 @@ import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Jobs, Ledger, Write
+from bullwork.brokers.contracts.batches import next_count
+from bullwork.brokers.slicing import slices_by_size
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, ErrorInfo, Message, Reason, Record, State
 from bullwork.workflow.nodes import Node, Ranges
@@ -40,9 +42,8 @@ HEADER, REVOKED, ENDED = "header", "revoked", "ended"
 INTACT = "intact"
 FAILURE_OF, HANDLED, NAMED = "f", "h", "id"
 
-#: What one call to the store carries, at most; a single larger item goes alone.
+#: How many items one call to the store carries, at most.
 SLICE = 500
-SLICE_BYTES = 2 * 1024 * 1024
 
 _STEP_ID = re.compile(r"(wf[12]-[0-9a-f]+)\.(0|[1-9][0-9]{0,6})")
 
@@ -182,12 +183,7 @@ class StoredWorkflow:
         return {key: unpack_outcome(value) for key, value in zip(keys, values, strict=True) if value}
 
     async def done_keys(self) -> set[str]:
-        keys, cursor = set[str](), None
-        while True:
-            page = await self.ledger.scan(self.done, cursor, SLICE)
-            keys.update(key for key, _ in page.items)
-            if (cursor := page.cursor) is None:
-                return keys
+        return {key async for page in self.ledger.pages(self.done, SLICE) for key, _ in page}
 
     async def count_done(self) -> int:
         return await self.ledger.size(self.done)
@@ -226,8 +222,7 @@ async def read(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> AsyncItera
         requests = [(group, [key for _, key in alike]) for group, alike in groupby(some, itemgetter(0))]
         values = [value for found in (await ledger.read(requests)).values for value in found]
         yield values
-        largest = max(len(value or b".") for value in values)
-        at, size = at + size, max(1, min(8 * size, SLICE, SLICE_BYTES // largest))
+        at, size = at + size, min(next_count(size, max(len(value or b"") for value in values)), SLICE)
 
 
 async def read_all(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> list[bytes | None]:
@@ -314,13 +309,4 @@ def unpack_outcome(stored: bytes) -> bytes | StepFailure:
 
 def sliced(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
     """Cuts items, each given with its size in bytes, into slices."""
-    items: list[T] = []
-    total = 0
-    for item, size in sized:
-        if items and (len(items) == SLICE or total + size > SLICE_BYTES):
-            yield items
-            items, total = [], 0
-        items.append(item)
-        total += size
-    if items:
-        yield items
+    return ([item for item, _ in some] for some in slices_by_size(sized, itemgetter(1), SLICE))

@@ -14,7 +14,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
-from bullwork.brokers.contracts import Write
+from bullwork.brokers.contracts import EVEN_IF_FULL, Write
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
 from bullwork.support.stored import readable
@@ -24,8 +24,6 @@ TIMES = "wf2:due"
 OVERDUE = 3.0
 _RETRY_AFTER_BUG = 60.0
 _PAGE = 100
-# Redis at its maxmemory lets a write go on if it begins with a delete.
-_EVEN_IF_FULL = Write(TIMES, {"": None})
 
 
 class Work(enum.StrEnum):
@@ -82,7 +80,7 @@ class Watchdog:
 
     def __init__(self, app: Runtime, delays: Sequence[float], *, even_if_full: bool = False) -> None:
         """`even_if_full` is for work that drains a full store, and never for work that fills it."""
-        self._first = [_EVEN_IF_FULL] if even_if_full else []
+        self._first = [EVEN_IF_FULL] if even_if_full else []
         self._backend = app.backend
         self._delays = delays
         self._cancelling: list[Write] = []
@@ -122,7 +120,7 @@ async def fire(app: Runtime, handle: Callable[[str], Awaitable[None]], ahead: fl
             soonest = min(soonest, due)
             continue
         mine = repr(now + OVERDUE).encode()
-        if (await ledger.write([_EVEN_IF_FULL, Write(TIMES, {key: mine}, {key: taken})]))[1] is not None:
+        if (await ledger.write([EVEN_IF_FULL, Write(TIMES, {key: mine}, {key: taken})]))[1] is not None:
             errors += await _handle_all(app, f"{TIMES}:{key}", handle)
             await ledger.write([Write(TIMES, {key: None}, {key: mine})])
     if errors:
@@ -132,10 +130,9 @@ async def fire(app: Runtime, handle: Callable[[str], Awaitable[None]], ahead: fl
 
 async def _handle_all(app: Runtime, group: str, handle: Callable[[str], Awaitable[None]]) -> list[Exception]:
     """A timer whose work fails is set again, so that it holds up no other."""
-    ledger, cursor, errors = app.backend.need_ledger("A workflow"), None, []
-    while True:
-        page = await ledger.scan(group, cursor, _PAGE)
-        for name, value in page.items:
+    ledger, errors = app.backend.need_ledger("A workflow"), []
+    async for page in ledger.pages(group, _PAGE):
+        for name, value in page:
             try:
                 await handle(name)
             except Exception as error:
@@ -143,5 +140,4 @@ async def _handle_all(app: Runtime, group: str, handle: Callable[[str], Awaitabl
                 errors.append(error)
                 await set_timers(app, [name], [OVERDUE if isinstance(error, BrokerUnavailable) else _RETRY_AFTER_BUG])
             await ledger.write([Write(group, {name: None}, {name: value})])
-        if (cursor := page.cursor) is None:
-            return errors
+    return errors

@@ -21,13 +21,14 @@ from bullwork.brokers.contracts.bus import Bus, Inbox
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.contracts.histories import Append, Refusal
 from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
-from bullwork.brokers.contracts.ledger import Ledger, Reading
+from bullwork.brokers.contracts.ledger import EVEN_IF_FULL, Ledger, Reading
 from bullwork.brokers.contracts.lines import Wake
 from bullwork.brokers.contracts.permits import Permits
 from bullwork.brokers.contracts.transactions import Transaction, UserConnection
 from bullwork.model.effects import Write
 
 __all__ = [
+    "EVEN_IF_FULL",
     "MAX_BATCH",
     "MAX_BATCH_BYTES",
     "MAX_LOG_LINES",

@@ -14,6 +14,11 @@ MAX_BATCH = 1000
 MAX_BATCH_BYTES = 4 * 1024 * 1024
 
 
+def next_count(count: int, largest: int) -> int:
+    """How many values to read next, after `count` of which this was the largest. Sizes are not known beforehand."""
+    return max(min(8 * count, MAX_BATCH, MAX_BATCH_BYTES // (largest or 1)), 1)
+
+
 class Page(msgspec.Struct, Generic[T]):
     items: list[T]
     #: Pass it back for the next page; None after the last. A page that is not the last may be empty.

@@ -11,15 +11,30 @@ _MEASURE_EVERY = 30.0
 _PRECISION = 0.05
 
 
+class Validity:
+    """Whether a measurement of another clock against this machine's still holds."""
+
+    def __init__(self, lifetime: float) -> None:
+        self._lifetime = lifetime
+        self._until = -math.inf
+        #: The wall clock less the monotonic one. It moves when the clock is set, or the machine was suspended.
+        self._boot_time = 0.0
+
+    def renew(self) -> None:
+        self._until, self._boot_time = time.monotonic() + self._lifetime, time.time() - time.monotonic()
+
+    def has_lapsed(self) -> bool:
+        elapsed = time.monotonic()
+        return elapsed > self._until or abs(time.time() - elapsed - self._boot_time) > _PRECISION
+
+
 class StoreClock:
     """Keeps how far the store's clock is from this machine's. Without `read`, they are one clock."""
 
     def __init__(self, read: Callable[[], Awaitable[float]] | None = None) -> None:
         self._read = read
         self._offset = 0.0
-        self._valid_until = -math.inf
-        #: The wall clock less the monotonic one. It moves when the clock is set, or the machine was suspended.
-        self._boot_time = 0.0
+        self._validity = Validity(_MEASURE_EVERY)
 
     def estimate(self) -> float:
         """The store's time, by the latest measurement. Does no I/O."""
@@ -27,17 +42,12 @@ class StoreClock:
 
     async def now(self) -> float:
         """The store's time. It asks the store unless it has done so lately."""
-        if self._read is not None and self._is_stale():
+        if self._read is not None and self._validity.has_lapsed():
             # The first call may have had to connect.
             if await self._measure(self._read) > _PRECISION:
                 await self._measure(self._read)
-            self._boot_time = time.time() - time.monotonic()
-            self._valid_until = time.monotonic() + _MEASURE_EVERY
+            self._validity.renew()
         return self.estimate()
-
-    def _is_stale(self) -> bool:
-        elapsed = time.monotonic()
-        return elapsed > self._valid_until or abs(time.time() - elapsed - self._boot_time) > _PRECISION
 
     async def _measure(self, read: Callable[[], Awaitable[float]]) -> float:
         """Returns how long it took."""

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from bullwork.brokers.contracts.batches import MAX_BATCH, Page
+from bullwork.brokers.contracts.batches import MAX_BATCH, Page, next_count
 from bullwork.model.effects import Write
+
+#: Leads the writes that must work in a full store, since only workers can make room. Redis at its maxmemory lets a
+#: script go on if its first write is a deletion.
+EVEN_IF_FULL = Write("room-1", {"-": None})
 
 
 class Reading(msgspec.Struct):
@@ -55,9 +59,29 @@ class Ledger(ABC):
         return (await self.write([Write(group)]))[0] or 0
 
     async def items(self, group: str) -> dict[str, bytes]:
-        page = await self.scan(group, None, MAX_BATCH)
-        found = dict(page.items)
-        while page.cursor is not None:
-            page = await self.scan(group, page.cursor, MAX_BATCH)
-            found.update(page.items)
-        return found
+        return {key: value async for page in self.pages(group, MAX_BATCH) for key, value in page}
+
+    def pages(self, group: str, limit: int | None = None) -> Pages:
+        """Without a `limit`, each page is sized by the values of the one before."""
+        return Pages(self, group, limit)
+
+
+class Pages:
+    """One walk through a group, by `scan`. Unlike a generator, it needs no closing if it is left early."""
+
+    def __init__(self, ledger: Ledger, group: str, limit: int | None) -> None:
+        self._ledger, self._group, self._limit = ledger, group, limit
+        self._cursor: str | None = None
+        self._count = 4
+        self.is_over = False
+
+    def __aiter__(self) -> Pages:
+        return self
+
+    async def __anext__(self) -> list[tuple[str, bytes]]:
+        if self.is_over:
+            raise StopAsyncIteration
+        page = await self._ledger.scan(self._group, self._cursor, self._limit or self._count)
+        self._cursor, self.is_over = page.cursor, page.cursor is None
+        self._count = next_count(self._count, max([len(value) for _, value in page.items], default=0))
+        return page.items

@@ -11,6 +11,7 @@ from datetime import datetime
 
 from pika import BasicProperties
 
+from bullwork.brokers.contracts.clock import Validity
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.connection import Channel
 from bullwork.brokers.rabbitmq.layout import Outgoing, Spec
@@ -19,7 +20,6 @@ from bullwork.support.bridge import on_io_loop
 
 # A reading makes RabbitMQ create and delete a queue, and clocks drift slowly.
 _READ_EVERY = 600.0
-_JUMP = 0.05
 _POLL = 0.02
 
 
@@ -28,11 +28,10 @@ class ServerClock:
         self._client = client
         #: The server's clock less this machine's.
         self._offset = 0.0
-        #: This machine's wall clock and monotonic clock at the latest reading.
-        self._read_at: tuple[float, float] | None = None
+        self._validity = Validity(_READ_EVERY)
 
     async def read(self) -> float:
-        if self._is_stale():
+        if self._validity.has_lapsed():
             await on_io_loop(self._refresh())
         return time.time() + self._offset
 
@@ -44,17 +43,11 @@ class ServerClock:
             if not self._client.publishing.is_blocked:
                 raise
 
-    def _is_stale(self) -> bool:
-        if self._read_at is None:
-            return True
-        age = time.monotonic() - self._read_at[1]
-        return age > _READ_EVERY or abs(time.time() - self._read_at[0] - age) > _JUMP
-
     async def _measure(self) -> None:
         await self._client.check_unblocked()
         link, spec = self._client.publishing, self._client.layout.clock()
         async with link.turn(self._client.reading_clock):
-            if not self._is_stale():
+            if not self._validity.has_lapsed():
                 return
             async with link.borrowed() as channel:
                 await channel.declare(spec.name, exclusive=True, arguments=spec.arguments)
@@ -67,7 +60,7 @@ class ServerClock:
                         second, least, _ = await _stamp(channel, spec)
                     self._offset = least
                 await channel.request(channel.pika.queue_delete, spec.name)
-            self._read_at = (time.time(), time.monotonic())
+            self._validity.renew()
 
 
 async def _stamp(channel: Channel, spec: Spec) -> tuple[float, float, float]:

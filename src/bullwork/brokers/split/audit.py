@@ -11,12 +11,11 @@ import asyncio
 import time
 from contextlib import suppress
 
-from bullwork.brokers.contracts import MAX_BATCH, Write
+from bullwork.brokers.contracts import EVEN_IF_FULL, MAX_BATCH, Write
+from bullwork.brokers.contracts.ledger import Pages
 from bullwork.brokers.slicing import slices
 from bullwork.brokers.split.entries import Change, Groups, entries_in
 from bullwork.brokers.split.outbox import Outbox
-from bullwork.brokers.split.reading import Scan
-from bullwork.brokers.split.transaction import EVEN_IF_FULL
 from bullwork.model.message import WAITING_STATES, State
 
 #: The least time between two audits of a queue, by any of its workers.
@@ -42,7 +41,7 @@ class Audit:
         self._queue = queue
         self._groups = Groups(queue)
         self._next_at = 0.0
-        self._scan: Scan | None = None
+        self._scan: Pages | None = None
         self._expects_some = False
         self._found_empty = False
         self._due_before = 0.0
@@ -66,13 +65,13 @@ class Audit:
         if not any(counts[state] for state in WAITING_STATES) or not await self._take_turn(INTERVAL, if_free=True):
             return
         self._due_before = await self._ledger.now() - OVERDUE
-        self._scan, self._spent = Scan(self._ledger, self._groups.jobs), 0.0
+        self._scan, self._spent = self._ledger.pages(self._groups.jobs), 0.0
         self._expects_some, self._found_empty = counts[State.PENDING] > 0, False
 
-    async def _search(self, scan: Scan) -> None:
+    async def _search(self, scan: Pages) -> None:
         began, overdue = time.monotonic(), dict[str, int]()
         while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(overdue) < _MOST_SUSPECTS:
-            for id, entry in entries_in(await scan.next_page()).items():
+            for id, entry in entries_in(await anext(scan)).items():
                 if entry.has_message and (entry.eta or entry.enqueued_at) < self._due_before:
                     overdue[id] = entry.generation
             if overdue and not self._found_empty:

@@ -6,7 +6,17 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from bullwork.brokers.contracts import Broker, Consumer, Page, QueueStatus, Subscriber, TooLarge, Wake, Write
+from bullwork.brokers.contracts import (
+    EVEN_IF_FULL,
+    Broker,
+    Consumer,
+    Page,
+    QueueStatus,
+    Subscriber,
+    TooLarge,
+    Wake,
+    Write,
+)
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split.consumer import SplitConsumer
@@ -16,7 +26,7 @@ from bullwork.brokers.split.line_index import Hint, LineIndex
 from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.reading import read_time
-from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
+from bullwork.brokers.split.transaction import encode
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Line, Message, Options, Reason, Record, State
 
 # A purge that has not ended by then is taken to have crashed.

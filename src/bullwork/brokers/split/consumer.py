@@ -12,7 +12,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import MAX_BATCH_BYTES, Broker, Consumer, Exchange, Renewal, Subscriber, Write
+from bullwork.brokers.contracts import (
+    EVEN_IF_FULL,
+    MAX_BATCH_BYTES,
+    Broker,
+    Consumer,
+    Exchange,
+    Renewal,
+    Subscriber,
+    Write,
+)
 from bullwork.brokers.prefetch_growth import PrefetchGrowth
 from bullwork.brokers.slicing import grouped
 from bullwork.brokers.split.audit import Audit
@@ -25,7 +34,6 @@ from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.settling import Unstored, discard, owed, store_outcomes
 from bullwork.brokers.split.stamps import is_outdated
 from bullwork.brokers.split.starting import deliveries_of, join_lines, start_jobs
-from bullwork.brokers.split.transaction import EVEN_IF_FULL
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message, State
 from bullwork.model.transitions import Finish, Hold, Outcome, Requeue

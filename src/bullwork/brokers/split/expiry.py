@@ -28,14 +28,13 @@ async def sweep(ledger: Ledger, index: str, before: float, expire: Callable[[lis
     for minute in sorted(minutes, key=int):
         if int(minute) * _SPAN > before:
             break
-        group, keys, notes, cursor = f"{index}@{minute}", list[str](), list[str](), None
-        while True:
-            page = await ledger.scan(group, cursor, 200)
-            for note, noted_keys in page.items:
+        group, keys, notes = f"{index}@{minute}", list[str](), list[str]()
+        async for page in ledger.pages(group, 200):
+            for note, noted_keys in page:
                 if len(keys) < MAX_BATCH and read_time(note.partition("@")[0]) < before:
                     keys += read_texts(noted_keys)
                     notes.append(note)
-            if (cursor := page.cursor) is None or len(keys) >= MAX_BATCH:
+            if len(keys) >= MAX_BATCH:
                 break
         if keys:
             await expire(list(dict.fromkeys(keys)))

@@ -104,12 +104,11 @@ class SplitJobs(Jobs):
         return await histories.read(self._ledger, queue, wanted)
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:
-        group, before, cursor = Groups(queue).follow_ups, await self._ledger.now() - older_than, None
+        before = await self._ledger.now() - older_than
         listed: dict[str, bytes] = {}
-        while len(listed) < limit:
-            page = await self._ledger.scan(group, cursor, limit)
-            listed.update([(id, at) for id, at in page.items if read_time(at) <= before][: limit - len(listed)])
-            if (cursor := page.cursor) is None:
+        async for page in self._ledger.pages(Groups(queue).follow_ups, limit):
+            listed.update([(id, at) for id, at in page if read_time(at) <= before][: limit - len(listed)])
+            if len(listed) == limit:
                 break
         if not listed:
             return []

@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from bullwork.brokers.contracts import Renewal, Subscriber, Write
+from bullwork.brokers.contracts import EVEN_IF_FULL, Renewal, Subscriber, Write
 from bullwork.brokers.slicing import grouped
 from bullwork.brokers.split.entries import Change, Groups
 from bullwork.brokers.split.outbox import Outbox, read_lease
 from bullwork.brokers.split.settling import is_claim_lost
 from bullwork.brokers.split.stamps import load_jobs_of
-from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
+from bullwork.brokers.split.transaction import encode
 from bullwork.model.message import Message, State
 
 

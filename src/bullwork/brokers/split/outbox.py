@@ -18,7 +18,8 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import Bus, Ledger, TooLarge, Transport, Write
+from bullwork.brokers.contracts import EVEN_IF_FULL, Bus, Ledger, TooLarge, Transport, Write
+from bullwork.brokers.contracts.batches import next_count
 from bullwork.brokers.slicing import slices
 from bullwork.brokers.split import entries
 from bullwork.brokers.split.entries import (
@@ -34,8 +35,8 @@ from bullwork.brokers.split.entries import (
 )
 from bullwork.brokers.split.line_index import Hint
 from bullwork.brokers.split.lines import keys_of
-from bullwork.brokers.split.reading import Scan, next_count, read_each
-from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
+from bullwork.brokers.split.reading import read_each
+from bullwork.brokers.split.transaction import encode
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import WAITING_STATES, Message, Record, State
 from bullwork.support import bridge
@@ -184,10 +185,8 @@ class Outbox:
     async def _search(self, queue: str, is_wanted: Callable[[Entry], bool]) -> list[str]:
         """Reads all of the queue's jobs. Returns ids, oldest first."""
         found: dict[str, float] = {}
-        scan = Scan(self.ledger, Groups(queue).jobs)
-        while not scan.is_over:
-            page = entries_in(await scan.next_page())
-            found.update({id: entry.enqueued_at for id, entry in page.items() if is_wanted(entry)})
+        async for page in self.ledger.pages(Groups(queue).jobs):
+            found.update({id: entry.enqueued_at for id, entry in entries_in(page).items() if is_wanted(entry)})
         return sorted(found, key=found.__getitem__)
 
     async def redeliver(self, queue: str, token: str, ids: Sequence[str], *, counted: bool = True) -> None:

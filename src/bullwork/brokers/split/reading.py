@@ -1,7 +1,4 @@
-"""Reads values of the ledger: many in calls of a bounded size, and plain ones whatever they hold.
-
-A value's size is not known before it is read, so each call goes by the largest item of the one before.
-"""
+"""Reads values of the ledger: many in calls of a bounded size, and plain ones whatever they hold."""
 
 from __future__ import annotations
 
@@ -9,11 +6,9 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Ledger
+from bullwork.brokers.contracts import Ledger
+from bullwork.brokers.contracts.batches import next_count
 from bullwork.support.stored import readable
-
-_FIRST_COUNT = 4
-_GROWTH = 8
 
 _read_texts = msgspec.json.Decoder(list[str]).decode
 
@@ -31,31 +26,10 @@ async def read_each(
 ) -> list[list[bytes | None]]:
     """For each name, the values of its keys, which are read in one step. All names have equally many keys."""
     found: list[list[bytes | None]] = []
-    count = _FIRST_COUNT
+    count = 4
     while some := names[len(found) : len(found) + count]:
         values = await ledger.get(group, *[key for name in some for key in keys_of(name)])
         width = len(values) // len(some)
         found += [values[start : start + width] for start in range(0, len(values), width)]
         count = next_count(count, max([len(value or b"") for value in values]))
     return found
-
-
-class Scan:
-    """One walk through a group."""
-
-    def __init__(self, ledger: Ledger, group: str) -> None:
-        self._ledger = ledger
-        self._group = group
-        self._cursor: str | None = None
-        self._count = _FIRST_COUNT
-        self.is_over = False
-
-    async def next_page(self) -> list[tuple[str, bytes]]:
-        page = await self._ledger.scan(self._group, self._cursor, self._count)
-        self._cursor, self.is_over = page.cursor, page.cursor is None
-        self._count = next_count(self._count, max([len(value) for _, value in page.items], default=0))
-        return page.items
-
-
-def next_count(count: int, largest: int) -> int:
-    return max(min(count * _GROWTH, MAX_BATCH, MAX_BATCH_BYTES // (largest or 1)), 1)

@@ -10,9 +10,9 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from bullwork.brokers.contracts import Ledger, Write
+from bullwork.brokers.contracts import EVEN_IF_FULL, Ledger, Write
 from bullwork.brokers.split.reading import read_texts, read_time
-from bullwork.brokers.split.transaction import EVEN_IF_FULL, encode
+from bullwork.brokers.split.transaction import encode
 
 _MINUTE = 60
 #: How old a snapshot may be. A receipt lasts twice as long, so that it never expires before its copy.

@@ -6,11 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from bullwork.brokers.contracts import Ledger, Write
-
-#: Leads the writes that must work in a full store, since only workers can make room. Redis at its maxmemory lets a
-#: script go on if its first write is a deletion.
-EVEN_IF_FULL = Write("room-1", {"-": None})
+from bullwork.brokers.contracts import EVEN_IF_FULL, Ledger, Write
 
 encode = msgspec.json.Encoder().encode
 

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import (
+    EVEN_IF_FULL,
     Broker,
     Jobs,
     Ledger,
@@ -20,7 +21,6 @@ from bullwork.brokers.contracts import (
 )
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.reading import read_each
-from bullwork.brokers.split.transaction import EVEN_IF_FULL
 from bullwork.model.message import ErrorInfo, Message, Reason, Record, State
 from bullwork.model.transitions import Finish, Outcome
 
