@@ -19,6 +19,7 @@ from typing import (
 
 from bullwork.brokers import open_backend, urls
 from bullwork.brokers.contracts import Backend
+from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
 from bullwork.client.enqueue_middleware import EnqueueMiddleware
 from bullwork.client.job_owner import JobOwner
 from bullwork.errors import InvalidOption
@@ -50,7 +51,7 @@ class Runtime:
         routes: Mapping[str, str] | Mapping[re.Pattern[str], str] | Mapping[Any, str] | None = None,
         lifespan: Lifespan | None = None,
         visibility_timeout: Duration = 12,
-        result_ttl: Duration = 86_400,
+        result_ttl: Duration = DEFAULT_RESULT_TTL,
         include: Sequence[str] = (),
         task_defaults: TaskKeywords | None = None,
         **misspelt: Never,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
 from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.calls import run_on_queue
 from bullwork.brokers.redis.client.client import Client
@@ -13,7 +14,6 @@ from bullwork.brokers.redis.registry import Registry
 from bullwork.errors import BrokerUnavailable
 
 _LONGEST_BETWEEN_SWEEPS = 60.0
-_A_DAY = 86_400.0
 
 
 class Expiry:
@@ -28,7 +28,7 @@ class Expiry:
     @property
     def promise(self) -> str:
         """For how many milliseconds a job that this process ends is kept."""
-        return str(milliseconds(self._result_ttl() or _A_DAY))
+        return str(milliseconds(self._result_ttl() or DEFAULT_RESULT_TTL))
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         if queue in self._registry.foreign:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
+from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
+
 #: Of a pending job without a priority, which runs after all others.
 NO_PRIORITY = 2**31
 #: Of a failure that is kept until someone deals with it.
 DEAD_LETTER = 1
 
-DEFAULT_TTL = 86_400.0
-
 
 def kept_for(result_ttl: float | None) -> int:
     """Of any other finished job: minus the milliseconds that it was promised. Within one rank the index is then in
     order of expiry, so a sweep finds what is due without a second index, which every settle would have to write."""
-    return -max(math.ceil((DEFAULT_TTL if result_ttl is None else result_ttl) * 1000), 1)
+    return -max(math.ceil((DEFAULT_RESULT_TTL if result_ttl is None else result_ttl) * 1000), 1)

@@ -1,19 +1,14 @@
-"""How long finished jobs are kept.
-
-A finished job's rank is minus the milliseconds that it was promised. Within one rank the index is in order of
-expiry, so a sweep finds what is due without a second index, which every settle would have to write.
-"""
+"""How long finished jobs are kept. Their rank says what they were promised."""
 
 from __future__ import annotations
 
-import math
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
+from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
+from bullwork.brokers.sql import ranks
 from bullwork.brokers.sqlite import rows
 from bullwork.model.message import FINAL_STATES
-
-_DEFAULT_TTL = 86_400.0
 
 
 class Retention:
@@ -23,11 +18,11 @@ class Retention:
 
     @property
     def seconds(self) -> float:
-        return _DEFAULT_TTL if self.result_ttl is None else self.result_ttl
+        return DEFAULT_RESULT_TTL if self.result_ttl is None else self.result_ttl
 
     @property
     def rank(self) -> int:
-        return -max(math.ceil(self.seconds * 1000), 1)
+        return ranks.kept_for(self.result_ttl)
 
     def announce(self, db: Connection, queue: int) -> None:
         """Extends the promise to the queue's jobs that ended before promises were recorded."""
