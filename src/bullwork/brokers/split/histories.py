@@ -6,8 +6,8 @@ import hashlib
 from collections.abc import Sequence
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Append, Ledger, Refusal
+from bullwork.brokers.contracts.batches import next_count
 from bullwork.brokers.split.entries import Change, history_key
-from bullwork.brokers.split.reading import next_count
 from bullwork.model.message import FINAL_STATES, State
 
 _FIRST_COUNT = 16
