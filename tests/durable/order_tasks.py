@@ -18,7 +18,8 @@ def reach(point, order):
     if trap.exists():
         number = int(trap.read_text())
         trap.unlink()
-        os.kill(os.getpid(), number)
+        # To this thread. Sent to the process, a stop may come only after this thread has stored its step.
+        signal.raise_signal(number)
 
 
 @app.step(name="work")
