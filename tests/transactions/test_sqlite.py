@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import subprocess
 import sys
 import threading
 from contextlib import closing
@@ -11,19 +12,19 @@ import aiosqlite
 import pytest
 
 from bullwork import IncompatibleStore, InvalidOption, JobNotFound
-from bullwork.brokers.sqlite import database, schema
+from bullwork.brokers.sqlite import schema
 from tests.transactions import users
 
 AUTOCOMMIT_MODES = [{"isolation_level": None}, *([{"autocommit": True}] if sys.version_info >= (3, 12) else [])]
 
 
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    """A wait of our own connections for the user's lock fails, instead of only being slow."""
-    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0)
+def is_locked(path):
+    """As another process sees it, since any code in this one can drop the lock just by closing the file."""
+    script = "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('BEGIN IMMEDIATE')"
+    return b"locked" in subprocess.run([sys.executable, "-S", "-c", script, path], capture_output=True).stderr
 
 
-async def test_nothing_waits_for_the_users_own_lock(shop, user):
+async def test_nothing_waits_for_the_users_own_lock_or_drops_it(shop, user):
     # The file has no tables, then is not yet in WAL mode, and at last is set up.
     for order in range(3):
         async with user.transaction():
@@ -33,6 +34,8 @@ async def test_nothing_waits_for_the_users_own_lock(shop, user):
                 with pytest.raises(JobNotFound, match="transaction"):
                     look()
             assert shop.app.queue().counts()["scheduled"] == order
+            shop.app.close()
+            assert is_locked(users.path_of(shop.url))
         if order == 1:
             assert job.info().state == "scheduled"
             assert shop.sql("PRAGMA journal_mode") == [("wal",)]
