@@ -15,7 +15,7 @@ import msgspec
 
 from bullwork.brokers.slicing import grouped
 
-_SLOW = 0.002
+_SLOW = 0.0003
 # Claims from the head take this share of the time, but are never further apart than this.
 _SHARE, _LONGEST_GAP = 0.05, 0.6
 # A transaction that has taken a position is given this long to commit, before a floor passes that position.
@@ -41,7 +41,7 @@ class Claim(msgspec.Struct):
 class Start(msgspec.Struct):
     """Where one claim starts."""
 
-    #: By queue, as `_pick` takes them.
+    #: As `_pick` takes them, for each queue that had jobs lately.
     floors: dict[int, list[tuple[int, float, float]]]
     due_from: float
     is_from_head: bool
@@ -71,7 +71,7 @@ class Floors:
         if now >= self._head_at:
             if self._head_at:
                 self._head_at = now + _LONGEST_GAP  # One at a time.
-            return Start({}, 0.0, True, self._settled_position, self._generation)
+            return Start({queue: [] for queue, _ in self._floors}, 0.0, True, self._settled_position, self._generation)
         floors = grouped((queue, (rank, front, back)) for (queue, rank), (front, back) in sorted(self._floors.items()))
         return Start(floors, self._due_from, False, self._settled_position, self._generation)
 

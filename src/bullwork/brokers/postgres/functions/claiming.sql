@@ -1,13 +1,13 @@
 -- Finding ready jobs, and leasing them.
 
--- One row for each of the queues, in order. A queue with `floors` is taken to have pending jobs, since looking costs
--- as much as claiming. `line_due_at` is when a line is due or a held job expires, and NULL if the queue has no lines.
-CREATE OR REPLACE FUNCTION bullwork._outlook(wanted jsonb, floors jsonb, due_from float8)
+-- One row for each of the queues, in order. Those that are keys of `busy` are taken to have pending jobs, since looking
+-- costs as much as claiming. `line_due_at` is when a line is due or a held job expires, and NULL without lines.
+CREATE OR REPLACE FUNCTION bullwork._outlook(wanted jsonb, busy jsonb, due_from float8)
 RETURNS TABLE (q bigint, is_paused boolean, has_pending boolean, delayed_due_at float8, line_due_at float8)
 LANGUAGE sql STABLE AS $$
     SELECT q,
         coalesce((SELECT is_paused FROM bullwork.queues WHERE queue = q), false),
-        floors ? q::text OR EXISTS (SELECT FROM bullwork.active WHERE queue = q AND state = 'pending'),
+        busy ? q::text OR EXISTS (SELECT FROM bullwork.active WHERE queue = q AND state = 'pending'),
         least(
             (SELECT position FROM bullwork.active
              WHERE queue = q AND state = 'scheduled' AND rank = 0 AND position >= due_from ORDER BY position LIMIT 1),
@@ -110,6 +110,7 @@ DECLARE
     room bigint := 4 * 1024 * 1024;
     outlook record;
     picked tid[];
+    leased_at float8;
     is_cut_short boolean := false;
     stopped_at jsonb;
     paused bigint[] := '{}';
@@ -148,11 +149,12 @@ BEGIN
                     jsonb_build_array(outlook.q, 0, 0)
                 );
             END IF;
+            leased_at := bullwork._now();
             RETURN QUERY
                 WITH leased AS (
                     UPDATE bullwork.active
-                    SET state = 'started', token = new_token, started_at = bullwork._now(),
-                        lease_until = bullwork._now() + lease, suspected_at = NULL
+                    SET state = 'started', token = new_token, started_at = leased_at, lease_until = leased_at + lease,
+                        suspected_at = NULL
                     WHERE ctid = ANY (picked) RETURNING *
                 )
                 SELECT substr(leased.key, 17), task, data, enqueued_at, options, token, eta, retries, redeliveries,
