@@ -1,5 +1,5 @@
 """PostgreSQL as broker and store. Each call is one of the functions in functions/, so it takes one round trip and
-needs no prepared statement, which a pooler could lose."""
+keeps its plans in the server, even behind a pooler."""
 
 from __future__ import annotations
 

@@ -25,6 +25,8 @@ _SWITCH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off
 _DEFAULTS = {
     "fallback_application_name": "bullwork",
     "connect_timeout": "10",
+    # Firewalls and load balancers forget a connection that is quiet for some minutes.
+    "keepalives_idle": "60",
     # Of several hosts, or after a failover behind one name, only the primary will do.
     "target_session_attrs": "read-write",
 }

@@ -31,8 +31,8 @@ RETRY_WINDOW, LOCK_TIMEOUT = 3.0, 30.0
 _RESERVED_CONNECTIONS = 4
 _TIDY_EVERY = 1.0
 
-# By SQLSTATE. Lost, shut down, too many clients, no longer the primary, idle too long, or the schema was dropped.
-_NEEDS_NEW_CONNECTION = ("08", "57P", "53300", "25006", "25P03", "3F000", "42883", "42P01")
+# By SQLSTATE. Lost, shut down, no longer the primary, or idle too long. Or the schema was dropped or migrated.
+_NEEDS_NEW_CONNECTION = ("08", "57P", "25006", "25P03", "3F000", "42883", "42P01", "26000", "0A000")
 # The timeout of a lock, or a deadlock with a transaction of a user.
 _CONTENDED = ("55P03", "40")
 # An error in logging in has no code.
@@ -155,8 +155,8 @@ class Client(Schema):
         if is_denied and code.startswith("08"):
             return BrokerRefused(f"{self.label} refused us: {text}. Check the URL's user, password and database."), 0
         if code.startswith(_NEEDS_NEW_CONNECTION):
-            # What cut one connection has probably cut the others, or they all still lead to the old primary.
-            self._pool.drop_connections()
+            if isinstance(error, ServerError):
+                self._pool.drop_connections()  # They may all still lead to the old primary.
             fix = "Check that it is running and reachable, and has connections to spare."
             return BrokerUnavailable(f"{self.label} is unavailable: {text}. {fix}"), RETRY_WINDOW
         if code.startswith(_CONTENDED):

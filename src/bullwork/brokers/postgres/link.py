@@ -59,6 +59,7 @@ class Link:
         self._timeout = timeout
         self._rows = Transformer(connection)
         self._sets_isolation = False
+        self._prepared: dict[bytes, bytes] = {}
         self.close = weakref.finalize(self, _finish, connection, fork_count())
         # Left open at exit, since the background loop may still be using it.
         self.close.atexit = False
@@ -87,9 +88,34 @@ class Link:
         """The rows of each statement. Unless they begin or end a transaction themselves, they are one."""
         if self._sets_isolation and statements[0] is not BEGIN and statements[-1] is not COMMIT:
             return (await self.ask([BEGIN, *statements, COMMIT]))[1:-1]
+        names = [await self._name_of(each) for each in statements]
+        for name, (sql, values, formats) in zip(names, statements, strict=True):
+            if name:
+                self._pgconn.send_query_prepared(name, values, formats, Format.BINARY)
+            else:
+                self._pgconn.send_query_params(sql, values, None, formats, Format.BINARY)
+        return await self._answers()
+
+    def notifications(self) -> list[tuple[str, str]]:
+        """The channel and payload of each that has arrived."""
+        self._pgconn.consume_input()
+        return [(each.relname.decode(), each.extra.decode()) for each in iter(self._pgconn.notifies, None)]
+
+    def fileno(self) -> int:
+        return self._socket
+
+    async def _name_of(self, statement: Statement) -> bytes | None:
+        """Prepares each function's call once, which spares parsing it. A pooler could lose what is prepared."""
+        name = self._prepared.get(statement.sql)
+        if name is None and statement.values and not self.is_pooled:
+            name = b"bullwork_%d" % len(self._prepared)
+            self._pgconn.send_prepare(name, statement.sql)
+            await self._answers()
+            self._prepared[statement.sql] = name
+        return name
+
+    async def _answers(self) -> list[Rows]:
         pgconn = self._pgconn
-        for sql, values, formats in statements:
-            pgconn.send_query_params(sql, values, None, formats, Format.BINARY)
         pgconn.pipeline_sync()
         while pgconn.flush():
             await self._receive(or_writable=True)
@@ -112,14 +138,6 @@ class Link:
         if error:
             raise error
         return answers
-
-    def notifications(self) -> list[tuple[str, str]]:
-        """The channel and payload of each that has arrived."""
-        self._pgconn.consume_input()
-        return [(each.relname.decode(), each.extra.decode()) for each in iter(self._pgconn.notifies, None)]
-
-    def fileno(self) -> int:
-        return self._socket
 
     def _load(self, result: PGresult) -> Rows:
         self._rows.set_pgresult(result)

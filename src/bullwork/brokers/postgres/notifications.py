@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -77,7 +77,7 @@ class Notifications:
 
     async def _listen(self, link: Link, news: asyncio.Event) -> None:
         """Returns once nobody listens."""
-        loop = asyncio.get_running_loop()
+        loop, reading = asyncio.get_running_loop(), ExitStack()
         served: dict[Callback, tuple[str, ...]] = {}
         by_channel: dict[str, list[Callback]] = {}
 
@@ -87,10 +87,10 @@ class Notifications:
                     for callback in by_channel.get(channel, ()):
                         callback(payload)
             except psycopg.Error:
-                loop.remove_reader(socket)
+                # At once, since libpq has closed the socket, and the next one may get its number.
+                reading.close()
                 news.set()
 
-        socket = link.fileno()
         while wanted := self._callbacks.copy():
             news.clear()
             before, by_channel = by_channel, grouped((name, each) for each, names in wanted.items() for name in names)
@@ -101,12 +101,11 @@ class Notifications:
             for callback in wanted.keys() - served:
                 callback(None)
             served = wanted
-            loop.add_reader(socket, read)
-            try:
+            with reading:
+                loop.add_reader(link.fileno(), read)
+                reading.callback(loop.remove_reader, link.fileno())
                 read()
                 await wait_for_event(news, _PING_INTERVAL)
-            finally:
-                loop.remove_reader(socket)
 
 
 class Background:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from psycopg.errors import ConnectionTimeout
+from psycopg.errors import ConnectionTimeout, OperationalError
 
 from bullwork.brokers.postgres.link import Link, ServerError, Silence
 from bullwork.support import native
@@ -79,6 +79,9 @@ class Pool:
             return result
         except ServerError:
             is_intact = link.is_reusable()
+            raise
+        except OperationalError:
+            self.drop_connections()  # What cut this one has probably cut the others.
             raise
         finally:
             if is_intact and generation == self._generation:
