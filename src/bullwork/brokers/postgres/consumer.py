@@ -22,7 +22,6 @@ from bullwork.model.message import Message, Turn
 from bullwork.model.transitions import Outcome
 
 _read_claim = msgspec.json.Decoder(Claim).decode
-_read_turn = msgspec.json.Decoder(tuple[str, int, bool]).decode
 
 
 class _Request(msgspec.Struct):
@@ -56,7 +55,7 @@ class PostgresConsumer(Consumer):
     async def open(self) -> list[str]:
         await self._client.call("list_queues", self._client.namespace, self._subscriber.queues)
         self._idle_waiter()
-        return []
+        return await self._broker.warnings()
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         kept = ranks.kept_for(self._broker.result_ttl)
@@ -121,8 +120,8 @@ class PostgresConsumer(Consumer):
         for message, row in zip(deliveries, rows, strict=True):
             taken.add((row[-2], message.options.priority or ranks.NO_PRIORITY))
             if row[-1] is not None:
-                name, place, is_last = _read_turn(row[-1])
-                message.turn = Turn(keys.line_named(name), place, is_last)
+                place, _, line = row[-1].partition(" ")
+                message.turn = Turn(keys.line_named(line), int(place), is_last=line not in claim.holding)
         result.rules = {
             (names[int(group.partition(":")[0], 16)], keys.group_named(group)): restored(rule)
             for group, rule in claim.rules.items()

@@ -31,6 +31,8 @@ class Claim(msgspec.Struct):
     paused: list[int]
     #: By the group's stored name.
     rules: dict[str, str]
+    #: Of the lines that its deliveries were let out of, those that hold more jobs.
+    holding: set[str]
     #: No delayed job that is due by this time is left.
     promoted_to: float
     #: The seconds that it spent finding jobs.

@@ -75,25 +75,19 @@ BEGIN
 END $$;
 
 -- As many of the rows, from the first, as it takes to fill `room` bytes.
-CREATE OR REPLACE FUNCTION bullwork._fit(INOUT picked tid[], INOUT room bigint) LANGUAGE plpgsql AS $$
-DECLARE
-    total bigint := (SELECT sum(size) FROM bullwork.active WHERE ctid = ANY (picked));
+CREATE OR REPLACE FUNCTION bullwork._fit(picked tid[], room bigint) RETURNS tid[] LANGUAGE plpgsql AS $$
 BEGIN
-    IF total < room THEN
-        room := room - total;
-        RETURN;
-    END IF;
     FOR n IN 1 .. cardinality(picked) LOOP
         room := room - (SELECT size FROM bullwork.active WHERE ctid = picked[n]);
         IF room <= 0 THEN
-            picked := picked[:n];
-            RETURN;
+            RETURN picked[:n];
         END IF;
     END LOOP;
+    RETURN picked;
 END $$;
 
 -- Takes a `_Request` of ../consumer.py. Returns a row for each delivery, in order, and then one that has only
--- `extra`: the JSON of a `Claim`. A delivery's own `extra` is its turn.
+-- `extra`: the JSON of a `Claim`. A delivery's own `extra` is the place and line of its turn.
 CREATE OR REPLACE FUNCTION bullwork.claim(request jsonb) RETURNS TABLE (
     id text, task text, data bytea, enqueued_at float8, options bytea, token text, eta float8, retries integer,
     redeliveries integer, requeues integer, history bytea, is_revoked boolean, wait text, queue bigint, extra text
@@ -111,6 +105,8 @@ DECLARE
     outlook record;
     picked tid[];
     leased_at float8;
+    bytes bigint;
+    holding text[] := '{}';
     is_cut_short boolean := false;
     stopped_at jsonb;
     paused bigint[] := '{}';
@@ -119,7 +115,9 @@ DECLARE
     looking_since float8 := now;
     looked_for float8 := 0;
 BEGIN
-    PERFORM bullwork._take_back(request -> 'queues', request -> 'unanswered') WHERE request -> 'unanswered' <> '[]';
+    IF request -> 'unanswered' <> '[]' THEN
+        PERFORM bullwork._take_back(request -> 'queues', request -> 'unanswered');
+    END IF;
     FOR outlook IN SELECT * FROM bullwork._outlook(request -> 'queues', floors, due_from) LOOP
         looked_for := looked_for + bullwork._now() - looking_since;
         IF outlook.delayed_due_at <= now THEN
@@ -137,11 +135,14 @@ BEGIN
                 SELECT * INTO picked, is_cut_short
                 FROM bullwork._pick_with_lines(outlook.q, wanted, floors -> outlook.q::text, lease, has_lines_lock);
                 has_lines_lock := true;
+                holding := holding || bullwork._lines_still_holding(picked);
             END IF;
-            IF picked <> '{}' THEN
-                SELECT * INTO picked, room FROM bullwork._fit(picked, room);
-                wanted := wanted - cardinality(picked);
+            bytes := coalesce((SELECT sum(size) FROM bullwork.active WHERE ctid = ANY (picked)), 0);
+            IF bytes >= room THEN
+                picked := bullwork._fit(picked, room);
             END IF;
+            room := room - bytes;
+            wanted := wanted - cardinality(picked);
             IF wanted = 0 OR room <= 0 OR is_cut_short THEN
                 stopped_at := coalesce(
                     (SELECT jsonb_build_array(queue, rank, position) FROM bullwork.active
@@ -155,12 +156,15 @@ BEGIN
                     UPDATE bullwork.active
                     SET state = 'started', token = new_token, started_at = leased_at, lease_until = leased_at + lease,
                         suspected_at = NULL
-                    WHERE ctid = ANY (picked) RETURNING *
+                    WHERE ctid = ANY (picked)
+                    RETURNING key, rank, position, eta, retries, redeliveries, requeues, history, is_revoked, wait,
+                        turn_line, turn_place
                 )
-                SELECT substr(leased.key, 17), task, data, enqueued_at, options, token, eta, retries, redeliveries,
-                    requeues, history, is_revoked, wait, queue,
-                    CASE WHEN turn_line IS NOT NULL THEN bullwork._turn(turn_line, turn_place) END
-                FROM leased, LATERAL (SELECT * FROM bullwork.jobs WHERE key = leased.key OFFSET 0) AS job
+                SELECT substr(leased.key, 17), task, data, enqueued_at, options, new_token, eta, retries, redeliveries,
+                    requeues, history, is_revoked, wait, outlook.q, turn_place || ' ' || turn_line
+                FROM leased, LATERAL (
+                    SELECT task, data, enqueued_at, options FROM bullwork.jobs WHERE key = leased.key OFFSET 0
+                ) AS job
                 ORDER BY rank, position;
         END IF;
         IF outlook.line_due_at IS NOT NULL THEN
@@ -170,7 +174,7 @@ BEGIN
     END LOOP;
     extra := jsonb_build_object(
         'stopped_at', stopped_at, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
-        'looked_for', looked_for, 'last_position', (SELECT last_value FROM bullwork.positions)
+        'looked_for', looked_for, 'holding', holding, 'last_position', nextval('bullwork.positions')
     );
     RETURN NEXT;
 END $$;

@@ -4,10 +4,18 @@
 -- keeps each line in order, and whatever ends or deletes a job takes it out of its line too. Whoever changes a queue's
 -- lines, or claims from a queue that has some, holds the advisory lock whose key is the queue.
 
-CREATE OR REPLACE FUNCTION bullwork._has_jobs(line bullwork.lines) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION bullwork._first_place(line bullwork.lines) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM bullwork.active WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key);
+    RETURN (
+        SELECT position FROM bullwork.active
+        WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key AND position >= line.first_place::float8
+        ORDER BY position LIMIT 1
+    );
 END $$;
+
+CREATE OR REPLACE FUNCTION bullwork._has_jobs(line bullwork.lines) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT bullwork._first_place(line) IS NOT NULL
+$$;
 
 -- `given` has the line's `name`, `group` and `queue`.
 CREATE OR REPLACE FUNCTION bullwork._find_or_make_line(given jsonb, now float8) RETURNS bullwork.lines
@@ -27,11 +35,13 @@ END $$;
 
 -- Lines are served in the order in which they became due. Returns when this one is.
 CREATE OR REPLACE FUNCTION bullwork._save_line(line bullwork.lines, now float8) RETURNS float8 LANGUAGE plpgsql AS $$
+DECLARE
+    head bigint := bullwork._first_place(line);
 BEGIN
-    line.due_at := CASE WHEN line.credit > 0 AND bullwork._has_jobs(line) THEN least(line.due_at, now) ELSE line.deadline END;
+    line.due_at := CASE WHEN line.credit > 0 AND head IS NOT NULL THEN least(line.due_at, now) ELSE line.deadline END;
     UPDATE bullwork.lines
     SET deadline = line.deadline, due_at = line.due_at, credit = line.credit, last_place = line.last_place,
-        spacing = line.spacing
+        first_place = coalesce(head, line.last_place), spacing = line.spacing
     WHERE name = line.name;
     RETURN line.due_at;
 END $$;
@@ -73,6 +83,7 @@ BEGIN
                 line.last_place := line.last_place + 1;
                 place := line.last_place;
             END IF;
+            line.first_place := least(line.first_place, place);
             places := places || jsonb_build_object(hold ->> 'key', place);
             line.spacing := hold -> 'spacing';
             line.deadline := coalesce(now + (hold -> 'delay')::float8, line.deadline);
@@ -93,6 +104,8 @@ DECLARE
     wake jsonb;
     line bullwork.lines;
 BEGIN
+    -- Claims wait for this lock, so it is not kept through a flush. If a crash loses a wake, the line has its deadline.
+    PERFORM set_config('synchronous_commit', 'off', true);
     PERFORM pg_advisory_xact_lock(queue)
     FROM (SELECT DISTINCT (one -> 'queue')::bigint AS queue FROM jsonb_array_elements(wakes) AS one ORDER BY 1) AS queues;
     FOR wake IN SELECT jsonb_array_elements(wakes) LOOP
@@ -117,12 +130,12 @@ BEGIN
     PERFORM bullwork._make_pending(keys, at_front);
 END $$;
 
--- The JSON of [the line's name, place, is_last].
-CREATE OR REPLACE FUNCTION bullwork._turn(line_name text, place bigint) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- Of the lines that these rows have turns from.
+CREATE OR REPLACE FUNCTION bullwork._lines_still_holding(picked tid[]) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    names text[] := ARRAY(SELECT DISTINCT turn_line FROM bullwork.active WHERE ctid = ANY (picked));
 BEGIN
-    RETURN jsonb_build_array(
-        line_name, place, NOT EXISTS (SELECT FROM bullwork.lines AS line WHERE name = line_name AND bullwork._has_jobs(line))
-    );
+    RETURN ARRAY(SELECT name FROM bullwork.lines AS line WHERE name = ANY (names) AND bullwork._has_jobs(line));
 END $$;
 
 -- The names of a group's lines go on with a quote, and `#` is the character after that.
@@ -143,7 +156,8 @@ BEGIN
     FOR line IN SELECT * FROM bullwork.lines WHERE queue = q AND due_at <= now ORDER BY due_at LIMIT 1000 LOOP
         visited := visited + 1;
         keys := ARRAY(
-            SELECT key FROM bullwork.active WHERE queue = q AND state = 'scheduled' AND rank = line.key
+            SELECT key FROM bullwork.active
+            WHERE queue = q AND state = 'scheduled' AND rank = line.key AND position >= line.first_place::float8
             ORDER BY position LIMIT least(greatest(line.credit, 1), most - cardinality(all_keys)) FOR UPDATE SKIP LOCKED
         );
         IF keys <> '{}' THEN
@@ -252,7 +266,8 @@ BEGIN
         SELECT greatest(deadline, bullwork._now()) + spacing * (
             SELECT count(*) - 1 + place - max(position) FROM (
                 SELECT position FROM bullwork.active
-                WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key AND position <= place
+                WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key
+                    AND position BETWEEN line.first_place::float8 AND place
                 ORDER BY position LIMIT 250
             ) AS ahead
         ) FROM bullwork.lines AS line WHERE key = line_key AND spacing > 0

@@ -19,7 +19,8 @@ BEGIN
     FOR tally IN
         WITH owned AS (
             DELETE FROM bullwork.active WHERE key = ANY (keys) AND token = tokens ->> key AND lease_until IS NOT NULL
-            RETURNING *, decode(results ->> key, 'base64') AS result
+            RETURNING key, queue, serial, token, eta, started_at, retries, redeliveries, requeues, history, progress,
+                decode(results ->> key, 'base64') AS result
         ), stored AS (
             INSERT INTO bullwork.ended (
                 key, queue, state, rank, position, serial, token, eta, started_at, retries, redeliveries, requeues,
@@ -66,6 +67,7 @@ BEGIN
         RETURN false;
     END IF;
     FOR n IN 0 .. jsonb_array_length(writes) - 1 LOOP
+        CONTINUE WHEN NOT writes -> n ?| '{puts,deletes,ttl}';
         size := bullwork._apply_write(writes -> n, groups);
     END LOOP;
     FOR n IN 0 .. jsonb_array_length(effects -> 'batches') - 1 LOOP

@@ -158,6 +158,8 @@ CREATE TABLE bullwork.lines (
     -- When a claim must next look at it: its deadline, or the moment since which it has had both credit and jobs.
     due_at float8 NOT NULL,
     credit bigint NOT NULL DEFAULT 0,
+    -- None of its jobs is ahead of this place, so the dead index entries there need not be read.
+    first_place bigint NOT NULL DEFAULT 0,
     last_place bigint NOT NULL DEFAULT 0,
     -- The seconds between its jobs' expected starts; 0 if they have none.
     spacing float8 NOT NULL DEFAULT 0
