@@ -19,6 +19,8 @@ from bullwork.brokers.contracts import (
     UserConnection,
     Wake,
 )
+from bullwork.brokers.sql.ranks import DEAD_LETTER, NO_PRIORITY
+from bullwork.brokers.sql.rows import Ending, read_options
 from bullwork.brokers.sqlite import lines, listing, rows
 from bullwork.brokers.sqlite.consumer import SqliteConsumer
 from bullwork.brokers.sqlite.database import Database
@@ -117,13 +119,13 @@ class SqliteBroker(Broker):
             # The oldest is next in line, or first among those without a priority, or under a pile of LIFO.
             candidates = (
                 one(f"{since} ORDER BY rank, position LIMIT 1"),
-                one(f"{since} AND rank = ? AND position > 0 ORDER BY position LIMIT 1", rows.NO_PRIORITY),
-                one(f"{since} AND rank = ? AND position < 0 ORDER BY position DESC LIMIT 1", rows.NO_PRIORITY),
+                one(f"{since} AND rank = ? AND position > 0 ORDER BY position LIMIT 1", NO_PRIORITY),
+                one(f"{since} AND rank = ? AND position < 0 ORDER BY position DESC LIMIT 1", NO_PRIORITY),
             )
             return QueueStatus(
                 queue,
                 counts,
-                dead_letters=one(f"{count} AND rank = ?", State.FAILURE.value, rows.DEAD_LETTER),
+                dead_letters=one(f"{count} AND rank = ?", State.FAILURE.value, DEAD_LETTER),
                 paused=bool(one("SELECT paused FROM bullwork_queues WHERE key = ?")),
                 waiting_since=min(filter(None, candidates), default=None),
             )
@@ -140,11 +142,11 @@ class SqliteBroker(Broker):
             sql = f"SELECT key, id, options, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = ? LIMIT ?"
             found, _ = rows.fetch_batch(db.execute(sql, (key, state.value, limit)))
             for job, id, options, _ in found:
-                message = Message(id, "", queue, b"", 0, rows.read_options(options))
+                message = Message(id, "", queue, b"", 0, read_options(options))
                 if message.options.follow_up is None:
                     self._delete(db, key, [(job, message)])
                 else:
-                    ending = rows.Ending(PURGED_ERROR, Reason.PURGED)
+                    ending = Ending(PURGED_ERROR, Reason.PURGED)
                     rows.finish(db, key, job, message, State.REVOKED, ending, now, self._retention.rank)
             return len(found)
 
@@ -161,7 +163,7 @@ class SqliteBroker(Broker):
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
         def work(db: Connection) -> Page[Record]:
             home = (self._queues.find(db, queue), queue)
-            return listing.page(db, home, State.FAILURE, cursor, limit, only_rank=rows.DEAD_LETTER)
+            return listing.page(db, home, State.FAILURE, cursor, limit, only_rank=DEAD_LETTER)
 
         return await self._database.read(work)
 
@@ -178,9 +180,9 @@ class SqliteBroker(Broker):
         def work(db: Connection, key: int, batch: Sequence[str]) -> int:
             sql = "SELECT key, options FROM bullwork_jobs WHERE (queue, id, state, rank) = (?, ?, 'failure', ?)"
             dead = [
-                (job, Message(id, "", queue, b"", 0, rows.read_options(options)))
+                (job, Message(id, "", queue, b"", 0, read_options(options)))
                 for id in dict.fromkeys(batch)
-                for job, options in db.execute(sql, (key, id, rows.DEAD_LETTER)).fetchall()
+                for job, options in db.execute(sql, (key, id, DEAD_LETTER)).fetchall()
             ]
             action(db, key, dead)
             return len(dead)

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.sql.rows import to_message
 from bullwork.brokers.sqlite import lines, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention
@@ -135,7 +136,7 @@ class SqliteConsumer(Consumer):
             f"suspected_at = NULL, turn = NULL WHERE key IN (SELECT key {_NEXT})",
             (now + self._subscriber.lease, token, now, queue.key, len(batch)),
         )
-        messages = [rows.to_message(queue.name, row) for row in batch]
+        messages = [to_message(queue.name, row) for row in batch]
         for message in messages:
             message.token = token
         if turns := [(messages[index], row[-1]) for index, row in enumerate(batch) if row[-1]]:

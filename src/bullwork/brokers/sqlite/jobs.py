@@ -13,6 +13,7 @@ from sqlite3 import Connection
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Jobs, Page, Report, Watch
+from bullwork.brokers.sql.rows import Ending
 from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention, expired_jobs
@@ -36,7 +37,7 @@ class SqliteJobs(Jobs):
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         def work(db: Connection) -> list[Record | None]:
             found = (db.execute(_BY_ID, (self._queues.namespace, queue, id)).fetchall() for id in ids)
-            return [rows.to_record(db, queue, row[0]) if row else None for row in found]
+            return [rows.read_record(db, queue, row[0]) if row else None for row in found]
 
         return await self._database.read(work)
 
@@ -69,11 +70,11 @@ class SqliteJobs(Jobs):
         row = db.execute(_BY_ID, (self._queues.namespace, queue, id)).fetchone()
         if row is None:
             return None
-        record, job = rows.to_record(db, queue, row), row[-1]
+        record, job = rows.read_record(db, queue, row), row[-1]
         if record.state is State.STARTED:
             db.execute("UPDATE bullwork_jobs SET revoked = 1 WHERE key = ?", (job,))
         elif record.state in WAITING_STATES:
-            ending = rows.Ending(REVOKED_ERROR, Reason.REVOKED)
+            ending = Ending(REVOKED_ERROR, Reason.REVOKED)
             rows.finish(db, key, job, record.message, State.REVOKED, ending, time.time(), self._retention.rank)
         return record.state
 
@@ -136,7 +137,7 @@ class SqliteJobs(Jobs):
                 "(SELECT job FROM bullwork_follow_ups WHERE queue = ? AND since <= ? ORDER BY since LIMIT ?)",
                 (self._queues.find(db, queue), time.time() - older_than, limit),
             )
-            return [rows.to_record(db, queue, row) for row in rows.fetch_batch(found, rows.bytes_in)[0]]
+            return [rows.read_record(db, queue, row) for row in rows.fetch_batch(found, rows.bytes_in)[0]]
 
         return await self._database.read(work)
 

@@ -14,6 +14,7 @@ from sqlite3 import Connection
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Wake
+from bullwork.brokers.sql.rows import read_options
 from bullwork.brokers.sqlite import rows
 from bullwork.model.message import Line, Message, Turn
 from bullwork.model.transitions import Hold
@@ -178,7 +179,7 @@ def hold_newcomers(db: Connection, queue: int, want: int, now: float) -> tuple[i
     )
     with closing(db.execute(sql, (queue,))) as pending:
         for job, stored, is_new, size in pending:
-            if is_new and (options := rows.read_options(stored)).line and (line := find(options.line)):
+            if is_new and (options := read_options(stored)).line and (line := find(options.line)):
                 places.append((line.key, line.next_place(), options.expires_at, job))
                 joined[line.key] = line
                 room -= size

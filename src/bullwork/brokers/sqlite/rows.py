@@ -2,54 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 from sqlite3 import Connection, Cursor
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
-from bullwork.model.message import FINAL_STATES, ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+from bullwork.brokers.sql.ranks import DEAD_LETTER as DEAD_LETTER
+from bullwork.brokers.sql.ranks import NO_PRIORITY
+from bullwork.brokers.sql.rows import Ending, to_record
+from bullwork.model.message import Message, Record, State
 
-#: The rank of a job without a priority, which runs after all others.
-NO_PRIORITY = 2**31
-#: The rank of a failure that is kept until someone deals with it.
-DEAD_LETTER = 1
-
+#: The columns that ../sql/rows.py reads.
 MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retries, redeliveries, requeues, "
 MESSAGE += "history, revoked, CAST(wait AS TEXT)"
 RECORD = f"{MESSAGE}, state, CAST(value AS BLOB), CAST(ending AS BLOB), CAST(progress AS BLOB), "
-RECORD += "CAST(started_at AS REAL), rank, position, key"
+RECORD += "CAST(started_at AS REAL), position, rank, key"
 #: The bytes that a change to the row may rewrite. SQLite knows the length of a blob without reading it.
 SIZE = "length(data) + coalesce(length(value), 0)"
 
 _COUNTED_PLACES = 250
-
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-
-
-class _Cells(msgspec.Struct, array_like=True, gc=False):
-    """The columns of MESSAGE."""
-
-    id: str
-    task: str
-    data: bytes
-    enqueued_at: float
-    options: Any
-    token: str
-    eta: float | None
-    retries: _Count
-    redeliveries: _Count
-    requeues: _Count
-    history: bytes | None
-
-
-class Ending(msgspec.Struct, omit_defaults=True):
-    error: ErrorInfo | None = None
-    reason: Reason | None = None
-    dead_letter: str | None = None
 
 
 class Queues:
@@ -100,41 +74,12 @@ def ranks(db: Connection, queue: int, state: State) -> list[int]:
     return found[1:]
 
 
-@functools.lru_cache(maxsize=256)
-def read_options(stored: bytes) -> Options:
-    try:
-        return msgspec.json.decode(stored, type=Options)
-    except (ValueError, TypeError, RecursionError) as error:
-        return Options(fault=f"its stored options cannot be read: {error}")
-
-
-def to_message(queue: str, row: Sequence[Any]) -> Message:
-    """Never raises. SQLite lets any column hold any type, and one damaged row must not stall its queue."""
-    try:
-        cells = msgspec.convert(row, _Cells, builtin_types=(bytes,))
-        history = msgspec.json.decode(cells.history, type=tuple[FailedAttempt, ...]) if cells.history else ()
-    except (ValueError, RecursionError) as error:
-        options = msgspec.structs.replace(read_options(row[4]), fault=f"its row cannot be read: {error}")
-        return Message(row[0], str(row[1]), queue, row[2], 0.0, options, str(row[5]))
-    return Message(
-        row[0], row[1], queue, row[2], row[3], read_options(row[4]), row[5], row[6], row[7], row[8], row[9],
-        history, row[11] == 1, wait=row[12],
-    )  # fmt: skip
-
-
-def to_record(db: Connection, queue: str, row: Sequence[Any]) -> Record:
-    state, value, stored_ending, progress, started_at, rank, position, _ = row[13:]
-    try:
-        ending = msgspec.json.decode(stored_ending, type=Ending) if stored_ending else Ending()
-    except (ValueError, RecursionError):
-        ending = Ending()
-    finished_at = position if state in FINAL_STATES else None
-    message = to_message(queue, row)
-    if rank and state == State.SCHEDULED:
-        message.eta = _expected_start(db, rank, position)
-    return Record(
-        message, State(state), value, ending.error, ending.reason, ending.dead_letter, progress, started_at, finished_at
-    )
+def read_record(db: Connection, queue: str, row: Sequence[Any]) -> Record:
+    """The row has the columns of RECORD."""
+    record, (position, rank, _) = to_record(queue, row), row[-3:]
+    if rank and record.state is State.SCHEDULED:
+        record.message.eta = _expected_start(db, rank, position)
+    return record
 
 
 def _expected_start(db: Connection, line: int, place: float) -> float | None:

@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-import msgspec
-
 from bullwork.brokers.contracts import Exchange
+from bullwork.brokers.sql.rows import Ending, stored_history
 from bullwork.brokers.sqlite import histories, lines, rows
 from bullwork.brokers.sqlite.ledger import SqliteLedger
 from bullwork.brokers.sqlite.retention import Retention
@@ -69,7 +68,7 @@ class Settler:
     def _finish(self, db: Connection, queue: int, key: int, outcome: Finish, now: float) -> None:
         options, has_succeeded = outcome.message.options, outcome.state is State.SUCCESS
         _store_attempt(db, key, outcome, outcome.value if has_succeeded else None)
-        ending = rows.Ending(outcome.error, outcome.reason, outcome.dead_letter)
+        ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
         is_followed_up = outcome.effects is not None and self._apply(db, outcome.effects, now)
         rank = self._retention.rank
         rows.finish(db, queue, key, outcome.message, outcome.state, ending, now, rank, is_followed_up=is_followed_up)
@@ -109,6 +108,6 @@ def _store_attempt(db: Connection, key: int, outcome: Outcome, value: bytes | No
     message = outcome.message
     db.execute(
         "UPDATE bullwork_jobs SET retries = ?, requeues = ?, history = ?, value = ?, wait = ? WHERE key = ?",
-        (message.retries, message.requeues, msgspec.json.encode(message.history) if message.history else None, value,
+        (message.retries, message.requeues, stored_history(message), value,
          message.wait, key),
     )  # fmt: skip
