@@ -1,4 +1,4 @@
-"""bullwork: a typed, asyncio task queue on SQLite, Redis or RabbitMQ."""
+"""bullwork: a typed, asyncio task queue on SQLite, PostgreSQL, Redis or RabbitMQ."""
 
 from __future__ import annotations
 

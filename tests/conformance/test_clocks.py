@@ -9,9 +9,9 @@ import pytest
 from bullwork import JobRevoked
 from bullwork.brokers.contracts import StoreClock
 
-# Redis keeps the true time, while producers and workers in this process are shifted.
+# The server keeps the true time, while producers and workers in this process are shifted.
 pytestmark = pytest.mark.parametrize("skew", [-30, 30])
-on_servers = pytest.mark.parametrize("setup", ["redis", "cluster", "rabbitmq", "split"], indirect=True)
+on_servers = pytest.mark.parametrize("setup", ["postgres", "redis", "cluster", "rabbitmq", "split"], indirect=True)
 true_time = time.time
 
 

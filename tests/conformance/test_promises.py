@@ -97,7 +97,7 @@ async def test_a_claim_is_bounded_by_bytes(bench):
     assert claimed == list("abcde")
 
 
-@pytest.mark.parametrize("setup", ["sqlite", "redis", "cluster", "rabbitmq", "split"], indirect=True)
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "cluster", "rabbitmq", "split"], indirect=True)
 @pytest.mark.parametrize("ending", ["success", "failure", "revoke"])
 async def test_a_job_is_kept_for_as_long_as_whoever_ended_it_promised(make_app, setup, ending):
     long, short = (Bench(make_app(**setup, result_ttl=ttl).backend) for ttl in (86_400, 0.05))
@@ -126,7 +126,7 @@ async def test_a_job_is_kept_for_as_long_as_whoever_ended_it_promised(make_app, 
     assert kept.value == (b"1" if ending == "success" else None)
 
 
-@pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq"], indirect=True)
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "rabbitmq"], indirect=True)
 async def test_a_worker_with_a_short_result_ttl_leaves_the_results_of_another(make_app, setup, start_worker):
     long, short = (make_app(**setup, result_ttl=ttl) for ttl in (86_400, 0.2))
     for app in (long, short):

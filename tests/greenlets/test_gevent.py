@@ -16,7 +16,7 @@ from tests.support.processes import ROOT, Process, WorkerProcess
 from tests.support.waiting import until
 
 HERE = Path(__file__).parent
-on_each_broker = pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq"], indirect=True)
+on_each_broker = pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "rabbitmq"], indirect=True)
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ async def test_a_limit_that_is_never_reached_holds_nothing_among_32_workers(app,
     assert sum(worker.counters.get("scheduled", 0) for worker in workers) == 0
 
 
-@pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis"], indirect=True)
 async def test_a_dead_workers_jobs_run_again_at_once_among_10000_throttled_keys(app, start_worker):
     @app.task(max_concurrency=1, limit_key="key")
     async def work(key: int): ...

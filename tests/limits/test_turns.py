@@ -161,7 +161,7 @@ async def test_a_job_that_is_run_early_still_keeps_to_its_limit(app, start_worke
     assert one_at_a_time.ran == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis"], indirect=True)
 async def test_a_thread_that_is_stuck_past_its_time_limit_keeps_its_permit(app, start_worker):
     lock, ran = threading.Lock(), []
 

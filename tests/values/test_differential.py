@@ -59,7 +59,7 @@ def test_annotated_results_come_back_the_same(app):
                 assert observe(arrived) == observe(value), annotation
 
 
-@pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq"], indirect=True)
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "rabbitmq"], indirect=True)
 async def test_models_keep_their_details_through_each_broker_and_through_workflows(make_app, setup, start_worker):
     app, flows = make_app(**setup), []
     for number, (annotation, [*_, value]) in enumerate(MODELS):

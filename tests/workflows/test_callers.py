@@ -9,7 +9,7 @@ from bullwork import chain, current
 from bullwork.client import missing_workers
 from tests.support.waiting import auntil
 
-pytestmark = pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+pytestmark = pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis"], indirect=True)
 
 
 async def test_a_wait_names_the_queue_that_has_no_worker(app, t, start_worker, monkeypatch, caplog):

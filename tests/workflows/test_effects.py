@@ -13,7 +13,7 @@ from bullwork.workflow.store import StoredWorkflow
 from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
 
-with_effects = pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+with_effects = pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis"], indirect=True)
 
 
 @pytest.fixture

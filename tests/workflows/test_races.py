@@ -19,10 +19,10 @@ from tests.support.waiting import auntil
 
 OPTIONS = [{"priority": 1}, {"priority": 5}, {"countdown": 0.01}, {"expires": 60}, {"queue": "other"}]
 
-with_effects = pytest.mark.parametrize("setup", ["sqlite", "redis"], indirect=True)
+with_effects = pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis"], indirect=True)
 
 
-@pytest.mark.parametrize("setup", ["sqlite", "redis", "cluster"], indirect=True)
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "cluster"], indirect=True)
 @pytest.mark.parametrize("ending", ["success", "revoke"])
 async def test_a_start_that_is_overtaken_changes_nothing(app, t, monkeypatch, ending):
     """Every worker may start a schedule's workflow, under the same id."""

@@ -1,0 +1,86 @@
+"""What is done in SQL: `bullwork.enqueue`, the script of `bullwork migrate`, and the manual's own statements."""
+
+import json
+import time
+
+import psycopg
+import pytest
+from click.testing import CliRunner
+
+from bullwork import Backoff, current
+from bullwork.cli import main
+from tests.docs.pages import ROOT, blocks
+from tests.support.postgres import run_sql
+from tests.support.waiting import auntil
+
+EXAMPLES = [block.code for block in blocks(ROOT / "docs" / "postgresql.md", {"sql"})]
+
+
+def migrate(url, *flags):
+    result = CliRunner().invoke(main, ["migrate", "--url", url, *flags])
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_migrate_makes_the_tables_once(postgres_url, tmp_path):
+    for url in (postgres_url, f"sqlite:///{tmp_path}/new.db"):
+        assert "Made the tables" in migrate(url)
+        assert "up to date" in migrate(url)
+        [state] = json.loads(migrate(url, "--json"))
+        assert state["found_version"] == state["version"] > 0
+    assert "no tables to migrate" in migrate("memory://")
+    assert "--sql is for PostgreSQL" in CliRunner().invoke(main, ["migrate", "--url", "memory://", "--sql"]).output
+
+
+def test_the_printed_script_can_be_repeated_and_refuses_a_newer_schema(postgres_url):
+    script = migrate(postgres_url, "--sql")
+    assert run_sql(postgres_url, "SELECT to_regnamespace('bullwork')") == [(None,)]
+    for _ in range(2):
+        run_sql(postgres_url, script)
+    assert "up to date" in migrate(postgres_url)
+    run_sql(postgres_url, "UPDATE bullwork.schema_version SET version = 99")
+    with pytest.raises(psycopg.Error, match="has version 99"):
+        run_sql(postgres_url, script)
+
+
+async def test_the_manuals_grants_and_trigger(postgres_server, postgres_url, make_app, start_worker):
+    migrate(postgres_url)
+    role, url = postgres_server.new_role(postgres_url)
+    run_sql(postgres_url, "CREATE TABLE orders (id integer)")
+    for example in EXAMPLES:
+        run_sql(postgres_url, example.replace("TO shop", f"TO {role}"))
+    run_sql(postgres_url, "INSERT INTO orders VALUES (17)")
+    app, confirmed = make_app(url, namespace="shop"), []
+
+    @app.task(name="tasks.confirm", retries=1, backoff=Backoff.none())
+    async def confirm(order: int):
+        assert current().retries == 1
+        confirmed.append(order)
+
+    await start_worker(app)
+    await auntil(lambda: sorted(confirmed) == [17, 1041])
+
+
+def test_a_job_from_sql_is_like_one_from_python(postgres_url, make_app):
+    app = make_app(postgres_url, namespace="bull")
+    first = app.send("t", queue="né", dedupe_key="k")
+
+    def enqueue(arguments):
+        return run_sql(postgres_url, f"SELECT bullwork.enqueue(' t ', queue => 'né', {arguments})")[0][0]
+
+    assert enqueue("dedupe_key => 'k'") == first.id
+    assert [enqueue(f"id => 'a', priority => 1, data => '{{\"n\": {n}}}'") for n in (1, 2)] == ["a", "a"]
+    assert [(job.id, job.task) for job in app.queue("né").jobs("pending")] == [("a", "t"), (first.id, "t")]
+    assert app.job("a").info().data == {"n": 1}
+    later = enqueue("run_at => now() + interval '1 hour', dedupe_key => 'later'")
+    assert (len(later), app.send("t", queue="né", dedupe_key="later").id) == (len(first.id), later)
+    assert app.job(later).info().eta.timestamp() == pytest.approx(time.time() + 3600, abs=120)
+    for arguments, said in {
+        "id => '17'": "plain numbers",
+        "id => ''": "id must have 1 to 200",
+        "priority => 0": "priority must be",
+        "data => NULL": "data is NULL",
+        "run_at => 'infinity'": "before the year",
+    }.items():
+        with pytest.raises(psycopg.errors.InvalidParameterValue, match=said):
+            enqueue(arguments)
