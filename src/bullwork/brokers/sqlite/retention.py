@@ -37,7 +37,7 @@ def expired_jobs(db: Connection, queue: int, ttl: float, now: float) -> tuple[li
     room = MAX_BATCH_BYTES
     for state in FINAL_STATES:
         for rank in rows.ranks(db, queue, state):
-            if rank == rows.DEAD_LETTER:
+            if rank == ranks.DEAD_LETTER:
                 continue
             kept_for = -rank / 1000 if rank else max(ttl, announced)
             found = db.execute(

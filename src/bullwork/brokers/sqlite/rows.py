@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
-from bullwork.brokers.sql.ranks import DEAD_LETTER as DEAD_LETTER
-from bullwork.brokers.sql.ranks import NO_PRIORITY
+from bullwork.brokers.sql.ranks import DEAD_LETTER, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, to_record
 from bullwork.model.message import Message, Record, State
 
