@@ -26,11 +26,16 @@ MIDDLEWARE.insert(0, "django.middleware.gzip.GZipMiddleware")
 MIDDLEWARE.append("django.contrib.auth.middleware.LoginRequiredMiddleware")
 LOGGING = {"version": 1, "loggers": {"django.request": {"level": "ERROR"}, "django.security": {"level": "CRITICAL"}}}
 """
+FOR_CUSTOMERS = """
+urlpatterns.append(path("look/", dashboard_urls(allow=lambda request: request.user.is_authenticated, read_only=True)))
+"""
 
 
 @pytest.mark.parametrize(("version", "interface"), [("5.2", "WSGI"), ("6", "ASGI")])
 def test_staff_can_use_it_and_nobody_else(tmp_path, version, interface):
     shop = Project(SHOP, tmp_path, version, STRICT)
+    with (shop.path / "mysite/urls.py").open("a") as urls:
+        urls.write(FOR_CUSTOMERS)
     staff, customer = shop.script(USERS).split()
     app = App(f"sqlite:///{shop.path}/shop.db")
     with shop.served(interface) as url, httpx.Client(base_url=f"{url}/jobs/", timeout=90, trust_env=False) as client:
@@ -41,6 +46,8 @@ def test_staff_can_use_it_and_nobody_else(tmp_path, version, interface):
             refused = [client.get(path) for path in ("api/queues", "api/events", "metrics", "static/js/main.js")]
             assert {reply.status_code for reply in [*refused, client.post("api/enqueue", json=call)]} == {403}
         assert client.get("").status_code == 403
+        assert client.get(f"{url}/look/").status_code == 200
+        assert client.post(f"{url}/look/api/enqueue", json=call).json()["error"] == "read_only"
 
         client.cookies["sessionid"] = staff
         page = client.get("")

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from bullwork.integrations.django.app import get_app, task
+from bullwork.integrations.django.app import get_app
+from bullwork.integrations.django.decorators import step, task
 
 if TYPE_CHECKING:
     from bullwork.integrations.django.backend import Backend as Backend
@@ -18,4 +19,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["get_app", "task"]
+__all__ = ["get_app", "step", "task"]

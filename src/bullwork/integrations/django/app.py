@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal
 
 from django.apps import apps
 from django.conf import settings
@@ -25,15 +25,12 @@ from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.integrations.django import database, discovery, held_back, immediate, under_test
 from bullwork.integrations.django.configuration import HAS_DJANGO_TASKS, Configuration, Mode, OtherBackend, entry_of
 from bullwork.integrations.django.on_commit import AsyncDjangoTask, SyncDjangoTask
-from bullwork.model.options import TaskKeywords, TaskOptions
+from bullwork.model.options import TaskOptions
 from bullwork.support.importing import entry_modules
 from bullwork.task import Task
 
 if TYPE_CHECKING:
     from bullwork.worker.worker import Worker
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 #: All that `task_options` can set for a task of `django.tasks`.
 DJANGO_TASKS_OPTIONS = (
@@ -217,13 +214,14 @@ def _path_of(task: Task[..., Any]) -> str:
     return f"{task.function.__module__}.{task.function.__qualname__}"
 
 
-def _app(alias: str) -> ProjectApp:
+def app_for_declaring(alias: str) -> ProjectApp:
+    """Unlike `get_app`, it needs no settings."""
     return _apps.get(alias) or _apps.setdefault(alias, ProjectApp(alias))
 
 
 def get_app(alias: str = "default") -> ProjectApp:
     """The bullwork app behind an alias of `TASKS`. It imports no tasks, so any module may call it as it loads."""
-    app = _app(alias)
+    app = app_for_declaring(alias)
     app.configuration  # noqa: B018  # Reports a mistake in the settings.
     return app
 
@@ -249,23 +247,3 @@ def _on_setting_changed(setting: str, **_: object) -> None:
         for app in list(_apps.values()):
             app._setup = None
         follow_settings()
-
-
-class _TaskDecorator(Protocol):
-    @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncDjangoTask[P, R]: ...  # type: ignore[overload-overlap]
-    @overload
-    def __call__(self, function: Callable[P, R], /) -> SyncDjangoTask[P, R]: ...
-
-
-@overload
-def task(function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncDjangoTask[P, R]: ...  # type: ignore[overload-overlap]
-@overload
-def task(function: Callable[P, R], /) -> SyncDjangoTask[P, R]: ...
-@overload
-def task(name: str, /, *, backend: str = ..., **options: Unpack[TaskKeywords]) -> _TaskDecorator: ...
-@overload
-def task(*, backend: str = ..., **options: Unpack[TaskKeywords]) -> _TaskDecorator: ...
-def task(function: Any = None, /, *, backend: str = "default", **options: Any) -> Any:
-    """`@app.task` on the project's app. `backend` is an alias of the `TASKS` setting."""
-    return _app(backend).task(function, **options)

@@ -14,6 +14,7 @@ from django.db import connections
 
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.support.bridge import is_blocking
+from bullwork.worker.django_sharing import blocks_of_test
 
 T = TypeVar("T")
 
@@ -72,8 +73,10 @@ async def open_transaction(alias: str) -> Any:
 
     def find() -> Any:
         connection = connections[alias]
-        is_manual = not (connection.autocommit if connection.connection else connection.settings_dict["AUTOCOMMIT"])
-        return connection if connection.in_atomic_block or is_manual else None
+        if connection.in_atomic_block:
+            return connection if len(connection.atomic_blocks) > blocks_of_test(connection) else None
+        autocommits = connection.autocommit if connection.connection else connection.settings_dict["AUTOCOMMIT"]
+        return None if autocommits else connection
 
     # Django refuses SQL on a loop's thread, so a sync call that is made there has no transaction.
     return None if is_blocking() and is_on_a_loop() else await in_djangos_thread(find)

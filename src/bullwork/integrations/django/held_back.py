@@ -80,9 +80,7 @@ class _HeldBack(Transaction):
 
     async def _hold(self, batch: _Batch) -> bool:
         self._held.add(batch)
-        return await in_djangos_thread(
-            lambda: _at_commit(connections[self._alias], lambda: run_blocking(batch.store()))
-        )
+        return await in_djangos_thread(lambda: at_commit(connections[self._alias], lambda: run_blocking(batch.store())))
 
     async def _unfinished(self, queue: str) -> list[Message]:
         """Of those with one dedupe key, the one that owns it is the last."""
@@ -93,7 +91,7 @@ class _HeldBack(Transaction):
         return held + [record.message for page in pages for record in page.items]
 
 
-def _at_commit(connection: Any, action: Callable[[], object]) -> bool:
+def at_commit(connection: Any, action: Callable[[], object]) -> bool:
     """False if there is no block to wait for."""
     if not (of_test := blocks_of_test(connection)):
         if connection.in_atomic_block:

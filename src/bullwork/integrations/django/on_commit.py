@@ -10,9 +10,10 @@ from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS
 
 from bullwork.client.task import P, R
+from bullwork.integrations.django.held_back import at_commit
 from bullwork.support.bridge import run_blocking
 from bullwork.task import AsyncTask, SyncTask, Task
-from bullwork.worker.django_sharing import blocks_of_test, in_transaction
+from bullwork.worker.django_sharing import blocks_of_test, in_transaction, shared
 
 
 class DjangoTask(Task[P, R]):
@@ -52,4 +53,9 @@ def _after_commits(connections: list[Any], action: Callable[[], object]) -> None
     if not connections:
         action()
     for each in connections:
-        each.on_commit(partial(committed, each.alias))
+        callback = partial(committed, each.alias)
+        if shared.get() is None:
+            each.on_commit(callback)
+        # A test's own blocks must not hold up a handler's enqueue, which a durable job records in its turn.
+        elif not at_commit(each, callback):
+            callback()

@@ -88,6 +88,14 @@ class Transactions(StartsEmpty):
             self.assertRaises(IntegrityError, sandbox.drain)
         assert Note.objects.count() == 2
 
+    def test_a_durable_job_does_each_thing_once(self):
+        with Sandbox(get_app()) as sandbox:
+            job = tasks.fulfil.delay("a")
+            sandbox.drain(replay_steps=True)
+            assert job.get(0) == "aa"
+            assert len(sandbox.enqueued(tasks.write)) == 4
+        assert Note.objects.count() == 5
+
     async def test_an_async_test(self):
         await Note.objects.acreate(text="first")
         with Sandbox(get_app()) as sandbox:

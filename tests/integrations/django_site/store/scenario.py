@@ -33,7 +33,7 @@ def rolled_back():
 def enqueue_in_every_way():
     """Gives what reads each result, and the value to expect."""
     jobs = [
-        tasks.write.delay("written"),
+        tasks.add.delay(0, 2),
         async_to_sync(tasks.add.adelay)(1, 1),
         *tasks.add.delay_many([(1, 2)]),
         chain(tasks.add.s(1, 1), tasks.add.s(2)).delay(),
@@ -74,7 +74,10 @@ def main():
     assert first == second
     in_a_process = tasks.in_a_process.delay()
 
+    durable = tasks.fulfil.delay("a")
+
     connection.close()
     subprocess.run([sys.executable, "manage.py", "bullwork_worker", "--burst"], check=True)
     assert [read() for read, _ in expected] == [value for _, value in expected]
-    assert in_a_process.get(60)[1] == 2
+    assert in_a_process.get(60)[1] >= 1
+    assert (durable.get(60), Note.objects.count(), app.dead_letters()) == ("aa", 6, [])

@@ -78,6 +78,12 @@ class ImmediateTests(TestCase):
         self.assertRaisesRegex(JobFailed, "not yet", tasks.flaky.delay(9).get, 0)
         assert chain(tasks.add.s(1, 2), tasks.add.s(4)).delay().get(0) == 7
 
+    def test_durable_jobs_and_error_handlers(self):
+        assert tasks.fulfil.delay("a").get(0) == "aa"
+        assert Note.objects.count() == 5
+        tasks.fail.delay()
+        assert Note.objects.filter(text="LookupError").exists()
+
     def test_a_later_time_is_refused(self):
         self.assertRaisesRegex(Unsupported, "later", tasks.add.using(countdown=60).delay, 1, 2)
 

@@ -2,8 +2,8 @@ import os
 
 from django.db import transaction
 
-from bullwork import current
-from bullwork.integrations.django import task
+from bullwork import Failure, current
+from bullwork.integrations.django import step, task
 from store.models import Note
 
 
@@ -41,3 +41,30 @@ def write_twice(text: str) -> None:
 @task(executor="process")
 def in_a_process() -> tuple[int, int]:
     return os.getpid(), Note.objects.count()
+
+
+@step
+def place(text: str) -> int:
+    with transaction.atomic():
+        write.delay(f"{text} with its row")
+        return Note.objects.create(text=text).pk
+
+
+@task(durable=True)
+def fulfil(text: str) -> str:
+    note = place(text)
+    write.delay(f"{text} once")
+    write.delay_on_commit(f"{text} once more")
+    with transaction.atomic():
+        write.delay_on_commit(f"{text} after a block")
+    return Note.objects.get(pk=note).text * current().call(add.si(1, 1))
+
+
+@task
+def clean_up(failure: Failure) -> None:
+    Note.objects.create(text=failure.error.type)
+
+
+@task(on_error=clean_up)
+def fail() -> None:
+    raise LookupError
