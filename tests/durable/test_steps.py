@@ -311,7 +311,9 @@ async def test_a_step_waits_out_an_outage_and_a_lost_reply(app, start_worker, mo
     assert (await job.aget(30), len(await job.ahistory())) == ([1, 2], 2)
 
 
-async def test_the_steps_of_concurrent_jobs_are_stored_together(app, start_worker, monkeypatch):
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_the_steps_of_concurrent_jobs_are_stored_together(app, start_worker, monkeypatch, depth):
+    monkeypatch.setattr(app.backend.jobs, "depth", depth)
     append, sizes = app.backend.jobs.append, []
     monkeypatch.setattr(app.backend.jobs, "append", lambda queue, some: sizes.append(len(some)) or append(queue, some))
 
@@ -326,7 +328,7 @@ async def test_the_steps_of_concurrent_jobs_are_stored_together(app, start_worke
     jobs = await handler.adelay_many((n,) for n in range(50))
     await start_worker(app, concurrency=50)
     assert [await job.aget(30) for job in jobs] == [5 * n for n in range(50)]
-    assert sizes == [50] * 5
+    assert (sum(sizes), max(sizes), len(sizes)) == (250, 50 // depth, 5 * depth)
 
 
 async def test_outside_a_job_or_inside_a_step_it_is_a_plain_function(app, start_worker):

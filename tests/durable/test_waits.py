@@ -32,8 +32,8 @@ class Decision:
     ok: bool
 
 
-decision = Signal("decision", Decision)
-number = Signal("number", int)
+decision = Signal("verdict", Decision)
+number = Signal("next number", int)
 
 
 @pytest.mark.parametrize("is_async", [True, False])
@@ -64,7 +64,7 @@ async def test_a_job_sleeps_and_is_signalled_without_a_slot_a_permit_or_a_retry(
     for job, ok in zip(jobs, (True, False), strict=True):
         assert await job.arun_now()
         waiting_for, info = await waits(job, "signal"), await job.ainfo()
-        assert (waiting_for.name, waiting_for.until, info.state, info.eta) == ("decision", None, "scheduled", None)
+        assert (waiting_for.name, waiting_for.until, info.state, info.eta) == ("verdict", None, "scheduled", None)
         assert not await job.arun_now()
         await app.job(job.id).asignal(decision, Decision(ok), id="hook-1")
         assert await job.aget(30) == Decision(ok)
@@ -165,10 +165,10 @@ async def test_signals_that_cannot_be_taken_are_refused(app, start_worker, monke
         return await current().areceive(decision)
 
     job = await handler.adelay()
-    for signal in (decision, "decision"):
-        with pytest.raises(InvalidArguments, match="does not fit signal 'decision'"):
+    for signal in (decision, "verdict"):
+        with pytest.raises(InvalidArguments, match="does not fit signal 'verdict'"):
             await job.asignal(signal, {"okay": True})
-    await job.asignal(" decision ", {"ok": True}, id=17)
+    await job.asignal(" verdict ", {"ok": True}, id=17)
     await job.asignal(Signal("nudge"))
     with pytest.raises(DurableError, match="2 entries"):
         await job.asignal(number, 1)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import redis
 
-_JOB_TABLES = ("jobs", "logs", "follow_ups", "dedupe")
+_JOB_TABLES = ("jobs", "logs", "histories", "follow_ups", "dedupe")
 
 
 def everything_stored(url, namespace):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import assert_type
 
-from bullwork import App, Current, Failure, Job, group
+from bullwork import App, Current, Failure, Job, Signal, current, group
 from bullwork.integrations.django import task
 
 app = App()
@@ -117,3 +117,38 @@ async def in_django() -> None:
     send_invoice.using(countdown=5).delay_on_commit(1)
     send_invoice.delay_on_commit("1")  # wrong
     await send_reminder.adelay_on_commit()  # wrong
+
+
+approved = Signal("approved", Order)
+numbers = Signal("numbers", list[int])
+nudge = Signal("nudge")
+
+
+@app.step
+def charge(order: int, *, cents: int = 0) -> Order:
+    return Order(order)
+
+
+@app.step(retries=3, retry_on=ConnectionError)
+async def label(order: Order) -> str:
+    return str(order)
+
+
+@app.task(durable=True)
+async def durable_calls() -> None:
+    job = current()
+    assert_type(charge(1, cents=2), Order)
+    assert_type(await label.using(key=1)(Order(1)), str)
+    assert_type(await job.areceive(approved, timeout=5), Order)
+    assert_type(job.receive(numbers), list[int])
+    assert_type(await job.acall(add.si(1)), int)
+    assert_type(job.call(add.si(1) | describe.si(Order(1))), str)
+    assert_type(job.call(group(add.si(1), add.si(2))), list[int])
+    app.job("id").signal(approved, Order(1), id="hook")
+    await app.job("id").asignal(nudge)
+    charge("1")  # wrong
+    await label.using(key="k")(1)  # wrong
+    app.job("id").signal(approved, 1)  # wrong
+    app.job("id").signal(approved)  # wrong
+    job.call(add.delay(1))  # wrong
+    job.sleep("1")  # wrong

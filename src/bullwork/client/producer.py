@@ -118,7 +118,8 @@ class Route:
         async def enqueue(seed: str) -> list[str]:
             return [job.id for job in await self.enqueue(datas, seed)]
 
-        return [Job(self._app, id, self.queue) for id in await journal.enqueue_once(self._name, datas, enqueue)]
+        ids = await journal.enqueue_once(self._name, [(self._name, data) for data in datas], enqueue)
+        return [Job(self._app, id, self.queue) for id in ids]
 
 
 def _name_lines(task: TaskDefinition, messages: Sequence[Message]) -> None:

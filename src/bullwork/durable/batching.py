@@ -57,7 +57,13 @@ class _Waiting(list[tuple[T, _Answer[R]]]):
 class SharedCalls(Generic[T, R]):
     """What is asked of a queue while a call for it is in flight goes together in the next."""
 
-    def __init__(self, call: Callable[[str, Sequence[T]], Awaitable[Sequence[R]]], size: Callable[[T], int]) -> None:
+    def __init__(
+        self,
+        call: Callable[[str, Sequence[T]], Awaitable[Sequence[R]]],
+        size: Callable[[T], int],
+        depth: Callable[[], int],
+    ) -> None:
+        self._depth = depth
         self._call = call
         self._size = size
         self._waiting: dict[tuple[asyncio.AbstractEventLoop, str], _Waiting[T, R]] = {}
@@ -95,7 +101,7 @@ class SharedCalls(Generic[T, R]):
     async def _send_all(self, loop: asyncio.AbstractEventLoop, queue: str, waiting: _Waiting[T, R]) -> None:
         try:
             while count := len(waiting):
-                if count >= _OVERLAP_FROM and waiting.senders == 1:
+                if count >= _OVERLAP_FROM and waiting.senders < self._depth():
                     count //= 2
                     self._start_sender(loop, queue, waiting)
                 asked = waiting[:count]

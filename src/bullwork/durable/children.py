@@ -75,10 +75,10 @@ def plan(app: Runtime, child: object) -> Planned:
         if getattr(given, option, None) not in (None, False):
             raise InvalidOption(f"A child cannot use {option}=: its parent names it, and starts it once.")
     if isinstance(child, Signature):
-        digest, queue = digests.of_data([child.data()]), child.task.route.queue
+        digest, queue = digests.of_calls(app.tasks, [(child.task.name, child.data())]), child.task.route.queue
         return Planned(child.task.name, digest, queue, str, partial(_start_job, child))
     graph = Plan(child)
-    digest = digests.of_data(graph.datas())
+    digest = digests.of_calls(app.tasks, graph.step_calls())
     return Planned(graph.tasks[0], digest, "", partial(store.new_id, app), partial(_start_workflow, app, graph))
 
 

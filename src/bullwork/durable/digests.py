@@ -1,10 +1,13 @@
 """Checksums that tell whether a call has the same arguments as in an earlier run. They are alike in every process.
 
-The arguments themselves are not stored, so a step may take a connection, a client or a secret.
+The arguments themselves are not stored, so a step may take a connection, a client or a secret. A parameter or a field
+that has its default is left out, so a deploy can add one while jobs wait.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 import zlib
 from collections.abc import Iterable, Mapping
@@ -13,13 +16,17 @@ from uuid import UUID
 
 import msgspec
 
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.plain import plain
 from bullwork.serialization import objects, scalars
 
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_EMPTY = frozenset({list, dict, set, frozenset, tuple})
+#: Stands for a default that is made by a factory, of which only an empty one is recognised.
+_MADE = object()
+
 
 def _stand_in(value: Any) -> Any:
-    if objects.is_model(value):
-        return dict(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if (simple := scalars.simplified(value)) is not value:
@@ -31,29 +38,82 @@ def _stand_in(value: Any) -> Any:
 _encode = msgspec.json.Encoder(enc_hook=_stand_in, order="deterministic").encode
 
 
-def of_arguments(named: Mapping[str, Any]) -> int:
-    try:
-        return zlib.crc32(_encode(named))
-    except Exception:  # Users' objects can raise anything.
-        return zlib.crc32(b",".join(_encode_or_skip(named[name]) for name in sorted(named)))
+def of_arguments(task: TaskDefinition, named: Mapping[str, Any]) -> int:
+    return zlib.crc32(_encoded_arguments(task, named))
 
 
-def _encode_or_skip(value: Any) -> bytes:
-    try:
-        return _encode(value)
-    except Exception:
-        return b""
-
-
-def of_data(datas: Iterable[bytes]) -> int:
-    """For jobs' data. The order within a list is left out, since a set's differs from process to process."""
+def of_calls(tasks: Mapping[str, TaskDefinition], calls: Iterable[tuple[str, bytes]]) -> int:
+    """For jobs, each given as its task's name and its data."""
     digest = 0
-    for data in datas:
-        digest = zlib.crc32(_unordered(plain(data)), digest)
+    for name, data in calls:
+        try:
+            parameters = tasks[name].parameters
+            encoded = _encoded_arguments(tasks[name], parameters.by_name(parameters.decode(data)))
+        except Exception:  # The task is another service's, or the call still lacks the result before it.
+            encoded = _unordered(plain(data))
+        digest = zlib.crc32(encoded, digest)
     return digest
 
 
+def _encoded_arguments(task: TaskDefinition, named: Mapping[str, Any]) -> bytes:
+    defaults, kept = _parameter_defaults(task), {}
+    for name, value in named.items():
+        try:
+            if name not in defaults or not _is_default(value, defaults[name]):
+                kept[name] = value if type(value) in _SCALARS else msgspec.Raw(_encode(_essence(value)))
+        except Exception:  # Users' objects can raise anything, and may contain themselves.
+            kept[name] = None
+    try:
+        return _encode(kept)
+    except UnicodeError:
+        return ascii(sorted((name, value) for name, value in kept.items() if type(value) is str)).encode()
+
+
+def _essence(value: Any) -> Any:
+    kind: Any = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, list | tuple):
+        return [item if type(item) in _SCALARS else _essence(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(_encode(_essence(item)).decode() for item in value)
+    if isinstance(value, dict):
+        return {_encode(_essence(key)).decode(): _essence(item) for key, item in value.items()}
+    if (fields := _field_defaults(kind)) is None:
+        return value
+    found = ((name, getattr(value, name, None), default) for name, default in fields.items())
+    return {name: _essence(item) for name, item, default in found if not _is_default(item, default)}
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if default is _MADE:
+        return type(value) in _EMPTY and not value
+    return value is default or (type(value) is type(default) and value == default)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameter_defaults(task: TaskDefinition) -> dict[str, Any]:
+    every = task.parameters.signature.parameters.values()
+    return {each.name: each.default for each in every if each.default is not each.empty}
+
+
+@functools.lru_cache(maxsize=1024)
+def _field_defaults(kind: Any) -> dict[str, Any] | None:
+    """None for a class that has no fields. A required field has its library's mark in place of a default."""
+    fields: Iterable[tuple[str, Any]]
+    if dataclasses.is_dataclass(kind):
+        fields = ((each.name, each) for each in dataclasses.fields(kind))
+    elif issubclass(kind, msgspec.Struct):
+        fields = ((each.name, each) for each in msgspec.structs.fields(kind))
+    elif objects.is_model(kind):
+        fields = kind.model_fields.items()
+    else:
+        return None
+    return {name: _MADE if callable(each.default_factory) else each.default for name, each in fields}
+
+
 def _unordered(value: Any) -> bytes:
+    """The order within a list is left out, since a set's differs from process to process."""
     if isinstance(value, dict):
         return b"{%b}" % b",".join(sorted(_encode(key) + _unordered(item) for key, item in value.items()))
     if isinstance(value, list):

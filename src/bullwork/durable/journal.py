@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,19 @@ from bullwork.durable import children, digests
 from bullwork.durable.recorder import Recorder
 from bullwork.errors import DurableError, InvalidArguments, InvalidResult, SignalTimeout
 from bullwork.model.context import running_step
-from bullwork.model.history import CHILD, FORMAT_VERSION, SIGNAL, SLEEP, Call, Entry, Event, Identity, Kind, wait_name
+from bullwork.model.history import (
+    CHILD,
+    FORMAT_VERSION,
+    SIGNAL,
+    SLEEP,
+    Call,
+    Entry,
+    Event,
+    History,
+    Identity,
+    Kind,
+    wait_name,
+)
 from bullwork.model.journal import NO_RESULT, Child, Enqueue, Journal, Suspended
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
@@ -75,8 +87,8 @@ class RunJournal(Recorder, Journal):
             await self.finish(raised)
         except BaseException as error:
             ending = ending if isinstance(error, Suspended) else error
-        # An exception that has been raised leads back here, by way of the handler's variables.
-        self.stop = Suspended()
+        # The job and its journal refer to each other, so what they hold would stay until the collector next ran.
+        self.stop, self.history = Suspended(), History()
         return ending
 
     async def sleep(self, seconds: float, until: float | None) -> None:
@@ -153,8 +165,8 @@ class RunJournal(Recorder, Journal):
             await self.persist(partial(planned.start, call.child or "", parent))
         return call
 
-    async def enqueue_once(self, name: str, datas: Sequence[bytes], enqueue: Enqueue) -> list[str]:
-        identity, digest = self.begin(Kind.ENQUEUE, name), digests.of_data(datas)
+    async def enqueue_once(self, name: str, calls: Iterable[tuple[str, bytes]], enqueue: Enqueue) -> list[str]:
+        identity, digest = self.begin(Kind.ENQUEUE, name), digests.of_calls(self.app.tasks, calls)
         try:
             call = await self._find_loaded(identity, digest)
             if call is None or call.outcome is None:
@@ -195,7 +207,7 @@ class RunJournal(Recorder, Journal):
 
     async def _begin(self, identity: Identity, seconds: float | None, until: float | None = None) -> Call:
         self.check_room()
-        now = await self.persist(self.clock.now)
+        now = self.clock.estimate()
         if until is None and seconds is not None:
             until = now + seconds
         return await self.record(Entry(FORMAT_VERSION, identity, Event.BEGAN, now, until=until))

@@ -46,9 +46,12 @@ class HistoryStore:
 
     def __init__(self, app: Runtime) -> None:
         self._app = app
-        self.appends = SharedCalls[Append, int](self._append, lambda append: len(append.value))
-        self.reads = SharedCalls[tuple[str, int], list[bytes]](self._read, lambda _: 0)
+        self.appends = SharedCalls[Append, int](self._append, lambda append: len(append.value), self._depth)
+        self.reads = SharedCalls[tuple[str, int], list[bytes]](self._read, lambda _: 0, self._depth)
         self.reaching = RetryLoop("reach the histories of jobs")
+
+    def _depth(self) -> int:
+        return jobs.depth if (jobs := self._app.backend.jobs) else 1
 
     def _append(self, queue: str, appends: Sequence[Append]) -> Awaitable[list[int]]:
         return self._app.backend.need_jobs("A step").append(queue, appends)
@@ -144,6 +147,8 @@ class Recorder:
         """Reads the entries that this run does not have yet."""
         start = self.history.length
         try:
+            # The history's times go by the store's clock, which a pool's process has no other reason to read.
+            await self.persist(self.clock.now)
             stored = await self.persist(partial(self._store.reads.ask, self.job.queue, (self.job.id, start)))
             with self._lock:
                 self.history.extend(start, stored)

@@ -67,7 +67,7 @@ class Step(Generic[P, R]):
             return None
         parameters = self.definition.parameters
         try:
-            digest = digests.of_arguments(parameters.interface.bind(args, kwargs))
+            digest = digests.of_arguments(self.definition, parameters.interface.bind(args, kwargs))
         except WrongCall as error:
             raise parameters.wrong_call(error) from None
         # The history is with the job, whose app need not be this step's.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -66,8 +66,8 @@ class Journal(ABC):
     async def call(self, child: Child[T]) -> T: ...
 
     @abstractmethod
-    async def enqueue_once(self, name: str, datas: Sequence[bytes], enqueue: Enqueue) -> list[str]:
-        """What `enqueue` returned, in this run or in an earlier one."""
+    async def enqueue_once(self, name: str, calls: Iterable[tuple[str, bytes]], enqueue: Enqueue) -> list[str]:
+        """What `enqueue` returned, in this run or in an earlier one. A call is a task's name and a job's data."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ from bullwork.support import checks
 
 T = TypeVar("T")
 
-_declared: weakref.WeakSet[Signal[Any]] = weakref.WeakSet()
+_declared: weakref.WeakValueDictionary[int, Signal[Any]] = weakref.WeakValueDictionary()
 
 
 class Signal(Generic[T]):
@@ -27,7 +27,7 @@ class Signal(Generic[T]):
     def __init__(self, name: str, type: object = None) -> None:
         self.name = checks.name("A signal's name", name)
         self.type = type
-        _declared.add(self)
+        _declared[id(self)] = self
 
     def __repr__(self) -> str:
         return f"<Signal {self.name!r}>"
@@ -58,7 +58,7 @@ class Signal(Generic[T]):
 
 
 def encode_by_name(name: str, value: object) -> bytes:
-    """For a value that is given as plain JSON. It must fit one of the signals of that name, if this process has any."""
+    """For a value that is given as plain JSON. It is checked if this process knows the signal's type."""
     try:
         data = codec.encode_faithfully(value)
     except codec.CodecError as error:
@@ -68,14 +68,8 @@ def encode_by_name(name: str, value: object) -> bytes:
 
 
 def decode_by_name(name: str, data: bytes) -> Any:
-    """In the type of a signal of that name, and as plain JSON values if this process has none."""
-    misfit = None
-    for signal in list(_declared):
-        try:
-            if signal.name == name:
-                return signal.decode(data)
-        except InvalidArguments as error:
-            misfit = error
-    if misfit is not None:
-        raise misfit
-    return codec.decode(data)
+    """As plain JSON values, unless this process has signals of that name and they agree on its type."""
+    # `valuerefs` is safe while another thread makes a signal.
+    named = [signal for each in _declared.valuerefs() if (signal := each()) and signal.name == name]
+    is_known = named and all(signal.type == named[0].type for signal in named)
+    return named[0].decode(data) if is_known else codec.decode(data)

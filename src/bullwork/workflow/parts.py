@@ -182,7 +182,8 @@ class Flow(Part[R]):
         if transaction := await connections.join(self.app, self.connection):
             return await start_in(transaction, self.app, plan, self.id)
         if journal := recording_journal():
-            [id] = await journal.enqueue_once(plan.tasks[0], plan.datas(), partial(self._start_once, self.app, plan))
+            starting = partial(self._start_once, self.app, plan)
+            [id] = await journal.enqueue_once(plan.tasks[0], plan.step_calls(), starting)
             return Workflow(self.app, id)
         return await start(self.app, plan, name=self.id)
 

@@ -57,9 +57,9 @@ class Plan:
         self.result, self.unstored = ends.tail, ends.unstored
         self.tasks = list(dict.fromkeys(call.task for call in self.calls.values()))
 
-    def datas(self) -> list[bytes]:
-        """The arguments that its steps were given."""
-        return [node.data for node in self.nodes.values() if node.call]
+    def step_calls(self) -> list[tuple[str, bytes]]:
+        """Each step's task, and the arguments that it was given."""
+        return [(node.call.task, node.data) for node in self.nodes.values() if node.call]
 
     def add_step(self, signature: Step, previous: Ends | None, blocks: Ranges) -> Ends:
         key, task = str(self.steps), signature.task

@@ -37,6 +37,9 @@ class Watch(asyncio.Event):
 class Jobs(ABC):
     """Each job's state and result, by id."""
 
+    #: How many calls of `append` or `histories` are worth having in flight at once.
+    depth = 1
+
     @abstractmethod
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]: ...
 

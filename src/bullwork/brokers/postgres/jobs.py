@@ -22,6 +22,8 @@ _REVOKED = msgspec.json.encode(Ending(REVOKED_ERROR, Reason.REVOKED))
 
 
 class PostgresJobs(Jobs):
+    depth = 2
+
     def __init__(self, client: Client, broker: Broker) -> None:
         self._client = client
         self._broker = broker

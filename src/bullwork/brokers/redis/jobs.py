@@ -19,6 +19,8 @@ from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 
 
 class RedisJobs(Jobs):
+    depth = 2
+
     def __init__(self, client: Client, watches: Watches, expiry: Expiry) -> None:
         self._client = client
         self._watches = watches
