@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from bullwork import Backoff, current
+from bullwork import Backoff, Failure, current
 from tests.support.waiting import auntil
 
 VALUES = ["text", 'quotes " \\ é 😀 \u2028', "", [], {}, [1, [2, {"a": None}]], 0, -1.5, 2**53 - 1, True, False, None]
@@ -36,6 +36,22 @@ async def test_finished_settles_at_once_with_an_equal_value(node, worker):
     )
     assert results == [*VALUES, MESSAGE]
     assert time.monotonic() - began < 4.5, "it was settled by Bull's 5 s poll"
+
+
+async def test_a_job_from_node_gets_its_tasks_error_handler(node, app, start_worker):
+    failures = []
+
+    @app.task
+    async def cleanup(failure: Failure) -> None:
+        failures.append((failure.job_id, failure.data, failure.error.type))
+
+    @app.task(name="divide", on_error=cleanup)
+    async def divide(by: int) -> float:
+        return 1 / by
+
+    id = await node("return (await q.add('divide', {by: 0}, {removeOnFail: true})).id")
+    await start_worker(app)
+    assert await auntil(lambda: failures) == [(id, {"by": 0}, "ZeroDivisionError")]
 
 
 async def test_any_json_arrives_as_data(node, app, start_worker):

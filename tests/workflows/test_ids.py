@@ -47,6 +47,8 @@ def test_only_a_whole_workflow_or_a_lone_call_takes_one(app, t):
         flow.using(id="inner") | t.echo.s()
     with pytest.raises(InvalidOption, match="no option 'queue'"):
         flow.using(queue="sums")
+    with pytest.raises(InvalidOption, match="one job only"):
+        app.schedule("sums", flow.using(id="once"), every=60)
     with pytest.raises(InvalidOption, match="generated"):
         flow.using(id="wf1-0")
 

@@ -142,6 +142,16 @@ async def test_another_worker_enqueues_what_a_dead_one_owed(app, stranger, t, cl
 
 
 @in_memory
+async def test_deleting_a_dead_letter_does_not_lose_the_handler_that_it_is_owed(app, t, cleanup, seen, monkeypatch):
+    await (t.flaky.s(1).on_error(cleanup) | t.echo.s()).adelay()
+    with monkeypatch.context() as patch:
+        patch.setattr(service, "follow_up", lambda *_: asyncio.sleep(0))
+        await app.worker(burst=True).run()
+    assert await app.adelete_dead_letters() == 1
+    await settle(app, seen, 1)
+
+
+@in_memory
 async def test_a_failing_handler_has_its_own_but_never_in_a_circle(make_app, setup):
     app, calls = make_app(**setup, task_defaults={"on_error": "alert"}), []
 

@@ -47,6 +47,8 @@ class Selection(msgspec.Struct, frozen=True):
 
     async def delete(self, app: Runtime) -> int:
         async def delete_from(queue: str, ids: Sequence[str]) -> int:
+            if ids:
+                await app.job_owner.before_deleting(queue)
             count = await app.backend.broker.delete(queue, ids)
             if count:
                 await app.job_owner.deleted(ids)

@@ -29,6 +29,9 @@ class JobOwner:
     async def purged(self, queue: str) -> None:
         pass
 
+    async def before_deleting(self, queue: str) -> None:
+        """This process is about to delete dead letters of the queue."""
+
     async def deleted(self, ids: Sequence[str]) -> None:
         """Some of these were dead letters, and have been deleted."""
 

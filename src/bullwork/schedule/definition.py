@@ -93,7 +93,7 @@ def _checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) 
         content: object = (_in_fixed_order(call.data()), given)
     else:
         plan = Plan(call)
-        is_for_one_job = any(each.eta or each.options.expires_at for each in plan.calls.values())
+        is_for_one_job = bool(call.id) or any(each.eta or each.options.expires_at for each in plan.calls.values())
         task, queue = plan.tasks[0], None
         content = {key: replace(node, data=_in_fixed_order(node.data)) for key, node in plan.nodes.items()}
     if is_for_one_job:

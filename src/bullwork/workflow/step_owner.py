@@ -63,6 +63,11 @@ class StepOwner(JobOwner):
         if watchdogs := self._purging.get(queue):
             await watchdogs.pop().renew(())
 
+    async def before_deleting(self, queue: str) -> None:
+        """A follow-up that a dead worker left would go with its job, and with it the job's handlers."""
+        if self._app.backend.ledger is not None:
+            await follow_up_listed(self._app, queue)
+
     async def deleted(self, ids: Sequence[str]) -> None:
         """A failed workflow goes with its last dead letter."""
         for workflow in {step[0] for step in map(store.step_of, ids) if step}:
