@@ -85,6 +85,9 @@ class FollowUps(FollowUpHandler):
                 if not self._is_watched(names):
                     await self._watchdog.renew(self._recent.union(names, self._watchdog.names))
         steps, pages = self._steps, self._cache.pages
+        if self._reads:
+            # The read for the latest claim goes out first. Behind this exchange, it would hold up the next one.
+            await asyncio.sleep(0)
         # Oldest first, and no more than is needed: a later read may be waiting behind a whole exchange.
         for read in self._reads.copy():
             if all(steps[run][0] in pages for run in runs if run in steps):
