@@ -54,6 +54,8 @@ def test_a_kill_at_each_point_repeats_only_the_step_in_progress(app, start, tmp_
     assert steps == {"in charge": 2, "in pack": 1, "in ship": 2, "in mail": 2}
 
 
+# A process that is frozen in a write to SQLite stops all the others.
+@pytest.mark.parametrize("shared_url", ["redis", "postgres"], indirect=True)
 def test_a_worker_that_thaws_after_another_took_over_stores_no_step(app, start, tmp_path):
     (tmp_path / "frozen in charge").write_text(str(signal.SIGSTOP.value))
     job = app.send("in_thread", {"order": "frozen"})

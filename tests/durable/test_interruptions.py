@@ -5,11 +5,13 @@ import contextlib
 import random
 import threading
 from collections import Counter, defaultdict
+from unittest import mock
 
 import pytest
 
 from bullwork import Backoff, JobFailed, Signal, SignalTimeout, Unsupported, current, group
 from bullwork.durable import children
+from bullwork.workflow import service, timers
 from tests.support.jobs import reaches
 from tests.support.waiting import auntil
 
@@ -63,10 +65,37 @@ async def test_a_child_that_starts_just_after_its_parents_revoke_is_revoked_too(
     await reaches(app.job((await auntil(lambda: started))[0]), "revoked")
 
 
+@pytest.mark.parametrize("is_step", [True, False])
+async def test_a_worker_revokes_the_child_if_whoever_revoked_the_parent_died(
+    app, start_worker, waits, monkeypatch, is_step
+):
+    monkeypatch.setattr(service, "LOOK_INTERVAL", 0.05)
+    monkeypatch.setattr(timers, "OVERDUE", 0.1)
+
+    @app.task(queue="unserved")
+    async def child() -> None: ...
+
+    @app.task(durable=True)
+    async def parent() -> None:
+        await current().acall(child.si())
+
+    async def die(*_):
+        raise ConnectionAbortedError
+
+    worker = await start_worker(app, queues=["default"])
+    started = await (parent.si() | child.si() if is_step else parent.si()).adelay()
+    waiting_for = await waits(app.job(f"{started.id}.0") if is_step else started, "child")
+    await worker.stop()
+    with mock.patch.object(app.job_owner, "were_revoked", die), pytest.raises(ConnectionAbortedError):
+        await started.arevoke()
+    await start_worker(app, queues=["default"])
+    await reaches(app.job(waiting_for.name), "revoked")
+
+
 @pytest.mark.parametrize("setup", ["rabbitmq"], indirect=True)
 async def test_without_a_store_the_fix_is_named(make_app, setup, start_worker):
     app = make_app(setup["url"])
-    with pytest.raises(Unsupported, match="durable task long .* results="):
+    with pytest.raises(Unsupported, match=r"durable task long .* results="):
         await app.task(name="long", durable=True)(lambda: None).adelay()
     with pytest.raises(Unsupported, match="durable task long"):
         await start_worker(app)

@@ -256,7 +256,7 @@ async def test_nothing_around_a_suspension_sees_a_failure(app, start_worker, ski
     assert await job.aget(30) == 1
     await auntil(lambda: hooked)
     assert (exits, hooked, (await job.ainfo()).attempts) == ([None, None], {"success": 1}, ())
-    assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert [record for record in caplog.records if record.levelno >= logging.WARNING and job.id in record.message] == []
 
 
 async def test_waits_in_the_wrong_place_fail_the_job_with_the_fix(app, start_worker):

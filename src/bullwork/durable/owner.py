@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import msgspec
+
 from bullwork.client.runtime import Runtime
 from bullwork.durable import children
+from bullwork.model.history import CHILD
 from bullwork.model.message import Message, Record
+from bullwork.workflow import timers
 from bullwork.workflow.step_owner import StepOwner
 
 
@@ -16,6 +20,13 @@ class ParentOwner(StepOwner):
 
     async def workflow_changed(self, waiter: str, id: str) -> None:
         await children.report(self._app, children.Parent.of(waiter), id)
+
+    async def before_ending(self, queue: str, record: Record | None = None) -> None:
+        """If this process dies between a parent's revoke and its child's, a worker does the second."""
+        await super().before_ending(queue, record)
+        if record is not None and record.message.wait and record.message.wait.startswith(CHILD):
+            name = timers.Work.REVOKED_JOB.of(msgspec.json.encode((queue, record.message.id)).decode())
+            await timers.set_timers(self._app, [name], timers.long_delays())
 
     async def were_revoked(self, messages: Sequence[Message]) -> None:
         await children.revoke_children(self._app, [each for each in messages if _may_be_parent(self._app, each)])

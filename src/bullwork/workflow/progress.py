@@ -33,6 +33,7 @@ async def follow_up(app: Runtime, records: Iterable[Record]) -> None:
         await on_error.enqueue(app, [(record, record.message.options.on_error) for record in some])
         if awaited := [each for each in some if (each.message.options.follow_up or "").startswith(WAITER)]:
             await app.job_owner.jobs_ended(awaited)
+        await pass_on_revokes(app, some)
         endings: dict[str, dict[str, Record]] = defaultdict(dict)
         by_queue = defaultdict(list)
         for record in some:
@@ -44,6 +45,12 @@ async def follow_up(app: Runtime, records: Iterable[Record]) -> None:
             await _advance_or_postpone(app, endings)
         for queue, ended in by_queue.items():
             await app.backend.need_jobs("A workflow").clear_follow_ups(queue, ended)
+
+
+async def pass_on_revokes(app: Runtime, records: Iterable[Record | None]) -> None:
+    """Whoever revoked these jobs has done this too, unless it died first or was a purge."""
+    if revoked := [record.message for record in records if record and record.state is State.REVOKED]:
+        await app.job_owner.were_revoked(revoked)
 
 
 def is_known(record: Record) -> bool:

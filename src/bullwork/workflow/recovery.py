@@ -30,6 +30,9 @@ async def handle_timer(app: Runtime, name: str) -> None:
         return await on_error.handle_timer(app, subject)
     if work == Work.REVOKED_STEP:
         return await on_error.for_revoked_step(app, subject)
+    if work == Work.REVOKED_JOB:
+        queue, id = msgspec.json.decode(subject, type=tuple[str, str])
+        return await progress.pass_on_revokes(app, await app.backend.need_jobs("A revoke").get(queue, [id]))
     stored = StoredWorkflow(app, subject)
     if work == Work.POSTPONED:
         await _follow_up_postponed(stored)

@@ -27,7 +27,7 @@ _PAGE = 100
 
 
 class Work(enum.StrEnum):
-    """The first word of a timer's name. The rest is a workflow's id, or for the last three a queue or a job."""
+    """The first word of a timer's name. The rest is a workflow's id, or for the last four a queue or a job."""
 
     START = "start"
     REVIEW = "review"
@@ -35,6 +35,7 @@ class Work(enum.StrEnum):
     FOLLOW_UPS = "follow-ups"
     ON_ERROR = "on-error"
     REVOKED_STEP = "revoked-step"
+    REVOKED_JOB = "revoked-job"
 
     def of(self, subject: str) -> str:
         return f"{self} {subject}"
