@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.probes import BullLayout, ResultKeys, SqliteRows, Store
+from benchmarks.probes import BullLayout, PostgresRows, ResultKeys, SqliteRows, Store
 
 ROOT = Path(__file__).resolve().parent.parent
 FAST = ("uvloop==0.24.0", "hiredis==3.5.0")
 REDIS_PY = (*FAST, "redis==8.2.1")
+PSYCOPG = ("uvloop==0.24.0", "psycopg[binary]==3.3.11")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Peer:
     """The first is the library itself."""
     redis: Store | None = None
     sqlite: SqliteRows | None = None
+    postgres: PostgresRows | None = None
     app_import: str = ""
     """What a program imports to declare its tasks."""
     is_node: bool = False
@@ -39,12 +41,13 @@ _BULLWORK_SQLITE_FINISHED = """
         (SELECT key - 1 FROM bullwork_jobs WHERE queue = 1 AND state = 'pending' ORDER BY rank, position),
         (SELECT max(key) FROM bullwork_jobs)
     ) - (SELECT count(*) FROM bullwork_jobs WHERE queue = 1 AND state = 'started')"""
+_GRAPHILE_ADDED = "pg_sequence_last_value(pg_get_serial_sequence('graphile_worker._private_jobs', 'id'))"
 
 _PEERS = (
     Peer(
         "bullwork",
         "bullwork",
-        (f"--editable={ROOT}[rabbitmq]", *REDIS_PY),
+        (f"--editable={ROOT}[postgres,rabbitmq]", *REDIS_PY, *PSYCOPG),
         redis=BullLayout(),
         sqlite=SqliteRows(
             _BULLWORK_SQLITE_FINISHED,
@@ -137,10 +140,67 @@ _PEERS = (
         app_import="from huey import SqliteHuey",
         first_guess={"sqlite": 11_400},
     ),
+    Peer(
+        "pgqueuer",
+        "PgQueuer",
+        ("pgqueuer==1.6.0", "asyncpg==0.32.0", *PSYCOPG),
+        postgres=PostgresRows(
+            waiting="SELECT count(*) FROM pgqueuer",
+            finished="""
+                SELECT max(job_id) FROM (SELECT job_id, status FROM pgqueuer_log ORDER BY id DESC LIMIT 200) AS latest
+                WHERE status = 'successful'""",
+            stored="SELECT count(*) FROM pgqueuer_log WHERE status = 'successful'",
+        ),
+        app_import="from pgqueuer import PgQueuer",
+        first_guess={"postgres-drain": 15_000},
+    ),
+    Peer(
+        "oban",
+        "Oban (Python)",
+        ("oban==0.7.0", "psycopg-pool==3.3.4", *PSYCOPG),
+        postgres=PostgresRows(
+            waiting="SELECT count(*) FROM oban_jobs",
+            finished="""
+                SELECT max(id) FROM (
+                    SELECT id FROM oban_jobs WHERE state = 'completed' ORDER BY completed_at DESC LIMIT 200
+                ) AS latest""",
+            stored="SELECT count(*) FROM oban_jobs WHERE state = 'completed' AND meta ? 'return'",
+            has_results=True,
+        ),
+        app_import="from oban import Oban",
+        first_guess={"postgres-drain": 4_200},
+    ),
+    Peer(
+        "procrastinate",
+        "Procrastinate",
+        ("procrastinate==3.10.0", "psycopg-pool==3.3.4", *PSYCOPG),
+        postgres=PostgresRows(
+            waiting="SELECT count(*) FROM procrastinate_jobs",
+            finished="""
+                SELECT max(job_id) FROM (SELECT * FROM procrastinate_events ORDER BY id DESC LIMIT 200) AS latest
+                WHERE type = 'succeeded'""",
+            stored="SELECT count(*) FROM procrastinate_jobs WHERE status = 'succeeded'",
+        ),
+        app_import="from procrastinate import App",
+        first_guess={"postgres-drain": 900},
+    ),
+    Peer(
+        "graphile-worker",
+        "Graphile (Node)",
+        ("graphile-worker@0.18.0",),
+        postgres=PostgresRows(
+            waiting="SELECT count(*) FROM graphile_worker._private_jobs",
+            finished=f"SELECT coalesce(min(id) - 1, {_GRAPHILE_ADDED}) FROM graphile_worker._private_jobs",
+            stored=f"SELECT {_GRAPHILE_ADDED} - count(*) FROM graphile_worker._private_jobs",
+        ),
+        is_node=True,
+        first_guess={"postgres-drain": 30_000},
+    ),
 )
 
 PEERS = {peer.name: peer for peer in _PEERS}
 ON_REDIS = tuple(peer.name for peer in _PEERS if peer.redis)
+ON_POSTGRES = tuple(peer.name for peer in _PEERS if peer.postgres)
 NODE_PEERS = tuple(peer.name for peer in _PEERS if peer.is_node)
 PYTHON_PEERS = tuple(peer.name for peer in _PEERS[1:] if not peer.is_node)
 

@@ -92,6 +92,16 @@ class SqliteRows:
         return database.execute(query).fetchone()[0] or 0
 
 
+@dataclass(frozen=True)
+class PostgresRows:
+    """Queries for one number each. Jobs are numbered from 1 and run in order, so `finished` can go by the latest."""
+
+    waiting: str
+    finished: str
+    stored: str
+    has_results: bool = False
+
+
 def redis_cpu_seconds(client: Redis) -> float:
     cpu = client.info("cpu")
     return cpu["used_cpu_sys"] + cpu["used_cpu_user"]

@@ -89,7 +89,9 @@ def _setup(run):
     memory = psutil.virtual_memory().total / 2**30
     return {
         "Machine": f"{os.cpu_count()} cores, {memory:.0f} GiB, {platform.system()} on {platform.machine()}",
-        "Software": ", ".join([*sorted(runtimes, reverse=True), "Redis " + re.search(r"v=(\S+)", redis)[1]]),
+        "Software": ", ".join(
+            [*sorted(runtimes, reverse=True), "Redis " + re.search(r"v=(\S+)", redis)[1], *sorted(run.software)]
+        ),
         "Libraries": ", ".join(libraries),
         "Options": f"`--rounds {run.rounds} --seconds {run.seconds:g} --backlog {run.backlog}`",
     }

@@ -22,6 +22,8 @@ class Run:
     figures: dict[str, dict[Measure, Figures]] = field(default_factory=dict)
     failures: list[tuple[str, str, str]] = field(default_factory=list)
     environments: dict[str, Environment] = field(default_factory=dict)
+    #: Names and versions of the servers that only some rows start.
+    software: set[str] = field(default_factory=set)
     _rates: dict[tuple[str, str], float] = field(default_factory=dict)
 
     def install(self, rows: list[Row]) -> None:

@@ -30,6 +30,10 @@ async def result(job):
     return await job.aget(timeout=RESULT_TIMEOUT)
 
 
+def install():
+    app.queue().counts()
+
+
 def work():
     extra_queues = [f"queue{n}" for n in range(1, int(os.environ.get("BENCH_QUEUES", "1")))]
     queues = ",".join(["default", *extra_queues])

@@ -51,10 +51,17 @@ def clock(x: int) -> float:
     return time.time()
 
 
+async def stamp(x: int) -> int:
+    now = time.monotonic()
+    with open("starts", "a") as starts:
+        starts.write(f"{x} {now}\n")
+    return x
+
+
 async def hang(x: int) -> int:
     await asyncio.sleep(3600)
     return x
 
 
-ASYNC_BODY = {"noop": noop, "thread": noop_sync, "mix": mix, "clock": clock, "hang": hang}[TASK]
+ASYNC_BODY = {"noop": noop, "thread": noop_sync, "mix": mix, "clock": clock, "stamp": stamp, "hang": hang}[TASK]
 SYNC_BODY = {"mix": mix_sync, "clock": clock}.get(TASK, noop_sync)

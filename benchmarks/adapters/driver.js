@@ -1,4 +1,5 @@
 // The producer of one Node library, answering the same requests as driver.py; or, with "work", its worker.
+const { appendFileSync } = require("node:fs");
 const readline = require("node:readline");
 const { setTimeout: sleep } = require("node:timers/promises");
 
@@ -6,8 +7,11 @@ const { BENCH_URL, BENCH_TASK = "noop", BENCH_CONCURRENCY = "100" } = process.en
 const library = require(`./${process.argv[2]}.js`);
 const padding = BENCH_TASK === "mix" ? { payload: "p".repeat(1024) } : {};
 
+const monotonic = () => Number(process.hrtime.bigint()) / 1e9;
+
 const bodies = {
   noop: async (job) => job.data.x,
+  stamp: async (job) => appendFileSync("starts", `${job.data.x} ${monotonic()}\n`),
   async mix(job) {
     await sleep(10);
     if (job.data.x % 100 === 99) throw new Error("a planned failure");
@@ -34,9 +38,10 @@ async function timed(addSome, seconds) {
 }
 
 async function produce() {
-  const producer = library.producer(BENCH_URL);
+  const producer = await library.producer(BENCH_URL);
   const samples = new Map();
   const requests = {
+    install() {},
     async load({ count }) {
       for (let first = 0; first < count; first += 1000) {
         const jobs = await producer.enqueueMany(numbered(first, Math.min(1000, count - first)));
@@ -53,6 +58,15 @@ async function produce() {
     enqueue_bulk({ seconds, size }) {
       const calls = numbered(0, size);
       return timed(async () => (await producer.enqueueMany(calls)).length, seconds);
+    },
+    async enqueue_spaced({ count, pause }) {
+      const times = [];
+      for (let x = 0; x < count; x++) {
+        await sleep(pause * 1000 * (0.5 + Math.random()));
+        times.push(monotonic());
+        await producer.enqueue({ x });
+      }
+      return times;
     },
     async round_trips({ seconds, pause }) {
       const result = await producer.listen();

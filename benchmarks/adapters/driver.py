@@ -32,6 +32,12 @@ def _add_all(calls):
     return [adapter.enqueue_sync(*call) for call in calls]
 
 
+def install():
+    """Answers once the library's tables are there."""
+    if hasattr(adapter, "install"):
+        adapter.install()
+
+
 def load(count):
     """Preload jobs, and keep an even sample of them for `check`."""
     samples.clear()
@@ -82,6 +88,18 @@ def enqueue_sync(seconds):
 def enqueue_bulk(seconds, size):
     calls = [(x,) for x in range(size)]
     return _timed(lambda: len(run(adapter.enqueue_many(calls))), seconds)
+
+
+def enqueue_spaced(count, pause):
+    """When each enqueue call began, by the clock of the `stamp` task."""
+
+    async def add(x):
+        await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+        began = time.monotonic()
+        await adapter.enqueue(x)
+        return began
+
+    return [run(add(x)) for x in range(count)]
 
 
 async def _call(x):
