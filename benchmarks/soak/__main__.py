@@ -11,11 +11,13 @@ from benchmarks.soak.run import WORKERS, Result, Size, soak
 
 FULL = {
     "sqlite": Size(jobs=100_000, seconds=150, faults=100, restarts=0),
+    "postgres": Size(jobs=500_000, seconds=140, faults=100, restarts=6),
     "redis": Size(jobs=1_000_000, seconds=130, faults=100, restarts=3),
     "rabbitmq": Size(jobs=100_000, seconds=140, faults=100, restarts=4),
 }
 QUICK = {
     "sqlite": Size(jobs=5_000, seconds=8, faults=12, restarts=0),
+    "postgres": Size(jobs=8_000, seconds=10, faults=12, restarts=3),
     "redis": Size(jobs=20_000, seconds=8, faults=12, restarts=1),
     "rabbitmq": Size(jobs=3_000, seconds=8, faults=12, restarts=2),
 }
@@ -24,16 +26,19 @@ QUICK = {
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("brokers", nargs="*", type=str.lower, metavar="BROKER", help=f"of {', '.join(FULL)}; else all")
-    parser.add_argument("--quick", action="store_true", help="about a minute for all three, not three for each")
+    parser.add_argument("--quick", action="store_true", help="about 20 s for each broker, not three minutes")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the time, jobs and faults (default: 1)")
     parser.add_argument("--seed", type=int, default=1, help="decides the faults (default: 1)")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the workers' output here")
     given = parser.parse_args()
     if unknown := set(given.brokers) - set(FULL):
         parser.error(f"{min(unknown)!r} is not one of {', '.join(FULL)}")
+    if not given.scale > 0:
+        parser.error("--scale must be more than 0")
     failed = False
     for broker in given.brokers or FULL:
         print(f"{broker}: seed {given.seed}, {WORKERS} workers, {LEASE:g} s leases", flush=True)
-        result = soak(broker, (QUICK if given.quick else FULL)[broker], given.seed, given.logs)
+        result = soak(broker, (QUICK if given.quick else FULL)[broker].times(given.scale), given.seed, given.logs)
         print(report(result), flush=True)
         failed |= bool(result.breaches)
     return int(failed)

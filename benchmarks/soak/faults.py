@@ -9,6 +9,7 @@ from benchmarks.soak.fleet import LEASE, Seat, Site
 
 _KILLS = ["worker killed", "worker and supervisor killed"]
 _NETWORK = ["connections cut", "connections refused", "traffic swallowed", "reply lost"]
+_OUTAGES = ["server killed and restarted", "server frozen", "server restarted"]
 
 
 class Fault(NamedTuple):
@@ -34,9 +35,10 @@ def plan_for_seat(random: random.Random, site: Site, count: int, duration: float
     return faults
 
 
-def plan_for_servers(random: random.Random, count: int, duration: float) -> list[Fault]:
+def plan_for_servers(random: random.Random, site: Site, count: int, duration: float) -> list[Fault]:
+    kinds = _OUTAGES if site.broker == "postgres" else _OUTAGES[:1]
     moments = [(index + random.uniform(0.3, 0.6)) * duration / count for index in range(count)]
-    return [Fault(at, "server killed and restarted", 0, index) for index, at in enumerate(moments)]
+    return [Fault(at, kinds[index % len(kinds)], 1.5 * LEASE, index) for index, at in enumerate(moments)]
 
 
 def hurt_seat(site: Site, seat: Seat, plan: list[Fault], began: float) -> Counter[str]:
@@ -55,8 +57,16 @@ def hurt_servers(site: Site, plan: list[Fault], began: float) -> list[tuple[floa
         time.sleep(max(began + fault.at - time.time(), 0))
         server = servers[fault.server % len(servers)]
         down_at = time.time()
-        server.kill()
-        server.start()
+        match fault.kind:
+            case "server frozen":
+                server.freeze()
+                time.sleep(fault.seconds)
+                server.thaw()
+            case "server restarted":
+                server.restart()
+            case _:
+                server.kill()
+                server.start()
         outages.append((down_at, time.time()))
     return outages
 

@@ -12,7 +12,7 @@ import psutil
 
 from tests.support.processes import ROOT, WorkerProcess
 from tests.support.proxy import FaultProxy
-from tests.support.servers import RabbitServer, RedisServer
+from tests.support.servers import PostgresServer, RabbitServer, RedisServer
 
 LEASE = 2.0
 CONCURRENCY = 100
@@ -25,9 +25,11 @@ class Site:
     """The broker. RabbitMQ keeps its jobs' states in a Redis."""
 
     def __init__(self, broker: str, folder: Path, stack: ExitStack) -> None:
-        self.folder, self.stack = folder, stack
+        self.broker, self.folder, self.stack = broker, folder, stack
         self.servers = {}
-        if broker != "sqlite":
+        if broker == "postgres":
+            self.servers["url"] = stack.enter_context(PostgresServer(stock=True))
+        elif broker != "sqlite":
             redis = stack.enter_context(RedisServer("--appendfsync", "always"))
             self.servers["url" if broker == "redis" else "results"] = redis
         if broker == "rabbitmq":

@@ -1,5 +1,6 @@
 """One soak of one broker."""
 
+import math
 import random
 import statistics
 import tempfile
@@ -32,6 +33,11 @@ class Size:
     seconds: float
     faults: int
     restarts: int
+
+    def times(self, scale: float) -> "Size":
+        """Longer or shorter, with jobs and faults at the same pace."""
+        jobs, faults, restarts = (math.ceil(each * scale) for each in (self.jobs, self.faults, self.restarts))
+        return Size(jobs, self.seconds * scale, faults, restarts)
 
 
 @dataclass
@@ -74,7 +80,7 @@ def soak(broker: str, size: Size, seed: int, logs: Path | None = None) -> Result
             seat.wait_until_ready()
         witness, each = seats[0], -(-size.faults // WORKERS)
         plans = [faults.plan_for_seat(dice, site, each, size.seconds, spared=seat is witness) for seat in seats]
-        outages = faults.plan_for_servers(dice, size.restarts if site.servers else 0, size.seconds)
+        outages = faults.plan_for_servers(dice, site, size.restarts if site.servers else 0, size.seconds)
 
         began, samples = time.time(), []
         with ThreadPoolExecutor(WORKERS + 2) as threads:
