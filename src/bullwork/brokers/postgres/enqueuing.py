@@ -12,7 +12,7 @@ from bullwork.brokers.postgres.keys import QueueKey, queue_key, shared_prefix
 from bullwork.brokers.postgres.ledger import Change, change_of
 from bullwork.brokers.postgres.statements import to_json
 from bullwork.brokers.slicing import grouped
-from bullwork.model.message import Message
+from bullwork.model.message import Message, new_ids
 
 
 class _Traits(msgspec.Struct, omit_defaults=True, gc=False):
@@ -38,6 +38,8 @@ class Batch(msgspec.Struct, omit_defaults=True):
     #: Each is a key, task, data, enqueued_at and options, and then its traits if it has any.
     jobs: list[tuple[Any, ...]]
     has_dedupe_keys: bool = False
+    #: Names the batch, if it has a job that is deleted as it finishes, and so cannot stop its own repeat.
+    receipt: str | None = None
 
 
 class _Document(msgspec.Struct, omit_defaults=True):
@@ -66,6 +68,8 @@ def batch_of(queue: QueueKey, messages: Sequence[Message]) -> Batch:
         if message.options is not options or message.eta != eta or message.enqueued_at != enqueued_at:
             options, eta, enqueued_at = message.options, message.eta, message.enqueued_at
             shared = (enqueued_at, msgspec.json.encode(options))
+            if options.discard and batch.receipt is None:
+                batch.receipt = f"receipt:{new_ids(1)[0]}"
             if (traits := _traits_of(queue, message)) != _PLAIN:
                 shared += (traits,)
                 batch.has_dedupe_keys |= traits.dedupe_key is not None

@@ -7,6 +7,7 @@ any thread or loop, one call at a time. It sends all the statements of a call in
 from __future__ import annotations
 
 import asyncio
+import math
 import select
 import weakref
 from collections.abc import Sequence
@@ -25,8 +26,12 @@ BEGIN = Statement(b"BEGIN ISOLATION LEVEL READ COMMITTED")
 COMMIT = Statement(b"COMMIT")
 _SESSION = Statement(
     b"SELECT pg_backend_pid(), current_setting('default_transaction_isolation'), "
-    b"current_setting('server_version_num')::integer"
+    b"current_setting('server_version_num')::integer, current_setting('server_encoding')"
 )
+# A call keeps its locks until the server has read all of it and sent most of the reply. With these settings, the server
+# gives up on a client that was frozen or cut off halfway, which by default takes it hours or for ever.
+_GIVE_UP = b"""SELECT set_config('tcp_user_timeout', '%dms', false), set_config('tcp_keepalives_idle', '%ds', false),
+    set_config('tcp_keepalives_interval', '1s', false)"""
 _inherited: list[object] = []
 
 
@@ -49,7 +54,7 @@ class Link:
 
     #: A pooler is in between, so a session's state does not last beyond a transaction.
     is_pooled = False
-    server_version = 0
+    server_version, server_encoding = 0, ""
     #: The schema's version before this connection brought it up to date.
     found_version = 0
 
@@ -72,12 +77,15 @@ class Link:
         else:
             link = cls(await psycopg.AsyncConnection.connect(autocommit=True, **address.settings), address.timeout)
         try:
-            [[(process, isolation, link.server_version)]] = await link.ask([_SESSION])
+            [[(process, isolation, link.server_version, link.server_encoding)]] = await link.ask([_SESSION])
+            # A pooler makes up the process id that a client is told as it logs in.
+            link.is_pooled = process != link._pgconn.backend_pid
+            if not link.is_pooled:
+                seconds = min(math.ceil(address.timeout), 3600)
+                await link.ask([Statement(_GIVE_UP % (1000 * seconds, seconds))])
         except BaseException:
             link.close()
             raise
-        # A pooler makes up the process id that a client is told as it logs in.
-        link.is_pooled = process != link._pgconn.backend_pid
         link._sets_isolation = isolation != "read committed"
         return link
 

@@ -29,6 +29,11 @@ def sql() -> str:
 async def bring_up_to_date(link: Link, store: str) -> None:
     if link.server_version < 140_000:
         raise BrokerRefused(f"{store} is version {link.server_version // 10_000}, and bullwork needs 14 or newer.")
+    if link.server_encoding not in ("UTF8", "SQL_ASCII"):
+        raise BrokerRefused(
+            f"{store} has the encoding {link.server_encoding}, which cannot hold every name and key. "
+            "Use a database that was created with ENCODING 'UTF8'."
+        )
     if await link.ask([Statement(_HAS_TABLES)]) != [[]]:
         [[(link.found_version,)]] = await link.ask([Statement(b"SELECT version FROM bullwork.schema_version")])
     if not MIGRATIONS.due(link.found_version, store):

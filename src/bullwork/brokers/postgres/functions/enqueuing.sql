@@ -84,10 +84,25 @@ BEGIN
     RETURN existing;
 END $$;
 
--- For bullwork's own connections.
+-- For bullwork's own connections, which send a batch again after a lost reply. A receipt keeps the first answer for a
+-- minute, as a row of `dedupe`.
 CREATE OR REPLACE FUNCTION bullwork.add_jobs(batch jsonb) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    receipt text := batch ->> 'receipt';
+    answer text;
 BEGIN
-    RETURN bullwork._add_batch(batch);
+    IF receipt IS NULL THEN
+        RETURN bullwork._add_batch(batch);
+    END IF;
+    INSERT INTO bullwork.dedupe VALUES (receipt, '{}', bullwork._now() + 60) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN coalesce((SELECT holder FROM bullwork.dedupe WHERE name = receipt), '{}');
+    END IF;
+    answer := bullwork._add_batch(batch);
+    IF answer <> '{}' THEN
+        UPDATE bullwork.dedupe SET holder = answer WHERE name = receipt;
+    END IF;
+    RETURN answer;
 END $$;
 
 -- For a user's connection, whatever its driver: takes a `_Document` of ../enqueuing.py, and returns an `Answer`.
