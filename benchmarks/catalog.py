@@ -53,8 +53,15 @@ _PEERS = (
             _BULLWORK_SQLITE_FINISHED,
             stored="SELECT count(*) FROM bullwork_jobs WHERE state = 'success' AND value IS NOT NULL",
         ),
+        postgres=PostgresRows(
+            waiting="SELECT count(*) FROM bullwork.active",
+            finished="SELECT sum(count)::bigint FROM bullwork.successes",
+            stored="SELECT count(*) FROM bullwork.ended WHERE state = 'success' AND value IS NOT NULL",
+            has_results=True,
+        ),
         app_import="from bullwork import App",
-        first_guess=_guess(60_000, 6_000, 8_000, 20_000, threads=25_000, sqlite=35_000, rabbitmq=8_000),
+        first_guess=_guess(60_000, 6_000, 8_000, 20_000, threads=25_000, sqlite=35_000, rabbitmq=8_000)
+        | {"postgres-drain": 30_000},
     ),
     Peer(
         "blitzq",

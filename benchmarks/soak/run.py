@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.soak import faults, ledger
 from benchmarks.soak.audit import Findings, audit
-from benchmarks.soak.fleet import Seat, Site
+from benchmarks.soak.fleet import LEASE, Seat, Site
 from bullwork import App, BrokerUnavailable
 from bullwork.support.bridge import run_blocking
 
@@ -73,7 +73,7 @@ def soak(broker: str, size: Size, seed: int, logs: Path | None = None) -> Result
         site = Site(broker, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bullwork-soak-"))), stack)
         app = App(**site.settings)
         stack.callback(app.close)
-        seats = [Seat(site) for _ in range(WORKERS)]
+        seats = [_witness(site, app), *(Seat(site) for _ in range(WORKERS - 1))]
         if logs is not None:
             stack.callback(_keep_logs, seats, logs / broker)
         for seat in seats:
@@ -101,6 +101,13 @@ def soak(broker: str, size: Size, seed: int, logs: Path | None = None) -> Result
         findings = audit(ledger.read(site.folder), _stored(app, ids), killed, restarts)
     _, memory, descriptors = zip(*samples, strict=True)
     return Result(len(ids), seconds, inflicted, findings, unfinished, _trend(memory), _trend(descriptors), crashes)
+
+
+def _witness(site: Site, app: App) -> Seat:
+    """A supervisor loads its client library when it first stands in for its worker, which would pass for a leak."""
+    seat = Seat(site)
+    app.send("hold_gil", {"seconds": LEASE}).get(180)
+    return seat
 
 
 def _produce(app: App, size: Size, began: float) -> dict[int, str]:

@@ -1,6 +1,7 @@
 """The app of the soak's workers."""
 
 import asyncio
+import ctypes
 import itertools
 import json
 import os
@@ -33,6 +34,14 @@ async def limited(number: int, key: int, seconds: float = 0) -> int:
     return await work.function(number, seconds)
 
 
+@app.task("hold_gil")
+def hold_gil(seconds: float) -> None:
+    ctypes.PyDLL(None).usleep(round(seconds * 1e6))
+
+
 @app.on_worker
 def record_outcomes(worker):
-    worker.on_success(lambda message, result: _pen.write(ledger.RECORDED, message.data["number"], result.value))
+    @worker.on_success
+    def record(message, result):
+        if "number" in message.data:
+            _pen.write(ledger.RECORDED, message.data["number"], result.value)
