@@ -32,7 +32,7 @@ find_python() {
 apt_install() (
     have apt-get || fail "missing: $*. Install them with your package manager, then run this again.
   macOS:  brew install postgresql pgbouncer redis rabbitmq node openssl && brew install --cask chromium
-  Fedora: sudo dnf install postgresql-server pgbouncer redis rabbitmq-server nodejs npm chromium openssl"
+  Fedora: sudo dnf install postgresql-server postgresql-contrib pgbouncer redis rabbitmq-server nodejs npm chromium openssl"
     [ "$(id -u)" = 0 ] || have sudo || fail "missing: $*. As root, run: apt-get install $*"
     say "Installing Debian packages: $*"
     as_root apt-get update -qq || say "apt-get update failed; trying the package lists already here"

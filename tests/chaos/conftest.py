@@ -3,27 +3,30 @@ import contextlib
 import pytest
 
 from tests.chaos.rig import EVERY, Rig
-from tests.support.servers import RedisServer
+from tests.support.servers import PostgresServer, RedisServer
 
 
 @pytest.fixture
-def own_redis():
+def own_store(request):
     """Asking for it makes it the test's broker or store, in place of the shared server."""
-    with RedisServer() as server:
+    is_postgres = request.node.callspec.params["rig"] == "postgres"
+    with PostgresServer() if is_postgres else RedisServer() as server:
         yield server
 
 
 @pytest.fixture
 def make_rig(request, tmp_path, namespace):
     def server_url(name):
-        if name == "redis_server" and "own_redis" in request.fixturenames:
-            name = "own_redis"
+        if name != "rabbit_server" and "own_store" in request.fixturenames:
+            name = "own_store"
         return request.getfixturevalue(name).url
 
     def make(kind):
         (folder := tmp_path / kind).mkdir()
         if kind == "sqlite":
             urls = {"url": f"sqlite:///{folder / 'jobs.db'}"}
+        elif kind == "postgres":
+            urls = {"url": server_url("postgres_server")}
         else:
             urls = {"url": server_url("redis_server" if kind == "redis" else "rabbit_server")}
         if kind == "rabbitmq":

@@ -1,5 +1,6 @@
 """One set-up under test: its servers, its worker processes, and the notes that their handlers write."""
 
+import base64
 import json
 import os
 import signal
@@ -19,10 +20,10 @@ from tests.support.proxy import FaultProxy
 from tests.support.waiting import until
 
 #: "rabbitmq" keeps its jobs' states in Redis; "rabbitmq-alone" has no store.
-EVERY = ("sqlite", "redis", "rabbitmq", "rabbitmq-alone")
-WITH_STORE = EVERY[:3]
+EVERY = ("sqlite", "postgres", "redis", "rabbitmq", "rabbitmq-alone")
+WITH_STORE = EVERY[:-1]
 NETWORKED = EVERY[1:]
-RABBITMQ = EVERY[2:]
+RABBITMQ = EVERY[-2:]
 
 #: For a lease that is meant to run out.
 SHORT_LEASE = 1
@@ -71,6 +72,10 @@ class Rig:
         port = urlsplit(self.settings[role]).port
         proxy = self._stack.enter_context(FaultProxy(port))
         return proxy, {role: self.settings[role].replace(f":{port}", f":{proxy.port}")}
+
+    def as_sent(self, value):
+        """The bytes of a request that carries this JSON as a job's data or result."""
+        return base64.b64encode(value.encode()) if self.kind == "postgres" else value.encode()
 
     def worker(self, lease=SHORT_LEASE, *, app=(), without=(), ready=True, **options):
         """A lone worker process."""

@@ -51,16 +51,16 @@ def fill(rig, server):
 
 
 @on("redis", "rabbitmq")
-def test_redis_at_maxmemory(rig, own_redis):
+def test_redis_at_maxmemory(rig, own_store):
     rig.worker(LONG_LEASE)
     running = rig.send("gated")
     rig.wait_for("started")
-    stored = fill(rig, own_redis)
+    stored = fill(rig, own_store)
     assert rig.counts() == {"pending": len(stored), "started": 1}
     rig.open_gate()
     rig.wait_for("returned")
 
-    own_redis.command("CONFIG", "SET", "maxmemory", 0)
+    own_store.command("CONFIG", "SET", "maxmemory", 0)
     running.get(30)
     rig.send("quick", "afterwards")
     rig.assert_drained(len(stored) + 2)
@@ -68,9 +68,9 @@ def test_redis_at_maxmemory(rig, own_redis):
 
 
 @on("redis", "rabbitmq")
-def test_a_worker_that_starts_at_maxmemory_drains_the_queue_and_so_makes_room(rig, own_redis):
+def test_a_worker_that_starts_at_maxmemory_drains_the_queue_and_so_makes_room(rig, own_store):
     """Only workers free memory, so a full Redis that stopped them would stay full."""
-    stored = fill(rig, own_redis)
+    stored = fill(rig, own_store)
     rig.worker(LONG_LEASE, app={"result_ttl": 0.2}, concurrency=4, ready=False)
     rig.wait_for("recorded", None, len(stored), timeout=20)
     assert rig.tally("started") == Counter(stored)

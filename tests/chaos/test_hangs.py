@@ -31,7 +31,7 @@ def test_work_resumes_after_three_cuts_one_of_them_during_start_up(rig, role):
     assert worker.is_running
 
 
-@on("redis", "rabbitmq-alone")
+@on("postgres", "redis", "rabbitmq-alone")
 async def test_a_deadline_notices_swallowed_traffic_for_claims_subscriptions_and_enqueues(rig):
     proxy, through = rig.proxied()
     worker = rig.worker(STEADY_LEASE, app=through, id="deaf", reserve_timeout=1, heartbeat_interval=0.2)
@@ -60,18 +60,18 @@ async def test_a_deadline_notices_swallowed_traffic_for_claims_subscriptions_and
     assert worker.returncode == 0
 
 
-@on("redis", "rabbitmq")
-def test_redis_restarts_while_jobs_run_and_their_outcomes_are_saved_afterwards(rig, own_redis):
+@on("postgres", "redis", "rabbitmq")
+def test_the_store_restarts_while_jobs_run_and_their_outcomes_are_saved_afterwards(rig, own_store):
     """The outage outlasts the leases, and one job ends within it."""
     rig.several(2, STEADY_LEASE)
     jobs = {name: rig.send("gated", name) for name in ("ends-during", "ends-after")}
     owners = {name: rig.wait_for("started", name).pid for name in jobs}
-    own_redis.kill()
+    own_store.kill()
     lapsed_by = time.time() + STEADY_LEASE
     rig.open_gate(owners["ends-during"])
     rig.wait_for("returned", "ends-during")
     time.sleep(max(lapsed_by - time.time(), 0))
-    own_redis.start()
+    own_store.start()
     rig.wait_for("recorded", "ends-during")
     # Long enough for recovery to take the other job, were it going to.
     time.sleep(1.5)
@@ -80,20 +80,28 @@ def test_redis_restarts_while_jobs_run_and_their_outcomes_are_saved_afterwards(r
     assert rig.tally("started") == Counter(jobs.keys())
 
 
-@on("redis", "rabbitmq")
-def test_redis_errors_as_a_delayed_job_falls_due_and_every_loop_outlives_it(rig, own_redis):
+def refuse_writes(rig, server, refuses):
+    if rig.kind == "postgres":
+        server.sql(f"ALTER SYSTEM SET default_transaction_read_only = {refuses}")
+        server.sql("SELECT pg_reload_conf()")
+    else:
+        server.command("CONFIG", "SET", "min-replicas-to-write", int(refuses))
+
+
+@on("postgres", "redis", "rabbitmq")
+def test_the_store_refuses_writes_as_a_delayed_job_falls_due_and_every_loop_outlives_it(rig, own_store):
     doomed = rig.worker()
     rig.send("gated", "orphan")
     rig.wait_for("started", "orphan")
     survivor = rig.worker(STEADY_LEASE, app={"result_ttl": 0.5}, heartbeat_interval=0.2, concurrency=2)
     rig.send("quick", "delayed", options={"countdown": 0.5})
     due = time.time() + 0.5
-    own_redis.command("CONFIG", "SET", "min-replicas-to-write", 1)
+    refuse_writes(rig, own_store, True)
     doomed.close()
     rig.open_gate()
     survivor.wait_for_output("will keep trying")
     rig.until(lambda: time.time() > due)
-    own_redis.command("CONFIG", "SET", "min-replicas-to-write", 0)
+    refuse_writes(rig, own_store, False)
     mended_at = time.time()
     # Promotion, recovery, heartbeats and expiry, in turn.
     rig.wait_for("recorded", "delayed")
@@ -109,7 +117,7 @@ def test_sigterm_on_an_idle_queue_exits_with_0_at_once(rig):
     assert worker.wait(10) == 0
 
 
-@on("redis")
+@on("postgres", "redis")
 def test_sigterm_ends_an_idle_worker_whose_traffic_is_swallowed(rig):
     proxy, through = rig.proxied()
     worker = rig.supervised("--shutdown-timeout", "10m", lease=LONG_LEASE, app=through)

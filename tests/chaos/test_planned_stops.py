@@ -46,6 +46,7 @@ def test_many_deploys_over_a_long_job_leave_it_healthy_and_hold_up_no_other(rig)
     ("rig", "task"),
     [
         ("sqlite", "blocks_loop"),
+        ("postgres", "holds_gil"),
         ("redis", "holds_gil"),
         ("rabbitmq", "holds_gil"),
         ("rabbitmq", "deaf"),

@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 
+import psycopg
 import redis
 
 _JOB_TABLES = ("jobs", "logs", "histories", "follow_ups", "dedupe")
@@ -12,6 +13,8 @@ def everything_stored(url, namespace):
     """One line of text for each key, member and row."""
     if url.startswith("redis"):
         return _in_redis(url, namespace)
+    if url.startswith("postgres"):
+        return _in_postgres(url)
     return _in_sqlite(url.removeprefix("sqlite:///"), namespace) if url.startswith("sqlite") else []
 
 
@@ -26,6 +29,25 @@ def _in_sqlite(path, namespace):
             (namespace,),
         )
     return [repr(row) for row in rows]
+
+
+def _in_postgres(url):
+    """Of all namespaces."""
+    with psycopg.connect(url) as db:
+        return [repr((table, row)) for table in _tables(db) for row in db.execute(f"SELECT * FROM {table}")]
+
+
+def emptied(postgres_url):
+    """Deletes what is stored in that database, which is far quicker than making another."""
+    with psycopg.connect(postgres_url) as db:
+        for table in _tables(db):
+            db.execute(f"DELETE FROM {table}")
+    return postgres_url
+
+
+def _tables(db):
+    query = "SELECT tablename FROM pg_tables WHERE schemaname = 'bullwork' AND tablename <> 'schema_version'"
+    return [f"bullwork.{name}" for (name,) in db.execute(query)]
 
 
 def _in_redis(url, namespace):

@@ -18,7 +18,7 @@ from bullwork.model.message import WAITING_STATES, ErrorInfo, Line, Message, Opt
 from bullwork.model.transitions import Delay, Finish, Hold, Requeue
 from bullwork.support.bridge import on_io_loop, run_blocking
 from tests.chaos.rig import sized
-from tests.properties.leftovers import everything_stored
+from tests.properties.leftovers import emptied, everything_stored
 from tests.support.waiting import until
 
 QUEUE = "q"
@@ -354,14 +354,16 @@ def _let_the_clock_tick():
 
 
 @pytest.mark.timeout(sized(1800, 180))
-@pytest.mark.parametrize("setup", ["sqlite", "redis", "rabbitmq", "split"], indirect=True)
-def test_the_set_up_agrees_with_the_model(setup, tmp_path, monkeypatch):
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "rabbitmq", "split"], indirect=True)
+def test_the_set_up_agrees_with_the_model(request, setup, tmp_path, monkeypatch):
     # The model expires jobs only when it sweeps, and on Redis an enqueue would do so too.
     monkeypatch.setattr("bullwork.brokers.redis.expiry.Expiry.after_enqueue", AsyncMock())
 
     def machine():
         name = uuid.uuid4().hex[:12]
         own = {role: f"sqlite:///{tmp_path / name}" for role, url in setup.items() if url.startswith("sqlite")}
+        if setup["url"].startswith("postgres"):
+            own["url"] = emptied(request.getfixturevalue("postgres_url"))
         return Machine(setup | own | {"namespace": name})
 
     is_slow = setup["url"].startswith("amqp")

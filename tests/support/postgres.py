@@ -194,7 +194,7 @@ def run_sql(url, statement, parameters=None):
     """Run a statement on a fresh connection, and return its rows if it has any."""
     with psycopg.connect(url, autocommit=True, connect_timeout=60) as connection:
         cursor = connection.execute(statement, parameters)
-        return cursor.fetchall() if cursor.description else None
+        return cursor.fetchall() if cursor.description is not None else None
 
 
 def database_of(url):
