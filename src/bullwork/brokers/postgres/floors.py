@@ -1,26 +1,37 @@
 """Lets claims skip the dead index entries at the head of a queue.
 
 Each claimed job leaves one there until a vacuum, and none can go while any session keeps an old snapshot. Once reading
-past them is slow, a claim starts from *floors*: the positions up to which earlier claims found nothing left. A job that
-a long transaction commits later can lie below them, so claims from the head go on in between.
+past them is slow, a claim starts from *floors*: the positions up to which earlier claims found nothing left.
+
+A floor can pass a job that an open transaction has enqueued or locked. So a few times a second, the floors are
+*rewound* to where they were before the oldest of the transactions that have ended since. That reads only what was
+claimed during that transaction, and not the whole head.
 """
 
 from __future__ import annotations
 
+import bisect
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 import msgspec
 
 from bullwork.brokers.slicing import grouped
 
 _SLOW = 0.0003
-# Claims from the head take this share of the time, but are never further apart than this.
-_SHARE, _LONGEST_GAP = 0.05, 0.6
-# A transaction that has taken a position is given this long to commit, before a floor passes that position.
+# Claims from the very head, which find out whether it is still slow, take this share of the time.
+_SHARE = 0.02
+_REWIND_EVERY = 0.3
+# A transaction that has taken a position is given this long to commit before a floor passes it, which keeps its order.
 _COMMIT_TIME = 0.25
-_MOST_FLOORS = 16
+_MOST_FLOORS = 32
+
+#: For a queue and a rank: the floor of the jobs at its front, and of those at its back.
+_ByRank = dict[tuple[int, int], tuple[float, float]]
+_NO_FLOOR = (0.0, 0.0)
 
 
 class Claim(msgspec.Struct):
@@ -38,6 +49,8 @@ class Claim(msgspec.Struct):
     #: The seconds that it spent finding jobs.
     looked_for: float
     last_position: int
+    #: The ids of the server's open transactions, with commas between them.
+    open_transactions: str
 
 
 class Start(msgspec.Struct):
@@ -49,19 +62,23 @@ class Start(msgspec.Struct):
     is_from_head: bool
     #: Every job with a position up to this one has been committed, other than in a long transaction.
     settled_position: int
-    generation: int
+    rewinds: int
 
 
 class Floors:
     def __init__(self, queues: Sequence[int]) -> None:
         self._order = {queue: index for index, queue in enumerate(queues)}
-        #: For each queue and rank that had jobs lately: the floor of those at its front, and of those at its back.
-        self._floors: dict[tuple[int, int], list[float]] = {}
+        #: In the order in which they last had jobs.
+        self._floors: _ByRank = {}
+        #: The floor of the delayed jobs, which is a time.
         self._due_from = 0.0
+        #: Both, as they were at each rewind.
+        self._earlier: deque[tuple[float, _ByRank, float]] = deque(maxlen=1000)
         self._positions: deque[tuple[float, int]] = deque()
         self._settled_position = 0
-        self._head_at = self._head_cost = 0.0
-        self._generation = 0
+        self._first_seen: dict[str, float] = {}
+        self._head_at = self._head_cost = self._rewind_at = self._rewind_to = 0.0
+        self._rewinds = 0
 
     def look_from_head(self) -> None:
         self._head_at = 0.0
@@ -70,37 +87,55 @@ class Floors:
         now = time.monotonic()
         while self._positions and self._positions[0][0] < now - _COMMIT_TIME:
             self._settled_position = self._positions.popleft()[1]
-        if now >= self._head_at:
-            if self._head_at:
-                self._head_at = now + _LONGEST_GAP  # One at a time.
-            return Start({queue: [] for queue, _ in self._floors}, 0.0, True, self._settled_position, self._generation)
-        floors = grouped((queue, (rank, front, back)) for (queue, rank), (front, back) in sorted(self._floors.items()))
-        return Start(floors, self._due_from, False, self._settled_position, self._generation)
+        if is_from_head := now >= self._head_at:
+            self._rewind(-math.inf, now)
+        elif now >= self._rewind_at:
+            self._rewind(self._rewind_to - _COMMIT_TIME, now)
+        floors = grouped((queue, (rank, *floor)) for (queue, rank), floor in sorted(self._floors.items()))
+        if is_from_head:
+            floors = {queue: [] for queue in floors}
+        return Start(floors, self._due_from, is_from_head, self._settled_position, self._rewinds)
 
     def note(self, start: Start, claim: Claim, taken: Iterable[tuple[int, int]]) -> None:
         """`taken` has the queues and ranks of the deliveries."""
         now = time.monotonic()
         self._positions.append((now, claim.last_position))
+        before = self._first_seen
+        self._first_seen = {id: before.pop(id, now) for id in claim.open_transactions.split(",")}
+        before.pop("", None)
+        self._rewind_to = min([self._rewind_to, *before.values()])
         if start.is_from_head:
             # One slow claim may only have met a busy machine.
             cost, self._head_cost = min(claim.looked_for, self._head_cost), claim.looked_for
-            self._head_at = now + min(cost / _SHARE, _LONGEST_GAP) if cost > _SLOW else 0.0
-            self._generation += 1
-        elif start.generation != self._generation:
-            return  # A claim from the head may since have found jobs below the floors that this one had.
-        self._due_from = claim.promoted_to - _COMMIT_TIME
+            self._head_at = now + cost / _SHARE if cost > _SLOW else 0.0
         for place in taken:
-            self._floors[place] = self._floors.pop(place, [0.0, 0.0])
+            self._floors[place] = self._floors.pop(place, _NO_FLOOR)
         for place in list(self._floors)[:-_MOST_FLOORS]:
             del self._floors[place]
+        if start.rewinds == self._rewinds:
+            self._rewind_at = min(self._rewind_at, now + _REWIND_EVERY)
+            self._advance(claim, start.settled_position)
+
+    def _advance(self, claim: Claim, settled: int) -> None:
+        self._due_from = claim.promoted_to - _COMMIT_TIME
         last_queue, last_rank, position = claim.stopped_at or (None, 0, 0.0)
         reached = (len(self._order) if last_queue is None else self._order[last_queue], last_rank)
-        for (queue, rank), floor in self._floors.items():
-            if queue in claim.paused or (self._order[queue], rank) > reached:
+        for queue, rank in self._floors:
+            if queue in claim.paused:
                 continue
             if (self._order[queue], rank) < reached:
-                floor[:] = start.settled_position, start.settled_position
-            elif position > 0:
-                floor[:] = start.settled_position, min(position, start.settled_position)
-            elif start.is_from_head:
-                floor[0] = 0.0
+                self._floors[queue, rank] = (settled, settled)
+            elif (self._order[queue], rank) == reached and position > 0:
+                self._floors[queue, rank] = (settled, min(position, settled))
+
+    def _rewind(self, to: float, now: float) -> None:
+        index = bisect.bisect(self._earlier, to, key=itemgetter(0))
+        _, floors, due_from = self._earlier[index - 1] if index else (0.0, {}, 0.0)
+        self._earlier.append((now, self._floors, self._due_from))
+        self._floors = {
+            place: (min(front, floors[place][0]), min(back, floors[place][1])) if place in floors else _NO_FLOOR
+            for place, (front, back) in self._floors.items()
+        }
+        self._due_from = min(self._due_from, due_from)
+        # The next is timed once a claim has got past this one, however long that takes.
+        self._rewind_at, self._rewind_to, self._rewinds = math.inf, now, self._rewinds + 1

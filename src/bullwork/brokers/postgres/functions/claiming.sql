@@ -174,7 +174,9 @@ BEGIN
     END LOOP;
     extra := jsonb_build_object(
         'stopped_at', stopped_at, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
-        'looked_for', looked_for, 'holding', holding, 'last_position', nextval('bullwork.positions')
+        'looked_for', looked_for, 'holding', holding, 'last_position', nextval('bullwork.positions'),
+        -- A snapshot lists only transactions older than one that has ended, and this one will then be such a one.
+        'own_transaction', pg_current_xact_id(), 'open_transactions', split_part(pg_current_snapshot()::text, ':', 3)
     );
     RETURN NEXT;
 END $$;
