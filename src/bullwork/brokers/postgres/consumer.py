@@ -75,7 +75,7 @@ class PostgresConsumer(Consumer):
                 self._unanswered.add(request.token)
                 raise
             self._unanswered.difference_update(request.unanswered)
-            return self._deliver(_settled(settlement, answers), answers[-1], start, want)
+            return self._deliver(_settled(settlement, answers), answers[-1], start, request)
 
         return await self._client.run(attempt)
 
@@ -113,11 +113,12 @@ class PostgresConsumer(Consumer):
             self._numbers, want, token, lease, start.floors, start.due_from, has_lines_lock, list(self._unanswered)
         )
 
-    def _deliver(self, result: Exchange, rows: Rows, start: Start, want: int) -> Exchange:
+    def _deliver(self, result: Exchange, rows: Rows, start: Start, request: _Request) -> Exchange:
         claim, names = _read_claim(rows.pop()[-1]), self._names
         result.deliveries = deliveries = [to_message(names[row[-2]], row) for row in rows]
         taken = set()
         for message, row in zip(deliveries, rows, strict=True):
+            message.token = request.token
             taken.add((row[-2], message.options.priority or ranks.NO_PRIORITY))
             if row[-1] is not None:
                 place, _, line = row[-1].partition(" ")
@@ -129,7 +130,7 @@ class PostgresConsumer(Consumer):
         self._floors.note(start, claim, taken)
         if deliveries and self._waiter is not None:
             self._waiter.was_busy()
-        if len(deliveries) < want:
+        if len(deliveries) < request.want:
             result.more = claim.stopped_at is not None
             if self._subscriber.burst and not start.is_from_head:
                 self._floors.look_from_head()

@@ -87,7 +87,8 @@ BEGIN
 END $$;
 
 -- Takes a `_Request` of ../consumer.py. Returns a row for each delivery, in order, and then one that has only
--- `extra`: the JSON of a `Claim`. A delivery's own `extra` is the place and line of its turn.
+-- `extra`: the JSON of a `Claim`. The caller knows the token.
+-- A delivery's own `extra` is the place and line of its turn.
 CREATE OR REPLACE FUNCTION bullwork.claim(request jsonb) RETURNS TABLE (
     id text, task text, data bytea, enqueued_at float8, options bytea, token text, eta float8, retries integer,
     redeliveries integer, requeues integer, history bytea, is_revoked boolean, wait text, queue bigint, extra text
@@ -127,16 +128,16 @@ BEGIN
         IF outlook.is_paused THEN
             paused := paused || outlook.q;
         ELSIF stopped_at IS NULL AND (outlook.has_pending OR outlook.line_due_at <= now) THEN
+            looking_since := bullwork._now();
             IF outlook.line_due_at IS NULL THEN
-                looking_since := bullwork._now();
                 picked := bullwork._pick(outlook.q, wanted, floors -> outlook.q::text);
-                looked_for := looked_for + bullwork._now() - looking_since;
             ELSE
                 SELECT * INTO picked, is_cut_short
                 FROM bullwork._pick_with_lines(outlook.q, wanted, floors -> outlook.q::text, lease, has_lines_lock);
                 has_lines_lock := true;
                 holding := holding || bullwork._lines_still_holding(picked);
             END IF;
+            looked_for := looked_for + bullwork._now() - looking_since;
             bytes := coalesce((SELECT sum(size) FROM bullwork.active WHERE ctid = ANY (picked)), 0);
             IF bytes >= room THEN
                 picked := bullwork._fit(picked, room);
@@ -160,7 +161,7 @@ BEGIN
                     RETURNING key, rank, position, eta, retries, redeliveries, requeues, history, is_revoked, wait,
                         turn_line, turn_place
                 )
-                SELECT substr(leased.key, 17), task, data, enqueued_at, options, new_token, eta, retries, redeliveries,
+                SELECT substr(leased.key, 17), task, data, enqueued_at, options, '', eta, retries, redeliveries,
                     requeues, history, is_revoked, wait, outlook.q, turn_place || ' ' || turn_line
                 FROM leased, LATERAL (
                     SELECT task, data, enqueued_at, options FROM bullwork.jobs WHERE key = leased.key OFFSET 0
