@@ -113,7 +113,7 @@ class Drain:
     def note(self, run: Run) -> None:
         outcome = run.outcome
         if isinstance(outcome, Delay):
-            self._timeline.note([(run.queue, run.id)])
+            self._timeline.note([(run.queue, run.id)], outcome.delay)
         # A replay after a step is part of one run, and the history's limit bounds those.
         is_replay = self._replay_steps and outcome == handed_back(run.message)
         if not (isinstance(outcome, Hold) or is_replay):

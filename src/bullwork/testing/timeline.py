@@ -1,6 +1,7 @@
 """The sandbox's clock. It orders the waits of delayed jobs, and ends each as the clock is moved past it.
 
 The store keeps real time. A wait is given its place when it is first seen, which is always before the clock next moves.
+That place goes by the wait's whole length, so that the order of waits does not depend on how fast the test runs.
 """
 
 from __future__ import annotations
@@ -40,11 +41,11 @@ class Timeline:
         #: Two heaps. The timeouts of `receive` are apart, since only a drain that is told to advance fires them.
         self._delays: list[tuple[float, int, _Wait]] = []
         self._timeouts: list[tuple[float, int, _Wait]] = []
-        self._noted: dict[tuple[str, str], None] = {}
+        self._noted: dict[tuple[str, str], float | None] = {}
 
-    def note(self, jobs: Iterable[tuple[str, str]]) -> None:
-        """The queue and id of jobs that may have begun to wait."""
-        self._noted.update(dict.fromkeys(jobs))
+    def note(self, jobs: Iterable[tuple[str, str]], delay: float | None = None) -> None:
+        """The queue and id of jobs that may have begun to wait. A retry's record does not say for how long."""
+        self._noted.update(dict.fromkeys(jobs, delay))
 
     async def look_at(self, queues: Sequence[str]) -> None:
         """Finds the waits that it was not told of."""
@@ -59,8 +60,7 @@ class Timeline:
     async def end_next(self, queues: Sequence[str], horizon: float | None) -> bool:
         """Moves the clock to the first wait of these queues, and ends that. False if none ends by the horizon."""
         jobs = self._app.backend.need_jobs("Draining")
-        noted, self._noted = self._noted, {}
-        for queue, ids in grouped(noted).items():
+        for queue, ids in grouped(self._noted).items():
             for some in slices(ids):
                 await self._place([record for record in await jobs.get(queue, some) if record])
         heaps, elsewhere = [self._delays] if horizon is None else [self._delays, self._timeouts], []
@@ -84,13 +84,15 @@ class Timeline:
         return bool(self._delays)
 
     async def _place(self, records: Sequence[Record]) -> None:
-        now = self._app.backend.broker.clock.estimate()
         for record in records:
+            message = record.message
+            delay = self._noted.pop((message.queue, message.id), None)
             for wait, (until, call) in (await self._waits_of(record)).items():
                 if wait not in self._known:
                     self._known.add(wait)
                     heap = self._timeouts if call and call.first.identity.kind is Kind.RECEIVE else self._delays
-                    heapq.heappush(heap, (self.now + until - now, next(self._order), wait))
+                    length = until - call.wait.at if call and call.wait else delay or until - message.enqueued_at
+                    heapq.heappush(heap, (self.now + length, next(self._order), wait))
 
     async def _waits_of(self, record: Record) -> dict[_Wait, tuple[float, Call | None]]:
         """A durable job may have several: one of its own, and the backoffs of steps beside it."""
