@@ -31,6 +31,8 @@ def test_what_a_url_means(url, settings):
     [
         ("postgresql://db/shop?sslmod=require", "Did you mean 'sslmode'"),
         ("postgresql://db:port/shop", "host or port"),
+        ("postgresql://db..internal/shop", "host or port"),
+        ("postgresql://ada:a%00b@db/shop?sslmode=require", "as %25"),
         ("postgresql://db/shop?max_connections=1", "at least 4"),
         ("postgresql://db/shop?socket_timeout=soon", "must be a number"),
         ("postgresql://db/shop?listen=maybe", "true or false"),

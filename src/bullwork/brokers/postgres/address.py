@@ -55,7 +55,10 @@ def parse(url: str) -> Address:
     user, _, password = credentials.partition(":")
     settings |= {name: unquote(value) for name, value in (("user", user), ("password", password)) if value}
     settings |= _parameters(query)
-    if not re.fullmatch(r"[\d,]*", settings.get("port", "")):
+    # libpq would take a NUL for the end of all the settings, and go on without `sslmode`, say.
+    if any("\0" in value for value in settings.values()):
+        raise InvalidOption("The PostgreSQL URL has a %00 in it. Write a percent sign as %25.")
+    if not (re.fullmatch(r"[\d,]*", settings.get("port", "")) and _are_hosts(settings.get("host", ""))):
         raise InvalidOption(
             "The PostgreSQL URL's host or port cannot be read. Write 'postgresql://user:password@host:5432/database', "
             "and percent-encode any '/', '?' or '@' in the password."
@@ -93,6 +96,16 @@ def _parameters(query: str) -> dict[str, str]:
     if hosts and len(with_ports) == len(hosts):
         return found | {"host": ",".join(m[1] for m in with_ports), "port": ",".join(m[2] for m in with_ports)}
     return found | ({"host": ",".join(hosts)} if hosts else {})
+
+
+def _are_hosts(hosts: str) -> bool:
+    try:
+        for host in hosts.split(","):
+            if not host.startswith(("/", "@")):
+                host.encode("idna")
+    except UnicodeError:
+        return False
+    return True
 
 
 def _number(name: str, text: str, least: float) -> float:

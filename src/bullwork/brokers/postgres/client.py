@@ -39,7 +39,7 @@ _CONTENDED = ("55P03", "40")
 _DENIED = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|does not exist|no such (database|user)|permission denied"
     r"|not permitted to log in|certificate|invalid .* value|does not support SSL|unsupported startup parameter"
-    r"|service .* not found|unrecognized configuration"
+    r"|bad value|could not match|service .* not found|unrecognized configuration"
 )
 
 
@@ -153,7 +153,9 @@ class Client(Schema):
             fix = "Grant this role the use of the schema bullwork, as docs/postgresql.md shows."
             return BrokerRefused(f"{self.label} refused us: {text}. {fix}"), 0
         if is_denied and code.startswith("08"):
-            return BrokerRefused(f"{self.label} refused us: {text}. Check the URL's user, password and database."), 0
+            return BrokerRefused(
+                f"{self.label} refused us: {text}. Check the URL, and its user, password and database."
+            ), 0
         if code.startswith(_NEEDS_NEW_CONNECTION):
             if isinstance(error, ServerError):
                 self._pool.drop_connections()  # They may all still lead to the old primary.

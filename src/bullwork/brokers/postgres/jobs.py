@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -18,6 +19,8 @@ from bullwork.brokers.sql import ranks
 from bullwork.brokers.sql.rows import Ending
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 
+# A job can end below a mark if the server's clock is set back.
+_MARKS_LAST = 3600.0
 _REVOKED = msgspec.json.encode(Ending(REVOKED_ERROR, Reason.REVOKED))
 
 
@@ -27,6 +30,9 @@ class PostgresJobs(Jobs):
     def __init__(self, client: Client, broker: Broker) -> None:
         self._client = client
         self._broker = broker
+        #: By queue: where its next sweep starts.
+        self._marks: dict[str, str] = {}
+        self._marks_until = 0.0
         self._watches = client.per_loop(partial(Watches, client))
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
@@ -79,7 +85,10 @@ class PostgresJobs(Jobs):
         await self._client.call("clear_follow_ups", dict(grouped((self._key(queue, id), state) for id, state in ended)))
 
     async def sweep(self, queue: str, ttl: float) -> bool:
-        has_more = await self._client.value("sweep", self._client.queue(queue).number)
+        if time.monotonic() > self._marks_until:
+            self._marks, self._marks_until = {}, time.monotonic() + _MARKS_LAST
+        key = self._client.queue(queue).number
+        [(has_more, self._marks[queue])] = await self._client.call("sweep", key, self._marks.get(queue, "{}"))
         return await self._client.tidy() or bool(has_more)
 
     def _key(self, queue: str, id: str) -> str:

@@ -61,7 +61,7 @@ class Notifications:
 
     async def _run(self, news: asyncio.Event) -> None:
         while self._callbacks and self._can_listen is not False:
-            with suppress(ServerError, psycopg.Error):
+            with suppress(ServerError, psycopg.Error, OSError):
                 link = await Link.open(self._address)
                 try:
                     # A pooler accepts LISTEN, and then sends the notifications to whoever has that session next.

@@ -20,24 +20,36 @@ BEGIN
     RETURN 1000 IN (cardinality(groups), cardinality(unused), cardinality(freed));
 END $$;
 
--- A queue's finished jobs. True if there may be more.
-CREATE OR REPLACE FUNCTION bullwork.sweep(q bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+-- A queue's finished jobs. Those that earlier sweeps deleted stay in the index until a vacuum, and in a large table that
+-- is millions. So `marks` has, for each state and rank, a position that no job is below. The next call gets it back.
+CREATE OR REPLACE FUNCTION bullwork.sweep(q bigint, old_marks text, OUT has_more boolean, OUT marks text)
+LANGUAGE plpgsql AS $$
 DECLARE
     now float8 := bullwork._now();
     final_state bullwork.state;
     kept bigint;
     keys text[];
     room integer := 1000;
+    oldest float8;
+    new_marks jsonb := '{}';
 BEGIN
     IF NOT pg_try_advisory_xact_lock(-q) THEN
-        RETURN false;  -- Another worker is at it.
+        SELECT false, old_marks INTO has_more, marks;  -- Another worker is at it.
+        RETURN;
     END IF;
     FOREACH final_state IN ARRAY '{success,failure,revoked}'::bullwork.state[] LOOP
         FOR kept IN SELECT rank FROM bullwork._ranks(q, final_state) AS rank WHERE rank < 0 LOOP
+            oldest := coalesce((old_marks::jsonb -> concat(final_state, kept))::float8, 0);
+            SELECT position INTO oldest FROM bullwork.ended
+            WHERE queue = q AND state = final_state AND rank = kept AND position >= oldest ORDER BY position LIMIT 1;
+            CONTINUE WHEN NOT FOUND;
+            -- A job that ended lately may not be committed yet.
+            new_marks := new_marks || jsonb_build_object(concat(final_state, kept), least(oldest, now - 60));
             WITH expired AS (
                 DELETE FROM bullwork.ended WHERE ctid = ANY (ARRAY(
                     SELECT ctid FROM bullwork.ended AS job
-                    WHERE queue = q AND state = final_state AND rank = kept AND position < now + kept / 1000.0::float8
+                    WHERE queue = q AND state = final_state AND rank = kept
+                        AND position >= oldest AND position < now + kept / 1000.0::float8
                         AND (SELECT true FROM bullwork.follow_ups WHERE key = job.key) IS NULL
                     ORDER BY position LIMIT room
                 )) RETURNING key
@@ -53,5 +65,5 @@ BEGIN
         WITH merged AS (DELETE FROM bullwork.successes WHERE queue = q RETURNING count)
         INSERT INTO bullwork.successes (queue, count) SELECT q, sum(count) FROM merged HAVING sum(count) <> 0;
     END IF;
-    RETURN room = 0;
+    SELECT room = 0, new_marks INTO has_more, marks;
 END $$;

@@ -99,14 +99,16 @@ BEGIN
     DELETE FROM bullwork.follow_ups WHERE key = ANY (keys) AND states -> key ? state::text;
 END $$;
 
--- The ranks that a queue's jobs have in a final state. It takes one step in the index for each.
+-- The ranks that a queue's jobs have in a final state. It takes one step in the index for each, backwards, since
+-- the dead entries are those of the oldest jobs.
 CREATE OR REPLACE FUNCTION bullwork._ranks(q bigint, final_state bullwork.state) RETURNS SETOF bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    last bigint := -9223372036854775807;
+    last bigint := 2;
 BEGIN
     LOOP
-        SELECT rank INTO last FROM bullwork.ended WHERE queue = q AND state = final_state AND rank > last ORDER BY rank LIMIT 1;
+        SELECT rank INTO last FROM bullwork.ended WHERE queue = q AND state = final_state AND rank < last
+        ORDER BY rank DESC LIMIT 1;
         EXIT WHEN NOT FOUND;
         RETURN NEXT last;
     END LOOP;

@@ -144,7 +144,7 @@ CREATE TABLE bullwork.dedupe (
     holder text COLLATE "C" NOT NULL,
     -- NULL while the job is unfinished.
     free_at float8
-);
+) WITH (autovacuum_vacuum_scale_factor = 0.02);
 CREATE INDEX dedupe_by_end ON bullwork.dedupe (free_at) WHERE free_at IS NOT NULL;
 
 CREATE TABLE bullwork.lines (
@@ -174,7 +174,7 @@ CREATE TABLE bullwork.ledger_groups (
     name text COLLATE "C" PRIMARY KEY,
     size bigint NOT NULL DEFAULT 0,
     expires_at float8
-) WITH (vacuum_truncate = false);
+) WITH (vacuum_truncate = false, autovacuum_vacuum_scale_factor = 0.02);
 CREATE INDEX ledger_groups_by_expiry ON bullwork.ledger_groups (expires_at) WHERE expires_at IS NOT NULL;
 
 CREATE TABLE bullwork.ledger_entries (
