@@ -15,16 +15,16 @@ _LINE = struct.Struct("<BIQd")
 
 
 class Pen:
-    def __init__(self, folder: Path) -> None:
-        name = folder / f"{os.getpid()}-{time.time_ns()}.ledger"
+    def __init__(self, folder: Path, suffix: str = "ledger") -> None:
+        name = folder / f"{os.getpid()}-{time.time_ns()}.{suffix}"
         self._file = os.open(name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
     def write(self, kind: int, number: int, run: int) -> None:
         os.write(self._file, _LINE.pack(kind, number, run, time.time()))
 
 
-def read(folder: Path) -> Iterator[tuple[int, int, int, float]]:
-    for path in folder.glob("*.ledger"):
+def read(folder: Path, suffix: str = "ledger") -> Iterator[tuple[int, int, int, float]]:
+    for path in folder.glob(f"*.{suffix}"):
         content = path.read_bytes()
         yield from _LINE.iter_unpack(content[: len(content) - len(content) % _LINE.size])
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.soak import faults, ledger
+from benchmarks.soak import durable, faults, ledger
 from benchmarks.soak.audit import Findings, audit
 from benchmarks.soak.fleet import LEASE, Seat, Site
 from bullwork import App, BrokerUnavailable
@@ -33,11 +33,13 @@ class Size:
     seconds: float
     faults: int
     restarts: int
+    #: Durable jobs, besides the others.
+    durable: int = 0
 
     def times(self, scale: float) -> "Size":
         """Longer or shorter, with jobs and faults at the same pace."""
         jobs, faults, restarts = (math.ceil(each * scale) for each in (self.jobs, self.faults, self.restarts))
-        return Size(jobs, self.seconds * scale, faults, restarts)
+        return Size(jobs, self.seconds * scale, faults, restarts, math.ceil(self.durable * scale))
 
 
 @dataclass
@@ -52,11 +54,13 @@ class Result:
     memory: tuple[float, float]
     descriptors: tuple[float, float]
     crashes: list[str]
+    durable: durable.Findings
 
     @property
     def breaches(self) -> list[str]:
         found = self.findings
         jobs = {"lost": found.lost, "stranded": found.stranded, "with two outcomes": found.two_outcomes}
+        jobs |= {f"durable {what}": each for what, each in self.durable.breaches.items()}
         breaches = [f"{len(each)} {what}, such as {sorted(each)[:5]}" for what, each in jobs.items() if each]
         if self.unfinished:
             breaches.append(f"the store still counts {self.unfinished} jobs as unfinished")
@@ -83,11 +87,13 @@ def soak(broker: str, size: Size, seed: int, logs: Path | None = None) -> Result
         outages = faults.plan_for_servers(dice, site, size.restarts if site.servers else 0, size.seconds)
 
         began, samples = time.time(), []
-        with ThreadPoolExecutor(WORKERS + 2) as threads:
+        with ThreadPoolExecutor(WORKERS + 3) as threads:
             hurting = [threads.submit(faults.hurt_seat, site, *pair, began) for pair in zip(seats, plans, strict=True)]
             restarting = threads.submit(faults.hurt_servers, site, outages, began)
             producing = threads.submit(_produce, app, size, began)
-            _sample_until_done(witness, samples, [*hurting, restarting, producing])
+            signalling = threads.submit(durable.produce, app, size.durable, began, size.seconds, dice)
+            _sample_until_done(witness, samples, [*hurting, restarting, producing, signalling])
+        signalling.result()
         inflicted = sum((future.result() for future in hurting), Counter(fault.kind for fault in outages))
         ids, restarts = producing.result(), restarting.result()
         unfinished = _drain(app)
@@ -99,8 +105,11 @@ def soak(broker: str, size: Size, seed: int, logs: Path | None = None) -> Result
         crashes += [f"a worker exited with {code} at SIGTERM" for seat in seats if (code := seat.process.wait(60))]
         killed = {pid: at for seat in seats for pid, at in seat.killed.items()}
         findings = audit(ledger.read(site.folder), _stored(app, ids), killed, restarts)
+        of_durable = durable.audit(ledger.read(site.folder, durable.SUFFIX), durable.stored(app, size.durable))
     _, memory, descriptors = zip(*samples, strict=True)
-    return Result(len(ids), seconds, inflicted, findings, unfinished, _trend(memory), _trend(descriptors), crashes)
+    return Result(
+        len(ids), seconds, inflicted, findings, unfinished, _trend(memory), _trend(descriptors), crashes, of_durable
+    )
 
 
 def _witness(site: Site, app: App) -> Seat:

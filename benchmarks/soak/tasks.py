@@ -7,14 +7,16 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks.soak import ledger
+from benchmarks.soak import durable, ledger
 from bullwork import App, Retry, current
 
 _SETTINGS = json.loads(os.environ["SOAK_SETTINGS"])
-_pen = ledger.Pen(Path(_SETTINGS.pop("folder")))
+_FOLDER = Path(_SETTINGS.pop("folder"))
+_pen = ledger.Pen(_FOLDER)
 _runs = itertools.count()
 
 app = App(**_SETTINGS)
+durable.declare(app, ledger.Pen(_FOLDER, durable.SUFFIX), lambda: ledger.new_run(next(_runs)))
 
 
 @app.task("work", retries=1)
@@ -43,5 +45,5 @@ def hold_gil(seconds: float) -> None:
 def record_outcomes(worker):
     @worker.on_success
     def record(message, result):
-        if "number" in message.data:
+        if "number" in message.data and message.task != "durable":
             _pen.write(ledger.RECORDED, message.data["number"], result.value)

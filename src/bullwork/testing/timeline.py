@@ -63,6 +63,7 @@ class Timeline:
         for queue, ids in grouped(self._noted).items():
             for some in slices(ids):
                 await self._place([record for record in await jobs.get(queue, some) if record])
+        self._noted.clear()
         heaps, elsewhere = [self._delays] if horizon is None else [self._delays, self._timeouts], []
         try:
             while heap := min(filter(None, heaps), key=lambda each: each[0], default=None):
