@@ -66,7 +66,4 @@ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         RETURN NEXT 'has synchronous_commit off, so a crash can lose the newest jobs. Turn it on for this role.';
     END IF;
-    IF current_setting('server_encoding') NOT IN ('UTF8', 'SQL_ASCII') THEN
-        RETURN NEXT 'is not encoded in UTF8, so it refuses ids and log lines with characters that its encoding lacks.';
-    END IF;
 END $$;
