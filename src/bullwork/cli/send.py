@@ -50,6 +50,8 @@ _BATCH_BYTES = 4 * 1024 * 1024
 @click.option("--id", metavar="ID", help="The job's id. If it is taken, nothing is added.")
 @click.option("--numbered", is_flag=True, help="Take ids from the queue's counter, as Bull does.")
 @click.option("--dedupe-key", metavar="KEY", help="Add nothing while a job with this key is unfinished.")
+@click.option("--debounce", type=values.seconds, metavar="DURATION", help="Start this long after the key's last call.")
+@click.option("--debounce-max", type=values.seconds, metavar="DURATION", help="But at most this long after its first.")
 @click.option("--retries", type=int, metavar="N", help="Retries, in place of the task's own.")
 @click.option("--time-limit", type=values.seconds, metavar="DURATION", help="The limit, in place of the task's own.")
 @click.option("--raw", is_flag=True, help="Allow data that is not a JSON object.")

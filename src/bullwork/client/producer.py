@@ -13,6 +13,7 @@ from bullwork.client.job import Job, Origin
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidOption
 from bullwork.model.context import recording_journal
+from bullwork.model.debounce import DEFAULT_MAX_FACTOR
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.journal import Journal
 from bullwork.model.message import ON_ERROR, Message, Options, new_ids
@@ -35,6 +36,8 @@ class Route:
         self.queue = call.queue or app.route(name) or (task and task.queue) or app.default_queue
         retries = task.retries if task and call.retries is None else call.retries
         given = {name: value for name in _PASSED_ON if (value := getattr(call, name)) is not None}
+        if call.debounce:
+            given.setdefault("debounce_max", DEFAULT_MAX_FACTOR * call.debounce)
         if task and retries:
             given.setdefault("backoff", task.backoff)
         # Bull's repeat copies no options of ours to later occurrences, so their workers supply the task's handler.
@@ -54,13 +57,15 @@ class Route:
         self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
         self._clock = backend.broker.clock
-        self._is_timed = bool(call.countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
+        self._countdown = call.countdown or call.debounce
+        self._is_timed = bool(self._countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
         for asked, feature, what in (
             (call.lifo, Feature.LIFO, None),
             (call.priority, Feature.PRIORITY, None),
             (call.numbered, Feature.NUMBERED, None),
             (call.bull, Feature.BULL, None),
             (call.id, Feature.STORE, "Keeping a custom id unique"),
+            (call.debounce, Feature.STORE, "Debouncing"),
             (call.dedupe_key, Feature.STORE, "Deduplication"),
             (task and task.durable, Feature.STORE, f"The durable task {name}"),
             (task and task.is_limited, Feature.STORE, f"The limit on {name}"),
@@ -73,7 +78,7 @@ class Route:
         call, options, now = self._call, self._options, self._clock.estimate()
         if call.expires_in is not None:
             options = replace(options, expires_at=now + call.expires_in)
-        eta = now + call.countdown if call.countdown else call.eta
+        eta = now + self._countdown if self._countdown else call.eta
         if eta is not None and eta <= now:
             eta = None
         name, queue = self._name, self.queue

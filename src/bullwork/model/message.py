@@ -93,7 +93,7 @@ class Turn(msgspec.Struct, frozen=True):
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What the producer decided about a job. It never changes afterwards."""
+    """What the producer decided about a job. Only a debounced call changes it afterwards."""
 
     #: None leaves these three to the task, as the worker knows it.
     max_retries: int | None = None
@@ -108,6 +108,9 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     dedupe_key: str | None = None
     #: The key stays taken for this long after the enqueue, even if the job finishes sooner.
     dedupe_window: float | None = None
+    #: With both, a call may be merged into the job that has its dedupe key, as `Broker.enqueue` says.
+    debounce: float | None = None
+    debounce_max: float | None = None
     #: Names what waits for this job. Any final state puts the job on its queue's follow-up list.
     follow_up: str | None = None
     #: The jobs to enqueue if this one does not succeed, as JSON. The job then has a `follow_up` too.

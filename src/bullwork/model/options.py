@@ -143,6 +143,8 @@ class CallKeywords(TypedDict, total=False):
     numbered: Annotated[bool, checks.flag]
     dedupe_key: Annotated[str | None, checks.name]
     dedupe_window: Annotated[Duration | None, _positive_seconds]
+    debounce: Annotated[Duration | None, _positive_seconds]
+    debounce_max: Annotated[Duration | None, _positive_seconds]
     retries: Annotated[int | None, checks.count]
     backoff: Annotated[Backoff | None, _backoff]
     time_limit: Annotated[Duration | None, _positive_seconds]
@@ -225,6 +227,8 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     numbered: bool | None = None
     dedupe_key: str | None = None
     dedupe_window: float | None = None
+    debounce: float | None = None
+    debounce_max: float | None = None
     retries: int | None = None
     backoff: Backoff | None = None
     time_limit: float | None = None
@@ -250,4 +254,24 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         options = msgspec.structs.replace(self, **changes)
         if options.dedupe_window is not None and options.dedupe_key is None:
             raise InvalidOption("dedupe_window needs a dedupe_key.")
+        if options.debounce or options.debounce_max:
+            options._check_debounce()
         return options
+
+    def _check_debounce(self) -> None:
+        if self.debounce is None:
+            raise InvalidOption("debounce_max needs debounce, the time to wait after each call.")
+        if self.dedupe_key is None:
+            raise InvalidOption("debounce needs a dedupe_key, which says which calls belong together.")
+        if self.debounce_max is not None and self.debounce_max < self.debounce:
+            raise InvalidOption(
+                f"debounce_max ({self.debounce_max:g} s) must be at least debounce ({self.debounce:g} s)."
+            )
+        for given, name, reason in (
+            (self.countdown or self.eta, "countdown or eta", "debounce sets the start itself"),
+            (self.expires_in or self.expires_at, "expires", "the latest call could then go without a run"),
+            (self.id, "id", "a call made once that job has started needs another"),
+            (self.dedupe_window, "dedupe_window", "a call made once the job has started is never dropped"),
+        ):
+            if given:
+                raise InvalidOption(f"debounce cannot go with {name}, since {reason}. Remove one of them.")

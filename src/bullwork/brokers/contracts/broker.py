@@ -122,6 +122,11 @@ class Broker(ABC):
         """Stores jobs of one queue, in order. An id that the queue already has changes nothing.
 
         A job whose dedupe key is taken is not stored; the result maps its id to that of the key's job.
+
+        A job with `debounce` is merged into the key's job instead, if the two have one `debounce.likeness` and that
+        job has not run: it was never claimed, or is held with no counters and no history. The key's job then takes
+        the call's data and options and, if it is delayed, the time that `debounce.postponed` gives. Otherwise the
+        new job is stored, and takes the key over.
         """
 
     @abstractmethod

@@ -12,6 +12,7 @@ from bullwork.brokers.postgres.keys import QueueKey, queue_key, shared_prefix
 from bullwork.brokers.postgres.ledger import Change, change_of
 from bullwork.brokers.postgres.statements import to_json
 from bullwork.brokers.slicing import grouped
+from bullwork.model.debounce import likeness
 from bullwork.model.message import Message, new_ids
 
 
@@ -26,6 +27,8 @@ class _Traits(msgspec.Struct, omit_defaults=True, gc=False):
     line: str | None = None
     dedupe_key: str | None = None
     dedupe_until: float | None = None
+    debounce_max: float | None = None
+    likeness: str | None = None
 
 
 _PLAIN = _Traits()
@@ -101,4 +104,6 @@ def _traits_of(queue: QueueKey, message: Message) -> _Traits:
         None if options.line is None else queue.line(options.line),
         None if options.dedupe_key is None else queue.prefix + options.dedupe_key,
         message.enqueued_at + options.dedupe_window if options.dedupe_window else None,
+        options.debounce_max,
+        likeness(message.task, options) if options.debounce else None,
     )

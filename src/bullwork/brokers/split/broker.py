@@ -19,6 +19,7 @@ from bullwork.brokers.contracts import (
 )
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.slicing import grouped, slices
+from bullwork.brokers.split import debounce
 from bullwork.brokers.split.consumer import SplitConsumer
 from bullwork.brokers.split.entries import DEAD, QUEUES, Change, Ending, Groups
 from bullwork.brokers.split.jobs import SplitJobs
@@ -56,13 +57,18 @@ class SplitBroker(Broker):
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         # First, so that an enqueue during an outage of the broker leaves no job behind.
         await self._transport.prepare(queue := messages[0].queue)
-        change, (new, existing) = await self._outbox.change(queue, partial(_add, messages))
+        change, (new, merged, existing) = await self._outbox.change(queue, partial(_add, messages))
         try:
             await self._outbox.send(change, new)
         except TooLarge:
             await self._outbox.change(queue, partial(_withdraw, [message.id for message in new]))
             raise
-        await self._outbox.sent(change)
+        if merged:
+            # These were accepted earlier, so they must reach a worker at any size.
+            change.needs_room = False
+            await self._outbox.dispatch_at_hand(change, merged)
+        else:
+            await self._outbox.sent(change)
         return existing
 
     async def take_numbers(self, queue: str, count: int) -> int:
@@ -217,28 +223,33 @@ class SplitBroker(Broker):
             await self._ledger.write(writes)
 
 
-async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Message], dict[str, str]]:
+async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Message], list[Message], dict[str, str]]:
+    """Returns the new jobs, the earlier ones that calls were merged into, and the result of `enqueue`."""
     change.needs_room = True
     keys = list({f"d:{key}" for message in messages if (key := message.options.dedupe_key) is not None})
     await change.load([message.id for message in messages], keys)
     await _load_key_holders(change, keys)
     new: dict[str, Message] = {}
+    merged: dict[str, Message] = {}
     existing: dict[str, str] = {}
     for message in messages:
         id, key = message.id, message.options.dedupe_key
+        holder = None if key is None else _key_holder(change, f"d:{key}")
         if (entry := change.entries.get(id)) is not None:
             # The same enqueue, whose first try was stored though its reply was lost.
             if (entry.enqueued_at, entry.generation, entry.token) == (message.enqueued_at, 1, ""):
                 new.setdefault(id, message)
-        elif key is not None and (holder := _key_holder(change, f"d:{key}")) is not None:
+        elif holder is not None and not message.options.debounce:
             existing[id] = holder
+        elif holder is not None and (job := await debounce.merge(change, message, holder)):
+            existing[id], (new if holder in new else merged)[holder] = holder, job
         else:
             change.add(message, State.PENDING if message.eta is None else State.SCHEDULED)
             change.unsent.append(id)
             new[id] = message
             if key is not None:
                 change.changes[f"d:{key}"] = id.encode()
-    return list(new.values()), existing
+    return list(new.values()), list(merged.values()), existing
 
 
 async def _withdraw(ids: Sequence[str], change: Change) -> None:

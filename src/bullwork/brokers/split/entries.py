@@ -158,6 +158,13 @@ def read_history(stored: bytes | None) -> tuple[FailedAttempt, ...]:
     return _read_history(stored) or ()
 
 
+def read_call(stored: bytes) -> tuple[str, Options, bytes]:
+    """A job's task, options and data."""
+    line, _, data = stored.partition(b"\n")
+    call = _read_call(line) or _UNREADABLE_CALL
+    return call.task, call.options, data
+
+
 def entries_in(page: Iterable[tuple[str, bytes]]) -> dict[str, Entry]:
     return {key[2:]: entry for key, value in page if key.startswith("s:") and (entry := read_entry(value))}
 
@@ -175,8 +182,7 @@ def to_record(queue: str, id: str, entry: Entry | None, parts: Sequence[bytes | 
     _, body, history, result, progress = parts
     if entry is None or body is None:
         return None
-    line, _, data = body.partition(b"\n")
-    task, options = msgspec.structs.astuple(_read_call(line) or _UNREADABLE_CALL)
+    task, options, data = read_call(body)
     message = Message(
         id, task, queue, data, entry.enqueued_at, options, entry.token, entry.eta, entry.retries, entry.redeliveries,
         entry.requeues, read_history(history), entry.revoked, wait=entry.wait,
@@ -267,9 +273,12 @@ class Change(Transaction):
         if options.dedupe_key is not None:
             entry.dedupe_key = options.dedupe_key
             entry.dedupe_until = message.enqueued_at + options.dedupe_window if options.dedupe_window else 0.0
-        self.changes[f"m:{id}"] = b"\n".join((encode((message.task, options)), message.data))
+        self.set_call(message)
         self._counts[state] += 1
         return entry
+
+    def set_call(self, message: Message) -> None:
+        self.changes[f"m:{message.id}"] = b"\n".join((encode((message.task, message.options)), message.data))
 
     def touch(self, id: str) -> Entry:
         """Returns the entry, which will be stored as it is then."""

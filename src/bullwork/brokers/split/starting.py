@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from bullwork.brokers.contracts import Write
+from bullwork.brokers.split import debounce
 from bullwork.brokers.split.entries import Change, read_history
 from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of
@@ -42,6 +43,8 @@ async def start_jobs(token: str, lease: float, messages: Sequence[Message], chan
             entry.token, entry.started_at, entry.generation = token, change.now, generation
         if entry.token == token:
             started[id] = message
+    if debounced := [message for message in started.values() if message.options.debounce]:
+        await debounce.bring_up_to_date(change, debounced)
     if started:
         ends = dict.fromkeys(started, change.now + lease)
         change.indexes.append(Write(change.groups.leases, {token: encode(ends)}))

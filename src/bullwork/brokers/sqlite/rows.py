@@ -12,6 +12,7 @@ import msgspec
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
 from bullwork.brokers.sql.ranks import DEAD_LETTER, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, to_record
+from bullwork.brokers.sqlite.debounce import merge_or_take_key
 from bullwork.model.message import Message, Record, State
 
 #: The columns that ../sql/rows.py reads.
@@ -23,6 +24,11 @@ RECORD += "CAST(started_at AS REAL), position, rank, key"
 SIZE = "length(data) + coalesce(length(value), 0)"
 
 _COUNTED_PLACES = 250
+_INSERT = (
+    "INSERT OR IGNORE INTO bullwork_jobs "
+    "(queue, id, state, rank, position, priority, task, enqueued_at, eta, options, data) "
+    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+)
 
 
 class Queues:
@@ -106,7 +112,14 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
             sql = "SELECT 1 FROM bullwork_jobs WHERE queue = ? AND id = ?"
             if db.execute(sql, (queue, message.id)).fetchall():
                 continue
-            if (holder := take_dedupe_key(db, queue, message, now)) != message.id:
+            if options.debounce:
+                # The key's job may be one of this batch.
+                db.executemany(_INSERT, new)
+                new.clear()
+                holder = merge_or_take_key(db, queue, message, encoded)
+            else:
+                holder = take_dedupe_key(db, queue, message, now)
+            if holder != message.id:
                 existing[message.id] = holder
                 continue
         priority = options.priority or NO_PRIORITY
@@ -118,12 +131,7 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
             (queue, message.id, *place, priority, message.task, message.enqueued_at, message.eta, encoded,
              message.data)
         )  # fmt: skip
-    db.executemany(
-        "INSERT OR IGNORE INTO bullwork_jobs "
-        "(queue, id, state, rank, position, priority, task, enqueued_at, eta, options, data) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        new,
-    )
+    db.executemany(_INSERT, new)
     return existing
 
 

@@ -16,6 +16,7 @@ from django.db import connections
 
 from bullwork.brokers.contracts import MAX_BATCH, Backend, Transaction, UserConnection
 from bullwork.integrations.django.database import in_djangos_thread
+from bullwork.model.debounce import likeness
 from bullwork.model.effects import Write
 from bullwork.model.message import WAITING_STATES, Message, State
 from bullwork.support.bridge import run_blocking
@@ -61,7 +62,11 @@ class _HeldBack(Transaction):
         if not any(message.options.dedupe_key for message in messages):
             return {}
         batch.jobs = ()
-        owners = {job.options.dedupe_key: job.id for job in await self._unfinished(messages[0].queue)}
+        unfinished = await self._unfinished(messages[0].queue)
+        if (first := messages[0]).options.debounce:
+            like = likeness(first.task, first.options)
+            unfinished = [job for job in unfinished if not job.token and likeness(job.task, job.options) == like]
+        owners = {job.options.dedupe_key: job.id for job in unfinished}
         batch.jobs = messages
         found = {job.id: owners.setdefault(key, job.id) for job in messages if (key := job.options.dedupe_key)}
         return {id: owner for id, owner in found.items() if id != owner}

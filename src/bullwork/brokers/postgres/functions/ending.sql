@@ -20,11 +20,8 @@ BEGIN
         job.key, job.queue, final_state, kept, now, job.serial, job.token, job.eta, job.started_at, job.retries,
         job.redeliveries, job.requeues, job.history, job.progress, ending, result
     );
-    IF (its -> 'dedupe_until')::float8 > now THEN
-        UPDATE bullwork.dedupe SET free_at = (its -> 'dedupe_until')::float8
-        WHERE name = its ->> 'dedupe_key' AND holder = job.key;
-    ELSIF its ? 'dedupe_key' THEN
-        DELETE FROM bullwork.dedupe WHERE name = its ->> 'dedupe_key' AND holder = job.key;
+    IF its ? 'dedupe_key' THEN
+        PERFORM bullwork._free_dedupe_keys(ARRAY[its ->> 'dedupe_key'], ARRAY[job.key], (its -> 'dedupe_until')::float8);
     END IF;
     IF its ? 'has_follow_up' AND NOT is_followed_up THEN
         INSERT INTO bullwork.follow_ups VALUES (job.key, job.queue, now, final_state);
@@ -40,7 +37,7 @@ BEGIN
     WITH deleted AS (DELETE FROM bullwork.jobs WHERE key = ANY (keys) RETURNING traits ->> 'dedupe_key' AS name)
     SELECT array_agg(name) INTO dedupe_keys FROM deleted WHERE name IS NOT NULL;
     IF frees_dedupe_keys AND dedupe_keys IS NOT NULL THEN
-        DELETE FROM bullwork.dedupe WHERE name = ANY (dedupe_keys) AND holder = ANY (keys);
+        PERFORM bullwork._free_dedupe_keys(dedupe_keys, keys, NULL);
     END IF;
     DELETE FROM bullwork.logs WHERE key = ANY (keys);
     DELETE FROM bullwork.histories WHERE key = ANY (keys);

@@ -16,7 +16,12 @@ BEGIN
         IF held.free_at <= bullwork._now() OR (held.holder = taker AND held.free_at IS NOT NULL) THEN
             DELETE FROM bullwork.dedupe WHERE name = wanted AND holder = held.holder AND free_at + 0 = held.free_at;
         ELSIF FOUND THEN
-            RETURN held.holder;
+            -- Its job may have ended while a debounced call, since rolled back, had the key locked.
+            DELETE FROM bullwork.dedupe WHERE name = wanted AND holder = held.holder AND holder <> taker
+                AND free_at + 0 IS NULL AND NOT EXISTS (SELECT FROM bullwork.active WHERE key = held.holder);
+            IF NOT FOUND THEN
+                RETURN held.holder;
+            END IF;
         END IF;
     END LOOP;
 END $$;
@@ -69,7 +74,10 @@ BEGIN
     FOR new_job IN SELECT jsonb_array_elements(batch -> 'jobs') LOOP
         CONTINUE WHEN EXISTS (SELECT FROM bullwork.jobs WHERE key = new_job ->> 0);
         dedupe_key := new_job -> 5 ->> 'dedupe_key';
-        its_holder := CASE WHEN dedupe_key IS NOT NULL THEN bullwork._take_dedupe_key(dedupe_key, new_job ->> 0) END;
+        its_holder := CASE
+            WHEN new_job -> 5 ? 'likeness' THEN bullwork._merge_or_take_key(dedupe_key, new_job)
+            WHEN dedupe_key IS NOT NULL THEN bullwork._take_dedupe_key(dedupe_key, new_job ->> 0)
+        END;
         IF its_holder <> new_job ->> 0 THEN
             existing := existing || jsonb_build_object(substr(new_job ->> 0, 17), substr(its_holder, 17));
         ELSIF bullwork._insert_jobs(q, jsonb_build_array(new_job)) THEN

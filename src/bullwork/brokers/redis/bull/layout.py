@@ -20,6 +20,7 @@ from bullwork.brokers.redis.bull.options import (
     write_bull_options,
 )
 from bullwork.brokers.redis.client.scripts import text
+from bullwork.model.debounce import likeness
 from bullwork.model.message import (
     NO_OPTIONS,
     ErrorInfo,
@@ -123,6 +124,9 @@ def add_run(first: Message) -> dict[str, Any]:
         run.update(dedupe_key=key, dedupe_ttl=debounce.get("ttl", False))
         if options.dedupe_window:
             fields += ["bw:until", str(timestamp + milliseconds(options.dedupe_window))]
+        if options.debounce_max:
+            fields += ["bw:like", like := likeness(first.task, options)]
+            run["debounce"] = like, milliseconds(options.debounce_max)
     return run
 
 

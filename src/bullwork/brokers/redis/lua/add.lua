@@ -1,4 +1,6 @@
--- needs: ready adding
+-- needs: ready
+-- needs on demand: debounce
+-- needs: adding
 -- keys: id wait paused meta-paused priority delayed
 -- Stores jobs of one queue, in order. An id that exists changes nothing.
 -- Input: base, receipt (or false), how many of the ids are not from the counter, the highest that is (or false),

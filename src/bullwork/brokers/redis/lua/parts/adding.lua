@@ -1,5 +1,5 @@
 -- Adding jobs. A run is jobs that are alike: fields (for HSET), priority, lifo, ids, datas, markers (the field `bw` of
--- each, or one for all), and optionally due, dedupe_key, dedupe_ttl.
+-- each, or one for all), and optionally due, dedupe_key, dedupe_ttl, debounce.
 
 local function dedupe_holder(base, run, id, repeated)
   local key = base .. 'de:' .. run.dedupe_key
@@ -33,7 +33,12 @@ local function add_runs(base, runs, repeated, reply)
       if seen[id] or (may_exist and call('EXISTS', keys[at]) == 1) then
         publish(base .. 'duplicated@bullwork', id)
       else
-        local holder = dedupe_key and dedupe_holder(base, run, id, repeated)
+        local holder
+        if run.debounce then
+          holder = on_demand().merge_or_take_key(base, run, id, datas[index], markers[index] or markers[1], repeated)
+        elseif dedupe_key then
+          holder = dedupe_holder(base, run, id, repeated)
+        end
         if holder then
           reply[#reply + 1] = id
           reply[#reply + 1] = holder

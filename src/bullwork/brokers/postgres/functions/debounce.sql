@@ -1,0 +1,68 @@
+-- Debounced calls. In a user's transaction the key's row stays locked until the commit, and so does a job that the
+-- call was merged into. Claims skip that job, and no ending waits for the key (see `_free_dedupe_keys`).
+
+-- False, with the job left unlocked, unless the job has not run and is like the call.
+CREATE OR REPLACE FUNCTION bullwork._merge_call(into_key text, new_job jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    given jsonb := new_job -> 5;
+    new_data bytea := decode(new_job ->> 2, 'base64');
+    job bullwork.active;
+    due float8;
+BEGIN
+    SELECT least((given -> 'eta')::float8, enqueued_at + (given -> 'debounce_max')::float8) INTO due
+    FROM bullwork.jobs WHERE key = into_key AND traits ->> 'likeness' = given ->> 'likeness';
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    -- A job that is locked is being claimed or ended.
+    SELECT * INTO job FROM bullwork.active WHERE key = into_key AND lease_until IS NULL FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND OR job.state NOT IN ('pending', 'scheduled')
+        OR (job.started_at IS NOT NULL AND NOT (job.state = 'scheduled' AND job.rank > 0))
+        OR job.retries + job.redeliveries + job.requeues > 0 OR job.wait IS NOT NULL
+        OR EXISTS (SELECT FROM bullwork.histories WHERE key = into_key)
+    THEN
+        -- Only a rollback of this block gives the lock back.
+        RAISE no_data_found;
+    END IF;
+    UPDATE bullwork.jobs SET data = new_data, options = decode(new_job ->> 4, 'base64') WHERE key = into_key;
+    IF job.state = 'scheduled' AND job.rank = 0 THEN
+        job.eta := due;
+        job.position := due;
+    END IF;
+    UPDATE bullwork.active SET size = length(new_data), eta = job.eta, position = job.position WHERE key = into_key;
+    RETURN true;
+EXCEPTION WHEN no_data_found OR serialization_failure THEN
+    RETURN false;
+END $$;
+
+-- Returns the job that is to run this call. If that is its own, the caller stores it.
+CREATE OR REPLACE FUNCTION bullwork._merge_or_take_key(wanted text, new_job jsonb) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    taker text := new_job ->> 0;
+    its_holder text;
+BEGIN
+    -- The update changes nothing, but makes the calls of one key take turns.
+    INSERT INTO bullwork.dedupe AS taken VALUES (wanted, taker) ON CONFLICT (name) DO UPDATE SET holder = taken.holder
+    RETURNING holder INTO its_holder;
+    IF its_holder <> taker AND NOT bullwork._merge_call(its_holder, new_job) THEN
+        UPDATE bullwork.dedupe SET holder = taker, free_at = NULL WHERE name = wanted;
+        RETURN taker;
+    END IF;
+    RETURN its_holder;
+END $$;
+
+-- A key that is locked is being taken over by a debounced call. If that call is rolled back, the key's row stays
+-- behind, and `_take_dedupe_key` finds that its job has ended.
+CREATE OR REPLACE FUNCTION bullwork._free_dedupe_keys(names text[], holders text[], at float8) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    freed tid[] := ARRAY(
+        SELECT ctid FROM bullwork.dedupe WHERE name = ANY (names) AND holder = ANY (holders) FOR UPDATE SKIP LOCKED
+    );
+BEGIN
+    IF at > bullwork._now() THEN
+        UPDATE bullwork.dedupe SET free_at = at WHERE ctid = ANY (freed);
+    ELSE
+        DELETE FROM bullwork.dedupe WHERE ctid = ANY (freed);
+    END IF;
+END $$;

@@ -1,0 +1,31 @@
+-- Debounced calls. A run's `debounce` is {likeness, the longest wait since the first call}.
+
+local function has_not_run(base, id)
+  local key = base .. id
+  local claimed, held, attempts, finished = unpack(fields(key, 'processedOn', 'bw:held', 'attemptsMade', 'finishedOn'))
+  if finished or (tonumber(attempts) or 0) > 0 then return false end
+  for _, past in ipairs(fields(key, 'stalledCounter', 'bw:requeues', 'bw:wait', 'bw:entries')) do
+    if past then return false end
+  end
+  return not claimed or (held and call('ZSCORE', base .. 'delayed', id))
+end
+
+-- Returns the id of the job that the call was merged into. Otherwise the call's own job takes the key.
+local function merge_or_take_key(base, run, id, data, marker, repeated)
+  local key = base .. 'de:' .. run.dedupe_key
+  local holder = call('GET', key)
+  local job = holder and fields(base .. holder, 'bw:like', 'timestamp', 'bw:held') or {}
+  if job[1] ~= run.debounce[1] or not tonumber(job[2]) or not has_not_run(base, holder) then
+    if not repeated then call('SET', key, id) end
+    return repeated and holder
+  end
+  call('HSET', base .. holder, 'data', data, 'bw', marker)
+  if not job[3] and call('ZSCORE', base .. 'delayed', holder) then
+    local due = math.min(run.due, job[2] + run.debounce[2])
+    delay(base, holder, due)
+    -- A claim reads `bw:due` only for a job with a count of attempts.
+    call('HSET', base .. holder, 'delay', digits(due - job[2]), 'bw:due', digits(due), 'attemptsMade', '0')
+    announce_due(base, due)
+  end
+  return holder
+end

@@ -1,0 +1,35 @@
+"""Debounced calls. They run inside a transaction, which may be a user's."""
+
+from __future__ import annotations
+
+from sqlite3 import Connection
+
+from bullwork.brokers.sql.rows import read_options
+from bullwork.model import debounce
+from bullwork.model.message import Message
+
+_HOLDER_THAT_HAS_NOT_RUN = """
+    SELECT job.key, job.id, job.task, job.options, job.enqueued_at, job.state = 'scheduled' AND job.rank = 0
+    FROM bullwork_dedupe AS taken CROSS JOIN bullwork_jobs AS job ON (job.queue, job.id) = (taken.queue, taken.id)
+    WHERE (taken.queue, taken.key) = (?, ?) AND job.state IN ('pending', 'scheduled')
+    AND (job.started_at IS NULL OR (job.state = 'scheduled' AND job.rank > 0))
+    AND job.retries + job.redeliveries + job.requeues = 0 AND job.wait IS NULL
+    AND NOT EXISTS (SELECT 1 FROM bullwork_histories WHERE bullwork_histories.job = job.key)
+"""
+
+
+def merge_or_take_key(db: Connection, queue: int, message: Message, encoded_options: bytes) -> str:
+    """Returns the id of the job that is to run this call. If that is its own, the caller stores it."""
+    options = message.options
+    for key, id, task, stored, first_called_at, is_delayed in db.execute(
+        _HOLDER_THAT_HAS_NOT_RUN, (queue, options.dedupe_key)
+    ).fetchall():
+        if debounce.likeness(task, read_options(stored)) == debounce.likeness(message.task, options):
+            sql = "UPDATE bullwork_jobs SET data = ?, options = ? WHERE key = ?"
+            db.execute(sql, (message.data, encoded_options, key))
+            if is_delayed:
+                eta = debounce.postponed(options, message.enqueued_at, first_called_at)
+                db.execute("UPDATE bullwork_jobs SET eta = ?1, position = ?1 WHERE key = ?2", (eta, key))
+            return str(id)
+    db.execute("INSERT OR REPLACE INTO bullwork_dedupe VALUES (?, ?, ?, NULL)", (queue, options.dedupe_key, message.id))
+    return message.id

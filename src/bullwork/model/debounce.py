@@ -1,0 +1,24 @@
+"""When a debounced call is merged into the job that has its dedupe key. `Broker.enqueue` gives the whole rule."""
+
+from __future__ import annotations
+
+import hashlib
+
+import msgspec
+from msgspec.structs import replace
+
+from bullwork.model.message import Options
+
+#: `debounce_max`, as a multiple of `debounce`, unless the call gives one.
+DEFAULT_MAX_FACTOR = 10
+
+
+def likeness(task: str, options: Options) -> str:
+    """Equal for debounced calls that may be merged. So a merge never changes where in its queue a job belongs."""
+    placing = replace(options, headers=None, debounce=options.debounce and 1.0, debounce_max=None)
+    return hashlib.sha256(msgspec.json.encode((task, placing), order="sorted")).hexdigest()[:16]
+
+
+def postponed(options: Options, called_at: float, first_called_at: float) -> float:
+    """When a job is due after a call with these options was merged into it."""
+    return min(called_at + (options.debounce or 0), first_called_at + (options.debounce_max or 0))

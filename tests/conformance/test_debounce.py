@@ -1,0 +1,106 @@
+"""Merging debounced calls, on every set-up."""
+
+import asyncio
+import time
+
+import pytest
+from msgspec.structs import replace
+
+from bullwork.brokers.contracts import Wake
+from bullwork.model.message import Line, Message, Options, State
+from bullwork.model.transitions import Delay, Hold
+
+HOUR = 3600
+
+
+@pytest.fixture
+def call(bench):
+    async def call(*ids, wait=0.001, longest=HOUR, ago=0, **options):
+        """Each call's data is its id. Returns the id of the job that has the last."""
+        now = time.time() - ago
+        shared = Options(dedupe_key="k", debounce=wait, debounce_max=longest, **options)
+        existing = await bench.broker.enqueue(
+            [Message(id, "t", "q", b'"%s"' % id.encode(), now, shared, eta=now + wait) for id in ids]
+        )
+        return existing.get(ids[-1], ids[-1])
+
+    return call
+
+
+async def test_calls_move_the_start_as_far_as_the_longest_wait(bench, call):
+    async def waits():
+        message = (await bench.record("a")).message
+        return message.data, message.options.headers, message.eta - message.enqueued_at
+
+    assert await call("a", "b", wait=HOUR, longest=3 * HOUR, ago=HOUR / 2, headers={"n": "1"}) == "a"
+    assert await waits() == (b'"b"', {"n": "1"}, pytest.approx(HOUR, abs=1))
+    assert await call("c", wait=HOUR, longest=3 * HOUR, headers={"n": "2"}) == "a"
+    assert await waits() == (b'"c"', {"n": "2"}, pytest.approx(1.5 * HOUR, abs=120))
+    assert await call("d", wait=3 * HOUR, longest=3 * HOUR) == "a"
+    assert await waits() == (b'"d"', None, pytest.approx(3 * HOUR, abs=1))
+    taker = await bench.taker()
+    assert await taker.finds_nothing()
+    assert await call("e") == "a"
+    assert [(each.id, each.data) for each in await taker.claim(1)] == [("a", b'"e"')]
+    assert await bench.counts() == {"started": 1}
+
+
+async def test_a_job_that_is_overdue_takes_the_arguments_and_waits_no_longer(bench, call):
+    await call("a", wait=1, longest=60, ago=HOUR)
+    assert await call("b", wait=60, longest=60) == "a"
+    assert [(each.id, each.data) for each in await (await bench.taker()).claim(1)] == [("a", b'"b"')]
+
+
+@pytest.mark.parametrize("fate", ["started", "retry", "success"])
+async def test_a_call_after_the_start_makes_a_new_job(bench, call, fate):
+    taker = await bench.taker(lease=HOUR)
+    await call("a")
+    [first] = await taker.claim(1)
+    if fate == "retry":
+        await taker.settle(Delay(replace(first, retries=1), State.RETRY, HOUR))
+    elif fate == "success":
+        await taker.succeed(first)
+    assert await call("b", wait=HOUR) == "b"
+    if fate == "started":
+        # The earlier job's end must not free the key.
+        await taker.succeed(first)
+    assert await call("c") == "b"
+    assert [(each.id, each.data) for each in await taker.claim(1)] == [("b", b'"c"')]
+    assert (await bench.record("a")).message.data == b'"a"'
+
+
+async def test_a_held_job_takes_the_arguments_and_keeps_its_place(bench, call):
+    taker, line = await bench.taker(lease=HOUR), Line("t", "")
+    await call("a")
+    await taker.settle(Hold(*await taker.claim(1), line, HOUR))
+    assert await call("b") == "a"
+    assert await taker.finds_nothing()
+    await bench.broker.wake([Wake("q", line, 1, HOUR)])
+    assert [(each.id, each.data) for each in await taker.claim(1)] == [("a", b'"b"')]
+
+
+async def test_a_call_is_merged_only_into_a_job_that_is_like_it(bench, call):
+    await bench.add("plain", dedupe_key="k", delay=HOUR)
+    assert await call("a", wait=HOUR) == "a"
+    assert await call("b", wait=HOUR, max_retries=3) == "b"
+    assert await bench.add("other", dedupe_key="k") == {"other": "b"}
+    await bench.jobs.revoke("q", "b")
+    assert await call("c", wait=HOUR, max_retries=3) == "c"
+
+
+async def test_calls_that_race_with_claims_are_never_lost(bench, call):
+    taker, ran = await bench.taker(lease=HOUR), {}
+
+    async def work():
+        while b'"n39"' not in ran.values():
+            [message] = await taker.claim(1)
+            ran[message.id] = message.data
+            await taker.succeed(message)
+
+    async with asyncio.timeout(120):
+        working = asyncio.create_task(work())
+        latest = {await call(f"n{number}"): b'"n%d"' % number for number in range(40)}
+        await working
+        for message in await taker.claim(len(latest) - len(ran)) if len(ran) < len(latest) else ():
+            ran[message.id] = message.data
+    assert ran == latest
