@@ -138,3 +138,13 @@ def test_handlers_are_seen_and_run_but_not_after_a_clear(app, sandbox):
     work.delay()
     assert sandbox.drain(raise_errors=False)[1].value == "KeyError"
     sandbox.assert_enqueued_once(cleanup)
+
+
+def test_a_sleep_that_runs_out_by_itself_during_a_drain_still_resumes(app, sandbox):
+    @app.task(durable=True)
+    async def nap(seconds: float) -> None:
+        await current().asleep(seconds)
+
+    for step in range(1, 30):
+        nap.delay(step / 5000)
+        assert len(sandbox.drain()) == 1

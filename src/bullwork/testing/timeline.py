@@ -100,12 +100,15 @@ class Timeline:
         message = record.message
         if record.state not in _DELAYED or message.eta is None:
             return {}
-        if waiting_for(record) is None:
-            which = (message.eta, message.retries, message.requeues)
-            return {_Wait(message.queue, message.id, which): (message.eta, None)}
+        whole = _Wait(message.queue, message.id, (message.eta, message.retries, message.requeues))
+        if (waiting := waiting_for(record)) is None:
+            return {whole: (message.eta, None)}
+        if not (calls := await history.timed_waits(self._app, record)) and waiting.until is not None:
+            # A short wait has run out in real time, and the job is owed a run at once.
+            return {whole: (message.enqueued_at, None)}
         return {
             _Wait(message.queue, message.id, (call.first.identity, call.entries)): (call.wait.until or 0, call)
-            for call in await history.timed_waits(self._app, record)
+            for call in calls
             if call.wait
         }
 
@@ -114,7 +117,10 @@ class Timeline:
         self._known.discard(wait)
         jobs = self._app.backend.need_jobs("Draining")
         [record] = await jobs.get(wait.queue, [wait.id])
-        if record is None or (found := (await self._waits_of(record)).get(wait)) is None:
+        if record is None:
+            return False
+        if (found := (await self._waits_of(record)).get(wait)) is None:
+            await self._place([record])
             return False
         (until, call), expires_at = found, record.message.options.expires_at
         if call is not None:
