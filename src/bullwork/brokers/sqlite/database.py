@@ -173,7 +173,8 @@ class Database(Schema):
         if code in _BUSY:
             return BrokerUnavailable(
                 f"{self.path} has been locked for {LOCK_TIMEOUT:g} s. Another process may be frozen, or a transaction "
-                "is open on that file. If it is your own, call bullwork after it commits."
+                "is open on that file. If it is your own, enqueue with connection= inside it, and make any other call "
+                "after it commits."
             )
         return BrokerUnavailable(f"Cannot write {self.path}: {error}. Check the disk and its free space.")
 
