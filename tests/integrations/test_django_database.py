@@ -114,7 +114,7 @@ def test_only_a_confirmed_flush_of_their_database_deletes_jobs(tmp_path):
 
 READ_THEN_WRITE = """
 import sqlite3
-from django.db import transaction
+from django.db import connection, transaction
 from store.models import Note
 
 with transaction.atomic():
@@ -123,11 +123,16 @@ with transaction.atomic():
         sqlite3.connect("site.db", timeout=0).execute("BEGIN IMMEDIATE")
     except sqlite3.OperationalError as error:
         print(error)
+print(connection.cursor().execute("PRAGMA busy_timeout").fetchone()[0])
+connection.close()
+connection.settings_dict["OPTIONS"]["init_command"] = "PRAGMA busy_timeout = 90000"
+print(connection.cursor().execute("PRAGMA busy_timeout").fetchone()[0])
 """
 
 
 def test_no_worker_can_write_between_a_transactions_read_and_its_write(tmp_path):
-    assert Project(SITE, tmp_path, "5.2").script(MIGRATE + READ_THEN_WRITE).strip() == "database is locked"
+    output = Project(SITE, tmp_path, "5.2").script(MIGRATE + READ_THEN_WRITE)
+    assert output.splitlines() == ["database is locked", "30000", "90000"]
 
 
 def test_another_engine_is_refused(tmp_path):

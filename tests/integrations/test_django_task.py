@@ -86,6 +86,15 @@ def test_a_task_can_be_declared_before_there_are_settings(tmp_path, version):
     assert project.run("early.py").split() == ["late", "True"]
 
 
+@pytest.mark.parametrize("version", PYTHONS)
+def test_without_the_setting_a_task_can_be_declared_but_not_enqueued(tmp_path, version):
+    project = Project(SITE, tmp_path, version, "del TASKS")
+    output = project.script(
+        "from store import tasks\nprint(tasks.add(1, 2), flush=True)\ntasks.add.delay(1, 2)", code=1
+    )
+    assert output.startswith("3\n") and "has no TASKS setting" in output.splitlines()[-1]
+
+
 OWN_WORKER = """
 import asyncio, os
 from django.core.management import call_command

@@ -50,6 +50,13 @@ def fork_count() -> int:
     return _forks
 
 
+def is_on_a_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
+
+
 def is_blocking() -> bool:
     caller = _blocking.get()
     return caller is not None and get_ident() in caller

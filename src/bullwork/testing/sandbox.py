@@ -15,6 +15,7 @@ from bullwork.client.info import JobInfo
 from bullwork.errors import InvalidOption
 from bullwork.model.message import Message
 from bullwork.support import checks
+from bullwork.support.bridge import is_on_a_loop
 from bullwork.support.checks import Duration
 from bullwork.task import Task
 from bullwork.testing.drain import Drain
@@ -182,7 +183,7 @@ def _run_on_new_loop(drain: Drain) -> None:
         if is_django_set_up():
             from asgiref.sync import async_to_sync
 
-            from bullwork.worker.django_sharing import in_transaction
+            from bullwork.worker.django_transactions import in_transaction
 
             if in_transaction():
                 # So that this thread, which has the transaction, is the one that `sync_to_async` uses.
@@ -191,15 +192,8 @@ def _run_on_new_loop(drain: Drain) -> None:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             runner.run(drain.run())
 
-    if _is_on_a_loop():
+    if is_on_a_loop():
         with ThreadPoolExecutor(1) as thread:
             thread.submit(contextvars.copy_context().run, run).result()
     else:
         run()
-
-
-def _is_on_a_loop() -> bool:
-    try:
-        return asyncio.get_running_loop().is_running()
-    except RuntimeError:
-        return False

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, MutableSequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
@@ -16,14 +17,16 @@ from django.dispatch import receiver
 from bullwork.model.context import Current
 from bullwork.worker.executors.calling import runs_on_loop
 
-_opened_by_job: ContextVar[list[object]] = ContextVar("bullwork.django_connections")
+#: The connections of the async job or hook that is running. None in other code.
+opened_by_job: ContextVar[MutableSequence[object] | None] = ContextVar("bullwork.django_connections", default=None)
 # For async hooks. Any more share the thread of the `def` hooks, so that a pile of them opens no pile of connections.
 _own_connections = threading.Semaphore(8)
 
 
 @receiver(connection_created)
 def _note_connection(connection: object, **_: object) -> None:
-    _opened_by_job.get([]).append(connection)
+    if (opened := opened_by_job.get()) is not None:
+        opened.append(connection)
 
 
 def fresh_connections(job: Current) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
@@ -43,7 +46,7 @@ def like_a_request() -> Iterator[None]:
 @asynccontextmanager
 async def _like_an_async_request() -> AsyncIterator[None]:
     opened: list[object] = []
-    _opened_by_job.set(opened)
+    opened_by_job.set(opened)
     # The job's queries get a thread of their own, so jobs share no transaction and don't wait for each other.
     async with ThreadSensitiveContext():
         try:
@@ -67,6 +70,7 @@ async def call_hook(hook: Callable[[], object]) -> None:
         finally:
             _own_connections.release()
     else:
+        opened_by_job.set(deque(maxlen=0))  # The shared thread's connections are not this hook's own.
         try:
             await returned
         finally:

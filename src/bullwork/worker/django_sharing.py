@@ -16,19 +16,10 @@ from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connections
 
 from bullwork.model.context import Current
+from bullwork.worker.django_transactions import at_commit, blocks_of_test, in_transaction
 from bullwork.worker.executors.calling import runs_on_loop
 
 shared: ContextVar[SharedConnections | None] = ContextVar("bullwork.django_shared", default=None)
-
-
-def in_transaction() -> list[Any]:
-    """This thread's connections that are inside `atomic()`."""
-    return [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
-
-
-def blocks_of_test(connection: Any) -> int:
-    """How many of the open `atomic()` blocks a `TestCase` opened. They are the outermost, and never commit."""
-    return sum(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
 
 
 async def run_sharing(run: Callable[[], Awaitable[None]]) -> None:
@@ -43,7 +34,7 @@ async def run_sharing(run: Callable[[], Awaitable[None]]) -> None:
 
 class SharedConnections:
     def __init__(self, lent: list[Any]) -> None:
-        self._lent = lent
+        self.lent = lent
         # A connection has one stack of savepoints, so its users take turns.
         self._turn = asyncio.Lock()
 
@@ -52,7 +43,7 @@ class SharedConnections:
         async with self._turn:
             stack = ExitStack()
             try:
-                for connection in self._lent:
+                for connection in self.lent:
                     await sync_to_async(stack.enter_context)(_like_autocommit(connection))
                 yield
             finally:
@@ -69,7 +60,7 @@ class SharedConnections:
     @contextmanager
     def _borrowed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for connection in self._lent:
+            for connection in self.lent:
                 connection.inc_thread_sharing()
                 stack.callback(connection.dec_thread_sharing)
                 stack.callback(connections.__setitem__, connection.alias, connections[connection.alias])
@@ -79,11 +70,23 @@ class SharedConnections:
 
 @contextmanager
 def _like_autocommit(connection: Any) -> Iterator[None]:
-    """A failed query must not break the transaction for what follows, and under a test `on_commit` must not wait."""
-    savepoint, earlier = connection.savepoint(), len(connection.run_on_commit)
+    """A failed query must not break the transaction for what follows, and `on_commit` must not wait for a test."""
+
+    def on_commit(func: Callable[[], object], robust: bool = False) -> None:
+        def call() -> None:
+            with suppress(Exception) if robust else nullcontext():
+                func()
+
+        if not at_commit(connection, call):
+            call()
+
+    savepoint = connection.savepoint()
+    if blocks_of_test(connection):
+        vars(connection)["on_commit"] = on_commit
     try:
         yield
     finally:
+        vars(connection).pop("on_commit", None)
         is_broken = connection.get_rollback()
         if not is_broken:
             try:
@@ -93,7 +96,3 @@ def _like_autocommit(connection: Any) -> Iterator[None]:
         if is_broken:
             connection.set_rollback(False)
             connection.savepoint_rollback(savepoint)
-        while blocks_of_test(connection) and len(connection.run_on_commit) > earlier:
-            _, callback, is_robust = connection.run_on_commit.pop(earlier)
-            with suppress(Exception) if is_robust else nullcontext():
-                callback()

@@ -23,7 +23,14 @@ from bullwork.brokers import open_backend
 from bullwork.brokers.contracts import Backend, UserConnection
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.integrations.django import database, discovery, held_back, immediate, under_test
-from bullwork.integrations.django.configuration import HAS_DJANGO_TASKS, Configuration, Mode, OtherBackend, entry_of
+from bullwork.integrations.django.configuration import (
+    HAS_DJANGO_TASKS,
+    Configuration,
+    Mode,
+    OtherBackend,
+    entries,
+    entry_of,
+)
 from bullwork.integrations.django.on_commit import AsyncDjangoTask, SyncDjangoTask
 from bullwork.model.options import TaskOptions
 from bullwork.support.importing import entry_modules
@@ -229,7 +236,7 @@ def get_app(alias: str = "default") -> ProjectApp:
 def apps_in(database: str) -> list[ProjectApp]:
     """Those that keep their jobs in this one of `DATABASES`."""
     found = []
-    for alias in getattr(settings, "TASKS", ()):
+    for alias in entries():
         with suppress(OtherBackend):
             if get_app(alias).configuration.database == database:
                 found.append(get_app(alias))

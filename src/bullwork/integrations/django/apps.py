@@ -48,5 +48,6 @@ def _wait_for_sqlites_lock(connection: Any, **_: object) -> None:
         if apps_in(connection.alias):
             # A deferred transaction that reads and then writes fails at once if a worker has written in between.
             connection.transaction_mode = connection.transaction_mode or "IMMEDIATE"
-            if "timeout" not in connection.settings_dict["OPTIONS"]:
+            options = connection.settings_dict["OPTIONS"]
+            if "timeout" not in options and "busy_timeout" not in options.get("init_command", "").lower():
                 connection.connection.execute("PRAGMA busy_timeout = 30000")

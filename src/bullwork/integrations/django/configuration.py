@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import django
-from django.conf import settings
+from django.conf import global_settings, settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
@@ -39,13 +39,27 @@ class Mode(enum.Enum):
     DUMMY = enum.auto()
 
 
+def entries() -> Mapping[str, Mapping[str, Any]]:
+    """The project's own `TASKS`, and not Django 6's default for it."""
+    given = getattr(settings, "TASKS", None)
+    return given if given and given is not getattr(global_settings, "TASKS", None) else {}
+
+
 def entry_of(alias: str) -> Mapping[str, Any]:
-    entries: Mapping[str, Mapping[str, Any]] = getattr(settings, "TASKS", None) or {}
-    if alias in entries:
-        return entries[alias]
-    if alias == "default" and not entries:
+    if alias in (given := entries()):
+        return given[alias]
+    if alias == "default" and not given:
         return {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"}  # As in Django 6.
-    raise ImproperlyConfigured(f"The TASKS setting has no {alias!r}.{did_you_mean(alias, entries)}")
+    raise ImproperlyConfigured(f"The TASKS setting has no {alias!r}.{did_you_mean(alias, given)}")
+
+
+def require_setting() -> None:
+    """A project that has only forgotten it would run jobs inside its requests, and keep none of those that fail."""
+    if not entries():
+        raise ImproperlyConfigured(
+            "The project has no TASKS setting, so its jobs have nowhere to go. To keep them in its database, set "
+            f'TASKS = {{"default": {{"BACKEND": "{BACKEND}", "OPTIONS": {{"database": "default"}}}}}}.'
+        )
 
 
 class Configuration:
@@ -72,6 +86,7 @@ class Configuration:
         self.queues: list[str] = list(entry.get("QUEUES", [self.settings.default_queue]))
 
     def require_stored_jobs(self) -> None:
+        require_setting()
         if self.mode is not Mode.STORED:
             raise self._wrong_backend()
 

@@ -28,13 +28,14 @@ from bullwork.support.bridge import io_loop
 T = TypeVar("T")
 _Message = MutableMapping[str, Any]
 
-# Under WSGI an event stream holds a thread, or a whole process that the server kills if it is silent for long.
-# The page opens another stream when one ends.
-_LONGEST_STREAM = {"thread": 20.0, "process": 2.0}
+# The page opens another event stream when one ends, and its user is then checked again. Under WSGI a stream also holds
+# a thread, or a whole process that the server kills if it is silent for long.
+_LONGEST_STREAM = {"async": 60.0, "thread": 20.0, "process": 2.0}
 
 
 def _is_staff(request: HttpRequest) -> bool:
-    return bool(request.user.is_active and getattr(request.user, "is_staff", False))
+    user = getattr(request, "user", None)
+    return bool(user and user.is_active and getattr(user, "is_staff", False))
 
 
 def dashboard_urls(
@@ -91,8 +92,9 @@ class _Exchange:
         # It is short, so that a slow client holds the stream back.
         self._sent: asyncio.Queue[_Message] = asyncio.Queue(4)
         query = request.GET.copy()
-        if path == "api/events" and not self._is_asgi:
-            longest = _LONGEST_STREAM["thread" if request.META.get("wsgi.multithread") else "process"]
+        if path == "api/events":
+            holds = "async" if self._is_asgi else "thread" if request.META.get("wsgi.multithread") else "process"
+            longest = _LONGEST_STREAM[holds]
             asked = query.get("seconds", "")
             query["seconds"] = str(min(float(asked), longest) if asked.replace(".", "", 1).isdecimal() else longest)
         headers = {name.lower(): value for name, value in request.headers.items()} | {"host": request.get_host()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import re
 from collections.abc import Callable
@@ -10,11 +9,14 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 from asgiref.sync import sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 
 from bullwork.errors import InvalidOption, did_you_mean
-from bullwork.support.bridge import is_blocking
-from bullwork.worker.django_sharing import blocks_of_test
+from bullwork.support.bridge import is_blocking, is_on_a_loop
+from bullwork.worker.django_orm import opened_by_job
+from bullwork.worker.django_sharing import shared
+from bullwork.worker.django_transactions import will_commit
 
 T = TypeVar("T")
 
@@ -56,11 +58,18 @@ def url_of(alias: str) -> str:
     return f"postgresql:///?{urlencode(keywords, quote_via=quote)}"
 
 
-def is_on_a_loop() -> bool:
-    try:
-        return asyncio.get_running_loop().is_running()
-    except RuntimeError:
-        return False
+def require_djangos_thread() -> None:
+    """From a loop's thread, a sync call cannot reach the caller's transaction, so its job would outlive a rollback."""
+    if not is_on_a_loop():
+        return
+    # Only of a worker's jobs and hooks do we know the connections.
+    known = sharing.lent if (sharing := shared.get()) else opened_by_job.get()
+    is_safe = os.environ.get("DJANGO_ALLOW_ASYNC_UNSAFE") if known is None else not any(map(will_commit, known))
+    if not is_safe:
+        raise SynchronousOnlyOperation(
+            "A sync call on an event loop cannot take part in Django's transaction, so nothing was enqueued. "
+            "Await its async form, such as adelay(), adelay_on_commit() or aenqueue()."
+        )
 
 
 async def in_djangos_thread(function: Callable[[], T]) -> T:
@@ -73,10 +82,8 @@ async def open_transaction(alias: str) -> Any:
 
     def find() -> Any:
         connection = connections[alias]
-        if connection.in_atomic_block:
-            return connection if len(connection.atomic_blocks) > blocks_of_test(connection) else None
-        autocommits = connection.autocommit if connection.connection else connection.settings_dict["AUTOCOMMIT"]
-        return None if autocommits else connection
+        return connection if will_commit(connection) or not connection.settings_dict["AUTOCOMMIT"] else None
 
-    # Django refuses SQL on a loop's thread, so a sync call that is made there has no transaction.
-    return None if is_blocking() and is_on_a_loop() else await in_djangos_thread(find)
+    if is_blocking():
+        require_djangos_thread()
+    return await in_djangos_thread(find)

@@ -7,10 +7,9 @@ test's outermost own block counts as the commit.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
 
 from django.db import connections
 
@@ -20,7 +19,7 @@ from bullwork.model.debounce import likeness
 from bullwork.model.effects import Write
 from bullwork.model.message import WAITING_STATES, Message, State
 from bullwork.support.bridge import run_blocking
-from bullwork.worker.django_sharing import blocks_of_test
+from bullwork.worker.django_transactions import at_commit
 
 
 def follow_transactions(backend: Backend, alias: str) -> None:
@@ -94,38 +93,3 @@ class _HeldBack(Transaction):
         pages = [await jobs.page(queue, state, None, MAX_BATCH) for state in (*WAITING_STATES, State.STARTED)]
         held.sort(key=attrgetter("enqueued_at", "id"), reverse=True)
         return held + [record.message for page in pages for record in page.items]
-
-
-def at_commit(connection: Any, action: Callable[[], object]) -> bool:
-    """False if there is no block to wait for."""
-    if not (of_test := blocks_of_test(connection)):
-        if connection.in_atomic_block:
-            connection.on_commit(action)
-        return bool(connection.in_atomic_block)
-    # The outermost block is the transaction, and each other has an entry here, which is None without a savepoint.
-    if not (savepoints := list(filter(None, connection.savepoint_ids[of_test - 1 :]))):
-        return False
-    watch = next((each for each in connection.execute_wrappers if isinstance(each, _SavepointWatch)), None)
-    if watch is None:
-        # At the front, because a block of `execute_wrapper()` takes the last one with it as it ends.
-        connection.execute_wrappers.insert(0, watch := _SavepointWatch())
-    commit = connection.ops.savepoint_commit_sql(savepoints[0])
-    watch.waiting.append((commit, set(map(connection.ops.savepoint_rollback_sql, savepoints)), action))
-    return True
-
-
-class _SavepointWatch:
-    """Not `on_commit`, whose callbacks a test may count, or may never run."""
-
-    def __init__(self) -> None:
-        #: The statement that commits each action, and those that roll it back.
-        self.waiting: list[tuple[str, set[str], Callable[[], object]]] = []
-
-    def __call__(self, execute: Callable[..., object], sql: object, *rest: object) -> object:
-        result = execute(sql, *rest)
-        if isinstance(sql, str) and "SAVEPOINT" in sql:
-            due = [action for commit, _, action in self.waiting if sql == commit]
-            self.waiting = [each for each in self.waiting if sql != each[0] and sql not in each[1]]
-            for action in due:
-                action()
-        return result

@@ -12,11 +12,11 @@ from asgiref.sync import async_to_sync, sync_to_async
 from bullwork.app import App
 from bullwork.brokers.contracts import Backend
 from bullwork.errors import Unsupported
-from bullwork.integrations.django.configuration import BACKEND
-from bullwork.integrations.django.database import is_on_a_loop
+from bullwork.integrations.django.configuration import BACKEND, require_setting
+from bullwork.integrations.django.under_test import is_testing
 from bullwork.model.context import running_job
 from bullwork.model.message import Message
-from bullwork.support.bridge import is_blocking
+from bullwork.support.bridge import is_blocking, is_on_a_loop
 from bullwork.worker.django_sharing import run_sharing
 
 _MOST_RUNS = 100_000
@@ -45,6 +45,8 @@ def run_jobs_at_once(app: App, backend: Backend) -> None:
             return async_to_sync(store_and_run, force_new_loop=True)(messages)
 
     async def enqueue(messages: Sequence[Message]) -> Mapping[str, str]:
+        if not is_testing():
+            require_setting()
         is_the_workers_own = _is_running.get() and running_job.get() is None
         if not is_the_workers_own and any(message.eta for message in messages):
             raise Unsupported(

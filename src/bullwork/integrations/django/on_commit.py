@@ -7,18 +7,19 @@ from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.db import DEFAULT_DB_ALIAS
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from bullwork.client.task import P, R
-from bullwork.integrations.django.held_back import at_commit
+from bullwork.integrations.django.database import require_djangos_thread
 from bullwork.support.bridge import run_blocking
 from bullwork.task import AsyncTask, SyncTask, Task
-from bullwork.worker.django_sharing import blocks_of_test, in_transaction, shared
+from bullwork.worker.django_transactions import in_transaction, will_commit
 
 
 class DjangoTask(Task[P, R]):
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Checks the call now, and enqueues it once the open `atomic()` blocks commit. With none open, that is now."""
+        require_djangos_thread()
         route, data = self.route, self.parameters.encode(args, kwargs)
         _after_commits(_transactions(), lambda: run_blocking(route.enqueue((data,))))
 
@@ -36,26 +37,22 @@ class AsyncDjangoTask(DjangoTask[P, R], AsyncTask[P, R]):
 
 def _transactions() -> list[Any]:
     """A `TestCase` opens blocks on all of its databases, but `captureOnCommitCallbacks` stands in for one commit."""
-    found = in_transaction()
-    own = [each for each in found if len(each.atomic_blocks) > blocks_of_test(each)]
-    return own or [each for each in found if each.alias == DEFAULT_DB_ALIAS] or found[:1]
+    if own := list(filter(will_commit, connections.all(initialized_only=True))):
+        return own
+    of_test = in_transaction()
+    return [each for each in of_test if each.alias == DEFAULT_DB_ALIAS] or of_test[:1]
 
 
-def _after_commits(connections: list[Any], action: Callable[[], object]) -> None:
+def _after_commits(transactions: list[Any], action: Callable[[], object]) -> None:
     """A rollback of any of them drops its callback, so that the count is never reached."""
-    waiting = {each.alias for each in connections}
+    waiting = {each.alias for each in transactions}
 
     def committed(alias: str) -> None:
         waiting.discard(alias)
         if not waiting:
             action()
 
-    if not connections:
+    if not transactions:
         action()
-    for each in connections:
-        callback = partial(committed, each.alias)
-        if shared.get() is None:
-            each.on_commit(callback)
-        # A test's own blocks must not hold up a handler's enqueue, which a durable job records in its turn.
-        elif not at_commit(each, callback):
-            callback()
+    for each in transactions:
+        each.on_commit(partial(committed, each.alias))

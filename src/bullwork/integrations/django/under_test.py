@@ -1,4 +1,4 @@
-"""Knows whether Django's tests are running, and which one. Django has no public way to ask either."""
+"""Knows whether Django's tests are running, and which one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ _started = 0
 def is_testing() -> bool:
     """Between `setup_test_environment()` and its teardown, under any runner.
 
-    The usual sign, `mail.outbox`, is also there in a real server that uses the locmem mail backend.
+    Django has no public way to ask. The usual sign, `mail.outbox`, is also there in a real server that uses the locmem
+    mail backend, and that server would then lose its jobs.
     """
     return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
@@ -29,15 +30,15 @@ def current_test() -> tuple[int, str] | None:
 
 @functools.cache
 def _count_tests() -> None:
-    """Django calls this method before each test. It is where the mail outbox is emptied too."""
     from django.test import SimpleTestCase
 
     case: Any = SimpleTestCase
-    original = case._pre_setup.__func__
+    original = case.run
 
-    def pre_setup(cls: type) -> None:
+    @functools.wraps(original)
+    def run(*args: Any, **kwargs: Any) -> Any:
         global _started
         _started += 1
-        original(cls)
+        return original(*args, **kwargs)
 
-    case._pre_setup = classmethod(pre_setup)
+    case.run = run

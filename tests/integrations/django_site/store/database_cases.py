@@ -1,6 +1,7 @@
 """Tests of a project whose jobs are in its database. Run by Django's own test runner, and by pytest-django."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import skipIf
 
 import django
@@ -9,7 +10,7 @@ from django.core.management import CommandError, call_command
 from django.db import IntegrityError, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 
-from bullwork import JobNotFound, chain
+from bullwork import JobNotFound, chain, group
 from bullwork.integrations.django import get_app
 from bullwork.testing import Sandbox
 from store import tasks
@@ -93,8 +94,16 @@ class Transactions(StartsEmpty):
             job = tasks.fulfil.delay("a")
             sandbox.drain(replay_steps=True)
             assert job.get(0) == "aa"
-            assert len(sandbox.enqueued(tasks.write)) == 4
-        assert Note.objects.count() == 5
+            assert len(sandbox.enqueued(tasks.write)) == 5
+        assert Note.objects.count() == 6
+
+    def test_no_sync_call_on_a_loop_gets_past_a_transaction(self):
+        calls = partial(tasks.add.delay, 1, 2), partial(tasks.add.delay_on_commit, 1, 2), group(tasks.add.s(1, 2)).delay
+        with Sandbox(get_app()) as sandbox:
+            assert (async_to_sync(tasks.count_refusals)(*calls), sandbox.enqueued()) == (3, [])
+            job = tasks.call_sync_forms.delay()
+            sandbox.drain()
+            assert (job.get(0), len(sandbox.enqueued(tasks.write))) == (2, 2)
 
     async def test_an_async_test(self):
         await Note.objects.acreate(text="first")
@@ -105,6 +114,21 @@ class Transactions(StartsEmpty):
 
 
 class InTestCase(Transactions, TestCase):
+    def test_a_rollback_to_a_savepoint_drops_only_later_jobs(self):
+        with Sandbox(get_app()) as sandbox:
+            with transaction.atomic():
+                tasks.add.delay(1, 0)
+                savepoint = transaction.savepoint()
+                tasks.add.delay(2, 0)
+                transaction.savepoint_rollback(savepoint)
+            assert [job.arguments["x"] for job in sandbox.enqueued()] == [1]
+
+    def test_a_handlers_callbacks_run_once(self):
+        with Sandbox(get_app()) as sandbox, self.captureOnCommitCallbacks(execute=True) as callbacks:
+            tasks.write_twice.delay("a")
+            sandbox.drain()
+        assert (callbacks, Note.objects.count()) == ([], 2)
+
     def test_an_enqueue_adds_no_queries_or_callbacks(self):
         with transaction.atomic(), self.assertNumQueries(0), self.captureOnCommitCallbacks() as callbacks:
             tasks.add.delay(1, 2)

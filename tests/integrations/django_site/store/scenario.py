@@ -1,8 +1,10 @@
 """Real transactions on the project's real database, with a real worker. It fails by raising."""
 
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import django
 from asgiref.sync import async_to_sync
@@ -67,11 +69,17 @@ def main():
     transaction.set_autocommit(True)
     assert pending() == len(expected)
 
-    async def with_no_transaction():
-        return [await tasks.add.using(dedupe_key="one").adelay(0, 0), tasks.add.using(dedupe_key="one").delay(0, 0)]
+    async def as_in_a_notebook():
+        with patch.dict(os.environ, DJANGO_ALLOW_ASYNC_UNSAFE="1"):
+            with rolled_back():
+                tasks.add.delay(0, 0)
+            connection.close()
 
-    first, second = async_to_sync(with_no_transaction)()
-    assert first == second
+    connection.close()  # The pool may have only one.
+    async_to_sync(as_in_a_notebook)()
+    assert pending() == len(expected)
+
+    sync_calls = tasks.call_sync_forms.delay()
     in_a_process = tasks.in_a_process.delay()
 
     durable = tasks.fulfil.delay("a")
@@ -80,4 +88,5 @@ def main():
     subprocess.run([sys.executable, "manage.py", "bullwork_worker", "--burst"], check=True)
     assert [read() for read, _ in expected] == [value for _, value in expected]
     assert in_a_process.get(60)[1] >= 1
-    assert (durable.get(60), Note.objects.count(), app.dead_letters()) == ("aa", 6, [])
+    assert (durable.get(60), Note.objects.count(), app.dead_letters()) == ("aa", 10, [])
+    assert sync_calls.get(60) == 2

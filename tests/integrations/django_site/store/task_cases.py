@@ -80,7 +80,7 @@ class ImmediateTests(TestCase):
 
     def test_durable_jobs_and_error_handlers(self):
         assert tasks.fulfil.delay("a").get(0) == "aa"
-        assert Note.objects.count() == 5
+        assert Note.objects.count() == 6
         tasks.fail.delay()
         assert Note.objects.filter(text="LookupError").exists()
 
@@ -88,7 +88,7 @@ class ImmediateTests(TestCase):
         self.assertRaisesRegex(Unsupported, "later", tasks.add.using(countdown=60).delay, 1, 2)
 
     @override_settings(TASKS=None)
-    def test_it_is_what_a_project_without_the_setting_has(self):
+    def test_it_is_what_the_tests_of_a_project_without_the_setting_have(self):
         assert tasks.add.delay(1, 2).get(0) == 3
 
 
@@ -113,6 +113,12 @@ class OnCommitTests(TransactionTestCase):
             assert self.enqueued() == [0]
         assert self.enqueued() == [0, 1]
         assert self.sandbox.assert_enqueued(tasks.add, 1).priority == 3
+
+    def test_it_cannot_wait_for_a_manual_commit(self):
+        transaction.set_autocommit(False)
+        self.addCleanup(transaction.set_autocommit, True)
+        self.assertRaises(transaction.TransactionManagementError, tasks.add.delay_on_commit, 1, 0)
+        assert self.enqueued() == []
 
     def test_it_waits_for_every_database(self):
         for x, rolled_back in enumerate(("default", "other", None)):

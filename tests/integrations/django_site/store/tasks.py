@@ -1,5 +1,8 @@
 import os
+from functools import partial
 
+from asgiref.sync import async_to_sync, sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import transaction
 
 from bullwork import Failure, current
@@ -57,7 +60,29 @@ def fulfil(text: str) -> str:
     write.delay_on_commit(f"{text} once more")
     with transaction.atomic():
         write.delay_on_commit(f"{text} after a block")
+    transaction.on_commit(partial(write.delay, f"{text} from a callback"))
     return Note.objects.get(pk=note).text * current().call(add.si(1, 1))
+
+
+async def count_refusals(*calls):
+    refusals = 0
+    for call in calls:
+        try:
+            call()
+        except SynchronousOnlyOperation:
+            refusals += 1
+    return refusals
+
+
+@task(durable=True)
+async def call_sync_forms() -> int:
+    """They are refused only while the job has a transaction open."""
+    calls = partial(write.delay, "on a loop"), partial(write.delay_on_commit, "on a loop too")
+    await Note.objects.aget_or_create(text="with a connection")
+    refusals = await count_refusals(*calls)
+    refusals += await sync_to_async(transaction.atomic()(async_to_sync(count_refusals)))(*calls)
+    await current().acall(add.si(1, 1))
+    return refusals
 
 
 @task

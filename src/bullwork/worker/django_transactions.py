@@ -1,0 +1,80 @@
+"""The `atomic()` blocks that are open on Django's connections, and what counts as their commit in a `TestCase`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db import connections
+
+
+def in_transaction() -> list[Any]:
+    """This thread's connections that are inside `atomic()`."""
+    return [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
+
+
+def blocks_of_test(connection: Any) -> int:
+    """How many of the open blocks a `TestCase` opened. They are the outermost, and never commit.
+
+    Django has no public way to ask. Outside tests the answer is 0, whatever becomes of the name.
+    """
+    return sum(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
+
+
+def will_commit(connection: Any) -> bool:
+    """True in a transaction that the project's own code ends: a block of its own, or with autocommit off."""
+    if connection.in_atomic_block:
+        return len(connection.atomic_blocks) > blocks_of_test(connection)
+    return connection.connection is not None and not connection.autocommit
+
+
+def at_commit(connection: Any, action: Callable[[], object]) -> bool:
+    """False if there is no block to wait for. In a `TestCase`, the end of the outermost other block is the commit."""
+    blocks = connection.atomic_blocks
+    if not (of_test := blocks_of_test(connection)):
+        if blocks:
+            connection.on_commit(action)
+        return bool(blocks)
+    # A block without a savepoint ends with no statement, and cannot roll back by itself.
+    depth = next((depth for depth in range(of_test, len(blocks)) if blocks[depth].savepoint), None)
+    if depth is None:
+        return False
+    watch = next((each for each in connection.execute_wrappers if isinstance(each, _SavepointWatch)), None)
+    if watch is None:
+        # At the front, because a block of `execute_wrapper()` takes the last one with it as it ends.
+        connection.execute_wrappers.insert(0, watch := _SavepointWatch())
+    watch.waiting.append(_Waiting(action, depth))
+    return True
+
+
+@dataclass
+class _Waiting:
+    action: Callable[[], object]
+    #: It is due when only this many blocks are left.
+    depth: int
+    #: A rollback to any other savepoint drops it.
+    later_savepoints: set[str] = field(default_factory=set)
+
+
+class _SavepointWatch:
+    """Not `on_commit`, whose callbacks a test may count, or may never run."""
+
+    def __init__(self) -> None:
+        self.waiting: list[_Waiting] = []
+
+    def __call__(self, execute: Callable[..., object], sql: object, params: object, many: bool, context: Any) -> object:
+        result = execute(sql, params, many, context)
+        verb, _, savepoint = sql.partition("SAVEPOINT ") if isinstance(sql, str) else (None, "", "")
+        if verb == "":
+            for each in self.waiting:
+                each.later_savepoints.add(savepoint)
+        elif verb == "ROLLBACK TO ":
+            self.waiting = [each for each in self.waiting if savepoint in each.later_savepoints]
+        elif verb == "RELEASE ":
+            left = len(context["connection"].atomic_blocks)
+            due = [each for each in self.waiting if left <= each.depth]
+            self.waiting = [each for each in self.waiting if left > each.depth]
+            for each in due:
+                each.action()
+        return result
