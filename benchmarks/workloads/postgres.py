@@ -10,7 +10,7 @@ import psycopg
 from benchmarks.catalog import ON_POSTGRES, PEERS, PYTHON_PEERS
 from benchmarks.figures import AtMost, Beat, Measure, Row
 from benchmarks.trial import TrialFailed
-from benchmarks.watch import confirm_stored, time_drain, wait_for_count
+from benchmarks.watch import LAST, confirm_stored, time_drain, wait_for_count
 from benchmarks.workloads.enqueue import BULK_SIZES
 from tests.support.servers import PostgresServer
 
@@ -121,7 +121,7 @@ def connections(server, run):
             seen.append(database.count(_OTHER_SESSIONS))
             return database.finished()
 
-        wait_for_count(database.trial.start_worker(), finished, database.loaded)
+        wait_for_count(database.trial.start_worker(), finished, database.loaded * LAST)
         run.record(CONNECTIONS, "bullwork", max(seen))
 
 
@@ -154,7 +154,7 @@ def old_snapshot(server, run):
             reader.execute("SELECT 1")
             wait_for_count(database.trial.start_worker(), database.finished, 1)
             samples = [(time.monotonic(), 0)]
-            while samples[-1][0] < samples[0][0] + seconds and samples[-1][1] < database.loaded * 0.98:
+            while samples[-1][0] < samples[0][0] + seconds and samples[-1][1] < database.loaded * LAST:
                 time.sleep(0.1)
                 samples.append((time.monotonic(), database.finished()))
     (began, before), (ended, after) = samples[len(samples) * 3 // 4 - 1], samples[-1]
