@@ -7,13 +7,13 @@ import psycopg
 import pytest
 
 from bullwork import BrokerUnavailable
-from bullwork.support.bridge import cancel_and_wait
+from bullwork.support.bridge import cancel_and_wait, on_io_loop, run_blocking
 from tests.conformance.conftest import Bench
 from tests.postgres.tour import PATIENCE
 from tests.support.postgres import HOST, database_of, run_sql
 from tests.support.proxy import FaultProxy
-from tests.support.servers import PostgresServer
-from tests.support.waiting import auntil
+from tests.support.servers import PgBouncer, PostgresServer
+from tests.support.waiting import auntil, until
 
 SESSIONS = "FROM pg_stat_activity WHERE application_name = 'bullwork' AND datname = current_database()"
 
@@ -41,7 +41,7 @@ class Site:
         self.work = work
 
     async def begin(self):
-        job = await self.work.adelay("before")
+        job = await once_available(self.work.using(id="before").adelay, "before")
         self.result = asyncio.create_task(once_available(job.aget, 2 * PATIENCE))
         await auntil(lambda: self.runs, PATIENCE)
 
@@ -72,6 +72,14 @@ async def test_a_restart(own_server, make_site, caplog, end):
     await auntil(lambda: "will keep trying" in caplog.text, PATIENCE)
     await asyncio.to_thread(own_server.start)
     await site.assert_resumes()
+
+
+@pytest.mark.parametrize("which", ["the pooler", "the server behind it"])
+async def test_a_restart_with_a_pooler(own_server, make_site, which):
+    with PgBouncer(own_server, server_login_retry=1) as pooler:
+        site = await make_site(pooler.url)
+        await asyncio.to_thread((pooler if which == "the pooler" else own_server).restart)
+        await site.assert_resumes()
 
 
 async def test_sessions_that_were_ended_while_idle_cost_the_next_caller_nothing(app, postgres_url):
@@ -167,21 +175,20 @@ async def test_too_many_clients(make_site, make_app, caplog):
         await site.assert_resumes()
 
 
-async def test_a_worker_that_stops_reading_in_the_middle_of_a_claim_does_not_keep_the_job(
-    bench, postgres_server, postgres_url, make_app
-):
+async def test_a_worker_that_stops_reading_in_the_middle_of_a_claim_does_not_keep_the_job(own_server, make_app):
     """The server commits only once it has sent its reply, and this one is more than the sockets' buffers take."""
-    with FaultProxy(postgres_server.port) as proxy:
-        url = postgres_server.url_of(database_of(postgres_url), port=proxy.port)
-        stuck = await Bench(make_app(f"{url}?socket_timeout=2").backend).taker()
-        assert await stuck.finds_nothing()
-        await bench.add("large", data=b"1" * 16_000_000)
-        proxy.stop_reading_replies()
-        claiming = asyncio.create_task(stuck.consumer.exchange([], 1))
-        try:
-            await auntil(lambda: run_sql(postgres_url, f"SELECT {SESSIONS} AND wait_event = 'ClientWrite'"), PATIENCE)
-        finally:
-            proxy.swallow()
-            await cancel_and_wait(claiming)
-            await stuck.consumer.close()
-        assert await (await bench.taker()).ids(1) == ["large"]
+    bench = Bench(make_app(own_server.url).backend)
+    other = await bench.taker()
+    stuck = await once_available(Bench(make_app(f"{own_server.url}?socket_timeout=2").backend).taker)
+    await once_available(stuck.consumer.exchange, [], 1)
+    await bench.add("large", data=b"1" * 16_000_000)
+    claiming = asyncio.create_task(stuck.consumer.exchange([], 1))
+    try:
+        # It sends its request, and then its loop is blocked.
+        await asyncio.sleep(0)
+        until(lambda: "could not send data to client" in own_server.output, PATIENCE)
+        [message] = until(lambda: run_blocking(on_io_loop(other.consumer.exchange([], 1))).deliveries, PATIENCE)
+    finally:
+        await cancel_and_wait(claiming)
+        await asyncio.gather(stuck.consumer.close(), other.consumer.close())
+    assert (message.id, message.redeliveries) == ("large", 0)

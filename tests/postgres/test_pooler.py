@@ -6,7 +6,6 @@ import pytest
 
 from tests.postgres.tour import PATIENCE, tour
 from tests.support.servers import PgBouncer
-from tests.support.waiting import auntil
 
 
 @pytest.fixture
@@ -43,5 +42,7 @@ async def test_events_and_commands_arrive(app, make_app, pgbouncer, postgres_url
         async for event in events:
             if event.type == "worker_heartbeat":
                 break
-    await elsewhere.adrain_worker("far")
-    await auntil(lambda: not worker.is_running, PATIENCE)
+        # Commands are lossy, and the first may come before the worker has subscribed.
+        while worker.is_running:
+            await elsewhere.adrain_worker("far")
+            await asyncio.sleep(0.2)

@@ -11,8 +11,9 @@ from tests.support.waiting import auntil
 JOBS = 2000
 SIZE = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
 # Sessions report late, so the deletions show whether the count of dead rows is up to date.
+# Autovacuum comes back for 50 dead rows and a fifth of the table.
 CLEARED = """
-    SELECT bool_and(n_tup_del >= %s AND n_dead_tup < 100) FROM pg_stat_user_tables
+    SELECT bool_and(n_tup_del >= %s AND n_dead_tup < 500) FROM pg_stat_user_tables
     WHERE relname IN ('jobs', 'active', 'ended')"""
 
 

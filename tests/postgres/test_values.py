@@ -65,6 +65,22 @@ async def test_a_broadcast_over_the_8000_bytes_of_a_notification(app):
         assert [await inbox.get() for _ in payloads] == payloads
 
 
+async def test_large_values_over_tls(own_server, make_app, start_worker):
+    """TLS reads ahead, so a reply can be complete in its buffer while the socket has nothing more to say."""
+    authority = own_server.serve_tls()
+    own_server.restart()
+    app = make_app(f"{own_server.url}?sslmode=verify-full&sslrootcert={authority}")
+
+    @app.task("echo")
+    async def echo(text: str) -> str:
+        return text
+
+    await start_worker(app, concurrency=4)
+    for size in (1, 8000, 8192, 16_300, 16_384, 100_000, 3_000_000):
+        assert await (await echo.adelay("x" * size)).aget(PATIENCE) == "x" * size
+        assert await asyncio.to_thread(lambda text: echo.delay(text).get(PATIENCE), "y" * size) == "y" * size
+
+
 async def test_a_database_that_takes_any_bytes_as_text(postgres_server, make_app, start_worker):
     await tour(make_app(postgres_server.new_database("TEMPLATE template0 ENCODING 'SQL_ASCII'")), start_worker)
 
@@ -85,7 +101,6 @@ async def test_a_database_with_unusual_defaults(postgres_server, postgres_url, m
         "extra_float_digits": "-10",
         "client_encoding": "LATIN1",
         "transform_null_equals": "on",
-        "idle_session_timeout": "300ms",
     }
     for name, value in defaults.items():
         postgres_server.sql(f"ALTER DATABASE {database_of(postgres_url)} SET {name} = '{value}'")

@@ -150,8 +150,9 @@ async def test_no_job_is_passed_over_for_more_than_a_second(bench, app, postgres
         other.commit()
         if cause in ("more urgent", "sent to the front"):
             await bench.add("x", **{"priority": 1} if cause == "more urgent" else {"lifo": True})
-        deadline = time.monotonic() + 1
-        # Only a claim that began after the deadline can fail this, so a slow machine cannot.
+        # Timed from the end of the first claim to the start of the last, so that a stalled machine cannot fail it.
+        deadline = None
         while (began := time.monotonic()) and await taker.ids(1) != ["x"]:
+            deadline = deadline or time.monotonic() + 0.9
             assert began < deadline
             time.sleep(0.01)

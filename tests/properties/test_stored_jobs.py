@@ -13,6 +13,7 @@ import time
 from contextlib import closing, suppress
 
 import aio_pika
+import psycopg
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -164,6 +165,31 @@ def test_any_sqlite_row(trial, setup, jobs, written_as):
         for id, (_, damage) in zip(ids, jobs, strict=True):
             for column, cell in damage.items():
                 db.execute(f"UPDATE bullwork_jobs SET {column} = {written_as} WHERE id = ?", (cell, id))
+    run_blocking(app.backend.jobs.run_now("default", ids))
+    trial.check(ids)
+
+
+counts = st.integers(-(2**31), 2**31 - 1) | st.just(2**31 - 1)
+typed_cells = {
+    **dict.fromkeys(["jobs.data", "active.history", "active.progress"], any_bytes),
+    **dict.fromkeys(["jobs.enqueued_at", "active.eta", "active.started_at"], st.floats()),
+    **dict.fromkeys(["active.retries", "active.redeliveries", "active.requeues"], counts),
+    **dict.fromkeys(["jobs.task", "active.wait"], st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=8)),
+    "jobs.options": any_bytes | as_json(own_options),
+}
+typed_rows = st.one_of(st.tuples(st.just(column), cell) for column, cell in typed_cells.items())
+
+
+@only("postgres")
+@through_a_worker
+@given(jobs=batches(typed_rows))
+def test_any_postgres_row(trial, setup, jobs):
+    app = trial.app
+    ids = [app.send(task, {}, countdown=3600, id=f"{app.namespace}-{next(trial.ids)}").id for task, _ in jobs]
+    with psycopg.connect(setup["url"]) as db:
+        for id, (_, (place, cell)) in zip(ids, jobs, strict=True):
+            table, column = place.split(".")
+            db.execute(f"UPDATE bullwork.{table} SET {column} = %s WHERE substr(key, 17) = %s", (cell, id))
     run_blocking(app.backend.jobs.run_now("default", ids))
     trial.check(ids)
 

@@ -17,6 +17,7 @@ import psycopg
 from tests.support.ports import free_port, is_listening
 from tests.support.processes import Process
 from tests.support.server_base import SingleServer, find_program
+from tests.support.tls import make_certificate
 from tests.support.waiting import until
 
 HOST = "127.0.0.1"
@@ -111,6 +112,14 @@ class PostgresServer(SingleServer):
 
     def sql(self, statement, parameters=None):
         return run_sql(self.url, statement, parameters)
+
+    def serve_tls(self):
+        """From the next start on. Returns the path of the authority's certificate."""
+        certificate = make_certificate(self.folder / "tls")
+        certificate.key.chmod(0o600)
+        _hand_over(self.folder / "tls")
+        self.settings |= {"ssl": "on", "ssl_cert_file": certificate.cert, "ssl_key_file": certificate.key}
+        return certificate.ca
 
     def standby(self):
         """A server, not started yet, that has a copy of this one's data and follows it."""

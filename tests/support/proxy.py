@@ -46,10 +46,6 @@ class FaultProxy:
         """Pass nothing on, not even a close. Connections that are or get open stay dead after `heal()`."""
         self._run(self._swallow())
 
-    def stop_reading_replies(self):
-        """As a frozen client does: the live connections' replies back up, until the server can send no more."""
-        self._run(self._stop_reading_replies())
-
     def drop_next_reply(self, containing=b""):
         """Forward the next request holding these bytes, then close its connection in place of the reply.
 
@@ -100,12 +96,6 @@ class FaultProxy:
         self._swallowing = True
         for link in self._links:
             link.dead = True
-
-    async def _stop_reading_replies(self):
-        await self._settle()
-        for link in self._links:
-            if link.server.transport is not None:
-                link.server.transport.pause_reading()
 
     async def _heal(self):
         await self._settle()
