@@ -171,6 +171,6 @@ class Record(msgspec.Struct):
 
 
 def new_ids(count: int) -> list[str]:
-    """Ids that cannot be guessed. They start with the time, which keeps indexes on them compact."""
+    """Ids that cannot be guessed. They start with the time and rise, which keeps indexes on them compact."""
     stamp = f"{time.time_ns() // 1_000_000:011x}"
-    return [stamp + tail for tail in os.urandom(9 * count).hex(" ", 9).split()]
+    return [stamp + tail for tail in sorted(os.urandom(9 * count).hex(" ", 9).split())]
