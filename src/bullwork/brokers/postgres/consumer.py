@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 
 import msgspec
 
@@ -21,6 +22,8 @@ from bullwork.brokers.sql.rows import to_message
 from bullwork.model.message import Message, Turn
 from bullwork.model.transitions import Outcome
 
+# A claimed row ends with its queue's number in the request, its rank, its position and its turn.
+_rank, _place = itemgetter(-4, -3), itemgetter(-4, -3, -2)
 _read_claim = msgspec.json.Decoder(Claim).decode
 
 
@@ -115,11 +118,11 @@ class PostgresConsumer(Consumer):
 
     def _deliver(self, result: Exchange, rows: Rows, start: Start, request: _Request) -> Exchange:
         claim, names = _read_claim(rows.pop()[-1]), self._names
-        result.deliveries = deliveries = [to_message(names[row[-2]], row) for row in rows]
-        taken = set()
+        rows.sort(key=_place)  # It costs the server more.
+        in_order = list(names.values())
+        result.deliveries = deliveries = [to_message(in_order[row[-4]], row) for row in rows]
         for message, row in zip(deliveries, rows, strict=True):
             message.token = request.token
-            taken.add((row[-2], message.options.priority or ranks.NO_PRIORITY))
             if row[-1] is not None:
                 place, _, line = row[-1].partition(" ")
                 message.turn = Turn(keys.line_named(line), int(place), is_last=line not in claim.holding)
@@ -127,6 +130,8 @@ class PostgresConsumer(Consumer):
             (names[int(group.partition(":")[0], 16)], keys.group_named(group)): restored(rule)
             for group, rule in claim.rules.items()
         }
+        # Only the ranks of priorities have the rising positions that floors rely on.
+        taken = [(self._numbers[nth], rank) for nth, rank in set(map(_rank, rows)) if rank <= ranks.NO_PRIORITY]
         self._floors.note(start, claim, taken)
         if deliveries and self._waiter is not None:
             self._waiter.was_busy()

@@ -86,12 +86,13 @@ BEGIN
     RETURN picked;
 END $$;
 
--- Takes a `_Request` of ../consumer.py. Returns a row for each delivery, in order, and then one that has only
+-- Takes a `_Request` of ../consumer.py. Returns a row for each delivery, in no order, and then one that has only
 -- `extra`: the JSON of a `Claim`. The caller knows the token.
 -- A delivery's own `extra` is the place and line of its turn.
 CREATE OR REPLACE FUNCTION bullwork.claim(request jsonb) RETURNS TABLE (
     id text, task text, data bytea, enqueued_at float8, options bytea, token text, eta float8, retries integer,
-    redeliveries integer, requeues integer, history bytea, is_revoked boolean, wait text, queue bigint, extra text
+    redeliveries integer, requeues integer, history bytea, is_revoked boolean, wait text,
+    nth_queue integer, rank bigint, "position" float8, extra text
 ) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
@@ -115,6 +116,7 @@ DECLARE
     promoted_to float8 := now;
     looking_since float8 := now;
     looked_for float8 := 0;
+    queues_before integer := 0;
 BEGIN
     IF request -> 'unanswered' <> '[]' THEN
         PERFORM bullwork._take_back(request -> 'queues', request -> 'unanswered');
@@ -162,16 +164,16 @@ BEGIN
                         turn_line, turn_place
                 )
                 SELECT substr(leased.key, 17), task, data, enqueued_at, options, '', eta, retries, redeliveries,
-                    requeues, history, is_revoked, wait, outlook.q, turn_place || ' ' || turn_line
+                    requeues, history, is_revoked, wait, queues_before, rank, leased.position, turn_place || ' ' || turn_line
                 FROM leased, LATERAL (
                     SELECT task, data, enqueued_at, options FROM bullwork.jobs WHERE key = leased.key OFFSET 0
-                ) AS job
-                ORDER BY rank, position;
+                ) AS job;
         END IF;
         IF outlook.line_due_at IS NOT NULL THEN
             rules := rules || bullwork._rules(outlook.q);
         END IF;
         looking_since := bullwork._now();
+        queues_before := queues_before + 1;
     END LOOP;
     extra := jsonb_build_object(
         'stopped_at', stopped_at, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
