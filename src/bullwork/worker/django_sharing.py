@@ -15,8 +15,8 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connections
 
-from bullwork.model.context import Current
-from bullwork.worker.django_transactions import at_commit, blocks_of_test, in_transaction
+from bullwork.model.context import Current, recording_journal
+from bullwork.worker.django_transactions import after_inner_blocks, blocks_of_test, in_transaction
 from bullwork.worker.executors.calling import runs_on_loop
 
 shared: ContextVar[SharedConnections | None] = ContextVar("bullwork.django_shared", default=None)
@@ -45,6 +45,7 @@ class SharedConnections:
             try:
                 for connection in self.lent:
                     await sync_to_async(stack.enter_context)(_like_autocommit(connection))
+                    stack.enter_context(_with_prompt_callbacks(connection))
                 yield
             finally:
                 await sync_to_async(stack.close)()
@@ -68,25 +69,34 @@ class SharedConnections:
             yield
 
 
-@contextmanager
-def _like_autocommit(connection: Any) -> Iterator[None]:
-    """A failed query must not break the transaction for what follows, and `on_commit` must not wait for a test."""
+def _with_prompt_callbacks(connection: Any) -> AbstractContextManager[object]:
+    """`on_commit` must not wait for a test's blocks. Nor may a durable handler's wait for its caller's, since its
+    history keeps an enqueue from repeating only during the run."""
+    from unittest.mock import patch
+
+    djangos_own, callers_blocks = connection.on_commit, len(connection.atomic_blocks)
 
     def on_commit(func: Callable[[], object], robust: bool = False) -> None:
         def call() -> None:
             with suppress(Exception) if robust else nullcontext():
                 func()
 
-        if not at_commit(connection, call):
+        outer = callers_blocks if recording_journal() else blocks_of_test(connection)
+        if not outer:
+            djangos_own(func, robust)
+        elif not after_inner_blocks(connection, outer, call):
             call()
 
+    return patch.object(connection, "on_commit", on_commit)
+
+
+@contextmanager
+def _like_autocommit(connection: Any) -> Iterator[None]:
+    """A failed query must not break the transaction for what follows."""
     savepoint = connection.savepoint()
-    if blocks_of_test(connection):
-        vars(connection)["on_commit"] = on_commit
     try:
         yield
     finally:
-        vars(connection).pop("on_commit", None)
         is_broken = connection.get_rollback()
         if not is_broken:
             try:

@@ -31,13 +31,18 @@ def will_commit(connection: Any) -> bool:
 
 def at_commit(connection: Any, action: Callable[[], object]) -> bool:
     """False if there is no block to wait for. In a `TestCase`, the end of the outermost other block is the commit."""
+    if of_test := blocks_of_test(connection):
+        return after_inner_blocks(connection, of_test, action)
+    if connection.in_atomic_block:
+        connection.on_commit(action)
+    return bool(connection.in_atomic_block)
+
+
+def after_inner_blocks(connection: Any, outer: int, action: Callable[[], object]) -> bool:
+    """Acts once the blocks inside the first `outer` have ended without a rollback. False if there are none."""
     blocks = connection.atomic_blocks
-    if not (of_test := blocks_of_test(connection)):
-        if blocks:
-            connection.on_commit(action)
-        return bool(blocks)
     # A block without a savepoint ends with no statement, and cannot roll back by itself.
-    depth = next((depth for depth in range(of_test, len(blocks)) if blocks[depth].savepoint), None)
+    depth = next((depth for depth in range(outer, len(blocks)) if blocks[depth].savepoint), None)
     if depth is None:
         return False
     watch = next((each for each in connection.execute_wrappers if isinstance(each, _SavepointWatch)), None)

@@ -7,7 +7,7 @@ from unittest import skipIf
 import django
 from asgiref.sync import async_to_sync
 from django.core.management import CommandError, call_command
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 
 from bullwork import JobNotFound, chain, group
@@ -118,7 +118,7 @@ class InTestCase(Transactions, TestCase):
         with Sandbox(get_app()) as sandbox:
             with transaction.atomic():
                 tasks.add.delay(1, 0)
-                savepoint = transaction.savepoint()
+                savepoint = connection.savepoint()
                 tasks.add.delay(2, 0)
                 transaction.savepoint_rollback(savepoint)
             assert [job.arguments["x"] for job in sandbox.enqueued()] == [1]

@@ -79,8 +79,9 @@ class ImmediateTests(TestCase):
         assert chain(tasks.add.s(1, 2), tasks.add.s(4)).delay().get(0) == 7
 
     def test_durable_jobs_and_error_handlers(self):
-        assert tasks.fulfil.delay("a").get(0) == "aa"
-        assert Note.objects.count() == 6
+        with transaction.atomic():
+            assert tasks.fulfil.delay("a").get(0) == "aa"
+        assert (Note.objects.count(), get_app().dead_letters()) == (6, [])
         tasks.fail.delay()
         assert Note.objects.filter(text="LookupError").exists()
 
