@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Append, Refusal
 from bullwork.client.history import read_stored
-from bullwork.model.message import State
-from bullwork.model.transitions import FOREVER, Delay
+from bullwork.model.message import Line, State
+from bullwork.model.transitions import FOREVER, Delay, Hold
+from bullwork.worker import policy
 from tests.support.waiting import auntil
 
 
@@ -68,7 +69,7 @@ async def test_an_entry_wakes_the_job_that_waits_for_it(bench, taker, running, d
     await bench.jobs.append("q", [Append("a", "1", b"", wakes="signal:other")])
     record = await bench.record("a")
     assert (record.state, record.message.wait, await bench.counts()) == ("scheduled", "signal:go", {"scheduled": 1})
-    await bench.jobs.append("q", [Append("a", key, b"", wakes="signal:go") for key in "23"])
+    await bench.jobs.append("q", [Append("a", key, b"", wakes="signal:") for key in "23"])
     [woken] = await taker.claim(1)
     assert (woken.wait, woken.retries, woken.redeliveries) == ("signal:go", 0, 0)
     # A repeat must not end a later wait.
@@ -120,3 +121,11 @@ async def test_large_histories_are_read_a_part_at_a_time(bench):
     wanted = [("a", 0), ("b", 0)]
     assert [len(each) for each in await bench.jobs.histories("q", wanted)] == [2, 0]
     assert await read_stored(bench.jobs, "q", wanted) == [values, [b"small"]]
+
+
+async def test_a_job_that_has_waited_does_not_expire_in_a_line(bench, taker):
+    await bench.add("a", expires_at=1.0)
+    [running] = await taker.claim(1)
+    policy.resume(running)
+    await taker.settle(Hold(running, Line("task", ""), 3600))
+    assert await taker.finds_nothing()

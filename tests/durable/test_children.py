@@ -171,3 +171,22 @@ async def test_what_cannot_be_a_child_is_named(app, start_worker):
     await (await parent.adelay()).aget(30)
     with pytest.raises(JobNotFound):
         await app.job("mine").ahistory()
+
+
+async def test_purging_a_parent_revokes_its_child(stored_app, start_worker, waits):
+    call = define(app := stored_app).day.using(queue="unserved").si(1)
+
+    @app.task(name="parent", durable=True)
+    async def parent() -> None:
+        await current().acall(call)
+
+    await start_worker(app, queues=["default"])
+    child = (await waits(job := await app.asend("parent"), "child")).name
+    assert await app.queue().apurge() == 1
+    await reaches(app.job(child), "revoked")
+    assert (await job.ainfo()).reason == "purged"
+
+    async def owes_nothing():
+        return not await app.backend.jobs.follow_ups("default", 0, 10)
+
+    await auntil(owes_nothing)

@@ -335,3 +335,17 @@ async def test_a_burst_leaves_a_sleeping_job(app):
     job = await handler.adelay()
     await asyncio.wait_for(app.worker(burst=True).run(), 30)
     assert (await job.ainfo()).waiting_for.kind == "sleep"
+
+
+async def test_a_job_gets_a_signal_that_a_deploy_renamed_while_it_waited(stored_app, start_worker, waits):
+    app, deployed = stored_app, [decision]
+
+    @app.task(durable=True)
+    async def handler():
+        return await current().areceive(deployed[-1])
+
+    await start_worker(app)
+    await waits(job := await handler.adelay(), "signal")
+    deployed.append(number)
+    await job.asignal(number, 4)
+    assert await job.aget(30) == 4

@@ -118,6 +118,25 @@ async def test_an_audit_leaves_the_transport_alone_while_no_job_is_overdue(bench
     assert (await taker.recover(), asked) == (0, [])
 
 
+async def test_jobs_that_are_due_later_are_read_once_and_one_that_is_delayed_after_that_is_found(
+    bench, snapshot, monkeypatch
+):
+    scans, search = set(), audit.Audit._search
+    monkeypatch.setattr(audit, "_REST", 0)
+    monkeypatch.setattr(audit.Audit, "_search", lambda self, scan: scans.add(scan) or search(self, scan))
+    await bench.add("later", delay=600)
+    taker = await bench.taker()
+    for _ in range(3):
+        await taker.recover()
+        await asyncio.sleep(1.5 * audit.INTERVAL)
+    assert len(scans) == 1
+    await bench.add("lost", delay=0.05)
+    restore = snapshot()
+    await taker.succeed(*await taker.claim(1))
+    restore()
+    assert (await taker.take_over()).id == "lost"
+
+
 async def test_a_queue_that_is_never_empty_gets_its_jobs_back_too(bench, snapshot):
     await bench.add("lost")
     restore, taker = snapshot(), await bench.taker()

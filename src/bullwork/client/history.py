@@ -90,7 +90,8 @@ async def send_signal(app: Runtime, queue: str, job: str, name: str, value: byte
     # A number, unlike an id, is never shown. It makes this call safe to repeat after a lost reply.
     identity = Identity(Kind.SIGNAL, name, int.from_bytes(os.urandom(7)) if id is None else id)
     entry = Entry(FORMAT_VERSION, identity, Event.BEGAN, await app.backend.broker.clock.now(), value=value)
-    append = Append(job, identity.entry_key(0), encode(entry), wakes=wait_name(SIGNAL, name), limit=MAX_ENTRIES)
+    # It ends the wait for a signal of any name, since a deploy may have changed which one the handler wants.
+    append = Append(job, identity.entry_key(0), encode(entry), wakes=wait_name(SIGNAL), limit=MAX_ENTRIES)
     [answer] = await app.backend.need_jobs("A signal").append(queue, [append])
     if answer == Refusal.FINISHED:
         raise JobFinished(f"Job {job!r} has finished, so it cannot receive the signal {name!r}.")

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bullwork.model.effects import Effects
 from bullwork.model.message import Message, Record, State
-from bullwork.model.transitions import Finish
 
 
 class JobOwner:
@@ -37,10 +35,6 @@ class JobOwner:
 
     async def jobs_ended(self, records: Sequence[Record]) -> None:
         """Of jobs whose `follow_up` starts with `WAITER`. Some process is told at least once of each ending."""
-
-    def effects_of(self, ending: Finish) -> Effects | None:
-        """What `jobs_ended` would do, to commit with the ending. If it does commit, that is not called."""
-        return None
 
     async def workflow_changed(self, waiter: str, id: str) -> None:
         """A workflow that was started for this waiter may have succeeded, failed or been revoked."""

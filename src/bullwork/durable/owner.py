@@ -8,7 +8,7 @@ import msgspec
 
 from bullwork.client.runtime import Runtime
 from bullwork.durable import children
-from bullwork.model.history import CHILD
+from bullwork.model.history import waits_for_child
 from bullwork.model.message import Message, Record
 from bullwork.workflow import timers
 from bullwork.workflow.step_owner import StepOwner
@@ -24,7 +24,7 @@ class ParentOwner(StepOwner):
     async def before_ending(self, queue: str, record: Record | None = None) -> None:
         """If this process dies between a parent's revoke and its child's, a worker does the second."""
         await super().before_ending(queue, record)
-        if record is not None and record.message.wait and record.message.wait.startswith(CHILD):
+        if record is not None and waits_for_child(record.message.wait):
             name = timers.Work.REVOKED_JOB.of(msgspec.json.encode((queue, record.message.id)).decode())
             await timers.set_timers(self._app, [name], timers.long_delays())
 

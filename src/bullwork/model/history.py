@@ -201,6 +201,10 @@ def wait_name(kind: str, name: str = "") -> str:
     return f"{kind}:{name}"
 
 
+def waits_for_child(wait: str | None) -> bool:
+    return wait is not None and wait.startswith(wait_name(CHILD))
+
+
 def waiting_for(record: Record) -> WaitingFor | None:
     message = record.message
     if record.state is not State.SCHEDULED or not message.wait:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import ON_ERROR, WAITER, Record, State
+from bullwork.model.message import ON_ERROR, WAITER, Reason, Record, State
 from bullwork.workflow import allowed, ending, on_error, store, timers
 from bullwork.workflow.nodes import START
 from bullwork.workflow.release import Release
@@ -55,7 +55,9 @@ async def pass_on_revokes(app: Runtime, records: Iterable[Record | None]) -> Non
 
 def is_known(record: Record) -> bool:
     """Any other follow-up is a newer release's."""
-    return is_step(record) or (record.message.options.follow_up or "").startswith((ON_ERROR, WAITER))
+    if (name := record.message.options.follow_up) is None:
+        return record.reason is Reason.PURGED  # It waited for a child.
+    return is_step(record) or name.startswith((ON_ERROR, WAITER))
 
 
 def is_step(record: Record) -> bool:

@@ -12,7 +12,7 @@ from bullwork.brokers.contracts import Feature
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.effects import Effects
-from bullwork.model.message import ON_ERROR, WAITER, Record, State
+from bullwork.model.message import ON_ERROR, Record, State
 from bullwork.model.transitions import Finish
 from bullwork.support.batcher import Batcher
 from bullwork.support.bridge import cancel_and_wait
@@ -153,8 +153,6 @@ class FollowUps(FollowUpHandler):
             return found and effects_of(self._app, ending, step, *found, now)
         if options.follow_up == ON_ERROR and (has_succeeded or not self._app.enqueue_wrappers):
             return Effects(jobs=() if has_succeeded else on_error.jobs_for(ending.record(), options.on_error, now))
-        if (options.follow_up or "").startswith(WAITER) and (has_succeeded or not options.on_error):
-            return self._app.job_owner.effects_of(ending)
         return None
 
     async def _watch_unhandled(self, runs: list[Run]) -> None:

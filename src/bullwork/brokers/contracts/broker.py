@@ -183,7 +183,8 @@ class Broker(ABC):
 
     @abstractmethod
     async def purge(self, queue: str) -> int:
-        """Deletes the waiting jobs, in slices. One with a follow-up is revoked instead."""
+        """Deletes the waiting jobs, in slices. One that has a follow-up, or waits for a child, is revoked instead
+        and joins the follow-up list."""
 
     @abstractmethod
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:

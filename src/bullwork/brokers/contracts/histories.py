@@ -24,7 +24,7 @@ class Append(msgspec.Struct, gc=False):
     #: For a handler's own entries: it counts only while this token owns the job. It then sets the job's
     #: redeliveries to 0, since a job that gets further is not what kills its workers.
     token: str = ""
-    #: If the job is `scheduled` with this `wait`, it joins the back of its queue in the same step.
+    #: If the job is `scheduled` with a `wait` that starts with this, it joins the back of its queue in the same step.
     wakes: str = ""
     #: It is refused if the history has this many entries.
     limit: int | None = None

@@ -3,6 +3,9 @@
 That is the state of a job that ran after the snapshot to which the store has gone back, and of one whose message
 was deleted with the transport's own tools. Neither side can tell that it has lost something, so they are compared:
 when the transport has nothing ready, no job should be overdue. A needless message is harmless.
+
+An audit that finds every job due later stands until the first of them is due, or another is delayed. So jobs that sleep
+are not read again and again.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from contextlib import suppress
 from bullwork.brokers.contracts import EVEN_IF_FULL, MAX_BATCH, Write
 from bullwork.brokers.contracts.ledger import Pages
 from bullwork.brokers.slicing import slices
-from bullwork.brokers.split.entries import Change, Groups, entries_in
+from bullwork.brokers.split.entries import DELAYS, Change, Groups, entries_in
 from bullwork.brokers.split.outbox import Outbox
 from bullwork.model.message import WAITING_STATES, State
 
@@ -30,6 +33,7 @@ _REST = 100
 _LONGEST_STEP = 0.5
 _STATUS_TIMEOUT = 3.0
 _MOST_SUSPECTS = 10 * MAX_BATCH
+_LONGEST_STANDING = 86_400.0
 
 
 class Audit:
@@ -46,6 +50,8 @@ class Audit:
         self._found_empty = False
         self._due_before = 0.0
         self._spent = 0.0
+        #: The counts of delayed jobs when the scan began, and the first time at which a job that it has read is due.
+        self._delayed, self._first_due = b"", 0.0
         #: The overdue jobs, each with the generation that it had.
         self._suspects: dict[str, int] = {}
 
@@ -62,9 +68,15 @@ class Audit:
     async def _begin(self) -> None:
         self._next_at = time.monotonic() + INTERVAL
         counts = await self._outbox.counts(self._queue)
-        if not any(counts[state] for state in WAITING_STATES) or not await self._take_turn(INTERVAL, if_free=True):
+        if not any(counts[state] for state in WAITING_STATES):
             return
-        self._due_before = await self._ledger.now() - OVERDUE
+        self._delayed = b"%d %d %d" % (counts[DELAYS], counts[State.SCHEDULED], counts[State.RETRY])
+        if not counts[State.PENDING] and self._delayed in await self._ledger.get(self._groups.audited, "delayed"):
+            return
+        if not await self._take_turn(INTERVAL, if_free=True):
+            return
+        now = await self._ledger.now()
+        self._due_before, self._first_due = now - OVERDUE, now + _LONGEST_STANDING
         self._scan, self._spent = self._ledger.pages(self._groups.jobs), 0.0
         self._expects_some, self._found_empty = counts[State.PENDING] > 0, False
 
@@ -72,8 +84,10 @@ class Audit:
         began, overdue = time.monotonic(), dict[str, int]()
         while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(overdue) < _MOST_SUSPECTS:
             for id, entry in entries_in(await anext(scan)).items():
-                if entry.has_message and (entry.eta or entry.enqueued_at) < self._due_before:
-                    overdue[id] = entry.generation
+                if entry.has_message:
+                    self._first_due = min(self._first_due, due := entry.eta or entry.enqueued_at)
+                    if due < self._due_before:
+                        overdue[id] = entry.generation
             if overdue and not self._found_empty:
                 break
         self._spent += time.monotonic() - began
@@ -86,6 +100,9 @@ class Audit:
         self._scan, self._suspects = None if scan.is_over else scan, overdue
         self._next_at = time.monotonic() + (SECOND_LOOK if self._suspects else 0)
         await self._take_turn(max(INTERVAL, _REST * self._spent), if_free=False)
+        if scan.is_over and (standing := self._first_due - await self._ledger.now()) > INTERVAL:
+            audited = Write(self._groups.audited, {"delayed": self._delayed}, ttl=standing)
+            await self._ledger.write([EVEN_IF_FULL, audited])
 
     async def _has_nothing_ready(self) -> bool:
         with suppress(TimeoutError):

@@ -28,6 +28,7 @@ from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.transaction import encode
+from bullwork.model.history import waits_for_child
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Line, Message, Options, Reason, Record, State
 
 # A purge that has not ended by then is taken to have crashed.
@@ -141,6 +142,8 @@ class SplitBroker(Broker):
         async def work(ids: Sequence[str], change: Change) -> int:
             await change.load(ids)
             waiting = [id for id, entry in change.entries.items() if entry.state in WAITING_STATES]
+            for id in waiting:
+                change.entries[id].has_follow_up |= waits_for_child(change.entries[id].wait)
             plain = [id for id in waiting if not change.entries[id].has_follow_up]
             for id in set(waiting).difference(plain):
                 change.finish(id, State.REVOKED, encode(Ending(PURGED_ERROR, Reason.PURGED)))

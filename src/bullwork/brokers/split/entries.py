@@ -58,11 +58,14 @@ LONGEST_TTLS = "longest-ttls-1"
 SHARDS = tuple(f"n:{shard}" for shard in range(32))
 #: Counted beside the states.
 DEAD = "dead"
+#: So is how often a job has been delayed. It only rises.
+DELAYS = "delays"
 RECORD_PARTS = "smhrp"
 #: A held job has a spare message that is delayed by this many seconds, so that it survives if the store loses it.
 #: RabbitMQ waits out a power of two in one step.
 SPARE_DELAY = 2048.0
 _TIME_TO_SEND = 60.0
+_DELAYED = (State.SCHEDULED, State.RETRY)
 # A message may reach a worker long after it is due.
 _TOMBSTONE_MARGIN = 86_400
 
@@ -77,7 +80,7 @@ class Groups:
         #: Finished jobs by when they may go, and those without such a time by when they ended.
         self.expiring, self.ended = f"expiring-1:{queue}", f"ended-1:{queue}"
         self.tombstones = f"tombstones-1:{queue}"
-        self.audit = f"audit-1:{queue}"
+        self.audit, self.audited = f"audit-1:{queue}", f"audited-1:{queue}"
         self.dead = f"dead-1:{queue}"
         self.follow_ups = f"follow-ups-1:{queue}"
 
@@ -274,7 +277,7 @@ class Change(Transaction):
             entry.dedupe_key = options.dedupe_key
             entry.dedupe_until = message.enqueued_at + options.dedupe_window if options.dedupe_window else 0.0
         self.set_call(message)
-        self._counts[state] += 1
+        self._count(state)
         return entry
 
     def set_call(self, message: Message) -> None:
@@ -292,9 +295,14 @@ class Change(Transaction):
         if not (state is State.STARTED or (was_held and state is State.PENDING)):
             entry.line = None
         self._counts[entry.state] -= 1
-        self._counts[state] += 1
+        self._count(state)
         entry.state = state
         return entry
+
+    def _count(self, state: State) -> None:
+        self._counts[state] += 1
+        if state in _DELAYED:
+            self._counts[DELAYS] += 1
 
     def line_up(self, id: str, state: State = State.PENDING) -> Entry:
         entry = self.move(id, state)

@@ -38,7 +38,7 @@ def _append(each: Append, change: Change) -> int:
     change.touch(id).history_length += 1
     if each.token:
         entry.redeliveries = 0
-    if each.wakes and (entry.state, entry.wait) == (State.SCHEDULED, each.wakes):
+    if each.wakes and entry.state is State.SCHEDULED and (entry.wait or "").startswith(each.wakes):
         change.line_up(id).eta = change.now
     return entry.history_length
 

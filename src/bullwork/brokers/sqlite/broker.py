@@ -8,6 +8,8 @@ from functools import partial
 from sqlite3 import Connection
 from typing import Any
 
+from msgspec.structs import replace
+
 from bullwork.brokers.contracts import (
     MAX_BATCH,
     Broker,
@@ -29,6 +31,7 @@ from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.settling import Settler
 from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.brokers.sqlite.transaction import SqliteTransaction
+from bullwork.model.history import waits_for_child
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
 
 _DeadLetterAction = Callable[[Connection, int, list[tuple[int, Message]]], None]
@@ -139,10 +142,12 @@ class SqliteBroker(Broker):
     async def purge(self, queue: str) -> int:
         def purge_slice(state: State, limit: int, db: Connection) -> int:
             key, now = self._queues.find(db, queue), time.time()
-            sql = f"SELECT key, id, options, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = ? LIMIT ?"
+            sql = f"SELECT key, id, options, wait, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = ? LIMIT ?"
             found, _ = rows.fetch_batch(db.execute(sql, (key, state.value, limit)))
-            for job, id, options, _ in found:
+            for job, id, options, wait, _ in found:
                 message = Message(id, "", queue, b"", 0, read_options(options))
+                if waits_for_child(wait):
+                    message.options = replace(message.options, follow_up=wait)
                 if message.options.follow_up is None:
                     self._delete(db, key, [(job, message)])
                 else:

@@ -52,7 +52,7 @@ def append(db: Connection, queue: int, appends: Sequence[Append], now: float) ->
             answers.append(job.length)
             if is_new and each.token and job.redeliveries:
                 db.execute("UPDATE bullwork_jobs SET redeliveries = 0 WHERE key = ?", (job.key,))
-            if is_new and each.wakes and (job.state, job.wait) == ("scheduled", each.wakes):
+            if is_new and each.wakes and job.state == "scheduled" and (job.wait or "").startswith(each.wakes):
                 job.state = "pending"
                 woken.append(job.key)
     if woken:

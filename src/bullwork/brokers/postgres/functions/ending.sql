@@ -64,7 +64,7 @@ BEGIN
     PERFORM bullwork._announce_ending(q);
 END $$;
 
--- One slice. A job with a follow-up is revoked, with `ending`.
+-- One slice. A job that has a follow-up, or waits for a child, is revoked, with `ending`.
 CREATE OR REPLACE FUNCTION bullwork.purge(q bigint, waiting text, most bigint, kept bigint, ending bytea)
 RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
@@ -76,8 +76,9 @@ DECLARE
 BEGIN
     FOR job IN DELETE FROM bullwork.active WHERE key = ANY (keys) AND lease_until IS NULL RETURNING * LOOP
         purged := purged + 1;
-        IF (SELECT traits ? 'has_follow_up' FROM bullwork.jobs WHERE key = job.key) THEN
-            PERFORM bullwork._end_job(job, 'revoked', kept, ending, NULL, false);
+        IF starts_with(job.wait, 'child:') OR (SELECT traits ? 'has_follow_up' FROM bullwork.jobs WHERE key = job.key) THEN
+            PERFORM bullwork._end_job(job, 'revoked', kept, ending, NULL, true);
+            INSERT INTO bullwork.follow_ups VALUES (job.key, q, bullwork._now(), 'revoked');
         ELSE
             plain := plain || job.key;
         END IF;

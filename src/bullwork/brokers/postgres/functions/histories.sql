@@ -36,7 +36,7 @@ BEGIN
     IF one ->> 3 <> '' AND its.redeliveries > 0 THEN
         UPDATE bullwork.active SET redeliveries = 0 WHERE key = job;
     END IF;
-    IF one ->> 4 <> '' AND its.state = 'scheduled' AND its.wait = one ->> 4 THEN
+    IF one ->> 4 <> '' AND its.state = 'scheduled' AND starts_with(its.wait, one ->> 4) THEN
         UPDATE bullwork.active SET eta = bullwork._now() WHERE key = job;
         PERFORM bullwork._make_pending(ARRAY[job], false), bullwork._announce('ready', q);
     END IF;

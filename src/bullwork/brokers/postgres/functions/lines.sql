@@ -46,14 +46,14 @@ BEGIN
     RETURN line.due_at;
 END $$;
 
--- `places` is by key. The caller has locked the jobs.
+-- `places` is by key. The caller has locked the jobs. A durable job that has waited no longer expires.
 CREATE OR REPLACE FUNCTION bullwork._put_in_line(line_key bigint, places jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     keys text[] := ARRAY(SELECT jsonb_object_keys(places));
 BEGIN
     UPDATE bullwork.active AS job
     SET state = 'scheduled', rank = line_key, position = (places -> key)::float8, eta = NULL,
-        held_until = (SELECT (traits -> 'expires_at')::float8 FROM bullwork.jobs WHERE key = job.key)
+        held_until = (SELECT (traits -> 'expires_at')::float8 FROM bullwork.jobs WHERE key = job.key AND job.wait IS NULL)
     WHERE key = ANY (keys);
 END $$;
 

@@ -30,7 +30,7 @@ local function append(id, name, value, token, wakes, limit)
     call('HDEL', key, 'stalledCounter')
     call('HSET', key, 'bw:by', token)
   end
-  if wakes ~= '' and job[5] == wakes and call('ZREM', base .. 'delayed', id) == 1 then
+  if wakes ~= '' and string.sub(job[5] or '', 1, #wakes) == wakes and call('ZREM', base .. 'delayed', id) == 1 then
     call('HSET', key, 'bw:due', digits(now()))
     woken[#woken + 1] = id
   end

@@ -1,7 +1,7 @@
 -- needs: finished ending held
 -- keys: wait paused priority delayed bw:retry limiter:index repeat
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
--- Deletes a slice of the waiting jobs; one with a follow-up is revoked instead.
+-- Deletes a slice of the waiting jobs; one that has a follow-up, or waits for a child, is revoked instead.
 -- Input: base, limit, ending and promise (see finish). Returns how many ids it took.
 local base, limit, ending, promise = unpack(input)
 ending.follow_up = true
@@ -21,7 +21,7 @@ while taken < #ids and work < MOST_BYTES do
   leave_limited(base, id)
   leave_line(base, id, fields(base .. id, 'bw:held')[1])
   end_schedule(base, id)
-  if has_follow_up(base, id) then
+  if has_follow_up(base, id) or string.find(fields(base .. id, 'bw:wait')[1] or '', '^child:') then
     call('HSETNX', base .. id, 'attemptsMade', '0')
     finish(base, id, ending, promise)
   else
