@@ -100,7 +100,7 @@ class Audit:
         self._scan, self._suspects = None if scan.is_over else scan, overdue
         self._next_at = time.monotonic() + (SECOND_LOOK if self._suspects else 0)
         await self._take_turn(max(INTERVAL, _REST * self._spent), if_free=False)
-        if scan.is_over and (standing := self._first_due - await self._ledger.now()) > INTERVAL:
+        if scan.is_over and not self._expects_some and (standing := self._first_due - await self._ledger.now()) > 0:
             audited = Write(self._groups.audited, {"delayed": self._delayed}, ttl=standing)
             await self._ledger.write([EVEN_IF_FULL, audited])
 
