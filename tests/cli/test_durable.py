@@ -51,7 +51,9 @@ def test_show_says_what_a_job_waits_for_and_what_it_has_done(cli, job, drain):
 
 def test_signal_refuses_mistakes_and_stores_nothing(cli, shop, job):
     for arguments, code, text in [
-        (("order-1", "count", "many"), 2, "double quotes"),
+        (("order-1", "count", "many"), 2, "must be JSON"),
+        (("order-1", '{"count": 1}'), 2, "Put the signal's name before it"),
+        (("order-1", "never-declared", "1"), 2, "has no signal 'never-declared'"),
         (("order-1", "count", '"many"'), 2, "Expected `int`"),
         (("order-1", "cuont", "1"), 2, "Did you mean 'count'"),
         ((shop.add.delay(1).id, "count", "1"), 2, "durable=True"),
@@ -61,3 +63,20 @@ def test_signal_refuses_mistakes_and_stores_nothing(cli, shop, job):
         assert (result.code, text in result.err) == (code, True), result.err
     assert len(job.history()) == 2
     assert "kept" in cli("signal", "shop:app", "order-1", "cuont", "--force").err
+
+
+def test_a_wait_is_listed_as_such_until_its_job_is_revoked(cli, job):
+    assert "on signal" in cli("jobs", "shop:app").out
+    job.revoke()
+    shown = cli("show", "shop:app", "order-1").out
+    assert ("abandoned" in shown, "until" in shown, "Due" in shown) == (True, False, False)
+
+
+def test_show_and_revoke_take_a_workflows_id(cli, shop):
+    workflow = (shop.add.s(1, 2) | shop.add.s(3)).using(id="sums").delay()
+    shown = cli("show", "shop:app", "sums").out
+    assert "Done          0 of 2 steps" in shown
+    assert all(step.id in shown for step in workflow.steps())
+    assert cli("revoke", "shop:app", "sums").code == 0
+    shown = cli("show", "shop:app", "sums", "--json").json
+    assert (shown["state"], [step["state"] for step in shown["steps"]]) == ("revoked", ["revoked"] * 2)

@@ -134,6 +134,16 @@ async def label(order: Order) -> str:
     return str(order)
 
 
+class Gateway:
+    @app.step
+    def pay(self, cents: int) -> str:
+        return str(cents)
+
+    @app.step(retries=1)
+    async def refund(self, cents: int) -> int:
+        return cents
+
+
 @app.task(durable=True)
 async def durable_calls() -> None:
     job = current()
@@ -146,6 +156,9 @@ async def durable_calls() -> None:
     assert_type(job.call(group(add.si(1), add.si(2))), list[int])
     app.job("id").signal(approved, Order(1), id="hook")
     await app.job("id").asignal(nudge)
+    assert_type(Gateway().pay(1), str)
+    assert_type(await Gateway().refund.using(key=1)(1), int)
+    Gateway().pay("1")  # wrong
     charge("1")  # wrong
     await label.using(key="k")(1)  # wrong
     app.job("id").signal(approved, 1)  # wrong

@@ -109,9 +109,15 @@ def _row(job: JobInfo) -> dict[str, str]:
         "TASK": job.task,
         "QUEUE": job.queue,
         "STATE": job.state,
-        "WHEN": relative(_moment(job), 1),
+        "WHEN": _when(job),
         "DATA": excerpt(data_text(job.data)),
     }
+
+
+def _when(job: JobInfo) -> str:
+    if (wait := job.waiting_for) and wait.kind in ("signal", "child"):
+        return f"on {wait.kind}"
+    return relative(_moment(job), 1)
 
 
 def _moment(job: JobInfo) -> datetime | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import textwrap
+from contextlib import suppress
 from datetime import datetime
 
 import click
 import msgspec
 
-from bullwork import App, HistoryEntry, InvalidOption, JobInfo, State
+from bullwork import App, HistoryEntry, InvalidOption, JobInfo, JobNotFound, State, Unsupported, WorkflowInfo
 from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, existing_queue
 from bullwork.cli.output import data_text, json_option, print_json, print_table, say
@@ -32,19 +33,20 @@ queue_option = click.option("-q", "--queue", metavar="NAME", help="The job's que
 @queue_option
 @json_option
 def command(app: App, id: str, queue: str | None, as_json: bool) -> None:
-    """Show a job's data, result, errors, history and log."""
-    job = find_job(app, id, queue)
+    """Show a job's data, result, errors, history and log, or a workflow's steps."""
+    job = find_job_or_workflow(app, id, queue)
+    if isinstance(job, WorkflowInfo):
+        return _show_workflow(app, job, as_json)
     log = run_blocking(Admin(app).logs(job))
     history = app.job(job.id, job.queue).history()
     if as_json:
         print_json({**msgspec.structs.asdict(job), "log": log, "history": history})
         return
-    for label, value in _fields(job).items():
-        if value:
-            say(f"{label:<14}{printable(str(value))}")
+    _print_fields(_fields(job))
     if history:
         say("\nHistory")
-        print_table(("STARTED", "KIND", "NAME", "STATE", "TOOK", "DETAIL"), map(_row, history), shorten={"DETAIL"})
+        rows = (_row(entry, job) for entry in history)
+        print_table(("STARTED", "KIND", "NAME", "STATE", "TOOK", "DETAIL"), rows, shorten={"DETAIL"})
     tracebacks = {attempt.traceback for attempt in job.attempts}
     for number, attempt in enumerate(job.attempts, 1):
         when = f" at {local(attempt.finished_at)}" if attempt.finished_at else ""
@@ -61,6 +63,42 @@ def find_job(app: App, id: str, queue: str | None) -> JobInfo:
         return app.job(id, queue).info()
     except AmbiguousJob as error:
         raise InvalidOption(str(error).replace("with queue=", "with --queue")) from None
+
+
+def find_job_or_workflow(app: App, id: str, queue: str | None) -> JobInfo | WorkflowInfo:
+    try:
+        return find_job(app, id, queue)
+    except JobNotFound:
+        if queue is None:
+            with suppress(JobNotFound, Unsupported):
+                return app.workflow(id).info()
+        raise
+
+
+def _show_workflow(app: App, workflow: WorkflowInfo, as_json: bool) -> None:
+    steps = app.workflow(workflow.id).steps()
+    if as_json:
+        return print_json({**msgspec.structs.asdict(workflow), "steps": steps})
+    _print_fields(
+        {
+            "Workflow": workflow.id,
+            "State": workflow.state,
+            "Done": f"{workflow.done:,} of {workflow.total:,} steps",
+            "Error": workflow.error and excerpt(str(workflow.error), _LONGEST_VALUE),
+            "Failed job": workflow.failed_job,
+            "Started": workflow.started_at and local(workflow.started_at),
+            "Finished": workflow.finished_at and local(workflow.finished_at),
+        }
+    )
+    say("\nSteps" if len(steps) == workflow.total else f"\nThe first {len(steps):,} steps")
+    rows = ((step.id, step.task, step.queue, step.state) for step in steps)
+    print_table(("ID", "TASK", "QUEUE", "STATE"), rows, shorten={"TASK"})
+
+
+def _print_fields(fields: dict[str, object]) -> None:
+    for label, value in fields.items():
+        if value:
+            say(f"{label:<14}{printable(str(value))}")
 
 
 def _fields(job: JobInfo) -> dict[str, object]:
@@ -80,7 +118,7 @@ def _fields(job: JobInfo) -> dict[str, object]:
         "Redeliveries": job.redeliveries,
         "Requeues": job.requeues,
         "Enqueued": job.enqueued_at and local(job.enqueued_at),
-        "Due": not job.waiting_for and job.eta and local(job.eta),
+        "Due": not (job.waiting_for or job.state is State.REVOKED) and job.eta and local(job.eta),
         "Expires": job.expires_at and local(job.expires_at),
         "Started": job.started_at and local(job.started_at),
         "Finished": job.finished_at and local(job.finished_at),
@@ -95,18 +133,19 @@ def _waiting_for(job: JobInfo) -> str:
     return _WAITS.get(wait.kind, f"{wait.kind} {{}}").format(wait.name) + until
 
 
-def _row(entry: HistoryEntry) -> tuple[str, ...]:
+def _row(entry: HistoryEntry, job: JobInfo) -> tuple[str, ...]:
+    state = "abandoned" if entry.state == "waiting" and job.state.is_final else entry.state
     details = [
         entry.child_id and f"id {entry.child_id}",
         entry.attempts > 1 and f"{entry.attempts:,} attempts",
-        entry.state == "waiting" and entry.until and f"until {local(entry.until)}",
+        state == "waiting" and entry.until and f"until {local(entry.until)}",
         str(entry.error) if entry.error else entry.value is not None and data_text(entry.value),
     ]
     return (
         f"{entry.started_at.astimezone():%Y-%m-%d %H:%M:%S}" if entry.started_at else "",
         entry.kind,
         entry.name if entry.key is None else f"{entry.name} [{entry.key}]",
-        entry.state,
+        state,
         "" if entry.kind == "signal" else _between(entry.started_at, entry.finished_at),
         excerpt("; ".join(each for each in details if isinstance(each, str))),
     )

@@ -97,7 +97,7 @@ class RunJournal(Recorder, Journal):
             if not self._is_time_up(call):
                 await self._pause(call, wait_name(SLEEP), partial(self._is_time_up, call))
 
-    async def receive(self, signal: Signal[T], timeout: float | None) -> T:
+    async def receive(self, signal: Signal[T], seconds: float | None, until: float | None) -> T:
         name = signal.name
         with self._one_wait(Kind.RECEIVE, name) as identity:
             received = self._received = self._received or {}
@@ -106,7 +106,7 @@ class RunJournal(Recorder, Journal):
             look = partial(self.history.signal_for, identity, received.get(name, 0))
             if look() is None:
                 if call is None or call.wait is None:
-                    call = await self._begin(identity, timeout)
+                    call = await self._begin(identity, seconds, until)
                 waiting = call
                 if not (look() or self._is_time_up(call)):
                     await self._pause(call, wait_name(SIGNAL, name), lambda: look() or self._is_time_up(waiting))
@@ -126,8 +126,9 @@ class RunJournal(Recorder, Journal):
             empty: T = await (await child.adelay()).aget()
             return empty
         planned = children.plan(self.app, child)
-        with self._one_wait(Kind.CHILD, planned.name) as identity:
-            call = await self._find_loaded(identity, planned.digest)
+        with self._one_wait(Kind.CHILD, planned.name) as current:
+            identity = await self._as_stored(current)
+            call = self.find(identity, planned.digest)
             if call is None or call.outcome is None:
                 call = await self._start(identity, planned, call)
                 await self._pause(call, wait_name(CHILD, call.child or ""), lambda: call.outcome)
@@ -166,9 +167,10 @@ class RunJournal(Recorder, Journal):
         return call
 
     async def enqueue_once(self, name: str, calls: Iterable[tuple[str, bytes]], enqueue: Enqueue) -> list[str]:
-        identity, digest = self.begin(Kind.ENQUEUE, name), digests.of_calls(self.app.tasks, calls)
+        current, digest = self.begin(Kind.ENQUEUE, name), digests.of_calls(self.app.tasks, calls)
         try:
-            call = await self._find_loaded(identity, digest)
+            identity = await self._as_stored(current)
+            call = self.find(identity, digest)
             if call is None or call.outcome is None:
                 self.check_room()
                 # If this run dies before the entry is stored, the next enqueues the same ids, which changes nothing.
@@ -182,7 +184,7 @@ class RunJournal(Recorder, Journal):
                 await self.record(entry)
                 return ids
         finally:
-            self.end(identity)
+            self.end(current)
         return list(codec.decode(call.outcome.value))
 
     @contextmanager
@@ -200,10 +202,18 @@ class RunJournal(Recorder, Journal):
         finally:
             self._waiting = None
 
-    async def _find_loaded(self, identity: Identity, digest: int = 0) -> Call | None:
+    async def _find_loaded(self, identity: Identity) -> Call | None:
         if not self.is_loaded:
             await self.load()
-        return self.find(identity, digest)
+        return self.find(identity)
+
+    async def _as_stored(self, identity: Identity) -> Identity:
+        """An earlier run may have made this call of a task under a name that is now one of its aliases."""
+        if not self.is_loaded:
+            await self.load()
+        task = self.app.tasks.get(identity.name)
+        names = (identity.name, *task.options.aliases) if task else ()
+        return next((each for name in names if (each := identity._replace(name=name)) in self.history.calls), identity)
 
     async def _begin(self, identity: Identity, seconds: float | None, until: float | None = None) -> Call:
         self.check_room()

@@ -131,9 +131,9 @@ class Recorder:
         if (call := self.history.calls.get(identity)) is not None and call.first.digest != digest:
             self.fail(
                 DurableError(
-                    f"The {identity} has other arguments than in an earlier run of this job, so what was stored then "
-                    "may be wrong for it. Get values that change, such as the time, from a step. To have a changed "
-                    "step run anew, give it another name or key."
+                    f"The {identity} has other arguments than when this job first made it, so what was stored then "
+                    "may be wrong for it. Get values that change, such as the time, from a step. A call that is "
+                    "new or changed needs a key that no other call has, as in step.using(key=...), or a new step."
                 )
             )
         return call

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, overload
 
 from bullwork.client.direct_call import call_directly
 from bullwork.client.runtime import Runtime
@@ -24,10 +25,13 @@ from bullwork.serialization.interface import WrongCall
 from bullwork.support import bridge, checks
 from bullwork.support.wrapping import Unswallowing
 from bullwork.worker.executors.calling import runs_on_loop
+from bullwork.worker.observers.hooks import in_hook
 from bullwork.worker.policy import describe, is_retryable, unwrapped
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S")
 
 # A backoff up to this long is waited out in the job's slot, which costs less than running the handler again.
 _LONGEST_BACKOFF_IN_PLACE = 1.0
@@ -46,6 +50,8 @@ class Step(Generic[P, R]):
     """A function with parameters P, whose R is stored with the job that calls it. Outside a job it is just called."""
 
     _key: str | None = None
+    #: The instance, for a method.
+    _bound: tuple[object, ...] = ()
 
     def __init__(self, app: Runtime, definition: TaskDefinition) -> None:
         functools.update_wrapper(self, definition.function, updated=())  # type: ignore[arg-type]
@@ -56,14 +62,22 @@ class Step(Generic[P, R]):
 
     def using(self, *, key: checks.Key) -> Self:
         """The same step, for one call that is told from the others by this key and not by its turn."""
+        return self._with(_key=checks.key("A step's key", key))
+
+    def _bind(self, instance: object) -> Self:
+        return self if instance is None or self._bound else self._with(_bound=(instance,))
+
+    def _with(self, **changes: object) -> Self:
         step = object.__new__(type(self))
-        vars(step).update(vars(self))
-        step._key = checks.key("A step's key", key)
+        vars(step).update(vars(self), **changes)
         return step
 
     def _begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _StepCall | None:
         """None where it is a plain function. A step within a step is, since a stored outer one would skip it."""
-        if (job := running_job.get()) is None or running_step.get() is not None:
+        if (job := running_job.get()) is None:
+            self._refuse_a_handlers_thread()
+            return None
+        if running_step.get() is not None:
             return None
         parameters = self.definition.parameters
         try:
@@ -75,18 +89,36 @@ class Step(Generic[P, R]):
         assert isinstance(journal, RunJournal)
         return _StepCall(journal, self.definition, self._key, digest)
 
+    def _refuse_a_handlers_thread(self) -> None:
+        """A new thread inherits no context. As a plain function there, the step would run again on each resume."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if self.app.step_settings.has_only_jobs and not (is_main or in_hook.get()):
+            raise DurableError(
+                f"Step {self.name} was called in a thread that does not know its job, so its result could not be "
+                "stored. Use asyncio.to_thread, or pool.submit(contextvars.copy_context().run, function, ...). "
+                "To call it as a plain function, call its __wrapped__."
+            )
+
 
 class SyncStep(Step[P, R]):
+    @overload
+    def __get__(self, instance: None, owner: type | None = None, /) -> Self: ...
+    @overload
+    def __get__(self: SyncStep[Concatenate[S, Q], R], instance: S, owner: type | None = None, /) -> SyncStep[Q, R]: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
+        return self._bind(instance)
+
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         value: R
-        if (call := self._begin(args, kwargs)) is None:
-            value = call_directly(self.app, self.definition, args, kwargs)
+        given = self._bound + args
+        if (call := self._begin(given, kwargs)) is None:
+            value = call_directly(self.app, self.definition, given, kwargs)
             return value
         try:
             # The function runs between the blocking calls and not inside one, since it may start a loop of its own.
             while bridge.run_blocking(call.is_due()):
                 with call:
-                    call.value = self.definition.function(*args, **kwargs)
+                    call.value = self.definition.function(*given, **kwargs)
         finally:
             call.end()
         value = call.result()
@@ -94,16 +126,26 @@ class SyncStep(Step[P, R]):
 
 
 class AsyncStep(Step[P, R]):
+    @overload
+    def __get__(self, instance: None, owner: type | None = None, /) -> Self: ...
+    @overload
+    def __get__(
+        self: AsyncStep[Concatenate[S, Q], R], instance: S, owner: type | None = None, /
+    ) -> AsyncStep[Q, R]: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
+        return self._bind(instance)
+
     # Frameworks look at how this is defined, to decide whether to await the call.
     async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         value: R
-        if (call := self._begin(args, kwargs)) is None:
-            value = await call_directly(self.app, self.definition, args, kwargs)
+        given = self._bound + args
+        if (call := self._begin(given, kwargs)) is None:
+            value = await call_directly(self.app, self.definition, given, kwargs)
             return value
         try:
             while await call.is_due():
                 with call:
-                    call.value = await self.definition.function(*args, **kwargs)
+                    call.value = await self.definition.function(*given, **kwargs)
         finally:
             call.end()
         value = call.result()
@@ -198,7 +240,7 @@ class _StepCall:
             try:
                 entry.value = step.parameters.encode_result(self.value)
             except InvalidResult as invalid:
-                journal.fail(invalid)
+                journal.fail(InvalidResult(f"{invalid} The step has done its work, and a replay would run it again."))
         elif not isinstance(error := unwrapped(error), Exception) or isinstance(error, Reject | DurableError):
             return False
         elif journal.job.revoked:
@@ -225,4 +267,5 @@ class _StepCall:
         try:
             return self._step.parameters.decode_result(call.outcome.value)
         except InvalidResult as invalid:
-            journal.fail(invalid)
+            fix = "Restore its return type, or rename the step to have it run again. Then replay the job."
+            journal.fail(InvalidResult(f"{invalid} {fix}"))

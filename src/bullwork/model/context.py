@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextvars import ContextVar
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Protocol, TypeVar
 
 from bullwork.errors import DurableError, InvalidArguments, InvalidOption, NoCurrentJob
@@ -88,20 +88,17 @@ class Current(ABC):
         run_blocking(self.asleep(duration))
 
     async def asleep(self, duration: Duration | datetime) -> None:
-        if isinstance(duration, datetime):
-            await self._journal_for("sleep").sleep(0, checks.moment("A sleep's end", duration))
-        else:
-            await self._journal_for("sleep").sleep(checks.seconds("A sleep's duration", duration), None)
+        await self._journal_for("sleep").sleep(*_seconds_or_end("A sleep's duration", duration))
 
-    def receive(self, signal: Signal[T], timeout: Duration | None = None) -> T:
+    def receive(self, signal: Signal[T], timeout: Duration | datetime | None = None) -> T:
         """The value of the job's next signal of this kind. Raises SignalTimeout. Needs `durable=True`."""
         return run_blocking(self.areceive(signal, timeout))
 
-    async def areceive(self, signal: Signal[T], timeout: Duration | None = None) -> T:
+    async def areceive(self, signal: Signal[T], timeout: Duration | datetime | None = None) -> T:
         if not isinstance(signal, Signal):
             raise InvalidOption(f"receive() takes a Signal, such as Signal('approved', bool), not {signal!r}.")
-        seconds = None if timeout is None else checks.seconds("timeout", timeout)
-        return await self._journal_for("receive").receive(signal, seconds)
+        seconds, until = (None, None) if timeout is None else _seconds_or_end("timeout", timeout)
+        return await self._journal_for("receive").receive(signal, seconds, until)
 
     def call(self, child: Child[T]) -> T:
         """Starts a call, chain or group, and gives its result. Raises JobFailed or JobRevoked. Needs `durable=True`."""
@@ -139,6 +136,14 @@ class Current(ABC):
 
     @abstractmethod
     def report_line(self, line: str) -> None: ...
+
+
+def _seconds_or_end(option: str, value: Duration | datetime) -> tuple[float, float | None]:
+    if isinstance(value, datetime):
+        return 0, checks.moment(option, value)
+    # `deadline - now` is worked out again in each run, and is negative in those that come after the wait.
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    return 0 if isinstance(seconds, int | float) and seconds < 0 else checks.seconds(option, value), None
 
 
 class RunningStep(Protocol):

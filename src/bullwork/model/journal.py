@@ -60,7 +60,7 @@ class Journal(ABC):
     async def sleep(self, seconds: float, until: float | None) -> None: ...
 
     @abstractmethod
-    async def receive(self, signal: Signal[T], timeout: float | None) -> T: ...
+    async def receive(self, signal: Signal[T], seconds: float | None, until: float | None) -> T: ...
 
     @abstractmethod
     async def call(self, child: Child[T]) -> T: ...
@@ -72,7 +72,7 @@ class Journal(ABC):
 
 @dataclass
 class StepSettings:
-    """How tracing and the sandbox take part in an app's steps."""
+    """How tracing, the sandbox and a worker's processes take part in an app's steps."""
 
     #: Each is given the job, the step's name and its `step_id`, and is entered around each attempt that really runs.
     wrappers: list[Callable[[Any, str, str], AbstractContextManager[object]]] = field(default_factory=list)
@@ -80,3 +80,5 @@ class StepSettings:
     resume_after_each: bool = False
     #: If not, the backoffs that would be waited out in the job's slot are skipped.
     waits_in_place: bool = True
+    #: The process is there to run jobs, so a thread that calls a step was started by one.
+    has_only_jobs: bool = False

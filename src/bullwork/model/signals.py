@@ -57,6 +57,11 @@ class Signal(Generic[T]):
         return InvalidArguments(f"The value does not fit signal {self.name!r}: {error}.")
 
 
+def declared() -> list[Signal[Any]]:
+    # `valuerefs` is safe while another thread makes a signal.
+    return [signal for each in _declared.valuerefs() if (signal := each())]
+
+
 def encode_by_name(name: str, value: object) -> bytes:
     """For a value that is given as plain JSON. It is checked if this process knows the signal's type."""
     try:
@@ -69,7 +74,6 @@ def encode_by_name(name: str, value: object) -> bytes:
 
 def decode_by_name(name: str, data: bytes) -> Any:
     """As plain JSON values, unless this process has signals of that name and they agree on its type."""
-    # `valuerefs` is safe while another thread makes a signal.
-    named = [signal for each in _declared.valuerefs() if (signal := each()) and signal.name == name]
+    named = [signal for signal in declared() if signal.name == name]
     is_known = named and all(signal.type == named[0].type for signal in named)
     return named[0].decode(data) if is_known else codec.decode(data)

@@ -51,7 +51,7 @@ class Supervised(Service):
         self._stops: list[float | None] = []
         self._jobs = 0
         self._looped_at = self._measured_at = self._renewed_at = time.monotonic()
-        worker.is_supervised = True
+        worker.is_supervised = worker.app.step_settings.has_only_jobs = True
         worker.extensions.append(self._join)
 
     async def work(self) -> Farewell:

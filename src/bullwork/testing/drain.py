@@ -64,14 +64,14 @@ class Drain:
     @contextmanager
     def _taking_part(self) -> Iterator[None]:
         app, steps = self._app, self._app.step_settings
-        before = steps.resume_after_each, steps.waits_in_place
-        steps.resume_after_each, steps.waits_in_place = self._replay_steps, False
+        before = steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs
+        steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs = self._replay_steps, False, True
         app.enqueue_wrappers.append(self._enqueuing)
         try:
             yield
         finally:
             app.enqueue_wrappers.remove(self._enqueuing)
-            steps.resume_after_each, steps.waits_in_place = before
+            steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs = before
 
     @contextmanager
     def _enqueuing(self, messages: Sequence[Message]) -> Iterator[None]:

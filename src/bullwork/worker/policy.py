@@ -11,7 +11,7 @@ from types import TracebackType
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import StoreClock
-from bullwork.errors import DurableError, InvalidArguments, InvalidResult, UnknownParameter, did_you_mean
+from bullwork.errors import DurableError, InvalidArguments, InvalidResult, StepFailed, UnknownParameter, did_you_mean
 from bullwork.model.context import storable
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.journal import Suspended
@@ -168,9 +168,16 @@ def is_retryable(exception: BaseException, task: TaskDefinition) -> bool:
         return exception.retryable
     if isinstance(exception, BaseExceptionGroup) and all(is_retryable(each, task) for each in exception.exceptions):
         return True
+    if isinstance(exception, StepFailed) and not isinstance(exception, task.options.retry_on):
+        return any(_has_kind_named(kind, exception.type) for kind in task.options.retry_on)
     # A handler whose result cannot be stored has done its work, and would fail the same way again.
     is_lasting = isinstance(exception, InvalidResult | DurableError)
     return isinstance(exception, (Retry, *task.options.retry_on)) and not is_lasting
+
+
+def _has_kind_named(kind: type[BaseException], name: str) -> bool:
+    """A step's error is stored as text, so it is known only by the name of its class."""
+    return kind.__name__ == name or any(_has_kind_named(each, name) for each in kind.__subclasses__())
 
 
 def describe(exception: BaseException) -> ErrorInfo:

@@ -145,6 +145,7 @@ class Host:
     """Runs handlers on the main thread: `async def` on the loop that entered the lifespan, `def` on no loop."""
 
     def __init__(self, app: Runtime, parent: Parent, sender: Sender) -> None:
+        app.step_settings.has_only_jobs = True
         self._app = app
         self._parent = parent
         self._sender = sender
