@@ -2,6 +2,7 @@
 
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -116,6 +117,28 @@ def test_a_wait_until_a_deadline_is_resumed_after_that_has_passed(app, sandbox):
     assert job.info().waiting_for.kind == "signal"
     sandbox.drain(advance=timedelta(days=1))
     assert job.info().state == "success"
+
+
+def test_a_durable_handler_sends_each_signal_once(app, sandbox):
+    @app.task(durable=True)
+    def count() -> int:
+        received = 0
+        with suppress(SignalTimeout):
+            while True:
+                current().receive(go, timeout=600)
+                received += 1
+        return received
+
+    @app.task(durable=True)
+    def nudge(target: str) -> None:
+        for _ in range(2):
+            app.job(target).signal(go)
+            current().sleep(60)
+
+    job = count.delay()
+    nudge.delay(job.id)
+    sandbox.drain(advance=3600)
+    assert job.get() == 2
 
 
 @pytest.mark.parametrize(("error", "retries"), [(ConnectionResetError, 2), (KeyError, 0)])

@@ -16,9 +16,11 @@ from bullwork.client.info import JobInfo, job_info, result_value
 from bullwork.client.runtime import Runtime
 from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model import signals
+from bullwork.model.context import recording_journal
 from bullwork.model.history import BACKOFF, SLEEP, waiting_for
 from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
 from bullwork.model.signals import Signal
+from bullwork.serialization import codec
 from bullwork.support import checks, clock
 from bullwork.support.bridge import on_some_loop, run_blocking, wait_for_event
 from bullwork.support.checks import Duration, Key
@@ -143,9 +145,18 @@ class Job(Generic[R]):
         name = signal.name if isinstance(signal, Signal) else checks.name("A signal's name", signal)
         data = signal.encode(value) if isinstance(signal, Signal) else signals.encode_by_name(name, value)
         key = None if id is None else checks.key("A signal's id", id)
-        queue = self.queue or (await self._record(self._jobs("A signal"))).message.queue
-        if not await history.send_signal(self._app, queue, self.id, name, data, key):
-            raise self._not_found()
+
+        async def send(seed: str | None) -> list[str]:
+            queue = self.queue or (await self._record(self._jobs("A signal"))).message.queue
+            if not await history.send_signal(self._app, queue, self.id, name, data, key or seed):
+                raise self._not_found()
+            return [self.id]
+
+        if journal := recording_journal():
+            # A durable handler sends it once, however often it resumes. Neither part of the checksum has a task.
+            await journal.enqueue_once(f"signal {name}", [("", codec.encode(self.id)), ("", data)], send)
+        else:
+            await send(None)
 
     def revoke(self) -> bool:
         """Stops the job from starting, or tells it to stop. False if it had already finished."""
