@@ -28,6 +28,7 @@ from bullwork.errors import (
     JobRevoked,
     JobTimeout,
     NoCurrentJob,
+    ScheduleNotFound,
     SignalTimeout,
     StepFailed,
     TimeLimitExceeded,
@@ -43,6 +44,7 @@ from bullwork.task import Task
 
 if TYPE_CHECKING:
     from bullwork.durable import Step
+    from bullwork.schedule import ScheduleInfo
     from bullwork.worker.worker import Worker
     from bullwork.workflow import Signature, Workflow, WorkflowInfo, chain, chord, group
 
@@ -50,13 +52,14 @@ __all__ = [
     "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "DurableError", "ErrorInfo",
     "Event", "Failure", "HistoryEntry", "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult",
     "Job", "JobFailed", "JobFinished", "JobInfo", "JobNotFound", "JobRevoked", "JobTimeout", "NewJob", "NoCurrentJob",
-    "Queue", "Reason", "Reject", "Retry", "Signal", "SignalTimeout", "Signature", "State", "Step", "StepFailed", "Task",
-    "TimeLimitExceeded", "Unsupported", "WaitingFor", "Worker", "WorkerInfo", "Workflow", "WorkflowInfo", "chain",
-    "chord", "current", "group",
+    "Queue", "Reason", "Reject", "Retry", "ScheduleInfo", "ScheduleNotFound", "Signal", "SignalTimeout", "Signature",
+    "State", "Step", "StepFailed", "Task", "TimeLimitExceeded", "Unsupported", "WaitingFor", "Worker", "WorkerInfo",
+    "Workflow", "WorkflowInfo", "chain", "chord", "current", "group",
 ]  # fmt: skip
 
 # A process that only enqueues does not pay for importing these.
 _LAZY = {
+    "ScheduleInfo": "schedule",
     "Step": "durable",
     "Worker": "worker.worker",
     **dict.fromkeys(("Signature", "Workflow", "WorkflowInfo", "chain", "chord", "group"), "workflow"),

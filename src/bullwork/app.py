@@ -36,9 +36,10 @@ from bullwork.support.bridge import run_blocking
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
+    from bullwork.admin.schedules import Schedules
     from bullwork.durable import AsyncStep, Step, StepKeywords, SyncStep
     from bullwork.durable.recorder import HistoryStore
-    from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords
+    from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords, SchedulePage
     from bullwork.worker.settings import WorkerKeywords
     from bullwork.worker.worker import Worker
     from bullwork.workflow import Part, Workflow, WorkflowInfo
@@ -71,6 +72,7 @@ class App(Runtime):
     tasks: dict[str, Task[..., Any]]
     _sync_task: type[Task[..., Any]] = SyncTask
     _async_task: type[Task[..., Any]] = AsyncTask
+    _has_worker = False
 
     @cached_property
     def declared_schedules(self) -> dict[str, Schedule]:
@@ -83,8 +85,17 @@ class App(Runtime):
     @cached_property
     def job_owner(self) -> JobOwner:
         from bullwork.durable.owner import ParentOwner
+        from bullwork.schedule.runs import ScheduleOwner
 
-        return ParentOwner(self)
+        class Owner(ScheduleOwner, ParentOwner): ...
+
+        return Owner(self)
+
+    @property
+    def _schedules(self) -> Schedules:
+        from bullwork.admin.schedules import Schedules
+
+        return Schedules(self, self.declared_schedules)
 
     @cached_property
     def _history_store(self) -> HistoryStore:
@@ -163,10 +174,10 @@ class App(Runtime):
         return register if function is None else register(function)
 
     def schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> Schedule:
-        """Declares a periodic job or workflow, by `cron` or `every`. This app's workers fire it."""
-        from bullwork.schedule import declare
+        """Declares a periodic job or workflow, by `cron` or `every`. The workers that run this call fire it."""
+        from bullwork.schedule.definition import checked, declare
 
-        return declare(self, self.declared_schedules, name, call, options)
+        return declare(checked(self, name, call, options), self.declared_schedules, has_worker=self._has_worker)
 
     def middleware(self, middleware: M) -> M:
         """Wraps every handler in the context manager that `middleware(current())` returns."""
@@ -191,6 +202,7 @@ class App(Runtime):
     def set_up_worker(self, worker: Worker) -> None:
         from bullwork.features import add_features
 
+        self._has_worker = True
         add_features(worker, self, self.declared_schedules)
         for setup in self.worker_setups:
             setup(worker)
@@ -226,6 +238,61 @@ class App(Runtime):
         name = checks.name("A task name", name)
         return Route(self, name, self.tasks.get(name), with_options(CallOptions(), "send()", options))
 
+    # Schedules
+
+    def save_schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> None:
+        """Stores a schedule, or replaces the saved one with this name. Any process may, and running workers follow."""
+        run_blocking(self.asave_schedule(name, call, **options))
+
+    async def asave_schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> None:
+        from bullwork.schedule.definition import checked
+
+        await self._schedules.save([checked(self, name, call, options)])
+
+    def delete_schedule(self, name: str) -> bool:
+        """Deletes a saved schedule. False if there was none. Runs that it has enqueued stay."""
+        return run_blocking(self.adelete_schedule(name))
+
+    async def adelete_schedule(self, name: str) -> bool:
+        return await self._schedules.delete(name)
+
+    def pause_schedule(self, name: str) -> None:
+        """Stops a saved or declared schedule from firing, until it is resumed. Raises ScheduleNotFound."""
+        run_blocking(self.apause_schedule(name))
+
+    async def apause_schedule(self, name: str) -> None:
+        await self._schedules.set_paused(name, True)
+
+    def resume_schedule(self, name: str) -> None:
+        """Lets a paused schedule fire again, from its next tick. Raises ScheduleNotFound."""
+        run_blocking(self.aresume_schedule(name))
+
+    async def aresume_schedule(self, name: str) -> None:
+        await self._schedules.set_paused(name, False)
+
+    def run_schedule(self, name: str) -> Job[Any] | Workflow[Any]:
+        """Enqueues one run now, also of a paused schedule. Its ticks stay as they are. Raises ScheduleNotFound."""
+        return run_blocking(self.arun_schedule(name))
+
+    async def arun_schedule(self, name: str) -> Job[Any] | Workflow[Any]:
+        return await self._schedules.run(name)
+
+    def schedule_info(self, name: str) -> ScheduleInfo:
+        """One schedule, with its last and next run. Raises ScheduleNotFound."""
+        return run_blocking(self.aschedule_info(name))
+
+    async def aschedule_info(self, name: str) -> ScheduleInfo:
+        return await self._schedules.info(name)
+
+    def schedules(self, *, prefix: str = "", limit: int | None = None, cursor: str | None = None) -> SchedulePage:
+        """The saved and declared schedules whose names start with `prefix`, by name: all, or a page of `limit`."""
+        return run_blocking(self.aschedules(prefix=prefix, limit=limit, cursor=cursor))
+
+    async def aschedules(
+        self, *, prefix: str = "", limit: int | None = None, cursor: str | None = None
+    ) -> SchedulePage:
+        return await self._schedules.page(prefix, cursor, limit)
+
     # Looking and operating
 
     def job(self, id: str, queue: str | None = None) -> Job[Any]:
@@ -246,15 +313,6 @@ class App(Runtime):
         from bullwork.workflow.handle import open_workflows
 
         return await open_workflows(self, checks.count("limit", limit, least=1, most=1000))
-
-    def schedules(self) -> list[ScheduleInfo]:
-        """The schedules that are stored or that this app declares, each with its last and next run."""
-        return run_blocking(self.aschedules())
-
-    async def aschedules(self) -> list[ScheduleInfo]:
-        from bullwork.schedule.state import list_schedules
-
-        return await list_schedules(self, self.declared_schedules)
 
     def queue(self, name: str | None = None) -> Queue:
         return Queue(self, self.default_queue if name is None else checks.queue_name(name))

@@ -55,6 +55,10 @@ class JobNotFound(BullworkError, LookupError):
     """No such job is stored: it never existed, was purged, or its result has expired."""
 
 
+class ScheduleNotFound(BullworkError, LookupError):
+    """No schedule has this name."""
+
+
 class JobTimeout(BullworkError, TimeoutError):
     """The job had not finished when the wait for it ended. The job itself carries on."""
 

@@ -9,7 +9,6 @@ from bullwork.client.runtime import Runtime
 from bullwork.durable.service import RevokeChildren
 from bullwork.limits.limiter import Limits
 from bullwork.schedule.definition import Schedule
-from bullwork.schedule.firing import Firing
 from bullwork.schedule.service import Scheduler
 from bullwork.stats.recorder import Stats
 from bullwork.worker.contracts import Part
@@ -52,7 +51,6 @@ def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]
     def scheduler(controls: Controls) -> Part | None:
         if controls.settings.burst or (app.backend.ledger is None and not schedules):
             return None
-        ledger = app.backend.need_ledger("A schedule")
-        return Scheduler(Firing(app, schedules), ledger, schedules, controls.is_stopping)
+        return Scheduler(app, schedules, controls.is_stopping)
 
     worker.extensions += [bull_limiter, limits, stats, workflows, durable, scheduler]

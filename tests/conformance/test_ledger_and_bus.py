@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from bullwork.brokers.contracts import Write
+from bullwork.brokers.contracts import ORDERED, Write
 from bullwork.support.bridge import run_blocking
 from tests.support.waiting import auntil
 
@@ -78,3 +78,16 @@ async def test_a_broadcast_reaches_every_subscriber_of_its_channel_in_order(app)
             await bus.publish(channel, payload)
         async with asyncio.timeout(30):
             assert [await inbox.get() for inbox in (one, one, two, two, other)] == [b"1", b"2", b"1", b"2", b"x"]
+
+
+async def test_an_ordered_group_is_scanned_in_order_from_any_key(ledger):
+    group, keys = "g" + ORDERED, ["B", "a", "a b", "a-", "ab", "z", "é", "中", "😀"]
+    await ledger.write([Write(group, dict.fromkeys([*reversed(keys), "gone"], b"1")), Write(group, {"gone": None})])
+    assert await ledger.write([Write(group, {"a": None, "refused": b"1"}, {"a": b"2"})]) == [None]
+    assert list(await ledger.items(group)) == keys
+    page = await ledger.scan(group, "a!", 2)
+    assert (page.items, page.cursor) == ([("a-", b"1"), ("ab", b"1")], "z")
+    assert (await ledger.scan(group, "中", 2)).cursor is None
+    await ledger.drop(group)
+    await ledger.write([Write(group, {"é": b"2"})])
+    assert (await ledger.scan(group, None, 1)).items == [("é", b"2")]

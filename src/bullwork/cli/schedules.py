@@ -1,40 +1,125 @@
-"""`bullwork schedules`: each schedule with its last and next run."""
+"""`bullwork schedules`: each schedule with its last and next run, and what an operator can do to one."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import click
 
-from bullwork import App
-from bullwork.cli.common import AppCommand
-from bullwork.cli.output import json_option, print_json, print_table, say
-from bullwork.cli.text import duration, relative
+from bullwork import App, Job, ScheduleNotFound
+from bullwork.cli.common import AppCommand, confirm, yes_option
+from bullwork.cli.output import json_option, print_json, print_json_array, print_table, remark, say
+from bullwork.cli.text import duration, excerpt, relative
 
 if TYPE_CHECKING:
-    from bullwork.schedule import ScheduleInfo
+    from bullwork import ScheduleInfo
+
+_PAGE = 1000
+_MOST_ROWS = 200
+
+_name_argument = click.argument("name")
 
 
-@click.command(
-    "schedules",
+class _ListsByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        first = args[0].strip().lower() if args else ""
+        if first in self.commands or first in ctx.help_option_names:
+            return super().parse_args(ctx, [first, *args[1:]])
+        return super().parse_args(ctx, ["list", *args])
+
+
+@click.group("schedules", cls=_ListsByDefault)
+def command() -> None:
+    """List, pause, resume, run or delete schedules.
+
+    With no command, it lists them.
+    """
+
+
+@command.command(
+    "list",
     cls=AppCommand,
-    examples=["bullwork schedules tasks:app", "bullwork schedules --url redis://localhost --namespace shop --json"],
+    examples=["bullwork schedules tasks:app", "bullwork schedules --url redis://localhost --prefix acme: --json"],
+)
+@click.option("--prefix", default="", metavar="TEXT", help="Only those whose names start with this.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(0), metavar="N", help=f"0 for all.  [default: {_MOST_ROWS}; all with --json]"
 )
 @json_option
-def command(app: App, as_json: bool) -> None:
+def list_(app: App, prefix: str, limit: int | None, as_json: bool) -> None:
     """List the schedules, with their last and next runs."""
-    schedules = app.schedules()
+    limit = (0 if as_json else _MOST_ROWS) if limit is None else limit
+    found = _schedules(app, prefix, min(limit + 1, _PAGE) if limit else _PAGE)
     if as_json:
-        print_json(schedules)
-    elif not schedules:
-        say("No schedules in this namespace. Declare one with app.schedule(...).")
-    else:
+        print_json_array(islice(found, limit or None))
+    elif shown := list(islice(found, limit or None)):
         print_table(
-            ["NAME", "TASK", "WHEN", "LAST RUN", "NEXT RUN"],
-            list(map(_row, schedules)),
+            ["NAME", "TASK", "WHEN", "LAST RUN", "RESULT", "NEXT RUN"],
+            list(map(_row, shown)),
             shorten=["NAME", "TASK", "WHEN"],
-            notes=["" if each.active else "no running worker declares it" for each in schedules],
+            notes=list(map(_note, shown)),
         )
+    elif prefix:
+        say(f"No schedule's name starts with {prefix!r}.")
+    else:
+        say("No schedules in this namespace. Make one with app.schedule(...) or app.save_schedule(...).")
+    if next(found, None):
+        remark(f"These are the first {limit:,}. Use --prefix to narrow them, or --limit 0 for all.")
+
+
+@command.command(cls=AppCommand, examples=["bullwork schedules pause tasks:app nightly"])
+@_name_argument
+@json_option
+def pause(app: App, name: str, as_json: bool) -> None:
+    """Stop a schedule from firing until it is resumed."""
+    app.pause_schedule(name)
+    _tell(as_json, f"Paused {name.strip()}.", schedule=name.strip(), paused=True)
+
+
+@command.command(cls=AppCommand, examples=["bullwork schedules resume tasks:app nightly"])
+@_name_argument
+@json_option
+def resume(app: App, name: str, as_json: bool) -> None:
+    """Let a paused schedule fire again, from its next tick."""
+    app.resume_schedule(name)
+    _tell(as_json, f"Resumed {name.strip()}.", schedule=name.strip(), paused=False)
+
+
+@command.command(cls=AppCommand, examples=["bullwork schedules run tasks:app nightly"])
+@_name_argument
+@json_option
+def run(app: App, name: str, as_json: bool) -> None:
+    """Enqueue one run now, and print its id."""
+    started = app.run_schedule(name)
+    queue = started.queue if isinstance(started, Job) else None
+    _tell(as_json, started.id, schedule=name.strip(), id=started.id, queue=queue)
+
+
+@command.command(cls=AppCommand, examples=["bullwork schedules delete tasks:app acme:digest --yes"])
+@_name_argument
+@yes_option
+@json_option
+def delete(app: App, name: str, yes: bool, as_json: bool) -> None:
+    """Delete a saved schedule for good."""
+    confirm(f"Delete the schedule {name.strip()} for good?", yes)
+    if not app.delete_schedule(name):
+        raise ScheduleNotFound(f"There is no schedule {name.strip()!r}. `bullwork schedules` lists them.")
+    _tell(as_json, f"Deleted {name.strip()}.", schedule=name.strip(), deleted=True)
+
+
+def _tell(as_json: bool, text: str, **fields: object) -> None:
+    if as_json:
+        print_json(fields)
+    else:
+        say(text)
+
+
+def _schedules(app: App, prefix: str, page_size: int) -> Iterator[ScheduleInfo]:
+    yield from (page := app.schedules(prefix=prefix, limit=page_size))
+    while page.cursor is not None:
+        yield from (page := app.schedules(prefix=prefix, limit=page_size, cursor=page.cursor))
 
 
 def _row(schedule: ScheduleInfo) -> list[str]:
@@ -43,8 +128,14 @@ def _row(schedule: ScheduleInfo) -> list[str]:
         schedule.task if schedule.queue else f"{schedule.task} (workflow)",
         f"every {_interval(schedule.every)}" if schedule.every else f"{schedule.cron} {schedule.tz}",
         relative(schedule.last_run) or "never",
-        relative(schedule.next_run) or "-",
+        schedule.last_state or "",
+        "paused" if schedule.paused else relative(schedule.next_run) or "-",
     ]
+
+
+def _note(schedule: ScheduleInfo) -> str:
+    notes = ("" if schedule.active else "no running worker declares it", excerpt(str(schedule.last_error or "")))
+    return "; ".join(filter(None, notes))
 
 
 def _interval(seconds: float) -> str:

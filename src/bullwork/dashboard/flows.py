@@ -17,11 +17,14 @@ if TYPE_CHECKING:
     from bullwork.workflow import WorkflowInfo
 
 MOST_WORKFLOWS = 50
+_MOST_SCHEDULES = 100
 _MOST_STEPS = 120
 
 
-async def schedules(site: Site) -> dict[str, Any]:
-    return {"schedules": [_view(each) for each in await site.app.aschedules()]}
+async def schedules(site: Site, *, prefix: str = "", cursor: str | None = None) -> dict[str, Any]:
+    page = await site.app.aschedules(prefix=prefix, limit=_MOST_SCHEDULES, cursor=cursor)
+    # Arguments may hold secrets.
+    return {"schedules": [_view(each) | {"data": None} for each in page], "cursor": page.cursor}
 
 
 async def workflows(site: Site) -> dict[str, Any]:

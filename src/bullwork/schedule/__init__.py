@@ -1,6 +1,9 @@
-"""Periodic jobs. `timing` finds the ticks, `state` is what the workers share, and `firing` acts on both."""
+"""Periodic jobs. `timing` finds the ticks, `state` is what the workers share, and `firing` acts on both.
 
-from bullwork.schedule.definition import Schedule, ScheduleKeywords, declare
-from bullwork.schedule.state import ScheduleInfo
+A schedule is *declared* in the workers' code, or *saved* in the store by any process.
+"""
 
-__all__ = ["Schedule", "ScheduleInfo", "ScheduleKeywords", "declare"]
+from bullwork.schedule.definition import Schedule, ScheduleKeywords
+from bullwork.schedule.listing import ScheduleInfo, SchedulePage
+
+__all__ = ["Schedule", "ScheduleInfo", "ScheduleKeywords", "SchedulePage"]

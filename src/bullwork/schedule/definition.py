@@ -1,8 +1,9 @@
-"""A schedule as the code declares it."""
+"""A schedule as a program gives it."""
 
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -14,11 +15,15 @@ from msgspec.structs import replace
 
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
+from bullwork.model.context import running_job
+from bullwork.schedule.requests import is_serving_request
 from bullwork.schedule.timing import Timing
 from bullwork.support import checks
 from bullwork.support.checks import Duration
 from bullwork.workflow.parts import Flow, Signature
 from bullwork.workflow.plan import Plan
+
+log = logging.getLogger("bullwork")
 
 _POLICIES = ("skip", "once", "all")
 # Without a bound, missed="all" could answer a long outage with millions of jobs.
@@ -45,7 +50,7 @@ class Definition(msgspec.Struct, frozen=True):
     task: str
     #: None for a workflow.
     queue: str | None
-    #: Stands for the arguments and options, which are not stored.
+    #: Stands for the arguments and options.
     digest: str
 
 
@@ -56,14 +61,22 @@ class Schedule:
     definition: Definition
 
 
-def declare(
-    app: Runtime, declared: dict[str, Schedule], name: str, call: object, options: Mapping[str, Any]
-) -> Schedule:
+def checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) -> Schedule:
     name = checks.name("A schedule's name", name)
     try:
-        schedule = _checked(app, name, call, options)
+        return _checked(app, name, call, options)
     except (InvalidOption, InvalidArguments) as error:
         raise type(error)(f"Schedule {name!r}: {error}") from None
+
+
+def declare(schedule: Schedule, declared: dict[str, Schedule], *, has_worker: bool) -> Schedule:
+    """`has_worker` is whether this process has made a worker for the app."""
+    name = schedule.name
+    if name not in declared and (running_job.get() or is_serving_request()):
+        fix = "To make a schedule while the system runs, call app.save_schedule() with the same arguments."
+        if not has_worker:
+            raise InvalidOption(f"Schedule {name!r} would never fire, since no worker runs this app.schedule(). {fix}")
+        log.warning("Schedule %r is known only to this process, and ends with it. %s", name, fix)
     if declared.get(name, schedule).definition != schedule.definition:
         raise InvalidOption(f"There is already another schedule named {name!r}. Give each its own name.")
     declared[name] = schedule
@@ -71,7 +84,7 @@ def declare(
 
 
 def _checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) -> Schedule:
-    checks.keywords("app.schedule()", options, ScheduleKeywords.__annotations__)
+    checks.keywords("it", options, ScheduleKeywords.__annotations__)
     timing = Timing.checked(options.get("cron"), options.get("every"), options.get("tz"))
     missed = str(options.get("missed", "once")).strip().lower()
     if missed not in _POLICIES:

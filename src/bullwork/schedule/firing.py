@@ -1,200 +1,242 @@
 """Fires schedules, from any number of workers at once.
 
 A worker claims ticks by compare-and-set, enqueues them under ids made from the tick, and then marks them
-paid. If it dies between, another pays them, and the ids keep that from making a second job. Only the store's
-clock is read.
+paid. If it dies between, another pays them, and the ids keep that from making a second job. Each of the three
+is one call for a whole batch of schedules. Only the store's clock is read.
 """
 
 from __future__ import annotations
 
-import hashlib
 import logging
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import chain, islice
 
-import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
-from bullwork.client import producer
-from bullwork.client.info import JobInfo
-from bullwork.client.job import Job
+from bullwork.brokers.slicing import slices
 from bullwork.client.runtime import Runtime
-from bullwork.errors import JobNotFound
-from bullwork.model.message import State
-from bullwork.schedule import state
+from bullwork.schedule import calls, runs, state
+from bullwork.schedule.declaring import DECLARED_FOR, RENEW_EVERY, Declaring
 from bullwork.schedule.definition import Definition, Schedule
-from bullwork.schedule.state import Entry, LastRun
-from bullwork.support.stored import json_over
-from bullwork.workflow.handle import Workflow
-from bullwork.workflow.parts import Signature
-from bullwork.workflow.plan import Plan
-from bullwork.workflow.snapshots import StepInfo
-from bullwork.workflow.starting import start
-from bullwork.workflow.store import new_id
+from bullwork.schedule.overlap import Overlaps
+from bullwork.schedule.state import CLAIM_OVERDUE, Entry, LastRun, Slot
 
 log = logging.getLogger("bullwork.worker")
 
 # All in milliseconds.
-#: How long a definition holds after the last worker that declares it has gone.
-DECLARED_FOR = 15_000
-LOOK_EVERY = DECLARED_FOR // 3
+#: How soon a worker sees a schedule that was saved or resumed.
+_LOOK_EVERY = 900
+_LOOK_AT_DECLARED_EVERY = 3_600_000
 #: A running worker that is later than this, through an outage or a suspend, has missed the tick.
 _ON_TIME = 60_000
 #: A new worker leaves the ticks before its time to the others for this long, before it calls them missed.
 _SETTLING_IN = 1000
-_CLAIM_OVERDUE = 3000
 _WAIT_FOR_RUN = 250
-#: A run that holds up later ticks, and is waiting for a worker this long after its own, gets a warning.
-_WARN_AFTER = 60_000
 
+_SCHEDULES_AT_ONCE = 250
 _TICKS_AT_ONCE = 100
-_DEFINITIONS_REMEMBERED = 5
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Firing:
     """One worker's part."""
 
-    def __init__(self, app: Runtime, schedules: Mapping[str, Schedule]) -> None:
-        self._schedules = schedules
+    def __init__(
+        self,
+        app: Runtime,
+        schedules: Mapping[str, Schedule],
+        clock: Callable[[], Awaitable[float]] | None = None,
+        on_error: Callable[[Exception], None] = _raise,
+    ) -> None:
+        """`clock` decides only when to look, so it may be an estimate. `on_error` is for one schedule's errors."""
+        self._on_error = on_error
         self._app = app
         self._ledger = app.backend.need_ledger("A schedule")
-        #: When this worker first looked at each schedule.
-        self._since: dict[str, int] = {}
-        #: Those whose definition has had its one chance to take over.
-        self._offered: set[str] = set()
-        #: By schedule: the run that this worker last warned of.
-        self._warned: dict[str, str] = {}
+        self._clock = clock or self._ledger.now
+        self._declaring = Declaring(self._ledger, schedules)
+        self._overlaps = Overlaps(app)
+        self._since = 0
+        self._errors: list[Exception] = []
 
     async def look(self) -> float:
         """Fires what is due. Returns the seconds until the next look."""
-        schedules = list(self._schedules.values())
-        reading = await self._ledger.read([(state.GROUP, [schedule.name for schedule in schedules])])
-        now = int(reading.now * 1000)
-        wake, errors = now + LOOK_EVERY, []
-        for schedule, value in zip(schedules, reading.values[0], strict=True):
-            try:
-                wake = min(wake, await self._attend(schedule, value, now))
-            except Exception as error:  # It must not hold up the other schedules.
-                error.add_note(f"In schedule {schedule.name!r}.")
-                errors.append(error)
-        if errors:
-            raise errors[0]
+        now = int(await self._clock() * 1000)
+        self._since, self._errors = self._since or now, []
+        for names in slices(await self._declaring.due(now), _SCHEDULES_AT_ONCE):
+            await self._attend_declared(names)
+        wake = min(now + _LOOK_EVERY, await self._attend_saved(now), *self._declaring.look_at.values())
+        if self._errors:
+            self._on_error(self._errors[0])
         return max(wake - now, 0) / 1000
 
-    async def _attend(self, schedule: Schedule, value: bytes | None, now: int) -> int:
-        """Returns when to look again."""
-        name, definition = schedule.name, schedule.definition
-        before = state.read(value)
-        since = self._since.setdefault(name, now)
-        entry = _adopted(before, definition, now, is_new=name not in self._offered)
-        if entry is None or (before and before.definition == definition):
-            self._offered.add(name)
-        if entry is None:
-            return now + LOOK_EVERY
-        if entry.declared_until - now <= DECLARED_FOR - LOOK_EVERY:
-            entry = replace(entry, declared_until=now + DECLARED_FOR)
-        upcoming = next(definition.timing.after(max(now, entry.through)), now + LOOK_EVERY)
-        wake, pay = upcoming, False
-        if entry.owed:
-            pay = not 0 <= now - entry.claimed_at < _CLAIM_OVERDUE
-            wake = min(upcoming, now + _WAIT_FOR_RUN)
-        elif now < (settled := min(since + _SETTLING_IN, next(definition.timing.after(since), since))):
-            wake = settled
-        else:
-            entry = await self._with_claims(name, entry, since, now)
-            pay = bool(entry.owed)
-            if next(definition.timing.between(entry.through, now), None):
-                wake = now if pay else now + _WAIT_FOR_RUN
-        if pay:
-            entry = replace(entry, claimed_at=now)
-        if entry != before and (value := await self._swap(name, value, entry)) is None:
-            # Another worker got there first. Look again soon, in case it dies with its claim unpaid.
-            return min(upcoming, now + _WAIT_FOR_RUN)
-        self._offered.add(name)
-        if pay:
-            await self._pay(schedule, value, entry, now)
-        return wake
+    def _failed(self, name: str, error: Exception) -> None:
+        """It must not hold up the other schedules."""
+        if error not in self._errors:
+            error.add_note(f"In schedule {name!r}.")
+            self._errors.append(error)
 
-    async def _with_claims(self, name: str, entry: Entry, since: int, now: int) -> Entry:
-        definition = entry.definition
-        if next(definition.timing.between(entry.through, now), None) is None:
+    async def _attend_declared(self, names: Sequence[str]) -> None:
+        declaring, changes, wakes = self._declaring, [], {}
+        slots, now = await state.load(self._ledger, [Slot(name, False) for name in names])
+        if any(declaring.is_contested(slot.name, slot.entry) for slot in slots):
+            await declaring.read_declarers()
+        if joining := [Slot(slot.name, True) for slot in slots if slot.name not in declaring.offered]:
+            _warn_of_hidden((await state.load(self._ledger, joining))[0])
+        for slot in slots:
+            wakes[slot.name] = now + RENEW_EVERY
+            try:
+                if (entry := declaring.adopted(slot.name, slot.entry, now)) is not None:
+                    entry, wakes[slot.name] = await self._advance_declared(slot.name, entry, now)
+                    if entry != slot.entry:
+                        changes.append((slot, replace(entry, declared_until=now + DECLARED_FOR)))
+            except Exception as error:
+                self._failed(slot.name, error)
+        written = await state.swap(self._ledger, changes)
+        claimed = [slot for slot in written if _was_claimed(slot, now)]
+        unpaid = await self._pay(claimed, now)
+        # Where another worker got there first, look again soon, in case it dies with its claim unpaid.
+        for name in ({slot.name for slot, _ in changes} - {slot.name for slot in written}) | unpaid:
+            wakes[name] = min(wakes[name], now + _WAIT_FOR_RUN)
+        declaring.offered.update(slot.name for slot in written)
+        declaring.look_at.update(wakes)
+        damaged = {slot.name for slot in slots if slot.stored is not None and slot.entry is None}
+        for name in damaged.intersection(slot.name for slot in written):
+            log.warning("The stored state of schedule %r could not be read, so it starts afresh from now.", name)
+
+    async def _advance_declared(self, name: str, entry: Entry, now: int) -> tuple[Entry, int]:
+        """Also returns when to look again."""
+        timing, since = entry.definition.timing, self._declaring.since[name]
+        upcoming = min(timing.next_after(max(now, entry.through)) or 2**62, now + _LOOK_AT_DECLARED_EVERY)
+        if entry.owed:
+            return _reclaimed(entry, now), min(upcoming, now + _WAIT_FOR_RUN)
+        if now < (settled := min(since + _SETTLING_IN, timing.next_after(since) or since)):
+            return entry, settled
+        entry = await self._with_claims(name, entry, max(since, now - _ON_TIME), now)
+        if not _has_ticks(entry, now):
+            return entry, upcoming
+        return entry, now if entry.owed else now + _WAIT_FOR_RUN
+
+    async def _attend_saved(self, estimate: int) -> int:
+        """Fires a batch of those that are due. Returns when to look again."""
+        first = [state.read_time_key(key)[0] for key, _ in (await self._ledger.scan(state.SAVED, state.TIMES, 1)).items]
+        if not first or first[0] > estimate:
+            return min(first, default=estimate + _LOOK_EVERY)
+        page = await self._ledger.scan(state.SAVED, state.TIMES, _SCHEDULES_AT_ONCE)
+        listed = {key: found for key, _ in page.items if (found := state.read_time_key(key))[0] <= estimate}
+        names = list(dict.fromkeys(name for _, name in listed.values()))
+        both, now = await state.load(self._ledger, [Slot(name, kind) for kind in (True, False) for name in names])
+        slots, hidden = {slot.name: slot for slot in both[: len(names)]}, await self._declared(both[len(names) :], now)
+        changes, strays = [], []
+        for key, (at, name) in listed.items():
+            slot = slots[name]
+            if slot.entry is None or slot.entry.look_at != at:
+                # Either another worker has just moved it, or its entry is damaged.
+                strays.append((key, slot))
+            elif at <= now:
+                changes.append((slot, await self._advance_saved(name, slot.entry, now, is_hidden=name in hidden)))
+        await self._pay([slot for slot in await state.swap(self._ledger, changes) if _was_claimed(slot, now)], now)
+        if strays and not changes:
+            await self._drop_strays(strays)
+        return estimate
+
+    async def _declared(self, slots: Sequence[Slot], now: int) -> set[str]:
+        entries = {slot.name: slot.entry for slot in slots if slot.entry}
+        declarers = await state.declarers(self._ledger) if entries else {}
+        return {name for name, entry in entries.items() if entry.held_until(declarers) > now}
+
+    async def _advance_saved(self, name: str, entry: Entry, now: int, *, is_hidden: bool) -> Entry:
+        try:
+            if entry.owed:
+                return replace(entry, claimed_at=now).indexed()
+            if is_hidden:
+                return replace(entry, through=now).indexed()
+            missed_until = max(self._since, now - _ON_TIME)
+            # Older workers may still be on their way through a large batch, so its latest tick was not missed.
+            if entry.definition.missed == "skip" and (start := max(entry.through, now - _ON_TIME)) < missed_until:
+                missed_until = (entry.definition.timing.latest(start, missed_until) or missed_until) - 1
+            entry = await self._with_claims(name, entry, missed_until, now)
+            return entry.indexed(not_before=now + _LOOK_EVERY if _has_ticks(entry, now) else 0)
+        except Exception as error:  # Another worker may know its zone, for one.
+            self._failed(name, error)
+            return replace(entry, look_at=now + CLAIM_OVERDUE)
+
+    async def _drop_strays(self, strays: Sequence[tuple[str, Slot]]) -> None:
+        expect = {slot.key: slot.stored for _, slot in strays}
+        await self._ledger.write([Write(state.SAVED, {key: None for key, _ in strays}, expect)])
+        for name in {slot.name for _, slot in strays if slot.stored is not None and slot.entry is None}:
+            log.warning("The saved schedule %r could not be read, so it does not fire. Save it again.", name)
+
+    async def _with_claims(self, name: str, entry: Entry, missed_until: int, now: int) -> Entry:
+        if not _has_ticks(entry, now):
             return entry
-        ticks = due_ticks(definition, entry.through, max(since, now - _ON_TIME), now)
+        definition = entry.definition
+        ticks = due_ticks(definition, entry.through, missed_until, now)
         through = ticks[-1] if len(ticks) == _TICKS_AT_ONCE else now
         if ticks and not definition.overlap:
-            is_going = entry.last is not None and await self._is_going(name, entry.last, now)
+            is_going = await self._overlaps.is_going(name, entry, now)
             if definition.missed != "all":
                 ticks, through = [] if is_going else ticks[-1:], now
             elif is_going:
                 return entry
             else:
                 ticks, through = ticks[:1], ticks[0]
-        return replace(entry, through=through, owed=tuple(ticks))
+        return replace(entry, through=through, owed=tuple(ticks), claimed_at=now)
 
-    async def _is_going(self, name: str, run: LastRun, now: int) -> bool:
-        steps: Sequence[JobInfo | StepInfo]
-        workflow: Workflow[object] = Workflow(self._app, run.id)
-        may_warn = now - run.tick >= _WARN_AFTER and self._warned.get(name) != run.id
-        try:
-            if run.queue is not None:
-                steps = [await Job(self._app, run.id, run.queue).ainfo()]
-                is_going = not steps[0].state.is_final
-            else:
-                info = await workflow.ainfo()
-                is_going = info.done + info.failed + info.skipped < info.total
-                steps = await workflow.asteps(offset=max(info.done - 50, 0)) if is_going and may_warn else []
-        except JobNotFound:
-            return False
-        pending = next((each for each in steps if each.state is State.PENDING), None)
-        if may_warn and pending and all(each.state is not State.STARTED for each in steps):
-            self._warned[name] = run.id
-            log.warning(
-                "Schedule %r has overlap=False and cannot fire, because its job %r is still waiting in the queue %r. "
-                "Start a worker for that queue, or revoke the job.",
-                *(name, pending.id, pending.queue),
-            )
-        return is_going
+    async def _pay(self, claimed: Sequence[Slot], now: int) -> set[str]:
+        """Returns the names of those that it could not pay."""
+        dues, owed, unpaid = [], {}, set()
+        for slot in claimed:
+            assert slot.entry is not None
+            owed[slot.name], lateness = slot.entry.owed, slot.entry.definition.max_lateness
+            try:
+                call = calls.decode(slot.entry.call or b"") if slot.is_saved else self._declaring.calls[slot.name]
+            except Exception as error:  # A newer release may have saved it.
+                self._failed(slot.name, error)
+                unpaid.add(slot.name)
+                continue
+            ticks = [tick for tick in slot.entry.owed if lateness is None or now - tick <= lateness * 1000]
+            dues.append(runs.Due(slot, call, ticks))
+        results = await runs.enqueue(self._app, dues) if dues else {}
+        for name, result in results.items():
+            if isinstance(result, Exception):
+                self._failed(name, result)
+                unpaid.add(name)
 
-    async def _pay(self, schedule: Schedule, value: bytes | None, entry: Entry, now: int) -> None:
-        lateness = schedule.definition.max_lateness
-        ticks = [tick for tick in entry.owed if lateness is None or now - tick <= lateness * 1000]
-        last = await self._enqueue(schedule, ticks) if ticks else entry.last
-        while (current := state.read(value)) and current.owed == entry.owed:
-            if await self._swap(schedule.name, value, replace(current, owed=(), last=last)):
-                return
-            [value] = await self._ledger.get(state.GROUP, schedule.name)
+        def paid(slot: Slot) -> Entry | None:
+            if (entry := slot.entry) is None or entry.owed != owed[slot.name]:
+                return entry
+            if isinstance(run := results.get(slot.name), LastRun):
+                entry = runs.with_run(entry, run)
+            entry = replace(entry, owed=())
+            return entry.indexed() if slot.is_saved else entry
 
-    async def _enqueue(self, schedule: Schedule, ticks: Sequence[int]) -> LastRun:
-        call, digest = schedule.call, hashlib.sha256(schedule.name.encode()).hexdigest()[:18]
-        headers = [
-            {"schedule": schedule.name, "scheduled_for": datetime.fromtimestamp(tick / 1000, UTC).isoformat()}
-            for tick in ticks
-        ]
-        if not isinstance(call, Signature):
-            for tick, own in zip(ticks, headers, strict=True):
-                workflow = await start(self._app, Plan(call), new_id(self._app, f"{tick:011x}{digest}"), own)
-            return LastRun(ticks[-1], workflow.id, None)
-        await self._app.backend.broker.clock.now()
-        messages = call.task.route.messages([call.data()] * len(ticks), [f"tick-{digest}-{tick}" for tick in ticks])
-        for message, own in zip(messages, headers, strict=True):
-            # Not discarded: its id is what stops a second enqueue.
-            message.options = replace(
-                message.options, discard=False, headers={**own, **(message.options.headers or {})}
-            )
-        existing, last = await producer.submit(self._app, messages), messages[-1]
-        return LastRun(ticks[-1], existing.get(last.id, last.id), last.queue)
+        await state.update(self._ledger, [slot for slot in claimed if slot.name not in unpaid], paid)
+        return unpaid
 
-    async def _swap(self, name: str, stored: bytes | None, new: Entry) -> bytes | None:
-        """Returns what it wrote, or None if the store no longer holds `stored`."""
-        old = state.read(stored)
-        value = json_over(stored, old, new) if stored and old else msgspec.json.encode(new)
-        if (await self._ledger.write([Write(state.GROUP, {name: value}, expect={name: stored})]))[0] is None:
-            return None
-        if stored is not None and old is None:
-            log.warning("The stored state of schedule %r could not be read, so it starts afresh from now.", name)
-        return value
+
+def _warn_of_hidden(saved: Sequence[Slot]) -> None:
+    for name in (slot.name for slot in saved if slot.stored):
+        log.warning(
+            "Schedule %r is both declared and saved. The saved one does not fire while a worker declares that name. "
+            "Remove it with app.delete_schedule(), or rename one of them.",
+            name,
+        )
+
+
+def _has_ticks(entry: Entry, now: int) -> bool:
+    return not entry.paused and (entry.definition.timing.next_after(entry.through) or now + 1) <= now
+
+
+def _was_claimed(slot: Slot, now: int) -> bool:
+    return slot.entry is not None and bool(slot.entry.owed) and slot.entry.claimed_at == now
+
+
+def _reclaimed(entry: Entry, now: int) -> Entry:
+    return entry if 0 <= now - entry.claimed_at < CLAIM_OVERDUE else replace(entry, claimed_at=now)
 
 
 def due_ticks(definition: Definition, through: int, missed_until: int, now: int) -> list[int]:
@@ -203,28 +245,8 @@ def due_ticks(definition: Definition, through: int, missed_until: int, now: int)
     if definition.max_lateness is not None:
         start = max(start, now - int(definition.max_lateness * 1000) - 1)
     missed: list[int] = []
-    if definition.missed != "all" and start < missed_until:
+    if definition.missed != "all" and (timing.next_after(start) or now + 1) <= missed_until:
         if definition.missed == "once" and (latest := timing.latest(start, missed_until)):
             missed = [latest]
         start = missed_until
     return list(islice(chain(missed, timing.between(start, now)), _TICKS_AT_ONCE))
-
-
-def _adopted(entry: Entry | None, definition: Definition, now: int, *, is_new: bool) -> Entry | None:
-    """The entry under this worker's definition, or None if another's holds.
-
-    A starting worker takes over with a definition that the schedule has not had before. Any other must wait
-    until no worker declares the present one. So old code never takes it back in mid-deploy, but a rollback does.
-    """
-    if entry is None:
-        return Entry(definition, through=now, declared_until=0)
-    if entry.definition == definition:
-        return entry
-    if entry.declared_until > now and not (is_new and definition not in entry.replaced):
-        return None
-    # New times apply from now on: they were not missed before they were declared.
-    through = entry.through if entry.definition.timing == definition.timing else max(entry.through, now)
-    replaced = (entry.definition, *(each for each in entry.replaced if each != definition))
-    return replace(
-        entry, definition=definition, through=through, declared_until=0, replaced=replaced[:_DEFINITIONS_REMEMBERED]
-    )

@@ -1,4 +1,4 @@
-"""Fires the app's schedules, on the background loop so that no handler can make a tick late."""
+"""Fires schedules, on the background loop so that no handler can make a tick late."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
-from bullwork.brokers.contracts import Ledger
+from bullwork.brokers.contracts import StoreClock
+from bullwork.client.runtime import Runtime
 from bullwork.schedule.definition import Schedule
 from bullwork.schedule.firing import Firing
 from bullwork.schedule.state import forget_removed
@@ -16,11 +17,10 @@ from bullwork.worker.contracts import Service
 
 
 class Scheduler(Service):
-    def __init__(
-        self, firing: Firing, ledger: Ledger, declared: Mapping[str, Schedule], is_stopping: Callable[[], bool]
-    ) -> None:
-        self._firing = firing
-        self._ledger = ledger
+    def __init__(self, app: Runtime, declared: Mapping[str, Schedule], is_stopping: Callable[[], bool]) -> None:
+        self._ledger = app.backend.need_ledger("A schedule")
+        # One schedule's error is only logged, since a pause would make all the others late.
+        self._firing = Firing(app, declared, StoreClock(self._ledger.now).now, RetryLoop("fire a schedule").failed)
         self._declared = declared
         self._is_stopping = is_stopping
         self._is_firing = False
@@ -40,7 +40,7 @@ class Scheduler(Service):
     async def _look(self) -> None:
         began, wait = time.monotonic(), 1.0
         # A worker that is draining may be old code on its way out, so it lets go of its schedules.
-        if self._declared and not self._is_stopping():
+        if not self._is_stopping():
             self._is_firing = True
             try:
                 wait = await self._firing.look()

@@ -1,24 +1,39 @@
-"""What the store holds about each schedule: one entry, changed only by compare-and-set."""
+"""What the store holds about schedules. Each has one entry, changed only by compare-and-set.
+
+    schedules1                  by name: the entries of declared schedules
+    schedule-declarers1         by a digest of all that a worker declares: until when such a worker counts as running
+    saved-schedules1:ordered    n:<name>, a saved schedule's entry; and t:<time>:<name>, when it next needs a worker
+
+So an idle worker renews one value and reads one key, however many schedules there are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from contextlib import suppress
-from datetime import datetime
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
-from bullwork.brokers.contracts import Ledger, Write
-from bullwork.client.runtime import Runtime
-from bullwork.model.plain import as_datetime
-from bullwork.schedule.definition import Definition, Schedule
-from bullwork.schedule.timing import Timing
-from bullwork.support.stored import readable
+from bullwork.brokers.contracts import ORDERED, Ledger, Write
+from bullwork.brokers.slicing import grouped
+from bullwork.model.message import State
+from bullwork.schedule.definition import Definition
+from bullwork.support.stored import json_over, readable
 
 GROUP = "schedules1"
+DECLARERS = "schedule-declarers1"
+SAVED = "saved-schedules1" + ORDERED
+NAMES, TIMES = "n:", "t:"
 
+# All in milliseconds.
+#: Claimed ticks that are still owed after this long are taken to have lost their worker.
+CLAIM_OVERDUE = 3000
 # A schedule that no worker declares may have been removed, or its workers may be down and owe it a run.
-_KEEP_UNDECLARED = 30 * 86_400.0
+_KEEP_UNDECLARED = 30 * 86_400_000
+
+#: The values of `DECLARERS`.
+Declarers: TypeAlias = Mapping[str, int]
 
 
 class LastRun(msgspec.Struct, frozen=True):
@@ -28,13 +43,22 @@ class LastRun(msgspec.Struct, frozen=True):
     queue: str | None
 
 
-class Entry(msgspec.Struct, frozen=True):
+class Ending(msgspec.Struct, frozen=True):
+    """How a run ended. It outlives the run's job."""
+
+    id: str
+    state: State
+    #: The type and the message.
+    error: tuple[str, str] | None = None
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     """Moments are milliseconds by the store's clock."""
 
     definition: Definition
     #: Every tick up to here has been claimed or passed over.
     through: int
-    #: Workers with this definition keep moving it ahead.
+    #: The definition holds until then, and for as long as one of `declared_by` is running.
     declared_until: int
     #: Claimed, and not yet known to be enqueued.
     owed: tuple[int, ...] = ()
@@ -42,6 +66,31 @@ class Entry(msgspec.Struct, frozen=True):
     last: LastRun | None = None
     #: The definitions that this one has taken over from.
     replaced: tuple[Definition, ...] = ()
+    declared_by: tuple[str, ...] = ()
+    #: An encoded `Call`. A declared schedule has it only so that any process can run it, and only if it is small.
+    call: bytes | None = None
+    paused: bool = False
+    ended: Ending | None = None
+    #: Of a saved schedule: its time in the index.
+    look_at: int | None = None
+
+    def held_until(self, declarers: Declarers) -> int:
+        return max([self.declared_until, *(declarers.get(digest, 0) for digest in self.declared_by)])
+
+    def last_ending(self) -> Ending | None:
+        return self.ended if self.ended and self.last and self.ended.id == self.last.id else None
+
+    def with_definition(self, definition: Definition, now: int) -> Entry:
+        # New times apply from now on: they were not missed before they were given.
+        through = self.through if self.definition.timing == definition.timing else max(self.through, now)
+        return replace(self, definition=definition, through=through)
+
+    def indexed(self, not_before: int = 0) -> Entry:
+        """With the `look_at` that its ticks call for."""
+        if self.owed:
+            return replace(self, look_at=self.claimed_at + CLAIM_OVERDUE)
+        tick = None if self.paused else self.definition.timing.next_after(self.through)
+        return replace(self, look_at=tick and max(tick, not_before))
 
 
 _decode = msgspec.json.Decoder(Entry).decode
@@ -52,71 +101,98 @@ def read(stored: bytes | None) -> Entry | None:
     return readable(_decode, stored)
 
 
-class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
+class Slot(NamedTuple):
+    """The place of one schedule's entry, and what it held when it was read."""
+
     name: str
-    #: Of a workflow, its first.
-    task: str
-    #: None for a workflow.
-    queue: str | None
-    cron: str | None
-    tz: str | None
-    #: Seconds.
-    every: float | None
-    missed: str
-    max_lateness: float | None
-    overlap: bool
-    #: A worker that declares it was running a moment ago.
-    active: bool
-    last_run: datetime | None
-    #: For `app.job`, or for `app.workflow` if `queue` is None.
-    last_id: str | None
-    #: None if neither a running worker nor this app declares it.
-    next_run: datetime | None
+    is_saved: bool
+    stored: bytes | None = None
+    entry: Entry | None = None
+
+    @property
+    def group(self) -> str:
+        return SAVED if self.is_saved else GROUP
+
+    @property
+    def key(self) -> str:
+        return NAMES + self.name if self.is_saved else self.name
+
+    def holding(self, stored: bytes | None) -> Slot:
+        return Slot(self.name, self.is_saved, stored, read(stored))
 
 
-async def list_schedules(app: Runtime, schedules: Mapping[str, Schedule]) -> list[ScheduleInfo]:
-    ledger = app.backend.need_ledger("A schedule")
-    app.import_tasks()
-    entries = {name: entry for name, value in (await ledger.items(GROUP)).items() if (entry := read(value))}
-    now, found = int(await ledger.now() * 1000), []
-    for name in sorted(entries.keys() | schedules.keys()):
-        entry, declared = entries.get(name), schedules.get(name)
-        active, last = entry is not None and entry.declared_until > now, entry.last if entry else None
-        definition = declared.definition if declared and not active else entries[name].definition
-        timing = definition.timing
-        upcoming = _next_tick(timing, now) if active or declared else None
-        found.append(
-            ScheduleInfo(
-                name=name,
-                task=definition.task,
-                queue=definition.queue,
-                cron=timing.cron,
-                tz=timing.tz,
-                every=timing.every / 1000 if timing.every else None,
-                missed=definition.missed,
-                max_lateness=definition.max_lateness,
-                overlap=definition.overlap,
-                active=active,
-                last_run=as_datetime(last.tick / 1000) if last else None,
-                last_id=last.id if last else None,
-                next_run=as_datetime(upcoming / 1000) if upcoming else None,
-            )
-        )
-    return found
+def time_key(at: int, name: str) -> str:
+    return f"{TIMES}{at:015d}:{name}"
 
 
-def _next_tick(timing: Timing, now: int) -> int | None:
-    # Another machine may know a zone, or another release an expression, that this one does not.
-    with suppress(ValueError, KeyError):
-        return next(timing.after(now), None)
-    return None
+def read_time_key(key: str) -> tuple[int, str]:
+    at, _, name = key.removeprefix(TIMES).partition(":")
+    return readable(int, at) or 0, name
+
+
+async def load(ledger: Ledger, slots: Sequence[Slot]) -> tuple[list[Slot], int]:
+    """The slots as they are now, and the store's time."""
+    keys = grouped((slot.group, slot.key) for slot in slots)
+    reading = await ledger.read(list(keys.items()))
+    values = dict(zip(keys, map(iter, reading.values), strict=True))
+    return [slot.holding(next(values[slot.group])) for slot in slots], int(reading.now * 1000)
+
+
+async def swap(ledger: Ledger, changes: Sequence[tuple[Slot, Entry | None]]) -> list[Slot]:
+    """Writes each entry whose slot still holds what was read, and returns those slots. None deletes."""
+    written: list[Slot] = []
+    for some in grouped((slot.group, (slot, _over(slot, entry))) for slot, entry in changes).values():
+        # One write costs far less than one for each, but fails as a whole.
+        while some and await ledger.write([_write_of(some)]) == [None]:
+            found, _ = await load(ledger, [old for old, _ in some])
+            some = [pair for pair, slot in zip(some, found, strict=True) if slot.stored == pair[0].stored]
+        written += [new for _, new in some]
+    return written
+
+
+async def update(ledger: Ledger, slots: Sequence[Slot], change: Callable[[Slot], Entry | None]) -> None:
+    """Gives each slot the entry that `change` makes of it, whoever else is writing."""
+    while changes := [(slot, entry) for slot in slots if (entry := change(slot)) != slot.entry]:
+        written = {(slot.name, slot.is_saved) for slot in await swap(ledger, changes)}
+        if not (left := [slot for slot, _ in changes if (slot.name, slot.is_saved) not in written]):
+            return
+        slots, _ = await load(ledger, left)
+
+
+def _over(slot: Slot, new: Entry | None) -> Slot:
+    if new is None:
+        return Slot(slot.name, slot.is_saved)
+    stored = json_over(slot.stored, slot.entry, new) if slot.stored and slot.entry else msgspec.json.encode(new)
+    return Slot(slot.name, slot.is_saved, stored, new)
+
+
+def _write_of(pairs: Sequence[tuple[Slot, Slot]]) -> Write:
+    changes: dict[str, bytes | None] = {}
+    for old, new in pairs:
+        changes[new.key] = new.stored
+        before, after = (each.entry.look_at if each.entry else None for each in (old, new))
+        if before != after:
+            changes.update({time_key(at, new.name): value for at, value in ((before, None), (after, b"1")) if at})
+    return Write(pairs[0][0].group, changes, {old.key: old.stored for old, _ in pairs})
+
+
+async def declarers(ledger: Ledger) -> Declarers:
+    return {digest: readable(int, until) or 0 for digest, until in (await ledger.items(DECLARERS)).items()}
 
 
 async def forget_removed(ledger: Ledger, declared: Container[str] = ()) -> None:
     """`declared` are this worker's own, which it owes their missed ticks however long the workers were down."""
-    for name, value in (await ledger.items(GROUP)).items():
-        if name in declared or (entry := read(value)) is None:
-            continue
-        keep = max(_KEEP_UNDECLARED, entry.definition.max_lateness or 0)
-        if entry.declared_until / 1000 + keep < await ledger.now():
-            await ledger.write([Write(GROUP, {name: None}, expect={name: value})])
+    slots = [Slot(name, False).holding(stored) for name, stored in (await ledger.items(GROUP)).items()]
+    if not slots:
+        return
+    known, now = await declarers(ledger), await ledger.now() * 1000
+    in_use: set[str] = set()
+    for slot in slots:
+        if (entry := slot.entry) is not None:
+            keep = max(_KEEP_UNDECLARED, (entry.definition.max_lateness or 0) * 1000)
+            if slot.name in declared or entry.held_until(known) + keep >= now:
+                in_use.update(entry.declared_by)
+            else:
+                await swap(ledger, [(slot, None)])
+    if unused := {digest: b"%d" % until for digest, until in known.items() if until < now and digest not in in_use}:
+        await ledger.write([Write(DECLARERS, {digest: None}, {digest: was}) for digest, was in unused.items()])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator
 from datetime import UTC, tzinfo
-from itertools import count, takewhile
+from itertools import count
 from zoneinfo import ZoneInfo, available_timezones
 
 import msgspec
@@ -44,9 +45,13 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
             raise ValueError("it has neither cron nor every")
         return expression.read(self.cron).after(moment, _zone(self.tz))
 
+    def next_after(self, moment: int) -> int | None:
+        return next(self.after(moment)) if self.every is not None else _next_match(self, moment // 1000)
+
     def between(self, start: int, end: int) -> Iterator[int]:
         """The ticks later than `start`, up to and including `end`."""
-        return takewhile(lambda tick: tick <= end, self.after(start))
+        while (tick := self.next_after(start)) is not None and tick <= end:
+            yield (start := tick)
 
     def latest(self, start: int, end: int) -> int | None:
         """The last of `between`. It looks back in growing steps, so a long outage costs little."""
@@ -54,6 +59,12 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
         while (tick := max(self.between(max(start, end - span), end), default=None)) is None and end - span > start:
             span *= 4
         return tick
+
+
+@functools.lru_cache(maxsize=4096)
+def _next_match(timing: Timing, second: int) -> int | None:
+    """Schedules that are due together mostly have one timing, and a search is most of what a tick costs."""
+    return next(timing.after(second * 1000), None)
 
 
 def _zone(name: str) -> tzinfo:

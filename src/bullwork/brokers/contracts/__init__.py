@@ -21,7 +21,7 @@ from bullwork.brokers.contracts.bus import Bus, Inbox
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.contracts.histories import Append, Refusal
 from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
-from bullwork.brokers.contracts.ledger import EVEN_IF_FULL, Ledger, Reading
+from bullwork.brokers.contracts.ledger import EVEN_IF_FULL, ORDERED, Ledger, Reading
 from bullwork.brokers.contracts.lines import Wake
 from bullwork.brokers.contracts.permits import Permits
 from bullwork.brokers.contracts.transactions import Transaction, UserConnection
@@ -32,6 +32,7 @@ __all__ = [
     "MAX_BATCH",
     "MAX_BATCH_BYTES",
     "MAX_LOG_LINES",
+    "ORDERED",
     "Append",
     "Backend",
     "Broker",

@@ -13,6 +13,8 @@ from bullwork.model.effects import Write
 #: Leads the writes that must work in a full store, since only workers can make room. Redis at its maxmemory lets a
 #: script go on if its first write is a deletion.
 EVEN_IF_FULL = Write("room-1", {"-": None})
+#: Ends the name of a group that is scanned in order. Such a group takes no `ttl`, and is not written by `Effects`.
+ORDERED = ":ordered"
 
 
 class Reading(msgspec.Struct):
@@ -43,7 +45,11 @@ class Ledger(ABC):
 
     @abstractmethod
     async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
-        """About `limit` entries, in no order. One may come twice."""
+        """About `limit` entries, in no order. One may come twice.
+
+        An `ORDERED` group gives at most `limit`, in the order of their keys' code points. Its cursor is the key to
+        start at, which need not exist.
+        """
 
     @abstractmethod
     async def drop(self, group: str) -> None: ...

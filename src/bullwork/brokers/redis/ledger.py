@@ -1,4 +1,4 @@
-"""The ledger on Redis: a hash for each group.
+"""The ledger on Redis: a hash for each group, and for an ordered one also a sorted set of its fields.
 
 In a cluster, a group whose name starts with a hash tag is in that tag's slot, and all the others share one.
 """
@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bullwork.brokers.contracts import Ledger, Page, Reading, Write
+from bullwork.brokers.contracts import ORDERED, Ledger, Page, Reading, Write
 from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import binary, text
@@ -66,18 +66,24 @@ class RedisLedger(Ledger):
         sizes: list[int] = []
         for route, neighbours in itertools.groupby(writes, lambda write: self._route(write.group)):
             packed = [pack_writes(self._client, [each], []) for each in neighbours]
-            sizes += (await self._client.run("ledger", route, (), packed, keys=list({each[0] for each in packed})))[2]
+            keys = [key for group in {each[0] for each in packed} for key in _keys_of(group)]
+            sizes += (await self._client.run("ledger", route, (), packed, keys=keys))[2]
         return [None if size < 0 else size for size in sizes]
 
     async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
         key, route = group_key(self._client, group), self._route(group)
-        following, pairs = await self._client.run("ledger_scan", route, key, cursor or "0", limit, keys=(key,))
+        if group.endswith(ORDERED):
+            keys = _keys_of(key)
+            following, pairs = await self._client.run("ledger_range", route, *keys, cursor or "", limit, keys=keys)
+        else:
+            following, pairs = await self._client.run("ledger_scan", route, key, cursor or "0", limit, keys=(key,))
+            following = None if following == b"0" else following
         entries = list(zip(map(text, pairs[::2]), pairs[1::2], strict=True))
-        return Page(entries, None if following == b"0" else following.decode())
+        return Page(entries, text(following) if following else None)
 
     async def drop(self, group: str) -> None:
         key = group_key(self._client, group)
-        await self._client.call(key, ("UNLINK", key))
+        await self._client.call(key, ("UNLINK", *_keys_of(key)))
 
     def _route(self, group: str) -> str:
         """The start of a key in the group's slot. Groups with the same route can be reached in one call."""
@@ -97,6 +103,11 @@ def group_key(client: Client, group: str) -> str:
     return f"{client.shared}{group}:ledger"
 
 
+def _keys_of(key: str) -> tuple[str, ...]:
+    """A group's hash, and then its sorted set if it has one."""
+    return (key, f"{key}:order") if key.endswith(f"{ORDERED}:ledger") else (key,)
+
+
 def pack_writes(client: Client, writes: Sequence[Write], packed: list[Any]) -> list[Any]:
     """Adds to `packed` what they expect and the commands that apply them, for writes.lua."""
     commands: list[object] = []
@@ -112,6 +123,9 @@ def pack_writes(client: Client, writes: Sequence[Write], packed: list[Any]) -> l
             commands += (3, "HDEL", group, key) if value is None else (4, put, group, key, binary(value))
         elif changes:
             commands += _changing(group, write)
+        if write.group.endswith(ORDERED):
+            commands += _ordering(len(packed) + 1, write)
+            packed += _keys_of(packed[group - 1])[1], 0
         if write.ttl == math.inf:
             commands += 2, "PERSIST", group
         elif write.ttl is not None:
@@ -129,3 +143,11 @@ def _changing(group: int, write: Write) -> Iterator[object]:
     for name, parts in (("HDEL", slices(deletes, _MOST_ARGUMENTS)), (put, slices(puts, most))):
         for some in parts:
             yield from (len(some) + 2, name, group, *some)
+
+
+def _ordering(index: int, write: Write) -> Iterator[object]:
+    deletes = [key for key, value in write.changes.items() if value is None]
+    puts = [each for key, value in write.changes.items() if value is not None for each in ("0", key)]
+    for name, arguments in (("ZREM", deletes), ("ZADD", puts)):
+        for some in slices(arguments, _MOST_ARGUMENTS):
+            yield from (len(some) + 2, name, index, *some)

@@ -1,0 +1,26 @@
+"""Tells whether the caller is serving a web request, where a declared schedule would reach no worker."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+
+
+def is_serving_request() -> bool:
+    """A module that a request imports does not count, since workers may import it too."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if code.co_name == "<module>":
+            return False
+        arguments = code.co_varnames[: code.co_argcount]
+        if "start_response" in arguments or module.startswith(("aiohttp.web_protocol", "tornado.web")):
+            return True
+        if "scope" in arguments and "receive" in arguments:
+            scope = frame.f_locals.get("scope")
+            return isinstance(scope, dict) and scope.get("type") in ("http", "websocket")
+        # Under ASGI, Django and Starlette run a `def` view in a thread, apart from the frames of its request.
+        if (module, code.co_name) == ("asgiref.sync", "thread_handler"):
+            return True
+        frame = frame.f_back
+    return threading.current_thread().name == "AnyIO worker thread"
