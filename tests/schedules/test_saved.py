@@ -47,6 +47,7 @@ async def test_racing_workers_fire_each_tick_of_many_schedules_once(fleet, web, 
     assert await fleet.app.backend.ledger.items(state.SAVED) == {}
 
 
+@pytest.mark.parametrize("setup", ["sqlite", "redis", "postgres", "rabbitmq"], indirect=True)
 @pytest.mark.parametrize("stored", [False, True], ids=["before", "after"])
 async def test_a_tick_whose_worker_dies_around_the_enqueue_runs_once(fleet, web, stored):
     await save(web)
@@ -165,7 +166,7 @@ async def test_runs_follow_a_deploy_and_show_where_it_breaks_them(fleet, web, ma
     app.backend = fleet.app.backend
 
     @app.task(name="clean", aliases=["tidy"], queue="moved")
-    async def clean(edition: int) -> None: ...
+    async def clean(version: list[int]) -> None: ...
 
     await fleet.look([1, 10], Firing(app, {}))
     assert (fleet.sent[0].task, fleet.sent[0].queue) == ("clean", "moved")

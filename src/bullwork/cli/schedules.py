@@ -24,13 +24,16 @@ _name_argument = click.argument("name")
 
 class _ListsByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        first = args[0].strip().lower() if args else ""
-        if first in self.commands or first in ctx.help_option_names:
-            return super().parse_args(ctx, [first, *args[1:]])
-        return super().parse_args(ctx, ["list", *args])
+        return super().parse_args(ctx, args or ["list"])
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0].strip().lower()
+        return (name, self.commands[name], args[1:]) if name in self.commands else ("list", self.commands["list"], args)
 
 
-@click.group("schedules", cls=_ListsByDefault)
+@click.group("schedules", cls=_ListsByDefault, context_settings={"ignore_unknown_options": True})
 def command() -> None:
     """List, pause, resume, run or delete schedules.
 
