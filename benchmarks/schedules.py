@@ -1,6 +1,6 @@
 """What schedules cost: `python -m benchmarks.schedules [redis] [sqlite] [postgres]`.
 
-For one worker process with the store's shipped settings, it reports the calls to the ledger and the CPU time of the idle
+For one worker process, with the store's shipped settings, it reports the ledger calls and the CPU time of the idle
 worker with no schedules, with many declared ones and with many saved ones. Then, among those saved ones, some more fall
 due in the same second, and it reports how late the last of their jobs was enqueued and started.
 """
@@ -8,6 +8,7 @@ due in the same second, and it reports how late the last of their jobs was enque
 import argparse
 import asyncio
 import contextlib
+import logging
 import math
 import tempfile
 import time
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_argument("--due", type=int, default=10_000)
     parser.add_argument("--idle", type=float, default=5.0, help="the seconds of each idle measurement")
     options = parser.parse_args()
+    logging.getLogger("bullwork").setLevel(logging.ERROR)
     for name in options.stores or ("redis", "sqlite", "postgres"):
         with contextlib.ExitStack() as stack:
             if name == "redis":
