@@ -135,6 +135,8 @@ class App(Runtime):
                         f"The task name {name!r} is taken by {other.function.__module__}."
                         f"{other.function.__qualname__}. Give one of them another with name=."
                     )
+            if task.options.limit_group:
+                task.check_group(self.tasks.values())
             self.tasks.update(dict.fromkeys(names, task))
             # An alias that the new definition has dropped must not go on running the old code.
             for name in [name for old in replaced.values() for name in (old.name, *old.options.aliases)]:

@@ -8,6 +8,7 @@ from bullwork.brokers.contracts import Feature
 from bullwork.client.runtime import Runtime
 from bullwork.durable.service import RevokeChildren
 from bullwork.limits.limiter import Limits
+from bullwork.limits.rekeying import Rekeying
 from bullwork.schedule.definition import Schedule
 from bullwork.schedule.service import Scheduler
 from bullwork.stats.recorder import Stats
@@ -29,6 +30,14 @@ def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]
         if app.backend.ledger is None:
             return None
         return Limits(app.backend, app.tasks, controls)
+
+    def keys(controls: Controls) -> Part | None:
+        for task in app.tasks.values():
+            if task.options.fair_key or task.options.order_key:
+                app.backend.require(
+                    Feature.KEYS, f"The {'order' if task.options.order_key else 'fair'}_key of {task.name}"
+                )
+        return None if app.backend.keys is None else Rekeying(app.backend, app.backend.keys, app.tasks, controls)
 
     def stats(controls: Controls) -> Part:
         return Stats(worker, app.tasks, app.backend)
@@ -53,4 +62,4 @@ def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]
             return None
         return Scheduler(app, schedules, controls.is_stopping)
 
-    worker.extensions += [bull_limiter, limits, stats, workflows, durable, scheduler]
+    worker.extensions += [bull_limiter, limits, keys, stats, workflows, durable, scheduler]

@@ -64,6 +64,10 @@ class Expected:
     #: From a hold until the end of the delivery that has its turn.
     line: Line | None = None
     place: int = 0
+    #: While it is behind another job of its order key: the state that it will have afterwards.
+    blocked_from: State | None = None
+    #: When it last joined the back of its queue, if it has stayed there.
+    joined: int | None = None
 
     def end(self, state):
         self.state, self.is_revoked, self.owes_follow_up = state, False, self.options.follow_up is not None
@@ -90,6 +94,23 @@ class Machine(RuleBasedStateMachine):
     def having(self, *states):
         return [id for id, job in self.model.items() if job.state in states]
 
+    def join(self, id, options, state):
+        """The model's dict is in the order of enqueuing."""
+        self.model[id] = job = Expected(state, options)
+        if options.order_key:
+            job.state, job.blocked_from = State.SCHEDULED, state
+        elif state is State.PENDING:
+            job.joined = next(self.places)
+        self.pass_order_keys_on()
+
+    def pass_order_keys_on(self):
+        taken = set()
+        for job in self.model.values():
+            if not job.state.is_final and job.options.order_key not in taken:
+                taken.add(job.options.order_key)
+                if job.blocked_from:
+                    job.state, job.blocked_from = job.blocked_from, None
+
     def held_in(self, line):
         held = [id for id in self.having(State.SCHEDULED) if self.model[id].line == line]
         return sorted(held, key=lambda id: self.model[id].place)
@@ -106,9 +127,13 @@ class Machine(RuleBasedStateMachine):
         priority=st.integers(0, 2),
         lifo=st.booleans(),
         extra=st.sampled_from([{}, {}, {"dedupe_key": "job-key"}, {"follow_up": "step"}, {"discard": True}]),
+        fair_key=st.sampled_from([None, None, "a", "b"]),
+        order_key=st.sampled_from([None, None, "a", "b"]),
     )
-    def enqueue(self, batch, delayed, priority, lifo, extra):
+    def enqueue(self, batch, delayed, priority, lifo, extra, fair_key, order_key):
         ordered = Feature.PRIORITY in self.features
+        if Feature.KEYS in self.features and not lifo:
+            extra = {**extra, "fair_key": fair_key, "order_key": order_key}
         options, now = Options(priority=priority * ordered, lifo=lifo and ordered, **extra), time.time()
         eta = now + HOUR if delayed else None
         answer = call(self.broker.enqueue([Message(id, "t", QUEUE, b"{}", now, options, eta=eta) for id in batch]))
@@ -120,7 +145,7 @@ class Machine(RuleBasedStateMachine):
                 assert answer[id] == keyed[0]
             else:
                 assert id not in answer
-                self.model[id] = Expected(State.SCHEDULED if delayed else State.PENDING, options)
+                self.join(id, options, State.SCHEDULED if delayed else State.PENDING)
 
     @rule(holder=holders, want=st.integers(1, 3))
     def claim(self, holder, want):
@@ -140,7 +165,13 @@ class Machine(RuleBasedStateMachine):
                 message.redeliveries,
                 message.revoked,
             )
-            job.state, job.owner = State.STARTED, message
+            job.state, job.owner, joined, job.joined = State.STARTED, message, job.joined, None
+            if job.options.fair_key and joined is not None:
+                alike = [each for each in map(self.model.get, self.having(State.PENDING)) if each.joined is not None]
+                turn = (job.options.fair_key, job.options.priority)
+                assert all(
+                    each.joined > joined for each in alike if (each.options.fair_key, each.options.priority) == turn
+                )
             assert (message.turn and message.turn.line) == job.line
             assert not (job.line and message.turn.is_last and self.held_in(job.line))
 
@@ -205,6 +236,7 @@ class Machine(RuleBasedStateMachine):
             job.value = outcome.value
             if job.options.discard:
                 del self.model[id]
+        self.pass_order_keys_on()
 
     @precondition(lambda self: self.stored)
     @rule(pick=picks)
@@ -250,11 +282,14 @@ class Machine(RuleBasedStateMachine):
             job.is_revoked = True
         elif job and job.state in WAITING_STATES:
             job.end(State.REVOKED)
+            self.pass_order_keys_on()
 
     @precondition(lambda self: self.having(State.SCHEDULED, State.RETRY))
     @rule(batch=st.lists(ids, min_size=1, unique=True))
     def run_now(self, batch):
-        delayed = set(batch) & set(self.having(State.SCHEDULED, State.RETRY))
+        delayed = {
+            id for id in self.having(State.SCHEDULED, State.RETRY) if id in batch and not self.model[id].blocked_from
+        }
         assert call(self.jobs.run_now(QUEUE, batch)) == len(delayed)
         for id in delayed:
             self.model[id].state = State.PENDING
@@ -288,7 +323,7 @@ class Machine(RuleBasedStateMachine):
         for id in dead:
             options = self.model.pop(id).options
             if replay:
-                self.model[id] = Expected(State.PENDING, options)
+                self.join(id, options, State.PENDING)
 
     @precondition(lambda self: any(job.owes_follow_up for job in self.model.values()))
     @rule()

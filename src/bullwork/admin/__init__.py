@@ -1,6 +1,6 @@
 """Operating a running system. The command line and the dashboard share this."""
 
 from bullwork.admin.operations import Admin
-from bullwork.brokers.contracts import QueueStatus
+from bullwork.brokers.contracts import KeyBacklog, QueueStatus
 
-__all__ = ["Admin", "QueueStatus"]
+__all__ = ["Admin", "KeyBacklog", "QueueStatus"]

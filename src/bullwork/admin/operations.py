@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from bullwork.brokers.contracts import Feature, QueueStatus
+from bullwork.brokers.contracts import Feature, KeyBacklog, QueueStatus
 from bullwork.brokers.slicing import slices
 from bullwork.client.info import JobInfo
-from bullwork.client.queue import Queue
+from bullwork.client.queue import Queue, top_keys
 from bullwork.client.runtime import Runtime
 from bullwork.errors import did_you_mean
 from bullwork.support.bridge import on_some_loop
@@ -59,6 +59,11 @@ class Admin:
             return await asyncio.gather(*map(self._app.backend.broker.statuses, parts))
 
         return [status for some in await on_some_loop(read()) for status in some]
+
+    async def top_keys(self, queue: str, limit: int) -> list[KeyBacklog]:
+        """The largest keys, and then those of the longest-waiting that are not among them."""
+        largest, oldest = await top_keys(self._app, queue, limit)
+        return largest + [each for each in oldest if each not in largest]
 
     async def logs(self, job: JobInfo) -> list[str]:
         """`Job.logs` would first read the job again, and that can be 16 MiB."""

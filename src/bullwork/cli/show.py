@@ -114,6 +114,8 @@ def _fields(job: JobInfo) -> dict[str, object]:
         "Error": job.error and excerpt(str(job.error), _LONGEST_VALUE),
         "Progress": job.progress is not None and _value(job.progress),
         "Priority": job.priority,
+        "Fair key": job.fair_key,
+        "Order key": job.order_key,
         "Retries": job.retries,
         "Redeliveries": job.redeliveries,
         "Requeues": job.requeues,

@@ -7,11 +7,14 @@ import time
 import click
 
 from bullwork import App, State, WorkerInfo
-from bullwork.admin import Admin, QueueStatus
+from bullwork.admin import Admin, KeyBacklog, QueueStatus
 from bullwork.cli.common import AppCommand, chosen_queues
 from bullwork.cli.output import UNKNOWN, json_option, print_json, print_table, say
 from bullwork.cli.text import duration
 from bullwork.support.bridge import run_blocking
+
+_WAITING = (State.PENDING, State.SCHEDULED, State.RETRY)
+_KEYS_SHOWN = 5
 
 
 @click.command(
@@ -23,14 +26,17 @@ from bullwork.support.bridge import run_blocking
 @click.option("--discover", is_flag=True, help="First search all of Redis for queues that only Node has used.")
 @json_option
 def command(app: App, queue: str | None, discover: bool, as_json: bool) -> None:
-    """Show the queues and the live workers."""
+    """Show the queues, their largest and oldest keys, and the live workers."""
     if discover:
         app.queues(discover=True)
     queues = chosen_queues(app, queue)
     statuses = run_blocking(Admin(app).statuses(queues))
     workers = [worker for worker in app.workers() if queue is None or queues[0] in worker.queues]
+    busy = [each.name for each in statuses if any(map(each.counts.get, _WAITING))]
+    keys = {name: run_blocking(Admin(app).top_keys(name, _KEYS_SHOWN)) for name in busy}
     if as_json:
-        print_json({"namespace": app.namespace, "queues": list(map(_as_plain, statuses)), "workers": workers})
+        plain = [{**_as_plain(each), "keys": keys.get(each.name, [])} for each in statuses]
+        print_json({"namespace": app.namespace, "queues": plain, "workers": workers})
         return
     say(f"{Admin(app).label}, namespace {app.namespace}\n")
     if statuses:
@@ -45,6 +51,9 @@ def command(app: App, queue: str | None, discover: bool, as_json: bool) -> None:
     else:
         say("No queues in this namespace.")
     say()
+    if any(keys.values()):
+        _print_keys(keys)
+        say()
     if workers:
         _print_workers(workers)
     else:
@@ -72,6 +81,16 @@ def _note(status: QueueStatus, workers: list[WorkerInfo]) -> str:
     if workers and status.counts.get(State.PENDING) and not any(status.name in each.queues for each in workers):
         notes.append("no bullwork worker takes from it")
     return "; ".join(notes)
+
+
+def _print_keys(keys: dict[str, list[KeyBacklog]]) -> None:
+    now = time.time()
+    rows = [
+        [queue, each.key, each.kind, each.waiting, duration(max(now - each.waiting_since, 0))]
+        for queue, backlogs in keys.items()
+        for each in backlogs
+    ]
+    print_table(["QUEUE", "KEY", "KIND", "WAITING", "OLDEST"], rows, shorten=["KEY"])
 
 
 def _print_workers(workers: list[WorkerInfo]) -> None:

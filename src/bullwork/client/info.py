@@ -41,6 +41,8 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     dead_letter_queue: str | None = None
     progress: Any = None
     priority: int | None = None
+    fair_key: str | None = None
+    order_key: str | None = None
     retries: int = 0
     redeliveries: int = 0
     requeues: int = 0
@@ -78,6 +80,8 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
         dead_letter_queue=record.dead_letter,
         progress=plain(record.progress),
         priority=options.priority or None,
+        fair_key=options.fair_key,
+        order_key=options.order_key,
         retries=message.retries,
         redeliveries=message.redeliveries,
         requeues=message.requeues,

@@ -11,13 +11,15 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature, Tran
 from bullwork.client import connections, enqueue_middleware
 from bullwork.client.job import Job, Origin
 from bullwork.client.runtime import Runtime
-from bullwork.errors import BrokerUnavailable, InvalidOption
+from bullwork.errors import BrokerUnavailable, InvalidArguments, InvalidOption
 from bullwork.model.context import recording_journal
 from bullwork.model.debounce import DEFAULT_MAX_FACTOR
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.journal import Journal
+from bullwork.model.keys import GIVEN, KeyRule
 from bullwork.model.message import ON_ERROR, Message, Options, new_ids
 from bullwork.model.options import CallOptions
+from bullwork.serialization.parameters import Call, MissingKey
 from bullwork.support import clock
 from bullwork.support.wrapping import entered
 
@@ -51,8 +53,12 @@ class Route:
             native=call.bull,
             **given,
         )
-        self._keyed = definition if task and task.limit_key else None
-        if definition and definition.options.is_limited and not self._keyed:
+        self._rule = rule = _key_rule(name, definition, call)
+        if rule.fair or rule.order:
+            self._options = replace(self._options, key_rule=str(rule))
+        #: Set if its jobs' options depend on their arguments.
+        self.keyed = definition if task and (task.limit_key or task.fair_key or task.order_key) else None
+        if definition and definition.options.is_limited and not definition.options.limit_key:
             self._options = replace(self._options, line=definition.line_for("", self._options.priority))
         self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
@@ -62,6 +68,8 @@ class Route:
         for asked, feature, what in (
             (call.lifo, Feature.LIFO, None),
             (call.priority, Feature.PRIORITY, None),
+            (rule.fair, Feature.KEYS, f"The fair_key of {name}"),
+            (rule.order, Feature.KEYS, f"The order_key of {name}"),
             (call.numbered, Feature.NUMBERED, None),
             (call.bull, Feature.BULL, None),
             (call.id, Feature.STORE, "Keeping a custom id unique"),
@@ -83,9 +91,39 @@ class Route:
             eta = None
         name, queue = self._name, self.queue
         messages = [Message(id, name, queue, data, now, options, "", eta) for id, data in zip(ids, datas)]  # noqa: B905
-        if self._keyed is not None:
-            _name_lines(self._keyed, messages)
+        if self.keyed is not None:
+            self._set_keys(self.keyed, messages)
         return messages
+
+    def _set_keys(self, task: TaskDefinition, messages: Sequence[Message]) -> None:
+        """Each key comes from the decoded data, as a worker's does. Empty data stands for a later call."""
+        by_keys: dict[object, Options] = {}
+        for message in filter(lambda each: each.data, messages):
+            options = message.options
+            try:
+                call = task.parameters.decode(message.data)
+                limit_key = task.limit_key_of(call)
+            except Exception as error:  # Users' validators and serializers run here.
+                if options.key_rule or isinstance(error, MissingKey):
+                    raise
+                continue  # A job with no line is limited all the same, and its worker reports the error.
+            if (keys := (limit_key, *task.keys_of(call, self._rule, options))) not in by_keys:
+                line = task.line_for(limit_key, options.priority) if task.options.limit_key else options.line
+                by_keys[keys] = replace(options, line=line, fair_key=keys[1], order_key=keys[2])
+            message.options = by_keys[keys]
+
+    def with_keys(self, options: Options, call: Call, awaited: str = "") -> Options:
+        """The options of a job that is enqueued later, with the keys of its call. `awaited` names an argument that
+        the call does not have yet."""
+        assert self.keyed is not None
+        for option, path in (("fair_key", self._rule.fair), ("order_key", self._rule.order)):
+            if path and path.partition(".")[0] == awaited:
+                raise InvalidArguments(
+                    f"The {option} of {self._name} is in {awaited!r}, which is not known yet. "
+                    f"Give the key with .using({option}=...)."
+                )
+        fair, order = self.keyed.keys_of(call, self._rule, options)
+        return replace(options, fair_key=fair, order_key=order)
 
     async def enqueue(self, datas: Sequence[bytes], seed: str = "") -> list[Job[Any]]:
         """With a seed, the jobs' ids follow from it."""
@@ -127,17 +165,18 @@ class Route:
         return [Job(self._app, id, self.queue) for id in ids]
 
 
-def _name_lines(task: TaskDefinition, messages: Sequence[Message]) -> None:
-    """Each key comes from the decoded data, as a worker's does. A job with no line is limited all the same."""
-    by_key: dict[str, Options] = {}
-    for message in messages:
-        try:
-            key = task.limit_key_of(task.parameters.decode(message.data))
-        except Exception:  # Users' validators and serializers run here. The worker reports what they raise.
-            continue
-        if key not in by_key:
-            by_key[key] = replace(message.options, line=task.line_for(key, message.options.priority))
-        message.options = by_key[key]
+def _key_rule(name: str, task: TaskDefinition | None, call: CallOptions) -> KeyRule:
+    is_fair_given, is_order_given = call.fair_key is not None, call.order_key is not None
+    rule = KeyRule(GIVEN * is_fair_given, GIVEN * is_order_given, name)
+    if task is not None:
+        rule = task.key_rule(is_fair_given=is_fair_given, is_order_given=is_order_given)
+    if rule.fair or rule.order:
+        option = "an order_key" if rule.order else "a fair_key"
+        if call.lifo:
+            raise InvalidOption(f"{name} has {option}, so its jobs start in order and cannot use lifo.")
+        if "repeat" in (call.bull or ()):
+            raise InvalidOption(f"{name} has {option}, which Bull's repeat would lose. Use app.schedule.")
+    return rule
 
 
 async def submit(

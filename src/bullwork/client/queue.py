@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import time
 from collections.abc import Iterable
+from typing import Literal
 
-from bullwork.brokers.contracts import MAX_BATCH, Feature, QueueStatus
+from bullwork.brokers.contracts import MAX_BATCH, Feature, KeyBacklog, QueueStatus
 from bullwork.client import events
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.runtime import Runtime
@@ -64,6 +66,17 @@ class Queue:
         page = await backend.need_jobs("Listing jobs").page(self.name, parse_state(state), cursor, limit, task)
         return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
 
+    def keys(self, *, by: Literal["size", "age"] = "size", limit: int = 10) -> list[KeyBacklog]:
+        """The fair keys and order keys with the most waiting jobs, or with those that have waited longest."""
+        return run_blocking(self.akeys(by=by, limit=limit))
+
+    async def akeys(self, *, by: Literal["size", "age"] = "size", limit: int = 10) -> list[KeyBacklog]:
+        if by not in ("size", "age"):
+            raise InvalidOption(f"by must be 'size' or 'age', not {by!r}.")
+        limit = checks.count("limit", limit, least=1, most=MAX_BATCH)
+        largest, oldest = await top_keys(self._app, self.name, limit)
+        return largest if by == "size" else oldest
+
     def dead_letters(self, *, limit: int = 100, cursor: str | None = None) -> JobPage:
         """One page of the dead letters whose home is this queue."""
         return run_blocking(self.adead_letters(limit=limit, cursor=cursor))
@@ -100,6 +113,17 @@ class Queue:
         await self._app.backend.broker.set_paused(self.name, paused)
         event = events.Event("queue_paused" if paused else "queue_resumed", time.time(), queue=self.name)
         await events.announce(self._app.backend, [event])
+
+
+async def top_keys(app: Runtime, queue: str, limit: int) -> tuple[list[KeyBacklog], list[KeyBacklog]]:
+    """The largest keys, and the oldest. A queue that has never had a key is not searched."""
+    if (keys := app.backend.keys) is None or await keys.rules([queue]) == [[]]:
+        return [], []
+    found = await keys.backlogs(queue, limit)
+    return (
+        heapq.nsmallest(limit, found, key=lambda each: (-each.waiting, each.waiting_since, each.key, each.kind)),
+        heapq.nsmallest(limit, found, key=lambda each: (each.waiting_since, -each.waiting, each.key, each.kind)),
+    )
 
 
 def parse_state(state: State | str) -> State:

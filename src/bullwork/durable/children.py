@@ -63,6 +63,8 @@ class Planned(NamedTuple):
     id_from: Callable[[str], str]
     #: Doing it again with the same id changes nothing.
     start: Callable[[str, Parent], Awaitable[object]]
+    #: The queue and order key of each of its jobs.
+    order_keys: set[tuple[str, str | None]]
 
 
 def plan(app: Runtime, child: object) -> Planned:
@@ -76,10 +78,16 @@ def plan(app: Runtime, child: object) -> Planned:
             raise InvalidOption(f"A child cannot use {option}=: its parent names it, and starts it once.")
     if isinstance(child, Signature):
         digest, queue = digests.of_calls(app.tasks, [(child.task.name, child.data())]), child.task.route.queue
-        return Planned(child.task.name, digest, queue, str, partial(_start_job, child))
+        [job] = child.task.route.messages([child.data()], [""])
+        return Planned(
+            child.task.name, digest, queue, str, partial(_start_job, child), {(queue, job.options.order_key)}
+        )
     graph = Plan(child)
     digest = digests.of_calls(app.tasks, graph.step_calls())
-    return Planned(graph.tasks[0], digest, "", partial(store.new_id, app), partial(_start_workflow, app, graph))
+    order_keys = {(node.call.queue, node.call.options.order_key) for node in graph.nodes.values() if node.call}
+    return Planned(
+        graph.tasks[0], digest, "", partial(store.new_id, app), partial(_start_workflow, app, graph), order_keys
+    )
 
 
 async def _start_job(call: Signature[Any], id: str, parent: Parent) -> None:

@@ -130,6 +130,12 @@ class RunJournal(Recorder, Journal):
             identity = await self._as_stored(current)
             call = self.find(identity, planned.digest)
             if call is None or call.outcome is None:
+                own_key = self.job.message.options.order_key
+                if own_key is not None and (self.job.queue, own_key) in planned.order_keys:
+                    problem = f"The child {planned.name} has its parent's order key, {own_key!r}"
+                    self.fail(
+                        DurableError(f"{problem}, so each would wait for the other. Give it another key or queue.")
+                    )
                 call = await self._start(identity, planned, call)
                 await self._pause(call, wait_name(CHILD, call.child or ""), lambda: call.outcome)
         assert call.outcome is not None

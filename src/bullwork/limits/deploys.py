@@ -7,6 +7,7 @@ from collections.abc import Container
 
 from bullwork.brokers.contracts import Backend
 from bullwork.client import presence
+from bullwork.model.definition import GROUP
 from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop
 from bullwork.worker.pump import Pump
@@ -52,7 +53,9 @@ class Reopener:
         unknown = {
             (queue, group)
             for (queue, group), version in self._pump.rules.items()
-            if not (group in self._tasks or group == SUSPECTS_LINE.group or version == _NO_TASK)
+            if not (
+                group in self._tasks or group.startswith(GROUP) or group == SUSPECTS_LINE.group or version == _NO_TASK
+            )
         }
         for worker in await presence.live_workers(self._backend) if unknown else ():
             unknown -= {(queue, group) for queue, group in unknown if queue in worker.queues and group in worker.tasks}

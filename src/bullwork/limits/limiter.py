@@ -11,7 +11,7 @@ import asyncio
 import functools
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from bullwork.brokers.contracts import MAX_BATCH, Backend, Wake
 from bullwork.brokers.contracts.permits import Change, Request, Return
@@ -21,7 +21,7 @@ from bullwork.limits.deploys import Reopener
 from bullwork.limits.permit import Permit
 from bullwork.limits.rules import Limit, line_name
 from bullwork.limits.standby import Standby
-from bullwork.model.definition import TaskDefinition
+from bullwork.model.definition import GROUP, TaskDefinition
 from bullwork.model.message import Line
 from bullwork.support.batcher import Batcher
 from bullwork.worker.background import RetryLoop, call_soon_on, in_background
@@ -33,6 +33,7 @@ from bullwork.worker.run import Run
 _LATE_HOLD = 2.0
 # Two answers that put the next room this close together differ only by their time in transit.
 _SAME_TIME = 0.1
+_NO_GROUP = "no group"
 
 
 class Limits(Limiter):
@@ -47,7 +48,8 @@ class Limits(Limiter):
         self._permit_lease = self._lease + 3 * settings.recovery_interval
         self._permits = backend.need_permits("A limit")
         self._counting_permits = migration.WithEarlierStarts(self._permits, backend.need_ledger("A limit"))
-        self._limit_of = functools.cache(Limit)
+        self._limit_of: Callable[[TaskDefinition], Limit] = functools.cache(self._make_limit)
+        self._groups = {task.limit_name: task for task in tasks.values() if task.options.limit_group}
         self._changes = Batcher(self._change)
         self._standby = Standby(self._ask)
         self._wakes = Batcher(self._wake)
@@ -63,6 +65,13 @@ class Limits(Limiter):
         self._holding: dict[Run, Permit] = {}
         self._returning_to: set[tuple[str, Line]] = set()
         self._is_pausing = False
+
+    def _make_limit(self, task: TaskDefinition) -> Limit:
+        if not task.options.limit_group:
+            return Limit(task)
+        if (first := self._groups.setdefault(task.limit_name, task)) is not task:
+            return self._limit_of(first)
+        return Limit(task, *(each for each in self._tasks.values() if each.limit_name == task.limit_name))
 
     def prepare(self) -> None:
         self._pump.pause_claims()
@@ -137,7 +146,7 @@ class Limits(Limiter):
         try:
             answers = await self._counting_permits.change(
                 [
-                    Change(limit.task.name, key, limit.rule, returns, [permit.request for permit in asking])
+                    Change(limit.task.limit_name, key, limit.rule, returns, [permit.request for permit in asking])
                     for (limit, key), (returns, asking) in changes.items()
                 ],
                 self._permit_lease,
@@ -271,7 +280,7 @@ class Limits(Limiter):
         on its way then overwrites that, so its worker asks again."""
         latest = list({(permit.run.queue, permit.line): permit for permit in permits}.values())
         try:
-            changes = [Change(each.limit.task.name, each.key, each.limit.rule) for each in latest]
+            changes = [Change(each.limit.task.limit_name, each.key, each.limit.rule) for each in latest]
             answers = await self._counting_permits.change(changes, self._permit_lease)
         except BaseException:
             self._stored_holds.put_back(latest)
@@ -293,7 +302,12 @@ class Limits(Limiter):
 
     def saw_rules(self, rules: Mapping[tuple[str, str], str]) -> None:
         for (queue, group), version in rules.items():
-            if (task := self._tasks.get(group)) is not None and version != (own := self._limit_of(task).version):
+            if (task := self._tasks.get(group) or self._groups.get(group)) is not None:
+                own = self._limit_of(task).version
+            else:
+                # A task that this worker lacks may be another's. A group leaves no such trace when it is removed.
+                own = _NO_GROUP if group.startswith(GROUP) else version
+            if version != own:
                 self._reopener.add(queue, group, own)
 
 
@@ -303,9 +317,7 @@ def _is_paced_process(task: TaskDefinition) -> bool:
 
 def _processes_needed(permits: list[Permit]) -> int:
     """The most jobs that these requests can start in processes under a rate."""
-    asking = Counter((each.limit, each.key) for each in permits if not each.is_over)
-    return sum(
-        min(count, limit.rule.starts, limit.rule.concurrency or count)
-        for (limit, _), count in asking.items()
-        if _is_paced_process(limit.task)
+    asking = Counter(
+        (each.limit, each.key) for each in permits if not each.is_over and _is_paced_process(each.run.definition)
     )
+    return sum(min(count, limit.rule.starts, limit.rule.concurrency or count) for (limit, _), count in asking.items())

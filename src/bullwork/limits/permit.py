@@ -38,4 +38,4 @@ class Permit(msgspec.Struct, eq=False, gc=False):
             self.own_name = f"{job}@{token}"
         returns = [Return(job, token)] if self.own_name else []
         request = Request(self.own_name or job, token, "", is_running=True)
-        return Change(self.limit.task.name, self.key, self.limit.rule, returns, [request])
+        return Change(self.limit.task.limit_name, self.key, self.limit.rule, returns, [request])

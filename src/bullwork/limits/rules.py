@@ -17,15 +17,17 @@ _LONG_WAIT = 5.0
 
 
 class Limit:
-    """The limits of one task, as this code declares them."""
+    """The limits of one task or one `limit_group`, as this code declares them."""
 
-    def __init__(self, task: TaskDefinition) -> None:
+    def __init__(self, task: TaskDefinition, *group: TaskDefinition) -> None:
+        #: The others of its group agree with it in all that is asked of it.
         self.task = task
         options, rate = task.options, task.options.rate_limit
         starts, period = (rate.starts, rate.period) if rate else (0, 0.0)
         self.rule = Rule(options.max_concurrency or 0, starts, period)
+        members = sorted({f"{each.options.limit_key or ''} {each.name}" for each in (task, *group)})
         #: Differs between two versions of the code that would treat a line differently.
-        self.version = f"{self.rule.concurrency} {starts}/{period} {options.limit_key or ''} {task.name}"
+        self.version = f"{self.rule.concurrency} {starts}/{period} {' '.join(members)}"
         self._spacing = period / starts if starts else 0.0
 
     def hold(self, message: Message, line: Line, delay: float | None) -> Hold:

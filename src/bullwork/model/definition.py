@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from bullwork.errors import InvalidOption, did_you_mean
-from bullwork.model.message import Line
+from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
+from bullwork.model.keys import GIVEN, KeyRule, key_text
+from bullwork.model.message import Line, Options
 from bullwork.model.options import CallKeywords, TaskOptions
 from bullwork.serialization.parameters import Call, Parameters
 from bullwork.support import checks
 from bullwork.support.modules import importable_name
+
+#: What the name of a `limit_group` starts with, where a task's name could also stand.
+GROUP = "limit_group:"
 
 
 class TaskDefinition:
@@ -33,13 +37,30 @@ class TaskDefinition:
                 "`async def` runs on the loop and `def` in a thread."
             )
         self.parameters = Parameters(self.name, function, raw=options.raw, call_options=CallKeywords.__annotations__)
-        if (key := options.limit_key) is not None and key not in self.parameters.names:
-            hint = did_you_mean(key, self.parameters.names)
-            raise InvalidOption(f"limit_key={key!r} is not a parameter of task {self.name!r}.{hint}")
+        for option in ("limit_key", "fair_key", "order_key"):
+            if (path := getattr(options, option)) and (name := path.partition(".")[0]) not in self.parameters.names:
+                hint = did_you_mean(name, self.parameters.names)
+                problem = "is not" if name == path else "does not start with"
+                raise InvalidOption(f"{option}={path!r} {problem} a parameter of task {self.name!r}.{hint}")
+        #: Names the counts and the lines of its limits.
+        self.limit_name = GROUP + options.limit_group if options.limit_group else self.name
 
     def error_handlers(self, given: str | None) -> str | None:
         """`Options.on_error` for a job whose call has these handlers. A higher layer adds the task's own."""
         return given
+
+    def check_group(self, others: Iterable[TaskDefinition]) -> None:
+        """Raises if one of the others is in this task's `limit_group`, and has other limits."""
+        for other in others:
+            if other.limit_name == self.limit_name and other.name != self.name:
+                for option in ("rate_limit", "max_concurrency", "limit_key"):
+                    own, others_value = getattr(self.options, option), getattr(other.options, option)
+                    if (bool(own) != bool(others_value)) if option == "limit_key" else own != others_value:
+                        fix = "a limit_key, or neither" if option == "limit_key" else f"the same {option}"
+                        raise InvalidOption(
+                            f"Tasks {other.name!r} and {self.name!r} share limit_group={self.options.limit_group!r} "
+                            f"but differ in {option}. Give both {fix}."
+                        )
 
     def limit_key_of(self, call: Call) -> str:
         """Names the count that a decoded call belongs to. It runs users' serializers, which can raise anything."""
@@ -50,7 +71,28 @@ class TaskDefinition:
 
     def line_for(self, key: str, priority: int) -> Line:
         """Where a job waits for its limit. The parameter's name keeps the lines apart when `limit_key` changes."""
-        return Line(self.name, f"{priority}:{self.options.limit_key or ''}:{key}")
+        path = "" if self.options.limit_group else self.options.limit_key or ""
+        return Line(self.limit_name, f"{priority}:{path}:{key}")
+
+    def key_rule(self, *, is_fair_given: bool, is_order_given: bool) -> KeyRule:
+        fair, order = self.options.fair_key or "", self.options.order_key or ""
+        return KeyRule(GIVEN if is_fair_given else fair, GIVEN if is_order_given else order, self.name)
+
+    def keys_of(self, call: Call, rule: KeyRule, given: Options) -> tuple[str | None, str | None]:
+        """The fair key and the order key of a decoded call."""
+        fair = given.fair_key if rule.fair == GIVEN else self._key_at(call, rule.fair)
+        if rule.order == GIVEN:
+            return fair, given.order_key
+        return fair, fair if rule.order == rule.fair else self._key_at(call, rule.order)
+
+    def _key_at(self, call: Call, path: str) -> str | None:
+        value = self.parameters.value_at(call, path) if path else None
+        try:
+            return key_text(value)
+        except TypeError:
+            raise InvalidArguments(
+                f"The key {path!r} of {self.name} must be a plain value, such as a string or a number."
+            ) from None
 
 
 def _default_name(function: Callable[..., Any]) -> str:

@@ -121,6 +121,11 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     native: dict[str, Any] | None = None
     #: Set by a broker that could not read the stored job. The worker dead-letters it with this text.
     fault: str | None = None
+    #: contracts/keys.py says what these two do.
+    fair_key: str | None = None
+    order_key: str | None = None
+    #: Where those two came from, as a `KeyRule`, so that later code can tell if it would choose others.
+    key_rule: str | None = None
     #: While this line holds jobs, the job joins it before its first delivery.
     line: Line | None = None
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Protocol, Self, TypedDict, get_args
 import msgspec
 
 from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.model.keys import checked_key, checked_path
 from bullwork.model.retry import DEFAULT_BACKOFF, Backoff
 from bullwork.serialization import codec
 from bullwork.support import checks
@@ -121,7 +122,10 @@ class TaskKeywords(TypedDict, total=False):
     soft_time_limit: Annotated[Duration | None, _positive_seconds]
     rate_limit: Annotated[str | None, lambda _, value: Rate.parse(value)]
     max_concurrency: Annotated[int | None, partial(checks.count, least=1)]
-    limit_key: Annotated[str | None, checks.name]
+    limit_key: Annotated[str | None, checked_path]
+    limit_group: Annotated[str | None, checks.name]
+    fair_key: Annotated[str | None, checked_path]
+    order_key: Annotated[str | None, checked_path]
     executor: Annotated[Literal["async", "thread", "process"] | None, _executor]
     durable: Annotated[bool, checks.flag]
     store_result: Annotated[bool, checks.flag]
@@ -145,6 +149,8 @@ class CallKeywords(TypedDict, total=False):
     dedupe_window: Annotated[Duration | None, _positive_seconds]
     debounce: Annotated[Duration | None, _positive_seconds]
     debounce_max: Annotated[Duration | None, _positive_seconds]
+    fair_key: Annotated[object, checked_key]
+    order_key: Annotated[object, checked_key]
     retries: Annotated[int | None, checks.count]
     backoff: Annotated[Backoff | None, _backoff]
     time_limit: Annotated[Duration | None, _positive_seconds]
@@ -171,6 +177,9 @@ class TaskOptions(msgspec.Struct, frozen=True):
     rate_limit: Rate | None = None
     max_concurrency: int | None = None
     limit_key: str | None = None
+    limit_group: str | None = None
+    fair_key: str | None = None
+    order_key: str | None = None
     executor: str | None = None
     durable: bool = False
     store_result: bool = True
@@ -190,8 +199,9 @@ class TaskOptions(msgspec.Struct, frozen=True):
                 return cls.checked({**given, "soft_time_limit": None}, defaults)
             source = "" if "time_limit" in given else f" The app's task_defaults set that to {options.time_limit:g} s."
             raise InvalidOption(f"soft_time_limit must be shorter than time_limit, or it is never reached.{source}")
-        if options.limit_key and not options.is_limited:
-            raise InvalidOption("limit_key needs a limit to apply to: add rate_limit or max_concurrency.")
+        if (options.limit_key or options.limit_group) and not options.is_limited:
+            option = "limit_key" if options.limit_key else "limit_group"
+            raise InvalidOption(f"{option} needs a limit to apply to: add rate_limit or max_concurrency.")
         return options
 
     @property
@@ -229,6 +239,8 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     dedupe_window: float | None = None
     debounce: float | None = None
     debounce_max: float | None = None
+    fair_key: str | None = None
+    order_key: str | None = None
     retries: int | None = None
     backoff: Backoff | None = None
     time_limit: float | None = None

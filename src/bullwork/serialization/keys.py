@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import decimal
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,6 +17,18 @@ _WITHOUT_ROUNDING = decimal.Context(prec=decimal.MAX_PREC, Emin=decimal.MIN_EMIN
 def encode(value: Any) -> bytes:
     """Raises TypeError for a value that cannot be sorted, or is not JSON."""
     return json_text.encode_sorted(_normalized(value))
+
+
+def follow(value: Any, steps: Sequence[str]) -> Any:
+    """What these fields or items lead to, or None if one on the way is None. Raises LookupError."""
+    for step in steps:
+        if value is None:
+            break
+        try:
+            value = value[step] if isinstance(value, Mapping) else getattr(value, step)
+        except (KeyError, AttributeError):
+            raise LookupError(f"{type(value).__name__} has no {step!r}") from None
+    return value
 
 
 def _normalized(value: Any) -> Any:

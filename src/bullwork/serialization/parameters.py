@@ -35,6 +35,10 @@ class _NamedCall(tuple[Sequence[Any], Mapping[str, Any]]):
     without_notes: dict[str, Any]
 
 
+class MissingKey(InvalidArguments):
+    """A path names a field or an item that the argument lacks."""
+
+
 class Parameters:
     def __init__(
         self, task: str, function: Callable[..., Any], *, raw: bool, call_options: Collection[str] = ()
@@ -181,17 +185,33 @@ class Parameters:
         values = ({self._declared.rest: ()} if self._declared.rest else {}) | self._defaults | call.named
         return {name: values[name] for name in self.names if name in values} | values
 
-    def key_of(self, call: Call, name: str) -> bytes:
-        """One argument of a decoded call, as bytes that are the same in every process for equal values."""
+    def value_at(self, call: Call, path: str) -> Any:
+        """An argument of a decoded call, or the part of one that a dotted path names."""
+        name, *steps = path.split(".")
         if isinstance(call, _NamedCall):
-            value = (self.by_name(call) | call.without_notes).get(name)
+            # Without its notes an object of an unannotated parameter is only JSON, in which a path can mean less.
+            value = (self.by_name(call) | ({} if steps else call.without_notes)).get(name)
         else:
             value = call[1][name] if name in call[1] else call[0][self.names.index(name)]
+        try:
+            return keys.follow(value, steps) if steps else value
+        except LookupError as error:
+            raise MissingKey(f"The key {path!r} of {self._task} is not in its arguments: the {error}.") from None
+
+    def after_previous(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """For `value_at`: a call whose first argument is still to come."""
+        call = _NamedCall((args, kwargs))
+        call.named, call.without_notes = dict(zip(self.interface.positional[1:], args, strict=False), **kwargs), {}
+        return call
+
+    def key_of(self, call: Call, path: str) -> bytes:
+        """`value_at`, as bytes that are the same in every process for equal values."""
+        value = self.value_at(call, path)
         try:
             return keys.encode(value)
         except TypeError:
             # Not everything can be sorted, and a default need not be JSON at all, since it never travels.
-            return b"default" if value is self._defaults.get(name) else json_text.encode(value)
+            return b"default" if value is self._defaults.get(path) else json_text.encode(value)
 
     def encode_result(self, value: Any) -> bytes:
         try:

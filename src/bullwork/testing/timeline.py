@@ -42,6 +42,8 @@ class Timeline:
         self._delays: list[tuple[float, int, _Wait]] = []
         self._timeouts: list[tuple[float, int, _Wait]] = []
         self._noted: dict[tuple[str, str], float | None] = {}
+        #: By queue and order key, in order: the jobs whose countdown cannot be seen yet, and when each was first met.
+        self._blocked: dict[tuple[str, str], dict[str, float]] = {}
 
     def note(self, jobs: Iterable[tuple[str, str]], delay: float | None = None) -> None:
         """The queue and id of jobs that may have begun to wait. A retry's record does not say for how long."""
@@ -64,6 +66,9 @@ class Timeline:
             for some in slices(ids):
                 await self._place([record for record in await jobs.get(queue, some) if record])
         self._noted.clear()
+        for (queue, _), blocked in self._blocked.items():
+            while blocked and not _is_blocked(first_job := (await jobs.get(queue, [id := next(iter(blocked))]))[0]):
+                await self._place([first_job] if first_job else [], blocked.pop(id))
         heaps, elsewhere = [self._delays] if horizon is None else [self._delays, self._timeouts], []
         try:
             while heap := min(filter(None, heaps), key=lambda each: each[0], default=None):
@@ -84,16 +89,19 @@ class Timeline:
     def has_delays(self) -> bool:
         return bool(self._delays)
 
-    async def _place(self, records: Sequence[Record]) -> None:
+    async def _place(self, records: Sequence[Record], since: float | None = None) -> None:
         for record in records:
             message = record.message
             delay = self._noted.pop((message.queue, message.id), None)
+            if (key := message.options.order_key) is not None and _is_blocked(record):
+                self._blocked.setdefault((message.queue, key), {}).setdefault(message.id, self.now)
             for wait, (until, call) in (await self._waits_of(record)).items():
                 if wait not in self._known:
                     self._known.add(wait)
                     heap = self._timeouts if call and call.first.identity.kind is Kind.RECEIVE else self._delays
                     length = until - call.wait.at if call and call.wait else delay or until - message.enqueued_at
-                    heapq.heappush(heap, (self.now + length, next(self._order), wait))
+                    start = self.now if since is None or record.started_at else since
+                    heapq.heappush(heap, (start + length, next(self._order), wait))
 
     async def _waits_of(self, record: Record) -> dict[_Wait, tuple[float, Call | None]]:
         """A durable job may have several: one of its own, and the backoffs of steps beside it."""
@@ -129,3 +137,7 @@ class Timeline:
             # It would have expired while it waited, so skipping the wait must not let it run.
             return await Job(self._app, wait.id, wait.queue).arevoke()
         return bool(await jobs.run_now(wait.queue, [wait.id]))
+
+
+def _is_blocked(record: Record | None) -> bool:
+    return record is not None and record.state is State.SCHEDULED and record.message.eta is None

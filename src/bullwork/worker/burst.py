@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from bullwork.brokers.contracts import Backend
+from bullwork.model.definition import GROUP
 from bullwork.model.history import BACKOFF
 from bullwork.model.message import Reason, State
 from bullwork.model.transitions import Delay
@@ -69,7 +70,7 @@ class Burst(Service):
     async def _has_held_jobs(self) -> bool:
         """The store puts jobs in line without delivering them, and keeps a line for a while after it is empty."""
         broker, rules = self._backend.broker, self._pump.rules
-        queues = {queue for queue, group in rules if group in self._tasks or group == SUSPECTS_LINE.group}
+        queues = {queue for queue, group in rules if self._is_own(group) or group == SUSPECTS_LINE.group}
         statuses = await broker.statuses(sorted(queues)) if queues else ()
         scheduled = {each.name: n for each in statuses if not each.paused and (n := each.counts.get(State.SCHEDULED))}
         if scheduled != self._scheduled:
@@ -77,10 +78,13 @@ class Burst(Service):
         elif time.monotonic() > self._reopen_at:
             # These may all be scheduled for later. An empty line goes at its deadline, which can be a day away.
             for (queue, group), rule in rules.items():
-                if queue in scheduled and group in self._tasks:
+                if queue in scheduled and self._is_own(group):
                     await broker.reopen_lines(queue, group, rule)
             self._reopen_at = math.inf
         return bool(scheduled)
+
+    def _is_own(self, group: str) -> bool:
+        return group in self._tasks or group.startswith(GROUP)
 
     async def _awaits_any(self) -> bool:
         """Another worker, a revoke or a purge may have dealt with a job that this one delayed."""

@@ -18,7 +18,7 @@ from bullwork.model.message import Message
 from bullwork.workflow import result_types
 from bullwork.workflow.arguments import ResultSlot, after_previous
 from bullwork.workflow.nodes import Node
-from bullwork.workflow.plan import Step, call_of
+from bullwork.workflow.plan import Step, call_of, with_keys
 
 # Every job carries them, and RabbitMQ has them in a message's header.
 _MOST_BYTES = 32 * 1024
@@ -95,7 +95,10 @@ def checked(app: Runtime | None, handler: object) -> tuple[BoundTask[..., Any], 
 def _node_of(app: Runtime | None, handler: object, handled: Sequence[str]) -> Node:
     task, data, slot = checked(app, handler)
     options = replace(task.call_options, on_error=with_own(task.call_options.on_error, task, handled))
-    return Node(call_of(task, Route(task.app, task.name, task, options), "An on_error handler"), data, slot)
+    route, node = Route(task.app, task.name, task, options), Node(None, data, slot)
+    step = handler if isinstance(handler, Step) else None
+    node.call = with_keys(call_of(task, route, "An on_error handler"), route, step, node)
+    return node
 
 
 def _written(handlers: Handlers) -> str:

@@ -117,6 +117,9 @@ class Signature(Part[R]):
     def data_after_previous(self) -> tuple[bytes, ResultSlot]:
         return self._follower or after_previous(self.task, self._args, self._kwargs)
 
+    def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        return self._args, self._kwargs
+
 
 class FlowKeywords(TypedDict, total=False):
     #: An id of your own. While the workflow is stored, starting it again under that id changes nothing.

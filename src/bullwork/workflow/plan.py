@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -40,6 +40,7 @@ class Step(Protocol):
 
     def data(self) -> bytes: ...
     def data_after_previous(self) -> tuple[bytes, ResultSlot]: ...
+    def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]: ...
 
 
 class Plan:
@@ -81,6 +82,8 @@ class Plan:
                 if (pair := (previous.sources, task.function)) not in self._checked:
                     result_types.check(previous.sources, task)
                     self._checked.add(pair)
+            if task.options.fair_key or task.options.order_key:
+                node.call = with_keys(self.calls[task], task.route, signature, node)
         except InvalidArguments as error:
             raise InvalidArguments(f"Nothing was started: see step {key}, {signature!r}. {error}") from None
         self.steps += 1
@@ -154,3 +157,15 @@ def call_of(task: BoundTask[..., Any], route: Route, role: str) -> Call:
     [sample] = route.messages([b""], [""])
     options = replace(sample.options, expires_at=given.expires_at)
     return Call(task.name, sample.queue, options, given.countdown, given.eta, given.expires_in)
+
+
+def with_keys(call: Call, route: Route, step: Step | None, node: Node) -> Call:
+    """Keys are found now, since the process that enqueues the job may not know its task."""
+    if (task := route.keyed) is None or not call.options.key_rule:
+        return call
+    if node.result_slot is None:
+        arguments, awaited = task.parameters.decode(node.data), ""
+    else:
+        arguments = task.parameters.after_previous(*(step.arguments() if step else ((), {})))
+        awaited = node.result_slot.parameter or task.parameters.names[0]
+    return replace(call, options=route.with_keys(call.options, arguments, awaited))

@@ -21,6 +21,7 @@ from bullwork.brokers.contracts.bus import Bus, Inbox
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.contracts.histories import Append, Refusal
 from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Jobs, Report, Watch
+from bullwork.brokers.contracts.keys import KeyBacklog, Keys
 from bullwork.brokers.contracts.ledger import EVEN_IF_FULL, ORDERED, Ledger, Reading
 from bullwork.brokers.contracts.lines import Wake
 from bullwork.brokers.contracts.permits import Permits
@@ -42,6 +43,8 @@ __all__ = [
     "Feature",
     "Inbox",
     "Jobs",
+    "KeyBacklog",
+    "Keys",
     "Ledger",
     "Page",
     "Permits",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from bullwork.brokers.contracts.broker import Broker
 from bullwork.brokers.contracts.bus import Bus
 from bullwork.brokers.contracts.jobs import Jobs
+from bullwork.brokers.contracts.keys import Keys
 from bullwork.brokers.contracts.ledger import Ledger
 from bullwork.brokers.contracts.permits import Permits
 from bullwork.brokers.contracts.schema import Migrated, Schema
@@ -20,6 +21,7 @@ class Feature(enum.Enum):
     LIFO = "LIFO order", "Use PostgreSQL, Redis or SQLite as the broker."
     PRIORITY = "Job priority", "Use an urgent queue ahead of the others, or PostgreSQL, Redis or SQLite as the broker."
     LISTING = "Listing jobs", "Use PostgreSQL, Redis or SQLite as the broker."
+    KEYS = "A fair_key or order_key", "Use PostgreSQL, Redis or SQLite as the broker."
     NUMBERED = "A numbered id", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
     RESULTS = "Reading a result", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
     STORE = "This", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
@@ -51,6 +53,8 @@ class Backend:
     jobs: Jobs | None = None
     ledger: Ledger | None = None
     permits: Permits | None = None
+    #: There exactly when the features include KEYS.
+    keys: Keys | None = None
     #: Other applications may be using the same server.
     shared: bool = False
     #: Of the broker and of the store, if they keep tables.

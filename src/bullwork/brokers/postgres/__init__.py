@@ -10,6 +10,7 @@ from bullwork.brokers.postgres import address
 from bullwork.brokers.postgres.broker import PostgresBroker
 from bullwork.brokers.postgres.bus import PostgresBus
 from bullwork.brokers.postgres.client import Client
+from bullwork.brokers.postgres.job_keys import PostgresKeys
 from bullwork.brokers.postgres.jobs import PostgresJobs
 from bullwork.brokers.postgres.ledger import PostgresLedger
 from bullwork.brokers.postgres.permits import PostgresPermits
@@ -29,5 +30,6 @@ def open_postgres(url: str, namespace: str) -> Backend:
         jobs=PostgresJobs(client, broker),
         ledger=PostgresLedger(client),
         permits=PostgresPermits(client),
+        keys=PostgresKeys(client),
         schemas=(client,),
     )

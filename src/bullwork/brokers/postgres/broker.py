@@ -97,9 +97,10 @@ class PostgresBroker(Broker):
 
     async def purge(self, queue: str) -> int:
         # Counting first lets a purge end even while producers keep adding.
-        counts, total, kept = (await self.status(queue)).counts, 0, ranks.kept_for(self.result_ttl)
+        counts, total, left, kept = (await self.status(queue)).counts, 0, 0, ranks.kept_for(self.result_ttl)
         for state in reversed(WAITING_STATES):
-            left = counts[state]
+            # Those that were not found may have become pending, as a job does when the one that blocked it goes.
+            left += counts[state]
             while left > 0 and (
                 removed := await self._client.value(
                     "purge", self._number(queue), state, min(left, MAX_BATCH), kept, _PURGED

@@ -67,6 +67,8 @@ class PostgresConsumer(Consumer):
         async def attempt(link: Link) -> Exchange:
             statements = [settlement.statement] if settlement else []
             if not want:
+                if ordered := {each.message.queue for each in outcomes if each.message.options.order_key is not None}:
+                    statements.append(call_of("unblock_queues", [self._client.queue(name).number for name in ordered]))
                 return _settled(settlement, await link.ask(statements) if statements else [])
             if self._unanswered:
                 self._floors.look_from_head()

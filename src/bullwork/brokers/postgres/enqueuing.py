@@ -29,6 +29,8 @@ class _Traits(msgspec.Struct, omit_defaults=True, gc=False):
     dedupe_until: float | None = None
     debounce_max: float | None = None
     likeness: str | None = None
+    fair_key: str | None = None
+    order_key: str | None = None
 
 
 _PLAIN = _Traits()
@@ -41,6 +43,8 @@ class Batch(msgspec.Struct, omit_defaults=True):
     #: Each is a key, task, data, enqueued_at and options, and then its traits if it has any.
     jobs: list[tuple[Any, ...]]
     has_dedupe_keys: bool = False
+    #: Set if a job has keys.
+    key_rules: set[str] | None = None
     #: Names the batch, if it has a job that is deleted as it finishes, and so cannot stop its own repeat.
     receipt: str | None = None
 
@@ -76,6 +80,8 @@ def batch_of(queue: QueueKey, messages: Sequence[Message]) -> Batch:
             if (traits := _traits_of(queue, message)) != _PLAIN:
                 shared += (traits,)
                 batch.has_dedupe_keys |= traits.dedupe_key is not None
+                if traits.fair_key or traits.order_key:
+                    batch.key_rules = (batch.key_rules or set()) | ({options.key_rule} if options.key_rule else set())
         add((prefix + message.id, message.task, message.data, *shared))
     return batch
 
@@ -102,8 +108,10 @@ def _traits_of(queue: QueueKey, message: Message) -> _Traits:
         options.expires_at,
         options.follow_up is not None,
         None if options.line is None else queue.line(options.line),
-        None if options.dedupe_key is None else queue.prefix + options.dedupe_key,
+        queue.own(options.dedupe_key),
         message.enqueued_at + options.dedupe_window if options.dedupe_window else None,
         options.debounce_max,
         likeness(message.task, options) if options.debounce else None,
+        queue.own(options.fair_key),
+        queue.own(options.order_key),
     )

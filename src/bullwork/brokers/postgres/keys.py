@@ -24,6 +24,9 @@ class QueueKey(msgspec.Struct, frozen=True):
         """Where `_announce` notifies."""
         return f"bullwork_{kind}_{self.number:x}"
 
+    def own(self, name: str | None) -> str | None:
+        return None if name is None else self.prefix + name
+
     def line(self, line: Line) -> str:
         return self.prefix + msgspec.json.encode(line).decode()
 

@@ -10,6 +10,7 @@ from bullwork.brokers.redis.bus import RedisBus
 from bullwork.brokers.redis.client import address
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
+from bullwork.brokers.redis.keys import RedisKeys
 from bullwork.brokers.redis.ledger import RedisLedger
 from bullwork.brokers.redis.permits import RedisPermits
 from bullwork.brokers.redis.watches import Watches
@@ -31,5 +32,6 @@ def open_redis(url: str, namespace: str) -> Backend:
         jobs=broker.jobs,
         ledger=RedisLedger(client),
         permits=RedisPermits(client),
+        keys=RedisKeys(client),
         shared=True,
     )

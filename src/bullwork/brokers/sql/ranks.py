@@ -8,6 +8,10 @@ from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
 
 #: Of a pending job without a priority, which runs after all others.
 NO_PRIORITY = 2**31
+#: Added to the priority of a pending job whose position is a round. See contracts/keys.py.
+FAIR = 2**32
+#: Of a scheduled job that waits behind another with its order key. No other rank is as high.
+BLOCKED = 2**60
 #: Of a failure that is kept until someone deals with it.
 DEAD_LETTER = 1
 

@@ -10,6 +10,7 @@ from bullwork.brokers.sqlite.broker import SqliteBroker
 from bullwork.brokers.sqlite.bus import SqliteBus
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.jobs import SqliteJobs
+from bullwork.brokers.sqlite.keys import SqliteKeys
 from bullwork.brokers.sqlite.ledger import SqliteLedger
 from bullwork.brokers.sqlite.permits import SqlitePermits
 from bullwork.brokers.sqlite.retention import Retention
@@ -34,6 +35,7 @@ def open_sqlite(url: str, namespace: str) -> Backend:
         jobs=SqliteJobs(database, queues, retention),
         ledger=ledger,
         permits=SqlitePermits(database, namespace),
+        keys=SqliteKeys(database, queues),
         schemas=(database,) if database.path else (),
     )
 

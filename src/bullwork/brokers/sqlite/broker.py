@@ -21,7 +21,7 @@ from bullwork.brokers.contracts import (
     UserConnection,
     Wake,
 )
-from bullwork.brokers.sql.ranks import DEAD_LETTER, NO_PRIORITY
+from bullwork.brokers.sql.ranks import DEAD_LETTER, FAIR, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, read_options
 from bullwork.brokers.sqlite import lines, listing, rows
 from bullwork.brokers.sqlite.consumer import SqliteConsumer
@@ -124,6 +124,7 @@ class SqliteBroker(Broker):
                 one(f"{since} ORDER BY rank, position LIMIT 1"),
                 one(f"{since} AND rank = ? AND position > 0 ORDER BY position LIMIT 1", NO_PRIORITY),
                 one(f"{since} AND rank = ? AND position < 0 ORDER BY position DESC LIMIT 1", NO_PRIORITY),
+                one(f"{since} AND rank = ? ORDER BY position LIMIT 1", FAIR + NO_PRIORITY),
             )
             return QueueStatus(
                 queue,
@@ -153,12 +154,14 @@ class SqliteBroker(Broker):
                 else:
                     ending = Ending(PURGED_ERROR, Reason.PURGED)
                     rows.finish(db, key, job, message, State.REVOKED, ending, now, self._retention.rank)
+            rows.unblock(db, key, (read_options(options).order_key for _, _, options, *_ in found))
             return len(found)
 
         # Counting first lets a purge end even while producers keep adding.
-        counts, total = (await self.status(queue)).counts, 0
+        counts, total, left = (await self.status(queue)).counts, 0, 0
         for state in reversed(WAITING_STATES):
-            left = counts[state]
+            # Those that were not found may have become pending, as a job does when the one that blocked it goes.
+            left += counts[state]
             while left > 0 and (
                 removed := await self._database.write(partial(purge_slice, state, min(left, MAX_BATCH)))
             ):
@@ -206,7 +209,12 @@ class SqliteBroker(Broker):
             db.execute("DELETE FROM bullwork_follow_ups WHERE job = ?", (key,))
             if message.options.dedupe_key is not None:
                 rows.take_dedupe_key(db, queue, message, now)
-        rows.make_pending(db, queue, [key for key, _ in jobs], front=False)
+        rows.make_pending(db, queue, [key for key, message in jobs if message.options.order_key is None], front=False)
+        if ordered := {
+            key: message.options.order_key for key, message in jobs if message.options.order_key is not None
+        }:
+            rows.block(db, queue, list(ordered))
+            rows.unblock(db, queue, ordered.values())
 
     @staticmethod
     def _delete(db: Connection, queue: int, jobs: list[tuple[int, Message]]) -> None:

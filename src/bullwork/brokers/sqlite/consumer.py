@@ -12,8 +12,9 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.sql.ranks import FAIR
 from bullwork.brokers.sql.rows import to_message
-from bullwork.brokers.sqlite import lines, rows
+from bullwork.brokers.sqlite import lines, rounds, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.settling import Settler
@@ -25,7 +26,7 @@ _FIRST_EXPIRY = "(SELECT min(held_until) FROM bullwork_jobs WHERE queue = q.key 
 _NEVER = 1e300
 _OUTLOOK = f"""
     SELECT q.key, q.name, q.paused,
-        EXISTS (SELECT 1 FROM bullwork_jobs WHERE queue = q.key AND state = 'pending'),
+        (SELECT max(rank) FROM bullwork_jobs WHERE queue = q.key AND state = 'pending'),
         min(coalesce({_FIRST.format("scheduled")}, {_NEVER}), coalesce({_FIRST.format("retry")}, {_NEVER})),
         min((SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key), coalesce({_FIRST_EXPIRY}, {_NEVER}))
     FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
@@ -43,7 +44,8 @@ class _Outlook(msgspec.Struct, gc=False):
     key: int
     name: str
     is_paused: bool
-    has_pending: bool
+    #: None if no job is pending.
+    last_rank: int | None
     delayed_due_at: float
     #: When a line is due or a held job expires. None if it has no lines.
     line_due_at: float | None
@@ -53,7 +55,7 @@ class _Outlook(msgspec.Struct, gc=False):
             return self.delayed_due_at
         return (
             0
-            if self.has_pending
+            if self.last_rank is not None
             else min(self.delayed_due_at, _NEVER if self.line_due_at is None else self.line_due_at)
         )
 
@@ -106,15 +108,18 @@ class SqliteConsumer(Consumer):
         deliveries: list[Message] = []
         room = MAX_BATCH_BYTES
         for queue in outlook:
-            if queue.delayed_due_at <= now:
+            if is_promoting := queue.delayed_due_at <= now:
                 self._promote(db, queue.key, now)
             count, stopped_short = want - len(deliveries), False
             if not count or queue.is_paused or queue.needs_claim_at() > now:
                 continue
+            if queue.line_due_at is not None and queue.line_due_at <= now:
+                stopped_short = lines.let_out_expired(db, queue.key, now)
+                kept = rounds.kept_from_lines(db, queue.key, count) if (queue.last_rank or 0) > FAIR else 0
+                stopped_short |= lines.let_out(db, queue.key, count - kept, self._subscriber.lease, now)
+            if is_promoting or queue.line_due_at is not None or (queue.last_rank or 0) > FAIR:
+                rows.make_pending(db, queue.key, rounds.next_jobs(db, queue.key, count), front=True)
             if queue.line_due_at is not None:
-                if queue.line_due_at <= now:
-                    stopped_short = lines.let_out_expired(db, queue.key, now)
-                    stopped_short |= lines.let_out(db, queue.key, count, self._subscriber.lease, now)
                 count, more_to_hold = lines.hold_newcomers(db, queue.key, count, now)
                 stopped_short |= more_to_hold
             found = db.execute(f"SELECT {rows.MESSAGE}, turn {_NEXT}", (queue.key, count))

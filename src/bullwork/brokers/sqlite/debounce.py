@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from sqlite3 import Connection
 
+from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import read_options
 from bullwork.model import debounce
 from bullwork.model.message import Message
 
-_HOLDER_THAT_HAS_NOT_RUN = """
-    SELECT job.key, job.id, job.task, job.options, job.enqueued_at, job.state = 'scheduled' AND job.rank = 0
+_HOLDER_THAT_HAS_NOT_RUN = f"""
+    SELECT job.key, job.id, job.task, job.options, job.enqueued_at,
+        job.state = 'scheduled' AND job.rank IN (0, {BLOCKED})
     FROM bullwork_dedupe AS taken CROSS JOIN bullwork_jobs AS job ON (job.queue, job.id) = (taken.queue, taken.id)
     WHERE (taken.queue, taken.key) = (?, ?) AND job.state IN ('pending', 'scheduled')
     AND (job.started_at IS NULL OR (job.state = 'scheduled' AND job.rank > 0))
@@ -29,7 +31,8 @@ def merge_or_take_key(db: Connection, queue: int, message: Message, encoded_opti
             db.execute(sql, (message.data, encoded_options, key))
             if is_delayed:
                 eta = debounce.postponed(options, message.enqueued_at, first_called_at)
-                db.execute("UPDATE bullwork_jobs SET eta = ?1, position = ?1 WHERE key = ?2", (eta, key))
+                sql = "UPDATE bullwork_jobs SET eta = ?1, position = iif(rank, position, ?1) WHERE key = ?2"
+                db.execute(sql, (eta, key))
             return str(id)
     db.execute("INSERT OR REPLACE INTO bullwork_dedupe VALUES (?, ?, ?, NULL)", (queue, options.dedupe_key, message.id))
     return message.id

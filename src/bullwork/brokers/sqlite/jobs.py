@@ -13,6 +13,7 @@ from sqlite3 import Connection
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Jobs, Page, Report, Watch
+from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import Ending
 from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
 from bullwork.brokers.sqlite.database import Database
@@ -76,6 +77,7 @@ class SqliteJobs(Jobs):
         elif record.state in WAITING_STATES:
             ending = Ending(REVOKED_ERROR, Reason.REVOKED)
             rows.finish(db, key, job, record.message, State.REVOKED, ending, time.time(), self._retention.rank)
+            rows.unblock(db, key, [record.message.options.order_key])
         return record.state
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
@@ -83,7 +85,7 @@ class SqliteJobs(Jobs):
             now = time.time()
             sql = (
                 f"UPDATE bullwork_jobs SET eta = ?, {lines.GIVE_TURN} "
-                "WHERE queue = ? AND id = ? AND +state IN ('scheduled', 'retry') RETURNING key"
+                f"WHERE queue = ? AND id = ? AND +state IN ('scheduled', 'retry') AND +rank < {BLOCKED} RETURNING key"
             )
             jobs = [job for id in reversed(last_first) for (job,) in db.execute(sql, (now, key, id)).fetchall()]
             rows.make_pending(db, key, jobs, front=True)

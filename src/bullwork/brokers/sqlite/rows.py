@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from sqlite3 import Connection, Cursor
 from typing import Any
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
-from bullwork.brokers.sql.ranks import DEAD_LETTER, NO_PRIORITY
+from bullwork.brokers.sql.ranks import BLOCKED, DEAD_LETTER, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, to_record
 from bullwork.brokers.sqlite.debounce import merge_or_take_key
-from bullwork.model.message import Message, Record, State
+from bullwork.brokers.sqlite.rounds import Rounds
+from bullwork.model.message import Message, Options, Record, State
 
 #: The columns that ../sql/rows.py reads.
 MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retries, redeliveries, requeues, "
@@ -24,10 +25,16 @@ RECORD += "CAST(started_at AS REAL), position, rank, key"
 SIZE = "length(data) + coalesce(length(value), 0)"
 
 _COUNTED_PLACES = 250
-_INSERT = (
+_INSERT_WITH = (
     "INSERT OR IGNORE INTO bullwork_jobs "
-    "(queue, id, state, rank, position, priority, task, enqueued_at, eta, options, data) "
-    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+    "(queue, id, state, rank, position, priority, task, enqueued_at, eta, options, data{}) "
+    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?{})"
+)
+# Binding None is slow, so jobs with no keys leave those columns out.
+_INSERT, _INSERT_KEYED = _INSERT_WITH.format("", ""), _INSERT_WITH.format(", fair_key, order_key", ", ?, ?")
+_FIRST_OF_ORDER_KEY = (
+    "SELECT key, rank, eta FROM bullwork_jobs INDEXED BY bullwork_jobs_by_order_key WHERE queue = ? AND order_key = ? "
+    "AND state NOT IN ('success', 'failure', 'revoked') ORDER BY rank, position LIMIT 1"
 )
 
 
@@ -104,17 +111,21 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
     """As `Broker.enqueue`."""
     existing: dict[str, str] = {}
     new: list[tuple[object, ...]] = []
+    keyed: list[Options] = []
+    rounds = Rounds(db, queue)
     options, encoded = None, b""
     for message, position in zip(messages, take_positions(db, queue, len(messages)), strict=True):
         if message.options is not options:
             options, encoded = message.options, msgspec.json.encode(message.options)
+            if options.key_rule or options.order_key is not None or options.fair_key is not None:
+                keyed.append(options)
         if options.dedupe_key is not None:
             sql = "SELECT 1 FROM bullwork_jobs WHERE queue = ? AND id = ?"
             if db.execute(sql, (queue, message.id)).fetchall():
                 continue
             if options.debounce:
                 # The key's job may be one of this batch.
-                db.executemany(_INSERT, new)
+                _store(db, new, has_keys=bool(keyed))
                 new.clear()
                 holder = merge_or_take_key(db, queue, message, encoded)
             else:
@@ -123,16 +134,60 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
                 existing[message.id] = holder
                 continue
         priority = options.priority or NO_PRIORITY
-        if message.eta is None:
-            place: tuple[object, ...] = ("pending", priority, -position if options.lifo else position)
-        else:
+        if options.order_key is not None:
+            place: tuple[object, ...] = ("scheduled", BLOCKED, position)
+        elif message.eta is not None:
             place = ("scheduled", 0, message.eta)
+        elif options.fair_key is not None:
+            place = ("pending", *rounds.place(priority, options.fair_key))
+        else:
+            place = ("pending", priority, -position if options.lifo else position)
         new.append(
             (queue, message.id, *place, priority, message.task, message.enqueued_at, message.eta, encoded,
-             message.data)
+             message.data, options.fair_key, options.order_key)
         )  # fmt: skip
-    db.executemany(_INSERT, new)
+    _store(db, new, has_keys=bool(keyed))
+    if keyed:
+        record_key_rules(db, queue, keyed)
+        unblock(db, queue, (each.order_key for each in keyed))
     return existing
+
+
+def _store(db: Connection, new: list[tuple[object, ...]], *, has_keys: bool) -> None:
+    db.executemany(_INSERT_KEYED if has_keys else _INSERT, new if has_keys else [row[:-2] for row in new])
+
+
+def record_key_rules(db: Connection, queue: int, options: Iterable[Options]) -> None:
+    rules = {(queue, each.key_rule) for each in options if each.key_rule}
+    db.executemany("INSERT OR IGNORE INTO bullwork_key_rules VALUES (?, ?)", rules)
+
+
+def block(db: Connection, queue: int, keys: Sequence[int]) -> None:
+    """Puts the jobs behind the others of their order keys. `unblock` must follow."""
+    db.executemany(
+        f"UPDATE bullwork_jobs SET state = 'scheduled', rank = {BLOCKED}, position = ? WHERE key = ?",
+        zip(take_positions(db, queue, len(keys)), keys, strict=True),
+    )
+
+
+def unblock(db: Connection, queue: int, order_keys: Iterable[str | None]) -> None:
+    """Lets the first job of each key go on, if all the key's jobs are blocked."""
+    firsts = [
+        (key, eta)
+        for order_key in dict.fromkeys(order_keys)
+        if order_key is not None
+        for key, rank, eta in db.execute(_FIRST_OF_ORDER_KEY, (queue, order_key)).fetchall()
+        if rank == BLOCKED
+    ]
+    release(db, queue, firsts)
+
+
+def release(db: Connection, queue: int, blocked: Sequence[tuple[int, float | None]]) -> None:
+    """Each job comes with its ETA."""
+    now = time.time()
+    if delayed := [(key,) for key, eta in blocked if eta and eta > now]:
+        db.executemany("UPDATE bullwork_jobs SET rank = 0, position = eta WHERE key = ?", delayed)
+    make_pending(db, queue, [key for key, eta in blocked if not eta or eta <= now], front=False)
 
 
 def take_numbers(db: Connection, queue: int, count: int) -> int:
@@ -151,6 +206,8 @@ def take_positions(db: Connection, queue: int, count: int) -> range:
 
 def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool) -> None:
     """Lines the jobs up in the order given."""
+    if keys and not front:
+        keys = _give_rounds(db, queue, keys)
     if keys:
         positions: Sequence[int] = take_positions(db, queue, len(keys))
         if front:
@@ -159,6 +216,22 @@ def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool
             "UPDATE bullwork_jobs SET state = 'pending', rank = priority, position = ? WHERE key = ?",
             zip(positions, keys, strict=True),
         )
+
+
+def _give_rounds(db: Connection, queue: int, keys: Sequence[int]) -> Sequence[int]:
+    """Makes those with a fair key pending, and returns the others."""
+    fair = db.execute(
+        "SELECT job.key, priority, fair_key FROM json_each(?) AS given CROSS JOIN bullwork_jobs AS job "
+        "ON job.key = given.value WHERE fair_key IS NOT NULL",
+        (json_list(keys),),
+    ).fetchall()
+    if not fair:
+        return keys
+    rounds = Rounds(db, queue)
+    places = {key: rounds.place(priority, fair_key) for key, priority, fair_key in fair}
+    sql = "UPDATE bullwork_jobs SET state = 'pending', rank = ?, position = ? WHERE key = ?"
+    db.executemany(sql, [(*place, key) for key, place in places.items()])
+    return [key for key in keys if key not in places]
 
 
 def redeliver(db: Connection, queue: int, keys: Sequence[int], *, counted: bool = True) -> None:

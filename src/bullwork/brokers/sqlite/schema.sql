@@ -14,12 +14,16 @@ CREATE TABLE bullwork_queues (
     succeeded INTEGER NOT NULL DEFAULT 0,
     -- The longest result_ttl of its workers so far, for jobs that ended under version 1.
     longest_ttl REAL NOT NULL DEFAULT 0,
+    -- The round in which its jobs with no fair key have their next turn.
+    plain_round REAL NOT NULL DEFAULT 0,
     UNIQUE (namespace, name)
 );
 
 -- One index orders every state, because `rank` and `position` mean what that state needs:
 --   state              rank                    position
 --   pending            priority                place in line; negative at the front
+--   pending, fair      2^32 + priority         its round
+--   scheduled, blocked 2^60                    place behind the others of its order key
 --   scheduled, retry   0                       when it is due
 --   scheduled, held    the key of its line     place in that line
 --   started            0                       when its lease ends
@@ -59,10 +63,16 @@ CREATE TABLE bullwork_jobs (
     held_until REAL,
     -- What a durable job waits for. It is '' once it has waited, and NULL before.
     wait TEXT,
+    fair_key TEXT,
+    order_key TEXT,
     UNIQUE (queue, id)
 );
 CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
 CREATE INDEX bullwork_jobs_by_expiry ON bullwork_jobs (queue, held_until) WHERE held_until IS NOT NULL;
+CREATE INDEX bullwork_jobs_by_fair_key ON bullwork_jobs (queue, fair_key, rank, position)
+WHERE fair_key IS NOT NULL AND state = 'pending';
+CREATE INDEX bullwork_jobs_by_order_key ON bullwork_jobs (queue, order_key, rank, position)
+WHERE order_key IS NOT NULL AND state NOT IN ('success', 'failure', 'revoked');
 -- A settle adds to the count once for its whole batch. Deletions are counted here, so that those by hand are too.
 CREATE TRIGGER bullwork_result_deleted AFTER DELETE ON bullwork_jobs WHEN old.state = 'success'
 BEGIN UPDATE bullwork_queues SET succeeded = succeeded - 1 WHERE key = old.queue; END;
@@ -151,6 +161,9 @@ CREATE TABLE bullwork_line_rules (
     rule TEXT NOT NULL,
     PRIMARY KEY (queue, grp)
 ) WITHOUT ROWID;
+
+-- The `key_rule`s that jobs were enqueued with.
+CREATE TABLE bullwork_key_rules (queue INTEGER NOT NULL, rule TEXT NOT NULL, PRIMARY KEY (queue, rule)) WITHOUT ROWID;
 
 CREATE TABLE bullwork_limits (
     namespace TEXT NOT NULL,

@@ -50,6 +50,8 @@ class Settler:
                     waiting[key] = outcome
             if waiting:
                 _put_back(db, queue, waiting, now)
+            if order_keys := [key for each in own if (key := each.message.options.order_key) is not None]:
+                rows.unblock(db, queue, order_keys)
         return Exchange([], refused, revoked=revoked, owed=owed)
 
     def _store_plain_successes(self, db: Connection, queue: int, outcomes: list[Outcome], now: float) -> list[Outcome]:

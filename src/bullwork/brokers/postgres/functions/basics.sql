@@ -47,6 +47,8 @@ END $$;
 CREATE OR REPLACE FUNCTION bullwork._make_pending(keys text[], at_front boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     places jsonb;
+    moved integer;
+    one text;
 BEGIN
     SELECT jsonb_object_agg(key, nextval('bullwork.positions') * CASE WHEN at_front THEN -1 ELSE 1 END) INTO places
     FROM (
@@ -54,7 +56,15 @@ BEGIN
     ) AS in_order;
     UPDATE bullwork.active
     SET state = 'pending', rank = priority, position = (places -> key)::float8, lease_until = NULL, held_until = NULL
-    WHERE key = ANY (keys);
+    WHERE key = ANY (keys) AND (at_front OR fair_key IS NULL);
+    GET DIAGNOSTICS moved = ROW_COUNT;
+    IF moved < cardinality(keys) AND NOT at_front THEN
+        FOREACH one IN ARRAY keys LOOP
+            UPDATE bullwork.active SET state = 'pending', rank = bullwork._fair() + priority, lease_until = NULL,
+                position = bullwork._next_round(queue, bullwork._fair() + priority, fair_key), held_until = NULL
+            WHERE key = one AND fair_key || '' IS NOT NULL;
+        END LOOP;
+    END IF;
 END $$;
 
 -- Each follows the server's name in a sentence.

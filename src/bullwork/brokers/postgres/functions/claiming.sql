@@ -3,7 +3,9 @@
 -- One row for each of the queues, in order. Those that are keys of `busy` are taken to have pending jobs, since looking
 -- costs as much as claiming. `line_due_at` is when a line is due or a held job expires, and NULL without lines.
 CREATE OR REPLACE FUNCTION bullwork._outlook(wanted jsonb, busy jsonb, due_from float8)
-RETURNS TABLE (q bigint, is_paused boolean, has_pending boolean, delayed_due_at float8, line_due_at float8)
+RETURNS TABLE (
+    q bigint, is_paused boolean, has_pending boolean, delayed_due_at float8, line_due_at float8, has_order_changes boolean
+)
 LANGUAGE sql STABLE AS $$
     SELECT q,
         coalesce((SELECT is_paused FROM bullwork.queues WHERE queue = q), false),
@@ -16,7 +18,8 @@ LANGUAGE sql STABLE AS $$
         ),
         (SELECT least(due_at, (
             SELECT held_until FROM bullwork.active WHERE queue = q AND held_until IS NOT NULL ORDER BY held_until LIMIT 1
-        )) FROM bullwork.lines WHERE queue = q ORDER BY due_at LIMIT 1)
+        )) FROM bullwork.lines WHERE queue = q ORDER BY due_at LIMIT 1),
+        EXISTS (SELECT FROM bullwork.order_changes WHERE queue = q)
     FROM (SELECT one::bigint AS q FROM jsonb_array_elements(wanted) AS one) AS queues
 $$;
 
@@ -24,7 +27,10 @@ $$;
 CREATE OR REPLACE FUNCTION bullwork.next_claim(wanted jsonb) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
-        SELECT min(CASE WHEN is_paused THEN delayed_due_at WHEN has_pending THEN 0 ELSE least(delayed_due_at, line_due_at) END)
+        SELECT min(CASE
+            WHEN has_order_changes THEN 0 WHEN is_paused THEN delayed_due_at WHEN has_pending THEN 0
+            ELSE least(delayed_due_at, line_due_at)
+        END)
         FROM (SELECT * FROM bullwork._outlook(wanted, '{}', 0) OFFSET 0) AS outlook
     ) - bullwork._now();
 END $$;
@@ -56,7 +62,7 @@ DECLARE
     next_rank bigint;
 BEGIN
     FOR n IN 0 .. coalesce(jsonb_array_length(floors), 0) LOOP
-        next_rank := coalesce((floors -> n -> 0)::bigint, 4294967296);
+        next_rank := coalesce((floors -> n -> 0)::bigint, bullwork._blocked());
         picked := picked || ARRAY(
             SELECT ctid FROM bullwork.active
             WHERE queue = q AND state = 'pending' AND (rank, position) > (from_rank, from_position) AND rank < next_rank
@@ -110,6 +116,8 @@ DECLARE
     bytes bigint;
     holding text[] := '{}';
     is_cut_short boolean := false;
+    has_notes_left boolean := false;
+    has_turns boolean;
     stopped_at jsonb;
     paused bigint[] := '{}';
     rules jsonb := '{}';
@@ -127,12 +135,20 @@ BEGIN
             promoted_to := least(promoted_to, bullwork._promote(outlook.q, due_from, now));
             outlook.has_pending := true;
         END IF;
+        IF outlook.has_order_changes THEN
+            has_notes_left := NOT bullwork._unblock(outlook.q, NOT has_lines_lock) OR has_notes_left;
+            has_lines_lock := true;
+            outlook.has_pending := true;
+        END IF;
         IF outlook.is_paused THEN
             paused := paused || outlook.q;
         ELSIF stopped_at IS NULL AND (outlook.has_pending OR outlook.line_due_at <= now) THEN
             looking_since := bullwork._now();
             IF outlook.line_due_at IS NULL THEN
-                picked := bullwork._pick(outlook.q, wanted, floors -> outlook.q::text);
+                has_turns := bullwork._take_turns(outlook.q, wanted, floors -> outlook.q::text, NOT has_lines_lock);
+                has_lines_lock := has_lines_lock OR has_turns IS NOT NULL;
+                is_cut_short := has_turns IS FALSE;
+                picked := CASE WHEN is_cut_short THEN '{}' ELSE bullwork._pick(outlook.q, wanted, floors -> outlook.q::text) END;
             ELSE
                 SELECT * INTO picked, is_cut_short
                 FROM bullwork._pick_with_lines(outlook.q, wanted, floors -> outlook.q::text, lease, has_lines_lock);
@@ -146,7 +162,7 @@ BEGIN
             END IF;
             room := room - bytes;
             wanted := wanted - cardinality(picked);
-            IF wanted = 0 OR room <= 0 OR is_cut_short THEN
+            IF wanted = 0 OR room <= 0 OR is_cut_short OR has_notes_left THEN
                 stopped_at := coalesce(
                     (SELECT jsonb_build_array(queue, rank, position) FROM bullwork.active
                      WHERE ctid = picked[cardinality(picked)]),

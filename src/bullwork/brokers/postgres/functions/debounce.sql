@@ -28,6 +28,8 @@ BEGIN
     IF job.state = 'scheduled' AND job.rank = 0 THEN
         job.eta := due;
         job.position := due;
+    ELSIF job.rank = bullwork._blocked() THEN
+        job.eta := due;
     END IF;
     UPDATE bullwork.active SET size = length(new_data), eta = job.eta, position = job.position WHERE key = into_key;
     RETURN true;

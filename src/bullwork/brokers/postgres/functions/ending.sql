@@ -23,6 +23,9 @@ BEGIN
     IF its ? 'dedupe_key' THEN
         PERFORM bullwork._free_dedupe_keys(ARRAY[its ->> 'dedupe_key'], ARRAY[job.key], (its -> 'dedupe_until')::float8);
     END IF;
+    IF job.order_key IS NOT NULL THEN
+        PERFORM bullwork._note_order_keys(job.queue, ARRAY[job.order_key]);
+    END IF;
     IF its ? 'has_follow_up' AND NOT is_followed_up THEN
         INSERT INTO bullwork.follow_ups VALUES (job.key, job.queue, now, final_state);
     END IF;
@@ -61,7 +64,7 @@ BEGIN
         END IF;
         RETURN NEXT coalesce(job.state, (SELECT state FROM bullwork.ended WHERE key = one))::text;
     END LOOP;
-    PERFORM bullwork._announce_ending(q);
+    PERFORM bullwork._announce_ending(q), bullwork._unblock_if_free(q);
 END $$;
 
 -- One slice. A job that has a follow-up, or waits for a child, is revoked, with `ending`.
@@ -71,6 +74,7 @@ DECLARE
     in_state bullwork.state := waiting;
     keys text[] := ARRAY(SELECT key FROM bullwork.active WHERE queue = q AND state = in_state LIMIT most);
     plain text[] := '{}';
+    order_keys text[] := '{}';
     job bullwork.active;
     purged integer := 0;
 BEGIN
@@ -81,9 +85,12 @@ BEGIN
             INSERT INTO bullwork.follow_ups VALUES (job.key, q, bullwork._now(), 'revoked');
         ELSE
             plain := plain || job.key;
+            order_keys := order_keys || job.order_key;
         END IF;
     END LOOP;
     PERFORM bullwork._delete_jobs(plain, true), bullwork._announce_ending(q);
+    PERFORM bullwork._note_order_keys(q, order_keys);
+    PERFORM bullwork._unblock_if_free(q);
     RETURN purged;
 END $$;
 
@@ -112,18 +119,25 @@ DECLARE
     dead bullwork.ended;
     job record;
     replayed integer := 0;
+    unordered text[] := '{}';
 BEGIN
     FOR dead IN SELECT * FROM bullwork._take_dead_letters(keys) ORDER BY array_position(keys, key) LOOP
         SELECT length(data) AS size, coalesce((traits -> 'priority')::bigint, 2147483648) AS priority,
-            traits ->> 'dedupe_key' AS dedupe_key
+            traits ->> 'dedupe_key' AS dedupe_key, traits ->> 'fair_key' AS fair_key, traits ->> 'order_key' AS order_key
         INTO job FROM bullwork.jobs WHERE key = dead.key;
-        INSERT INTO bullwork.active (key, queue, state, rank, priority, position, serial, size, eta) VALUES (
-            dead.key, q, 'pending', job.priority, job.priority, nextval('bullwork.positions'), dead.serial, job.size,
-            bullwork._now()
+        INSERT INTO bullwork.active (key, queue, state, rank, priority, position, serial, size, eta, fair_key, order_key)
+        VALUES (
+            dead.key, q, 'scheduled', bullwork._blocked(), job.priority, nextval('bullwork.positions'), dead.serial, job.size,
+            bullwork._now(), job.fair_key, job.order_key
         );
+        IF job.order_key IS NULL THEN
+            unordered := unordered || dead.key;
+        ELSE
+            PERFORM bullwork._note_order_keys(q, ARRAY[job.order_key]);
+        END IF;
         PERFORM bullwork._take_dedupe_key(job.dedupe_key, dead.key) WHERE job.dedupe_key IS NOT NULL;
         replayed := replayed + 1;
     END LOOP;
-    PERFORM bullwork._announce('ready', q);
+    PERFORM bullwork._make_pending(unordered, false), bullwork._announce('ready', q), bullwork._unblock_if_free(q);
     RETURN replayed;
 END $$;

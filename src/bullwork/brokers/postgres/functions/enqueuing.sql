@@ -27,8 +27,12 @@ BEGIN
 END $$;
 
 -- Each job is [key, task, data, enqueued_at, options, traits]. False if all of them were there already.
-CREATE OR REPLACE FUNCTION bullwork._insert_jobs(q bigint, new_jobs jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bullwork._insert_jobs(q bigint, new_jobs jsonb, has_keys boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
 BEGIN
+    IF has_keys THEN
+        RETURN bullwork._insert_keyed_jobs(q, new_jobs);
+    END IF;
     WITH stored AS (
         INSERT INTO bullwork.jobs (key, task, data, enqueued_at, options, traits)
         SELECT job ->> 0, job ->> 1, decode(job ->> 2, 'base64'), (job ->> 3)::float8, decode(job ->> 4, 'base64'),
@@ -64,11 +68,15 @@ DECLARE
     new_job jsonb;
     dedupe_key text;
     its_holder text;
+    has_keys boolean := batch ? 'key_rules';
     -- An assignment costs less than PERFORM, which runs a whole query.
     ignored boolean := bullwork._list_queue(batch ->> 'namespace', batch ->> 'name');
 BEGIN
+    IF has_keys THEN
+        ignored := bullwork._list_key_rules(q, batch -> 'key_rules');
+    END IF;
     IF NOT batch ? 'has_dedupe_keys' THEN
-        ignored := bullwork._insert_jobs(q, batch -> 'jobs') AND bullwork._announce('ready', q);
+        ignored := bullwork._insert_jobs(q, batch -> 'jobs', has_keys) AND bullwork._announce('ready', q);
         RETURN existing;
     END IF;
     FOR new_job IN SELECT jsonb_array_elements(batch -> 'jobs') LOOP
@@ -80,7 +88,7 @@ BEGIN
         END;
         IF its_holder <> new_job ->> 0 THEN
             existing := existing || jsonb_build_object(substr(new_job ->> 0, 17), substr(its_holder, 17));
-        ELSIF bullwork._insert_jobs(q, jsonb_build_array(new_job)) THEN
+        ELSIF bullwork._insert_jobs(q, jsonb_build_array(new_job), has_keys) THEN
             ignored := bullwork._announce('ready', q);
         ELSE
             -- Another producer has just stored this id, and its job may never release this key.
@@ -99,16 +107,18 @@ DECLARE
     receipt text := batch ->> 'receipt';
     answer text;
 BEGIN
-    IF receipt IS NULL THEN
-        RETURN bullwork._add_batch(batch);
-    END IF;
-    INSERT INTO bullwork.dedupe VALUES (receipt, '{}', bullwork._now() + 60) ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN coalesce((SELECT holder FROM bullwork.dedupe WHERE name = receipt), '{}');
+    IF receipt IS NOT NULL THEN
+        INSERT INTO bullwork.dedupe VALUES (receipt, '{}', bullwork._now() + 60) ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            RETURN coalesce((SELECT holder FROM bullwork.dedupe WHERE name = receipt), '{}');
+        END IF;
     END IF;
     answer := bullwork._add_batch(batch);
-    IF answer <> '{}' THEN
+    IF receipt IS NOT NULL AND answer <> '{}' THEN
         UPDATE bullwork.dedupe SET holder = answer WHERE name = receipt;
+    END IF;
+    IF batch ? 'key_rules' THEN
+        PERFORM bullwork._unblock_if_free((batch -> 'queue')::bigint);
     END IF;
     RETURN answer;
 END $$;

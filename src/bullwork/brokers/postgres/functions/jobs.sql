@@ -47,6 +47,7 @@ BEGIN
     keys := ARRAY(
         SELECT key FROM (
             SELECT key FROM bullwork.active WHERE key = ANY (keys) AND state::text IN ('scheduled', 'retry')
+                AND rank + 0 < bullwork._blocked()
             ORDER BY key FOR UPDATE
         ) AS locked ORDER BY array_position(keys, key)
     );

@@ -186,13 +186,13 @@ DECLARE
     expired text[];
     looked_at tid[];
     look integer := most;
+    -- The part of the claim that is for jobs with rounds.
+    kept integer;
     joining record;
     line bullwork.lines;
     joined integer := 0;
 BEGIN
-    IF NOT has_other_lock THEN
-        PERFORM pg_advisory_xact_lock(q);
-    ELSIF NOT pg_try_advisory_xact_lock(q) THEN
+    IF NOT bullwork._lock_lines(q, NOT has_other_lock) THEN
         free := '{}';
         is_cut_short := true;
         RETURN;
@@ -202,7 +202,14 @@ BEGIN
         ORDER BY held_until LIMIT 1000 FOR UPDATE SKIP LOCKED
     );
     PERFORM bullwork._give_turns(expired, false) WHERE expired <> '{}';
-    is_cut_short := bullwork._let_out(q, most, lease) OR cardinality(expired) = 1000;
+    kept := (
+        SELECT count(*) FROM (
+            SELECT FROM bullwork.active WHERE queue = q AND state = 'pending' AND rank > bullwork._fair()
+            LIMIT (most + (random() < 0.5)::integer) / 2
+        ) AS with_rounds
+    );
+    is_cut_short := (kept < most AND bullwork._let_out(q, most - kept, lease)) OR cardinality(expired) = 1000;
+    PERFORM bullwork._take_turns(q, most, floors, false);
     LOOP
         looked_at := bullwork._pick(q, look, floors);
         FOR joining IN
@@ -229,6 +236,8 @@ BEGIN
         END IF;
         look := most + least(4 * joined, 1000 - joined);
     END LOOP;
+    -- The jobs that room was kept for may have joined lines instead.
+    is_cut_short := is_cut_short OR (kept > 0 AND joined > 0);
 END $$;
 
 -- The rule of each of the queue's groups.

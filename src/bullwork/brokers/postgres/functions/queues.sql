@@ -34,6 +34,9 @@ BEGIN
             UNION ALL
             (SELECT key, eta FROM bullwork.active
              WHERE queue = q AND state = 'pending' AND rank = 2147483648 AND position < 0 ORDER BY position DESC LIMIT 1)
+            UNION ALL
+            (SELECT key, eta FROM bullwork.active
+             WHERE queue = q AND state = 'pending' AND rank = bullwork._fair() + 2147483648 ORDER BY position LIMIT 1)
         ) AS candidate
     );
 END $$;

@@ -20,7 +20,7 @@ BEGIN
         WITH owned AS (
             DELETE FROM bullwork.active WHERE key = ANY (keys) AND token = tokens ->> key AND lease_until IS NOT NULL
             RETURNING key, queue, serial, token, eta, started_at, retries, redeliveries, requeues, history, progress,
-                decode(results ->> key, 'base64') AS result
+                order_key, decode(results ->> key, 'base64') AS result
         ), stored AS (
             INSERT INTO bullwork.ended (
                 key, queue, state, rank, position, serial, token, eta, started_at, retries, redeliveries, requeues,
@@ -30,11 +30,15 @@ BEGIN
                 history, progress, result
             FROM owned WHERE result IS NOT NULL
         )
-        SELECT queue, count(*) AS owned, count(result) AS stored, array_agg(key) FILTER (WHERE result IS NULL) AS gone
+        SELECT queue, count(*) AS owned, count(result) AS stored, array_agg(key) FILTER (WHERE result IS NULL) AS gone,
+            array_agg(order_key) FILTER (WHERE order_key IS NOT NULL) AS order_keys
         FROM owned GROUP BY queue
     LOOP
         missing := missing - tally.owned;
         PERFORM bullwork._count_successes(tally.queue, tally.stored), bullwork._announce_ending(tally.queue);
+        IF tally.order_keys IS NOT NULL THEN
+            PERFORM bullwork._note_order_keys(tally.queue, tally.order_keys);
+        END IF;
         IF tally.gone IS NOT NULL THEN
             PERFORM bullwork._delete_jobs(tally.gone, false);
             keys := ARRAY(SELECT unnest(keys) EXCEPT SELECT unnest(tally.gone));

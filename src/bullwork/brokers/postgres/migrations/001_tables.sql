@@ -19,11 +19,13 @@ CREATE TABLE bullwork.queue_names (
     PRIMARY KEY (namespace, name, serial)
 );
 
--- Only for queues that have been paused or have numbered jobs.
+-- Only for queues that have been paused, or have had numbered or fair jobs.
 CREATE TABLE bullwork.queues (
     queue bigint PRIMARY KEY,
     is_paused boolean NOT NULL DEFAULT false,
-    last_number bigint NOT NULL DEFAULT 0
+    last_number bigint NOT NULL DEFAULT 0,
+    -- The round in which its jobs with no fair key have their next turn.
+    plain_round float8 NOT NULL DEFAULT 0
 );
 
 -- What never changes about a job. Each has one more row, in either `active` or `ended`.
@@ -40,6 +42,8 @@ CREATE TABLE bullwork.jobs (
 -- One index orders every state, because `rank` and `position` mean what that state needs:
 --   state              rank                    position
 --   pending, started   priority                from `positions`; negated at the front
+--   the same, if fair  2^32 + priority         its round
+--   scheduled, blocked 2^60                    place behind the others of its order key
 --   scheduled, retry   0                       when it is due
 --   scheduled, held    the key of its line     place in that line
 --   a dead letter      1                       when it finished
@@ -76,12 +80,33 @@ CREATE TABLE bullwork.active (
     history bytea,
     -- What a durable job waits for. It is '' once it has waited, and NULL before.
     wait text,
-    progress bytea
+    progress bytea,
+    -- Both are behind the queue's hash.
+    fair_key text COLLATE "C",
+    order_key text COLLATE "C"
 -- Truncating takes a lock that would stall every call, and claims slow down while the index keeps dead entries.
 ) WITH (vacuum_truncate = false, vacuum_index_cleanup = on, autovacuum_vacuum_scale_factor = 0.05,
         autovacuum_vacuum_cost_delay = 0);
 CREATE INDEX active_in_order ON bullwork.active (queue, state, rank, position, serial);
 CREATE INDEX active_by_expiry ON bullwork.active (queue, held_until) WHERE held_until IS NOT NULL;
+CREATE INDEX active_by_fair_key ON bullwork.active (fair_key, rank, position) WHERE fair_key IS NOT NULL AND state = 'pending';
+CREATE INDEX active_by_order_key ON bullwork.active (order_key, rank, position) WHERE order_key IS NOT NULL;
+
+-- The order keys that have gained or lost a job since a claim last looked. See ../functions/keys.sql.
+CREATE TABLE bullwork.order_changes (
+    queue bigint NOT NULL,
+    serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
+    order_key text COLLATE "C" NOT NULL,
+    PRIMARY KEY (queue, serial)
+) WITH (vacuum_truncate = false, autovacuum_vacuum_cost_delay = 0);
+
+-- The `key_rule`s that jobs were enqueued with. One may be listed twice, as a queue's name may.
+CREATE TABLE bullwork.key_rules (
+    queue bigint NOT NULL,
+    rule text COLLATE "C" NOT NULL,
+    serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
+    PRIMARY KEY (queue, rule, serial)
+);
 
 CREATE TABLE bullwork.ended (
     queue bigint NOT NULL,

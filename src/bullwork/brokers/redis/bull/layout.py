@@ -118,6 +118,14 @@ def add_run(first: Message) -> dict[str, Any]:
     run = {"fields": fields, "markers": [own], "priority": options.priority, "lifo": options.lifo}
     if delay:
         run["due"] = timestamp + delay
+    if options.fair_key is not None:
+        fields += ["bw:fair", options.fair_key]
+        run["fair_key"] = options.fair_key
+    if options.order_key is not None:
+        fields += ["bw:order", options.order_key]
+        run["order_key"] = options.order_key
+    if options.key_rule:
+        run["key_rule"] = options.key_rule
     debounce = options.native.get("debounce", {}) if options.native else {}
     if key := options.dedupe_key or debounce.get("id"):
         fields += ["deid", key]

@@ -1,4 +1,4 @@
--- needs: ready finished ending
+-- needs: ready orders finished ending
 -- keys: wait paused meta-paused priority completed failed bw:revoked bw:dropped bw:follow-ups
 -- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay.
 -- Returns how many there were, and how many of the first ids it has dealt with.
@@ -20,7 +20,8 @@ for _, id in ipairs(ids) do
         'bw:by', 'bw:end', 'bw:ended', 'bw:revoke', 'bw:attempts', 'bw:requeues', 'bw:wait')
       call('HSET', key, 'attemptsMade', '0', 'retriedOn', digits(now()), 'bw:due', digits(now()))
       if dedupe_key then call('SET', base .. 'de:' .. dedupe_key, id, 'NX') end
-      back[#back + 1] = id
+      local order_key = fields(key, 'bw:order')[1]
+      if not (order_key and join_order(base, id, order_key)) then back[#back + 1] = id end
     else
       release_dedupe_key(base, id, false)
       delete_and_count(base, id)

@@ -1,5 +1,5 @@
 -- needs: ready finished ending held states
--- keys: wait paused meta-paused active delayed bw:retry bw:line-states completed failed bw:revoked bw:dropped
+-- keys: wait paused meta-paused active delayed bw:retry bw:line-states completed failed bw:revoked bw:dropped bw:fair
 -- One page of the jobs in a state, or of the dead letters. Looks at a bounded number of ids and bytes.
 -- Input: base, state or "dead", cursor, limit, task or false. Returns the next cursor, or false, and the jobs.
 local base, wanted, cursor, limit, task = unpack(input)
@@ -40,7 +40,11 @@ end
 
 local function ids_from(first, count)
   local last = first + count - 1
-  if wanted == 'pending' then return reversed(call('LRANGE', key, -last - 1, -first - 1)) end
+  if wanted == 'pending' then
+    local length = call('LLEN', key)
+    if first >= length then return call('ZRANGE', base .. 'bw:fair', first - length, last - length) end
+    return reversed(call('LRANGE', key, -last - 1, -first - 1))
+  end
   if wanted == 'started' then return call('LRANGE', key, first, last) end
   return call((wanted == 'scheduled' or wanted == 'retry') and 'ZRANGE' or 'ZREVRANGE', key, first, last)
 end

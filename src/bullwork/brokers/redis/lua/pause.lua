@@ -1,4 +1,4 @@
--- keys: wait paused meta-paused meta bw:lines
+-- keys: wait paused meta-paused meta bw:lines bw:fair
 -- Pauses or resumes as Bull does: workers stop because `wait` is gone.
 -- Input: base, paused. Returns 1 if it has yet to finish, and must be run again.
 local base, paused = unpack(input)
@@ -29,8 +29,8 @@ if paused then
 else
   call('DEL', base .. 'meta-paused')
   call('HDEL', base .. 'meta', 'paused')
-  -- Idle workers ignored the lines that became due during the pause.
-  if call('EXISTS', base .. 'bw:lines') == 1 then publish(base .. 'delayed', digits(now())) end
+  -- Idle workers ignored the lines that became due during the pause, and the jobs with a fair key.
+  if call('EXISTS', base .. 'bw:lines', base .. 'bw:fair') > 0 then publish(base .. 'delayed', digits(now())) end
 end
 local word = paused and 'paused' or 'resumed'
 publish(base .. word, word)

@@ -1,5 +1,5 @@
--- needs: finished ending held
--- keys: wait paused priority delayed bw:retry limiter:index repeat
+-- needs: ready orders finished ending held
+-- keys: wait paused priority delayed bw:retry limiter:index repeat meta-paused bw:fair bw:orders
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Deletes a slice of the waiting jobs; one that has a follow-up, or waits for a child, is revoked instead.
 -- Input: base, limit, ending and promise (see finish). Returns how many ids it took.
@@ -7,6 +7,7 @@ local base, limit, ending, promise = unpack(input)
 ending.follow_up = true
 
 local ids, list = call('ZRANGE', base .. 'delayed', 0, limit - 1), nil
+if #ids == 0 then ids = call('ZRANGE', base .. 'bw:fair', 0, limit - 1) end
 if #ids == 0 then
   list = base .. (call('EXISTS', base .. 'wait') == 1 and 'wait' or 'paused')
   ids = call('RPOP', list, limit)
@@ -20,6 +21,7 @@ while taken < #ids and work < MOST_BYTES do
   release_dedupe_key(base, id, false)
   leave_limited(base, id)
   leave_line(base, id, fields(base .. id, 'bw:held')[1])
+  leave_order(base, id)
   end_schedule(base, id)
   if has_follow_up(base, id) or string.find(fields(base .. id, 'bw:wait')[1] or '', '^child:') then
     call('HSETNX', base .. id, 'attemptsMade', '0')
@@ -33,4 +35,6 @@ call('SREM', base .. 'bw:revoking', unpack(ids, 1, taken))
 if list then
   for index = #ids, taken + 1, -1 do call('RPUSH', list, ids[index]) end
 end
+leave_rounds(base, unpack(ids, 1, taken))
+unblock_jobs()
 return taken

@@ -1,5 +1,5 @@
--- needs: finished ending held states
--- keys: wait paused priority active delayed bw:retry limiter:index repeat
+-- needs: ready orders finished ending held states
+-- keys: wait paused priority active delayed bw:retry limiter:index repeat meta-paused bw:fair bw:orders
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
 -- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending and promise (see finish).
 -- Returns the state it had, or false.
@@ -10,7 +10,8 @@ local state = state_of(base, id)
 if state == 'success' or state == 'failure' or state == 'revoked' then return state end
 local removed = call('ZREM', base .. 'delayed', id) + call('ZREM', base .. 'bw:retry', id)
 if state == 'pending' then
-  removed = call('LREM', base .. 'wait', 1, id) + call('LREM', base .. 'paused', 1, id)
+  removed = leave_rounds(base, id)
+  if removed == 0 then removed = call('LREM', base .. 'wait', 1, id) + call('LREM', base .. 'paused', 1, id) end
 end
 -- A claim looks for a revoke, or for an ending that Bull undid, only on a job with a count of attempts.
 call('HSETNX', base .. id, 'attemptsMade', '0')
@@ -25,5 +26,7 @@ leave_limited(base, id)
 leave_line(base, id, fields(base .. id, 'bw:held')[1])
 end_schedule(base, id)
 ending.follow_up = has_follow_up(base, id)
+leave_order(base, id)
 finish(base, id, ending, promise)
+unblock_jobs()
 return state

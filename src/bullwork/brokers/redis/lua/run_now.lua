@@ -6,7 +6,7 @@ local base, ids = input[1], affordable(input[1], input[2])
 
 local delayed = {}
 for _, id in ipairs(ids) do
-  if call('ZREM', base .. 'delayed', id) == 1 and is_job(base .. id) then
+  if not fields(base .. id, 'bw:blocked')[1] and call('ZREM', base .. 'delayed', id) == 1 and is_job(base .. id) then
     delayed[#delayed + 1] = id
     -- A claim reads `bw:due` only for a job with a count of attempts.
     call('HSETNX', base .. id, 'attemptsMade', '0')

@@ -1,5 +1,5 @@
 -- needs: finished ending held states indexes
--- keys: wait paused meta-paused priority active delayed bw:retry completed failed bw:revoked bw:dropped
+-- keys: wait paused meta-paused priority active delayed bw:retry completed failed bw:revoked bw:dropped bw:fair
 -- Input: bases. Returns for each of the first: the counts of pending, delayed, retry, started, completed, failed,
 -- revoked and dropped jobs, whether the queue is paused, and since when its oldest ready job has been ready, or 0.
 
@@ -23,19 +23,22 @@ local function status_of(base)
   end
 
   -- The oldest is next in line, or first among those without a priority, or last under a pile of LIFO.
-  local oldest
+  local candidates, oldest = call('ZRANGE', base .. 'bw:fair', 0, 0), nil
   for _, list in ipairs({base .. 'wait', base .. 'paused'}) do
     for _, index in ipairs({-1, -1 - call('ZCARD', base .. 'priority'), 0}) do
-      local id = call('LINDEX', list, index)
-      local job = id and fields(base .. id, 'bw:due', 'timestamp', 'opts', 'retriedOn') or {}
-      local delay = tonumber(string.match(job[3] or '', '"delay":(%d+)[^}]*}$')) or 0
-      local since = tonumber(job[1]) or (tonumber(job[2]) and job[2] + delay)
-      if since then oldest = math.min(math.max(since, tonumber(job[4]) or 0), oldest or now()) end
+      candidates[#candidates + 1] = call('LINDEX', list, index) or nil
     end
+  end
+  for _, id in ipairs(candidates) do
+    local job = fields(base .. id, 'bw:due', 'timestamp', 'opts', 'retriedOn')
+    local delay = tonumber(string.match(job[3] or '', '"delay":(%d+)[^}]*}$')) or 0
+    local since = tonumber(job[1]) or (tonumber(job[2]) and job[2] + delay)
+    if since then oldest = math.min(math.max(since, tonumber(job[4]) or 0), oldest or now()) end
   end
 
   return {
-    call('LLEN', base .. 'wait') + call('LLEN', base .. 'paused'), call('ZCARD', base .. 'delayed'), retries,
+    call('LLEN', base .. 'wait') + call('LLEN', base .. 'paused') + call('ZCARD', base .. 'bw:fair'),
+    call('ZCARD', base .. 'delayed'), retries,
     call('LLEN', base .. 'active'), size(base .. 'completed'), size(base .. 'failed'),
     call('ZCARD', base .. 'bw:revoked'), call('ZCARD', base .. 'bw:dropped'),
     call('EXISTS', base .. 'meta-paused'), oldest or 0,

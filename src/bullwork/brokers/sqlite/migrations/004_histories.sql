@@ -1,4 +1,4 @@
--- Durable jobs. ../schema.sql explains them.
+-- Durable jobs, and keys. ../schema.sql explains them.
 
 ALTER TABLE bullwork_jobs ADD COLUMN wait TEXT;
 
@@ -10,3 +10,13 @@ CREATE TABLE bullwork_histories (
     UNIQUE (job, place),
     UNIQUE (job, key)
 );
+
+ALTER TABLE bullwork_queues ADD COLUMN plain_round REAL NOT NULL DEFAULT 0;
+ALTER TABLE bullwork_jobs ADD COLUMN fair_key TEXT;
+ALTER TABLE bullwork_jobs ADD COLUMN order_key TEXT;
+CREATE INDEX bullwork_jobs_by_fair_key ON bullwork_jobs (queue, fair_key, rank, position)
+WHERE fair_key IS NOT NULL AND state = 'pending';
+CREATE INDEX bullwork_jobs_by_order_key ON bullwork_jobs (queue, order_key, rank, position)
+WHERE order_key IS NOT NULL AND state NOT IN ('success', 'failure', 'revoked');
+
+CREATE TABLE bullwork_key_rules (queue INTEGER NOT NULL, rule TEXT NOT NULL, PRIMARY KEY (queue, rule)) WITHOUT ROWID;

@@ -1,5 +1,5 @@
 -- Adding jobs. A run is jobs that are alike: fields (for HSET), priority, lifo, ids, datas, markers (the field `bw` of
--- each, or one for all), and optionally due, dedupe_key, dedupe_ttl, debounce.
+-- each, or one for all), and optionally due, dedupe_key, dedupe_ttl, debounce, fair_key, order_key, key_rule.
 
 local function dedupe_holder(base, run, id, repeated)
   local key = base .. 'de:' .. run.dedupe_key
@@ -24,10 +24,14 @@ local function add_runs(base, runs, repeated, reply)
     end
   end
   local may_exist = call('EXISTS', unpack(keys)) > 0
-  local back, front, seen, at = {}, {}, {}, 0
+  local back, front, fair, seen, rule, at = {}, {}, {}, {}, nil, 0
   for _, run in ipairs(runs) do
     local datas, markers, shared, due, dedupe_key = run.datas, run.markers, run.fields, run.due, run.dedupe_key
-    local groups, priority = run.lifo and front or back, run.priority
+    local groups, priority, fair_key, order_key = run.lifo and front or back, run.priority, run.fair_key, run.order_key
+    if run.key_rule and run.key_rule ~= rule then
+      rule = run.key_rule
+      call('SADD', base .. 'bw:key-rules', rule)
+    end
     for index, id in ipairs(run.ids) do
       at = at + 1
       if seen[id] or (may_exist and call('EXISTS', keys[at]) == 1) then
@@ -46,7 +50,15 @@ local function add_runs(base, runs, repeated, reply)
         elseif not repeated then
           call('HSET', keys[at], 'data', datas[index], 'bw', markers[index] or markers[1], unpack(shared))
           seen[id] = true
-          if due then delay(base, id, due) else add_to_group(groups, priority, id) end
+          if order_key and on_demand().join_order(base, id, order_key, due) then
+            -- It is blocked.
+          elseif due then
+            delay(base, id, due)
+          elseif fair_key then
+            fair[#fair + 1], fair[#fair + 2], fair[#fair + 3] = id, priority, fair_key
+          else
+            add_to_group(groups, priority, id)
+          end
         end
       end
     end
@@ -55,4 +67,5 @@ local function add_runs(base, runs, repeated, reply)
   make_ready(base, back, false)
   for priority, ids in pairs(front) do front[priority] = reversed(ids) end
   make_ready(base, front, true)
+  if #fair > 0 then give_rounds(base, fair) end
 end

@@ -13,10 +13,11 @@ local function leave_active(base, ids)
   end
 end
 
--- Takes out of `active` the jobs that these deliveries still own, and notes the others. Returns their indexes and ids.
+-- Takes out of `active` the jobs that these deliveries still own, and notes the others. Returns their indexes and ids,
+-- and whether the queue may have order keys.
 local function end_deliveries(base, ids, tokens, unless_revoked)
   local locks, lock_keys = locks_of(base, ids)
-  local is_listed = call('EXISTS', base .. 'stalled', base .. 'bw:revoking') > 0
+  local is_listed = call('EXISTS', base .. 'stalled', base .. 'bw:revoking', base .. 'bw:orders') > 0
   local owned, done, held = {}, {}, {}
   for index, id in ipairs(ids) do
     if locks[index] ~= tokens[index] and not owns(base, id, tokens[index], locks[index]) then
@@ -37,12 +38,15 @@ local function end_deliveries(base, ids, tokens, unless_revoked)
       call('SREM', base .. 'bw:revoking', unpack(done))
     end
   end
-  return owned, done
+  return owned, done, is_listed
 end
 
 local function store_successes(base, ids, tokens, values, follow_ups)
-  local owned, done = end_deliveries(base, ids, tokens)
+  local owned, done, may_have_orders = end_deliveries(base, ids, tokens)
   if #done == 0 then return end
+  if may_have_orders and call('EXISTS', base .. 'bw:orders') == 1 then
+    for _, id in ipairs(done) do on_demand().leave_order(base, id) end
+  end
   local time, listed = digits(now()), {}
   for at, id in ipairs(done) do
     call('HSET', base .. id, 'returnvalue', values[owned[at]], 'finishedOn', time)

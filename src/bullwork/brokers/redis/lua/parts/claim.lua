@@ -89,6 +89,7 @@ end
 local function claim_from(index, has_lines)
   while want > 0 and room > 0 and joins_left > 0 do
     local joins_before = joins_left
+    if has_fair_jobs then on_demand().feed_fair_jobs(bases[index], want) end
     local ids, jobs, turns = claim(bases[index], want, has_lines)
     if ids and #ids > 0 then claims[#claims + 1], want = {index - 1, ids, jobs, turns}, want - #ids end
     if joins_left == joins_before then return end
@@ -105,7 +106,8 @@ local function claim_with_lines(index)
   if not due then return claim_from(index, false) end
   if call('EXISTS', base .. 'meta-paused') == 0 then
     if due <= now() and want > 0 and room > 0 then
-      on_demand().let_out(base, want, lease)
+      local kept = has_fair_jobs and math.min(call('ZCARD', base .. 'bw:fair'), (want + microseconds % 2) / 2) or 0
+      on_demand().let_out(base, want - math.floor(kept), lease)
       due = first_line_due(base)
     end
     note_due(due)

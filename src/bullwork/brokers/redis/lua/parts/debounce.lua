@@ -14,7 +14,7 @@ end
 local function merge_or_take_key(base, run, id, data, marker, repeated)
   local key = base .. 'de:' .. run.dedupe_key
   local holder = call('GET', key)
-  local job = holder and fields(base .. holder, 'bw:like', 'timestamp', 'bw:held') or {}
+  local job = holder and fields(base .. holder, 'bw:like', 'timestamp', 'bw:held', 'bw:blocked') or {}
   if job[1] ~= run.debounce[1] or not tonumber(job[2]) or not has_not_run(base, holder) then
     if not repeated then call('SET', key, id) end
     return repeated and holder
@@ -22,7 +22,7 @@ local function merge_or_take_key(base, run, id, data, marker, repeated)
   call('HSET', base .. holder, 'data', data, 'bw', marker)
   if not job[3] and call('ZSCORE', base .. 'delayed', holder) then
     local due = math.min(run.due, job[2] + run.debounce[2])
-    delay(base, holder, due)
+    if job[4] then call('HSET', base .. holder, 'bw:blocked', digits(due)) else delay(base, holder, due) end
     -- A claim reads `bw:due` only for a job with a count of attempts.
     call('HSET', base .. holder, 'delay', digits(due - job[2]), 'bw:due', digits(due), 'attemptsMade', '0')
     announce_due(base, due)

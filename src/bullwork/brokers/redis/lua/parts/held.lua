@@ -57,7 +57,9 @@ end
 
 -- For a job with this score in `delayed`: when it is expected to start, 0 if that is unknown, or nil if it is not held.
 local function expected_start(base, id, score)
-  local name = line_name(fields(base .. id, 'bw:held')[1])
+  local job = fields(base .. id, 'bw:held', 'bw:blocked')
+  if job[2] then return 0 end
+  local name = line_name(job[1])
   if not name or not is_held(base, id, name, call('ZSCORE', base .. 'bw:line:' .. name, id), score) then return nil end
   local line = read_line(line_states(base, {name})[1])
   if line.spacing == 0 then return 0 end

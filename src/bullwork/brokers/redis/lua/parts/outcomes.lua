@@ -18,7 +18,11 @@ local function drop_copy(base, id)
   leave_limited(base, id)
 end
 
+local has_orders = {}
+
 local function store_ending(base, id, outcome)
+  has_orders[base] = has_orders[base] or call('EXISTS', base .. 'bw:orders')
+  if has_orders[base] == 1 then leave_order(base, id) end
   if outcome.effects then
     outcome.ending.follow_up = not apply_effects(outcome.effects)
     if outcome.ending.follow_up then note('owed', base, id, outcome.token) end

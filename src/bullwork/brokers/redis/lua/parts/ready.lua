@@ -98,16 +98,55 @@ local function add_to_group(groups, name, id)
   if group then group[#group + 1] = id else groups[name] = {id} end
 end
 
+-- Also returns the job's fair key.
 local function priority_of(base, id)
-  local priority = tonumber(fields(base .. id, 'priority')[1]) or 0
-  return priority > 0 and priority < 2 ^ 53 and priority or 0
+  local job = fields(base .. id, 'priority', 'bw:fair')
+  local priority = tonumber(job[1]) or 0
+  return priority > 0 and priority < 2 ^ 53 and priority or 0, job[2]
 end
 
--- The same for stored jobs, each by its own priority.
+-- A ready job with a fair key waits in `bw:fair`, where its score is ROUNDS times its rank, plus its round. Its rank is
+-- its priority, or LAST_RANK. `bw:fair-keys` has the score of the last job of each "<rank> <key>".
+local ROUNDS, LAST_RANK = 2 ^ 31, 2 ^ 21 + 1
+
+local function rank_of(priority)
+  return priority > 0 and math.min(priority, LAST_RANK - 1) or LAST_RANK
+end
+
+-- `jobs` has an id, a priority and a fair key for each, in one flat list.
+local function give_rounds(base, jobs)
+  local pool, index = base .. 'bw:fair', base .. 'bw:fair-keys'
+  local lowest, last, scored, changed = {}, {}, {}, {}
+  for at = 1, #jobs, 3 do
+    local rank = rank_of(jobs[at + 1])
+    if not lowest[rank] then
+      local first = call('ZRANGEBYSCORE', pool, rank * ROUNDS, (rank + 1) * ROUNDS - 1, 'WITHSCORES', 'LIMIT', 0, 1)
+      lowest[rank] = tonumber(first[2]) or rank * ROUNDS
+    end
+    local name = rank .. ' ' .. jobs[at + 2]
+    last[name] = math.max((last[name] or tonumber(call('ZSCORE', index, name)) or 0) + 2, lowest[rank] + 1)
+    scored[#scored + 1], scored[#scored + 2] = digits(last[name]), jobs[at]
+  end
+  for name, score in pairs(last) do changed[#changed + 1], changed[#changed + 2] = digits(score), name end
+  -- Idle workers watch only Bull's list. This has them claim, and they go on until no such job is left.
+  if call('EXISTS', pool) == 0 then publish(base .. 'delayed', digits(now())) end
+  call('ZADD', pool, unpack(scored))
+  call('ZADD', index, unpack(changed))
+end
+
+-- As make_ready for stored jobs, each by its own priority and fair key.
 local function make_stored_ready(base, ids, front)
-  local by_priority = {}
-  for _, id in ipairs(ids) do add_to_group(by_priority, priority_of(base, id), id) end
+  local by_priority, fair = {}, {}
+  for _, id in ipairs(ids) do
+    local priority, fair_key = priority_of(base, id)
+    if fair_key and not front then
+      fair[#fair + 1], fair[#fair + 2], fair[#fair + 3] = id, priority, fair_key
+    else
+      add_to_group(by_priority, priority, id)
+    end
+  end
   make_ready(base, by_priority, front)
+  if #fair > 0 then give_rounds(base, fair) end
 end
 
 -- The first of the ids, as many as one script should make ready. That is all of them, unless so many jobs with a

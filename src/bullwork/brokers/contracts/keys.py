@@ -1,0 +1,57 @@
+"""Fair keys and order keys. A broker with `Feature.KEYS` keeps these rules in the calls that it already has.
+
+Of a queue's unfinished jobs with one `order_key`, all but the first to be enqueued are *blocked*. A blocked job reads
+as `scheduled` with no due time, and is counted, listed, revoked and purged like any scheduled job. Nothing runs it
+early. When the job before it ends or is deleted, it joins the back of its queue, or waits for its own ETA. A replayed
+dead letter counts as newly enqueued.
+
+A job with a `fair_key` that joins the back of its queue is given a *round*: two after that of its key's last ready
+job of that priority, or else one after the lowest round of that priority. It reads as `pending`. A claim takes the
+lowest round first, and one job with no key whenever the round has risen by two. So an idle key has nothing stored and
+saves up nothing. A job that goes to the front of its queue, as from a line, has had its turn and goes first.
+So that busy lines cannot starve the jobs that have rounds, half of each claim is kept for those, and an odd job goes to
+either side by chance.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from bullwork.model.message import Message
+
+
+class KeyBacklog(msgspec.Struct):
+    """The jobs of one key that are `pending`, `scheduled` or `retry`."""
+
+    kind: Literal["fair", "order"]
+    key: str
+    waiting: int
+    #: When the oldest of them was enqueued, in seconds since the epoch.
+    waiting_since: float
+
+
+class Keys(ABC):
+    @abstractmethod
+    async def backlogs(self, queue: str, limit: int) -> list[KeyBacklog]:
+        """In no order. It has at least the `limit` largest and the `limit` oldest, each once."""
+
+    @abstractmethod
+    async def rules(self, queues: Sequence[str]) -> list[list[str]]:
+        """For each queue, the `key_rule`s that its jobs were enqueued or rekeyed with, until they are forgotten."""
+
+    @abstractmethod
+    async def forget_rule(self, queue: str, rule: str) -> None:
+        """Also unblocks the jobs that `rekey` has left first of their order keys."""
+
+    @abstractmethod
+    async def rekey(self, messages: Sequence[Message]) -> None:
+        """Gives waiting jobs of one queue these options, which differ from their own only in their keys.
+
+        One that is blocked, or ready with a round, goes to the back of any key that is new to it, in the order given.
+        Any other stays where it is, and is ahead of its new order key's blocked jobs. Those behind it under its old
+        key may stay blocked, since they are usually about to follow it.
+        """

@@ -1,0 +1,36 @@
+-- needs: ready orders finished ending held states
+-- keys: wait paused meta-paused priority active delayed bw:retry completed failed bw:fair bw:orders bw:key-rules
+-- Changes the keys of waiting jobs. Input: base, and for each job {id, its `bw`, fair key, order key, rule}, with false
+-- for any of the last three that it lacks. Returns nothing.
+local base, changes = unpack(input)
+
+local function set_field(id, name, value)
+  if value then call('HSET', base .. id, name, value) else call('HDEL', base .. id, name) end
+end
+
+local ready = {}
+for _, change in ipairs(changes) do
+  local id, marker, fair_key, order_key, rule = unpack(change)
+  local state = is_job(base .. id) and state_of(base, id)
+  if state == 'pending' or state == 'scheduled' or state == 'retry' then
+    local old_fair_key, old_order_key, blocked = unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked'))
+    local is_reordered = order_key ~= old_order_key
+    local has_moved = (blocked and is_reordered) or ((is_reordered or fair_key ~= old_fair_key) and leave_rounds(base, id) == 1)
+    if is_reordered and old_order_key then
+      call('ZREM', base .. 'bw:order:' .. old_order_key, id)
+      call('ZADD', base .. 'bw:orders', now() + 60000, old_order_key)
+    end
+    call('HSET', base .. id, 'bw', marker)
+    set_field(id, 'bw:fair', fair_key)
+    set_field(id, 'bw:order', order_key)
+    if rule then call('SADD', base .. 'bw:key-rules', rule) end
+    local due = tonumber(blocked) or 0
+    if has_moved then
+      if not (is_reordered and order_key and join_order(base, id, order_key, due)) then release(base, id, due, ready) end
+    elseif is_reordered and order_key then
+      call('ZADD', base .. 'bw:order:' .. order_key, 0, id)
+      call('ZADD', base .. 'bw:orders', now() + CHECK_AFTER, order_key)
+    end
+  end
+end
+make_stored_ready(base, ready, false)

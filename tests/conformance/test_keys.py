@@ -1,0 +1,191 @@
+"""Fair keys and order keys, as brokers/contracts/keys.py describes them."""
+
+import pytest
+from msgspec.structs import replace
+
+from bullwork.brokers.contracts import Feature, Wake
+from bullwork.model.message import Line, State
+from bullwork.model.transitions import Delay, Hold, Requeue
+from tests.support.waiting import auntil
+
+
+@pytest.fixture(autouse=True)
+def _keys(needs):
+    needs(Feature.KEYS)
+
+
+async def ready(taker, most=100):
+    return {each.id: each for each in (await taker.consumer.exchange([], most)).deliveries}
+
+
+async def drained(taker, count, at_once=1):
+    return " ".join([id for _ in range(count // at_once) for id in await taker.ids(at_once)])
+
+
+async def test_only_the_first_job_of_an_order_key_is_delivered_whatever_the_others_ask_for(bench):
+    await bench.add("a1", order_key="a")
+    await bench.add("a2", order_key="a", task="other", priority=1)
+    await bench.add("b1", "b2", "b1", order_key="b")
+    await bench.add("a1", order_key="a", queue="elsewhere")
+    assert await bench.counts() == {State.PENDING: 2, State.SCHEDULED: 2}
+    assert ((await bench.record("a2")).message.eta, await bench.jobs.run_now("q", ["a2"])) == (None, 0)
+    assert [each.message.id for each in (await bench.jobs.page("q", State.SCHEDULED, None, 9)).items] == ["a2", "b2"]
+    taker = await bench.taker()
+    first = await ready(taker)
+    assert list(first) == ["a1", "b1"]
+    await taker.succeed(*first.values())
+    await taker.succeed(*first.values())
+    assert list(await ready(taker)) == ["a2", "b2"]
+    assert await bench.state("a1", "elsewhere") is State.PENDING
+
+
+async def test_a_job_keeps_its_order_key_until_it_ends(bench):
+    await bench.add("first", "second", order_key="k")
+    taker, line = await bench.taker(), Line("t", "limit")
+    await taker.settle(Requeue((await taker.claim(1))[0]))
+    for step in ("delay", "hold", "crash"):
+        [job] = (await ready(taker)).values()
+        assert job.id == "first"
+        if step == "delay":
+            await taker.settle(Delay(job, State.RETRY, 3600))
+            assert not await ready(taker)
+            await bench.jobs.run_now("q", ["first"])
+        elif step == "hold":
+            await taker.settle(Hold(job, line, 3600))
+            assert not await ready(taker)
+            await bench.broker.wake([Wake("q", line, 1, 3600)])
+        else:
+            await bench.broker.hold(["q"], taker.holder, 0)
+            assert await taker.succeed(job) == ["first"]
+    assert list(await ready(taker)) == ["first"]
+
+
+async def test_every_ending_passes_an_order_key_on_and_a_replay_goes_last(bench):
+    await bench.add("revoked", "dead", "skipped", order_key="k")
+    await bench.add("discarded", order_key="k", discard=True)
+    await bench.add("later", order_key="k", delay=3600)
+    await bench.add("followed", order_key="k", follow_up="flow")
+    taker = await bench.taker()
+    assert await bench.jobs.revoke_many("q", ["skipped", "revoked"]) == [State.SCHEDULED, State.PENDING]
+    await taker.fail(*await taker.claim(1))
+    assert await bench.broker.replay("q", ["dead"]) == 1
+    [discarded] = (await ready(taker)).values()
+    await taker.succeed(discarded)
+    assert (discarded.id, await ready(taker)) == ("discarded", {})
+    assert (await bench.record("later")).message.eta
+    await bench.jobs.run_now("q", ["later"])
+    for id in ("later", "followed", "dead"):
+        taken = await ready(taker)
+        assert list(taken) == [id]
+        await taker.succeed(taken[id])
+
+
+async def test_a_purge_leaves_no_job_and_no_key_blocked(bench):
+    await bench.add(*(f"a{n}" for n in range(1100)), order_key="a", fair_key="a")
+    await bench.add("b1", "b2", order_key="b")
+    await bench.add("c1", "c2", order_key="c", follow_up="flow")
+    taker = await bench.taker()
+    taken = await ready(taker)
+    await bench.add("d1", "d2", fair_key="d")
+    await taker.settle(Delay(taken["a0"], State.RETRY, 3600), Requeue(taken["c1"]))
+    assert await bench.broker.purge("q") == 1105
+    assert await bench.counts() == {State.STARTED: 1, State.REVOKED: 2}
+    for key in "abc":
+        await bench.add(f"new-{key}", order_key=key)
+    assert list(await ready(taker)) == ["new-a", "new-c"]
+    await taker.succeed(taken["b1"])
+    assert list(await ready(taker)) == ["new-b"]
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 12])
+async def test_fair_keys_take_turns_and_jobs_with_no_key_are_one_more(bench, at_once):
+    await bench.add("p1", "p2", "p3", "p4", "p5")
+    await bench.add("a1", "a2", "a3", "a4", fair_key="a")
+    await bench.add("b1", "b2", fair_key="b")
+    await bench.add("urgent", fair_key="a", priority=1)
+    assert await bench.counts() == {State.PENDING: 12}
+    assert len((await bench.jobs.page("q", State.PENDING, None, 100)).items) == 12
+    assert await drained(await bench.taker(), 12, at_once) == "urgent p1 a1 b1 p2 a2 b2 p3 a3 p4 a4 p5"
+
+
+async def test_an_idle_key_saves_up_nothing_and_is_served_in_the_next_round(bench):
+    await bench.add(*(f"a{n}" for n in range(20)), fair_key="a")
+    taker = await bench.taker()
+    await taker.claim(10)
+    await bench.add("b1", "b2", "b3", fair_key="b")
+    await bench.add("p1", "p2")
+    assert await drained(taker, 8) == "p1 a10 b1 p2 a11 b2 a12 b3"
+
+
+async def test_a_fair_job_keeps_its_turn_at_the_front_and_otherwise_goes_behind_its_key(bench):
+    await bench.add("a1", "a2", "a3", "a4", fair_key="a")
+    await bench.add("a5", fair_key="a", delay=0.01)
+    await bench.add("b1", "b2", fair_key="b", order_key="b")
+    await bench.add("gone", fair_key="c")
+    assert await bench.jobs.revoke("q", "gone") is State.PENDING
+    taker = await bench.taker()
+
+    async def is_promoted():
+        await taker.consumer.exchange([], 1)
+        return await bench.state("a5") is State.PENDING
+
+    await bench.broker.set_paused("q", True)
+    await auntil(is_promoted)
+    await bench.broker.set_paused("q", False)
+    a1, b1, a2 = await taker.claim(3)
+    await taker.settle(Requeue(a1), Requeue(a2, front=True))
+    await taker.succeed(b1)
+    assert await drained(taker, 6) == "a2 a3 b2 a4 a5 a1"
+
+
+async def test_lines_with_credit_and_fair_jobs_do_not_starve_each_other(bench):
+    line, taker = Line("t", "limit"), await bench.taker()
+    await bench.add(*(f"held{n}" for n in range(60)), fair_key="limited")
+    await taker.settle(*(Hold(each, line, 3600) for each in await taker.claim(60)))
+    await bench.add(*(f"fair{n}" for n in range(60)), fair_key="other")
+    await bench.broker.wake([Wake("q", line, 100, 3600)])
+    assert await drained(taker, 8, 4) == "held0 held1 fair0 fair1 held2 held3 fair2 fair3"
+    assert {id[:4] for id in (await drained(taker, 40)).split()} == {"held", "fair"}
+
+
+async def test_a_waiting_consumer_hears_of_a_fair_job(bench):
+    taker = await bench.taker()
+    await taker.finds_nothing()
+    await bench.add("a1", fair_key="a")
+    assert await taker.ids(1) == ["a1"]
+    assert await taker.finds_nothing()
+
+
+async def test_backlogs_count_the_waiting_jobs_of_each_key(app, bench):
+    await bench.add("old", fair_key="old", delay=3600)
+    await bench.add("a1", "a2", "a3", fair_key="a", order_key="é")
+    await bench.add("plain")
+    found = {(each.kind, each.key): each for each in await app.backend.keys.backlogs("q", 5)}
+    assert {name: each.waiting for name, each in found.items()} == {
+        ("fair", "old"): 1,
+        ("fair", "a"): 3,
+        ("order", "é"): 3,
+    }
+    assert found["fair", "old"].waiting_since == pytest.approx(
+        (await bench.record("old")).message.enqueued_at, abs=0.002
+    )
+
+
+async def test_rekeyed_jobs_follow_their_new_keys_in_the_order_given(app, bench):
+    keys, taker = app.backend.keys, await bench.taker()
+    await bench.add("x1", "y1", "x2", "free", "y2", "stays", order_key="old", key_rule="before")
+    assert await keys.rules(["q", "other"]) == [["before"], []]
+    for id in ("x1", "y1", "x2", "free", "y2"):
+        message, key = (await bench.record(id)).message, None if id == "free" else id[0]
+        await keys.rekey([replace(message, options=replace(message.options, order_key=key, key_rule="after"))])
+    await keys.forget_rule("q", "before")
+    assert await keys.rules(["q"]) == [["after"]]
+    taken = await ready(taker)
+    assert {id: each.options.order_key for id, each in taken.items()} == {
+        "x1": "x",
+        "y1": "y",
+        "free": None,
+        "stays": "old",
+    }
+    await taker.succeed(taken["y1"])
+    assert list(await ready(taker)) == ["y2"]

@@ -1,0 +1,134 @@
+"""Where keys come from, and what is refused."""
+
+import dataclasses
+import enum
+import uuid
+
+import pytest
+
+from bullwork import DurableError, Failure, InvalidArguments, InvalidOption, Reject, Unsupported, current, group
+from bullwork.testing import Sandbox
+
+
+class Plan(enum.Enum):
+    FREE = "free"
+
+
+@dataclasses.dataclass
+class Hook:
+    tenant: str | None
+    body: dict[str, object]
+
+
+@pytest.fixture
+def app(make_app):
+    return make_app("memory://")
+
+
+def keys(job):
+    return job.info().fair_key, job.info().order_key
+
+
+def test_a_task_finds_its_keys_by_path_and_a_call_gives_them(app):
+    @app.task(fair_key="hook.tenant", order_key=" hook.body.account-id ", max_concurrency=1, limit_key="hook.body.to")
+    def send(hook: Hook) -> None: ...
+
+    assert keys(send.delay(Hook("acme", {"account-id": 17, "to": 1}))) == ("acme", "17")
+    assert keys(send.delay(hook=Hook(None, {"account-id": None, "to": 1}))) == (None, None)
+    assert keys(send.using(order_key=0).delay(Hook("", {"to": 1}))) == ("", "0")
+    assert keys(app.send("elsewhere", fair_key=Plan.FREE, order_key=uuid.UUID(int=1))) == (
+        "free",
+        str(uuid.UUID(int=1)),
+    )
+    for body, missing in (({"to": 1}, "account-id"), ({"account-id": 1}, "to")):
+        with pytest.raises(InvalidArguments, match=f"'hook.body.{missing}'.*dict has no '{missing}'"):
+            send.delay(Hook("acme", body))
+
+
+def test_any_text_is_a_key_of_its_own(make_app, url):
+    app, texts = make_app(url), ["", "a\0b", "a\0c", "\ud800", "é" * 5000, "é" * 5001, '"line":["t","k"]}']
+    for text in texts * 2:
+        app.send("work", fair_key=text, order_key=text)
+    assert [each.waiting for each in app.queue().keys(limit=100)] == [2] * 2 * len(texts)
+    assert app.queue().counts()["pending"] == len(texts)
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"order_key": "acount"}, "not a parameter.*'account'"),
+        ({"fair_key": "acount.id"}, "does not start with a parameter"),
+        ({"fair_key": lambda account: account}, "names a parameter or a path"),
+        ({"order_key": "account..id"}, "names a parameter or a path"),
+        ({"limit_group": "stripe"}, "needs a limit"),
+        ({"limit_group": "bank", "rate_limit": "2/s"}, "differ in rate_limit"),
+        ({"limit_group": "bank", "rate_limit": "1/s", "limit_key": "account"}, "a limit_key, or neither"),
+    ],
+)
+def test_a_wrong_declaration_is_refused(app, options, problem):
+    app.task(name="first", limit_group="bank", rate_limit="1/s")(lambda: None)
+    with pytest.raises(InvalidOption, match=problem):
+        app.task(name="second", **options)(lambda account: None)
+
+
+def test_a_wrong_call_is_refused(app):
+    with pytest.raises(InvalidOption, match="plain value"):
+        app.send("work", order_key=object())
+    with pytest.raises(InvalidOption, match="cannot use lifo"):
+        app.send("work", fair_key="a", lifo=True)
+
+
+async def test_rabbitmq_refuses_keys_with_the_fix(make_app):
+    app = make_app("amqp://127.0.0.1:1", results="memory://")
+    task = app.task(name="work", order_key="account")(lambda account: None)
+    for refused in (lambda: task.adelay(1), lambda: app.asend("other", fair_key=1), lambda: app.worker().run()):
+        with pytest.raises(Unsupported, match=r"_key of .*Use PostgreSQL, Redis or SQLite"):
+            await refused()
+
+
+def test_steps_handlers_and_children_have_their_keys(app):
+    ran = []
+
+    @app.task(order_key="account")
+    def step(previous: int, account: str) -> int:
+        ran.append((previous, current().message.options.order_key))
+        if previous == 2:
+            raise Reject
+        return 1 // (2 - previous)
+
+    @app.task(fair_key="account")
+    def handle(failure: Failure, account: str = "default") -> None:
+        ran.append(current().message.options.fair_key)
+
+    @app.task(durable=True, order_key="account")
+    def parent(account: str, childs_account: str) -> int:
+        return current().call(step.si(0, childs_account))
+
+    with Sandbox(app) as sandbox:
+        (step.s(1, "a") | group([step.s("b"), step.s(account="c")])).delay()
+        sandbox.drain()
+        step.si(2, "d").on_error(handle.s("e")).on_error(handle).delay()
+        sandbox.drain()
+        assert (ran[:4], sorted(ran[4:])) == ([(1, "a"), (1, "b"), (1, "c"), (2, "d")], ["default", "e"])
+        apart, alike = parent.delay("x", "y"), parent.delay("z", "z")
+        with pytest.raises(DurableError, match="each would wait for the other"):
+            sandbox.drain()
+        sandbox.drain()
+        assert (apart.get(0), alike.info().state) == (0, "failure")
+
+        keyed_by_result = app.task(name="by_result", fair_key="previous")(lambda previous: None)
+        with pytest.raises(InvalidArguments, match=r"not known yet.*using\(fair_key=...\)"):
+            (step.s(1, "a") | keyed_by_result.s()).delay()
+        (step.s(1, "a") | keyed_by_result.s().using(fair_key="given")).delay()
+
+
+def test_the_sandbox_skips_the_countdown_of_a_job_that_was_blocked(app):
+    ran = []
+    note = app.task(name="note")(lambda number: ran.append(number))
+    with Sandbox(app) as sandbox:
+        for number, countdown in enumerate([500, 550, 3600, None]):
+            note.using(order_key="k", countdown=countdown).delay(number)
+        sandbox.drain(advance=600)
+        assert ran == [0, 1]
+        sandbox.drain()
+    assert ran == [0, 1, 2, 3]
