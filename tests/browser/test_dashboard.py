@@ -227,6 +227,21 @@ def test_dead_letters_in_groups(app, tasks, served, visit, page, monkeypatch):
     assert app.dead_letters() == []
 
 
+def test_many_schedules_are_paged_and_searched(app, tasks, visit, page):
+    for number in range(101):
+        app.save_schedule(f"customer:{number:03}", tasks.add.s(1, 1), cron="0 0 29 2 *")
+    app.pause_schedule("customer:100")
+    app.run_schedule("customer:100")
+    rows = visit("schedules", "Schedules").locator("tbody tr")
+    expect(rows).to_have_count(100)
+    press(page, "Next")
+    expect(rows).to_have_count(1)
+    expect(rows).to_contain_text("paused")
+    page.get_by_label("Name starts with").fill("customer:05")
+    page.keyboard.press("Enter")
+    expect(rows).to_have_count(10)
+
+
 def test_workers_schedules_and_events(app, tasks, served, visit, page):
     app.schedule("yearly", tasks.add.s(1, 1), cron="0 0 29 2 *")
     worker = served.start_worker(id="alpha")

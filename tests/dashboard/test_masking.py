@@ -128,6 +128,7 @@ async def test_no_reply_holds_a_secret_argument(app, tasks, drain, api):
     await drain()
     waiting = await tasks.login.adelay("ada", SECRET)
     app.schedule("nightly", tasks.login.s("ada", SECRET), every=3600)
+    await app.asave_schedule("saved", tasks.login.s("ada", SECRET), every=3600)
     steps = (await api.get("workflow", id=flow.id))["steps"]
     replies = [
         *[await api.get("job", id=id) for id in (failed.id, done.id, waiting.id, *(step["id"] for step in steps))],

@@ -80,12 +80,14 @@ async def enqueue(app: Runtime, dues: Sequence[Due]) -> dict[str, LastRun | Exce
 
 def _job_of(app: Runtime, due: Due, call: JobCall, tick: int, now: float, routes: dict[bytes, Route]) -> Message:
     id, stored = run_id(app, due.slot.name + due.salt, tick, is_workflow=False), call.as_stored
-    if (task := app.tasks.get(stored.task)) is None:
-        message = stored.message(id, call.data, now, stored.options_at(now, None, {}))
-    else:
-        if (key := calls.encode((task.name, call.given))) not in routes:
-            routes[key] = Route(app, task.name, task, call.given)
-        [message] = routes[key].messages([call.data], [id])
+    message = None
+    if (task := app.tasks.get(stored.task)) is not None:
+        # If the call no longer fits its task, it still gets a job. That fails in plain view, and can be replayed.
+        with suppress(Exception):
+            if (key := calls.encode((task.name, call.given))) not in routes:
+                routes[key] = Route(app, task.name, task, call.given)
+            [message] = routes[key].messages([call.data], [id])
+    message = message or stored.message(id, call.data, now, stored.options_at(now, None, {}))
     headers = {**_headers(due, tick), **(message.options.headers or {})}
     # Not discarded: its id is what stops a second enqueue.
     message.options = replace(message.options, discard=False, headers=headers, follow_up=_waiter_for(due.slot))
