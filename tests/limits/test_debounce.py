@@ -34,10 +34,11 @@ async def test_a_stream_gets_a_run_and_edits_made_during_it_get_another(app, sta
         return (await job.ainfo()).eta is None
 
     await auntil(is_held)
-    assert (await on_edit.adelay(2_000_000)).id == job.id
+    # It is merged, unless the line has just let the job out to ask again.
+    last = await on_edit.adelay(2_000_000)
     may_end.set()
-    await job.aget(60)
-    assert 2_000_000 in ran and 1_000_000 not in ran
+    await asyncio.gather(job.aget(60), last.aget(60))
+    assert 2_000_000 in ran and (1_000_000 in ran) == (last != job)
 
 
 @in_memory

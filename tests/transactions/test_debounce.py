@@ -27,7 +27,7 @@ async def test_a_merge_commits_and_rolls_back_with_the_transaction(shop, user):
 
 @pytest.mark.parametrize("kind", ["psycopg-async"])
 async def test_a_merged_job_waits_for_the_commit_and_holds_up_no_other(shop, user, start_worker):
-    on_edit = shop.confirm.using(dedupe_key="k", debounce=0.001)
+    on_edit = shop.confirm.using(dedupe_key="k", debounce=0.001, debounce_max=3600)
     job = await on_edit.adelay(1)
     async with user.transaction():
         await on_edit.using(connection=user.connection).adelay(2)

@@ -19,7 +19,8 @@ const named = (each) => [
   !each.active && badge("no worker", "retry"),
 ];
 
-const result = ({ last_state: state, last_error: error }) => (state ? stack(stateBadge(state), error?.type) : "–");
+const result = ({ last_state: state, last_error: error }) =>
+  state ? stack(h("span", stateBadge(state)), error?.type) : "–";
 
 const COLUMNS = [
   ["Schedule", named, "lead"],
