@@ -66,7 +66,8 @@ async def test_the_set_up_agrees_with_the_model(make_app, setup):
                     assert answer == {}
                     jobs[id], holders[key] = Expected(b"%d" % number), id
             elif action == "due" and (ids := having("delayed", "retry")):
-                assert await backend.jobs.run_now("q", [id := dice.choice(ids)]) == 1
+                id = dice.choice(ids)
+                assert await backend.jobs.run_now("q", [id]) == 1
                 jobs[id].place = "ready"
             elif action == "claim":
                 await claim(having("ready"))
