@@ -60,3 +60,19 @@ def test_values_are_told_apart_and_resources_are_not(digest):
     looped.append(looped)
     assert digest(threading.Lock()) == digest(object()) == digest(looped)
     assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1})
+
+
+def test_a_row_of_sqlalchemy_counts_by_its_primary_key(digest):
+    from sqlalchemy import orm
+
+    class Base(orm.DeclarativeBase): ...
+
+    class User(Base):
+        __tablename__ = "users"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+        name: orm.Mapped[str]
+
+    rows = [User(id=1, name="old"), User(id=1, name="new"), User(id=2, name="old")]
+    for row in rows:
+        orm.make_transient_to_detached(row)
+    assert digest(rows[0]) == digest(rows[1]) != digest(rows[2])

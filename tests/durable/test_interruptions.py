@@ -13,7 +13,7 @@ from bullwork import Backoff, JobFailed, Signal, SignalTimeout, Unsupported, cur
 from bullwork.durable import children
 from bullwork.workflow import service, timers
 from tests.support.jobs import reaches
-from tests.support.waiting import auntil
+from tests.support.waiting import auntil, until
 
 
 @pytest.mark.parametrize("is_async", [True, False])
@@ -146,3 +146,48 @@ async def test_jobs_whose_leases_are_taken_at_random_finish_with_each_thing_stor
     assert [len(values) for values in seen.values()] == [1] * 2 * count
     for job in jobs:
         assert Counter(each.kind for each in await job.ahistory()).items() >= {"step": 2, "child": 2}.items()
+
+
+async def test_a_step_in_finally_is_left_for_the_next_worker_when_this_one_stops(app, start_worker):
+    ran = []
+
+    @app.step
+    async def act(what: str) -> None:
+        ran.append(what)
+        if ran == ["work"]:
+            await asyncio.Event().wait()
+
+    @app.task(durable=True)
+    async def handler() -> None:
+        try:
+            await act("work")
+        finally:
+            await act("tear down")
+
+    worker, job = await start_worker(app), await handler.adelay()
+    await auntil(lambda: ran)
+    await worker.stop(timeout=0)
+    await start_worker(app)
+    await job.aget(30)
+    assert ran == ["work", "work", "tear down"]
+
+
+async def test_a_revoked_def_handler_starts_no_further_step(app, start_worker):
+    ran = []
+
+    @app.step
+    def pay(n: int) -> None:
+        ran.append(n)
+        until(lambda: current().revoked)
+
+    @app.task(durable=True)
+    def handler() -> None:
+        for n in range(3):
+            pay(n)
+
+    await start_worker(app)
+    job = await handler.adelay()
+    await auntil(lambda: ran)
+    await job.arevoke()
+    await reaches(job, "revoked")
+    assert ran == [0]

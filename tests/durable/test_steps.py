@@ -18,6 +18,7 @@ from bullwork import (
     JobFailed,
     Reject,
     Retry,
+    Signal,
     StepFailed,
     current,
 )
@@ -361,3 +362,97 @@ def test_mistakes_in_declaring_a_step_are_named(app):
             app.step(**options)(lambda: 2)
     with pytest.raises(InvalidOption, match=r"@app\.step takes a function"):
         app.step(3)
+
+
+async def test_what_a_failing_attempt_did_on_its_way_out_does_not_stand_for_the_retrys_calls(app, start_worker, waits):
+    marks, errors = [], [ConnectionError("second"), ConnectionError("first")]
+
+    @app.step
+    async def charge() -> None:
+        if errors:
+            raise errors.pop()
+
+    @app.step
+    async def mark(text: str) -> None:
+        marks.append(text)
+
+    @app.task(queue="unserved")
+    async def mail(text: str) -> None: ...
+
+    @app.task(durable=True, retries=2, backoff=NOW)
+    async def handler() -> None:
+        try:
+            await charge()
+        except StepFailed as error:
+            await mark(error.message)
+            await mark("the same each time")
+            await mail.adelay(error.message)
+            await current().asleep(0)
+            raise
+        await mark("paid")
+        await mail.adelay("paid")
+        await current().asleep(3600)
+
+    await start_worker(app, queues=["default"])
+    await waits(job := await handler.adelay(), "sleep")
+    assert await job.arun_now()
+    await job.aget(30)
+    assert marks == ["first", "the same each time", "second", "paid"]
+    assert [each.data["text"] for each in await app.queue("unserved").ajobs("pending")] == ["first", "second", "paid"]
+
+
+async def test_concurrent_steps_share_their_reading_of_the_history(app, start_worker, monkeypatch):
+    histories, asked = app.backend.jobs.histories, []
+    monkeypatch.setattr(app.backend.jobs, "histories", lambda queue, some: asked.extend(some) or histories(queue, some))
+
+    @app.step
+    async def same(n: int) -> int:
+        return n
+
+    @app.task
+    async def handler() -> int:
+        return sum(await asyncio.gather(*(same.using(key=n)(n) for n in range(20))))
+
+    await start_worker(app)
+    assert (await (await handler.adelay()).aget(30), len(asked)) == (190, 1)
+
+
+async def test_a_signal_is_not_taken_for_a_step_whose_reply_was_lost(app, start_worker, monkeypatch):
+    append, go, lost = app.backend.jobs.append, Signal("after a lost reply", int), []
+
+    async def lose_first_reply(queue, appends):
+        answers = await append(queue, appends)
+        if not lost:
+            lost.append(1)
+            await journals[0].load()  # As a step beside it would.
+            await job.asignal(go, 5)
+            raise BrokerUnavailable("lost")
+        return answers
+
+    @app.step
+    async def pay() -> None:
+        journals.append(current().journal)
+
+    @app.task(durable=True)
+    async def handler() -> int:
+        await pay()
+        return await current().areceive(go)
+
+    journals, job = [], await handler.adelay()
+    monkeypatch.setattr(app.backend.jobs, "append", lose_first_reply)
+    await start_worker(app)
+    assert await job.aget(30) == 5
+
+
+async def test_the_steps_of_many_threads_keep_their_own_results(app, start_worker):
+    @app.step
+    def double(n: int) -> int:
+        return 2 * n
+
+    @app.task
+    def handler(n: int) -> int:
+        return double(double(double(n)))
+
+    jobs = await handler.adelay_many((n,) for n in range(60))
+    await start_worker(app, concurrency=20)
+    assert [await job.aget(60) for job in jobs] == [8 * n for n in range(60)]

@@ -21,6 +21,7 @@ from bullwork import (
     SignalTimeout,
     current,
 )
+from bullwork.brokers.contracts import Refusal
 from bullwork.client import history
 from bullwork.worker.policy import Policy, revoked
 from tests.support.jobs import reaches
@@ -349,3 +350,46 @@ async def test_a_job_gets_a_signal_that_a_deploy_renamed_while_it_waited(stored_
     deployed.append(number)
     await job.asignal(number, 4)
     assert await job.aget(30) == 4
+
+
+async def test_enqueues_of_concurrent_tasks_happen_once_in_any_order(app, start_worker, skip, waits, monkeypatch):
+    order, append = [1, 2, 3], app.backend.jobs.append
+
+    async def lose_first_entry(queue, appends):
+        monkeypatch.setattr(app.backend.jobs, "append", append)
+        order.reverse()
+        return [Refusal.NOT_OWNER] * len(appends)
+
+    @app.task(queue="unserved")
+    async def mail(n: int) -> None: ...
+
+    @app.task(durable=True)
+    async def handler() -> None:
+        await asyncio.gather(*map(mail.adelay, order))
+        await current().asleep(3600)
+
+    monkeypatch.setattr(app.backend.jobs, "append", lose_first_entry)
+    await start_worker(app, queues=["default"])
+    await waits(job := await handler.adelay(), "sleep")
+    order[:] = [4, 2, 1, 3]
+    await skip(job, "sleep")
+    await job.aget(30)
+    assert sorted(each.data["n"] for each in await app.queue("unserved").ajobs("pending")) == [1, 2, 3, 4]
+
+
+async def test_an_enqueue_whose_arguments_change_fails_the_job(app, start_worker, skip):
+    numbers = iter(range(9))
+
+    @app.task(queue="unserved")
+    async def mail(n: int) -> None: ...
+
+    @app.task(durable=True)
+    def handler() -> None:
+        mail.delay(next(numbers))
+        current().sleep(3600)
+
+    await start_worker(app, queues=["default"])
+    await skip(job := await handler.adelay(), "sleep")
+    with pytest.raises(JobFailed, match=r"enqueue .*mail \(call 1\) has other arguments"):
+        await job.aget(30)
+    assert await app.queue("unserved").apurge() == 1

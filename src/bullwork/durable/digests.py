@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -31,7 +32,7 @@ def _stand_in(value: Any) -> Any:
         return os.fsdecode(value)
     if (simple := scalars.simplified(value)) is not value:
         return simple
-    # An ORM's row is told by its primary key. Any other object may differ freely.
+    # Django's row is told by its primary key, as SQLAlchemy's is in `_essence`. Any other object may differ freely.
     return key if isinstance(key := getattr(value, "pk", None), int | str | UUID) else None
 
 
@@ -79,6 +80,8 @@ def _essence(value: Any) -> Any:
         return sorted(_encode(_essence(item)).decode() for item in value)
     if isinstance(value, dict):
         return {_encode(_essence(key)).decode(): _essence(item) for key, item in value.items()}
+    if hasattr(kind, "__mapper__") and (sqlalchemy := sys.modules.get("sqlalchemy")):
+        return _essence(sqlalchemy.inspect(value).identity)
     if (fields := _field_defaults(kind)) is None:
         return value
     found = ((name, getattr(value, name, None), default) for name, default in fields.items())

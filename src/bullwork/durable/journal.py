@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
+import threading
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -46,13 +50,17 @@ class RunJournal(Recorder, Journal):
     _is_in_handler = False
     _waiting: Identity | None = None
     _received: dict[str, int] | None = None
+    #: The task or thread that runs the handler.
+    _handler: object = None
+    #: Those of earlier runs that this one has yet to come to, by name and digest, and the first last.
+    _enqueues: defaultdict[str, dict[int, list[Call]]] | None = None
 
     @property
     def is_recording(self) -> bool:
         return self._is_in_handler and running_step.get() is None
 
     def guard(self, handler: Callable[[], Any]) -> Any:
-        value, self._is_in_handler = None, True
+        value, self._is_in_handler, self._handler = None, True, threading.get_ident()
         try:
             value = handler()
         except BaseException:
@@ -63,7 +71,7 @@ class RunJournal(Recorder, Journal):
         return self._guard_coroutine(value) if inspect.iscoroutine(value) else self._unless_stopped(value)
 
     async def _guard_coroutine(self, body: Awaitable[Any]) -> Any:
-        value, self._is_in_handler = None, True
+        value, self._is_in_handler, self._handler = None, True, asyncio.current_task()
         try:
             value = await body
         except BaseException:
@@ -88,12 +96,14 @@ class RunJournal(Recorder, Journal):
         except BaseException as error:
             ending = ending if isinstance(error, Suspended) else error
         # The job and its journal refer to each other, so what they hold would stay until the collector next ran.
-        self.stop, self.history = Suspended(), History()
+        self.stop, self.history, self._enqueues, self._handler = Suspended(), History(), None, None
         return ending
 
     async def sleep(self, seconds: float, until: float | None) -> None:
-        with self._one_wait(Kind.SLEEP, "") as identity:
-            call = await self._find_loaded(identity) or await self._begin(identity, seconds, until)
+        with self._one_wait(Kind.SLEEP, "") as called:
+            await self._load_once()
+            identity, call = self.find(called)
+            call = call or await self._begin(identity, seconds, until)
             if not self._is_time_up(call):
                 await self._pause(call, wait_name(SLEEP), partial(self._is_time_up, call))
 
@@ -101,7 +111,8 @@ class RunJournal(Recorder, Journal):
         name = signal.name
         with self._one_wait(Kind.RECEIVE, name) as identity:
             received = self._received = self._received or {}
-            call = await self._find_loaded(identity)
+            await self._load_once()
+            call = self.history.calls.get(identity)
             # Taking a signal needs no entry: which one a `receive` gets follows from those that are stored.
             look = partial(self.history.signal_for, identity, received.get(name, 0))
             if look() is None:
@@ -126,9 +137,9 @@ class RunJournal(Recorder, Journal):
             empty: T = await (await child.adelay()).aget()
             return empty
         planned = children.plan(self.app, child)
-        with self._one_wait(Kind.CHILD, planned.name) as current:
-            identity = await self._as_stored(current)
-            call = self.find(identity, planned.digest)
+        with self._one_wait(Kind.CHILD, planned.name) as called:
+            await self._load_once()
+            identity, call = self.find(self._as_stored(called), planned.digest)
             if call is None or call.outcome is None:
                 own_key = self.job.message.options.order_key
                 if own_key is not None and (self.job.queue, own_key) in planned.order_keys:
@@ -151,7 +162,7 @@ class RunJournal(Recorder, Journal):
         """Sees to it that the child has ended or will report. Its id is stored first, so that a revoke finds it."""
         parent, is_new = children.Parent(self.job.queue, self.job.id, identity), False
         if call is None or call.wait is None:
-            self.check_room()
+            self.check_may_start()
             began = call.began if call else None
             if began is not None and await self.persist(partial(children.resume, self.app, began)):
                 id, queue = began.child, began.value
@@ -173,29 +184,56 @@ class RunJournal(Recorder, Journal):
         return call
 
     async def enqueue_once(self, name: str, calls: Iterable[tuple[str, bytes]], enqueue: Enqueue) -> list[str]:
-        current, digest = self.begin(Kind.ENQUEUE, name), digests.of_calls(self.app.tasks, calls)
+        """It is known by its arguments, since concurrent tasks can give it no key and may come in any order."""
+        digest = digests.of_calls(self.app.tasks, calls)
+        alike = self.begin(Kind.ENQUEUE, f"{name} {digest}")
         try:
-            identity = await self._as_stored(current)
-            call = self.find(identity, digest)
-            if call is None or call.outcome is None:
-                self.check_room()
-                # If this run dies before the entry is stored, the next enqueues the same ids, which changes nothing.
-                token = running_step.set(enqueuing := _Enqueuing(self.unique_id(identity)))
-                try:
-                    ids = await enqueue(enqueuing.id)
-                finally:
-                    running_step.reset(token)
-                entry = Entry(FORMAT_VERSION, identity, Event.SUCCEEDED, self.clock.estimate(), digest)
-                entry.value = msgspec.json.encode(ids)
-                await self.record(entry)
-                return ids
+            await self._load_once()
+            if (stored := self._earlier_enqueue(name, digest)) is not None:
+                self.note_cleanup(stored.first.identity)
+                return list(codec.decode(stored.first.value))
+            self.check_may_start()
+            # If this run dies before the entry is stored, the next enqueues the same ids, which changes nothing.
+            token = running_step.set(enqueuing := _Enqueuing(self.unique_id(alike)))
+            try:
+                ids = await enqueue(enqueuing.id)
+            finally:
+                running_step.reset(token)
+            while (identity := self.next_of(Kind.ENQUEUE, name)) in self.history.calls:
+                pass
+            self.note_cleanup(identity)
+            now = self.clock.estimate()
+            await self.record(Entry(FORMAT_VERSION, identity, Event.SUCCEEDED, now, digest, msgspec.json.encode(ids)))
+            return ids
         finally:
-            self.end(current)
-        return list(codec.decode(call.outcome.value))
+            self.end(alike)
+
+    def _earlier_enqueue(self, name: str, digest: int) -> Call | None:
+        """Each one that an earlier run stored stands for one of this run."""
+        with self._lock:
+            if self._enqueues is None:
+                self._enqueues = defaultdict(dict)
+                for (kind, stored_name, _), call in reversed(self.history.calls.items()):
+                    if kind is Kind.ENQUEUE:
+                        by_digest = self._enqueues[self._present_name(stored_name)]
+                        by_digest.setdefault(call.first.digest, []).append(call)
+            left = self._enqueues[self._present_name(name)]
+            if alike := left.get(digest):
+                return alike.pop() if len(alike) > 1 else left.pop(digest)[0]
+            # The handler itself keeps its order, so here a new enqueue ahead of a stored one is that one, changed.
+            if _caller() == self._handler:
+                for call in chain.from_iterable(left.values()):
+                    if not call.is_abandoned:
+                        self.fail_for_arguments(call.first.identity)
+        return None
+
+    def _present_name(self, name: str) -> str:
+        return task.name if (task := self.app.tasks.get(name)) else name
 
     @contextmanager
     def _one_wait(self, kind: Kind, name: str) -> Iterator[Identity]:
-        identity = self.identify(kind, name)
+        self.check()
+        identity = self.next_of(kind, name)
         if not self.is_recording:
             self.fail(DurableError(f"The {identity} must be in the handler itself, not in a step or a middleware."))
         with self._lock:
@@ -208,21 +246,18 @@ class RunJournal(Recorder, Journal):
         finally:
             self._waiting = None
 
-    async def _find_loaded(self, identity: Identity) -> Call | None:
+    async def _load_once(self) -> None:
         if not self.is_loaded:
             await self.load()
-        return self.find(identity)
 
-    async def _as_stored(self, identity: Identity) -> Identity:
-        """An earlier run may have made this call of a task under a name that is now one of its aliases."""
-        if not self.is_loaded:
-            await self.load()
+    def _as_stored(self, identity: Identity) -> Identity:
+        """An earlier run may have called this child under a name that is now one of its aliases."""
         task = self.app.tasks.get(identity.name)
         names = (identity.name, *task.options.aliases) if task else ()
         return next((each for name in names if (each := identity._replace(name=name)) in self.history.calls), identity)
 
     async def _begin(self, identity: Identity, seconds: float | None, until: float | None = None) -> Call:
-        self.check_room()
+        self.check_may_start()
         now = self.clock.estimate()
         if until is None and seconds is not None:
             until = now + seconds
@@ -233,3 +268,11 @@ class RunJournal(Recorder, Journal):
 
     async def _pause(self, call: Call, wait: str, is_over: Callable[[], object]) -> None:
         await self.pause(wait, call.until, is_over, is_step=False)
+
+
+def _caller() -> object:
+    """The task or thread."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return threading.get_ident()

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import math
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, NoReturn, TypeVar
 
 from bullwork.brokers.contracts import Append, Refusal
+from bullwork.brokers.slicing import slices_by_size
 from bullwork.client.history import read_stored
 from bullwork.client.runtime import Runtime
 from bullwork.durable.batching import SharedCalls
@@ -19,6 +21,7 @@ from bullwork.model.history import (
     BACKOFF,
     FORMAT_VERSION,
     MAX_ENTRIES,
+    STEP,
     Call,
     Entry,
     Event,
@@ -46,18 +49,29 @@ class HistoryStore:
 
     def __init__(self, app: Runtime) -> None:
         self._app = app
-        self.appends = SharedCalls[Append, int](self._append, lambda append: len(append.value), self._depth)
-        self.reads = SharedCalls[tuple[str, int], list[bytes]](self._read, lambda _: 0, self._depth)
+        self.appends = SharedCalls[Append, int](self._append, self._depth)
+        self.reads = SharedCalls[tuple[str, int], list[bytes]](self._read, self._depth)
         self.reaching = RetryLoop("reach the histories of jobs")
 
     def _depth(self) -> int:
         return jobs.depth if (jobs := self._app.backend.jobs) else 1
 
-    def _append(self, queue: str, appends: Sequence[Append]) -> Awaitable[list[int]]:
-        return self._app.backend.need_jobs("A step").append(queue, appends)
+    async def _append(self, queue: str, appends: Sequence[Append]) -> list[int]:
+        jobs = self._app.backend.need_jobs("A step")
+        return [each for some in slices_by_size(appends, _size) for each in await jobs.append(queue, some)]
 
-    def _read(self, queue: str, wanted: Sequence[tuple[str, int]]) -> Awaitable[list[list[bytes]]]:
-        return read_stored(self._app.backend.need_jobs("A step"), queue, wanted)
+    async def _read(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
+        # The histories' times go by the store's clock, which a pool's process has no other reason to read.
+        await self._app.backend.broker.clock.now()
+        # Each of a job's concurrent steps asks for the same.
+        each_once = list(dict.fromkeys(wanted))
+        stored = await read_stored(self._app.backend.need_jobs("A step"), queue, each_once)
+        found = dict(zip(each_once, stored, strict=True))
+        return [found[each] for each in wanted]
+
+
+def _size(append: Append) -> int:
+    return len(append.value)
 
 
 class _Pause(NamedTuple):
@@ -84,6 +98,7 @@ class Recorder:
         self._backing_off = 0
         self._pauses: list[_Pause] = []
         self._failures: list[Identity] = []
+        self._cleanups: list[tuple[BaseException, Identity]] = []
 
     def fail(self, error: BaseException) -> NoReturn:
         self.stop = self.stop or error
@@ -93,21 +108,21 @@ class Recorder:
         if self.stop is not None:
             raise self.stop
 
-    def identify(self, kind: Kind, name: str, key: str | None = None) -> Identity:
-        self.check()
-        if key is not None:
-            return Identity(kind, name, key)
+    def next_of(self, kind: Kind, name: str) -> Identity:
         with self._lock:
             count = self._counts[kind, name] = self._counts.get((kind, name), 0) + 1
         return Identity(kind, name, count)
 
     def begin(self, kind: Kind, name: str, key: str | None = None) -> Identity:
-        """For work that the job must not be suspended in the middle of. Follow it with `end`."""
-        identity = self.identify(kind, name, key)
+        """Names work that the job must not be suspended in the middle of. Follow it with `end`."""
+        if self.stop is not None:
+            raise self.stop
         with self._lock:
+            if key is None:
+                count = self._counts[kind, name] = self._counts.get((kind, name), 0) + 1
+            identity = Identity(kind, name, key or count)
             # Steps that overlap could come in another order in the next run, and get each other's values.
-            earlier = (kind, name, identity.key - 1) if isinstance(identity.key, int) else identity
-            if kind is not Kind.STEP or earlier not in self._busy:
+            if not self._busy or kind is not STEP or (kind, name, key or count - 1) not in self._busy:
                 self._busy.add(identity)
                 return identity
         fix = "Give each call a key of its own, as in step.using(key=item.id)(item)."
@@ -126,19 +141,44 @@ class Recorder:
         message = self.job.message
         return f"{self.app.namespace}\t{message.queue}\t{message.id}\t{int(message.enqueued_at * 1000)}\t"
 
-    def find(self, identity: Identity, digest: int = 0) -> Call | None:
-        """The history must be loaded."""
-        if (call := self.history.calls.get(identity)) is not None and call.first.digest != digest:
-            self.fail(
-                DurableError(
-                    f"The {identity} has other arguments than when this job first made it, so what was stored then "
-                    "may be wrong for it. Get values that change, such as the time, from a step. A call that is "
-                    "new or changed needs a key that no other call has, as in step.using(key=...), or a new step."
-                )
-            )
-        return call
+    def find(self, called: Identity, digest: int = 0) -> tuple[Identity, Call | None]:
+        """The identity that the call is stored under, and what it has there. The history must be loaded."""
+        identity, number = called, 1
+        while (call := self.history.calls.get(identity)) is not None:
+            # Nothing tells one sleep from another, so an abandoned one stands for none.
+            if call.first.digest == digest and not (call.is_abandoned and called.kind is Kind.SLEEP):
+                break
+            if not call.is_abandoned:
+                self.fail_for_arguments(identity)
+            identity = called._replace(key=f"{called.key} ({(number := number + 1)})")
+        self.note_cleanup(identity)
+        return identity, call
 
-    def check_room(self) -> None:
+    def note_cleanup(self, identity: Identity) -> None:
+        """A call in an `except` or `finally` block is abandoned if that block's error goes on to end the handler."""
+        if (handled := sys.exception()) is not None:
+            self._cleanups.append((handled, identity))
+
+    def fail_for_arguments(self, identity: Identity) -> NoReturn:
+        self.fail(
+            DurableError(
+                f"The {identity} has other arguments than when this job first made it, so what was stored then "
+                "may be wrong for it. Get values that change, such as the time, from a step. A call that is "
+                "new or changed needs a key that no other call has, as in step.using(key=...), or a new step."
+            )
+        )
+
+    def check_may_start(self) -> None:
+        """Before work that is not stored yet."""
+        job = self.job
+        if self.stop is not None:
+            raise self.stop
+        # A step in a `finally` block would be stored, and then be skipped when the job really leaves that block.
+        if job.is_given_up:
+            self.fail(Suspended())
+        # Nothing cancels a `def` handler. One that is being cancelled may clean up.
+        if job.revoked and job.definition.options.durable and sys.exception() is None:
+            self.fail(Suspended())
         if self.history.length >= MAX_ENTRIES:
             fix = "Give each step more to do, or let the job enqueue another that carries on."
             self.fail(DurableError(f"The job's history has reached its limit of {MAX_ENTRIES:,} entries. {fix}"))
@@ -147,8 +187,6 @@ class Recorder:
         """Reads the entries that this run does not have yet."""
         start = self.history.length
         try:
-            # The history's times go by the store's clock, which a pool's process has no other reason to read.
-            await self.persist(self.clock.now)
             stored = await self.persist(partial(self._store.reads.ask, self.job.queue, (self.job.id, start)))
             with self._lock:
                 self.history.extend(start, stored)
@@ -158,21 +196,25 @@ class Recorder:
 
     async def record(self, entry: Entry) -> Call:
         """Returns once the entry is stored."""
-        history, message = self.history, self.job.message
-        call = history.calls.get(entry.identity)
-        append = Append(message.id, entry.identity.entry_key(call.entries if call else 0), encode(entry), message.token)
-        length = await self.persist(partial(self._store.appends.ask, message.queue, append))
+        history, message, identity = self.history, self.job.message, entry.identity
+        count = call.entries if (call := history.calls.get(identity)) else 0
+        append = Append(message.id, identity.entry_key(count), encode(entry), message.token)
+        try:
+            length = await self._store.appends.ask(message.queue, append)
+        except BrokerUnavailable:
+            length = await self.persist(partial(self._store.appends.ask, message.queue, append))
         with self._lock:
-            if length == history.length + 1:
+            # After a lost reply it may have been loaded already, and the one further entry is then someone else's.
+            if length == history.length + 1 and count == (call.entries if (call := history.calls.get(identity)) else 0):
                 history.add(entry)
         if length > history.length:
             await self.load()
+        if length >= 0 and (call := history.calls.get(identity)) is not None:
+            return call
         if length == Refusal.MISSING and self.app.connection[0].startswith("memory:"):
             self.fail(DurableError('A job with executor="process" cannot reach a history in memory://. Use SQLite.'))
-        if length < 0 or entry.identity not in history.calls:
-            # The job is another worker's now, or the store has lost it. Storing the outcome will tell which.
-            self.fail(Suspended())
-        return history.calls[entry.identity]
+        # The job is another worker's now, or the store has lost it. Storing the outcome will tell which.
+        self.fail(Suspended())
 
     async def persist(self, action: Callable[[], Awaitable[T]]) -> T:
         """Waits out an outage, as the worker does for an outcome. Giving up would have finished work done again."""
@@ -207,7 +249,7 @@ class Recorder:
                 pauses = self._pauses.copy()
                 if not (self._is_working() or any(each.is_over() for each in pauses)) or _holds_up_a_loop():
                     self.fail(self._suspension(pauses, seen))
-                await bridge.sleep(_LOOK_INTERVAL)
+                await bridge.sleep(min(_LOOK_INTERVAL * len(pauses), 1.0))
         finally:
             with self._lock:
                 self._pauses.remove(own)
@@ -236,20 +278,30 @@ class Recorder:
         is_interrupted = isinstance(raised, TimeLimitExceeded | asyncio.CancelledError | ThreadInterrupted)
         while self._is_working() and not (is_interrupted or self.job.revoked):
             await asyncio.sleep(_LOOK_INTERVAL)
-        if stop is None and raised is not None and (escaped := self._escaped(raised, set())):
+        cleanups, self._cleanups = self._cleanups, []
+        if stop is not None or raised is None:
+            return
+        causes, now = _causes(raised), self.clock.estimate()
+        for identity in dict.fromkeys(identity for handled, identity in cleanups if id(handled) in causes):
+            if (call := self.history.calls.get(identity)) is not None and not call.is_abandoned:
+                await self.record(Entry(FORMAT_VERSION, identity, Event.ABANDONED, now))
+        marks = [vars(error).get("_failure", (None, 0)) for error in causes.values()]
+        if escaped := [place for owner, place in marks if owner == id(self)]:
             # Later failures go too: they came about beside the first or because of it, as in a `gather`.
-            now = self.clock.estimate()
             for identity in dict.fromkeys(self._failures[min(escaped) :]):
                 await self.record(Entry(FORMAT_VERSION, identity, Event.ESCAPED, now))
 
-    def _escaped(self, error: BaseException, seen: set[int]) -> list[int]:
-        """Not through `__context__`: a failure that was being handled may have been made up for by other steps."""
-        seen.add(id(error))
-        inner = [error.__cause__ or (error.__context__ if isinstance(error, Retry) else None)]
-        inner += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        found = [place for each in inner if each and id(each) not in seen for place in self._escaped(each, seen)]
-        owner, place = vars(error).get("_failure", (None, 0))
-        return [*found, place] if owner == id(self) else found
+
+def _causes(raised: BaseException) -> dict[int, BaseException]:
+    """By id, with the error itself. Not through `__context__`: other steps may have made up for a handled failure."""
+    found: dict[int, BaseException] = {}
+    left: list[BaseException | None] = [raised]
+    while left:
+        if (error := left.pop()) is not None and id(error) not in found:
+            found[id(error)] = error
+            left.append(error.__cause__ or (error.__context__ if isinstance(error, Retry) else None))
+            left += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return found
 
 
 def _holds_up_a_loop() -> bool:

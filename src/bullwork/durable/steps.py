@@ -17,7 +17,7 @@ from bullwork.durable.journal import RunJournal
 from bullwork.errors import DurableError, InvalidOption, InvalidResult, StepFailed
 from bullwork.model.context import running_job, running_step
 from bullwork.model.definition import TaskDefinition
-from bullwork.model.history import BACKOFF, FORMAT_VERSION, Call, Entry, Event, Kind, wait_name
+from bullwork.model.history import BACKOFF, FORMAT_VERSION, STEP, SUCCEEDED, Call, Entry, Event, wait_name
 from bullwork.model.journal import Suspended
 from bullwork.model.options import TaskOptions
 from bullwork.model.retry import Backoff, Reject, Retry
@@ -176,10 +176,10 @@ class _StepCall:
 
     def __init__(self, journal: RunJournal, step: TaskDefinition, key: str | None, digest: int) -> None:
         self._journal, self._step, self._digest = journal, step, digest
-        self._identity = journal.begin(Kind.STEP, step.name, key)
+        self._called = self._identity = journal.begin(STEP, step.name, key)
 
     def end(self) -> None:
-        self._journal.end(self._identity)
+        self._journal.end(self._called)
 
     @property
     def id(self) -> str:
@@ -191,7 +191,8 @@ class _StepCall:
         if self._attempt is None:
             if not journal.is_loaded:
                 await journal.load()
-            call = self._call = journal.find(self._identity, self._digest)
+            self._identity, call = journal.find(self._called, self._digest)
+            self._call = call
         else:
             call = self._call = await journal.record(self._attempt)
             if call.outcome and journal.app.step_settings.resume_after_each and journal.is_recording:
@@ -201,8 +202,7 @@ class _StepCall:
                 return False
             if call.wait is not None:
                 await self._back_off(call, call.wait.at, call.wait.until or 0)
-        journal.check()
-        journal.check_room()
+        journal.check_may_start()
         return True
 
     async def _back_off(self, call: Call, since: float, until: float) -> None:
@@ -235,7 +235,7 @@ class _StepCall:
             self._wrappers.__exit__(kind, error, traceback)
         journal, step = self._journal, self._step
         now = journal.clock.estimate()
-        entry = Entry(FORMAT_VERSION, self._identity, Event.SUCCEEDED, now, self._digest, b"", self._started_at)
+        entry = Entry(FORMAT_VERSION, self._identity, SUCCEEDED, now, self._digest, b"", self._started_at)
         if error is None:
             try:
                 entry.value = step.parameters.encode_result(self.value)

@@ -78,6 +78,11 @@ class Current(ABC):
         return time.monotonic() >= self.soft_deadline
 
     @property
+    def is_given_up(self) -> bool:
+        """Not a stable API. Its worker is stopping or has lost the lease, so the job will go on elsewhere."""
+        return False
+
+    @property
     def step_id(self) -> str:
         """An idempotency key: the same whenever this call of a step runs. Outside a step it is the job's id."""
         step = running_step.get()

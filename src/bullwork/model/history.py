@@ -44,6 +44,12 @@ class Event(enum.IntEnum):
     TIME_UP = 4
     #: The call's failure ended the handler, so the job's next attempt makes the call afresh.
     ESCAPED = 5
+    #: The call was made while an error was on its way out of the handler, so a later attempt may take another path.
+    ABANDONED = 6
+
+
+# Each step comes past these, and looking up a member of an enum costs as much as a call.
+STEP, SUCCEEDED, _SIGNAL = Kind.STEP, Event.SUCCEEDED, Kind.SIGNAL
 
 
 class Identity(NamedTuple):
@@ -58,7 +64,8 @@ class Identity(NamedTuple):
 
     def entry_key(self, suffix: object) -> str:
         """No name has a control character in it."""
-        return f"{self.kind}\t{self.name}\t{'#' if isinstance(self.key, int) else '='}{self.key}\t{suffix}"
+        kind, name, key = self
+        return f"{kind}\t{name}\t{'#' if isinstance(key, int) else '='}{key}\t{suffix}"
 
 
 class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -107,6 +114,7 @@ class Call:
     escaped: Entry | None = None
     #: The same entry, which unlike `wait` is kept after an escape. It names a child.
     began: Entry | None = None
+    is_abandoned = False
     entries = 0
 
     def __init__(self, first: Entry) -> None:
@@ -123,10 +131,10 @@ class Call:
     def apply(self, entry: Entry, place: int) -> None:
         self.entries += 1
         self.attempts += entry.started_at is not None
-        self.last, event = entry, entry.event
-        if event is Event.SUCCEEDED:
+        before, self.last, event = self.last, entry, entry.event
+        if event is SUCCEEDED:
             # Others report a child's ending, and may be late with that of an earlier child.
-            if entry.child == self.child:
+            if entry.child is None or entry.child == self.child:
                 self.success, self.outcome, self.escaped = entry, self.outcome or entry, None
         elif event is Event.FAILED:
             is_current = entry.child is None or (self.wait is not None and self.wait.at == entry.started_at)
@@ -138,6 +146,8 @@ class Call:
         elif event is Event.ESCAPED:
             self.outcome, self.escaped = self.success, None if self.success else self.outcome or entry
             self.wait, self.time_up_at, self.failures = None, None, 0
+        elif event is Event.ABANDONED:
+            self.is_abandoned, self.last = True, before
         else:
             self.wait, self.began, self.time_up_at, self.escaped = entry, entry, None, None
             self.failures += event is Event.BACKED_OFF
@@ -168,12 +178,13 @@ class History:
 
     def add(self, entry: Entry) -> None:
         identity = entry.identity
-        if identity.kind is Kind.SIGNAL:
+        if identity.kind is _SIGNAL:
             self.signals.setdefault(identity.name, []).append((self.length, entry))
         elif (call := self.calls.get(identity)) is not None:
             call.apply(entry, self.length)
         elif entry.child is None or entry.event is Event.BEGAN:
-            self.calls.setdefault(identity, Call(entry)).apply(entry, self.length)
+            call = self.calls[identity] = Call(entry)
+            call.apply(entry, self.length)
         self.length += 1
 
     def signal_for(self, receive: Identity, received: int) -> Entry | None:

@@ -31,6 +31,9 @@ class Interruption(enum.Enum):
     SHUTDOWN = enum.auto()
 
 
+_GIVEN_UP = (Interruption.LOST_LEASE, Interruption.SHUTDOWN)
+
+
 class Run(Current):
     """Defaults live on the class, so that the usual job sets few attributes."""
 
@@ -71,6 +74,10 @@ class Run(Current):
         """Its turn, if it was let out of the line of a task's limit."""
         turn = self.message.turn
         return None if turn is None or turn.line.group == SUSPECTS_LINE.group else turn
+
+    @property
+    def is_given_up(self) -> bool:
+        return (self.interruption or self.flagged_for) in _GIVEN_UP
 
     def time_limit_error(self, stopped_by: BaseException | None = None) -> TimeLimitExceeded:
         """Its traceback shows where the handler was when it was stopped."""
