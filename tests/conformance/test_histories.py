@@ -1,5 +1,7 @@
 """A job's history, and the waits that its entries end, on every set-up."""
 
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 
@@ -129,3 +131,10 @@ async def test_a_job_that_has_waited_does_not_expire_in_a_line(bench, taker):
     policy.resume(running)
     await taker.settle(Hold(running, Line("task", ""), 3600))
     assert await taker.finds_nothing()
+
+
+async def test_a_late_success_leaves_the_next_owners_value_alone_though_both_count_no_redelivery(bench, taker, running):
+    await bench.broker.hold(["q"], taker.holder, 0, planned=True)
+    [again] = await (other := await bench.taker()).claim(1)
+    assert await asyncio.gather(taker.succeed(running, value=b"1"), other.succeed(again, value=b"2")) == [["a"], []]
+    assert (await bench.record("a")).value == b"2"

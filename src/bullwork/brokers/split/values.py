@@ -54,27 +54,38 @@ class Values:
         self._broker = broker
 
     async def put(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        """Returns the outcomes as the broker should have them."""
+        """Returns the outcomes as the broker should have them.
+
+        The usual key is one that the next delivery can find. Two deliveries may share it, since not every hand-over
+        counts as a redelivery and a step clears the count. Whoever comes second adds its token.
+        """
+        if (for_broker := await self._put(outcomes, with_token=False)) is None:
+            for_broker = await self._put(outcomes, with_token=True)
+        assert for_broker is not None
+        return for_broker
+
+    async def _put(self, outcomes: Sequence[Outcome], *, with_token: bool) -> list[Outcome] | None:
+        """None if a usual key was taken."""
         values: dict[str, dict[str, bytes | None]] = {}
         for_broker = []
         for outcome in outcomes:
             message = outcome.message
             has_value = outcome.state is State.SUCCESS and not message.options.discard
             if isinstance(outcome, Finish) and has_value and outcome.value != b"null":
-                key = _key(message, message.redeliveries)
+                key = _key(message, message.redeliveries) + (f".{message.token.encode().hex()}" if with_token else "")
                 values.setdefault(message.queue, {})[key] = _stored(outcome)
                 outcome = Finish(message, State.SUCCESS, _pointer(key))
             elif isinstance(outcome, Finish) and outcome.effects is not None:
                 # The broker would write them to its own ledger, which nobody reads.
                 outcome = replace(outcome, effects=None)
             for_broker.append(outcome)
-        writes = [Write(f"values-1:{queue}", own, keep_existing=True) for queue, own in values.items()]
+        writes = [
+            Write(f"values-1:{queue}", own, {} if with_token else dict.fromkeys(own)) for queue, own in values.items()
+        ]
         for queue, own in values.items():
             due = self._broker.clock.estimate() + (self._broker.result_ttl or 0)
             writes += expiry.noted(f"values-expiring-1:{queue}", list(own), due)
-        if writes:
-            await self._ledger.write([EVEN_IF_FULL, *writes])
-        return for_broker
+        return None if writes and None in await self._ledger.write([EVEN_IF_FULL, *writes]) else for_broker
 
     async def take_back(self, refused: Sequence[Outcome]) -> None:
         keys = [(each, _key(each.message, each.message.redeliveries)) for each in refused if isinstance(each, Finish)]
