@@ -132,7 +132,8 @@ async def test_a_group_shares_one_rate_until_a_deploy_removes_it(make_app, setup
     worker = await start_worker(old)
 
     async def are_held():
-        return (await old.queue().acounts())["scheduled"] == 5
+        counts = await old.queue().acounts()
+        return (counts["success"], counts["scheduled"]) == (3, 5)
 
     await auntil(are_held)
     await worker.stop()
@@ -163,10 +164,11 @@ async def test_waiting_jobs_follow_a_deploy_that_removes_or_changes_their_key(
     assert (info.state, info.fair_key, info.order_key) == ("scheduled", None, key and "0")
 
 
-def test_operators_see_the_largest_and_the_oldest_keys(app, url, namespace):
+def test_operators_see_the_largest_and_the_oldest_keys(app, url, namespace, monkeypatch):
     assert app.queue().keys() == []
     app.send("work", order_key="old\x1b[2J")
-    app.backend.broker.clock.estimate, now = lambda: now + 5, app.backend.broker.clock.estimate()
+    later = app.backend.broker.clock.estimate() + 5
+    monkeypatch.setattr(app.backend.broker.clock, "estimate", lambda: later)
     for n in range(1, 8):
         app.send_many("work", [{}] * (n + 1), fair_key=f"customer-{n}")
     assert [(each.key, each.waiting) for each in app.queue().keys(limit=2)] == [("customer-7", 8), ("customer-6", 7)]

@@ -106,7 +106,8 @@ local function claim_with_lines(index)
   if not due then return claim_from(index, false) end
   if call('EXISTS', base .. 'meta-paused') == 0 then
     if due <= now() and want > 0 and room > 0 then
-      local kept = has_fair_jobs and math.min(call('ZCARD', base .. 'bw:fair'), (want + microseconds % 2) / 2) or 0
+      local by_chance = (now() + microseconds) % 2
+      local kept = has_fair_jobs and math.min(call('ZCARD', base .. 'bw:fair'), (want + by_chance) / 2) or 0
       on_demand().let_out(base, want - math.floor(kept), lease)
       due = first_line_due(base)
     end
