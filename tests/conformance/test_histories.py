@@ -96,10 +96,15 @@ async def test_a_history_outlasts_a_replay_and_goes_with_its_job(bench):
     await bench.add("a")
     [running] = await (taker := await bench.taker()).claim(1)
     await bench.jobs.append("q", [Append("a", "k", b"1")])
-    await taker.fail(replace(running, wait=""))
+    await taker.fail(running)
     await bench.broker.replay("q", ["a"])
     [replayed] = await taker.claim(1)
     assert (await history(bench), replayed.wait) == ([b"1"], None)
+    await taker.settle(waiting(replayed, 0))
+    await taker.fail(*await taker.claim(1))
+    await bench.broker.replay("q", ["a"])
+    [replayed] = await taker.claim(1)
+    assert replayed.wait == ""
     await taker.fail(replayed)
     await bench.broker.delete("q", ["a"])
     for ending in ("purge", "expiry", None):

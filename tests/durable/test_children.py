@@ -190,3 +190,23 @@ async def test_purging_a_parent_revokes_its_child(stored_app, start_worker, wait
         return not await app.backend.jobs.follow_ups("default", 0, 10)
 
     await auntil(owes_nothing)
+
+
+@pytest.mark.parametrize("between", ["nothing", "a job", "a workflow"])
+async def test_a_child_cannot_have_the_order_key_of_a_job_that_waits_for_it(app, start_worker, between):
+    t = define(app)
+    alike = t.day.using(order_key="account").si(2)
+
+    @app.task(durable=True)
+    async def middle() -> date:
+        return await current().acall(alike | t.day.si(3))
+
+    @app.task(name="top", durable=True)
+    async def top() -> None:
+        await current().acall(t.day.using(order_key="other").si(1))
+        await current().acall({"nothing": alike, "a job": middle.si(), "a workflow": group(middle.si())}[between])
+
+    await start_worker(app)
+    with pytest.raises(JobFailed, match="DurableError: The child day has the order key 'account' of top"):
+        await (await top.using(order_key="account").adelay()).aget(30)
+    assert t.runs == {1: 1}

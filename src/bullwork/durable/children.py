@@ -7,7 +7,7 @@ is copied into the parent's history, where it outlasts the child.
 from __future__ import annotations
 
 import enum
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from bullwork.model.history import CHILD, FORMAT_VERSION, Entry, Event, Identity
 from bullwork.model.message import REVOKED_ERROR, WAITER, ErrorInfo, Message, Record, State
 from bullwork.serialization import codec
 from bullwork.workflow import Flow, Signature, Workflow, starting, status, store
+from bullwork.workflow.nodes import Call
 from bullwork.workflow.plan import Plan
 from bullwork.workflow.results import result_of
 from bullwork.workflow.store import StoredWorkflow
@@ -63,8 +64,8 @@ class Planned(NamedTuple):
     id_from: Callable[[str], str]
     #: Doing it again with the same id changes nothing.
     start: Callable[[str, Parent], Awaitable[object]]
-    #: The queue and order key of each of its jobs.
-    order_keys: set[tuple[str, str | None]]
+    #: The queue and order key of each of its jobs that has one.
+    order_keys: set[tuple[str, str]]
 
 
 def plan(app: Runtime, child: object) -> Planned:
@@ -77,17 +78,37 @@ def plan(app: Runtime, child: object) -> Planned:
         if getattr(given, option, None) not in (None, False):
             raise InvalidOption(f"A child cannot use {option}=: its parent names it, and starts it once.")
     if isinstance(child, Signature):
-        digest, queue = digests.of_calls(app.tasks, [(child.task.name, child.data())]), child.task.route.queue
         [job] = child.task.route.messages([child.data()], [""])
-        return Planned(
-            child.task.name, digest, queue, str, partial(_start_job, child), {(queue, job.options.order_key)}
-        )
+        digest = digests.of_calls(app.tasks, [(job.task, job.data)])
+        return Planned(job.task, digest, job.queue, str, partial(_start_job, child), _order_keys([job]))
     graph = Plan(child)
     digest = digests.of_calls(app.tasks, graph.step_calls())
-    order_keys = {(node.call.queue, node.call.options.order_key) for node in graph.nodes.values() if node.call}
-    return Planned(
-        graph.tasks[0], digest, "", partial(store.new_id, app), partial(_start_workflow, app, graph), order_keys
-    )
+    keys = _order_keys(node.call for node in graph.nodes.values() if node.call)
+    return Planned(graph.tasks[0], digest, "", partial(store.new_id, app), partial(_start_workflow, app, graph), keys)
+
+
+def _order_keys(jobs: Iterable[Message | Call]) -> set[tuple[str, str]]:
+    return {(job.queue, job.options.order_key) for job in jobs if job.options.order_key is not None}
+
+
+async def holder_of(app: Runtime, order_keys: set[tuple[str, str]], job: Message | None) -> Message | None:
+    """The job, or the nearest of those that wait for it, if it has one of these keys."""
+    while job is not None and order_keys:
+        if (job.queue, job.options.order_key) in order_keys:
+            return job
+        job = await _waiting_parent(app, job)
+    return None
+
+
+async def _waiting_parent(app: Runtime, child: Message) -> Message | None:
+    waiter = child.options.follow_up
+    if (step := store.step_of(child.id)) and await (stored := StoredWorkflow(app, step[0])).load():
+        waiter = stored.header.waiter
+    if waiter is None or not waiter.startswith(WAITER):
+        return None
+    parent = Parent.of(waiter)
+    [record] = await app.backend.need_jobs("A child").get(parent.queue, [parent.id])
+    return None if record is None or record.state.is_final else record.message
 
 
 async def _start_job(call: Signature[Any], id: str, parent: Parent) -> None:

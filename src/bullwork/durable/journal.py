@@ -141,12 +141,6 @@ class RunJournal(Recorder, Journal):
             await self._load_once()
             identity, call = self.find(self._as_stored(called), planned.digest)
             if call is None or call.outcome is None:
-                own_key = self.job.message.options.order_key
-                if own_key is not None and (self.job.queue, own_key) in planned.order_keys:
-                    problem = f"The child {planned.name} has its parent's order key, {own_key!r}"
-                    self.fail(
-                        DurableError(f"{problem}, so each would wait for the other. Give it another key or queue.")
-                    )
                 call = await self._start(identity, planned, call)
                 await self._pause(call, wait_name(CHILD, call.child or ""), lambda: call.outcome)
         assert call.outcome is not None
@@ -163,6 +157,7 @@ class RunJournal(Recorder, Journal):
         parent, is_new = children.Parent(self.job.queue, self.job.id, identity), False
         if call is None or call.wait is None:
             self.check_may_start()
+            await self._refuse_a_deadlock(planned)
             began = call.began if call else None
             if began is not None and await self.persist(partial(children.resume, self.app, began)):
                 id, queue = began.child, began.value
@@ -182,6 +177,15 @@ class RunJournal(Recorder, Journal):
         if is_new and call.outcome is None:
             await self.persist(partial(planned.start, call.child or "", parent))
         return call
+
+    async def _refuse_a_deadlock(self, planned: children.Planned) -> None:
+        if holder := await self.persist(partial(children.holder_of, self.app, planned.order_keys, self.job.message)):
+            self.fail(
+                DurableError(
+                    f"The child {planned.name} has the order key {holder.options.order_key!r} of {holder.task}, which "
+                    "keeps its turn while it waits, so each would wait for the other. Give it another key or queue."
+                )
+            )
 
     async def enqueue_once(self, name: str, calls: Iterable[tuple[str, bytes]], enqueue: Enqueue) -> list[str]:
         """It is known by its arguments, since concurrent tasks can give it no key and may come in any order."""

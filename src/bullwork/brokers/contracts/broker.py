@@ -192,7 +192,10 @@ class Broker(ABC):
 
     @abstractmethod
     async def replay(self, queue: str, ids: Sequence[str]) -> int:
-        """Makes those that are dead letters pending again, with counters and history reset."""
+        """Makes those that are dead letters pending again, with counters and attempts reset.
+
+        One that has waited gets the empty `wait`, so that it still does not expire.
+        """
 
     @abstractmethod
     async def delete(self, queue: str, ids: Sequence[str]) -> int:

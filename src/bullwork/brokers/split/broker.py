@@ -186,7 +186,7 @@ class SplitBroker(Broker):
                 change.set_dead(entry, False)
                 entry.token, entry.eta, entry.started_at, entry.finished_at = "", change.now, None, None
                 entry.retries = entry.redeliveries = entry.requeues = 0
-                entry.owes_follow_up, entry.wait = False, None
+                entry.owes_follow_up, entry.wait = False, entry.wait and ""
                 change.changes.update({f"{part}:{id}": None for part in "hrp"})
 
         total = 0

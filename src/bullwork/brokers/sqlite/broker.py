@@ -203,7 +203,8 @@ class SqliteBroker(Broker):
         for key, message in jobs:
             db.execute(
                 "UPDATE bullwork_jobs SET token = '', eta = ?, retries = 0, redeliveries = 0, requeues = 0, "
-                "started_at = NULL, wait = NULL, history = NULL, ending = NULL, progress = NULL WHERE key = ?",
+                "started_at = NULL, wait = substr(wait, 1, 0), history = NULL, ending = NULL, progress = NULL "
+                "WHERE key = ?",
                 (now, key),
             )
             db.execute("DELETE FROM bullwork_follow_ups WHERE job = ?", (key,))

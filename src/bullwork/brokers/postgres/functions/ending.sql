@@ -15,10 +15,10 @@ DECLARE
 BEGIN
     INSERT INTO bullwork.ended (
         key, queue, state, rank, position, serial, token, eta, started_at, retries, redeliveries, requeues, history,
-        progress, ending, value
+        progress, ending, value, wait
     ) VALUES (
         job.key, job.queue, final_state, kept, now, job.serial, job.token, job.eta, job.started_at, job.retries,
-        job.redeliveries, job.requeues, job.history, job.progress, ending, result
+        job.redeliveries, job.requeues, job.history, job.progress, ending, result, left(job.wait, 0)
     );
     IF its ? 'dedupe_key' THEN
         PERFORM bullwork._free_dedupe_keys(ARRAY[its ->> 'dedupe_key'], ARRAY[job.key], (its -> 'dedupe_until')::float8);
@@ -125,10 +125,11 @@ BEGIN
         SELECT length(data) AS size, coalesce((traits -> 'priority')::bigint, 2147483648) AS priority,
             traits ->> 'dedupe_key' AS dedupe_key, traits ->> 'fair_key' AS fair_key, traits ->> 'order_key' AS order_key
         INTO job FROM bullwork.jobs WHERE key = dead.key;
-        INSERT INTO bullwork.active (key, queue, state, rank, priority, position, serial, size, eta, fair_key, order_key)
-        VALUES (
+        INSERT INTO bullwork.active (
+            key, queue, state, rank, priority, position, serial, size, eta, fair_key, order_key, wait
+        ) VALUES (
             dead.key, q, 'scheduled', bullwork._blocked(), job.priority, nextval('bullwork.positions'), dead.serial, job.size,
-            bullwork._now(), job.fair_key, job.order_key
+            bullwork._now(), job.fair_key, job.order_key, dead.wait
         );
         IF job.order_key IS NULL THEN
             unordered := unordered || dead.key;

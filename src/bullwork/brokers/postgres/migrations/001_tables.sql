@@ -124,7 +124,9 @@ CREATE TABLE bullwork.ended (
     history bytea,
     progress bytea,
     ending bytea,
-    value bytea
+    value bytea,
+    -- '' if it has waited, for its replay.
+    wait text
 );
 CREATE INDEX ended_in_order ON bullwork.ended (queue, state, rank, position, serial);
 

@@ -17,7 +17,8 @@ for _, id in ipairs(ids) do
     if exists then count = count + 1 end
     if replay and exists then
       call('HDEL', key, 'finishedOn', 'processedOn', 'failedReason', 'stacktrace', 'stalledCounter', 'progress',
-        'bw:by', 'bw:end', 'bw:ended', 'bw:revoke', 'bw:attempts', 'bw:requeues', 'bw:wait')
+        'bw:by', 'bw:end', 'bw:ended', 'bw:revoke', 'bw:attempts', 'bw:requeues')
+      if fields(key, 'bw:wait')[1] then call('HSET', key, 'bw:wait', '') end
       call('HSET', key, 'attemptsMade', '0', 'retriedOn', digits(now()), 'bw:due', digits(now()))
       if dedupe_key then call('SET', base .. 'de:' .. dedupe_key, id, 'NX') end
       local order_key = fields(key, 'bw:order')[1]
