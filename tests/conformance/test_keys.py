@@ -175,6 +175,7 @@ async def test_rekeyed_jobs_follow_their_new_keys_in_the_order_given(app, bench)
     keys, taker = app.backend.keys, await bench.taker()
     await bench.add("x1", "y1", "x2", "free", "y2", "stays", order_key="old", key_rule="before")
     assert await keys.rules(["q", "other"]) == [["before"], []]
+    [running] = await taker.claim(1)
     for id in ("x1", "y1", "x2", "free", "y2"):
         message, key = (await bench.record(id)).message, None if id == "free" else id[0]
         await keys.rekey([replace(message, options=replace(message.options, order_key=key, key_rule="after"))])
@@ -182,10 +183,9 @@ async def test_rekeyed_jobs_follow_their_new_keys_in_the_order_given(app, bench)
     assert await keys.rules(["q"]) == [["after"]]
     taken = await ready(taker)
     assert {id: each.options.order_key for id, each in taken.items()} == {
-        "x1": "x",
         "y1": "y",
         "free": None,
         "stays": "old",
     }
-    await taker.succeed(taken["y1"])
-    assert list(await ready(taker)) == ["y2"]
+    await taker.succeed(running, taken["y1"])
+    assert list(await ready(taker)) == ["x2", "y2"]

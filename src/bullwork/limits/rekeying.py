@@ -86,7 +86,7 @@ class Rekeying(Service):
             returned = [Return(self._token, self._token)]
             await self._permits.change([Change("rekeying:", queue, _ONE_AT_A_TIME, returned)], _LEASE)
         if seen:
-            log.info("Gave %d waiting jobs of queue %r the keys that their tasks have now.", len(seen), queue)
+            log.info("Gave %d jobs of queue %r the keys that their tasks have now.", len(seen), queue)
         self._controls.pump.look_for_work()
         return True
 
@@ -97,8 +97,11 @@ class Rekeying(Service):
 
     async def _list(self, queue: str, outdated: Mapping[str, KeyRule]) -> list[Message]:
         """With their new keys and without their data. Each order key's jobs are in order."""
-        found: dict[str, Message] = {}
-        for state in (State.RETRY, State.PENDING, State.SCHEDULED):
+        scheduled: dict[str, Message] = {}
+        others: dict[str, Message] = {}
+        # In the order in which jobs move, so that one that moves meanwhile is still met.
+        for state in (State.SCHEDULED, State.PENDING, State.STARTED, State.RETRY):
+            found = scheduled if state is State.SCHEDULED else others
             cursor: str | None = ""
             while cursor is not None:
                 await self._take_lock(queue)
@@ -107,7 +110,7 @@ class Rekeying(Service):
                 for message in (record.message for record in page.items):
                     if rule := outdated.get(message.options.key_rule or ""):
                         found[message.id] = self._rekeyed(message, rule)
-        return list(found.values())
+        return list((others | scheduled).values())
 
     def _rekeyed(self, message: Message, rule: KeyRule) -> Message:
         task, options = self._tasks[rule.task], message.options

@@ -49,7 +49,8 @@ class Keys(ABC):
 
     @abstractmethod
     async def rekey(self, messages: Sequence[Message]) -> None:
-        """Gives waiting jobs of one queue these options, which differ from their own only in their keys.
+        """Gives unfinished jobs of one queue these options, which differ from their own only in their keys. A started
+        job that has no order key is left as it is.
 
         One that is blocked, or ready with a round, goes to the back of any key that is new to it, in the order given.
         Any other stays where it is, and is ahead of its new order key's blocked jobs. Those behind it under its old

@@ -14,6 +14,7 @@ from bullwork.brokers.sqlite.database import Database
 from bullwork.model.message import Message
 
 _WAITING = "state IN ('pending', 'scheduled', 'retry')"
+_CHANGEABLE = f"(+{_WAITING} OR (+state = 'started' AND order_key IS NOT NULL))"
 _BACKLOGS = f"""
     WITH backlogs AS MATERIALIZED (
         SELECT 'fair', fair_key, count(*) AS waiting, min(enqueued_at) AS since FROM bullwork_jobs
@@ -62,7 +63,8 @@ def _rekey(db: Connection, queue: int, messages: Sequence[Message]) -> None:
     for message in messages:
         new = message.options
         sql = (
-            f"SELECT key, rank, eta, fair_key, order_key FROM bullwork_jobs WHERE queue = ? AND id = ? AND +{_WAITING}"
+            "SELECT key, rank, eta, fair_key, order_key FROM bullwork_jobs "
+            f"WHERE queue = ? AND id = ? AND {_CHANGEABLE}"
         )
         for job, rank, eta, fair_key, order_key in db.execute(sql, (queue, message.id)).fetchall():
             if order_key != new.order_key:

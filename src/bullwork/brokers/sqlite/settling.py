@@ -31,6 +31,7 @@ class Settler:
             queue, own = self._queues.find(db, name), [each for each in outcomes if each.message.queue == name]
             # By their jobs' keys, so that an outcome that comes twice counts once.
             waiting: dict[int, Outcome] = {}
+            order_keys = _order_keys(db, queue, own)
             for outcome in self._store_plain_successes(db, queue, own, now):
                 sql = "SELECT key, state, token, revoked FROM bullwork_jobs WHERE queue = ? AND id = ?"
                 found = db.execute(sql, (queue, outcome.message.id)).fetchone()
@@ -50,7 +51,7 @@ class Settler:
                     waiting[key] = outcome
             if waiting:
                 _put_back(db, queue, waiting, now)
-            if order_keys := [key for each in own if (key := each.message.options.order_key) is not None]:
+            if order_keys:
                 rows.unblock(db, queue, order_keys)
         return Exchange([], refused, revoked=revoked, owed=owed)
 
@@ -90,6 +91,17 @@ class Settler:
         for name, jobs in itertools.groupby(effects.jobs, key=lambda job: job.queue):
             rows.insert(db, self._queues.make(db, name), list(jobs), now)
         return True
+
+
+def _order_keys(db: Connection, queue: int, outcomes: list[Outcome]) -> list[str | None]:
+    """As they are stored, since a deploy may have changed one after its job was claimed."""
+    if not (ids := [each.message.id for each in outcomes if each.message.options.order_key is not None]):
+        return []
+    sql = (
+        "SELECT order_key FROM json_each(?) AS given CROSS JOIN bullwork_jobs AS job "
+        "ON queue = ? AND job.id = given.value"
+    )
+    return [key for (key,) in db.execute(sql, (rows.json_list(ids), queue))]
 
 
 def _put_back(db: Connection, queue: int, outcomes: dict[int, Outcome], now: float) -> None:

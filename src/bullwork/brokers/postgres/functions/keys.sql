@@ -226,8 +226,8 @@ BEGIN
     PERFORM FROM bullwork.active
     WHERE key = ANY (ARRAY(SELECT one ->> 0 FROM jsonb_array_elements(changes) AS one)) ORDER BY key FOR UPDATE;
     FOR change IN SELECT jsonb_array_elements(changes) LOOP
-        SELECT * INTO job FROM bullwork.active WHERE key = change ->> 0 AND lease_until IS NULL;
-        CONTINUE WHEN NOT FOUND;
+        SELECT * INTO job FROM bullwork.active WHERE key = change ->> 0;
+        CONTINUE WHEN NOT FOUND OR (job.state = 'started' AND job.order_key IS NULL);
         has_moved := (job.rank = bullwork._blocked() OR (job.state = 'pending' AND job.rank > bullwork._fair())) AND (
             job.order_key IS DISTINCT FROM change ->> 3
             OR (job.state = 'pending' AND job.fair_key IS DISTINCT FROM change ->> 2)

@@ -1,6 +1,6 @@
 -- needs: ready orders finished ending held states
 -- keys: wait paused meta-paused priority active delayed bw:retry completed failed bw:fair bw:orders bw:key-rules
--- Changes the keys of waiting jobs. Input: base, and for each job {id, its `bw`, fair key, order key, rule}, with false
+-- Changes the keys of unfinished jobs. Input: base, and for each job {id, its `bw`, fair key, order key, rule}, with false
 -- for any of the last three that it lacks. Returns nothing.
 local base, changes = unpack(input)
 
@@ -12,8 +12,8 @@ local ready = {}
 for _, change in ipairs(changes) do
   local id, marker, fair_key, order_key, rule = unpack(change)
   local state = is_job(base .. id) and state_of(base, id)
-  if state == 'pending' or state == 'scheduled' or state == 'retry' then
-    local old_fair_key, old_order_key, blocked = unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked'))
+  local old_fair_key, old_order_key, blocked = unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked'))
+  if state == 'pending' or state == 'scheduled' or state == 'retry' or (state == 'started' and old_order_key) then
     local is_reordered = order_key ~= old_order_key
     local has_moved = (blocked and is_reordered) or ((is_reordered or fair_key ~= old_fair_key) and leave_rounds(base, id) == 1)
     if is_reordered and old_order_key then
