@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from bullwork import InvalidOption, Unsupported
+from bullwork import Backoff, InvalidOption, Unsupported
 from bullwork.brokers.contracts import Feature
 from tests.support.waiting import auntil
 
@@ -39,6 +39,30 @@ async def test_a_stream_gets_a_run_and_edits_made_during_it_get_another(app, sta
     may_end.set()
     await asyncio.gather(job.aget(60), last.aget(60))
     assert 2_000_000 in ran and (1_000_000 in ran) == (last != job)
+
+
+@pytest.mark.parametrize("setup", ["sqlite", "redis", "postgres"], indirect=True)
+async def test_an_ordered_job_takes_calls_while_the_one_before_it_is_retried(app, start_worker):
+    ran = []
+
+    @app.task(order_key="page", fair_key="page", retries=1, backoff=Backoff.fixed(3600))
+    async def reindex(page: str, revision: int) -> None:
+        ran.append(revision)
+        if len(ran) == 1:
+            raise ConnectionError
+
+    async def is_retrying():
+        return (await first.ainfo()).state == "retry"
+
+    await start_worker(app, concurrency=10)
+    on_edit = reindex.using(dedupe_key="home", debounce=0.01, debounce_max=3600, priority=1)
+    first = await on_edit.adelay("home", 1)
+    await auntil(is_retrying)
+    second = await on_edit.adelay("home", 2)
+    assert first != second == await on_edit.adelay("home", 3)
+    await first.arun_now()
+    await second.aget(60)
+    assert ran == [1, 1, 3]
 
 
 @in_memory

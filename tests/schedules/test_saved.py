@@ -184,6 +184,23 @@ async def test_runs_follow_a_deploy_and_show_where_it_breaks_them(fleet, web, ma
 
 
 @in_memory
+async def test_runs_have_their_keys_even_if_a_worker_cannot_work_them_out(fleet, web):
+    @web.app.task(name="sync", order_key="account")
+    async def sync(account: str) -> None: ...
+
+    await web.app.asave_schedule("job", sync.s("acme"), every=10)
+    await web.app.asave_schedule("flow", group(sync.s("acme")), every=10)
+    changed = fleet.worker()
+
+    @changed.app.task(name="sync", order_key="number")
+    async def sync_by_number(number: int) -> None: ...
+
+    for at, worker in ((10, web), (20, Firing(fleet.app, {})), (30, changed)):
+        await fleet.look(at, worker)
+    assert [each.options.order_key for each in fleet.sent] == ["acme"] * 6
+
+
+@in_memory
 async def test_a_schedule_that_cannot_be_read_holds_up_no_other(fleet, web, caplog):
     ledger = fleet.app.backend.ledger
     for name in ("damaged", "foreign", "sound"):

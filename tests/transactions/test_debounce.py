@@ -38,6 +38,18 @@ async def test_a_merged_job_waits_for_the_commit_and_holds_up_no_other(shop, use
 
 
 @pytest.mark.parametrize("kind", ["psycopg-async"])
+async def test_a_transaction_cannot_hold_back_a_job_that_has_waited_its_longest(shop, user, start_worker):
+    on_edit = shop.confirm.using(dedupe_key="k", debounce=0.001, debounce_max=0.001)
+    first = await on_edit.adelay(1)
+    await asyncio.sleep(0.01)
+    async with user.transaction():
+        second = await on_edit.using(connection=user.connection).adelay(2)
+        await start_worker(shop.app)
+        assert await first.aget(60) == 1
+    assert await second.aget(60) == 2
+
+
+@pytest.mark.parametrize("kind", ["psycopg-async"])
 async def test_a_running_job_ends_while_a_transaction_has_taken_its_key(shop, user, start_worker):
     started, may_end = asyncio.Event(), asyncio.Event()
 

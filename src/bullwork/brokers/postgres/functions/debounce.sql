@@ -2,18 +2,21 @@
 -- call was merged into. Claims skip that job, and no ending waits for the key (see `_free_dedupe_keys`).
 
 -- False, with the job left unlocked, unless the job has not run and is like the call.
-CREATE OR REPLACE FUNCTION bullwork._merge_call(into_key text, new_job jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bullwork._merge_call(into_key text, new_job jsonb, is_users boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
     given jsonb := new_job -> 5;
     new_data bytea := decode(new_job ->> 2, 'base64');
     job bullwork.active;
     due float8;
 BEGIN
-    SELECT least((given -> 'eta')::float8, enqueued_at + (given -> 'debounce_max')::float8) INTO due
+    SELECT enqueued_at + (given -> 'debounce_max')::float8 INTO due
     FROM bullwork.jobs WHERE key = into_key AND traits ->> 'likeness' = given ->> 'likeness';
-    IF NOT FOUND THEN
+    -- Transactions that follow each other closely would keep a job locked for ever, so they leave an overdue one alone.
+    IF NOT FOUND OR (is_users AND due <= bullwork._now()) THEN
         RETURN false;
     END IF;
+    due := least((given -> 'eta')::float8, due);
     -- A job that is locked is being claimed or ended.
     SELECT * INTO job FROM bullwork.active WHERE key = into_key AND lease_until IS NULL FOR UPDATE SKIP LOCKED;
     IF NOT FOUND OR job.state NOT IN ('pending', 'scheduled')
@@ -38,7 +41,8 @@ EXCEPTION WHEN no_data_found OR serialization_failure THEN
 END $$;
 
 -- Returns the job that is to run this call. If that is its own, the caller stores it.
-CREATE OR REPLACE FUNCTION bullwork._merge_or_take_key(wanted text, new_job jsonb) RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bullwork._merge_or_take_key(wanted text, new_job jsonb, is_users boolean) RETURNS text
+LANGUAGE plpgsql AS $$
 DECLARE
     taker text := new_job ->> 0;
     its_holder text;
@@ -46,7 +50,7 @@ BEGIN
     -- The update changes nothing, but makes the calls of one key take turns.
     INSERT INTO bullwork.dedupe AS taken VALUES (wanted, taker) ON CONFLICT (name) DO UPDATE SET holder = taken.holder
     RETURNING holder INTO its_holder;
-    IF its_holder <> taker AND NOT bullwork._merge_call(its_holder, new_job) THEN
+    IF its_holder <> taker AND NOT bullwork._merge_call(its_holder, new_job, is_users) THEN
         UPDATE bullwork.dedupe SET holder = taker, free_at = NULL WHERE name = wanted;
         RETURN taker;
     END IF;

@@ -61,7 +61,8 @@ BEGIN
 END $$;
 
 -- Stores one queue's `Batch` of ../enqueuing.py. Maps the id of each job whose dedupe key is taken to the holder's.
-CREATE OR REPLACE FUNCTION bullwork._add_batch(batch jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bullwork._add_batch(batch jsonb, is_users boolean DEFAULT false) RETURNS jsonb
+LANGUAGE plpgsql AS $$
 DECLARE
     q bigint := batch -> 'queue';
     existing jsonb := '{}';
@@ -83,7 +84,7 @@ BEGIN
         CONTINUE WHEN EXISTS (SELECT FROM bullwork.jobs WHERE key = new_job ->> 0);
         dedupe_key := new_job -> 5 ->> 'dedupe_key';
         its_holder := CASE
-            WHEN new_job -> 5 ? 'likeness' THEN bullwork._merge_or_take_key(dedupe_key, new_job)
+            WHEN new_job -> 5 ? 'likeness' THEN bullwork._merge_or_take_key(dedupe_key, new_job, is_users)
             WHEN dedupe_key IS NOT NULL THEN bullwork._take_dedupe_key(dedupe_key, new_job ->> 0)
         END;
         IF its_holder <> new_job ->> 0 THEN
@@ -136,7 +137,7 @@ BEGIN
         RETURN '{"stored": false}';
     END IF;
     FOR n IN 0 .. jsonb_array_length(given -> 'batches') - 1 LOOP
-        existing := existing || bullwork._add_batch(given -> 'batches' -> n);
+        existing := existing || bullwork._add_batch(given -> 'batches' -> n, true);
     END LOOP;
     RETURN jsonb_build_object('existing', existing);
 END $$;
