@@ -5,6 +5,7 @@ import time
 
 import psycopg
 import pytest
+import sqlalchemy
 from click.testing import CliRunner
 
 from bullwork import Backoff, current
@@ -41,6 +42,19 @@ def test_the_printed_script_can_be_repeated_and_refuses_a_newer_schema(postgres_
     run_sql(postgres_url, "UPDATE bullwork.schema_version SET version = 99")
     with pytest.raises(psycopg.Error, match="has version 99"):
         run_sql(postgres_url, script)
+
+
+def test_migration_tools_find_no_parameter_in_the_printed_script(postgres_url):
+    script = migrate(postgres_url, "--sql")
+    engine = sqlalchemy.create_engine(postgres_url.replace("postgresql", "postgresql+psycopg", 1))
+    # Alembic's op.execute() makes a text(), and in offline mode writes NULL for whatever looks like a parameter.
+    statement = sqlalchemy.text(script)
+    assert not statement.compile().params
+    assert "%" not in script
+    with engine.begin() as connection:
+        connection.execute(statement)
+    engine.dispose()
+    assert "up to date" in migrate(postgres_url)
 
 
 async def test_the_manuals_grants_and_trigger(postgres_server, postgres_url, make_app, start_worker):

@@ -10,7 +10,9 @@ BEGIN
         SELECT version INTO found_version FROM bullwork.schema_version;
     END IF;
     IF found_version > {latest} THEN
-        RAISE 'The schema bullwork has version %, and this script knows only up to {latest}. Upgrade bullwork.', found_version;
+        RAISE USING MESSAGE = concat(
+            'The schema bullwork has version ', found_version, ', and this script knows only up to {latest}. Upgrade bullwork.'
+        );
     ELSIF found_version = {latest} THEN
         RETURN;
     END IF;
@@ -29,14 +31,14 @@ BEGIN
         SELECT oid::regprocedure AS signature, proname AS name FROM pg_catalog.pg_proc
         WHERE pronamespace = 'bullwork'::regnamespace AND NOT starts_with(proname, '_')
     LOOP
-        EXECUTE format(
-            'ALTER FUNCTION %s SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off '
-            'SET plan_cache_mode = force_generic_plan', entry.signature
+        EXECUTE concat(
+            'ALTER FUNCTION ', entry.signature, ' SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off '
+            'SET jit = off SET plan_cache_mode = force_generic_plan'
         );
         -- A call that meets a lock gives its connection to others, and tries again. A user's transaction just waits.
         IF entry.name NOT IN ('store', 'enqueue', 'identity') THEN
-            EXECUTE format(
-                'ALTER FUNCTION %s SET lock_timeout = %s', entry.signature, CASE entry.name WHEN 'add_jobs' THEN 200 ELSE 3000 END
+            EXECUTE concat(
+                'ALTER FUNCTION ', entry.signature, ' SET lock_timeout = ', CASE entry.name WHEN 'add_jobs' THEN 200 ELSE 3000 END
             );
         END IF;
     END LOOP;

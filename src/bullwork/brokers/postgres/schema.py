@@ -2,6 +2,9 @@
 
 migrations/ has the tables. functions/ has today's functions, which are made again after any migration. So a change
 to a function needs a new migration, if only an empty one, and must still suit the release before it during a deploy.
+
+Users run the script through their own migration tools. So no file may have a percent sign, or a colon that starts a
+word, even in a comment: psycopg and SQLAlchemy would take them for parameters.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ END $$;
 CREATE OR REPLACE FUNCTION bullwork._announce(kind text, queue bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     channel text := 'bullwork_' || kind || '_' || to_hex(queue);
-    moment integer := (date_part('epoch', now()) * 50)::bigint % 100000000;
+    moment integer := mod((date_part('epoch', now()) * 50)::bigint, 100000000);
 BEGIN
     IF pg_try_advisory_xact_lock(hashtext(channel), moment) AND (
         pg_try_advisory_xact_lock(1651862636, moment) OR pg_try_advisory_xact_lock(1651862637, moment)

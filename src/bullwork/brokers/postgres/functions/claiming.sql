@@ -86,7 +86,7 @@ BEGIN
     FOR n IN 1 .. cardinality(picked) LOOP
         room := room - (SELECT size FROM bullwork.active WHERE ctid = picked[n]);
         IF room <= 0 THEN
-            RETURN picked[:n];
+            RETURN picked[1 : n];
         END IF;
     END LOOP;
     RETURN picked;

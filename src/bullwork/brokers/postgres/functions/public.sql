@@ -5,8 +5,8 @@ DECLARE
     name text := btrim(given, E' \t\r\n');
 BEGIN
     IF name IS NULL OR length(name) NOT BETWEEN 1 AND 200 OR name ~ '[\x01-\x1f\x7f]' THEN
-        RAISE invalid_parameter_value USING MESSAGE = format(
-            'bullwork.enqueue: %s must have 1 to 200 characters, and no control characters.', what
+        RAISE invalid_parameter_value USING MESSAGE = concat(
+            'bullwork.enqueue: ', what, ' must have 1 to 200 characters, and no control characters.'
         );
     END IF;
     RETURN name;
