@@ -108,7 +108,9 @@ async def test_a_role_that_may_not_create(postgres_server, postgres_url, make_ap
 
 def test_a_role_that_was_given_only_an_empty_schema_makes_its_tables(postgres_server, postgres_url, make_app):
     role, url = postgres_server.new_role(postgres_url)
-    run_sql(postgres_url, f"CREATE SCHEMA bullwork AUTHORIZATION {role}")
+    with pytest.raises(BrokerRefused, match=f"CREATE SCHEMA bullwork AUTHORIZATION {role}$") as refused:
+        make_app(url).send("t", {})
+    run_sql(postgres_url, str(refused.value).rpartition(": ")[2])
     assert make_app(url).send("t", {}).info().state == "pending"
 
 

@@ -1,6 +1,7 @@
 """URLs as people paste them from libpq, SQLAlchemy, asyncpg and hosting providers."""
 
 import pytest
+import sqlalchemy
 
 from bullwork import App, BrokerRefused, InvalidOption
 from bullwork.brokers.postgres.address import parse
@@ -43,7 +44,7 @@ def test_a_mistake_is_named(url, said):
         App(url).backend  # noqa: B018
 
 
-@pytest.mark.parametrize("scheme", ["postgres", "postgresql+psycopg", " PostgreSQL+asyncpg"])
+@pytest.mark.parametrize("scheme", ["postgres", "postgresql+psycopg", " PostgreSQL+asyncpg", "postgis", "psql"])
 def test_every_scheme_reaches_the_same_jobs(postgres_server, make_app, scheme):
     make_app(postgres_server.url).send("t")
     assert make_app(postgres_server.url.replace("postgresql", scheme, 1)).queue().counts()["pending"] == 1
@@ -55,3 +56,23 @@ def test_a_refusal_names_its_cause_and_no_password(postgres_server, postgres_url
     with pytest.raises(BrokerRefused, match=said) as raised:
         make_app(postgres_server.url_of(database, user=f"{user}:hunter2")).send("t")
     assert "hunter2" not in everything_in(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ('"postgres://ada:it\'s@db/shop"\r\n', "postgres://ada:it's@db/shop"),
+        ("'pgsql://db/shop'", "postgresql://db/shop"),
+        ("sqlite+aiosqlite:////srv/shop.db", "sqlite:////srv/shop.db"),
+    ],
+)
+def test_a_database_url_from_the_environment(given, meant):
+    assert App(given).connection[0] == meant
+
+
+def test_a_url_object_of_sqlalchemys_and_its_masked_text_are_explained(postgres_server, postgres_url, make_app):
+    url = sqlalchemy.make_url(postgres_server.new_role(postgres_url)[1])
+    with pytest.raises(InvalidOption, match="hide_password=False"):
+        App(url)
+    with pytest.raises(BrokerRefused, match=r"failed for user \S+ The URL's password is three stars.*hide_password"):
+        make_app(str(url)).send("t")

@@ -48,6 +48,11 @@ KINDS = (
     ),
 )
 BY_SCHEME = {scheme: kind for kind in KINDS for scheme in kind.schemes}
+#: What dj-database-url, django-environ and SQLAlchemy call the same databases.
+SCHEME_ALIASES = {
+    **dict.fromkeys(("postgis", "pgsql", "psql"), "postgresql"),
+    **dict.fromkeys(("sqlite+aiosqlite", "sqlite+pysqlite"), "sqlite"),
+}
 
 
 def kind_of(url: str) -> Kind:

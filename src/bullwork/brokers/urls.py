@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 
-from bullwork.brokers.registry import BY_SCHEME
+from bullwork.brokers.registry import BY_SCHEME, SCHEME_ALIASES
 from bullwork.errors import InvalidOption, did_you_mean
+
+UNMASK_SQLALCHEMYS = "For a URL of SQLAlchemy's, pass url.render_as_string(hide_password=False)."
 
 # Only what is known to be harmless is shown, since a password can end up in any part of a mistyped URL.
 _HOST = r"(\[[\w:.%]+\]|[\w.-]*|(%2[Ff][\w.-]+)+)(:\d+)?"
@@ -56,20 +58,25 @@ def _masked_parameter(parameter: str) -> str:
 
 
 def normalised(url: object) -> str:
-    """The URL without the spaces around it, and with a known scheme in lower case.
+    """The URL without the spaces or quotes around it, and with a known scheme in lower case.
 
     No error quotes it: there is no telling where the password is in a text that is not a URL.
     """
     if not isinstance(url, str):
-        raise InvalidOption(f"A broker URL must be a string, not a {type(url).__name__}.")
+        fix = f" {UNMASK_SQLALCHEMYS}" if hasattr(url, "render_as_string") else ""
+        raise InvalidOption(f"A broker URL must be a string, not a {type(url).__name__}.{fix}")
     text = url.strip().lstrip("\ufeff")
+    # Docker's --env-file keeps the quotes that a shell would remove.
+    if text[:1] in ('"', "'") and text.endswith(text[0]):
+        text = text[1:-1].strip()
     scheme, separator, rest = text.partition("://")
     if not separator:
         raise InvalidOption(
             "That is not a broker URL, as it has no scheme. Write one like 'sqlite:///jobs.db', "
             "'postgresql://localhost/shop', 'redis://localhost:6379' or 'amqp://localhost'."
         )
-    if scheme.lower() not in BY_SCHEME:
+    scheme = SCHEME_ALIASES.get(scheme.lower(), scheme.lower())
+    if scheme not in BY_SCHEME:
         hint = did_you_mean(scheme, BY_SCHEME) or f" The schemes are: {', '.join(BY_SCHEME)}."
         raise InvalidOption(f"The broker URL has an unknown scheme.{hint}")
-    return f"{scheme.lower()}://{rest}"
+    return f"{scheme}://{rest}"

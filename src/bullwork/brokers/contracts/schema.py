@@ -16,6 +16,9 @@ class Migrated(msgspec.Struct):
 
 
 class Schema(ABC):
+    #: While false, a server's first use raises `InvalidOption` where it would make or upgrade the tables.
+    migrates_on_first_use = True
+
     @abstractmethod
     async def migrate(self) -> Migrated:
         """Makes or upgrades the tables, as the first use would. Refuses a newer version untouched."""

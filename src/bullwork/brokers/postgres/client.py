@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import psycopg
 
+from bullwork.brokers import urls
 from bullwork.brokers.contracts import StoreClock
 from bullwork.brokers.contracts.schema import Migrated, Schema
 from bullwork.brokers.postgres import schema
@@ -41,6 +42,7 @@ _DENIED = re.compile(
     r"|not permitted to log in|certificate|invalid .* value|does not support SSL|unsupported startup parameter"
     r"|bad value|could not match|service .* not found|unrecognized configuration"
 )
+_LIBPQS_ADVICE = re.compile(r"^connection failed: | Is the server running [^?]*\?| This probably means [^.]*\.")
 
 
 class Client(Schema):
@@ -135,7 +137,7 @@ class Client(Schema):
     async def _connect(self) -> Link:
         link = await Link.open(self._address)
         try:
-            await schema.bring_up_to_date(link, self.label)
+            await schema.bring_up_to_date(link, self.label, may_migrate=self.migrates_on_first_use)
         except BaseException:
             link.close()
             raise
@@ -143,19 +145,20 @@ class Client(Schema):
 
     def _failure(self, error: Exception) -> tuple[BrokerUnavailable, float]:
         """The driver's error as ours, and for how long the call is worth trying again."""
-        text = " ".join(str(error).split()).rstrip(".")
+        text = _LIBPQS_ADVICE.sub("", " ".join(str(error).split())).rstrip(".")
         is_denied = bool(_DENIED.search(text))
         if self._address.label.endswith("://***"):
             # The URL is so unclear that what we took for a host, a user or a database may hold the password.
             text = re.sub(r"""".*"|'.*'""", "***", text)
         code = error.code if isinstance(error, ServerError) else "08006"
         if code == "42501":
-            fix = "Grant this role the use of the schema bullwork, as docs/postgresql.md shows."
+            fix = "Grant this role the use of the schema bullwork and of what is in it, as docs/postgresql.md shows."
             return BrokerRefused(f"{self.label} refused us: {text}. {fix}"), 0
         if is_denied and code.startswith("08"):
-            return BrokerRefused(
-                f"{self.label} refused us: {text}. Check the URL, and its user, password and database."
-            ), 0
+            fix = "Check the URL, and its user, password and database."
+            if self._address.settings.get("password") == "***":
+                fix = f"The URL's password is three stars. {urls.UNMASK_SQLALCHEMYS}"
+            return BrokerRefused(f"{self.label} refused us: {text}. {fix}"), 0
         if code.startswith(_NEEDS_NEW_CONNECTION):
             if isinstance(error, ServerError):
                 self._pool.drop_connections()  # They may all still lead to the old primary.

@@ -14,7 +14,7 @@ from pathlib import Path
 from bullwork.brokers.migrations import Migrations
 from bullwork.brokers.postgres.link import Link, ServerError
 from bullwork.brokers.postgres.statements import Statement
-from bullwork.errors import BrokerRefused
+from bullwork.errors import BrokerRefused, InvalidOption
 
 _FOLDER = Path(__file__).parent
 MIGRATIONS = Migrations(_FOLDER / "migrations")
@@ -29,7 +29,7 @@ def sql() -> str:
     return _FRAME.format(latest=MIGRATIONS.latest, migrations="\n".join(steps), functions=_FUNCTIONS)
 
 
-async def bring_up_to_date(link: Link, store: str) -> None:
+async def bring_up_to_date(link: Link, store: str, *, may_migrate: bool) -> None:
     if link.server_version < 140_000:
         raise BrokerRefused(f"{store} is version {link.server_version // 10_000}, and bullwork needs 14 or newer.")
     if link.server_encoding not in ("UTF8", "SQL_ASCII"):
@@ -41,13 +41,19 @@ async def bring_up_to_date(link: Link, store: str) -> None:
         [[(link.found_version,)]] = await link.ask([Statement(b"SELECT version FROM bullwork.schema_version")])
     if not MIGRATIONS.due(link.found_version, store):
         return
+    lacks = "has the tables of an older bullwork" if link.found_version else "has no tables for bullwork yet"
+    if not may_migrate:
+        raise InvalidOption(
+            f"{store} {lacks}. If that is the right database, run `bullwork migrate` or start a worker."
+        )
     try:
         await link.ask([Statement(sql().encode())])
     except ServerError as error:
         if error.code != _INSUFFICIENT_PRIVILEGE:
             raise
-        lacks = "needs its schema upgraded" if link.found_version else "has no tables for bullwork yet"
-        raise BrokerRefused(
-            f"{store} {lacks}, and this role may not do that: {error}. Run `bullwork migrate` as a role that may, or "
-            "give the output of `bullwork migrate --sql` to someone who has one."
-        ) from None
+        [[(role,)]] = await link.ask([Statement(b"SELECT quote_ident(current_user)")])
+        fix = "Run `bullwork migrate` as a role that may, or give such a role the output of `bullwork migrate --sql`."
+        if not link.found_version:
+            fix += f" Or have it run: CREATE SCHEMA bullwork AUTHORIZATION {role}"
+        verb = "upgrade" if link.found_version else "make"
+        raise BrokerRefused(f"{store} {lacks}, and this role may not {verb} them: {error}. {fix}") from None
