@@ -1,6 +1,7 @@
 """`"database"`: jobs in one of a Django project's databases, outside its tests."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -89,7 +90,7 @@ call_command("migrate", database="other", verbosity=0)
 
 def test_migrate_minds_aliases_routers_and_versions(tmp_path):
     output = Project(SITE, tmp_path, "5.2", ROUTER).script(MIGRATING, code=1)
-    assert "has schema version 999" in output.splitlines()[-1], output
+    assert re.search("CommandError: .* has schema version 999", output.splitlines()[-1]), output
 
 
 FLUSHING = """

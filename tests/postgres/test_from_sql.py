@@ -1,6 +1,7 @@
 """What is done in SQL: `bullwork.enqueue`, the script of `bullwork migrate`, and the manual's own statements."""
 
 import json
+import subprocess
 import time
 
 import psycopg
@@ -9,6 +10,7 @@ import sqlalchemy
 from click.testing import CliRunner
 
 from bullwork import Backoff, current
+from bullwork.brokers.postgres.schema import MIGRATIONS
 from bullwork.cli import main
 from tests.docs.pages import ROOT, blocks
 from tests.support.postgres import run_sql
@@ -33,8 +35,26 @@ def test_migrate_makes_the_tables_once(postgres_url, tmp_path):
     assert "--sql is for PostgreSQL" in CliRunner().invoke(main, ["migrate", "--url", "memory://", "--sql"]).output
 
 
+def test_looking_at_a_database_neither_makes_nor_upgrades_the_tables(postgres_url, monkeypatch):
+    def refusals(said):
+        for command in ("status", "jobs", "dead list", "schedules", "events", "show x", "pause default --force"):
+            result = CliRunner().invoke(main, [*command.split(), "--url", postgres_url])
+            assert (result.exit_code, said in " ".join(result.output.split())) == (2, True), (command, result.output)
+
+    refusals("no tables for bullwork yet")
+    assert run_sql(postgres_url, "SELECT to_regnamespace('bullwork')") == [(None,)]
+    migrate(postgres_url)
+    assert CliRunner().invoke(main, ["status", "--url", postgres_url]).exit_code == 0
+    version = MIGRATIONS.latest
+    monkeypatch.setattr(MIGRATIONS, "scripts", [*MIGRATIONS.scripts, "NULL;\n"])
+    monkeypatch.setattr(MIGRATIONS, "latest", version + 1)
+    refusals("tables of an older bullwork")
+    assert run_sql(postgres_url, "SELECT version FROM bullwork.schema_version") == [(version,)]
+
+
 def test_the_printed_script_can_be_repeated_and_refuses_a_newer_schema(postgres_url):
     script = migrate(postgres_url, "--sql")
+    assert CliRunner().invoke(main, ["migrate", "--sql"]).output == script
     assert run_sql(postgres_url, "SELECT to_regnamespace('bullwork')") == [(None,)]
     for _ in range(2):
         run_sql(postgres_url, script)
@@ -58,12 +78,14 @@ def test_migration_tools_find_no_parameter_in_the_printed_script(postgres_url):
 
 
 async def test_the_manuals_grants_and_trigger(postgres_server, postgres_url, make_app, start_worker):
+    run_sql(postgres_url, "ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC")
     migrate(postgres_url)
     role, url = postgres_server.new_role(postgres_url)
     run_sql(postgres_url, "CREATE TABLE orders (id integer)")
     for example in EXAMPLES:
         run_sql(postgres_url, example.replace("TO shop", f"TO {role}"))
     run_sql(postgres_url, "INSERT INTO orders VALUES (17)")
+    subprocess.run([postgres_server.programs / "pg_dump", "--schema=bullwork", url], check=True, capture_output=True)
     app, confirmed = make_app(url, namespace="shop"), []
 
     @app.task(name="tasks.confirm", retries=1, backoff=Backoff.none())

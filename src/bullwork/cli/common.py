@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import closing, redirect_stdout
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import click
@@ -33,7 +33,7 @@ _STORE_HELP = (
 class AppCommand(click.Command):
     """A command whose function gets `app`. It adds the optional first argument APP and the store's options.
 
-    A SQLite file that does not exist is an error, unless the command is declared with `creates=True`.
+    A SQLite file or a PostgreSQL schema that does not exist is an error, unless the command has `creates=True`.
     """
 
     def __init__(self, *args: Any, creates: bool = False, examples: Iterable[str] = (), **kwargs: Any) -> None:
@@ -63,9 +63,7 @@ class AppCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         where = {name: ctx.params.pop(name, None) for name in ("target", "url", "namespace", "results")}
-        with closing(open_app(**where)) as app:
-            if not self._creates:
-                _require_files(app)
+        with closing(open_app(**where)) as app, nullcontext() if self._creates else _existing_store(app):
             ctx.params["app"] = app
             return super().invoke(ctx)
 
@@ -154,6 +152,20 @@ def confirm(question: str, yes: bool) -> None:
             agreed = False
         if not agreed:
             raise click.ClickException("Nothing was changed. Answer y, or give --yes.")
+
+
+@contextmanager
+def _existing_store(app: App) -> Iterator[None]:
+    """A schema that an operator's look had made would belong to the operator's role, and shut out the application's."""
+    _require_files(app)
+    schemas = app.backend.schemas
+    for schema in schemas:
+        schema.migrates_on_first_use = False
+    try:
+        yield
+    finally:
+        for schema in schemas:
+            schema.migrates_on_first_use = True
 
 
 def _require_files(app: App) -> None:

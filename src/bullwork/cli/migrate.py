@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from bullwork import App, InvalidOption
 from bullwork.cli.common import AppCommand
 from bullwork.cli.output import json_option, print_json, say
 from bullwork.support.bridge import run_blocking
 
-_EXAMPLES = ["bullwork migrate tasks:app", "bullwork migrate --url postgresql://db/shop --sql"]
+_EXAMPLES = ["bullwork migrate tasks:app", "bullwork migrate --url postgresql://db/shop", "bullwork migrate --sql"]
 
 
 @click.command("migrate", cls=AppCommand, creates=True, examples=_EXAMPLES)
@@ -22,9 +23,7 @@ def command(app: App, as_sql: bool, as_json: bool) -> None:
     The first use of a database does this too, if its role may. It is safe to run again, and beside running workers.
     """
     if as_sql:
-        if (sql := app.backend.migration_sql()) is None:
-            raise InvalidOption(f"--sql is for PostgreSQL, and this app uses {app.backend.label}. Leave it out.")
-        click.echo(sql, nl=False)
+        click.echo(_script(app), nl=False)
         return
     results = run_blocking(app.backend.migrate())
     if as_json:
@@ -39,3 +38,12 @@ def command(app: App, as_sql: bool, as_json: bool) -> None:
             say(f"Upgraded {each.store} from schema version {each.found_version} to {each.version}.")
         else:
             say(f"Made the tables in {each.store}, at schema version {each.version}.")
+
+
+def _script(app: App) -> str:
+    """It is the same for every database, so none needs to be named."""
+    sources = map(click.get_current_context().get_parameter_source, ("target", "url", "results"))
+    backend = (app if ParameterSource.COMMANDLINE in sources else App("postgresql://")).backend
+    if (sql := backend.migration_sql()) is None:
+        raise InvalidOption(f"--sql is for PostgreSQL, and this app uses {backend.label}. Leave out one or the other.")
+    return sql

@@ -5,11 +5,13 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError
 from django.db import connections, router
 from django.db.backends.signals import connection_created
 from django.db.models.signals import pre_migrate
 
 from bullwork.brokers import open_backend
+from bullwork.errors import BullworkError
 from bullwork.integrations.django import database
 from bullwork.integrations.django.app import apps_in, follow_settings
 from bullwork.integrations.django.under_test import is_testing
@@ -36,6 +38,8 @@ def _make_tables(using: str, **_: object) -> None:
     backend = open_backend(database.url_of(using), apps[0].namespace)
     try:
         run_blocking(backend.migrate())
+    except BullworkError as error:
+        raise CommandError(str(error)) from error
     finally:
         run_blocking(backend.broker.close())
 
