@@ -50,6 +50,13 @@ async def test_entries_are_kept_in_order_and_each_key_once(bench, running):
     assert await bench.jobs.histories("unused", [("a", 0)]) == [[]]
 
 
+async def test_a_repeated_step_holds_up_no_other(bench, taker, running):
+    await bench.add("b")
+    appends = [Append(each.id, "k", b"1", each.token) for each in (running, *await taker.claim(1))]
+    assert (await bench.jobs.append("q", appends[:1]), await bench.jobs.append("q", appends)) == ([1], [1, 1])
+    assert await bench.jobs.histories("q", [("a", 0), ("b", 0)]) == [[b"1"], [b"1"]]
+
+
 async def test_only_the_owner_stores_a_step_and_that_clears_the_redeliveries(bench, taker, running):
     await bench.broker.hold(["q"], taker.holder, 0)
     assert await bench.jobs.append("q", [Append("a", "k", b"old", running.token)]) == [Refusal.NOT_OWNER]

@@ -59,11 +59,13 @@ BEGIN
         INSERT INTO bullwork.histories
         SELECT job, 1 + coalesce((SELECT place FROM bullwork.histories WHERE key = job ORDER BY place DESC LIMIT 1), 0),
             steps -> job ->> 0, decode(steps -> job ->> 1, 'base64')
-        FROM unnest(keys) AS job
-        ON CONFLICT (key, entry_key) DO NOTHING RETURNING key, place
+        FROM unnest(keys) AS job RETURNING key, place
     )
     SELECT json_object_agg(key, place) INTO lengths FROM stored;
     RETURN coalesce(lengths, '{}');
+EXCEPTION WHEN unique_violation THEN
+    -- One is a repeat, after a lost reply. ON CONFLICT would cost every step another look at the index.
+    RETURN '{}';
 END $$;
 
 CREATE OR REPLACE FUNCTION bullwork.append(q bigint, appends jsonb) RETURNS SETOF integer LANGUAGE plpgsql AS $$
