@@ -105,8 +105,11 @@ def test_utf16_is_named(cli, shop):
 
 def test_call_options_reach_the_job(cli, shop):
     flags = ["-q", "bulk", "--countdown", "1.5 H", "--expires", "2100-01-01T00:00z", "--priority", 3, "--id", "sum-1"]
-    assert cli("send", "shop:app", "shop.add", '{"x": 1}', *flags).out == "sum-1\n"
+    assert (
+        cli("send", "shop:app", "shop.add", '{"x": 1}', *flags, "--fair-key", "a", "--order-key", "b").out == "sum-1\n"
+    )
     info = shop.app.job("sum-1").info()
+    assert (info.fair_key, info.order_key) == ("a", "b")
     assert (info.queue, info.priority, info.expires_at) == ("bulk", 3, datetime(2100, 1, 1, tzinfo=UTC))
     assert abs(info.eta - info.enqueued_at - timedelta(minutes=90)) < timedelta(seconds=5)
     assert cli("send", "shop:app", "shop.add", "--numbered", input=LINES).out == "1\n2\n"

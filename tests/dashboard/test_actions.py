@@ -106,3 +106,10 @@ async def test_a_job_runs_again_with_the_very_data_it_had(app, api, start_worker
     job = await kind_of.adelay(1)
     first = await job.aget(20)
     assert await app.job(**await api.post("job/retry", id=job.id)).aget(20) == first == "int"
+
+
+async def test_a_job_runs_again_under_the_keys_it_had(app, api):
+    job = await app.asend("elsewhere", fair_key="a", order_key="b")
+    await job.arevoke()
+    info = await app.job(**await api.post("job/retry", id=job.id)).ainfo()
+    assert (info.id != job.id, info.fair_key, info.order_key) == (True, "a", "b")

@@ -183,3 +183,16 @@ def test_operators_see_the_largest_and_the_oldest_keys(app, url, namespace, monk
             False,
         )
         assert json.loads(run_cli("status", *where, "--json").stdout)["queues"][0]["keys"][0]["waiting"] == 8
+
+
+async def test_a_scheduled_run_has_its_keys(make_app, start_worker):
+    app, keys = make_app("memory://"), []
+
+    @app.task(order_key="account")
+    async def report(account: int) -> None:
+        keys.append((current().message.options.fair_key, current().message.options.order_key))
+
+    await app.asave_schedule("report", report.using(fair_key="given").s(7), every=0.1)
+    await start_worker(app)
+    await auntil(lambda: keys)
+    assert keys[0] == ("given", "7")

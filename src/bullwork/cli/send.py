@@ -47,6 +47,8 @@ _BATCH_BYTES = 4 * 1024 * 1024
 )
 @click.option("--priority", type=int, metavar="N", help="1 is the most urgent.")
 @click.option("--lifo", is_flag=True, help="Go ahead of the jobs that are waiting.")
+@click.option("--fair-key", metavar="KEY", help="Take turns with the jobs of other keys.")
+@click.option("--order-key", metavar="KEY", help="Run after the unfinished jobs with this key.")
 @click.option("--id", metavar="ID", help="The job's id. If it is taken, nothing is added.")
 @click.option("--numbered", is_flag=True, help="Take ids from the queue's counter, as Bull does.")
 @click.option("--dedupe-key", metavar="KEY", help="Add nothing while a job with this key is unfinished.")

@@ -42,7 +42,14 @@ async def retry(site: Site, *, id: str, queue: str | None = None) -> dict[str, A
         raise Refusal(409, "conflict", f"The job has not finished: its state is {job.state}.")
     if (data := await site.admin.stored_data(job)) is None:
         raise Refusal(409, "conflict", "The job is no longer stored, so there is no data to run it with.")
-    copy = await site.app.asend(job.task, msgspec.Raw(data), queue=job.queue, priority=job.priority)
+    copy = await site.app.asend(
+        job.task,
+        msgspec.Raw(data),
+        queue=job.queue,
+        priority=job.priority,
+        fair_key=job.fair_key,
+        order_key=job.order_key,
+    )
     return {"id": copy.id, "queue": copy.queue}
 
 
