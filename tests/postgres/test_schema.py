@@ -68,6 +68,26 @@ def test_a_migration_that_meets_an_open_transaction_lets_enqueues_pass(own_serve
     assert "deadlock detected" not in own_server.output
 
 
+async def test_a_release_that_only_corrects_functions_runs_beside_the_one_before(
+    app, postgres_url, make_app, start_worker, monkeypatch
+):
+    @app.task
+    async def answer() -> int:
+        return 42
+
+    await start_worker(app)
+    assert await (await answer.adelay()).aget(60) == 42
+    with monkeypatch.context() as newer:
+        newer.setattr(schema, "REVISION", schema.REVISION + 1)
+        newer.setattr(schema, "_FUNCTIONS", schema._FUNCTIONS.replace("must have 1 to 200", "needs 1 to 200"))
+        await make_app(postgres_url).asend("t", {}, queue="other")
+    assert await (await answer.adelay()).aget(60) == 42
+    await make_app(postgres_url).backend.migrate()
+    run_sql(postgres_url, app.backend.migration_sql())
+    with pytest.raises(psycopg.Error, match="needs 1 to 200"):
+        run_sql(postgres_url, "SELECT bullwork.enqueue('')")
+
+
 def test_a_newer_schema_is_refused_and_left_untouched(app, postgres_server, postgres_url, make_app):
     def dump():
         text = subprocess.check_output([postgres_server.programs / "pg_dump", postgres_url], text=True)
@@ -116,9 +136,11 @@ def test_a_role_that_was_given_only_an_empty_schema_makes_its_tables(postgres_se
 
 @pytest.mark.parametrize("path", ["''", "shop, bullwork"])
 async def test_any_search_path(postgres_server, postgres_url, make_app, start_worker, path):
-    """The application has tables of its own with the names of ours."""
+    """The application has tables of its own with the names of ours, and functions with those of built-ins."""
     names = ("jobs", "active", "ended", "queues", "logs", "lines", "limits", "schema_version", "state", "positions")
     run_sql(postgres_url, "CREATE SCHEMA shop " + " ".join(f"CREATE TABLE {name} (own integer)" for name in names))
+    for function in ("starts_with(name, text)", "jsonb_build_object(text, text[])"):
+        run_sql(postgres_url, f"CREATE FUNCTION shop.{function} RETURNS boolean LANGUAGE sql AS 'SELECT 1 / 0 > 0'")
     postgres_server.sql(f"ALTER DATABASE {database_of(postgres_url)} SET search_path = {path}")
     elsewhere = """
         SELECT count(*)

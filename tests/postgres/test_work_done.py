@@ -12,6 +12,7 @@ from bullwork.model.transitions import Finish
 from bullwork.support.bridge import on_io_loop
 from tests.support.postgres import run_sql
 from tests.support.servers import PostgresServer
+from tests.support.waiting import auntil
 
 BATCH = 100
 BACKLOG = 30_000
@@ -54,7 +55,7 @@ def old_snapshot(url):
 def floors_in_use(monkeypatch):
     """As once reading from the head is slow, which would take more jobs the faster the machine is."""
     monkeypatch.setattr("bullwork.brokers.postgres.floors._SLOW", 0)
-    monkeypatch.setattr("bullwork.brokers.postgres.floors._SHARE", 1e-9)
+    monkeypatch.setattr("bullwork.brokers.postgres.floors.SHARE", 1e-9)
 
 
 async def load(bench, count, prefix="job", **options):
@@ -156,3 +157,29 @@ async def test_no_job_is_passed_over_for_more_than_a_second(bench, app, postgres
             deadline = deadline or time.monotonic() + 0.9
             assert began < deadline
             time.sleep(0.01)
+
+
+@pytest.mark.usefixtures("floors_in_use")
+async def test_an_idle_worker_and_recovery_do_not_keep_reading_what_an_old_snapshot_keeps(
+    bench, pages, postgres_url, monkeypatch
+):
+    for module in ("consumer", "waiting"):
+        monkeypatch.setattr(f"bullwork.brokers.postgres.{module}.MANY_ENTRIES", 1000)
+    monkeypatch.setattr("bullwork.brokers.postgres.waiting.SHARE", 1e-9)
+
+    async def idle_round_is_cheap():
+        async def idle_round():
+            await idle.consumer.wait(0.05)
+            assert not (await idle.consumer.exchange([], 1)).deliveries
+            await idle.recover()
+
+        return (await pages(idle_round()))[0] < 50
+
+    await load(bench, 5000)
+    with old_snapshot(postgres_url):
+        await drain(await bench.taker(lease=600), pages, 5000)
+        idle = await bench.taker(lease=600)
+        assert not await idle_round_is_cheap()
+        await auntil(idle_round_is_cheap)
+        await bench.add("new")
+        assert await idle.ids(1) == ["new"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
@@ -37,7 +37,7 @@ class Address:
     #: The URL without its secrets.
     label: str
     #: libpq's connection parameters.
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(repr=False)
     #: The seconds of silence after which a connection counts as dead.
     timeout: float
     max_connections: int

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Sequence
 from operator import itemgetter
+from typing import Any
 
 import msgspec
 
 from bullwork.brokers.contracts import Broker, Consumer, Exchange, Renewal, Subscriber
 from bullwork.brokers.postgres import keys
 from bullwork.brokers.postgres.client import Client
-from bullwork.brokers.postgres.floors import Claim, Floors, Start
+from bullwork.brokers.postgres.floors import MANY_ENTRIES, Claim, Floors, Start
 from bullwork.brokers.postgres.link import Link
 from bullwork.brokers.postgres.settling import Settlement
 from bullwork.brokers.postgres.statements import Rows, call_of, restored
 from bullwork.brokers.postgres.waiting import IdleWaiter
 from bullwork.brokers.slicing import grouped
 from bullwork.brokers.sql import ranks
-from bullwork.brokers.sql.rows import to_message
+from bullwork.brokers.sql.rows import read_options, to_message
 from bullwork.model.message import Message, Turn
 from bullwork.model.transitions import Outcome
 
-# A claimed row ends with its queue's number in the request, its rank, its position and its turn.
-_rank, _place = itemgetter(-4, -3), itemgetter(-4, -3, -2)
+# A claimed row starts with its `Place`.
+_rank, _place = itemgetter(0, 1), itemgetter(0, 1, 2)
+#: A job's retries, redeliveries, requeues, history in hex, revoke and wait, and the line and place of its turn.
+_Past = tuple[int, int, int, str | None, bool, str | None, str | None, int | None]
+_read_past = msgspec.json.Decoder(_Past).decode
 _read_claim = msgspec.json.Decoder(Claim).decode
 
 
@@ -54,6 +59,7 @@ class PostgresConsumer(Consumer):
         self._unanswered: set[str] = set()
         self._floors = Floors(self._numbers)
         self._waiter: IdleWaiter | None = None
+        self._recover_at = 0.0
 
     async def open(self) -> list[str]:
         await self._client.call("list_queues", self._client.namespace, self._subscriber.queues)
@@ -98,7 +104,13 @@ class PostgresConsumer(Consumer):
         )
 
     async def recover(self, grace: float) -> int:
-        return int(await self._client.value("recover", self._numbers, grace))
+        if (began := time.monotonic()) < self._recover_at:
+            return 0
+        [(watched, next_end, entries_read)] = await self._client.call("recover", self._numbers, grace)
+        if entries_read > MANY_ENTRIES:
+            # No lease that it saw ends sooner, nor does one like ours that starts later.
+            self._recover_at = began + min(next_end, self._subscriber.lease)
+        return int(watched)
 
     async def close(self) -> None:
         waiter, self._waiter = self._waiter, None
@@ -107,7 +119,7 @@ class PostgresConsumer(Consumer):
 
     def _idle_waiter(self) -> IdleWaiter:
         if self._waiter is None:
-            self._waiter = IdleWaiter(self._client, list(self._queues.values()), self._floors.look_from_head)
+            self._waiter = IdleWaiter(self._client, list(self._queues.values()), self._floors)
         return self._waiter
 
     def _request(self, want: int, start: Start, *, has_lines_lock: bool) -> _Request:
@@ -121,28 +133,36 @@ class PostgresConsumer(Consumer):
     def _deliver(self, result: Exchange, rows: Rows, start: Start, request: _Request) -> Exchange:
         claim, names = _read_claim(rows.pop()[-1]), self._names
         rows.sort(key=_place)  # It costs the server more.
-        in_order = list(names.values())
-        result.deliveries = deliveries = [to_message(in_order[row[-4]], row) for row in rows]
-        for message, row in zip(deliveries, rows, strict=True):
-            message.token = request.token
-            if row[-1] is not None:
-                place, _, line = row[-1].partition(" ")
-                message.turn = Turn(keys.line_named(line), int(place), is_last=line not in claim.holding)
+        queues, token = list(names.values()), request.token
+        result.deliveries = deliveries = [
+            Message(id, task, queues[nth], data, enqueued_at, read_options(options), token, eta)
+            if past is None
+            else _with_past(queues[nth], (id, task, data, enqueued_at, options, token, eta), past, claim)
+            for nth, _, _, id, task, data, enqueued_at, options, eta, past in rows
+        ]
         result.rules = {
             (names[int(group.partition(":")[0], 16)], keys.group_named(group)): restored(rule)
             for group, rule in claim.rules.items()
         }
         # Only the ranks of priorities have the rising positions that floors rely on.
         taken = [(self._numbers[nth], rank) for nth, rank in set(map(_rank, rows)) if rank <= ranks.NO_PRIORITY]
-        self._floors.note(start, claim, taken)
+        self._floors.note(start, claim, taken, _place(rows[-1]) if rows else None)
         if deliveries and self._waiter is not None:
             self._waiter.was_busy()
         if len(deliveries) < request.want:
-            result.more = claim.stopped_at is not None
+            result.more = claim.stopped_in is not None
             if self._subscriber.burst and not start.is_from_head:
                 self._floors.look_from_head()
                 result.more = True
         return result
+
+
+def _with_past(queue: str, cells: tuple[Any, ...], past: str, claim: Claim) -> Message:
+    *counters, history, is_revoked, wait, line, place = _read_past(past)
+    message = to_message(queue, (*cells, *counters, history and bytes.fromhex(history), is_revoked, wait))
+    if line is not None and place is not None:
+        message.turn = Turn(keys.line_named(line), place, is_last=line not in claim.holding)
+    return message
 
 
 def _settled(settlement: Settlement | None, answers: Sequence[Rows]) -> Exchange:

@@ -20,25 +20,30 @@ from operator import itemgetter
 import msgspec
 
 from bullwork.brokers.slicing import grouped
+from bullwork.brokers.sql.ranks import NO_PRIORITY
 
 _SLOW = 0.0003
-# Claims from the very head, which find out whether it is still slow, take this share of the time.
-_SHARE = 0.02
+#: Reading from the very head, to find out whether it is still slow, takes this share of the time.
+SHARE = 0.02
 _REWIND_EVERY = 0.3
 # A transaction that has taken a position is given this long to commit before a floor passes it, which keeps its order.
 _COMMIT_TIME = 0.25
 _MOST_FLOORS = 32
+#: A poll or a recovery that reads more index entries than this has met those that an old snapshot keeps.
+MANY_ENTRIES = 100_000
 
 #: For a queue and a rank: the floor of the jobs at its front, and of those at its back.
 _ByRank = dict[tuple[int, int], tuple[float, float]]
 _NO_FLOOR = (0.0, 0.0)
+#: Of a pending job: its queue's place in the request, its rank and its position.
+Place = tuple[int, int, float]
 
 
 class Claim(msgspec.Struct):
     """What a claim reports beside its deliveries."""
 
-    #: The queue, rank and position of the last job that it took. None if it took all that there were.
-    stopped_at: tuple[int, int, float] | None
+    #: The place in the request of the queue that it stopped in. None if it took all that there were.
+    stopped_in: int | None
     paused: list[int]
     #: By the group's stored name.
     rules: dict[str, str]
@@ -83,6 +88,11 @@ class Floors:
     def look_from_head(self) -> None:
         self._head_at = 0.0
 
+    def cover_every_queue(self) -> None:
+        """Otherwise a queue gets a floor only once a job has been claimed from it here."""
+        for queue in list(self._order)[:_MOST_FLOORS]:
+            self._floors.setdefault((queue, NO_PRIORITY), _NO_FLOOR)
+
     def start(self) -> Start:
         now = time.monotonic()
         while self._positions and self._positions[0][0] < now - _COMMIT_TIME:
@@ -96,8 +106,8 @@ class Floors:
             floors = {queue: [] for queue in floors}
         return Start(floors, self._due_from, is_from_head, self._settled_position, self._rewinds)
 
-    def note(self, start: Start, claim: Claim, taken: Iterable[tuple[int, int]]) -> None:
-        """`taken` has the queues and ranks of the deliveries."""
+    def note(self, start: Start, claim: Claim, taken: Iterable[tuple[int, int]], last: Place | None) -> None:
+        """`taken` has the queues and ranks of the deliveries, and `last` is where the last of them was."""
         now = time.monotonic()
         self._positions.append((now, claim.last_position))
         before = self._first_seen
@@ -107,19 +117,20 @@ class Floors:
         if start.is_from_head:
             # One slow claim may only have met a busy machine.
             cost, self._head_cost = min(claim.looked_for, self._head_cost), claim.looked_for
-            self._head_at = now + cost / _SHARE if cost > _SLOW else 0.0
+            self._head_at = now + cost / SHARE if cost > _SLOW else 0.0
         for place in taken:
             self._floors[place] = self._floors.pop(place, _NO_FLOOR)
         for place in list(self._floors)[:-_MOST_FLOORS]:
             del self._floors[place]
         if start.rewinds == self._rewinds:
             self._rewind_at = min(self._rewind_at, now + _REWIND_EVERY)
-            self._advance(claim, start.settled_position)
+            self._advance(claim, last, start.settled_position)
 
-    def _advance(self, claim: Claim, settled: int) -> None:
+    def _advance(self, claim: Claim, last: Place | None, settled: int) -> None:
         self._due_from = claim.promoted_to - _COMMIT_TIME
-        last_queue, last_rank, position = claim.stopped_at or (None, 0, 0.0)
-        reached = (len(self._order) if last_queue is None else self._order[last_queue], last_rank)
+        if last is None or last[0] != claim.stopped_in:
+            last = (len(self._order) if claim.stopped_in is None else claim.stopped_in, 0, 0.0)
+        reached, position = last[:2], last[2]
         for queue, rank in self._floors:
             if queue in claim.paused:
                 continue

@@ -2,22 +2,26 @@
 DO $migrate$
 DECLARE
     found_version integer := 0;
+    found_revision integer := 0;
     usual_lock_timeout text := current_setting('lock_timeout');
+    usual_search_path text := current_setting('search_path');
     entry record;
 BEGIN
     PERFORM pg_advisory_xact_lock(1651862635, 0);
     IF EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = 'bullwork' AND tablename = 'schema_version') THEN
-        SELECT version INTO found_version FROM bullwork.schema_version;
+        SELECT version, revision INTO found_version, found_revision FROM bullwork.schema_version;
     END IF;
     IF found_version > {latest} THEN
         RAISE USING MESSAGE = concat(
             'The schema bullwork has version ', found_version, ', and this script knows only up to {latest}. Upgrade bullwork.'
         );
-    ELSIF found_version = {latest} THEN
+    ELSIF found_version = {latest} AND found_revision >= {revision} THEN
         RETURN;
     END IF;
     -- Everyone else would queue behind a migration that waits for an open transaction. So it fails, to be run again.
     PERFORM set_config('lock_timeout', '200ms', true);
+    -- Here and in the functions, nothing on the caller's path can then stand in for a built-in.
+    PERFORM set_config('search_path', 'pg_catalog, pg_temp', true);
     -- IF NOT EXISTS would need the right to create a schema even when there is one.
     IF NOT EXISTS (SELECT FROM pg_catalog.pg_namespace WHERE nspname = 'bullwork') THEN
         CREATE SCHEMA bullwork;
@@ -33,7 +37,7 @@ BEGIN
     LOOP
         EXECUTE concat(
             'ALTER FUNCTION ', entry.signature, ' SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off '
-            'SET jit = off SET plan_cache_mode = force_generic_plan'
+            'SET jit = off SET plan_cache_mode = force_generic_plan SET search_path = pg_catalog, pg_temp'
         );
         -- A call that meets a lock gives its connection to others, and tries again. A user's transaction just waits.
         IF entry.name NOT IN ('store', 'enqueue', 'identity') THEN
@@ -42,6 +46,6 @@ BEGIN
             );
         END IF;
     END LOOP;
-    UPDATE bullwork.schema_version SET version = {latest};
-    PERFORM set_config('lock_timeout', usual_lock_timeout, true);
+    UPDATE bullwork.schema_version SET version = {latest}, revision = {revision};
+    PERFORM set_config('lock_timeout', usual_lock_timeout, true), set_config('search_path', usual_search_path, true);
 END $migrate$;

@@ -1,7 +1,10 @@
 """Makes or upgrades the schema `bullwork`.
 
-migrations/ has the tables. functions/ has today's functions, which are made again after any migration. So a change
-to a function needs a new migration, if only an empty one, and must still suit the release before it during a deploy.
+migrations/ has the tables. Their count is the schema's version, and older releases refuse a higher one. functions/ has
+today's functions. They are replaced after any migration, and when `REVISION` has risen, which older releases accept.
+
+Processes of older releases go on calling the new functions. So a function keeps its parameters, its result and the
+meaning of both, and one that needs others gets a new name. Nothing drops the old one but a later migration.
 
 Users run the script through their own migration tools. So no file may have a percent sign, or a colon that starts a
 word, even in a comment: psycopg and SQLAlchemy would take them for parameters.
@@ -16,17 +19,21 @@ from bullwork.brokers.postgres.link import Link, ServerError
 from bullwork.brokers.postgres.statements import Statement
 from bullwork.errors import BrokerRefused, InvalidOption
 
+#: Raise it in each release that changes anything in functions/.
+REVISION = 1
+
 _FOLDER = Path(__file__).parent
 MIGRATIONS = Migrations(_FOLDER / "migrations")
 _FUNCTIONS = "\n".join(file.read_text("utf-8") for file in sorted((_FOLDER / "functions").glob("*.sql")))
 _FRAME = (_FOLDER / "migrate.sql").read_text("utf-8")
 _HAS_TABLES = b"SELECT FROM pg_catalog.pg_tables WHERE schemaname = 'bullwork' AND tablename = 'schema_version'"
+_VERSION = b"SELECT version, revision FROM bullwork.schema_version"
 _INSUFFICIENT_PRIVILEGE = "42501"
 
 
 def sql() -> str:
     steps = [f"IF found_version < {n} THEN\n{script}END IF;\n" for n, script in enumerate(MIGRATIONS.scripts, 1)]
-    return _FRAME.format(latest=MIGRATIONS.latest, migrations="\n".join(steps), functions=_FUNCTIONS)
+    return _FRAME.format(latest=MIGRATIONS.latest, revision=REVISION, migrations="\n".join(steps), functions=_FUNCTIONS)
 
 
 async def bring_up_to_date(link: Link, store: str, *, may_migrate: bool) -> None:
@@ -37,9 +44,10 @@ async def bring_up_to_date(link: Link, store: str, *, may_migrate: bool) -> None
             f"{store} has the encoding {link.server_encoding}, which cannot hold every name and key. "
             "Use a database that was created with ENCODING 'UTF8'."
         )
+    revision = 0
     if await link.ask([Statement(_HAS_TABLES)]) != [[]]:
-        [[(link.found_version,)]] = await link.ask([Statement(b"SELECT version FROM bullwork.schema_version")])
-    if not MIGRATIONS.due(link.found_version, store):
+        [[(link.found_version, revision)]] = await link.ask([Statement(_VERSION)])
+    if not MIGRATIONS.due(link.found_version, store) and revision >= REVISION:
         return
     lacks = "has the tables of an older bullwork" if link.found_version else "has no tables for bullwork yet"
     if not may_migrate:

@@ -4,6 +4,10 @@ CREATE OR REPLACE FUNCTION bullwork._now() RETURNS float8 LANGUAGE sql AS $$
     SELECT date_part('epoch', clock_timestamp())
 $$;
 
+-- The ranks of ../../sql/ranks.py.
+CREATE OR REPLACE FUNCTION bullwork._blocked() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 60 $$;
+CREATE OR REPLACE FUNCTION bullwork._fair() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 32 $$;
+
 -- What the keys of a queue's jobs start with.
 CREATE OR REPLACE FUNCTION bullwork._prefix(queue bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT lpad(to_hex(queue), 15, '0') || ':'
@@ -12,6 +16,12 @@ $$;
 CREATE OR REPLACE FUNCTION bullwork._texts(list jsonb) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT jsonb_array_elements_text(list));
+END $$;
+
+-- Rises with each entry that this session reads from the jobs' main index. Those that no snapshot needs are not counted.
+CREATE OR REPLACE FUNCTION bullwork._entries_read() RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN pg_stat_get_xact_tuples_returned('bullwork.active_in_order'::regclass);
 END $$;
 
 -- Tells this database from every other, until the server restarts. Anything stored would be in its copies too.

@@ -1,38 +1,49 @@
 -- Finding ready jobs, and leasing them.
 
--- One row for each of the queues, in order. Those that are keys of `busy` are taken to have pending jobs, since looking
--- costs as much as claiming. `line_due_at` is when a line is due or a held job expires, and NULL without lines.
+CREATE OR REPLACE FUNCTION bullwork._next_expiry(q bigint) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT held_until FROM bullwork.active WHERE queue = q AND held_until IS NOT NULL ORDER BY held_until LIMIT 1);
+END $$;
+
+-- One row for each of the queues, in order. `top_rank` is the highest of a pending job. For the queues that are keys of
+-- `busy` it is at least 1, and only fair ranks are looked for, since looking among the others costs as much as claiming.
+-- `line_due_at` is when a line is due or a held job expires, and NULL without lines.
 CREATE OR REPLACE FUNCTION bullwork._outlook(wanted jsonb, busy jsonb, due_from float8)
 RETURNS TABLE (
-    q bigint, is_paused boolean, has_pending boolean, delayed_due_at float8, line_due_at float8, has_order_changes boolean
+    q bigint, is_paused boolean, top_rank bigint, delayed_due_at float8, line_due_at float8, has_order_changes boolean
 )
 LANGUAGE sql STABLE AS $$
     SELECT q,
         coalesce((SELECT is_paused FROM bullwork.queues WHERE queue = q), false),
-        busy ? q::text OR EXISTS (SELECT FROM bullwork.active WHERE queue = q AND state = 'pending'),
+        coalesce((
+            SELECT rank FROM bullwork.active
+            WHERE queue = q AND state = 'pending' AND rank > CASE WHEN busy ? q::text THEN bullwork._fair() ELSE 0 END
+            ORDER BY rank DESC LIMIT 1
+        ), (busy ? q::text)::integer),
         least(
             (SELECT position FROM bullwork.active
              WHERE queue = q AND state = 'scheduled' AND rank = 0 AND position >= due_from ORDER BY position LIMIT 1),
             (SELECT position FROM bullwork.active
              WHERE queue = q AND state = 'retry' AND rank = 0 AND position >= due_from ORDER BY position LIMIT 1)
         ),
-        (SELECT least(due_at, (
-            SELECT held_until FROM bullwork.active WHERE queue = q AND held_until IS NOT NULL ORDER BY held_until LIMIT 1
-        )) FROM bullwork.lines WHERE queue = q ORDER BY due_at LIMIT 1),
+        (SELECT least(due_at, bullwork._next_expiry(q)) FROM bullwork.lines WHERE queue = q ORDER BY due_at LIMIT 1),
         EXISTS (SELECT FROM bullwork.order_changes WHERE queue = q)
     FROM (SELECT one::bigint AS q FROM jsonb_array_elements(wanted) AS one) AS queues
 $$;
 
--- The seconds until a claim would have something to do, or NULL. It locks nothing.
-CREATE OR REPLACE FUNCTION bullwork.next_claim(wanted jsonb) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
+-- `due_in` is the seconds until a claim would have something to do, or NULL. It locks nothing.
+CREATE OR REPLACE FUNCTION bullwork.next_claim(wanted jsonb, OUT due_in float8, OUT entries_read bigint)
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (
+    entries_read := bullwork._entries_read();
+    due_in := (
         SELECT min(CASE
-            WHEN has_order_changes THEN 0 WHEN is_paused THEN delayed_due_at WHEN has_pending THEN 0
+            WHEN has_order_changes THEN 0 WHEN is_paused THEN delayed_due_at WHEN top_rank > 0 THEN 0
             ELSE least(delayed_due_at, line_due_at)
         END)
         FROM (SELECT * FROM bullwork._outlook(wanted, '{}', 0) OFFSET 0) AS outlook
     ) - bullwork._now();
+    entries_read := bullwork._entries_read() - entries_read;
 END $$;
 
 -- Makes a slice of the delayed jobs that are due pending. Returns the time up to which none is left.
@@ -93,12 +104,11 @@ BEGIN
 END $$;
 
 -- Takes a `_Request` of ../consumer.py. Returns a row for each delivery, in no order, and then one that has only
--- `extra`: the JSON of a `Claim`. The caller knows the token.
--- A delivery's own `extra` is the place and line of its turn.
+-- `extra`: the JSON of a `Claim`. The caller knows the token. A delivery's own `extra` is the JSON of a `_Past`, and is
+-- NULL for the usual job, which has none.
 CREATE OR REPLACE FUNCTION bullwork.claim(request jsonb) RETURNS TABLE (
-    id text, task text, data bytea, enqueued_at float8, options bytea, token text, eta float8, retries integer,
-    redeliveries integer, requeues integer, history bytea, is_revoked boolean, wait text,
-    nth_queue integer, rank bigint, "position" float8, extra text
+    nth_queue integer, rank bigint, "position" float8, id text, task text, data bytea, enqueued_at float8, options bytea,
+    eta float8, extra text
 ) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
@@ -118,7 +128,8 @@ DECLARE
     is_cut_short boolean := false;
     has_notes_left boolean := false;
     has_turns boolean;
-    stopped_at jsonb;
+    has_new_jobs boolean;
+    stopped_in integer;
     paused bigint[] := '{}';
     rules jsonb := '{}';
     promoted_to float8 := now;
@@ -131,23 +142,25 @@ BEGIN
     END IF;
     FOR outlook IN SELECT * FROM bullwork._outlook(request -> 'queues', floors, due_from) LOOP
         looked_for := looked_for + bullwork._now() - looking_since;
+        has_new_jobs := outlook.has_order_changes;
         IF outlook.delayed_due_at <= now THEN
             promoted_to := least(promoted_to, bullwork._promote(outlook.q, due_from, now));
-            outlook.has_pending := true;
+            has_new_jobs := true;
         END IF;
         IF outlook.has_order_changes THEN
             has_notes_left := NOT bullwork._unblock(outlook.q, NOT has_lines_lock) OR has_notes_left;
             has_lines_lock := true;
-            outlook.has_pending := true;
         END IF;
         IF outlook.is_paused THEN
             paused := paused || outlook.q;
-        ELSIF stopped_at IS NULL AND (outlook.has_pending OR outlook.line_due_at <= now) THEN
+        ELSIF stopped_in IS NULL AND (outlook.top_rank > 0 OR has_new_jobs OR outlook.line_due_at <= now) THEN
             looking_since := bullwork._now();
             IF outlook.line_due_at IS NULL THEN
-                has_turns := bullwork._take_turns(outlook.q, wanted, floors -> outlook.q::text, NOT has_lines_lock);
-                has_lines_lock := has_lines_lock OR has_turns IS NOT NULL;
-                is_cut_short := has_turns IS FALSE;
+                IF outlook.top_rank > bullwork._fair() OR has_new_jobs THEN
+                    has_turns := bullwork._take_turns(outlook.q, wanted, floors -> outlook.q::text, NOT has_lines_lock);
+                    has_lines_lock := has_lines_lock OR has_turns IS NOT NULL;
+                    is_cut_short := has_turns IS FALSE;
+                END IF;
                 picked := CASE WHEN is_cut_short THEN '{}' ELSE bullwork._pick(outlook.q, wanted, floors -> outlook.q::text) END;
             ELSE
                 SELECT * INTO picked, is_cut_short
@@ -163,11 +176,7 @@ BEGIN
             room := room - bytes;
             wanted := wanted - cardinality(picked);
             IF wanted = 0 OR room <= 0 OR is_cut_short OR has_notes_left THEN
-                stopped_at := coalesce(
-                    (SELECT jsonb_build_array(queue, rank, position) FROM bullwork.active
-                     WHERE ctid = picked[cardinality(picked)]),
-                    jsonb_build_array(outlook.q, 0, 0)
-                );
+                stopped_in := queues_before;
             END IF;
             leased_at := bullwork._now();
             RETURN QUERY
@@ -176,11 +185,15 @@ BEGIN
                     SET state = 'started', token = new_token, started_at = leased_at, lease_until = leased_at + lease,
                         suspected_at = NULL
                     WHERE ctid = ANY (picked)
-                    RETURNING key, rank, position, eta, retries, redeliveries, requeues, history, is_revoked, wait,
-                        turn_line, turn_place
+                    RETURNING key, rank, position, eta, CASE
+                        WHEN (retries | redeliveries | requeues) <> 0 OR is_revoked OR history IS NOT NULL
+                            OR wait IS NOT NULL OR turn_line IS NOT NULL
+                        THEN json_build_array(
+                            retries, redeliveries, requeues, encode(history, 'hex'), is_revoked, wait, turn_line, turn_place
+                        )::text
+                    END AS past
                 )
-                SELECT substr(leased.key, 17), task, data, enqueued_at, options, '', eta, retries, redeliveries,
-                    requeues, history, is_revoked, wait, queues_before, rank, leased.position, turn_place || ' ' || turn_line
+                SELECT queues_before, rank, leased.position, substr(leased.key, 17), task, data, enqueued_at, options, eta, past
                 FROM leased, LATERAL (
                     SELECT task, data, enqueued_at, options FROM bullwork.jobs WHERE key = leased.key OFFSET 0
                 ) AS job;
@@ -192,7 +205,7 @@ BEGIN
         queues_before := queues_before + 1;
     END LOOP;
     extra := jsonb_build_object(
-        'stopped_at', stopped_at, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
+        'stopped_in', stopped_in, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
         'looked_for', looked_for, 'holding', holding, 'last_position', nextval('bullwork.positions'),
         -- A snapshot lists only transactions older than one that has ended, and this one will then be such a one.
         'own_transaction', pg_current_xact_id(), 'open_transactions', split_part(pg_current_snapshot()::text, ':', 3)

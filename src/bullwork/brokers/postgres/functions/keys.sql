@@ -5,9 +5,6 @@
 -- together with its change, and only the holder of the queue's lock acts on notes. So nobody waits for an open
 -- transaction, and no commit is missed.
 
-CREATE OR REPLACE FUNCTION bullwork._blocked() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 60 $$;
-CREATE OR REPLACE FUNCTION bullwork._fair() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 32 $$;
-
 -- Being volatile, it sees the rows that the calling statement has stored so far.
 CREATE OR REPLACE FUNCTION bullwork._next_round(q bigint, of_rank bigint, of_key text) RETURNS float8 LANGUAGE plpgsql AS $$
 BEGIN

@@ -32,21 +32,28 @@ BEGIN
     END LOOP;
 END $$;
 
--- Returns how many expired leases it is still watching.
-CREATE OR REPLACE FUNCTION bullwork.recover(wanted jsonb, grace float8) RETURNS integer LANGUAGE plpgsql AS $$
+-- `watched` is how many expired leases it is still watching. `next_end` is the seconds until the first lease ends.
+CREATE OR REPLACE FUNCTION bullwork.recover(
+    wanted jsonb, grace float8, OUT watched integer, OUT next_end float8, OUT entries_read bigint
+) LANGUAGE plpgsql AS $$
 DECLARE
     now float8 := bullwork._now();
-    expired text[] := ARRAY(SELECT key FROM bullwork._started(wanted) WHERE lease_until < now LIMIT 10000);
+    read_before bigint := bullwork._entries_read();
+    expired text[];
     lapsed text[];
 BEGIN
-    IF expired = '{}' THEN
-        RETURN 0;
+    SELECT (array_agg(key) FILTER (WHERE lease_until < now))[1 : 10000], coalesce(min(lease_until) - now, 'Infinity')
+    INTO expired, next_end FROM bullwork._started(wanted);
+    entries_read := bullwork._entries_read() - read_before;
+    watched := 0;
+    IF expired IS NULL THEN
+        RETURN;
     END IF;
     expired := ARRAY(SELECT key FROM bullwork.active WHERE key = ANY (expired) AND lease_until < now ORDER BY key FOR UPDATE);
     lapsed := ARRAY(SELECT key FROM bullwork.active WHERE key = ANY (expired) AND suspected_at + grace <= now);
     UPDATE bullwork.active SET suspected_at = now WHERE key = ANY (expired) AND suspected_at IS NULL;
     PERFORM bullwork._redeliver(lapsed, true);
-    RETURN cardinality(expired) - cardinality(lapsed);
+    watched := cardinality(expired) - cardinality(lapsed);
 END $$;
 
 -- Renews every lease whose token starts with `holder`. A lease of 0 puts the jobs back.

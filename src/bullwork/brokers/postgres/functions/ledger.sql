@@ -163,14 +163,24 @@ END $$;
 CREATE OR REPLACE FUNCTION bullwork._write_for_user(writes jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     own jsonb := jsonb_path_query_array(writes, '$[*] ? (!exists (@.keep_existing))');
+    made text[];
     locked text[];
     is_as_expected boolean;
 BEGIN
+    -- This waits for another transaction that is making the same group, and takes no lock on what that commits.
+    WITH new_groups AS (
+        INSERT INTO bullwork.ledger_groups (name)
+        SELECT DISTINCT (one ->> 'group') COLLATE "C" FROM jsonb_array_elements(own) AS one
+        WHERE one ? 'expect' AND (SELECT true FROM bullwork.ledger_groups WHERE name = one ->> 'group') IS NULL ORDER BY 1
+        ON CONFLICT DO NOTHING RETURNING name
+    )
+    SELECT array_agg(name) INTO made FROM new_groups;
     -- A first look without locks, since a group that is already there is being written by workers.
     IF EXISTS (
         SELECT FROM jsonb_array_elements(own) AS one
         WHERE NOT bullwork._are_as_expected(jsonb_build_array(one)) AND NOT bullwork._has_expired(one ->> 'group')
     ) THEN
+        PERFORM bullwork._drop_empty_groups(made);
         RETURN false;
     END IF;
     locked := bullwork._lock_groups(own);

@@ -15,6 +15,7 @@ DECLARE
     keys text[] := ARRAY(SELECT jsonb_object_keys(tokens));
     tally record;
     missing integer := cardinality(keys);
+    ignored boolean;
 BEGIN
     FOR tally IN
         WITH owned AS (
@@ -35,7 +36,9 @@ BEGIN
         FROM owned GROUP BY queue
     LOOP
         missing := missing - tally.owned;
-        PERFORM bullwork._count_successes(tally.queue, tally.stored), bullwork._announce_ending(tally.queue);
+        -- An assignment costs less than PERFORM, which runs a whole query.
+        ignored := bullwork._count_successes(tally.queue, tally.stored) IS NULL;
+        ignored := bullwork._announce_ending(tally.queue) IS NULL;
         IF tally.order_keys IS NOT NULL THEN
             PERFORM bullwork._note_order_keys(tally.queue, tally.order_keys);
         END IF;
