@@ -7,12 +7,14 @@ import pytest
 
 from bullwork import (
     BrokerUnavailable,
+    Failure,
     InvalidArguments,
     InvalidOption,
     JobFailed,
     JobNotFound,
     ScheduleNotFound,
     chord,
+    current,
     group,
 )
 from bullwork.brokers.contracts import Write
@@ -314,3 +316,30 @@ async def test_running_workers_follow_and_an_ending_outlives_its_job(make_app, s
         await job.ainfo()
     assert (await info_with("job", last_state="failure")).last_error.type == "ZeroDivisionError"
     await info_with("flow", last_state="success", last_id=flow.id)
+
+
+@pytest.mark.parametrize("is_workflow", [False, True])
+async def test_a_run_can_be_durable_and_have_keys_children_and_a_handler(make_app, start_worker, is_workflow):
+    app, failures = make_app("memory://"), []
+
+    @app.task
+    async def note(failure: Failure) -> None:
+        failures.append(failure.error.message)
+
+    @app.task(order_key="account")
+    async def post(account: str) -> str:
+        return account
+
+    @app.task(durable=True, fair_key="account", on_error=note)
+    async def close_books(account: str) -> None:
+        raise ValueError(await current().acall(post.si(account)))
+
+    async def is_reported():
+        return failures and (await app.aschedule_info("books")).last_state == "failure"
+
+    call = close_books.si("acme")
+    await app.asave_schedule("books", call | post.si("") if is_workflow else call, cron="@yearly")
+    await start_worker(app)
+    await app.arun_schedule("books")
+    await auntil(is_reported)
+    assert failures == ["acme"]

@@ -104,7 +104,8 @@ async def _waiting_parent(app: Runtime, child: Message) -> Message | None:
     waiter = child.options.follow_up
     if (step := store.step_of(child.id)) and await (stored := StoredWorkflow(app, step[0])).load():
         waiter = stored.header.waiter
-    if waiter is None or not waiter.startswith(WAITER):
+    # A schedule waits for its runs too. Only a parent's name is a JSON array.
+    if waiter is None or not waiter.startswith(WAITER + "["):
         return None
     parent = Parent.of(waiter)
     [record] = await app.backend.need_jobs("A child").get(parent.queue, [parent.id])
