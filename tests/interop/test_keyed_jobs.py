@@ -48,3 +48,12 @@ async def test_a_key_is_free_once_node_has_emptied_the_queue(node, bench, look, 
     assert (await look(), redis.keys(f"{base}bw:order*")) == ([], [])
     await bench.add("new", queue="default", order_key="k")
     assert await look() == ["new"]
+
+
+@pytest.mark.parametrize("wait", ["debounce", "countdown"])
+async def test_a_dedupe_key_is_free_once_node_has_emptied_the_queue(node, app, wait):
+    first = await app.asend("work", dedupe_key="k", **{wait: 3600})
+    await node("await q.empty()")
+    second = await app.asend("work", dedupe_key="k", **{wait: 3600})
+    assert first != second == await app.asend("work", dedupe_key="k", **{wait: 3600})
+    assert (await second.ainfo()).state == "scheduled"

@@ -1,5 +1,5 @@
 -- needs: ready
--- needs on demand: debounce orders
+-- needs on demand: orders debounce
 -- needs: adding
 -- keys: id wait paused meta-paused priority delayed
 -- Stores jobs of one queue, in order. An id that exists changes nothing.

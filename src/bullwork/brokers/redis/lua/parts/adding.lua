@@ -7,6 +7,7 @@ local function dedupe_holder(base, run, id, repeated)
   -- Bull's empty() and its 3.x workers leave keys behind that nobody would release.
   if holder and call('PTTL', key) == -1 then
     holder = is_job(base .. holder) and not fields(base .. holder, 'finishedOn')[1] and holder
+    if holder and on_demand().was_emptied(base, holder) then holder = false end
   end
   if holder or repeated then return holder end
   call('SET', key, id)

@@ -7,6 +7,8 @@ local function has_not_run(base, id)
   for _, past in ipairs(fields(key, 'stalledCounter', 'bw:requeues', 'bw:wait', 'bw:entries')) do
     if past then return false end
   end
+  -- Only a delayed job can outlast Bull's empty(), and asking about a ready one would search the queue.
+  if (held or fields(key, 'delay')[1] ~= '0') and was_emptied(base, id) then return false end
   return not claimed or (held and call('ZSCORE', base .. 'delayed', id))
 end
 
