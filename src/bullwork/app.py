@@ -179,7 +179,8 @@ class App(Runtime):
         """Declares a periodic job or workflow, by `cron` or `every`. The workers that run this call fire it."""
         from bullwork.schedule.definition import checked, declare
 
-        return declare(checked(self, name, call, options), self.declared_schedules, has_worker=self._has_worker)
+        may_reach_worker = self._has_worker or self._was_made_on_demand
+        return declare(checked(self, name, call, options), self.declared_schedules, may_reach_worker=may_reach_worker)
 
     def middleware(self, middleware: M) -> M:
         """Wraps every handler in the context manager that `middleware(current())` returns."""

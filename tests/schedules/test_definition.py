@@ -141,3 +141,12 @@ async def test_a_worker_without_a_store_refuses_schedules(app, task):
     )
     with pytest.raises(Unsupported, match=r"A schedule.*results="):
         await app.worker().run()
+
+
+@pytest.mark.parametrize("option", [{"order_key": "hook.url"}, {"limit_key": "hook.url", "max_concurrency": 1}])
+def test_a_call_that_lacks_its_key_is_refused_before_it_can_stop_the_other_schedules(app, option):
+    @app.task(**option)
+    def deliver(hook: dict[str, str]) -> None: ...
+
+    with pytest.raises(InvalidArguments, match=r"Schedule 'ping'.*url"):
+        app.schedule("ping", deliver.s({}), every=60)

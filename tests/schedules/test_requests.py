@@ -49,4 +49,30 @@ async def test_a_job_that_declares_one_gets_a_warning(app, declare, caplog):
 
     await subscribe.adelay()
     await app.worker(burst=True).run()
-    assert "known only to this process" in caplog.text
+    assert "fires only in workers that run this" in caplog.text
+
+
+async def test_a_job_may_import_another_service_that_declares_its_own(app, declare, make_app, caplog):
+    caller = make_app("memory://")
+
+    @caller.task
+    async def use_other_service() -> None:
+        exec("declare()", {"declare": declare})
+
+    await use_other_service.adelay()
+    await caller.worker(burst=True).run()
+    assert list(app.declared_schedules) == ["digest"]
+    assert "digest" not in caplog.text
+
+
+def test_a_request_may_build_the_app_with_a_function_that_workers_call_too(make_app):
+    def site(environ, start_response):
+        app = make_app("memory://")
+
+        @app.task
+        def digest() -> None: ...
+
+        app.schedule("digest", digest.s(), every=60)
+        return app
+
+    assert list(site({}, None).declared_schedules) == ["digest"]

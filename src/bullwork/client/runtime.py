@@ -22,6 +22,7 @@ from bullwork.brokers.contracts import Backend
 from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
 from bullwork.client.enqueue_middleware import EnqueueMiddleware
 from bullwork.client.job_owner import JobOwner
+from bullwork.client.serving import is_serving
 from bullwork.errors import InvalidOption
 from bullwork.model.context import Current
 from bullwork.model.definition import TaskDefinition
@@ -85,6 +86,8 @@ class Runtime:
         self.step_settings = StepSettings()
         self._backend: Backend | None = None
         self._opening = threading.Lock()
+        #: A request or a job made it, by a function that workers may call too.
+        self._was_made_on_demand = is_serving()
 
     def __repr__(self) -> str:
         return f"<App {urls.masked(self._url)} namespace={self.namespace!r}>"

@@ -14,9 +14,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from bullwork.client.runtime import Runtime
+from bullwork.client.serving import is_serving
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
-from bullwork.model.context import running_job
-from bullwork.schedule.requests import is_serving_request
 from bullwork.schedule.timing import Timing
 from bullwork.support import checks
 from bullwork.support.checks import Duration
@@ -69,14 +68,14 @@ def checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) -
         raise type(error)(f"Schedule {name!r}: {error}") from None
 
 
-def declare(schedule: Schedule, declared: dict[str, Schedule], *, has_worker: bool) -> Schedule:
-    """`has_worker` is whether this process has made a worker for the app."""
+def declare(schedule: Schedule, declared: dict[str, Schedule], *, may_reach_worker: bool) -> Schedule:
+    """`may_reach_worker` is whether a worker could learn of it even if a request or a job declares it."""
     name = schedule.name
-    if name not in declared and (running_job.get() or is_serving_request()):
+    if name not in declared and is_serving():
         fix = "To make a schedule while the system runs, call app.save_schedule() with the same arguments."
-        if not has_worker:
+        if not may_reach_worker:
             raise InvalidOption(f"Schedule {name!r} would never fire, since no worker runs this app.schedule(). {fix}")
-        log.warning("Schedule %r is known only to this process, and ends with it. %s", name, fix)
+        log.warning("Schedule %r fires only in workers that run this app.schedule() themselves. %s", name, fix)
     if declared.get(name, schedule).definition != schedule.definition:
         raise InvalidOption(f"There is already another schedule named {name!r}. Give each its own name.")
     declared[name] = schedule
@@ -103,6 +102,7 @@ def _checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) 
         given = call.task.call_options
         is_for_one_job = bool(given.id or given.numbered or given.eta or given.expires_at)
         task, queue = call.task.name, call.task.route.queue
+        call.task.route.messages([call.data()], [""])  # It raises if the arguments lack a key of the task.
         content: object = (_in_fixed_order(call.data()), given)
     else:
         plan = Plan(call)

@@ -1,18 +1,20 @@
-"""Tells whether the caller is serving a web request, where a declared schedule would reach no worker."""
+"""Tells whether the caller is serving a web request or a job, where what it declares reaches no other process."""
 
 from __future__ import annotations
 
 import inspect
 import threading
 
+from bullwork.model.context import running_job
 
-def is_serving_request() -> bool:
-    """A module that a request imports does not count, since workers may import it too."""
-    frame = inspect.currentframe()
+
+def is_serving() -> bool:
+    """A module that a request or a job imports does not count, since workers may import it too."""
+    frame, is_in_job = inspect.currentframe(), running_job.get() is not None
     while frame is not None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code.co_name == "<module>":
-            return False
+            return is_in_job and module == "__main__"
         arguments = code.co_varnames[: code.co_argcount]
         if "start_response" in arguments or module.startswith(("aiohttp.web_protocol", "tornado.web")):
             return True
@@ -23,4 +25,4 @@ def is_serving_request() -> bool:
         if (module, code.co_name) == ("asgiref.sync", "thread_handler"):
             return True
         frame = frame.f_back
-    return threading.current_thread().name == "AnyIO worker thread"
+    return is_in_job or threading.current_thread().name == "AnyIO worker thread"
