@@ -148,3 +148,25 @@ def test_a_sleep_that_runs_out_by_itself_during_a_drain_still_resumes(app, sandb
     for step in range(1, 30):
         nap.delay(step / 5000)
         assert len(sandbox.drain()) == 1
+
+
+def test_a_debounced_job_has_its_latest_call_and_is_due_by_the_sandboxs_clock(app):
+    @app.task
+    def reindex(revision: int) -> int:
+        return revision
+
+    on_edit = reindex.using(dedupe_key="home", debounce=500, debounce_max=1000)
+    with Sandbox(app) as sandbox:
+        job = on_edit.delay(1)
+        assert sandbox.drain(advance=0) == []
+        on_edit.delay(2)
+        assert sandbox.assert_enqueued_once(reindex, revision=2).job.id == job.id
+        sandbox.assert_not_enqueued(reindex, revision=1)
+        assert sandbox.drain(advance=499) == []
+        assert [info.value for info in sandbox.drain(advance=1)] == [2]
+
+        ran = []
+        for revision in range(4):
+            on_edit.delay(revision)
+            ran.append([info.value for info in sandbox.drain(advance=300)])
+        assert ran == [[], [], [], [3]]

@@ -35,6 +35,8 @@ class Enqueued:
     eta: datetime | None
     priority: int | None
     headers: dict[str, str]
+    fair_key: str | None
+    order_key: str | None
 
     @classmethod
     def of(cls, app: App, message: Message) -> Enqueued:
@@ -56,6 +58,8 @@ class Enqueued:
             eta=as_datetime(message.eta),
             priority=options.priority or None,
             headers=dict(options.headers or {}),
+            fair_key=options.fair_key,
+            order_key=options.order_key,
         )
 
     def __str__(self) -> str:

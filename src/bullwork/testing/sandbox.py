@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
+from msgspec.structs import replace
+
 from bullwork.brokers import open_backend
 from bullwork.brokers.contracts import Backend, Feature, UserConnection
 from bullwork.client.info import JobInfo
@@ -46,6 +48,8 @@ class Sandbox:
             for message in messages:
                 if message.id not in duplicates:
                     self._messages.setdefault((message.queue, message.id), message)
+                elif message.options.debounce:
+                    self._note_merged(message, duplicates[message.id])
             return duplicates
 
         async def join(connection: UserConnection) -> None:
@@ -148,6 +152,10 @@ class Sandbox:
             advance=None if advance is None else checks.seconds("advance", advance),
             replay_steps=checks.flag("replay_steps", replay_steps),
         )
+
+    def _note_merged(self, call: Message, id: str) -> None:
+        """A debounced job runs with the arguments and headers of its latest call."""
+        self._messages[call.queue, id] = replace(call, id=id)
 
     def _require_open(self) -> None:
         if self._real is None:

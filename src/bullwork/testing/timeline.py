@@ -16,6 +16,7 @@ from bullwork.brokers.slicing import grouped, slices
 from bullwork.client import history
 from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
+from bullwork.model import debounce
 from bullwork.model.history import Call, Kind, waiting_for
 from bullwork.model.message import Record, State
 
@@ -44,6 +45,8 @@ class Timeline:
         self._noted: dict[tuple[str, str], float | None] = {}
         #: By queue and order key, in order: the jobs whose countdown cannot be seen yet, and when each was first met.
         self._blocked: dict[tuple[str, str], dict[str, float]] = {}
+        #: By queue and id: when each debounced job was first met.
+        self._first_calls: dict[tuple[str, str], float] = {}
 
     def note(self, jobs: Iterable[tuple[str, str]], delay: float | None = None) -> None:
         """The queue and id of jobs that may have begun to wait. A retry's record does not say for how long."""
@@ -101,7 +104,12 @@ class Timeline:
                     heap = self._timeouts if call and call.first.identity.kind is Kind.RECEIVE else self._delays
                     length = until - call.wait.at if call and call.wait else delay or until - message.enqueued_at
                     start = self.now if since is None or record.started_at else since
-                    heapq.heappush(heap, (start + length, next(self._order), wait))
+                    due = start + length
+                    if message.options.debounce and record.state is State.SCHEDULED and not record.started_at:
+                        # Its ETA has been moved by each later call, in real time.
+                        first_call = self._first_calls.setdefault((message.queue, message.id), start)
+                        due = debounce.postponed(message.options, start, first_call)
+                    heapq.heappush(heap, (due, next(self._order), wait))
 
     async def _waits_of(self, record: Record) -> dict[_Wait, tuple[float, Call | None]]:
         """A durable job may have several: one of its own, and the backoffs of steps beside it."""
