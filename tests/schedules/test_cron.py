@@ -133,11 +133,28 @@ def test_a_range_may_wrap(wrapping, listed):
         ("0 0 * * sat-fun", "bad day-of-week"),
         ("60 0 0 * * *", "bad second"),
         ("0 0 0 * * * 2030", "number of fields"),
+        ("*/90 * * * *", "cannot be above 60, so use every="),
+        ("0 */36 * * *", "cannot be above 24"),
+        ("0 9 * * mon-sun/14", "cannot be above 7"),
     ],
 )
 def test_a_bad_field_is_named(cron, problem):
     with pytest.raises(InvalidOption, match=problem):
         Timing.checked(cron, None, None)
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("0 9 * * Monday-FRIDAY", "0 9 * * mon-fri"),
+        ("0 9 * January,may tuesday#2", "0 9 * jan,may tue#2"),
+        ("0 9 * * mon, wed", "0 9 * * mon,wed"),
+        ("0 9 1 , 15 * *", "0 9 1,15 * *"),
+        ("*/60 */24 * * *", "0 0 * * *"),
+    ],
+)
+def test_an_expression_as_people_type_it(typed, clean):
+    assert ticks(typed, count=5) == ticks(clean, count=5)
 
 
 def test_bull_keeps_its_own_reading():

@@ -10,6 +10,11 @@ from bullwork.support.cron import Cron, Fields, allows_every_day
 _RANGE = re.compile(r"([0-9a-z]+)-([0-9a-z]+)(?:/(0*[1-9][0-9]*))?")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
+_FULL_NAMES = re.compile(
+    r"\b(january|february|march|april|june|july|august|september|october|november|december"
+    r"|sunday|monday|tuesday|wednesday|thursday|friday|saturday)\b",
+    re.IGNORECASE,
+)
 #: For each field: the values that it goes round, and their names.
 _CYCLES = (
     (range(60), ()),
@@ -19,6 +24,18 @@ _CYCLES = (
     (range(1, 13), _MONTHS),
     (range(7), _WEEKDAYS),
 )
+
+
+def tidied(expression: str) -> str:
+    """With names in three letters, and with no space around a comma, where it would split a field in two."""
+    return _FULL_NAMES.sub(lambda name: name[0][:3], re.sub(r" ?, ?", ",", expression))
+
+
+def check_steps(expression: str) -> None:
+    """Raises ValueError for a step that its field is too short for: `*/90` as minutes would run every hour."""
+    for field, (values, _) in zip(Fields.of(expression), _CYCLES, strict=True):
+        if any(int(step) > len(values) for step in re.findall(r"/([0-9]+)", field)):
+            raise ValueError(f"a step in {field!r} cannot be above {len(values)}, so use every= for this interval")
 
 
 @functools.lru_cache(maxsize=1024)

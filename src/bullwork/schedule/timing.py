@@ -74,8 +74,9 @@ def _zone(name: str) -> tzinfo:
 
 def _checked_cron(cron: object) -> str:
     text = checks.name("cron", " ".join(cron.split()) if isinstance(cron, str) else cron)
-    text = ALIASES.get(text.lower(), text)
+    text = expression.tidied(ALIASES.get(text.lower(), text))
     try:
+        expression.check_steps(text)
         first = next(expression.read(text).after(int(time.time() * 1000), UTC), None)
     except ValueError as error:
         raise InvalidOption(
