@@ -8,6 +8,7 @@ import pytest
 
 from bullwork import DurableError, Failure, InvalidArguments, InvalidOption, Reject, Unsupported, current, group
 from bullwork.testing import Sandbox
+from tests.support.processes import run_cli
 
 
 class Plan(enum.Enum):
@@ -132,3 +133,29 @@ def test_the_sandbox_skips_the_countdown_of_a_job_that_was_blocked(app):
         assert ran == [0, 1]
         sandbox.drain()
     assert ran == [0, 1, 2, 3]
+
+
+def test_an_option_in_the_wrong_place_is_pointed_to_the_right_one(app):
+    def sync(account: int): ...
+
+    with pytest.raises(InvalidOption, match=r"task\.using\(dedupe_key="):
+        app.task(dedupe_key="account")(sync)
+    with pytest.raises(InvalidOption, match=r"@app\.task\(rate_limit="):
+        app.task(sync).using(rate_limit="1/s")
+
+
+def test_the_sandbox_shows_the_keys_of_a_job(app):
+    @app.task(fair_key="tenant", order_key="account")
+    def sync(tenant: str, account: int): ...
+
+    with Sandbox(app) as sandbox:
+        sync.delay("acme", 17)
+        sync.using(order_key=None).delay("acme", 17)
+        assert [(each.fair_key, each.order_key) for each in sandbox.enqueued()] == [("acme", "17")] * 2
+
+
+def test_show_says_why_a_blocked_job_waits(make_app, tmp_path):
+    app = make_app(url := f"sqlite:///{tmp_path}/jobs.db")
+    _, blocked = (app.send("sync", {}, order_key=17) for _ in range(2))
+    shown = run_cli("show", "--url", url, "--namespace", app.namespace, blocked.id).stdout
+    assert "Waiting for   an earlier job of its order key" in shown

@@ -130,7 +130,9 @@ def _fields(job: JobInfo) -> dict[str, object]:
 
 def _waiting_for(job: JobInfo) -> str:
     if (wait := job.waiting_for) is None:
-        return ""
+        # The record does not tell a blocked job from one that is in line for `max_concurrency`.
+        is_behind = job.state is State.SCHEDULED and job.eta is None and job.order_key is not None
+        return "an earlier job of its order key, or for room under a limit" if is_behind else ""
     until = f", until {local(wait.until)}" if wait.until and wait.kind != "child" else ""
     return _WAITS.get(wait.kind, f"{wait.kind} {{}}").format(wait.name) + until
 

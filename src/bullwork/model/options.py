@@ -166,6 +166,10 @@ def _checked(keywords: type, given: Mapping[str, Any]) -> dict[str, Any]:
     return {key: None if value is None else get_args(hints[key])[1](key, value) for key, value in given.items()}
 
 
+_FOR_CALLS = {key: f" Give it for a call, as in task.using({key}=...)." for key in CallKeywords.__annotations__}
+_FOR_TASKS = {key: f" Give it to the task, as in @app.task({key}=...)." for key in TaskKeywords.__annotations__}
+
+
 class TaskOptions(msgspec.Struct, frozen=True):
     name: str | None = None
     queue: str | None = None
@@ -190,7 +194,7 @@ class TaskOptions(msgspec.Struct, frozen=True):
     @classmethod
     def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """The given options over the app's defaults. None clears a default."""
-        checks.keywords("@app.task", given, TaskKeywords.__annotations__)
+        checks.keywords("@app.task", given, TaskKeywords.__annotations__, _FOR_CALLS)
         merged = _checked(TaskKeywords, {**(defaults or {}), **given})
         options = cls(**{key: value for key, value in merged.items() if value is not None})
         if options.soft_time_limit and options.time_limit and options.soft_time_limit >= options.time_limit:
@@ -252,7 +256,7 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def updated(self, where: str, given: Mapping[str, Any]) -> Self:
         """These options with the given ones laid over them. None clears an option."""
-        checks.keywords(where, given, CallKeywords.__annotations__)
+        checks.keywords(where, given, CallKeywords.__annotations__, _FOR_TASKS)
         changes = _checked(CallKeywords, given)
         if "expires" in changes:
             expires, absolute = changes.pop("expires"), isinstance(given["expires"], datetime)

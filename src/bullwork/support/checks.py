@@ -116,8 +116,10 @@ def several(what: str, value: Iterable[T]) -> Iterable[T]:
     return value
 
 
-def keywords(where: str, given: Iterable[str], known: Collection[str]) -> None:
+def keywords(where: str, given: Iterable[str], known: Collection[str], hints: Mapping[str, str] = {}) -> None:
+    """`hints` are for options that belong elsewhere, for which the nearest name would mislead."""
     for keyword in given:
         if keyword not in known:
-            hint = did_you_mean(keyword, known) or f" The options are: {', '.join(sorted(known))}."
+            hint = hints.get(keyword) or did_you_mean(keyword, known)
+            hint = hint or f" The options are: {', '.join(sorted(known))}."
             raise InvalidOption(f"{where} has no option {keyword!r}.{hint}")
