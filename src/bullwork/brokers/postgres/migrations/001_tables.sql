@@ -74,7 +74,7 @@ CREATE TABLE bullwork.active (
     redeliveries integer NOT NULL DEFAULT 0,
     requeues integer NOT NULL DEFAULT 0,
     is_revoked boolean NOT NULL DEFAULT false,
-    key text COLLATE "C" PRIMARY KEY,
+    key text COLLATE "C" PRIMARY KEY WITH (fillfactor = 45),
     -- Of the latest delivery. It outlives the outcome, so that a repeated settle is recognised.
     token text COLLATE "C" NOT NULL DEFAULT '',
     turn_line text COLLATE "C",
@@ -86,7 +86,7 @@ CREATE TABLE bullwork.active (
     fair_key text COLLATE "C",
     order_key text COLLATE "C"
 -- Truncating takes a lock that would stall every call, and claims slow down while the index keeps dead entries.
--- Each page keeps room for the rows that claims make of its jobs, which then cost a tenth less.
+-- A claim makes a second row and a second entry of each key, and costs less if their pages have kept room for that.
 ) WITH (fillfactor = 45, vacuum_truncate = false, vacuum_index_cleanup = on, autovacuum_vacuum_scale_factor = 0.05,
         autovacuum_vacuum_cost_delay = 0);
 CREATE INDEX active_in_order ON bullwork.active (queue, state, rank, position, serial);
