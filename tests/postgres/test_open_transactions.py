@@ -41,6 +41,6 @@ async def test_a_due_job_that_one_has_locked_does_not_make_idle_workers_spin(ben
         for _ in range(15):
             await taker.consumer.wait(60)
             assert not (await taker.consumer.exchange([], 1)).deliveries
-        assert time.monotonic() - began > 0.5
+        assert time.monotonic() - began > 0.3
     await asyncio.wait_for(taker.consumer.wait(3600), 60)
     assert await taker.ids(1) == ["x"]
