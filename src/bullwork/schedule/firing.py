@@ -61,6 +61,8 @@ class Firing:
         self._overlaps = Overlaps(app)
         self._since = 0
         self._errors: list[Exception] = []
+        #: If the worker stopped now, some ticks would be late until another worker paid them.
+        self.has_claims = False
 
     async def look(self) -> float:
         """Fires what is due. Returns the seconds until the next look."""
@@ -95,9 +97,7 @@ class Firing:
                         changes.append((slot, replace(entry, declared_until=now + DECLARED_FOR)))
             except Exception as error:
                 self._failed(slot.name, error)
-        written = await state.swap(self._ledger, changes)
-        claimed = [slot for slot in written if _was_claimed(slot, now)]
-        unpaid = await self._pay(claimed, now)
+        written, unpaid = await self._claim_and_pay(changes, now)
         # Where another worker got there first, look again soon, in case it dies with its claim unpaid.
         for name in ({slot.name for slot, _ in changes} - {slot.name for slot in written}) | unpaid:
             wakes[name] = min(wakes[name], now + _WAIT_FOR_RUN)
@@ -138,7 +138,7 @@ class Firing:
                 strays.append((key, slot))
             elif at <= now:
                 changes.append((slot, await self._advance_saved(name, slot.entry, now, is_hidden=name in hidden)))
-        await self._pay([slot for slot in await state.swap(self._ledger, changes) if _was_claimed(slot, now)], now)
+        await self._claim_and_pay(changes, now)
         if strays and not changes:
             await self._drop_strays(strays)
         return estimate
@@ -185,6 +185,15 @@ class Firing:
             else:
                 ticks, through = ticks[:1], ticks[0]
         return replace(entry, through=through, owed=tuple(ticks), claimed_at=now)
+
+    async def _claim_and_pay(self, changes: Sequence[tuple[Slot, Entry]], now: int) -> tuple[list[Slot], set[str]]:
+        """Returns the slots that were written, and the names of those that it could not pay."""
+        self.has_claims = any(entry.owed for _, entry in changes)
+        try:
+            written = await state.swap(self._ledger, changes)
+            return written, await self._pay([slot for slot in written if _was_claimed(slot, now)], now)
+        finally:
+            self.has_claims = False
 
     async def _pay(self, claimed: Sequence[Slot], now: int) -> set[str]:
         """Returns the names of those that it could not pay."""

@@ -23,10 +23,9 @@ class Scheduler(Service):
         self._firing = Firing(app, declared, StoreClock(self._ledger.now).now, RetryLoop("fire a schedule").failed)
         self._declared = declared
         self._is_stopping = is_stopping
-        self._is_firing = False
 
     def is_busy(self) -> bool:
-        return self._is_firing
+        return self._firing.has_claims
 
     async def run(self) -> None:
         await on_io_loop(self._run())
@@ -41,9 +40,5 @@ class Scheduler(Service):
         began, wait = time.monotonic(), 1.0
         # A worker that is draining may be old code on its way out, so it lets go of its schedules.
         if not self._is_stopping():
-            self._is_firing = True
-            try:
-                wait = await self._firing.look()
-            finally:
-                self._is_firing = False
+            wait = await self._firing.look()
         await asyncio.sleep(max(wait - (time.monotonic() - began), 0.002))
