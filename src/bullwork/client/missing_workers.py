@@ -43,6 +43,7 @@ async def warn_once(backend: Backend, queue: str) -> None:
     next_look = _next_look.setdefault(backend.broker, {})
     if clock.monotonic() >= next_look.get(queue, 0):
         next_look[queue] = clock.monotonic() + WARN_AFTER
-        if text := await hint(backend, queue):
+        # A slow look may have been overtaken by the next one.
+        if (text := await hint(backend, queue)) and next_look[queue] != math.inf:
             next_look[queue] = math.inf
             log.warning("Still waiting for a result. %s", text)
