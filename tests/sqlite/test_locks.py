@@ -1,5 +1,6 @@
 """Nothing is lost when a process drops SQLite's POSIX locks, which it does by closing any descriptor of the file."""
 
+import asyncio
 import contextlib
 import itertools
 import os
@@ -200,6 +201,15 @@ def test_descriptors_are_used_again_and_closed_with_the_last_app(app, make_app, 
     assert len(set(counts)) == 1
     app.close()
     assert count() == 0
+
+
+async def test_nothing_polls_the_file_once_the_last_wait_has_ended(app):
+    before = asyncio.all_tasks()
+    with app.backend.jobs.watch("default", "a"):
+        [poller] = asyncio.all_tasks() - before
+        await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    assert poller.done()
 
 
 def test_a_link_to_the_file_shares_its_locks(app, make_app, path, tmp_path):

@@ -49,7 +49,7 @@ class SqliteJobs(Jobs):
         try:
             yield watch
         finally:
-            del watcher.watched[watch]
+            watcher.remove(watch)
 
     async def page(
         self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
@@ -186,24 +186,30 @@ class _Watcher:
     def __init__(self, database: Database, queues: rows.Queues) -> None:
         self._database = database
         self._namespace = queues.namespace
-        self.watched: dict[Watch, tuple[str, str]] = {}
+        self._watched: dict[Watch, tuple[str, str]] = {}
         self._task: asyncio.Task[None] | None = None
 
     def add(self, watch: Watch, queue: str, id: str) -> None:
-        self.watched[watch] = (queue, id)
-        if self._task is None or self._task.done():
+        self._watched[watch] = (queue, id)
+        if self._task is None or self._task.done() or self._task.cancelling():
             self._task = asyncio.create_task(self._run(self._database.version()))
+
+    def remove(self, watch: Watch) -> None:
+        del self._watched[watch]
+        if not self._watched and self._task is not None:
+            # One more look could come after the app is closed, and would open the file again.
+            self._task.cancel()
 
     async def close(self) -> None:
         if self._task is not None:
             await cancel_and_wait(self._task)
 
     async def _run(self, version: tuple[int, object]) -> None:
-        while self.watched:
+        while True:
             await self._database.changed(version, 0.25)
             if (latest := self._database.version()) != version:
                 version, began = latest, time.monotonic()
-                watches = list(self.watched)
+                watches = list(self._watched)
                 for index in self._database.peek(self._ended, list(range(len(watches)))):
                     watches[index].set()
                 # With thousands of watches, spend at most a fifth of the loop's time on them.
@@ -216,6 +222,6 @@ class _Watcher:
             "LEFT JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = json_extract(watch.value, '$[0]') "
             "LEFT JOIN bullwork_jobs AS job ON job.queue = q.key AND job.id = json_extract(watch.value, '$[1]') "
             "WHERE job.state IS NULL OR job.state IN (?, ?, ?)",
-            (rows.json_list(list(self.watched.values())), self._namespace, *map(str, FINAL_STATES)),
+            (rows.json_list(list(self._watched.values())), self._namespace, *map(str, FINAL_STATES)),
         )
         return msgspec.json.decode(found, type=list[int])
