@@ -145,7 +145,7 @@ def test_any_redis_job_hash(trial, redis_server, jobs, prefix):
 
 COLUMNS = [
     "task", "data", "options", "history", "ending", "progress", "value", "enqueued_at", "eta", "started_at",
-    "retries", "redeliveries", "requeues", "revoked", "token", "priority",
+    "retries", "redeliveries", "requeues", "revoked", "token", "priority", "fair_key",
 ]  # fmt: skip
 cells = st.one_of(
     any_bytes, st.text(max_size=8), st.integers(-(2**63), 2**63 - 1), st.just(2**63 - 1), st.floats(allow_nan=False)
@@ -167,6 +167,17 @@ def test_any_sqlite_row(trial, setup, jobs, written_as):
                 db.execute(f"UPDATE bullwork_jobs SET {column} = {written_as} WHERE id = ?", (cell, id))
     run_blocking(app.backend.jobs.run_now("default", ids))
     trial.check(ids)
+
+
+@only("sqlite")
+@pytest.mark.parametrize("fair_key", [None, "a"])
+@pytest.mark.parametrize("priority", [b"high", 2**63 - 1])
+def test_a_damaged_sqlite_priority(trial, setup, fair_key, priority):
+    ids = [trial.app.send("works", {}, countdown=3600, fair_key=key).id for key in (fair_key, None, "b")]
+    with closing(sqlite3.connect(setup["url"].removeprefix("sqlite:///"), timeout=30)) as db, db:
+        db.execute("UPDATE bullwork_jobs SET priority = ? WHERE id = ?", (priority, ids[0]))
+    run_blocking(trial.app.backend.jobs.run_now("default", ids))
+    assert [trial.app.job(id, "default").get(30) for id in ids] == [None] * 3
 
 
 counts = st.integers(-(2**31), 2**31 - 1) | st.just(2**31 - 1)

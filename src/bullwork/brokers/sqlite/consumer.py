@@ -26,7 +26,7 @@ _FIRST_EXPIRY = "(SELECT min(held_until) FROM bullwork_jobs WHERE queue = q.key 
 _NEVER = 1e300
 _OUTLOOK = f"""
     SELECT q.key, q.name, q.paused,
-        (SELECT max(rank) FROM bullwork_jobs WHERE queue = q.key AND state = 'pending'),
+        (SELECT max(rank) FROM bullwork_jobs WHERE queue = q.key AND state = 'pending') > {FAIR},
         min(coalesce({_FIRST.format("scheduled")}, {_NEVER}), coalesce({_FIRST.format("retry")}, {_NEVER})),
         min((SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key), coalesce({_FIRST_EXPIRY}, {_NEVER}))
     FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
@@ -44,8 +44,8 @@ class _Outlook(msgspec.Struct, gc=False):
     key: int
     name: str
     is_paused: bool
-    #: None if no job is pending.
-    last_rank: int | None
+    #: None if no job is pending. SQLite compares the rank, since a damaged row may hold any type there.
+    has_fair_jobs: bool | None
     delayed_due_at: float
     #: When a line is due or a held job expires. None if it has no lines.
     line_due_at: float | None
@@ -55,7 +55,7 @@ class _Outlook(msgspec.Struct, gc=False):
             return self.delayed_due_at
         return (
             0
-            if self.last_rank is not None
+            if self.has_fair_jobs is not None
             else min(self.delayed_due_at, _NEVER if self.line_due_at is None else self.line_due_at)
         )
 
@@ -115,9 +115,9 @@ class SqliteConsumer(Consumer):
                 continue
             if queue.line_due_at is not None and queue.line_due_at <= now:
                 stopped_short = lines.let_out_expired(db, queue.key, now)
-                kept = rounds.kept_from_lines(db, queue.key, count) if (queue.last_rank or 0) > FAIR else 0
+                kept = rounds.kept_from_lines(db, queue.key, count) if queue.has_fair_jobs else 0
                 stopped_short |= lines.let_out(db, queue.key, count - kept, self._subscriber.lease, now)
-            if is_promoting or queue.line_due_at is not None or (queue.last_rank or 0) > FAIR:
+            if is_promoting or queue.line_due_at is not None or queue.has_fair_jobs:
                 rows.make_pending(db, queue.key, rounds.next_jobs(db, queue.key, count), front=True)
             if queue.line_due_at is not None:
                 count, more_to_hold = lines.hold_newcomers(db, queue.key, count, now)

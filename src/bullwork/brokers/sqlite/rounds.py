@@ -8,13 +8,15 @@ from sqlite3 import Connection
 
 from bullwork.brokers.sql.ranks import FAIR
 
+#: A whole number within range, whatever a damaged row holds.
+PRIORITY = f"priority & {FAIR - 1}"
 _LOWEST = "SELECT min(position) FROM bullwork_jobs WHERE queue = ? AND state = 'pending' AND rank = ?"
 _LAST = (
     "SELECT max(position) FROM bullwork_jobs INDEXED BY bullwork_jobs_by_fair_key "
     "WHERE queue = ? AND fair_key = ? AND state = 'pending' AND rank = ?"
 )
 _NEXT = (
-    "SELECT key, priority, position, fair_key IS NOT NULL OR turn IS NOT NULL FROM bullwork_jobs "
+    f"SELECT key, {PRIORITY}, position, fair_key IS NOT NULL OR turn IS NOT NULL FROM bullwork_jobs "
     "WHERE queue = ? AND state = 'pending' AND rank {} ? ORDER BY rank, position LIMIT ?"
 )
 

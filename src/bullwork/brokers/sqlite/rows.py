@@ -13,7 +13,7 @@ from bullwork.brokers.contracts import MAX_BATCH_BYTES
 from bullwork.brokers.sql.ranks import BLOCKED, DEAD_LETTER, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, to_record
 from bullwork.brokers.sqlite.debounce import merge_or_take_key
-from bullwork.brokers.sqlite.rounds import Rounds
+from bullwork.brokers.sqlite.rounds import PRIORITY, Rounds
 from bullwork.model.message import Message, Options, Record, State
 
 #: The columns that ../sql/rows.py reads.
@@ -221,7 +221,7 @@ def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool
 def _give_rounds(db: Connection, queue: int, keys: Sequence[int]) -> Sequence[int]:
     """Makes those with a fair key pending, and returns the others."""
     fair = db.execute(
-        "SELECT job.key, priority, fair_key FROM json_each(?) AS given CROSS JOIN bullwork_jobs AS job "
+        f"SELECT job.key, {PRIORITY}, fair_key FROM json_each(?) AS given CROSS JOIN bullwork_jobs AS job "
         "ON job.key = given.value WHERE fair_key IS NOT NULL",
         (json_list(keys),),
     ).fetchall()
