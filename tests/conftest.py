@@ -34,6 +34,15 @@ def redis_server():
         yield server
 
 
+@pytest.fixture(autouse=True)
+def small_shared_redis(request):
+    """A search for Node's queues reads only about 10,000 keys, so what earlier tests left must not pile up."""
+    if "redis_server" in request.fixturenames:
+        with request.getfixturevalue("redis_server").client() as client:
+            if client.dbsize() > 3000:
+                client.flushall()
+
+
 @pytest.fixture(scope="session")
 def rabbit_server():
     with RabbitServer() as server:

@@ -177,17 +177,19 @@ async def test_a_long_wait_for_work_delays_neither_a_job_nor_a_stop(app, start_w
 
 
 async def test_a_draining_worker_says_so_before_its_next_heartbeat(app, start_worker):
-    release = asyncio.Event()
+    started, release = asyncio.Event(), asyncio.Event()
 
     @app.task
     async def held():
+        started.set()
         await release.wait()
 
     async def is_draining():
         return [each.draining for each in await app.aworkers()] == [True]
 
     worker = await start_worker(app, heartbeat_interval=600)
-    await reaches(await held.adelay(), "started")
+    await held.adelay()
+    await auntil(started.is_set)
     worker.request_stop()
     await auntil(is_draining)
     release.set()
