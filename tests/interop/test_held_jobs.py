@@ -49,6 +49,13 @@ async def test_a_job_that_node_removes_costs_its_line_no_turn(node, bench, taker
     assert await bench.state("a", "default") is State.SCHEDULED
 
 
+async def test_a_job_that_node_removes_costs_its_fair_key_no_turn(node, bench, taker):
+    await bench.add("x1", "x2", "x3", queue="default", task="work", line=LINE, fair_key="x")
+    assert await taker.finds_nothing()
+    await node("await (await q.getJob('x1')).remove()")
+    assert await woken(bench, taker) == ["a", "x2", "b", "x3", "c"]
+
+
 async def test_a_job_that_node_promotes_is_delivered_once_with_a_turn(node, bench, taker):
     await node("await (await q.getJob('b')).promote()")
     [message] = await taker.claim(1)

@@ -28,6 +28,24 @@ async def test_a_job_behind_a_large_backlog_of_another_key_starts_within_a_few_j
     assert started.index("small") <= 2
 
 
+@pytest.mark.parametrize("limit", [{"rate_limit": "1/0.01s"}, {"max_concurrency": 1, "limit_group": "vendor"}])
+async def test_a_customer_who_comes_late_passes_the_backlog_under_a_limit_for_all(app, start_worker, limit):
+    started = []
+
+    async def work(customer: str) -> None:
+        started.append(customer)
+        if len(started) == 10:
+            await other.adelay("small")
+            started.append("enqueued")
+
+    first = app.task(name="first", fair_key="customer", **limit)(work)
+    other = app.task(name="other", fair_key="customer", **limit)(work) if "limit_group" in limit else first
+    await first.adelay_many([("big",)] * 200)
+    await start_worker(app, concurrency=4)
+    await auntil(lambda: {"small", "enqueued"} <= set(started), 60, interval=0.002)
+    assert started.index("small") - started.index("enqueued") < 20
+
+
 async def test_keys_leave_nothing_stored_once_they_are_idle(make_app, url, namespace, request):
     url = request.getfixturevalue("postgres_url") if url.startswith("postgres") else url
     app, ran = make_app(url, result_ttl=0.001), []

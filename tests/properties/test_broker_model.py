@@ -4,7 +4,7 @@ import itertools
 import time
 import uuid
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from unittest.mock import AsyncMock
 
 import pytest
@@ -64,6 +64,8 @@ class Expected:
     #: From a hold until the end of the delivery that has its turn.
     line: Line | None = None
     place: int = 0
+    #: While it is held: the fair keys that have had a turn since it was held, or since its own key had one.
+    passed_by: set = field(default_factory=set)
     #: While it is behind another job of its order key: the state that it will have afterwards.
     blocked_from: State | None = None
     #: When it last joined the back of its queue, if it has stayed there.
@@ -150,7 +152,10 @@ class Machine(RuleBasedStateMachine):
     @rule(holder=holders, want=st.integers(1, 3))
     def claim(self, holder, want):
         ready = [] if self.paused else self.having(State.PENDING)
-        count, claimed = min(want, len(ready)), []
+        self.check_claim(self.take(holder, want, min(want, len(ready))), ready)
+
+    def take(self, holder, want, count):
+        claimed = []
 
         def all_came():
             claimed.extend(call(self.consumers[holder].exchange([], want - len(claimed))).deliveries)
@@ -158,6 +163,9 @@ class Machine(RuleBasedStateMachine):
 
         until(all_came, 10, interval=0.005)
         assert len({message.id for message in claimed}) == len(claimed) == count
+        return claimed
+
+    def check_claim(self, claimed, ready):
         for message in claimed:
             job = self.model[message.id]
             assert (job.state, job.redeliveries, job.is_revoked) == (
@@ -178,7 +186,7 @@ class Machine(RuleBasedStateMachine):
         def urgency(id):
             return self.model[id].options.priority or 99
 
-        assert [urgency(message.id) for message in claimed] == sorted(map(urgency, ready))[:count]
+        assert [urgency(message.id) for message in claimed] == sorted(map(urgency, ready))[: len(claimed)]
 
     @precondition(lambda self: self.having(State.STARTED))
     @rule(line=st.sampled_from(["held", "held elsewhere"]))
@@ -186,26 +194,52 @@ class Machine(RuleBasedStateMachine):
         for pick in reversed(range(len(self.having(State.STARTED)))):
             self.settle(pick, line)
 
+    @precondition(lambda self: Feature.KEYS in self.features and not (self.paused or self.model))
+    @rule(holder=holders, keys=st.lists(st.sampled_from([None, "a", "b"]), min_size=3, max_size=4))
+    def throttle_a_backlog(self, holder, keys):
+        for id, key in zip(IDS, keys, strict=False):
+            self.enqueue([id], False, 0, False, {}, key, None)
+        self.claim(holder, len(IDS))
+        self.hold_all("held")
+
     @precondition(lambda self: not self.paused and any(map(self.held_in, LINES)))
     @rule(holder=holders, pick=picks, count=st.integers(1, 3))
     def wake_and_claim(self, holder, pick, count):
         """All that is ready is claimed, so that no credit stays behind."""
         line = _one(list(filter(self.held_in, LINES)), pick)
-        woken = self.held_in(line)[:count]
-        call(self.broker.wake([Wake(QUEUE, line, len(woken), HOUR)] * 2))
+        held = self.held_in(line)
+        count = min(count, len(held))
+        call(self.broker.wake([Wake(QUEUE, line, count, HOUR)] * 2))
+        want = count + len(self.having(State.PENDING))
+        claimed = self.take(holder, want, want)
+        woken = [message.id for message in claimed if message.id in held]
         for id in woken:
             self.model[id].state = State.PENDING
-        self.claim(holder, len(self.having(State.PENDING)))
-        turns = [self.model[id].owner.turn for id in woken]
-        assert [turn.place for turn in turns] == sorted({turn.place for turn in turns})
-        assert any(turn.is_last for turn in turns) == (not self.held_in(line))
+        self.check_claim(claimed, self.having(State.PENDING))
+        assert len(woken) == count
+        for key in {self.model[id].options.fair_key for id in held}:
+            own = [id for id in held if self.model[id].options.fair_key == key]
+            places = [self.model[id].owner.turn.place for id in own[: len(set(own) & set(woken))]]
+            assert places == sorted(set(places))
+        self.check_turns([self.model[id].options.fair_key for id in woken], self.held_in(line))
+        assert any(self.model[id].owner.turn.is_last for id in woken) == (not self.held_in(line))
+
+    def check_turns(self, served, still_held):
+        """No key has two turns while another waits for one."""
+        for job in map(self.model.get, still_held):
+            if own_turns := served.count(job.options.fair_key):
+                assert max(Counter(served).values()) <= own_turns + 1
+                job.passed_by.clear()
+            else:
+                assert max(Counter([*served, *job.passed_by]).values()) == 1
+                job.passed_by.update(served)
 
     @precondition(lambda self: not (self.paused or self.having(State.PENDING)) and self.held_in(LINES[0]))
-    @rule(holder=holders, id=ids)
-    def join_a_line_undelivered(self, holder, id):
+    @rule(holder=holders, id=ids, fair_key=st.sampled_from([None, "a", "b"]))
+    def join_a_line_undelivered(self, holder, id, fair_key):
         if id in self.model:
             return
-        options = Options(line=LINES[0])
+        options = Options(line=LINES[0], fair_key=fair_key if Feature.KEYS in self.features else None)
         call(self.broker.enqueue([Message(id, "t", QUEUE, b"{}", time.time(), options)]))
         self.model[id] = Expected(State.SCHEDULED, options, line=LINES[0], place=next(self.places))
 
@@ -229,6 +263,10 @@ class Machine(RuleBasedStateMachine):
         line = outcome.line if isinstance(outcome, Hold) else None
         if line != job.line:
             job.line, job.place = line, next(self.places)
+        elif line:
+            for each in self.model.values():
+                each.passed_by.discard(job.options.fair_key)
+        job.passed_by.clear()
         job.state, job.owner, job.is_dead = outcome.state, None, ending == "dead"
         if outcome.state.is_final:
             job.end(outcome.state)

@@ -7,7 +7,7 @@ import pytest
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Wake
 from bullwork.brokers.contracts.permits import Change, Request, Return, Rule
-from bullwork.model.message import Line
+from bullwork.model.message import Line, Message, Options
 from bullwork.model.transitions import Hold
 from tests.conformance.conftest import Bench
 from tests.support.waiting import auntil
@@ -71,6 +71,28 @@ async def test_the_work_of_a_call_does_not_grow_with_the_lines_their_length_or_t
         SELECT 1, i, 'scheduled', 1, i, 0, 't', 0, '{{}}', '{{}}' FROM n;
     """)
     assert await steps_of_a_round("many") < few * 1.5
+
+
+async def test_a_turn_costs_the_same_with_many_fair_keys_and_behind_a_long_backlog(bench):
+    taker = await bench.taker(lease=HOUR)
+    await hold(bench, taker, ["plain1", "plain2"])
+
+    async def steps_of_a_round(name, count):
+        await bench.add(*(f"{name}{n}" for n in range(count)), line=LINE, fair_key="big")
+        await bench.broker.enqueue(
+            [Message(f"{name}-{n}", "t", "q", b"{}", 0, Options(fair_key=str(n), line=LINE)) for n in range(count)]
+        )
+        while (await taker.consumer.exchange([], 1)).more:
+            pass
+        steps = []
+        bench.broker._database._writer.connection.set_progress_handler(lambda: steps.append(1), 1)
+        await bench.broker.wake([Wake("q", LINE, 3, HOUR)])
+        await taker.settle(*(Hold(each, LINE, HOUR) for each in await taker.claim(3)))
+        bench.broker._database._writer.connection.set_progress_handler(None, 1)
+        return len(steps)
+
+    few = await steps_of_a_round("few", 3)
+    assert await steps_of_a_round("many", 1000) < few * 1.5
 
 
 async def test_more_lines_than_one_slice_are_reopened_and_then_deleted(bench, db):

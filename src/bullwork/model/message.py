@@ -86,7 +86,7 @@ class Turn(msgspec.Struct, frozen=True):
     """Comes with a delivery that was let out of a line."""
 
     line: Line
-    #: Rises along the line.
+    #: Rises along the line, among the jobs of one fair key.
     place: int
     #: The line held no other job when this one was claimed.
     is_last: bool

@@ -54,5 +54,6 @@ class Keys(ABC):
 
         One that is blocked, or ready with a round, goes to the back of any key that is new to it, in the order given.
         Any other stays where it is, and is ahead of its new order key's blocked jobs. Those behind it under its old
-        key may stay blocked, since they are usually about to follow it.
+        key may stay blocked, since they are usually about to follow it. A held one keeps its place in its line, and
+        takes its new fair key's turns there.
         """

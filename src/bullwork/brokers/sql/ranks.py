@@ -12,6 +12,8 @@ NO_PRIORITY = 2**31
 FAIR = 2**32
 #: Of a scheduled job that waits behind another with its order key. No other rank is as high.
 BLOCKED = 2**60
+#: Added to the place of a held job that has a fair key, so that the first with none is found in one step.
+KEYED_PLACES = 2**40
 #: Of a failure that is kept until someone deals with it.
 DEAD_LETTER = 1
 

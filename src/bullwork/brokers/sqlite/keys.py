@@ -9,7 +9,7 @@ import msgspec
 
 from bullwork.brokers.contracts import KeyBacklog, Keys
 from bullwork.brokers.sql.ranks import BLOCKED, FAIR
-from bullwork.brokers.sqlite import rows
+from bullwork.brokers.sqlite import lines, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.model.message import Message
 
@@ -77,5 +77,7 @@ def _rekey(db: Connection, queue: int, messages: Sequence[Message]) -> None:
             db.execute(sql, (msgspec.json.encode(new), new.fair_key, new.order_key, job))
             if has_moved and new.order_key in (None, order_key):
                 rows.release(db, queue, [(job, eta)])
+            if fair_key != new.fair_key:
+                lines.rekey(db, queue, job, new)
     rows.record_key_rules(db, queue, (message.options for message in messages))
     rows.unblock(db, queue, order_keys)

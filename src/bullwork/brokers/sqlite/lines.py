@@ -7,21 +7,23 @@ each line in order, and whatever ends or deletes a job takes it out of its line 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from sqlite3 import Connection
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Wake
+from bullwork.brokers.sql.ranks import KEYED_PLACES
 from bullwork.brokers.sql.rows import read_options
-from bullwork.brokers.sqlite import rows
-from bullwork.model.message import Line, Message, Turn
+from bullwork.brokers.sqlite import line_keys, rows
+from bullwork.model.message import Line, Message, Options, Turn
 from bullwork.model.transitions import Hold
 
 _HAS_JOBS = "EXISTS (SELECT 1 FROM bullwork_jobs WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key)"
 _LINES = (
-    f"SELECT key, grp, deadline, due_at, credit, last_place, spacing, {_HAS_JOBS} "
+    f"SELECT key, grp, deadline, due_at, credit, last_place, spacing, {_HAS_JOBS}, "
+    "EXISTS (SELECT 1 FROM bullwork_line_keys WHERE bullwork_line_keys.line = line.key) "
     "FROM bullwork_lines AS line WHERE queue = ?"
 )
 _PUT_IN_LINE = (
@@ -35,7 +37,7 @@ GIVE_TURN = (
 _decode_turn = msgspec.json.Decoder(tuple[Line, int]).decode
 
 
-class _Line(msgspec.Struct, gc=False):
+class _Line(msgspec.Struct, eq=False, gc=False):
     """The columns of _LINES."""
 
     key: int
@@ -46,6 +48,7 @@ class _Line(msgspec.Struct, gc=False):
     last_place: int = 0
     spacing: float = 0.0
     has_jobs: bool = False
+    has_keys: bool = False
 
     def next_place(self) -> int:
         self.last_place += 1
@@ -79,28 +82,58 @@ def _finder(db: Connection, queue: int) -> Callable[[Line], _Line | None]:
     return functools.cache(lambda name: line if (line := _find(db, queue, name)) and line.has_jobs else None)
 
 
+#: A job's key, its line, its place, its fair key, its expiry, and whether it is owed a turn.
+_Joining = tuple[int, _Line, int, str | None, float | None, bool]
+
+
+def _put_in_line(db: Connection, queue: int, jobs: Sequence[_Joining]) -> None:
+    places = []
+    listed: dict[_Line, list[tuple[str | None, bool]]] = {}
+    keyed = {line for _, line, _, fair_key, _, _ in jobs if fair_key is not None or line.has_keys}
+    for job, line, place, fair_key, expires_at, is_owed in jobs:
+        places.append((line.key, place if fair_key is None else place + KEYED_PLACES, expires_at, job))
+        if line in keyed:
+            listed.setdefault(line, []).append((fair_key, is_owed))
+    db.executemany(_PUT_IN_LINE, places)
+    for line, keys in listed.items():
+        line_keys.add(db, queue, line.key, keys, after_plain=line.has_jobs and not line.has_keys)
+
+
 def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: float) -> None:
     """Each hold comes with its job's key."""
     lines = {name: _find_or_make(db, queue, name, now) for name in dict.fromkeys(each.line for _, each in holds)}
-    places = []
+    joining: list[_Joining] = []
     for job, each in holds:
-        line, old_place, expires_at = lines[each.line], each.old_place, each.message.options.expires_at
+        line, old_place, options = lines[each.line], each.old_place, each.message.options
+        fair_key = options.fair_key
+        if fair_key is not None or options.order_key is not None:  # It may have been rekeyed since its claim.
+            [(fair_key,)] = db.execute("SELECT fair_key FROM bullwork_jobs WHERE key = ?", (job,)).fetchall()
         # A place beyond the last is from a line of this name that has since been deleted.
-        if old_place is not None and old_place <= line.last_place:
-            places.append((line.key, old_place, expires_at, job))
+        if old_place is not None and old_place % KEYED_PLACES <= line.last_place:
+            joining.append((job, line, old_place % KEYED_PLACES, fair_key, options.expires_at, True))
         else:
-            places.append((line.key, line.next_place(), expires_at, job))
-        line.has_jobs, line.spacing = True, each.spacing
+            joining.append((job, line, line.next_place(), fair_key, options.expires_at, False))
+        line.spacing = each.spacing
         if each.delay is not None:
             line.deadline = now + each.delay
-    db.executemany(_PUT_IN_LINE, places)
+    _put_in_line(db, queue, joining)
     for line in lines.values():
+        line.has_jobs = True
         line.save(db, now)
     db.executemany(
         "INSERT INTO bullwork_line_rules VALUES (?1, ?2, ?3) "
         "ON CONFLICT (queue, grp) DO UPDATE SET rule = '' WHERE rule NOT IN (?3, '')",
         {(queue, each.line.group, each.rule) for _, each in holds},
     )
+
+
+def rekey(db: Connection, queue: int, job: int, options: Options) -> None:
+    """If the job is held, it takes the turns of its new fair key."""
+    sql = "SELECT rank, position FROM bullwork_jobs WHERE key = ? AND state = 'scheduled'"
+    for rank, place in db.execute(sql, (job,)).fetchall():
+        for row in db.execute(f"{_LINES} AND key = ?", (queue, rank)).fetchall():
+            joining = (job, _Line(*row), int(place) % KEYED_PLACES, options.fair_key, options.expires_at, False)
+            _put_in_line(db, queue, [joining])
 
 
 def wake(db: Connection, queue: int, wake: Wake, now: float) -> None:
@@ -113,30 +146,48 @@ def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> 
     """Makes up to `want` jobs of the due lines pending. True if it stopped short to bound its work."""
     due = db.execute(f"{_LINES} AND due_at <= ? ORDER BY due_at LIMIT {MAX_BATCH}", (queue, now))
     # Read first, because changing a line moves it in the index that this query walks.
-    lines, _ = rows.fetch_batch(due, lambda row: row[-1], want)
+    lines, _ = rows.fetch_batch(due, lambda row: row[-2], want)
     jobs: list[int] = []
     room = MAX_BATCH_BYTES
     for line in (_Line(*row) for row in lines):
         if len(jobs) == want or room <= 0:
             break
         if line.has_jobs:
-            count = min(line.credit or 1, want - len(jobs))
-            found = db.execute(
-                f"SELECT key, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = 'scheduled' AND rank = ? "
-                "ORDER BY position LIMIT ?",
-                (queue, line.key, count + 1),
-            ).fetchall()
-            for job, size in found[:count]:
-                if room > 0:
-                    jobs.append(job)
-                    room, line.credit = room - size, max(line.credit - 1, 0)
-            line.has_jobs, line.deadline, line.due_at = found[-1][0] != jobs[-1], now + lease, now
+            taken, room = _take(db, queue, line, min(line.credit or 1, want - len(jobs)), room)
+            if taken:
+                jobs += taken
+                line.credit, line.deadline, line.due_at = max(line.credit - len(taken), 0), now + lease, now
         if line.has_jobs or line.deadline > now:
             line.save(db, now)
         else:
             _delete(db, queue, line)
     _give_turns(db, queue, jobs, now, front=True)
     return len(lines) == MAX_BATCH or room <= 0
+
+
+def _take(db: Connection, queue: int, line: _Line, count: int, room: int) -> tuple[list[int], int]:
+    """The line's next jobs, and the room that they leave. It notes in `has_jobs` if they are the last."""
+    if line.has_keys:
+        taken, room = _fitting(line_keys.take_turns(db, queue, line.key, count), room)
+        line.has_jobs = not taken or line_keys.first(db, line.key) is not None
+        return taken, room
+    found = db.execute(
+        f"SELECT key, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = 'scheduled' AND rank = ? "
+        "ORDER BY position LIMIT ?",
+        (queue, line.key, count + 1),
+    ).fetchall()
+    taken, room = _fitting(found[:count], room)
+    line.has_jobs = len(found) > len(taken)
+    return taken, room
+
+
+def _fitting(jobs: Iterable[tuple[int, int]], room: int) -> tuple[list[int], int]:
+    taken = []
+    for job, size in jobs:
+        taken.append(job)
+        if (room := room - size) <= 0:
+            break
+    return taken, room
 
 
 def let_out_expired(db: Connection, queue: int, now: float) -> bool:
@@ -158,6 +209,8 @@ def _give_turns(db: Connection, queue: int, jobs: Sequence[int], now: float, *, 
 
 def _delete(db: Connection, queue: int, line: _Line) -> None:
     db.execute("DELETE FROM bullwork_lines WHERE key = ?", (line.key,))
+    if line.has_keys:
+        db.execute("DELETE FROM bullwork_line_keys WHERE line = ?", (line.key,))
     db.execute(
         "DELETE FROM bullwork_line_rules WHERE queue = ?1 AND grp = ?2 "
         "AND NOT EXISTS (SELECT 1 FROM bullwork_lines WHERE queue = ?1 AND grp = ?2)",
@@ -171,23 +224,23 @@ def hold_newcomers(db: Connection, queue: int, want: int, now: float) -> tuple[i
     Returns how many of the next pending jobs may be delivered, up to `want`, and whether it stopped short.
     """
     find, free, room = _finder(db, queue), 0, MAX_BATCH_BYTES
-    places: list[tuple[int, int, float | None, int]] = []
+    places: list[_Joining] = []
     joined: dict[int, _Line] = {}
     sql = (
-        f"SELECT key, options, started_at IS NULL AND turn IS NULL, {rows.SIZE} FROM bullwork_jobs "
+        f"SELECT key, options, fair_key, started_at IS NULL AND turn IS NULL, {rows.SIZE} FROM bullwork_jobs "
         "WHERE queue = ? AND state = 'pending' ORDER BY rank, position"
     )
     with closing(db.execute(sql, (queue,))) as pending:
-        for job, stored, is_new, size in pending:
+        for job, stored, fair_key, is_new, size in pending:
             if is_new and (options := read_options(stored)).line and (line := find(options.line)):
-                places.append((line.key, line.next_place(), options.expires_at, job))
+                places.append((job, line, line.next_place(), fair_key, options.expires_at, False))
                 joined[line.key] = line
                 room -= size
             else:
                 free += 1
             if free == want or len(places) == MAX_BATCH or room <= 0:
                 break
-    db.executemany(_PUT_IN_LINE, places)
+    _put_in_line(db, queue, places)
     for line in joined.values():
         line.save(db, now)
     return free, len(places) == MAX_BATCH or room <= 0

@@ -101,7 +101,8 @@ def _expected_start(db: Connection, line: int, place: float) -> float | None:
         "SELECT max(deadline, ?1) + spacing * (SELECT count(*) - 1 + ?2 - max(position) FROM ("
         "SELECT position FROM bullwork_jobs WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key "
         f"AND position <= ?2 ORDER BY position LIMIT {_COUNTED_PLACES})) "
-        "FROM bullwork_lines AS line WHERE key = ?3 AND spacing > 0",
+        "FROM bullwork_lines AS line WHERE key = ?3 AND spacing > 0 "
+        "AND NOT EXISTS (SELECT 1 FROM bullwork_line_keys WHERE line = ?3 LIMIT 1 OFFSET 1)",
         (time.time(), place, line),
     ).fetchall()
     return found[0][0] if found else None

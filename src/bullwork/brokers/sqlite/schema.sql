@@ -25,7 +25,7 @@ CREATE TABLE bullwork_queues (
 --   pending, fair      2^32 + priority         its round
 --   scheduled, blocked 2^60                    place behind the others of its order key
 --   scheduled, retry   0                       when it is due
---   scheduled, held    the key of its line     place in that line
+--   scheduled, held    the key of its line     place in that line, plus 2^40 if it has a fair key
 --   started            0                       when its lease ends
 --   a dead letter      1                       when it finished
 --   other final states minus the milliseconds  when it finished
@@ -70,7 +70,7 @@ CREATE TABLE bullwork_jobs (
 CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
 CREATE INDEX bullwork_jobs_by_expiry ON bullwork_jobs (queue, held_until) WHERE held_until IS NOT NULL;
 CREATE INDEX bullwork_jobs_by_fair_key ON bullwork_jobs (queue, fair_key, rank, position)
-WHERE fair_key IS NOT NULL AND state = 'pending';
+WHERE fair_key IS NOT NULL AND (state = 'pending' OR position > 1099511627776);
 CREATE INDEX bullwork_jobs_by_order_key ON bullwork_jobs (queue, order_key, rank, position)
 WHERE order_key IS NOT NULL AND state NOT IN ('success', 'failure', 'revoked');
 -- A settle adds to the count once for its whole batch. Deletions are counted here, so that those by hand are too.
@@ -153,6 +153,15 @@ CREATE TABLE bullwork_lines (
     UNIQUE (queue, grp, name)
 );
 CREATE INDEX bullwork_lines_in_order ON bullwork_lines (queue, due_at);
+
+-- The fair keys that take turns in a line. See line_keys.py.
+CREATE TABLE bullwork_line_keys (
+    line INTEGER NOT NULL,
+    fair_key TEXT NOT NULL,
+    turn INTEGER NOT NULL,
+    PRIMARY KEY (line, fair_key)
+) WITHOUT ROWID;
+CREATE INDEX bullwork_line_keys_in_order ON bullwork_line_keys (line, turn);
 
 -- The rule is '' once jobs were held under different ones. A row goes with the last line of its group.
 CREATE TABLE bullwork_line_rules (

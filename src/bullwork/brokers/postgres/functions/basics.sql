@@ -4,9 +4,10 @@ CREATE OR REPLACE FUNCTION bullwork._now() RETURNS float8 LANGUAGE sql AS $$
     SELECT date_part('epoch', clock_timestamp())
 $$;
 
--- The ranks of ../../sql/ranks.py.
+-- The numbers of ../../sql/ranks.py.
 CREATE OR REPLACE FUNCTION bullwork._blocked() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 60 $$;
 CREATE OR REPLACE FUNCTION bullwork._fair() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 32 $$;
+CREATE OR REPLACE FUNCTION bullwork._keyed_places() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 40 $$;
 
 -- What the keys of a queue's jobs start with.
 CREATE OR REPLACE FUNCTION bullwork._prefix(queue bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$

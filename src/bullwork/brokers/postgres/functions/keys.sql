@@ -240,6 +240,9 @@ BEGIN
         IF has_moved AND coalesce(change ->> 3 = job.order_key, change ->> 3 IS NULL) THEN
             PERFORM bullwork._release(ARRAY[job.key]);
         END IF;
+        IF job.state = 'scheduled' AND job.rank NOT IN (0, bullwork._blocked()) AND job.fair_key IS DISTINCT FROM change ->> 2 THEN
+            PERFORM bullwork._rekey_held(job);
+        END IF;
         order_keys := order_keys || nullif(change ->> 3, job.order_key);
     END LOOP;
     PERFORM bullwork._list_key_rules(q, rules), bullwork._note_order_keys(q, order_keys), bullwork._announce('ready', q);

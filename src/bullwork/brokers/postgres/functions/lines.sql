@@ -39,22 +39,51 @@ DECLARE
     head bigint := bullwork._first_place(line);
 BEGIN
     line.due_at := CASE WHEN line.credit > 0 AND head IS NOT NULL THEN least(line.due_at, now) ELSE line.deadline END;
+    IF line.has_keys THEN
+        PERFORM FROM bullwork.line_keys WHERE line_key = line.key ORDER BY turn DESC LIMIT 1;
+        line.has_keys := FOUND;
+    END IF;
     UPDATE bullwork.lines
     SET deadline = line.deadline, due_at = line.due_at, credit = line.credit, last_place = line.last_place,
-        first_place = coalesce(head, line.last_place), spacing = line.spacing
+        first_place = coalesce(head, bullwork._keyed_places() + line.last_place), spacing = line.spacing, has_keys = line.has_keys
     WHERE name = line.name;
     RETURN line.due_at;
 END $$;
 
--- `places` is by key. The caller has locked the jobs. A durable job that has waited no longer expires.
-CREATE OR REPLACE FUNCTION bullwork._put_in_line(line_key bigint, places jsonb) RETURNS void LANGUAGE plpgsql AS $$
+-- `places` is by key, and `owed` is for `_add_line_keys`. The caller has locked the jobs, and saves the line.
+-- A durable job that has waited no longer expires.
+CREATE OR REPLACE FUNCTION bullwork._put_in_line(line bullwork.lines, keys text[], places jsonb, owed text[])
+RETURNS bullwork.lines LANGUAGE plpgsql AS $$
 DECLARE
-    keys text[] := ARRAY(SELECT jsonb_object_keys(places));
+    lowest bigint;
+    highest bigint;
 BEGIN
-    UPDATE bullwork.active AS job
-    SET state = 'scheduled', rank = line_key, position = (places -> key)::float8, eta = NULL,
-        held_until = (SELECT (traits -> 'expires_at')::float8 FROM bullwork.jobs WHERE key = job.key AND job.wait IS NULL)
-    WHERE key = ANY (keys);
+    WITH held AS (
+        UPDATE bullwork.active AS job
+        SET state = 'scheduled', rank = line.key, eta = NULL,
+            position = (places -> key)::float8 + CASE WHEN fair_key IS NULL THEN 0 ELSE bullwork._keyed_places() END,
+            held_until = (SELECT (traits -> 'expires_at')::float8 FROM bullwork.jobs WHERE key = job.key AND job.wait IS NULL)
+        WHERE key = ANY (keys) RETURNING position
+    )
+    SELECT min(position), max(position) INTO lowest, highest FROM held;
+    line.first_place := least(line.first_place, lowest);
+    IF line.has_keys OR highest > bullwork._keyed_places() THEN
+        PERFORM bullwork._add_line_keys(line, keys, owed);
+        line.has_keys := true;
+    END IF;
+    RETURN line;
+END $$;
+
+-- For a held job, which the caller has locked and given another fair key.
+CREATE OR REPLACE FUNCTION bullwork._rekey_held(job bullwork.active) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    line bullwork.lines;
+    places jsonb := jsonb_build_object(job.key, mod(job.position::bigint, bullwork._keyed_places()));
+BEGIN
+    PERFORM pg_advisory_xact_lock(job.queue);
+    SELECT * INTO line FROM bullwork.lines WHERE key = job.rank;
+    line := bullwork._put_in_line(line, ARRAY[job.key], places, '{}');
+    PERFORM bullwork._save_line(line, bullwork._now());
 END $$;
 
 -- Each is a `_Hold` of ../settling.py, with its job's `key` and `queue`.
@@ -66,6 +95,8 @@ DECLARE
     line bullwork.lines;
     places jsonb;
     place bigint;
+    keys text[];
+    owed text[];
 BEGIN
     PERFORM pg_advisory_xact_lock(queue)
     FROM (SELECT DISTINCT (one -> 'queue')::bigint AS queue FROM unnest(holds) AS one ORDER BY 1) AS queues;
@@ -76,19 +107,23 @@ BEGIN
         now := bullwork._now();
         line := bullwork._find_or_make_line(of_line[1], now);
         places := '{}';
+        keys := '{}';
+        owed := '{}';
         FOREACH hold IN ARRAY of_line LOOP
-            place := hold -> 'old_place';
+            place := mod((hold -> 'old_place')::bigint, bullwork._keyed_places());
             -- A place beyond the last is from a line of this name that has since been deleted.
             IF place IS NULL OR place > line.last_place THEN
                 line.last_place := line.last_place + 1;
                 place := line.last_place;
+            ELSE
+                owed := owed || (hold ->> 'key');
             END IF;
-            line.first_place := least(line.first_place, place);
+            keys := keys || (hold ->> 'key');
             places := places || jsonb_build_object(hold ->> 'key', place);
             line.spacing := hold -> 'spacing';
             line.deadline := coalesce(now + (hold -> 'delay')::float8, line.deadline);
         END LOOP;
-        PERFORM bullwork._put_in_line(line.key, places);
+        line := bullwork._put_in_line(line, keys, places, owed);
         PERFORM bullwork._save_line(line, now);
     END LOOP;
     FOR hold IN SELECT DISTINCT jsonb_build_array(one -> 'group', one -> 'rule') FROM unnest(holds) AS one LOOP
@@ -150,16 +185,22 @@ DECLARE
     now float8 := bullwork._now();
     line bullwork.lines;
     keys text[];
+    share integer;
     visited integer := 0;
     all_keys text[] := '{}';
 BEGIN
     FOR line IN SELECT * FROM bullwork.lines WHERE queue = q AND due_at <= now ORDER BY due_at LIMIT 1000 LOOP
         visited := visited + 1;
-        keys := ARRAY(
-            SELECT key FROM bullwork.active
-            WHERE queue = q AND state = 'scheduled' AND rank = line.key AND position >= line.first_place::float8
-            ORDER BY position LIMIT least(greatest(line.credit, 1), most - cardinality(all_keys)) FOR UPDATE SKIP LOCKED
-        );
+        share := least(greatest(line.credit, 1), most - cardinality(all_keys));
+        IF line.has_keys THEN
+            keys := bullwork._take_line_turns(line, share);
+        ELSE
+            keys := ARRAY(
+                SELECT key FROM bullwork.active
+                WHERE queue = q AND state = 'scheduled' AND rank = line.key AND position >= line.first_place::float8
+                ORDER BY position LIMIT share FOR UPDATE SKIP LOCKED
+            );
+        END IF;
         IF keys <> '{}' THEN
             all_keys := all_keys || keys;
             line.credit := greatest(line.credit - cardinality(keys), 0);
@@ -171,6 +212,9 @@ BEGIN
             PERFORM bullwork._save_line(line, now);
         ELSE
             DELETE FROM bullwork.lines WHERE name = line.name;
+            IF line.has_keys THEN
+                DELETE FROM bullwork.line_keys WHERE line_key = line.key;
+            END IF;
             DELETE FROM bullwork.line_rules WHERE grp = line.grp AND NOT bullwork._has_lines(line.grp);
         END IF;
     END LOOP;
@@ -190,6 +234,7 @@ DECLARE
     kept integer;
     joining record;
     line bullwork.lines;
+    places jsonb;
     joined integer := 0;
 BEGIN
     IF NOT bullwork._lock_lines(q, NOT has_other_lock) THEN
@@ -221,8 +266,9 @@ BEGIN
         LOOP
             SELECT * INTO line FROM bullwork.lines WHERE name = joining.name;
             CONTINUE WHEN NOT FOUND OR NOT bullwork._has_jobs(line);
-            PERFORM bullwork._put_in_line(line.key, jsonb_object_agg(key, line.last_place + n))
+            SELECT jsonb_object_agg(key, line.last_place + n) INTO places
             FROM unnest(joining.keys) WITH ORDINALITY AS in_order (key, n);
+            line := bullwork._put_in_line(line, joining.keys, places, '{}');
             line.last_place := line.last_place + cardinality(joining.keys);
             joined := joined + cardinality(joining.keys);
             PERFORM bullwork._save_line(line, bullwork._now());
@@ -268,7 +314,7 @@ END $$;
 
 -- Jobs that have left a line leave gaps in its places, so those near its head are counted. Behind them every place
 -- counts as taken, which keeps the cost the same for a line of any length.
-CREATE OR REPLACE FUNCTION bullwork._expected_start(line_key bigint, place float8) RETURNS float8
+CREATE OR REPLACE FUNCTION bullwork._expected_start(of_line bigint, place float8) RETURNS float8
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
@@ -279,6 +325,7 @@ BEGIN
                     AND position BETWEEN line.first_place::float8 AND place
                 ORDER BY position LIMIT 250
             ) AS ahead
-        ) FROM bullwork.lines AS line WHERE key = line_key AND spacing > 0
+        ) FROM bullwork.lines AS line WHERE key = of_line AND spacing > 0
+            AND (SELECT turn FROM bullwork.line_keys WHERE line_key = of_line ORDER BY turn DESC LIMIT 1 OFFSET 1) IS NULL
     );
 END $$;

@@ -46,7 +46,7 @@ CREATE TABLE bullwork.jobs (
 --   the same, if fair  2^32 + priority         its round
 --   scheduled, blocked 2^60                    place behind the others of its order key
 --   scheduled, retry   0                       when it is due
---   scheduled, held    the key of its line     place in that line
+--   scheduled, held    the key of its line     place in that line, plus 2^40 if it has a fair key
 --   a dead letter      1                       when it finished
 --   other final states minus the milliseconds  when it finished
 --                      for which it is kept
@@ -91,7 +91,8 @@ CREATE TABLE bullwork.active (
         autovacuum_vacuum_cost_delay = 0);
 CREATE INDEX active_in_order ON bullwork.active (queue, state, rank, position, serial);
 CREATE INDEX active_by_expiry ON bullwork.active (queue, held_until) WHERE held_until IS NOT NULL;
-CREATE INDEX active_by_fair_key ON bullwork.active (fair_key, rank, position) WHERE fair_key IS NOT NULL AND state = 'pending';
+CREATE INDEX active_by_fair_key ON bullwork.active (fair_key, rank, position)
+WHERE fair_key IS NOT NULL AND (state = 'pending' OR position > 1099511627776);
 CREATE INDEX active_by_order_key ON bullwork.active (order_key, rank, position) WHERE order_key IS NOT NULL;
 
 -- The order keys that have gained or lost a job since a claim last looked. See ../functions/keys.sql.
@@ -191,9 +192,20 @@ CREATE TABLE bullwork.lines (
     first_place bigint NOT NULL DEFAULT 0,
     last_place bigint NOT NULL DEFAULT 0,
     -- The seconds between its jobs' expected starts; 0 if they have none.
-    spacing float8 NOT NULL DEFAULT 0
+    spacing float8 NOT NULL DEFAULT 0,
+    -- Whether it has rows in `line_keys`.
+    has_keys boolean NOT NULL DEFAULT false
 ) WITH (vacuum_truncate = false);
 CREATE INDEX lines_in_order ON bullwork.lines (queue, due_at);
+
+-- The fair keys that take turns in a line. See ../functions/line_keys.sql.
+CREATE TABLE bullwork.line_keys (
+    line_key bigint NOT NULL,
+    turn bigint NOT NULL,
+    -- The line's key, a space, and the fair key.
+    name text COLLATE "C" PRIMARY KEY
+) WITH (vacuum_truncate = false, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_delay = 0);
+CREATE INDEX line_keys_in_order ON bullwork.line_keys (line_key, turn);
 
 -- The rule is '' once jobs were held under different ones. A row goes with the last line of its group.
 CREATE TABLE bullwork.line_rules (grp text COLLATE "C" PRIMARY KEY, rule text NOT NULL);

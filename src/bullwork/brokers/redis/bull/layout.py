@@ -170,7 +170,9 @@ def hold_terms(hold: Hold) -> tuple[object, ...]:
     # A job with a count of attempts takes longer to claim.
     has_past = message.retries or message.requeues or message.history or message.wait is not None
     counters = _counters(message) if has_past else ()
-    return hold.rule, hold.spacing * 1000, delay, place, message.options.expires_at or False, counters
+    options = message.options
+    has_keys = options.fair_key is not None or options.order_key is not None
+    return hold.rule, hold.spacing * 1000, delay, place, options.expires_at or False, counters, has_keys
 
 
 def read_turn(held: bytes, is_last: int) -> Turn:

@@ -12,7 +12,7 @@ local ready = {}
 for _, change in ipairs(changes) do
   local id, marker, fair_key, order_key, rule = unpack(change)
   local state = is_job(base .. id) and state_of(base, id)
-  local old_fair_key, old_order_key, blocked = unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked'))
+  local old_fair_key, old_order_key, blocked, held = unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked', 'bw:held'))
   if state == 'pending' or state == 'scheduled' or state == 'retry' or (state == 'started' and old_order_key) then
     local is_reordered = order_key ~= old_order_key
     local has_moved = (blocked and is_reordered) or ((is_reordered or fair_key ~= old_fair_key) and leave_rounds(base, id) == 1)
@@ -20,6 +20,9 @@ for _, change in ipairs(changes) do
       call('ZREM', base .. 'bw:order:' .. old_order_key, id)
       call('ZADD', base .. 'bw:orders', now() + 60000, old_order_key)
     end
+    local line = fair_key ~= old_fair_key and line_name(held)
+    local score = line and leave_part(base, id, line, old_fair_key)
+    if score then enter_line(base, id, line, score, fair_key, false) end
     call('HSET', base .. id, 'bw', marker)
     set_field(id, 'bw:fair', fair_key)
     set_field(id, 'bw:order', order_key)

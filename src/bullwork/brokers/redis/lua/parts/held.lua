@@ -5,12 +5,63 @@
 -- knowing of the line, so a member counts only while the two scores agree. A job with an expiry differs: it is
 -- delayed until then, and so is promoted like any other.
 -- The job's `bw:held` is "<place> <name>", from the hold until its next claim.
+--
+-- A job with a fair key is in a *part* of its line instead, whose name goes on with ":<key>". The line's own set is the
+-- part ''. While any other part has members, `bw:line-keys:<name>` has all that do, in the order of their turns.
 
 local LINE_FORMAT = 1
 
 -- A place is a time in microseconds, as text. As a score, a hundred times that is due after the year 3000.
 local function score_of(place)
   return place .. '00'
+end
+
+-- A hold takes over a microsecond, and so does a turn, so places rise from script to script.
+local places_given = 0
+local function next_place()
+  now()
+  places_given = places_given + 1
+  return microseconds + places_given - 1
+end
+
+local function part_for(fair_key)
+  return fair_key and ':' .. fair_key or ''
+end
+
+local function holds_jobs(base, name)
+  return call('EXISTS', base .. 'bw:line:' .. name, base .. 'bw:line-keys:' .. name) > 0
+end
+
+-- Taken off the turn of a part that is owed one.
+local OWED = 2 ^ 52
+-- For each `bw:line-keys:<name>` that this script has looked for, whether it has existed since.
+local parts_seen = {}
+
+local function has_parts(turns)
+  if parts_seen[turns] == nil then parts_seen[turns] = call('EXISTS', turns) == 1 end
+  return parts_seen[turns]
+end
+
+local function enter_line(base, id, name, score, fair_key, is_owed)
+  local key, turns, part = base .. 'bw:line:' .. name, base .. 'bw:line-keys:' .. name, part_for(fair_key)
+  if fair_key and not has_parts(turns) then
+    parts_seen[turns] = true
+    if call('EXISTS', key) == 1 then call('ZADD', turns, digits(-OWED), '') end
+  end
+  call('ZADD', key .. part, score, id)
+  if has_parts(turns) then call('ZADD', turns, 'LT', digits(next_place() - (is_owed and OWED or 0)), part) end
+end
+
+-- Returns the score that the job had there, if any.
+local function leave_part(base, id, name, fair_key)
+  local part = part_for(fair_key)
+  local key = base .. 'bw:line:' .. name .. part
+  local score = call('ZSCORE', key, id)
+  if score then
+    call('ZREM', key, id)
+    if call('EXISTS', key) == 0 then call('ZREM', base .. 'bw:line-keys:' .. name, part) end
+  end
+  return score
 end
 
 -- For a job's `bw`.
@@ -46,22 +97,23 @@ local function is_held(base, id, name, score, delayed)
   return line_name(job[1]) == name and expiry_score(expiry_in(job[2])) == tonumber(delayed)
 end
 
--- Takes the job out of its line, if it has one, and returns that line's key.
+-- Takes the job out of its line, if it has one, and returns that line's name.
 local function leave_line(base, id, held)
   if not held then return end
-  local key = base .. 'bw:line:' .. (line_name(held) or '')
-  call('ZREM', key, id)
+  local name = line_name(held) or ''
+  leave_part(base, id, name, fields(base .. id, 'bw:fair')[1])
   call('HDEL', base .. id, 'bw:held')
-  return key
+  return name
 end
 
 -- For a job with this score in `delayed`: when it is expected to start, 0 if that is unknown, or nil if it is not held.
 local function expected_start(base, id, score)
-  local job = fields(base .. id, 'bw:held', 'bw:blocked')
+  local job = fields(base .. id, 'bw:held', 'bw:blocked', 'bw:fair')
   if job[2] then return 0 end
   local name = line_name(job[1])
-  if not name or not is_held(base, id, name, call('ZSCORE', base .. 'bw:line:' .. name, id), score) then return nil end
+  local key = name and base .. 'bw:line:' .. name .. part_for(job[3])
+  if not name or not is_held(base, id, name, call('ZSCORE', key, id), score) then return nil end
   local line = read_line(line_states(base, {name})[1])
-  if line.spacing == 0 then return 0 end
-  return math.max(line.deadline, now()) + call('ZRANK', base .. 'bw:line:' .. name, id) * line.spacing
+  if line.spacing == 0 or call('ZCARD', base .. 'bw:line-keys:' .. name) > 1 then return 0 end
+  return math.max(line.deadline, now()) + call('ZRANK', key, id) * line.spacing
 end

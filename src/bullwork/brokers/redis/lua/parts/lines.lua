@@ -32,7 +32,7 @@ local function save_lines(base, rules)
   for name, line in pairs(opened[base] or {}) do
     local has_jobs, is_over = line.has_jobs, line.deadline <= now()
     if has_jobs == nil and (is_over or line.credit > 0) then
-      has_jobs = call('EXISTS', base .. 'bw:line:' .. name) == 1
+      has_jobs = holds_jobs(base, name)
     end
     local stays = has_jobs or not is_over
     if stays then

@@ -7,11 +7,13 @@ local let_out_of = {}
 
 -- Adds to `ids` the jobs that a due line lets out, until there are `want`.
 local function take_turns(base, name, line, ids, want, lease)
-  local key, before = base .. 'bw:line:' .. name, #ids
+  local turns, before = base .. 'bw:line-keys:' .. name, #ids
   want = math.min(want, before + math.max(line.credit, 1))
   repeat
-    local count = want - #ids
+    local part = has_parts(turns) and call('ZPOPMIN', turns)[1]
+    local key, count = base .. 'bw:line:' .. name .. (part or ''), part and 1 or want - #ids
     local members = count == 1 and call('ZPOPMIN', key) or call('ZPOPMIN', key, count)
+    local taken = #ids
     for index = 1, #members, 2 do
       local id = members[index]
       if is_held(base, id, name, members[index + 1], call('ZSCORE', base .. 'delayed', id)) then
@@ -20,6 +22,12 @@ local function take_turns(base, name, line, ids, want, lease)
     end
     looks_left = looks_left - math.max(#members / 2, 1)
     line.has_jobs = #members == 2 * count and call('EXISTS', key) == 1
+    if part and line.has_jobs then
+      -- A member that has expired, or that Node has removed, costs its key no turn.
+      call('ZADD', turns, digits(#ids > taken and next_place() or -OWED), part)
+    elseif part then
+      line.has_jobs = holds_jobs(base, name)
+    end
   until #ids == want or not line.has_jobs or looks_left <= 0
   if #ids > before then
     line.credit, line.deadline, line.due = math.max(line.credit - (#ids - before), 0), now() + lease, nil
@@ -54,5 +62,5 @@ local function end_turn(base, id, held)
     return line.has_jobs and 0 or 1
   end
   -- An earlier script let it out, or it was run early and is still a member.
-  return 1 - call('EXISTS', leave_line(base, id, held))
+  return holds_jobs(base, leave_line(base, id, held)) and 0 or 1
 end
