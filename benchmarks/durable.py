@@ -227,8 +227,8 @@ def plain_drain(app, process, count):
 def when_idle(process, count_calls, seconds):
     """The worker's megabytes, its milliseconds of CPU a second, and its server's calls a second."""
     child = psutil.Process(process.children()[-1].pid)
-    # PostgreSQL's statistics lag by a second, and a worker stores its own a few seconds after its last job.
-    time.sleep(min(seconds, 3.0))
+    # An idle session of PostgreSQL reports its last calls 10 s late, and a worker its statistics a few seconds late.
+    time.sleep(min(seconds, 11.0))
     calls, cpu = count_calls and count_calls(), sum(child.cpu_times()[:2])
     time.sleep(seconds)
     calls = count_calls and (count_calls() - calls) / seconds
@@ -282,7 +282,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1000, help="how many jobs of 10 steps")
     parser.add_argument("--sleepers", type=int, default=1_000_000, help="how many sleeping jobs")
     parser.add_argument("--drain", type=int, default=30_000, help="the plain jobs in one drain beside them")
-    parser.add_argument("--idle", type=float, default=3, help="the seconds for which an idle worker is watched")
+    parser.add_argument("--idle", type=float, default=11, help="the seconds for which an idle worker is watched")
     parser.add_argument("--without-dbos", action="store_true")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
