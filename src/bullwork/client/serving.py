@@ -15,6 +15,9 @@ def is_serving() -> bool:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code.co_name == "<module>":
             return is_in_job and module == "__main__"
+        # What started the worker is beyond this frame, and is not the job's import.
+        if is_in_job and module.startswith("bullwork.worker."):
+            return True
         arguments = code.co_varnames[: code.co_argcount]
         if "start_response" in arguments or module.startswith(("aiohttp.web_protocol", "tornado.web")):
             return True
