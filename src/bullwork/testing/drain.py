@@ -20,6 +20,7 @@ from bullwork.support.checks import MAX_DURATION
 from bullwork.support.clock import monotonic
 from bullwork.testing.timeline import Timeline
 from bullwork.worker.contracts import Service
+from bullwork.worker.frameworks import sandbox_turn
 from bullwork.worker.lifespan import enter_lifespan
 from bullwork.worker.policy import handed_back
 
@@ -67,9 +68,11 @@ class Drain:
         before = steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs
         steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs = self._replay_steps, False, True
         app.enqueue_wrappers.append(self._enqueuing)
+        token = sandbox_turn.set(asyncio.Lock() if self._concurrency == 1 else None)
         try:
             yield
         finally:
+            sandbox_turn.reset(token)
             app.enqueue_wrappers.remove(self._enqueuing)
             steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs = before
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, MutableSequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from typing import Any, cast
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import close_old_connections, connections, reset_queries
@@ -75,6 +77,16 @@ async def call_hook(hook: Callable[[], object]) -> None:
             await returned
         finally:
             await sync_to_async(close_old_connections)()
+
+
+def has_database_in_memory() -> bool:
+    """As Django's tests have on SQLite. Its connections do not wait for each other's locks, but fail at once."""
+    return any(each.vendor == "sqlite" and cast(Any, each).is_in_memory_db() for each in connections.all())
+
+
+async def call_hook_in_turn(turn: asyncio.Lock, hook: Callable[[], object]) -> None:
+    async with turn:
+        await call_hook(hook)
 
 
 def _call_in_thread(hook: Callable[[], object]) -> object:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 from bullwork.client.runtime import Middleware
 from bullwork.model.context import Current
+
+#: Set around a test's worker that runs one job at a time. Its hooks can then take turns with its jobs.
+sandbox_turn: ContextVar[asyncio.Lock | None] = ContextVar("bullwork.sandbox_turn", default=None)
 
 
 async def _call_on_loop(hook: Callable[[], object]) -> None:
@@ -36,4 +42,6 @@ def framework_in_use() -> Framework:
 
     if shared := django_sharing.shared.get():
         return Framework((shared.take_turn, shared.lend_to_thread), shared.call_hook)
+    if (turn := sandbox_turn.get()) and django_orm.has_database_in_memory():
+        return Framework((lambda _: turn, django_orm.fresh_connections), partial(django_orm.call_hook_in_turn, turn))
     return Framework((django_orm.fresh_connections,), django_orm.call_hook)

@@ -1,5 +1,6 @@
 """Tests of a project whose jobs are in its database. Run by Django's own test runner, and by pytest-django."""
 
+import time
 from contextlib import contextmanager
 from functools import partial
 from unittest import skipIf
@@ -81,6 +82,20 @@ class Transactions(StartsEmpty):
             sandbox.drain()
             assert [job.get(0) for job in jobs[:3]] == [2, 3, 3]
         assert (Note.objects.count(), len(seen), seen[-1]) == (5, 7, 5)
+
+    def test_a_hook_does_not_lock_the_next_job_out(self):
+        @transaction.atomic
+        def slow_hook(message, _):
+            Note.objects.create(text=message.id)
+            time.sleep(0.05)
+
+        setup = get_app().on_worker(lambda worker: worker.on_success(slow_hook))
+        self.addCleanup(get_app().worker_setups.remove, setup)
+        with Sandbox(get_app()) as sandbox:
+            tasks.write.delay_many([("a",), ("b",)])
+            tasks.awrite.delay("c")
+            assert [info.retries for info in sandbox.drain()] == [0, 0, 0]
+        assert Note.objects.count() == 6
 
     def test_a_failed_query_does_not_break_the_test(self):
         with Sandbox(get_app()) as sandbox:
