@@ -87,3 +87,9 @@ def test_waiting_for_sqlites_write_lock_lets_other_greenlets_run(tmp_path):
 def test_gevent_is_not_imported_for_those_who_do_not_use_it():
     program = "import bullwork, sys\nwith bullwork.App('memory://').events(): print('gevent' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"False\n"
+
+
+def test_calls_leave_the_hubs_count_of_watchers_as_it_was():
+    """A count that drifts down makes gevent raise LoopExit in the middle of a wait."""
+    with Process(sys.executable, "green_calls.py", cwd=HERE) as calls:
+        assert (calls.wait(90), calls.output.split()) == (0, ["0"])

@@ -153,6 +153,9 @@ def _wait_as_greenlet(gevent: Any, loop: asyncio.AbstractEventLoop, coroutine: C
     """Each thread touches only its own objects. A concurrent future would share a patched lock between them."""
     hub, done = gevent.get_hub(), importlib.import_module("gevent.event").Event()
     started: list[asyncio.Task[T]] = []
+    # Not `run_callback_threadsafe`, which races with the hub over its count of active watchers. With too low a count,
+    # gevent takes a wait for a deadlock.
+    watcher, closing, is_waiting = hub.loop.async_(), native.lock(), True
 
     def start() -> None:
         started.append(loop.create_task(coroutine))
@@ -161,17 +164,22 @@ def _wait_as_greenlet(gevent: Any, loop: asyncio.AbstractEventLoop, coroutine: C
     def wake(task: asyncio.Task[T]) -> None:
         with suppress(asyncio.CancelledError):
             task.exception()  # Otherwise asyncio logs it, if the caller has given up.
-        if hub.loop is not None:
-            hub.loop.run_callback_threadsafe(done.set)
+        with closing:
+            if is_waiting and hub.loop is not None:
+                watcher.send()
 
+    watcher.start(done.set)
     loop.call_soon_threadsafe(start)
     try:
-        # Without a timer, gevent takes a wait for another thread to be a deadlock.
-        while not done.wait(60):
-            pass
+        done.wait()
     except BaseException:
         loop.call_soon_threadsafe(lambda: started[0].cancel())
         raise
+    finally:
+        with closing:
+            is_waiting = False
+        watcher.stop()
+        watcher.close()
     return started[0].result()
 
 
