@@ -11,8 +11,9 @@ expect.set_options(timeout=30_000)
 serve, tasks = shared.serve, shared.tasks
 
 
-# Not for the session: while Playwright is open it holds the thread's event loop, which async tests need.
-@pytest.fixture(scope="module")
+# One for all of this folder's tests in a process, but not for the session: while Playwright is open it holds the
+# thread's event loop, which async tests need.
+@pytest.fixture(scope="package")
 def browser():
     program = find_program("chromium", "chromium-browser", setting="BULLWORK_TEST_CHROMIUM")
     with sync_playwright() as playwright:
@@ -22,7 +23,10 @@ def browser():
 
 
 @pytest.fixture
-def app(make_app, tmp_path):
+def app(request, make_app, tmp_path):
+    """On SQLite, unless the test is marked with `on_setups`."""
+    if "setup" in request.fixturenames:
+        return make_app(**request.getfixturevalue("setup"))
     return make_app(f"sqlite:///{tmp_path}/jobs.db")
 
 

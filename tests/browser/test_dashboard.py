@@ -8,22 +8,11 @@ from starlette.routing import Mount
 
 from bullwork import chain, chord
 from bullwork.dashboard import BasicAuth, dead_letters, endpoints
+from tests.browser.support import answer, press, row
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import until
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name).click()
-
-
-def answer(page, name):
-    page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
-
-
-def row(page, text):
-    return page.locator("tbody tr").filter(has_text=text)
 
 
 def test_empty_states(visit, page):
