@@ -1,32 +1,61 @@
 // The buttons that change something. A read-only dashboard shows none of them.
 
 import { link, post } from "./api.js";
-import { confirm, toast } from "./dialogs.js";
+import { confirm, firstClick, toast } from "./dialogs.js";
 import { counted, sum } from "./format.js";
 import { button, jobLink } from "./parts.js";
 import { go, shared } from "./state.js";
 
+// Longer than the gap between the clicks of a double click, or the taps of a double tap.
+const SETTLE_MS = 500;
 const underWay = new Set();
+let settling = 0;
 
-// `run` returns what the toast says. A second click does nothing until the first has finished.
+const isBusy = (name) => settling > 0 || underWay.has(name);
+
+function markBusy() {
+  for (const each of document.querySelectorAll("[data-action]")) each.ariaDisabled = isBusy(each.ariaLabel) || null;
+}
+
+// An action can put another button under the pointer: the next row's, or Resume in place of Pause.
+function settle() {
+  settling++;
+  markBusy();
+  setTimeout(() => {
+    settling--;
+    markBusy();
+  }, SETTLE_MS);
+}
+
+// `ask` is what to confirm, or an async function that gives it. `run` gets that, and returns what the toast says.
+// Both are those of the moment of the click, so a refresh behind the dialog does not change what is acted on.
 export function action(label, about, { ask, run, tone }) {
   if (shared.meta.read_only) return null;
   const name = `${label} ${about}`;
-  const onclick = async ({ currentTarget }) => {
-    if (underWay.has(name) || (ask && !(await confirm({ verb: label, ...ask })))) return;
+  const onclick = firstClick(async () => {
+    if (isBusy(name)) return;
     underWay.add(name);
-    currentTarget.ariaDisabled = "true";
     try {
-      toast(await run());
+      const question = typeof ask === "function" ? await ask() : ask;
+      if (question && !(await confirm({ verb: label, ...question }))) return;
+      settle();
+      toast(await run(question));
+      await shared.refresh();
     } catch (error) {
       toast(error.message, true);
+      await shared.refresh();
+    } finally {
+      underWay.delete(name);
+      markBusy();
     }
-    await shared.refresh();
-    underWay.delete(name);
-    currentTarget.ariaDisabled = null;
-  };
-  const isBusy = underWay.has(name) && "true";
-  return button(label, onclick, { class: tone, "aria-label": name, "aria-disabled": isBusy, "data-key": label });
+  });
+  return button(label, onclick, {
+    class: tone,
+    "aria-label": name,
+    "aria-disabled": isBusy(name) && "true",
+    "data-key": label,
+    "data-action": true,
+  });
 }
 
 export function jobActions(job, { follow = false } = {}) {
