@@ -33,7 +33,7 @@ def query(path, sql):
 def test_the_file_is_in_wal_mode_synced_and_versioned(app, path):
     app.send("t")
     assert query(path, "PRAGMA journal_mode") == [("wal",)]
-    assert query(path, "SELECT version FROM bullwork_schema") == [(4,)]
+    assert query(path, "SELECT version FROM bullwork_schema") == [(5,)]
     writer = app.backend.broker._database
     assert run_blocking(writer.write(lambda db: db.execute("PRAGMA synchronous").fetchall())) == [(2,)]
 

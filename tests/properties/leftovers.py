@@ -6,7 +6,7 @@ from contextlib import closing
 import psycopg
 import redis
 
-_JOB_TABLES = ("jobs", "logs", "histories", "follow_ups", "dedupe", "line_keys")
+_JOB_TABLES = ("jobs", "payloads", "logs", "histories", "follow_ups", "dedupe", "line_keys")
 
 
 def everything_stored(url, namespace):

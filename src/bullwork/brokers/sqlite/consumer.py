@@ -12,52 +12,20 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.sql.ranks import FAIR
 from bullwork.brokers.sql.rows import to_message
 from bullwork.brokers.sqlite import lines, rounds, rows
 from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.outlook import NEVER, Outlook, QueueOutlook
 from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.settling import Settler
 from bullwork.model.message import Message
 from bullwork.model.transitions import Outcome
 
-_FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
-_FIRST_EXPIRY = "(SELECT min(held_until) FROM bullwork_jobs WHERE queue = q.key AND held_until IS NOT NULL)"
-_NEVER = 1e300
-_OUTLOOK = f"""
-    SELECT q.key, q.name, q.paused,
-        (SELECT max(rank) FROM bullwork_jobs WHERE queue = q.key AND state = 'pending') > {FAIR},
-        min(coalesce({_FIRST.format("scheduled")}, {_NEVER}), coalesce({_FIRST.format("retry")}, {_NEVER})),
-        min((SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key), coalesce({_FIRST_EXPIRY}, {_NEVER}))
-    FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
-"""
 _DUE = (
     f"SELECT position, key, {rows.SIZE} FROM bullwork_jobs "
     "WHERE queue = ?1 AND state = '{}' AND rank = 0 AND position <= ?2"
 )
 _NEXT = "FROM bullwork_jobs WHERE queue = ? AND state = 'pending' ORDER BY rank, position LIMIT ?"
-
-
-class _Outlook(msgspec.Struct, gc=False):
-    """The columns of _OUTLOOK, which has a row for each of the consumer's queues that exists."""
-
-    key: int
-    name: str
-    is_paused: bool
-    #: None if no job is pending. SQLite compares the rank, since a damaged row may hold any type there.
-    has_fair_jobs: bool | None
-    delayed_due_at: float
-    #: When a line is due or a held job expires. None if it has no lines.
-    line_due_at: float | None
-
-    def needs_claim_at(self) -> float:
-        if self.is_paused:
-            return self.delayed_due_at
-        return (
-            0
-            if self.has_fair_jobs is not None
-            else min(self.delayed_due_at, _NEVER if self.line_due_at is None else self.line_due_at)
-        )
 
 
 class SqliteConsumer(Consumer):
@@ -70,6 +38,7 @@ class SqliteConsumer(Consumer):
         self._retention = retention
         self._subscriber = subscriber
         self._scope = (rows.json_list(subscriber.queues), queues.namespace)
+        self._outlook = Outlook(queues.namespace, subscriber.queues)
         self._claims = itertools.count()
 
     async def open(self) -> list[str]:
@@ -88,7 +57,7 @@ class SqliteConsumer(Consumer):
         now = time.time()
         result = self._settler.settle(db, outcomes, now)
         if want:
-            outlook = self._outlook(db)
+            outlook = self._outlook.read(db)
             result.deliveries, result.more = self._claim(db, outlook, want, token, now)
             result.rules = {
                 (queue.name, group): rule
@@ -98,11 +67,8 @@ class SqliteConsumer(Consumer):
             }
         return result
 
-    def _outlook(self, db: Connection) -> list[_Outlook]:
-        return [_Outlook(*row) for row in db.execute(_OUTLOOK, self._scope)]
-
     def _claim(
-        self, db: Connection, outlook: list[_Outlook], want: int, token: str, now: float
+        self, db: Connection, outlook: list[QueueOutlook], want: int, token: str, now: float
     ) -> tuple[list[Message], bool]:
         """The deliveries, and whether it stopped short to bound its work."""
         deliveries: list[Message] = []
@@ -134,7 +100,7 @@ class SqliteConsumer(Consumer):
         due, _ = rows.fetch_batch(db.execute(sql, (queue, now)))
         rows.make_pending(db, queue, [key for _, key, _ in due], front=False)
 
-    def _lease(self, db: Connection, queue: _Outlook, batch: list[Any], token: str, now: float) -> list[Message]:
+    def _lease(self, db: Connection, queue: QueueOutlook, batch: list[Any], token: str, now: float) -> list[Message]:
         """`batch` has the rows of the queue's next pending jobs."""
         db.execute(
             "UPDATE bullwork_jobs SET state = 'started', rank = 0, position = ?, token = ?, started_at = ?, "
@@ -152,11 +118,11 @@ class SqliteConsumer(Consumer):
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > 0:
             version = self._database.version()
-            outlook = self._database.peek(self._outlook, None)
+            outlook = self._database.peek(self._outlook.read, None)
             if outlook is None:
                 await self._database.changed(version, min(left, 0.05))
                 return
-            until_due = min((queue.needs_claim_at() for queue in outlook), default=_NEVER) - time.time()
+            until_due = min((queue.needs_claim_at() for queue in outlook), default=NEVER) - time.time()
             if until_due <= 0:
                 return
             await self._database.changed(version, min(left, until_due))

@@ -6,6 +6,7 @@ from sqlite3 import Connection
 
 from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import read_options
+from bullwork.brokers.sqlite import payloads
 from bullwork.model import debounce
 from bullwork.model.message import Message
 
@@ -27,8 +28,8 @@ def merge_or_take_key(db: Connection, queue: int, message: Message, encoded_opti
         _HOLDER_THAT_HAS_NOT_RUN, (queue, options.dedupe_key)
     ).fetchall():
         if debounce.likeness(task, read_options(stored)) == debounce.likeness(message.task, options):
-            sql = "UPDATE bullwork_jobs SET data = ?, options = ? WHERE key = ?"
-            db.execute(sql, (message.data, encoded_options, key))
+            db.execute("UPDATE bullwork_jobs SET options = ? WHERE key = ?", (encoded_options, key))
+            payloads.replace(db, key, message.data)
             if is_delayed:
                 eta = debounce.postponed(options, message.enqueued_at, first_called_at)
                 sql = "UPDATE bullwork_jobs SET eta = ?1, position = iif(rank, position, ?1) WHERE key = ?2"

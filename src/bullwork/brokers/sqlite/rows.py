@@ -12,17 +12,18 @@ import msgspec
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
 from bullwork.brokers.sql.ranks import BLOCKED, DEAD_LETTER, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, to_record
+from bullwork.brokers.sqlite import payloads
 from bullwork.brokers.sqlite.debounce import merge_or_take_key
 from bullwork.brokers.sqlite.rounds import PRIORITY, Rounds
 from bullwork.model.message import Message, Options, Record, State
 
 #: The columns that ../sql/rows.py reads.
-MESSAGE = "id, task, CAST(data AS BLOB), enqueued_at, options, token, eta, retries, redeliveries, requeues, "
+MESSAGE = f"id, task, {payloads.DATA}, enqueued_at, options, token, eta, retries, redeliveries, requeues, "
 MESSAGE += "history, revoked, CAST(wait AS TEXT)"
 RECORD = f"{MESSAGE}, state, CAST(value AS BLOB), CAST(ending AS BLOB), CAST(progress AS BLOB), "
 RECORD += "CAST(started_at AS REAL), position, rank, key"
-#: The bytes that a change to the row may rewrite. SQLite knows the length of a blob without reading it.
-SIZE = "length(data) + coalesce(length(value), 0)"
+#: The bytes that changing or deleting a job may touch.
+SIZE = f"{payloads.SIZE} + coalesce(length(value), 0)"
 
 _COUNTED_PLACES = 250
 _INSERT_WITH = (
@@ -127,7 +128,6 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
             if options.debounce:
                 # The key's job may be one of this batch.
                 _store(db, new, has_keys=bool(keyed))
-                new.clear()
                 holder = merge_or_take_key(db, queue, message, encoded)
             else:
                 holder = take_dedupe_key(db, queue, message, now)
@@ -143,10 +143,15 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
             place = ("pending", *rounds.place(priority, options.fair_key))
         else:
             place = ("pending", priority, -position if options.lifo else position)
-        new.append(
-            (queue, message.id, *place, priority, message.task, message.enqueued_at, message.eta, encoded,
-             message.data, options.fair_key, options.order_key)
-        )  # fmt: skip
+        row = (queue, message.id, *place, priority, message.task, message.enqueued_at, message.eta, encoded)
+        if len(message.data) <= payloads.LARGEST_INLINE:
+            new.append((*row, message.data, options.fair_key, options.order_key))
+        else:
+            _store(db, new, has_keys=bool(keyed))
+            stored = db.execute(_INSERT_KEYED, (*row, b"", options.fair_key, options.order_key))
+            # No row is stored for an id that exists already.
+            if stored.rowcount:
+                payloads.add(db, stored.lastrowid, message.data)
     _store(db, new, has_keys=bool(keyed))
     if keyed:
         record_key_rules(db, queue, keyed)
@@ -155,7 +160,10 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
 
 
 def _store(db: Connection, new: list[tuple[object, ...]], *, has_keys: bool) -> None:
-    db.executemany(_INSERT_KEYED if has_keys else _INSERT, new if has_keys else [row[:-2] for row in new])
+    """Empties `new`."""
+    if new:
+        db.executemany(_INSERT_KEYED if has_keys else _INSERT, new if has_keys else [row[:-2] for row in new])
+        new.clear()
 
 
 def record_key_rules(db: Connection, queue: int, options: Iterable[Options]) -> None:

@@ -1,4 +1,4 @@
--- Schema version 4, which the files in migrations/ add up to. This file explains it, and only tests run it.
+-- Schema version 5, which the files in migrations/ add up to. This file explains it, and only tests run it.
 -- Times are seconds since the epoch. Names have a prefix so that the file can be shared.
 
 CREATE TABLE bullwork_schema (version INTEGER NOT NULL);
@@ -56,6 +56,7 @@ CREATE TABLE bullwork_jobs (
     ending BLOB,
     progress BLOB,
     value BLOB,
+    -- Empty if the payload is in bullwork_payloads.
     data BLOB NOT NULL,
     -- [[group, name], place] of the line that let it out, until it is claimed.
     turn TEXT,
@@ -67,7 +68,8 @@ CREATE TABLE bullwork_jobs (
     order_key TEXT,
     UNIQUE (queue, id)
 );
-CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (queue, state, rank, position);
+-- The state comes first, so that a worker on many queues can skip those that have no waiting jobs.
+CREATE INDEX bullwork_jobs_in_order ON bullwork_jobs (state, queue, rank, position);
 CREATE INDEX bullwork_jobs_by_expiry ON bullwork_jobs (queue, held_until) WHERE held_until IS NOT NULL;
 CREATE INDEX bullwork_jobs_by_fair_key ON bullwork_jobs (queue, fair_key, rank, position)
 WHERE fair_key IS NOT NULL AND (state = 'pending' OR position > 1099511627776);
@@ -76,6 +78,12 @@ WHERE order_key IS NOT NULL AND state NOT IN ('success', 'failure', 'revoked');
 -- A settle adds to the count once for its whole batch. Deletions are counted here, so that those by hand are too.
 CREATE TRIGGER bullwork_result_deleted AFTER DELETE ON bullwork_jobs WHEN old.state = 'success'
 BEGIN UPDATE bullwork_queues SET succeeded = succeeded - 1 WHERE key = old.queue; END;
+
+-- Large payloads, which are kept apart so that a change of state does not rewrite them. A trigger deletes them, because
+-- a connection of the user's may not enforce foreign keys, and the next job could be given the same key.
+CREATE TABLE bullwork_payloads (job INTEGER PRIMARY KEY, data BLOB NOT NULL);
+CREATE TRIGGER bullwork_payload_deleted AFTER DELETE ON bullwork_jobs WHEN length(old.data) = 0
+BEGIN DELETE FROM bullwork_payloads WHERE job = old.key; END;
 
 CREATE TABLE bullwork_logs (
     key INTEGER PRIMARY KEY,

@@ -1,0 +1,78 @@
+"""Which of a worker's queues need a claim, and when."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+import msgspec
+
+from bullwork.brokers.sql.ranks import FAIR
+from bullwork.brokers.sqlite.rows import json_list
+
+NEVER = 1e300
+#: Up to this many queues, asking about each costs less than first finding those that have jobs.
+_FEW = 4
+
+_FIRST = "(SELECT min(position) FROM bullwork_jobs WHERE queue = q.key AND state = '{}' AND rank = 0)"
+_FIRST_EXPIRY = "(SELECT min(held_until) FROM bullwork_jobs WHERE queue = q.key AND held_until IS NOT NULL)"
+_OUTLOOK = f"""
+    SELECT q.key, q.name, q.paused,
+        (SELECT max(rank) FROM bullwork_jobs WHERE queue = q.key AND state = 'pending') > {FAIR},
+        min(coalesce({_FIRST.format("scheduled")}, {NEVER}), coalesce({_FIRST.format("retry")}, {NEVER})),
+        min((SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key), coalesce({_FIRST_EXPIRY}, {NEVER}))
+    FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
+"""
+# Each step jumps to the next queue in an index, so an empty queue costs nothing and a long one costs one step.
+_IN_USE = """
+    WITH RECURSIVE
+    with_jobs (state, queue) AS (
+        VALUES ('pending', 0), ('scheduled', 0), ('retry', 0) UNION ALL
+        SELECT state, (SELECT min(queue) FROM bullwork_jobs WHERE state = previous.state AND queue > previous.queue)
+        FROM with_jobs AS previous WHERE queue IS NOT NULL
+    ),
+    with_lines (queue) AS (
+        VALUES (0) UNION ALL
+        SELECT (SELECT min(queue) FROM bullwork_lines WHERE queue > previous.queue)
+        FROM with_lines AS previous WHERE queue IS NOT NULL
+    )
+    SELECT name FROM bullwork_queues
+    WHERE key IN (SELECT queue FROM with_jobs UNION ALL SELECT queue FROM with_lines) AND +namespace = ?
+"""
+
+
+class QueueOutlook(msgspec.Struct, gc=False):
+    """The columns of _OUTLOOK."""
+
+    key: int
+    name: str
+    is_paused: bool
+    #: None if no job is pending. SQLite compares the rank, since a damaged row may hold any type there.
+    has_fair_jobs: bool | None
+    delayed_due_at: float
+    #: When a line is due or a held job expires. None if it has no lines.
+    line_due_at: float | None
+
+    def needs_claim_at(self) -> float:
+        if self.is_paused:
+            return self.delayed_due_at
+        return (
+            0
+            if self.has_fair_jobs is not None
+            else min(self.delayed_due_at, NEVER if self.line_due_at is None else self.line_due_at)
+        )
+
+
+class Outlook:
+    def __init__(self, namespace: str, queues: Sequence[str]) -> None:
+        self._namespace = namespace
+        self._places = {name: place for place, name in enumerate(dict.fromkeys(queues))}
+
+    def read(self, db: Connection) -> list[QueueOutlook]:
+        """In the worker's order. It may leave out the queues that have no waiting job and no line."""
+        if len(self._places) <= _FEW:
+            names = list(self._places)
+        else:
+            in_use = [name for (name,) in db.execute(_IN_USE, (self._namespace,)) if name in self._places]
+            names = sorted(in_use, key=self._places.__getitem__)
+        return [QueueOutlook(*row) for row in db.execute(_OUTLOOK, (json_list(names), self._namespace))]
