@@ -37,6 +37,7 @@ from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
     from bullwork.admin.schedules import Schedules
+    from bullwork.admin.search import FoundJobs, SearchKeywords
     from bullwork.durable import AsyncStep, Step, StepKeywords, SyncStep
     from bullwork.durable.recorder import HistoryStore
     from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords, SchedulePage
@@ -301,6 +302,18 @@ class App(Runtime):
     def job(self, id: str, queue: str | None = None) -> Job[Any]:
         """A handle on a job. `queue` is needed only if several queues have this id."""
         return Job(self, checks.wanted_id(id), None if queue is None else checks.queue_name(queue))
+
+    def find_jobs(self, text: str | None = None, **options: Unpack[SearchKeywords]) -> FoundJobs:
+        """One page of the jobs that match all that is given, over all queues and states unless narrowed.
+
+        Each word of `text` may be in a job's task, arguments, error or id. Pass `cursor` back until it is None.
+        """
+        return run_blocking(self.afind_jobs(text, **options))
+
+    async def afind_jobs(self, text: str | None = None, **options: Unpack[SearchKeywords]) -> FoundJobs:
+        from bullwork.admin.search import find_jobs
+
+        return await find_jobs(self, text, options)
 
     def workflow(self, id: str) -> Workflow[Any]:
         """A handle on a workflow. Each of its jobs has the id as `JobInfo.follow_up`."""

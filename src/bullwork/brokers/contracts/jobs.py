@@ -27,6 +27,16 @@ class Report(msgspec.Struct):
     lines: list[str]
 
 
+class Brief(msgspec.Struct, gc=False):
+    """As much of a job as a search needs to rule it out."""
+
+    id: str
+    task: str
+    data: bytes
+    #: Holds the type and the message of its final or latest error, each as plain text. It may hold more.
+    error: str = ""
+
+
 class Watch(asyncio.Event):
     """Set whenever the watched job may have finished."""
 
@@ -52,6 +62,14 @@ class Jobs(ABC):
         self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
     ) -> Page[Record]:
         """Waiting jobs in the order they will run; others newest first. Does a bounded amount of work."""
+
+    @abstractmethod
+    async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
+        """At most `limit` jobs, and no further one once it has `MAX_BATCH_BYTES`. A walk gives each job that keeps
+        its state and its time exactly once, whatever becomes of the others.
+
+        Without `Feature.LISTING` they come in no order, and a state of None stands for all.
+        """
 
     @abstractmethod
     async def revoke(self, queue: str, id: str) -> State | None:

@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Broker, Jobs, Page, Report, Watch
+from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Brief, Broker, Jobs, Page, Report, Watch
 from bullwork.brokers.postgres import histories, reading
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.statements import restored
@@ -45,6 +45,10 @@ class PostgresJobs(Jobs):
         self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
     ) -> Page[Record]:
         return await reading.page(self._client, queue, state, cursor, limit, task)
+
+    async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
+        assert state is not None
+        return await reading.briefs(self._client, queue, state, cursor, limit)
 
     async def revoke(self, queue: str, id: str) -> State | None:
         return (await self.revoke_many(queue, [id]))[0]

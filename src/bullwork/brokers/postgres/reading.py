@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from bullwork.brokers.contracts import Page
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Brief, Page
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.statements import restored
 from bullwork.brokers.sql import paging
@@ -37,3 +37,12 @@ async def page(
     # A job may have moved on between the two calls.
     read = await records(client, queue, ids) if ids else []
     return Page([record for record in read if record is not None and record.state is state], following)
+
+
+async def briefs(client: Client, queue: str, state: State, cursor: str | None, limit: int) -> Page[Brief]:
+    after = paging.start_of(state, cursor)
+    found = await client.call("brief_jobs", client.queue(queue).number, state, after, limit + 1, MAX_BATCH_BYTES)
+    page = paging.brief_page(found, limit)
+    for job in page.items:
+        job.id, job.task = restored(job.id), restored(job.task)
+    return page

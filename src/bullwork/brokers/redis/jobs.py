@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Literal
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Jobs, Page, Report, Watch
+from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Watch
+from bullwork.brokers.redis import scanning
 from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.calls import run_on_ids, run_on_queue
 from bullwork.brokers.redis.client.client import Client
@@ -43,6 +44,10 @@ class RedisJobs(Jobs):
         self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
     ) -> Page[Record]:
         return await read_page(self._client, queue, state.value, cursor, limit, task)
+
+    async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
+        assert state is not None
+        return await scanning.scan(self._client, queue, state, cursor, limit)
 
     async def revoke(self, queue: str, id: str) -> State | None:
         base = self._client.base(queue)

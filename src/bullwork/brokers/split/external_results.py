@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from bullwork.brokers.contracts import (
     Append,
+    Brief,
     Broker,
     Consumer,
     Exchange,
@@ -187,6 +188,9 @@ class ExternalResultsJobs(Jobs):
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         return await self._inner.sweep(queue, ttl) or await self._values.sweep(self._inner, queue, ttl)
+
+    async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
+        return await self._inner.scan(queue, state, cursor, limit)
 
     async def revoke(self, queue: str, id: str) -> State | None:
         return await self._inner.revoke(queue, id)

@@ -8,13 +8,14 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Bus, Feature, Jobs, Page, Report, Watch, Write
+from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Brief, Bus, Feature, Jobs, Page, Report, Watch, Write
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split import expiry, histories
-from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups
+from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, entries_in
 from bullwork.brokers.split.outbox import Outbox, ended_channel
 from bullwork.brokers.split.reading import read_texts, read_time
 from bullwork.brokers.split.transaction import encode
+from bullwork.brokers.unordered import scan_unordered
 from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
 from bullwork.support.bridge import PerLoop, cancel_and_wait
@@ -38,6 +39,18 @@ class SplitJobs(Jobs):
         self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
     ) -> Page[Record]:
         raise Unsupported("{} is not possible with this broker. {}".format(*Feature.LISTING.value))
+
+    async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
+        async def read_ids(start: str | None, count: int) -> Page[str]:
+            page = await self._ledger.scan(Groups(queue).jobs, start, count)
+            return Page(
+                [id for id, entry in entries_in(page.items).items() if state in (None, entry.state)], page.cursor
+            )
+
+        async def read_briefs(ids: Sequence[str]) -> list[Brief | None]:
+            return [_brief(record) if record else None for record in await self.get(queue, ids)]
+
+        return await scan_unordered(read_ids, read_briefs, cursor, limit)
 
     async def revoke(self, queue: str, id: str) -> State | None:
         return (await self.revoke_many(queue, [id]))[0]
@@ -168,6 +181,12 @@ class SplitJobs(Jobs):
         if writes := [Write(group, {id: None}, {id: at}) for id, at in listed.items() if id not in owed]:
             await self._ledger.write(writes)
         return list(owed)
+
+
+def _brief(record: Record) -> Brief:
+    message = record.message
+    error = record.error or (message.history[-1].error if message.history else "")
+    return Brief(message.id, message.task, message.data, str(error))
 
 
 class _Watcher:

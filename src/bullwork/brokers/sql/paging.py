@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Brief, Page
+from bullwork.brokers.sql.rows import error_text
 from bullwork.errors import InvalidOption
 from bullwork.model.message import State
 
@@ -43,3 +45,17 @@ def fill_page(
         if task in (None, row[0]):
             taken, size = taken + 1, size + take(row)
     return None
+
+
+def brief_page(found: Iterable[Sequence[Any]], limit: int) -> Page[Brief]:
+    """Each row has a job's task, place, id, data, ending and attempts. A row that is left over gives a cursor."""
+    briefs: list[Brief] = []
+    size = 0
+    last: Sequence[Any] = ()
+    for row in found:
+        if len(briefs) == limit or size >= MAX_BATCH_BYTES:
+            return Page(briefs, msgspec.json.encode(last[1:4]).decode())
+        task, _, _, _, id, data, ending, history = last = row
+        briefs.append(Brief(id, task, data, error_text(ending, history) if ending or history else ""))
+        size += len(data) + len(ending or history or b"")
+    return Page(briefs)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from bullwork.model.message import ErrorInfo, FailedAttempt, Message, Options, Reason, Record, State
+from bullwork.support.stored import readable
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -37,6 +38,10 @@ class Ending(msgspec.Struct, omit_defaults=True):
     dead_letter: str | None = None
 
 
+_read_ending = msgspec.json.Decoder(Ending).decode
+_read_history = msgspec.json.Decoder(tuple[FailedAttempt, ...]).decode
+
+
 @functools.lru_cache(maxsize=256)
 def read_options(stored: bytes) -> Options:
     try:
@@ -49,11 +54,20 @@ def stored_history(message: Message) -> bytes | None:
     return msgspec.json.encode(message.history) if message.history else None
 
 
+def error_text(stored_ending: bytes | None, history: bytes | None) -> str:
+    """A job's final error, or else that of its latest attempt."""
+    if stored_ending:
+        ending = readable(_read_ending, stored_ending)
+        return str(ending.error or "") if ending else ""
+    attempts = readable(_read_history, history)
+    return str(attempts[-1].error) if attempts else ""
+
+
 def to_message(queue: str, row: Sequence[Any]) -> Message:
     """Never raises. A row may have been edited by hand, and one damaged row must not stall its queue."""
     try:
         cells = msgspec.convert(row, _Cells, builtin_types=(bytes,))
-        history = msgspec.json.decode(cells.history, type=tuple[FailedAttempt, ...]) if cells.history else ()
+        history = _read_history(cells.history) if cells.history else ()
     except (ValueError, RecursionError) as error:
         options = msgspec.structs.replace(read_options(row[4]), fault=f"its row cannot be read: {error}")
         return Message(row[0], str(row[1]), queue, row[2], 0.0, options, str(row[5]))
@@ -66,10 +80,7 @@ def to_message(queue: str, row: Sequence[Any]) -> Message:
 def to_record(queue: str, row: Sequence[Any]) -> Record:
     """The row has these columns after those of a message. `position` is when the job ended, if it has."""
     stored_state, value, stored_ending, progress, started_at, position, *_ = row[len(_Cells.__struct_fields__) :]
-    try:
-        ending = msgspec.json.decode(stored_ending, type=Ending) if stored_ending else Ending()
-    except (ValueError, RecursionError):
-        ending = Ending()
+    ending = readable(_read_ending, stored_ending) or Ending()
     state = State(stored_state)
     return Record(
         to_message(queue, row), state, value, ending.error, ending.reason, ending.dead_letter, progress, started_at,

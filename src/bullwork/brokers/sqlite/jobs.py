@@ -12,7 +12,7 @@ from sqlite3 import Connection
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Jobs, Page, Report, Watch
+from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Watch
 from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import Ending
 from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
@@ -56,6 +56,12 @@ class SqliteJobs(Jobs):
     ) -> Page[Record]:
         return await self._database.read(
             lambda db: listing.page(db, (self._queues.find(db, queue), queue), state, cursor, limit, task=task)
+        )
+
+    async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
+        assert state is not None
+        return await self._database.read(
+            lambda db: listing.briefs(db, self._queues.find(db, queue), state, cursor, limit)
         )
 
     async def revoke(self, queue: str, id: str) -> State | None:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from sqlite3 import Connection
 from typing import Any
 
-from bullwork.brokers.contracts import Page
+from bullwork.brokers.contracts import Brief, Page
 from bullwork.brokers.sql import paging
 from bullwork.brokers.sqlite import rows
 from bullwork.model.message import Record, State
 
 _MAX_SCAN = 20_000
-_SCAN = "SELECT task, rank, position, key FROM bullwork_jobs WHERE queue = ? AND state = ?"
+_PLACE = "task, rank, position, key"
+_BRIEF = (
+    "CAST(task AS TEXT), rank, position, key, id, CAST(data AS BLOB), CAST(ending AS BLOB), "
+    "CASE WHEN state NOT IN ('success', 'failure', 'revoked') THEN CAST(history AS BLOB) END"
+)
 
 
 def page(
@@ -33,19 +37,32 @@ def page(
         return rows.bytes_in(row)
 
     records: list[Record] = []
+    with _in_order(db, queue[0], state, cursor, _PLACE, only_rank) as found:
+        return Page(records, paging.fill_page(found, take, limit, task, _MAX_SCAN))
+
+
+def briefs(db: Connection, queue: int, state: State, cursor: str | None, limit: int) -> Page[Brief]:
+    with _in_order(db, queue, state, cursor, _BRIEF) as found:
+        return paging.brief_page(found, limit)
+
+
+@contextmanager
+def _in_order(
+    db: Connection, queue: int, state: State, cursor: str | None, columns: str, only_rank: int | None = None
+) -> Iterator[Iterator[Any]]:
+    """The rows that follow the cursor. They are read only as they are asked for."""
     after = paging.start_of(state, cursor)
     with ExitStack() as scans:
 
         def scan(rest: str, *values: object) -> Iterator[Any]:
-            return scans.enter_context(closing(db.execute(f"{_SCAN} {rest}", (queue[0], state.value, *values))))
+            sql = f"SELECT {columns} FROM bullwork_jobs WHERE queue = ? AND state = ? {rest}"
+            return scans.enter_context(closing(db.execute(sql, (queue, state.value, *values))))
 
-        found: Iterator[Any]
         if paging.is_newest_first(state):
             # Jobs that are kept for different times have different ranks, and each rank is in order by itself.
             older = "AND rank = ? AND (position, key) < (?, ?) ORDER BY position DESC, key DESC"
-            ranks = rows.ranks(db, queue[0], state) if only_rank is None else [only_rank]
+            ranks = rows.ranks(db, queue, state) if only_rank is None else [only_rank]
             by_rank = [scan(older, rank, *after[1:]) for rank in ranks]
-            found = heapq.merge(*by_rank, key=lambda row: row[2:], reverse=True)
+            yield iter(heapq.merge(*by_rank, key=lambda row: row[2:4], reverse=True))
         else:
-            found = scan("AND (rank, position, key) > (?, ?, ?) ORDER BY rank, position, key", *after)
-        return Page(records, paging.fill_page(found, take, limit, task, _MAX_SCAN))
+            yield scan("AND (rank, position, key) > (?, ?, ?) ORDER BY rank, position, key", *after)

@@ -1,0 +1,192 @@
+"""Whether a job is one that a search asks for. Stores only hand out jobs, so every set-up matches alike."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from bullwork.brokers.contracts import Brief
+from bullwork.client.info import JobInfo
+from bullwork.errors import InvalidOption
+from bullwork.model.plain import plain
+from bullwork.serialization import codec
+from bullwork.support import checks
+
+#: A value in a job's data, as lower-case text, after the names that lead to it: (".order.id", "1041").
+Argument = tuple[str, str]
+
+_LONGEST_TEXT = 1000
+_TERM = re.compile(r'(?:(?P<name>[\w.-]+) ?= ?)?(?:["“](?P<quoted>[^"”]*)["”]?|(?P<word>\S+))')
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})\.[0-9]+")
+# However JSON is written, these characters stand for themselves in it.
+_VERBATIM = re.compile(r"[a-z0-9]+")
+
+
+class Criteria:
+    """All that is given must match. `SearchKeywords` says what each one means."""
+
+    def __init__(
+        self,
+        text: str | None = None,
+        *,
+        task: object = None,
+        data: Any = None,
+        error: str | None = None,
+        workflow: str | None = None,
+    ) -> None:
+        self._is_wanted_task = _task_test(task)
+        self._id_prefix = "" if workflow is None else f"{workflow}."
+        self._terms = list(_terms(_typed("text", text)))
+        self._values = [] if data is None else _wanted_values(data)
+        # Stores keep an error's type apart from its message.
+        self._error_parts = [_Phrase(part) for part in _typed("error", error).split(": ") if part]
+        texts = [each.text for each in self._terms + self._error_parts] + [each.text for each in self._values]
+        #: Whether anything is asked of a job's data or error.
+        self.reads_contents = bool(texts)
+        self._fragments = [fragment.encode() for text in texts for fragment in _VERBATIM.findall(text)]
+
+    def may_match(self, job: Brief) -> bool:
+        """True of every job that matches. Most others are ruled out without decoding their data."""
+        if not (self._is_wanted_task(job.task) and job.id.startswith(self._id_prefix)):
+            return False
+        if self._fragments:
+            stored = (job.data + f" {job.id} {job.task} {job.error}".encode(errors="replace")).lower()
+            for fragment in self._fragments:
+                if fragment not in stored:
+                    return False
+        return self._matches(job.id, job.task, lambda: plain(job.data), job.error)
+
+    def matches_job(self, job: JobInfo) -> bool:
+        if not (self._is_wanted_task(job.task) and job.id.startswith(self._id_prefix)):
+            return False
+        return self._matches(job.id, job.task, lambda: job.data, str(job.error or ""))
+
+    def _matches(self, id: str, task: str, read_data: Callable[[], Any], error: str) -> bool:
+        error = _folded(error)
+        if not all(part.is_in(error) for part in self._error_parts):
+            return False
+        id, about = id.lower(), f"{task.lower()}\n{error}"
+        terms = [term for term in self._terms if not (term.is_in(about) or term.is_word_of(id))]
+        if not (terms or self._values):
+            return True
+        arguments = _arguments(read_data())
+        return all(each.is_among(arguments) for each in self._values) and all(
+            term.is_among(arguments) for term in terms
+        )
+
+
+class _Phrase:
+    """Is found inside longer text, though never in the middle of a number: 104 is not in 1041."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        escaped = re.escape(text)
+        before = r"(?<![0-9])" if text[0].isdigit() else ""
+        after = r"(?![0-9])" if text[-1].isdigit() else ""
+        # Random ids hold every short number somewhere among their letters.
+        self._anywhere = re.compile(before + escaped + (r"(?![0-9a-z])" if text.isdigit() else after))
+        self._as_word = re.compile(rf"(?<![^\W_]){escaped}(?![^\W_])")
+
+    def is_in(self, text: str) -> bool:
+        return self.text in text and bool(self._anywhere.search(text))
+
+    def is_word_of(self, id: str) -> bool:
+        return self.text in id and bool(self._as_word.search(id))
+
+    def is_among(self, arguments: list[Argument]) -> bool:
+        return self.is_in("\n".join(map("\n".join, arguments)))
+
+
+class _Value:
+    """Equals a whole value, under a name at any depth or, with no name, anywhere."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name = name
+        self._forms = {text, _as_text(float(text))} if _NUMBER.fullmatch(text) else {text}
+        #: What a stored value that is equal must contain.
+        self.text = text.partition(".")[0] if len(self._forms) > 1 else text
+
+    def is_among(self, arguments: list[Argument]) -> bool:
+        return any(value in self._forms and name.endswith(self._name) for name, value in arguments)
+
+
+class _Assignment(_Phrase):
+    """`name=value` as typed: an argument with that value, or those very characters, as in a URL or an error."""
+
+    def __init__(self, name: str, text: str) -> None:
+        super().__init__(text)
+        self._value, self._literal = _Value(f".{name}", text), _Phrase(f"{name}={text}")
+        self.text = self._value.text
+
+    def is_in(self, text: str) -> bool:
+        return self._literal.is_in(text)
+
+    def is_word_of(self, id: str) -> bool:
+        return self._literal.is_word_of(id)
+
+    def is_among(self, arguments: list[Argument]) -> bool:
+        return self._value.is_among(arguments) or super().is_among(arguments)
+
+
+def _terms(text: str) -> Iterator[_Phrase]:
+    for found in _TERM.finditer(text):
+        # "order: #1041," is how it stands in a ticket.
+        word = found["word"] and (found["word"].strip("#:,;.'") or found["word"])
+        if value := word or found["quoted"].strip():
+            yield _Assignment(found["name"], value) if found["name"] else _Phrase(value)
+
+
+def _task_test(task: object) -> Callable[[str], bool]:
+    if task is None:
+        return lambda name: True
+    if isinstance(task, str):
+        part = checks.task_name(task).lower()
+        return lambda name: part in name.lower()
+    return frozenset(map(checks.task_name, task if isinstance(task, Iterable) else [task])).__contains__
+
+
+def _wanted_values(data: Any) -> list[_Value]:
+    try:
+        arguments = _arguments(codec.decode(codec.encode(data)))
+    except codec.CodecError as error:
+        raise InvalidOption(f"data cannot be searched for: {error}.") from None
+    return [] if arguments == [("", "{}")] else [_Value(*each) for each in arguments]
+
+
+def _arguments(data: Any) -> list[Argument]:
+    """A list's items have the name of the list."""
+    found: list[Argument] = []
+    waiting = [("", data)]
+    for name, value in waiting:
+        if type(value) is dict and value:
+            waiting += [(f"{name}.{key}", item) for key, item in value.items()]
+        elif type(value) is list and value:
+            waiting += [(name, item) for item in value]
+        else:
+            found.append((name.lower(), _as_text(value)))
+    return found
+
+
+def _as_text(value: Any) -> str:
+    """So that 1041, 1041.0 and "1041" are equal."""
+    if type(value) is str:
+        return _folded(value)
+    if type(value) is bytes:
+        return _folded(value.decode(errors="replace"))
+    is_whole = type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 1e15)
+    return str(int(value)) if is_whole else msgspec.json.encode(value).decode()
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.lower().split())
+
+
+def _typed(option: str, text: object) -> str:
+    if not isinstance(text, str | None):
+        raise InvalidOption(f"{option} must be a string, not {text!r}.")
+    if text and len(text) > _LONGEST_TEXT:
+        raise InvalidOption(f"{option} is {len(text):,} characters long; the limit is {_LONGEST_TEXT:,}.")
+    return _folded((text or "").replace("\ufeff", ""))

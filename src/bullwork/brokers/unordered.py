@@ -1,0 +1,47 @@
+"""`Jobs.scan` over ids that come in no order, in slices whose size the store chooses."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated
+
+import msgspec
+
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Brief, Page
+from bullwork.brokers.contracts.batches import next_count
+from bullwork.errors import InvalidOption
+
+
+class _Place(msgspec.Struct, array_like=True):
+    #: The store's cursor.
+    start: str | None = None
+    #: Inside a slice: the count that it was asked for with, so that it comes again, and the last id taken from it.
+    count: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH)] = 0
+    taken: str = ""
+
+
+async def scan_unordered(
+    read_ids: Callable[[str | None, int], Awaitable[Page[str]]],
+    read_briefs: Callable[[Sequence[str]], Awaitable[list[Brief | None]]],
+    cursor: str | None,
+    limit: int,
+) -> Page[Brief]:
+    """`read_briefs` may answer for only the first of its ids."""
+    try:
+        place = msgspec.convert(json.loads(cursor or "[]"), _Place)
+    except (ValueError, RecursionError):
+        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+    asked = place.count or limit
+    page = await read_ids(place.start, asked)
+    ids = sorted(id for id in set(page.items) if id > place.taken)
+    briefs: list[Brief] = []
+    done, size, count = 0, 0, 4
+    while size < MAX_BATCH_BYTES and (some := ids[done : min(done + count, limit)]):
+        found = await read_briefs(some)
+        sizes = [len(job.data) + len(job.error) for job in found if job]
+        briefs += filter(None, found)
+        done, size, count = done + len(found), size + sum(sizes), next_count(count, max(sizes, default=0))
+    following = _Place(place.start, asked, ids[done - 1]) if done < len(ids) else page.cursor and _Place(page.cursor)
+    # Unlike msgspec, json can write an id of another client's that is not UTF-8.
+    return Page(briefs, json.dumps(msgspec.structs.astuple(following)) if following else None)
