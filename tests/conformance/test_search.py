@@ -104,9 +104,9 @@ async def test_workers_that_overtake_a_search_make_it_skip_nothing(app, bench, n
 async def test_large_jobs_come_a_few_at_a_time(app, bench):
     ids = names("j", 6)
     for id in ids:
-        await bench.add(id, data=b'"%s"' % (b"x" * (MAX_BATCH_BYTES // 3)))
+        await bench.add(id, data=b'"%s 1041"' % (b"x" * (MAX_BATCH_BYTES // 3)))
     assert len(await app.afind_jobs(state="pending")) < len(ids)
-    assert sorted(await walk(app)) == ids
+    assert sorted(await walk(app, "1041")) == ids
 
 
 async def test_a_cursor_that_is_none(app, bench):

@@ -10,13 +10,13 @@ from typing import Any
 
 from bullwork.brokers.contracts import Brief, Page
 from bullwork.brokers.sql import paging
-from bullwork.brokers.sqlite import rows
+from bullwork.brokers.sqlite import payloads, rows
 from bullwork.model.message import Record, State
 
 _MAX_SCAN = 20_000
 _PLACE = "task, rank, position, key"
 _BRIEF = (
-    "CAST(task AS TEXT), rank, position, key, id, CAST(data AS BLOB), CAST(ending AS BLOB), "
+    f"CAST(task AS TEXT), rank, position, key, id, {payloads.DATA}, CAST(ending AS BLOB), "
     "CASE WHEN state NOT IN ('success', 'failure', 'revoked') THEN CAST(history AS BLOB) END"
 )
 
