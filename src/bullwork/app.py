@@ -377,8 +377,11 @@ class App(Runtime):
     ) -> int:
         return await Selection.of(id, task, queue).delete(self)
 
-    def events(self) -> EventStream:
-        return EventStream(self.backend)
+    def events(
+        self, *, type: str | Iterable[str] | None = None, queue: str | None = None, task: str | None = None
+    ) -> EventStream:
+        """Events from every process, or only those of these types, about this queue, or about this task."""
+        return EventStream(self.backend, type=type, queue=queue, task=task)
 
     def workers(self) -> list[presence.WorkerInfo]:
         """The live workers."""
@@ -388,7 +391,10 @@ class App(Runtime):
         return await presence.live_workers(self.backend)
 
     def drain_worker(self, id: str) -> None:
-        """Asks the worker with this id or holder to finish its running jobs and stop."""
+        """Asks the worker with this id or holder to finish its running jobs and stop.
+
+        Under `bullwork worker` they have its `--shutdown-timeout`, and then go back to their queues.
+        """
         run_blocking(self.adrain_worker(id))
 
     async def adrain_worker(self, id: str) -> None:

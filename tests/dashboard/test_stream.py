@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -61,3 +63,24 @@ def test_a_flood_is_counted_instead_of_sent(app, tasks, serve, monkeypatch):
     assert 0 < sent < skipped
     with listen(served, seconds=0.1, queue="quiet") as frames:
         assert list(frames) == []
+
+
+def test_a_stream_warns_of_its_end(app, serve, monkeypatch):
+    monkeypatch.setattr(stream, "_OVERLAP", 60)
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + ahead)
+    monkeypatch.setattr(stream, "time", clock)
+    ahead = 0
+    with listen(serve(app), seconds=600) as frames:
+        app.queue().pause()
+        assert next(frames)[1]["type"] == "queue_paused"
+        ahead = 541
+        assert next(frames) == ("ending", {})
+        app.queue().resume()
+        assert next(frames)[1]["type"] == "queue_resumed"
+        ahead = 601
+        assert list(frames) == []
+
+
+async def test_a_misspelt_type_is_refused(api):
+    reply = await api.get("events", 400, type="task_succeeded, task_faild")
+    assert reply["message"] == "'task_faild' is not a type of event. Did you mean 'task_failed'?"

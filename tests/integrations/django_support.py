@@ -70,5 +70,6 @@ class Project:
         }[interface]
         with Process(self.python, "-m", *command, *flags, "served:application", cwd=self.path, env=self.env) as server:
             server.wait_until(lambda: is_listening(port), "it listens", 90)
+            self.server = server
             yield f"http://127.0.0.1:{port}"
             assert "Traceback" not in server.output and "Warning" not in server.output

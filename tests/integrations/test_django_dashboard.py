@@ -67,6 +67,13 @@ def test_staff_can_use_it_and_nobody_else(tmp_path, version, interface):
         assert "bullwork_" in client.get("metrics").text
 
         assert next_event(client, app.queue().pause)["type"] == "queue_paused"
+        if interface == "ASGI":
+            # The stream would last for a minute.
+            with client.stream("GET", "api/events") as stream:
+                assert "event: ready" in (lines := stream.iter_lines())
+                shop.server.signal()
+                shop.server.wait(30)
+                assert "event: ending" not in lines
     app.close()
 
 

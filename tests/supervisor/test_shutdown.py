@@ -102,3 +102,13 @@ def test_a_process_drained_by_command_is_not_replaced(site):
     site.app.drain_worker(second.id)
     assert worker.wait() == 0
     assert worker.output.count("is ready") == 2
+
+
+@pytest.mark.parametrize("task", ["gated_thread", "gated_loop"])
+def test_a_drain_by_command_ends_at_the_shutdown_timeout(site, task):
+    worker = site.start("--shutdown-timeout", "0.1", "--id", "box")
+    job, _ = site.begin(worker, task)
+    site.app.drain_worker("box")
+    assert worker.wait() == 0
+    assert worker.output.count("is ready") == 1
+    assert (job.info().state, job.info().redeliveries) == ("pending", 0)

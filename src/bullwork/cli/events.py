@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import fnmatch
 import time
 from itertools import islice
 
 import click
 import msgspec
 
-from bullwork import App, Event, InvalidOption
+from bullwork import App, Event
 from bullwork.cli.common import AppCommand, queue_hint
 from bullwork.cli.output import as_json_text, json_option, print_json, remark, say
 from bullwork.cli.text import excerpt, printable
 from bullwork.errors import did_you_mean
-
-TYPES = (
-    "task_received", "task_started", "task_progress", "task_succeeded", "task_failed", "task_retried",
-    "task_scheduled", "task_requeued", "task_revoked", "queue_paused", "queue_resumed",
-    "worker_online", "worker_heartbeat", "worker_offline",
-)  # fmt: skip
 
 
 @click.command(
@@ -39,32 +32,19 @@ def command(
     app: App, types: tuple[str, ...], queue: str | None, task: str | None, limit: int | None, as_json: bool
 ) -> None:
     """Follow events from every process, until Ctrl-C."""
-    wanted = {type for given in types for pattern in given.split(",") for type in _matching(pattern)}
     queue, task = queue and queue.strip(), task and task.strip()
+    stream = app.events(type=types, queue=queue or None, task=task or None)
     if queue and (hint := queue_hint(app, queue)) is not None:
         remark(f"There is no queue {queue!r} yet.{hint}")
     if task and app.tasks and task not in app.tasks:
         remark(f"The app has no task {task!r}.{did_you_mean(task, app.tasks)}")
-    with app.events() as stream:
+    with stream:
         remark("Listening for events. Ctrl-C ends it.")
-        chosen = (
-            event
-            for event in stream
-            if (not wanted or event.type in wanted) and queue in (None, event.queue) and task in (None, event.task)
-        )
-        for event in islice(chosen, limit):
+        for event in islice(stream, limit):
             if as_json:
                 print_json(msgspec.structs.asdict(event))
             else:
                 say(printable(_line(event)))
-
-
-def _matching(pattern: str) -> list[str]:
-    types = fnmatch.filter(TYPES, pattern.strip().lower().replace("-", "_"))
-    if not types:
-        hint = did_you_mean(pattern, TYPES) or f" The types are: {', '.join(TYPES)}."
-        raise InvalidOption(f"{pattern!r} is not a type of event.{hint}")
-    return types
 
 
 def _line(event: Event) -> str:

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
+import fnmatch
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Literal, Self
 
 import msgspec
 
 from bullwork.brokers.contracts import Backend, Inbox
-from bullwork.errors import BrokerUnavailable
+from bullwork.errors import BrokerUnavailable, InvalidOption, did_you_mean
+from bullwork.support import checks
 from bullwork.support.bridge import on_io_loop, run_blocking
 from bullwork.support.stored import readable
 
 # The number in a channel's name is the version of what is sent on it.
 EVENTS = "events-1"
 CONTROL = "control-1"
+
+TYPES = (
+    "task_received", "task_started", "task_progress", "task_succeeded", "task_failed", "task_retried",
+    "task_scheduled", "task_requeued", "task_revoked", "queue_paused", "queue_resumed",
+    "worker_online", "worker_heartbeat", "worker_offline",
+)  # fmt: skip
 
 log = logging.getLogger("bullwork")
 
@@ -61,11 +70,33 @@ async def _broadcast(backend: Backend, channel: str, content: object) -> None:
         log.debug("A broadcast on %s was lost: %s", channel, error)
 
 
+def _types_named(given: str | Iterable[str]) -> set[str]:
+    """Names may have commas between them, and `*` as a wildcard."""
+    text = ",".join(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else str(given)
+    types = set[str]()
+    for pattern in filter(None, map(str.strip, text.split(","))):
+        if not (matching := fnmatch.filter(TYPES, pattern.lower().replace("-", "_"))):
+            hint = did_you_mean(pattern[:200], TYPES) or f" The types are: {', '.join(TYPES)}."
+            raise InvalidOption(f"{pattern[:200]!r} is not a type of event.{hint}")
+        types.update(matching)
+    return types
+
+
 class EventStream:
     """Events from every process, from the moment it is entered or first read. Use `async for` or `for`."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        type: str | Iterable[str] | None = None,
+        queue: str | None = None,
+        task: str | None = None,
+    ) -> None:
         self._backend = backend
+        self._types = _types_named(type or ())
+        self._queue = None if queue is None else checks.queue_name(queue)
+        self._task = None if task is None else checks.task_name(task)
         self._stack = AsyncExitStack()
         self._inbox: Inbox | None = None
         self._unread: deque[Event] = deque()
@@ -108,12 +139,19 @@ class EventStream:
         inbox = await self._listen()
         while not self._unread:
             batch = readable(_decode_batch, await inbox.get()) or ()
-            self._unread.extend(event for each in batch if (event := readable(_decode_event, each)))
+            decoded = (readable(_decode_event, each) for each in batch)
+            self._unread.extend(event for event in decoded if event and self._is_wanted(event))
+            if not self._unread:
+                await asyncio.sleep(0)  # A backlog of unwanted events must not hold up the loop.
         return self._unread.popleft()
 
     async def aclose(self) -> None:
         self._inbox = None
         await self._stack.aclose()
+
+    def _is_wanted(self, event: Event) -> bool:
+        is_of_type = not self._types or event.type in self._types
+        return is_of_type and self._queue in (None, event.queue) and self._task in (None, event.task)
 
     async def _listen(self) -> Inbox:
         if self._inbox is None:

@@ -130,8 +130,9 @@ class Supervised(Service):
 
     def _send_pulse(self) -> None:
         if self._was_online:
-            self._renewed_at = renewed_at = self._worker.renewed_at or self._renewed_at
-            self._parent.send(Pulse(self._worker.is_ready, self._looped_at, renewed_at, self._jobs > 0))
+            worker = self._worker
+            self._renewed_at = renewed_at = worker.renewed_at or self._renewed_at
+            self._parent.send(Pulse(worker.is_ready, self._looped_at, renewed_at, self._jobs > 0, worker.was_drained))
 
 
 def _failure(error: BaseException, *, was_online: bool) -> Farewell:

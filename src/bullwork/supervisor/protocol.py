@@ -73,6 +73,8 @@ class Pulse(msgspec.Struct, tag=True):
     #: When it last renewed its leases.
     renewed_at: float
     has_worked: bool
+    #: A command has told it to drain.
+    was_drained: bool = False
 
 
 class Ending(enum.Enum):

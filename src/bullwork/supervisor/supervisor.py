@@ -103,7 +103,7 @@ class Supervisor:
                 continue
             code = await self._watch(process)
             farewell = process.farewell or Farewell(Ending.STOPPED if process.was_told_to_stop else Ending.CRASHED)
-            if farewell.ending is Ending.FINISHED:
+            if farewell.ending is Ending.FINISHED or (farewell.ending is Ending.STOPPED and process.was_drained):
                 return
             if farewell.ending is Ending.STOPPED:
                 deaths = 0

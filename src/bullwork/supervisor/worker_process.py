@@ -56,6 +56,7 @@ class WorkerProcess:
         self.pulse: Pulse | None = None
         self.farewell: Farewell | None = None
         self.was_told_to_stop = False
+        self.was_drained = False
         self.was_killed = False
         self.is_frozen = False
         self._orders: asyncio.Queue[Plan | Start | Stop] = asyncio.Queue()
@@ -110,6 +111,10 @@ class WorkerProcess:
     async def _hear(self, news: News) -> None:
         if isinstance(news, Pulse):
             self.pulse = news
+            # The timeout is enforced from here, since a handler may have blocked the process's loop.
+            if news.was_drained and not self.was_drained:
+                self.was_drained = True
+                self.stop(self._plan.shutdown_timeout)
         elif isinstance(news, Loaded):
             self.loaded = news
             self._orders.put_nowait(Start(await self._lease_keeper.prepare(news)))

@@ -23,6 +23,7 @@ from django.views.decorators.csrf import csrf_exempt
 
 from bullwork.dashboard import Dashboard
 from bullwork.integrations.django.app import get_app
+from bullwork.support import stop_signals
 from bullwork.support.bridge import io_loop
 
 T = TypeVar("T")
@@ -141,9 +142,11 @@ class _Exchange:
     async def _achunks(self) -> AsyncIterator[bytes]:
         message: _Message = {"more_body": True}
         try:
-            while message.get("more_body"):
-                message = await asyncio.wrap_future(_submit(self._next()))
-                yield message.get("body", b"")
+            # The dashboard cannot do this itself, since it is not on the main thread.
+            with stop_signals.watching():
+                while message.get("more_body"):
+                    message = await asyncio.wrap_future(_submit(self._next()))
+                    yield message.get("body", b"")
         finally:
             self._running.cancel()  # Django does not close a response whose client has gone.
 

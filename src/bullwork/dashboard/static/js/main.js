@@ -5,6 +5,7 @@
 //   load(isPoll)     reads from the API
 //   draw()           the page's elements, from what was last loaded
 //   isCostly         optional: true while it reads so much that it should be refreshed rarely
+//   failed()         optional: told when a refresh has failed
 //   drawn(), close() optional, for what lives outside those elements
 
 import { get } from "./api.js";
@@ -86,7 +87,8 @@ async function refresh(isPoll = false) {
   const pause = current.page.isCostly ? RARE_POLL_MS : paced;
   timer = setTimeout(() => document.hidden || refresh(true), error ? POLL_MS : pause);
   current.error = error;
-  if (!error) current.loadedAt = now();
+  if (error) current.page.failed?.();
+  else current.loadedAt = now();
   paint();
   if (error && !error.code) throw error;
 }

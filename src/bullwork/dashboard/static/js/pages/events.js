@@ -1,14 +1,12 @@
 // Workers build events only while someone listens, so this is the one page that subscribes.
 
-import { address, link } from "../api.js";
+import { link } from "../api.js";
 import { h } from "../dom.js";
+import { EventLog, KEPT } from "../event_log.js";
 import { clock, counted, duration, inline, words } from "../format.js";
-import { badge, button, empty, header, queueSelect, select, table } from "../parts.js";
+import { badge, button, empty, header, jobLink, queueSelect, select, table } from "../parts.js";
 import { go, shared } from "../state.js";
 
-const KEPT = 200;
-// A server that is stopping waits for open streams, so each one ends soon and the browser opens the next.
-const STREAM_SECONDS = 20;
 const TONES = {
   task_started: "started",
   task_progress: "started",
@@ -25,11 +23,18 @@ const KINDS = {
   fleet: ["Workers and queues", "worker_online,worker_offline,worker_heartbeat,queue_paused,queue_resumed"],
   all: ["Everything", null],
 };
+const GAPS = {
+  hidden: "this tab was hidden",
+  disconnected: "the connection was down",
+};
 
-export function open({ queue, kind = "outcomes" }, repaint) {
-  let events = [];
-  let source = null;
-  let [serial, skipped, isPaused, isPaintDue] = [0, 0, false, false];
+export function open(params, repaint) {
+  const { queue, task, kind = task ? "all" : "outcomes" } = params;
+  const choose = (name) => (value) => go(link("events", { ...params, [name]: value }));
+  const log = new EventLog({ queue, task, type: KINDS[kind]?.[1] }, paintSoon);
+  // A pause holds the rows still. The log goes on listening, so it misses nothing.
+  let held = null;
+  let isPaintDue = false;
 
   function paintSoon() {
     if (isPaintDue) return;
@@ -40,23 +45,11 @@ export function open({ queue, kind = "outcomes" }, repaint) {
     });
   }
 
-  function sync() {
-    if (isPaused || document.hidden) {
-      source?.close();
-    } else if (!source || source.readyState === EventSource.CLOSED) {
-      source = new EventSource(address("events", { queue, type: KINDS[kind]?.[1], seconds: STREAM_SECONDS }));
-      source.addEventListener("ready", paintSoon);
-      source.addEventListener("skipped", ({ data }) => (skipped += JSON.parse(data).count));
-      source.onmessage = ({ data }) => {
-        events = [{ ...JSON.parse(data), serial: serial++ }, ...events.slice(0, KEPT - 1)];
-        paintSoon();
-      };
-    }
-  }
+  // A tab that nobody looks at must not slow the workers.
+  const sync = () => (document.hidden ? log.stop("hidden") : log.start());
 
   function toggle() {
-    isPaused = !isPaused;
-    sync();
+    held = held ? null : { rows: log.rows, count: log.count };
     repaint();
   }
 
@@ -65,22 +58,28 @@ export function open({ queue, kind = "outcomes" }, repaint) {
     title: "Events",
     section: "events",
     load: sync,
+    // The server's own subscription comes back by itself after an outage of the broker, and says nothing of it.
+    failed: () => log.stop("disconnected"),
 
     draw() {
-      const isLive = source?.readyState === EventSource.OPEN;
+      const rows = held?.rows ?? log.rows;
+      const status = held ? "paused" : log.isLive ? "live" : "connecting";
       const kinds = Object.entries(KINDS).map(([key, [label]]) => [key, label]);
       return [
         header(
-          ["Events", isLive ? badge("live", "success") : badge(isPaused ? "paused" : "connecting", "revoked")],
-          `The newest ${KEPT} since this page opened${skipped ? `; ${counted(skipped, "event")} came too fast to show` : ""}`,
-          select("Kind of event", kind, kinds, (key) => go(link("events", { queue, kind: key }))),
-          queueSelect(shared.queues, queue, (name) => go(link("events", { queue: name, kind }))),
-          button(isPaused ? "Resume" : "Pause", toggle),
+          ["Events", badge(status, status === "live" ? "success" : "revoked")],
+          held
+            ? `${counted(log.count - held.count, "new event")} since you paused`
+            : `The newest ${KEPT} since this page opened`,
+          select("Kind of event", kind, kinds, choose("kind")),
+          select("Task", task ?? "", taskChoices(task, rows), choose("task")),
+          queueSelect(shared.queues, queue, choose("queue")),
+          button(held ? "Resume" : "Pause", toggle),
         ),
         h(
           "section.card.dense",
-          events.length
-            ? table(COLUMNS, events, (event) => event.serial)
+          rows.length
+            ? table(COLUMNS, rows, (row) => row.serial)
             : empty("events", "Nothing yet", "Events appear here as they happen."),
         ),
       ];
@@ -88,9 +87,24 @@ export function open({ queue, kind = "outcomes" }, repaint) {
 
     close() {
       document.removeEventListener("visibilitychange", sync);
-      source?.close();
+      log.stop("disconnected");
     },
   };
+}
+
+function taskChoices(chosen, rows) {
+  const known = [
+    ...shared.meta.tasks.map((task) => task.name),
+    ...shared.workers.flatMap((worker) => worker.tasks),
+    ...rows.map((row) => row.task),
+  ];
+  const names = [...new Set([...known, chosen].filter(Boolean))].sort();
+  return [["", "All tasks"], ...names.map((name) => [name, name])];
+}
+
+function gapText({ gap, time, until, skipped }) {
+  if (skipped) return `${counted(skipped, "event")} came too fast to show`;
+  return `Events from ${clock(time)} ${until ? `to ${clock(until)}` : "on"} are missing, because ${GAPS[gap]}`;
 }
 
 function detail({ id, data }) {
@@ -105,18 +119,14 @@ function detail({ id, data }) {
   return parts.filter(Boolean).join(" · ");
 }
 
+const kindBadge = ({ type }) => badge(words(type.replace(/^task_/, "")), TONES[type] ?? "revoked");
+
 const COLUMNS = [
-  ["Time", (event) => h("span.muted", clock(event.time)), "time"],
-  ["Event", (event) => badge(words(event.type.replace(/^task_/, "")), TONES[event.type] ?? "revoked")],
-  ["Queue", (event) => event.queue ?? "–"],
-  [
-    "Task",
-    (event) =>
-      event.id == null
-        ? "–"
-        : h("a.name", { href: link("job", { id: event.id, queue: event.queue }), title: event.id }, event.task),
-    "lead",
-  ],
-  ["Detail", (event) => h("span.clip", detail(event)), "wide"],
-  ["Worker", (event) => h("span.muted", event.worker ?? "–"), "time"],
+  ["Time", (row) => h("span.muted", clock(row.time)), "time"],
+  ["Event", (row) => (row.gap ? badge("gap", "retry") : kindBadge(row))],
+  ["Queue", (row) => row.queue ?? "–"],
+  ["Task", (row) => (row.task ? h("a.name", { href: link("events", { task: row.task }) }, row.task) : "–"), "lead"],
+  ["Job", (row) => (row.id == null ? "–" : jobLink(row))],
+  ["Detail", (row) => (row.gap ? gapText(row) : h("span.clip", detail(row))), "wide"],
+  ["Worker", (row) => h("span.muted", row.worker ?? "–"), "time"],
 ];

@@ -66,7 +66,10 @@ function workerCard(worker, jobs, busy) {
   const { id, holder, counters, concurrency } = worker;
   const drain = action("Drain", id, {
     tone: "danger",
-    ask: { title: `Drain ${id}?`, text: "It takes no more jobs, finishes those it is running, and stops." },
+    ask: {
+      title: `Drain ${id}?`,
+      text: "It takes no more jobs, finishes those it is running, and stops. Under bullwork worker, jobs that outlast its --shutdown-timeout go back to their queues.",
+    },
     async run() {
       await post("worker/drain", { id: holder });
       askedToDrain.add(holder);
