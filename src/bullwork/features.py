@@ -33,10 +33,10 @@ def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]
 
     def keys(controls: Controls) -> Part | None:
         for task in app.tasks.values():
-            if task.options.fair_key or task.options.order_key:
-                app.backend.require(
-                    Feature.KEYS, f"The {'order' if task.options.order_key else 'fair'}_key of {task.name}"
-                )
+            if task.options.fair_key:
+                app.backend.require(Feature.FAIR_KEYS, f"The fair_key of {task.name}")
+            if task.options.order_key:
+                app.backend.require(Feature.ORDER_KEYS, f"The order_key of {task.name}")
         return None if app.backend.keys is None else Rekeying(app.backend, app.backend.keys, app.tasks, controls)
 
     def stats(controls: Controls) -> Part:

@@ -6,7 +6,7 @@ import signal
 
 from bullwork import App, Backoff, current
 
-app = App(os.environ["TEST_URL"], namespace=os.environ["TEST_NAMESPACE"])
+app = App(os.environ["TEST_URL"], results=os.environ["TEST_RESULTS"] or None, namespace=os.environ["TEST_NAMESPACE"])
 record = os.open("record", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 

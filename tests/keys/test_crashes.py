@@ -5,6 +5,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
+from bullwork.brokers.contracts import Feature
 from bullwork.support.bridge import run_blocking
 from tests.support.processes import Process
 from tests.support.waiting import until
@@ -12,7 +15,11 @@ from tests.support.waiting import until
 ACCOUNTS, EACH = 12, 15
 
 
-def test_no_overlap_no_inversion_and_no_key_left_blocked(app, url, namespace, tmp_path):
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "rabbitmq"], indirect=True)
+def test_no_overlap_no_inversion_and_no_key_left_blocked(make_app, setup, tmp_path):
+    app = make_app(**setup)
+    is_fair = Feature.FAIR_KEYS in app.backend.features
+
     def send(account, number, fault="", **options):
         return app.send("post", {"account": account, "number": number, "fault": fault}, order_key=account, **options)
 
@@ -24,9 +31,12 @@ def test_no_overlap_no_inversion_and_no_key_left_blocked(app, url, namespace, tm
     for number in range(EACH):
         for account in range(ACCOUNTS):
             fault = {(0, 4): "kill", (1, 9): "kill"}.get((account, number), {2: "retry", 6: "dead"}.get(number, ""))
-            send(account, number, fault, fair_key=account % 3 or None, expires=0.001 if number == 11 else None)
+            send(
+                account, number, fault, fair_key=is_fair * account % 3 or None, expires=0.001 if number == 11 else None
+            )
 
-    script, env = Path(__file__).with_name("ledger_tasks.py"), {"TEST_URL": url, "TEST_NAMESPACE": namespace}
+    script = Path(__file__).with_name("ledger_tasks.py")
+    env = {f"TEST_{name.upper()}": setup.get(name, "") for name in ("url", "results", "namespace")}
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(Process(sys.executable, script, cwd=tmp_path, env=env)) for _ in range(4)]
         until(lambda: len(app.workers()) == 4, 90)

@@ -79,11 +79,15 @@ def test_a_wrong_call_is_refused(app):
         app.send("work", fair_key="a", lifo=True)
 
 
-async def test_rabbitmq_refuses_keys_with_the_fix(make_app):
-    app = make_app("amqp://127.0.0.1:1", results="memory://")
-    task = app.task(name="work", order_key="account")(lambda account: None)
-    for refused in (lambda: task.adelay(1), lambda: app.asend("other", fair_key=1), lambda: app.worker().run()):
-        with pytest.raises(Unsupported, match=r"_key of .*Use PostgreSQL, Redis or SQLite"):
+@pytest.mark.parametrize(
+    ("key", "store", "fix"),
+    [("fair_key", "memory://", "Use PostgreSQL, Redis or SQLite"), ("order_key", None, "Give App a store")],
+)
+async def test_rabbitmq_refuses_the_keys_that_it_cannot_keep_with_the_fix(make_app, rabbit_server, key, store, fix):
+    app = make_app(rabbit_server.url, results=store)
+    task = app.task(name="work", **{key: "account"})(lambda account: None)
+    for refused in (lambda: task.adelay(1), lambda: app.asend("other", **{key: 1}), lambda: app.worker().run()):
+        with pytest.raises(Unsupported, match=f"{key} of .*{fix}"):
             await refused()
 
 

@@ -7,12 +7,15 @@ from collections import Counter
 import pytest
 
 from bullwork import Backoff, Signal, current
+from bullwork.brokers.contracts import Feature
 from tests.keys.conftest import all_succeed
 from tests.properties.leftovers import everything_stored
 from tests.support.processes import run_cli
 from tests.support.waiting import auntil
 
 HOUR = 3600
+
+with_order_keys = pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "rabbitmq"], indirect=True)
 
 
 async def test_a_job_behind_a_large_backlog_of_another_key_starts_within_a_few_jobs(app, start_worker):
@@ -82,8 +85,9 @@ async def test_a_key_in_a_long_backoff_costs_the_other_keys_no_delivery(app, sta
     assert (await app.queue().acounts())["scheduled"] == 1999
 
 
-async def test_a_durable_wait_keeps_the_turn_and_an_expiry_passes_it_on(app, start_worker):
-    ran, go = [], Signal("go")
+@with_order_keys
+async def test_a_durable_wait_keeps_the_turn_and_an_expiry_passes_it_on(make_app, setup, start_worker):
+    app, ran, go = make_app(**setup), [], Signal("go")
 
     @app.task(durable=True, order_key="account")
     async def first(account: str) -> None:
@@ -160,17 +164,19 @@ async def test_a_group_shares_one_rate_until_a_deploy_removes_it(make_app, setup
     await all_succeed(jobs)
 
 
+@with_order_keys
 @pytest.mark.parametrize("key", [None, "user"])
 async def test_waiting_jobs_follow_a_deploy_that_removes_or_changes_their_key(
-    make_app, url, start_worker, monkeypatch, key
+    make_app, setup, start_worker, monkeypatch, key
 ):
     monkeypatch.setattr("bullwork.limits.rekeying.MAX_BATCH", 70)
-    old, new, done = make_app(url), make_app(url), []
+    old, new, done = make_app(**setup), make_app(**setup), []
 
     async def post(account: str, user: int, number: int) -> None:
         done.append((user, number))
 
-    before = old.task(name="post", order_key="account", fair_key="account")(post)
+    fair_key = "account" if Feature.FAIR_KEYS in old.backend.features else None
+    before = old.task(name="post", order_key="account", fair_key=fair_key)(post)
     new.task(name="post", order_key=key)(post)
     stuck = await before.using(countdown=HOUR).adelay("a", 0, 0)
     jobs = await before.adelay_many(("a", 1 + n % 20, n) for n in range(200))

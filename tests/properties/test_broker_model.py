@@ -134,8 +134,10 @@ class Machine(RuleBasedStateMachine):
     )
     def enqueue(self, batch, delayed, priority, lifo, extra, fair_key, order_key):
         ordered = Feature.PRIORITY in self.features
-        if Feature.KEYS in self.features and not lifo:
-            extra = {**extra, "fair_key": fair_key, "order_key": order_key}
+        if Feature.FAIR_KEYS in self.features and not lifo:
+            extra = {**extra, "fair_key": fair_key}
+        if Feature.ORDER_KEYS in self.features and not (lifo and ordered):
+            extra = {**extra, "order_key": order_key}
         options, now = Options(priority=priority * ordered, lifo=lifo and ordered, **extra), time.time()
         eta = now + HOUR if delayed else None
         answer = call(self.broker.enqueue([Message(id, "t", QUEUE, b"{}", now, options, eta=eta) for id in batch]))
@@ -194,7 +196,7 @@ class Machine(RuleBasedStateMachine):
         for pick in reversed(range(len(self.having(State.STARTED)))):
             self.settle(pick, line)
 
-    @precondition(lambda self: Feature.KEYS in self.features and not (self.paused or self.model))
+    @precondition(lambda self: Feature.FAIR_KEYS in self.features and not (self.paused or self.model))
     @rule(holder=holders, keys=st.lists(st.sampled_from([None, "a", "b"]), min_size=3, max_size=4))
     def throttle_a_backlog(self, holder, keys):
         for id, key in zip(IDS, keys, strict=False):
@@ -239,7 +241,7 @@ class Machine(RuleBasedStateMachine):
     def join_a_line_undelivered(self, holder, id, fair_key):
         if id in self.model:
             return
-        options = Options(line=LINES[0], fair_key=fair_key if Feature.KEYS in self.features else None)
+        options = Options(line=LINES[0], fair_key=fair_key if Feature.FAIR_KEYS in self.features else None)
         call(self.broker.enqueue([Message(id, "t", QUEUE, b"{}", time.time(), options)]))
         self.model[id] = Expected(State.SCHEDULED, options, line=LINES[0], place=next(self.places))
 

@@ -137,7 +137,11 @@ def test_input_as_people_type_it():
 async def test_a_worker_without_a_store_refuses_schedules(app, task):
     app.schedule("a", task.s(1), every=1)
     app.backend = dataclasses.replace(
-        app.backend, features=app.backend.features - {Feature.STORE, Feature.KEYS}, jobs=None, ledger=None, keys=None
+        app.backend,
+        features=app.backend.features - {Feature.STORE, Feature.FAIR_KEYS, Feature.ORDER_KEYS},
+        jobs=None,
+        ledger=None,
+        keys=None,
     )
     with pytest.raises(Unsupported, match=r"A schedule.*results="):
         await app.worker().run()

@@ -308,6 +308,27 @@ async def test_a_job_that_was_joining_its_line_runs_once(scene):
 
 
 @transport
+@pytest.mark.parametrize("ending", ["success", "revoke"])
+async def test_an_order_key_that_was_being_passed_on_reaches_the_next_job_once(scene, ending):
+    async def prepare(id):
+        await scene.add(f"before {id}", order_key="k", delay=600 if ending == "revoke" else None)
+        await scene.add(id, order_key="k")
+        return ending == "success" and Finish(await scene.claim(scene.victim), State.SUCCESS, b"1")
+
+    async def act(id, outcome):
+        await (scene.victim.exchange([outcome], 0) if outcome else scene.doomed.jobs.revoke("q", f"before {id}"))
+
+    async def check(id):
+        if scene.fuse.at == 1:
+            assert (await scene.record(id)).state is State.SCHEDULED
+            await scene.sound.broker.hold(["q"], scene.victim._subscriber.holder, 0)
+            await scene.sound.jobs.revoke("q", f"before {id}")
+        assert len(await scene.finish(id)) == 1
+
+    await scene.at_every_step(prepare, act, check)
+
+
+@transport
 @pytest.mark.parametrize("scene", [Crash], indirect=True)
 async def test_what_a_dead_worker_left_unsent_is_sent_once_by_the_others(scene, setup, monkeypatch):
     async def delayed():

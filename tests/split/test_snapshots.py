@@ -297,3 +297,18 @@ async def test_deleting_a_dead_letter_drops_no_job_that_the_store_has_lost(bench
     await asyncio.sleep(0.05)  # Its first message is due as well.
     await bench.broker.delete("q", ["dead"])
     assert await taker.ids(1) == ["lost"]
+
+
+async def test_ordered_jobs_that_ran_after_the_snapshot_run_again_in_order(app, snapshot):
+    bench, ran = Bench(app.backend), []
+    await bench.add("a", "b", "c", order_key="k")
+    restore, taker = snapshot(), await bench.taker()
+    await taker.succeed(*await taker.claim(1))
+    running = await taker.claim(1)
+    restore()
+    assert await taker.succeed(*running) == ["b"]
+    for _ in range(3):
+        ran.append(await taker.take_over())
+        await taker.succeed(ran[-1])
+    assert [each.id for each in ran] == ["a", "b", "c"]
+    await taker.consumer.close()

@@ -68,8 +68,8 @@ class Route:
         for asked, feature, what in (
             (call.lifo, Feature.LIFO, None),
             (call.priority, Feature.PRIORITY, None),
-            (rule.fair, Feature.KEYS, f"The fair_key of {name}"),
-            (rule.order, Feature.KEYS, f"The order_key of {name}"),
+            (rule.fair, Feature.FAIR_KEYS, f"The fair_key of {name}"),
+            (rule.order, Feature.ORDER_KEYS, f"The order_key of {name}"),
             (call.numbered, Feature.NUMBERED, None),
             (call.bull, Feature.BULL, None),
             (call.id, Feature.STORE, "Keeping a custom id unique"),

@@ -99,17 +99,12 @@ class Rekeying(Service):
         """With their new keys and without their data. Each order key's jobs are in order."""
         scheduled: dict[str, Message] = {}
         others: dict[str, Message] = {}
-        # In the order in which jobs move, so that one that moves meanwhile is still met.
-        for state in (State.SCHEDULED, State.PENDING, State.STARTED, State.RETRY):
-            found = scheduled if state is State.SCHEDULED else others
-            cursor: str | None = ""
-            while cursor is not None:
-                await self._take_lock(queue)
-                page = await self._jobs.page(queue, state, cursor or None, MAX_BATCH)
-                cursor = page.cursor
-                for message in (record.message for record in page.items):
-                    if rule := outdated.get(message.options.key_rule or ""):
-                        found[message.id] = self._rekeyed(message, rule)
+        async for records in self._keys.unfinished(self._jobs, queue):
+            await self._take_lock(queue)
+            for record in records:
+                if rule := outdated.get(record.message.options.key_rule or ""):
+                    found = scheduled if record.state is State.SCHEDULED else others
+                    found[record.message.id] = self._rekeyed(record.message, rule)
         return list((others | scheduled).values())
 
     def _rekeyed(self, message: Message, rule: KeyRule) -> Message:

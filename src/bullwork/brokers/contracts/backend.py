@@ -21,7 +21,8 @@ class Feature(enum.Enum):
     LIFO = "LIFO order", "Use PostgreSQL, Redis or SQLite as the broker."
     PRIORITY = "Job priority", "Use an urgent queue ahead of the others, or PostgreSQL, Redis or SQLite as the broker."
     LISTING = "Listing jobs", "Use PostgreSQL, Redis or SQLite as the broker."
-    KEYS = "A fair_key or order_key", "Use PostgreSQL, Redis or SQLite as the broker."
+    FAIR_KEYS = "A fair_key", "Use PostgreSQL, Redis or SQLite as the broker."
+    ORDER_KEYS = "An order_key", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
     NUMBERED = "A numbered id", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
     RESULTS = "Reading a result", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
     STORE = "This", "Give App a store with results='postgresql://...', 'redis://...' or 'sqlite:///...'."
@@ -53,7 +54,7 @@ class Backend:
     jobs: Jobs | None = None
     ledger: Ledger | None = None
     permits: Permits | None = None
-    #: There exactly when the features include KEYS.
+    #: There exactly when the features include ORDER_KEYS, which FAIR_KEYS needs too.
     keys: Keys | None = None
     #: Other applications may be using the same server.
     shared: bool = False

@@ -1,4 +1,4 @@
-"""Fair keys and order keys. A broker with `Feature.KEYS` keeps these rules in the calls that it already has.
+"""Fair keys and order keys. A broker that declares them keeps these rules in the calls that it already has.
 
 Of a queue's unfinished jobs with one `order_key`, all but the first to be enqueued are *blocked*. A blocked job reads
 as `scheduled` with no due time, and is counted, listed, revoked and purged like any scheduled job. Nothing runs it
@@ -16,12 +16,14 @@ either side by chance.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Literal
 
 import msgspec
 
-from bullwork.model.message import Message
+from bullwork.brokers.contracts.batches import MAX_BATCH
+from bullwork.brokers.contracts.jobs import Jobs
+from bullwork.model.message import Message, Record, State
 
 
 class KeyBacklog(msgspec.Struct):
@@ -42,6 +44,17 @@ class Keys(ABC):
     @abstractmethod
     async def rules(self, queues: Sequence[str]) -> list[list[str]]:
         """For each queue, the `key_rule`s that its jobs were enqueued or rekeyed with, until they are forgotten."""
+
+    async def unfinished(self, jobs: Jobs, queue: str) -> AsyncIterator[list[Record]]:
+        """At least the unfinished jobs that have a key, in pages that each take a bounded amount of work. A job may
+        come twice. Each order key's blocked jobs are in order. A store that cannot list jobs has its own way."""
+        # In the order in which jobs move, so that one that moves meanwhile is still met.
+        for state in (State.SCHEDULED, State.PENDING, State.STARTED, State.RETRY):
+            cursor: str | None = ""
+            while cursor is not None:
+                page = await jobs.page(queue, state, cursor or None, MAX_BATCH)
+                cursor = page.cursor
+                yield page.items
 
     @abstractmethod
     async def forget_rule(self, queue: str, rule: str) -> None:

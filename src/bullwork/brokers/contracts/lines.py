@@ -13,7 +13,7 @@ it dies.
 A job that names a line in its options, and has never been claimed, is not delivered while that line holds jobs: the
 claim puts it at the back of the line instead. So a long backlog of one key costs a worker nothing, and cannot overtake.
 
-With `Feature.KEYS`, the fair keys of a line's jobs take turns, one job each, and the jobs with none are one more key.
+With `Feature.FAIR_KEYS`, the fair keys of a line's jobs take turns, one job each, and those with none are one more key.
 Each key's jobs leave in the order above. A key goes behind the others when it is new to the line, and after each turn.
 If a job is held again at its old place, its key is *owed* that turn, and goes ahead of the keys that are not. Turns are
 kept by key and not stamped on jobs, so jobs that are revoked or expire cost their key none. A line with several keys

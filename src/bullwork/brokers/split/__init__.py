@@ -12,6 +12,7 @@ from bullwork.brokers.contracts import Backend, Feature, Transport
 from bullwork.brokers.split.broker import SplitBroker
 from bullwork.brokers.split.external_results import ExternalResultsBroker, ExternalResultsJobs
 from bullwork.brokers.split.jobs import SplitJobs
+from bullwork.brokers.split.keys import SplitKeys
 from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.receipts import Receipts
 from bullwork.brokers.split.values import Values
@@ -32,8 +33,15 @@ def with_store(backend: Backend, store: Backend) -> Backend:
     if isinstance(backend.broker, Transport):
         outbox = Outbox(backend.broker, ledger, store.bus)
         jobs = SplitJobs(outbox)
-        # The store's bus keeps working while the broker blocks publishers.
-        return dataclasses.replace(joined, broker=SplitBroker(outbox, jobs, store.broker), jobs=jobs, bus=store.bus)
+        return dataclasses.replace(
+            joined,
+            broker=SplitBroker(outbox, jobs, store.broker),
+            jobs=jobs,
+            keys=SplitKeys(outbox),
+            features=joined.features | {Feature.ORDER_KEYS},
+            # The store's bus keeps working while the broker blocks publishers.
+            bus=store.bus,
+        )
     values = Values(ledger, backend.broker)
     receipts = Receipts(ledger, backend.need_ledger("A separate store"))
     return dataclasses.replace(

@@ -25,7 +25,7 @@ from bullwork.brokers.split.entries import DEAD, QUEUES, Change, Ending, Groups
 from bullwork.brokers.split.jobs import SplitJobs
 from bullwork.brokers.split.line_index import Hint, LineIndex
 from bullwork.brokers.split.lines import keys_of
-from bullwork.brokers.split.outbox import Outbox
+from bullwork.brokers.split.outbox import MOST_TRIES, Contended, Outbox
 from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.transaction import encode
 from bullwork.model.history import waits_for_child
@@ -33,6 +33,7 @@ from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Line, Message, 
 
 # A purge that has not ended by then is taken to have crashed.
 _PURGE_TIME = 60.0
+_TRIES_BEFORE_HALVING = 2
 
 
 class SplitBroker(Broker):
@@ -58,9 +59,18 @@ class SplitBroker(Broker):
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         # First, so that an enqueue during an outage of the broker leaves no job behind.
         await self._transport.prepare(queue := messages[0].queue)
-        change, (new, merged, existing) = await self._outbox.change(queue, partial(_add, messages))
+        # While others use the same order keys, only a short change gets through.
+        can_halve = len(messages) > 1 and any(message.options.order_key is not None for message in messages)
         try:
-            await self._outbox.send(change, new)
+            tries = _TRIES_BEFORE_HALVING if can_halve else MOST_TRIES
+            change, (new, merged, existing) = await self._outbox.change(queue, partial(_add, messages), tries)
+        except Contended:
+            if not can_halve:
+                raise
+            half = len(messages) // 2
+            return {**await self.enqueue(messages[:half]), **await self.enqueue(messages[half:])}
+        try:
+            await self._outbox.send(change, [message for message in new if not change.entries[message.id].blocked])
         except TooLarge:
             await self._outbox.change(queue, partial(_withdraw, [message.id for message in new]))
             raise
@@ -175,7 +185,7 @@ class SplitBroker(Broker):
         return Page(dead, page.cursor)
 
     async def replay(self, queue: str, ids: Sequence[str]) -> int:
-        async def work(some: Sequence[str], change: Change) -> None:
+        async def work(some: Sequence[str], change: Change) -> int:
             dead = await _dead_among(some, change)
             keys = {id: f"d:{key}" for id in dead if (key := change.entries[id].dedupe_key) is not None}
             await _load_key_holders(change, list(keys.values()))
@@ -188,15 +198,17 @@ class SplitBroker(Broker):
                 entry.retries = entry.redeliveries = entry.requeues = 0
                 entry.owes_follow_up, entry.wait = False, entry.wait and ""
                 change.changes.update({f"{part}:{id}": None for part in "hrp"})
+            await change.join_orders(dead)
+            return len(dead)
 
         total = 0
         for some in slices(ids):
             await self._transport.prepare(queue)
             listed = await self._listed(queue, some)
-            change, _ = await self._outbox.change(queue, partial(work, some))
+            change, count = await self._outbox.change(queue, partial(work, some))
             await self._outbox.dispatch(change, front=False)
             await self._unlist(Groups(queue).dead, listed)
-            total += len(change.unsent)
+            total += count
         return total
 
     async def delete(self, queue: str, ids: Sequence[str]) -> int:
@@ -235,6 +247,7 @@ async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Messag
     new: dict[str, Message] = {}
     merged: dict[str, Message] = {}
     existing: dict[str, str] = {}
+    added: list[str] = []
     for message in messages:
         id, key = message.id, message.options.dedupe_key
         holder = None if key is None else _key_holder(change, f"d:{key}")
@@ -249,9 +262,11 @@ async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Messag
         else:
             change.add(message, State.PENDING if message.eta is None else State.SCHEDULED)
             change.unsent.append(id)
+            added.append(id)
             new[id] = message
             if key is not None:
                 change.changes[f"d:{key}"] = id.encode()
+    await change.join_orders(added)
     return list(new.values()), list(merged.values()), existing
 
 

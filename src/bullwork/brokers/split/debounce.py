@@ -24,8 +24,10 @@ async def merge(change: Change, message: Message, id: str) -> Message | None:
     change.set_call(merged := replace(message, id=id, enqueued_at=entry.enqueued_at))
     change.depend_on(id)
     eta = debounce.postponed(message.options, message.enqueued_at, entry.enqueued_at)
+    if entry.blocked:
+        change.touch(id).eta = eta
     # A new message would put a job that is overdue at the back of its queue.
-    if (
+    elif (
         entry.state is State.SCHEDULED
         and not entry.is_held
         and eta != entry.eta

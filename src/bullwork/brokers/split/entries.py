@@ -14,8 +14,8 @@ A queue's group `jobs-1:<queue>` holds:
   t:<hash> a tombstone: when the last message is due of a deleted job that `expired` does not cover
   resent   when all waiting jobs were last sent again, because the store was found to have gone back
 Any other message without an entry is of a job that the store has lost, and runs.
-The queue's lines of held jobs are there too (`lines`). The other groups are indexes. A failed change may leave too
-much in them, never too little.
+The queue's lines of held jobs are there too (`lines`), and so are the jobs of each order key (`order_lists`). The other
+groups are indexes. A failed change may leave too much in them, never too little.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ from bullwork.brokers.contracts import Ledger, Write
 from bullwork.brokers.split import expiry
 from bullwork.brokers.split.line_index import Additions, Hint
 from bullwork.brokers.split.lines import StoredLine, keys_of
+from bullwork.brokers.split.order_lists import Member, OrderLists
 from bullwork.brokers.split.reading import read_time
 from bullwork.brokers.split.transaction import Transaction, encode
 from bullwork.model.message import (
@@ -83,6 +84,7 @@ class Groups:
         self.audit, self.audited = f"audit-1:{queue}", f"audited-1:{queue}"
         self.dead = f"dead-1:{queue}"
         self.follow_ups = f"follow-ups-1:{queue}"
+        self.key_rules = f"key-rules-1:{queue}"
 
 
 class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -117,6 +119,11 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     place: int = 0
     wait: str | None = None
     history_length: int = 0
+    order_key: str | None = None
+    #: The microsecond at which it joined that key. It tells rekeying the order of jobs that were enqueued together.
+    order_place: int = 0
+    #: It is behind another job of its order key. It is `scheduled`, has no message, and keeps its own `eta` for later.
+    blocked: bool = False
 
     @property
     def is_held(self) -> bool:
@@ -124,8 +131,9 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def has_message(self) -> bool:
-        """Every waiting job should have one, but for a durable job that waits with no time limit."""
-        return self.state in WAITING_STATES and not (self.state is State.SCHEDULED and self.wait and self.eta is None)
+        """Every waiting job should have one, but for a blocked one and a durable one that waits with no time limit."""
+        waits_for_ever = self.state is State.SCHEDULED and self.wait and self.eta is None
+        return self.state in WAITING_STATES and not (self.blocked or waits_for_ever)
 
     def holds_key(self, now: float) -> bool:
         return self.state not in FINAL_STATES or now < self.dedupe_until
@@ -186,8 +194,9 @@ def to_record(queue: str, id: str, entry: Entry | None, parts: Sequence[bytes | 
     if entry is None or body is None:
         return None
     task, options, data = read_call(body)
+    eta = None if entry.blocked else entry.eta
     message = Message(
-        id, task, queue, data, entry.enqueued_at, options, entry.token, entry.eta, entry.retries, entry.redeliveries,
+        id, task, queue, data, entry.enqueued_at, options, entry.token, eta, entry.retries, entry.redeliveries,
         entry.requeues, read_history(history), entry.revoked, wait=entry.wait,
     )  # fmt: skip
     record = Record(message, entry.state, progress=progress, started_at=entry.started_at, finished_at=entry.finished_at)
@@ -215,6 +224,8 @@ class Change(Transaction):
         #: The jobs that need a new message, and the key that says so until it is sent.
         self.unsent: list[str] = []
         self.unsent_key = os.urandom(8).hex()
+        #: The jobs whose order key has passed to them. `Outbox.change` sends these, since any change can have some.
+        self.unblocked: list[str] = []
         #: The jobs whose waiters should look again.
         self.ended: list[str] = []
         #: The keys to note in each index of `expiry`, by index and time.
@@ -224,14 +235,25 @@ class Change(Transaction):
         self._lines: dict[Line, StoredLine] = {}
         #: Places that jobs have left, in lines that have yet to be read.
         self._vacated: list[tuple[Line, int]] = []
+        #: Jobs that have ended or gone, and have yet to be taken off their order key's list.
+        self._leaving: list[Member] = []
+        self._key_rules: dict[str, bytes | None] = {}
         self._touched: dict[str, Entry] = {}
         self._counts = Counter[str]()
         self._shard = random.choice(SHARDS)
 
+    @property
+    def unblocked_key(self) -> str:
+        return f"{self.unsent_key}+"
+
+    @property
+    def orders(self) -> OrderLists:
+        return OrderLists(self)
+
     async def load(self, ids: Iterable[str], keys: Sequence[str] = ()) -> None:
         """Reads those jobs' entries into `entries`, and any other keys for `value`."""
         ids = [id for id in ids if f"s:{id}" not in self.read]
-        own = () if self.read else ("store", *self._marks, self._shard)
+        own = () if "store" in self.read else ("store", *self._marks, self._shard)
         await self.fetch([*[f"s:{id}" for id in ids], *own, *keys])
         self.entries.update({id: entry for id in ids if (raw := self.read[f"s:{id}"]) and (entry := read_entry(raw))})
         if own:
@@ -266,13 +288,14 @@ class Change(Transaction):
         self.value(f"s:{id}")
 
     def add(self, message: Message, state: State, generation: int = 1) -> Entry:
+        """Follow it with `join_orders`."""
         id, options = message.id, message.options
         entry = self.entries[id] = self._touched[id] = Entry(
             state, message.enqueued_at, generation, "", None, None, message.eta, message.retries,
             message.redeliveries, message.requeues,
         )  # fmt: skip
         entry.last_due = max(message.enqueued_at, message.eta or 0)
-        entry.has_follow_up = options.follow_up is not None
+        entry.has_follow_up, entry.order_key = options.follow_up is not None, options.order_key
         if options.dedupe_key is not None:
             entry.dedupe_key = options.dedupe_key
             entry.dedupe_until = message.enqueued_at + options.dedupe_window if options.dedupe_window else 0.0
@@ -282,6 +305,8 @@ class Change(Transaction):
 
     def set_call(self, message: Message) -> None:
         self.changes[f"m:{message.id}"] = b"\n".join((encode((message.task, message.options)), message.data))
+        if message.options.key_rule:
+            self._key_rules[message.options.key_rule] = b"1"
 
     def touch(self, id: str) -> Entry:
         """Returns the entry, which will be stored as it is then."""
@@ -329,7 +354,51 @@ class Change(Transaction):
             self._vacated.append((entry.line, entry.place))
         return True
 
+    async def join_orders(self, ids: Iterable[str]) -> None:
+        """Puts those with an order key last in it. One that then waits behind another is blocked, and not sent."""
+        if not (members := [Member(key, id) for id in ids if (key := self.entries[id].order_key) is not None]):
+            return
+        await self._pass_orders_on()
+        await self.orders.load(members)
+        for place, member in enumerate(members, int(self.now * 1e6)):
+            entry = self.touch(member.id)
+            entry.order_place = place
+            if not self.orders.add(member) and entry.state in WAITING_STATES:
+                self.move(member.id, State.SCHEDULED).blocked = True
+        self.unsent = [id for id in self.unsent if not self.entries[id].blocked]
+
+    async def unblock(self, firsts: Sequence[Member]) -> None:
+        """For jobs that are first of their order keys. One whose entry is lost passes its key on."""
+        await self.load([member.id for member in firsts])
+        for member in firsts:
+            if (entry := self.entries.get(member.id)) and entry.state not in FINAL_STATES:
+                self.release(member.id)
+            else:
+                self._leaving.append(member)
+
+    def release(self, id: str) -> None:
+        """Lets the job run, if it is blocked."""
+        if (entry := self.entries[id]).blocked:
+            eta = max(entry.eta or 0, self.now)
+            self.move(id, State.SCHEDULED if eta > self.now else State.PENDING)
+            entry.blocked, entry.eta, entry.generation = False, eta, entry.generation + 1
+            self.unblocked.append(id)
+
+    def _leave_order(self, id: str, entry: Entry) -> None:
+        if entry.order_key is not None and entry.state not in FINAL_STATES:
+            entry.blocked = False
+            self._leaving.append(Member(entry.order_key, id))
+
+    async def _pass_orders_on(self) -> None:
+        while leaving := self._leaving:
+            self._leaving = []
+            await self.orders.load(leaving)
+            firsts = {first: None for member in leaving if (first := self.orders.remove(member))}
+            gone = set(leaving)
+            await self.unblock([first for first in firsts if first not in gone])
+
     def finish(self, id: str, state: State, result: bytes, *, dead: bool = False) -> None:
+        self._leave_order(id, self.entries[id])
         entry = self.move(id, state)
         entry.finished_at, entry.revoked = self.now, False
         self.changes[f"r:{id}"] = result
@@ -369,6 +438,7 @@ class Change(Transaction):
             self._touched.pop(id, None)
             self.depend_on(id)
             self._leave_line(entry)
+            self._leave_order(id, entry)
             self.set_dead(entry, False)
             self._counts[entry.state] -= 1
             self.changes.update({f"{part}:{id}": None for part in f"{RECORD_PARTS}l"})
@@ -377,7 +447,8 @@ class Change(Transaction):
                 self.changes[f"k:{id}"] = None
             if id in keys and self.value(keys[id]) == id.encode():
                 self.changes[keys[id]] = None
-            if not mark and entry.generation == 1 and entry.state is State.SUCCESS:
+            # A message that was sent twice may run a plain job again, but must not run an ordered one out of turn.
+            if not mark and entry.generation == 1 and entry.state is State.SUCCESS and entry.order_key is None:
                 continue  # Its first delivery has used up its only message.
             due = max(entry.last_due, entry.eta or 0)
             if mark == "gone" or not entry.last_due:
@@ -400,6 +471,8 @@ class Change(Transaction):
             self._marks[name], self.changes[name] = to, b"%r" % to
 
     async def commit(self) -> bool:
+        if self._leaving:
+            await self._pass_orders_on()
         if self._lines or self._vacated:
             await self._save_lines()
         changes, expect, read = self.changes, self._expect, self.read
@@ -413,6 +486,10 @@ class Change(Transaction):
             writes += expiry.noted(index, keys, at)
         if self.unsent:
             writes.append(Write(self.groups.unsent, {self.unsent_key: encode((self.now, self.unsent))}))
+        if self.unblocked:
+            writes.append(Write(self.groups.unsent, {self.unblocked_key: encode((self.now, self.unblocked))}))
+        if self._key_rules:
+            writes.append(Write(self.groups.key_rules, self._key_rules))
         if any(self._counts.values()):
             self._counts.update(read_counts(self.value(self._shard)))
             counts = {str(name): count for name, count in self._counts.items() if count}

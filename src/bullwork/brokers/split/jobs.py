@@ -75,7 +75,8 @@ class SplitJobs(Jobs):
         async def work(some: Sequence[str], change: Change) -> None:
             await change.load(some)
             for id in some:
-                if (entry := change.entries.get(id)) and entry.state in (State.SCHEDULED, State.RETRY):
+                entry = change.entries.get(id)
+                if entry and entry.state in (State.SCHEDULED, State.RETRY) and not entry.blocked:
                     change.line_up(id).eta = change.now
 
         total = 0

@@ -47,7 +47,7 @@ T = TypeVar("T")
 #: A sender that is alive has usually finished by then.
 RESEND_AFTER = 3.0
 LINES_CHANNEL = "lines-1"
-_MOST_TRIES = 200
+MOST_TRIES = 200
 # The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
 _RESEND_TURN = 1.0
 
@@ -66,6 +66,10 @@ def _read_unsent(stored: bytes) -> _Unsent:
     return readable(_decode_unsent, stored) or _Unsent(0.0, None)
 
 
+class Contended(BrokerUnavailable):
+    """A change has met another writer at every try."""
+
+
 def ended_channel(queue: str) -> str:
     return f"ended-1:{queue}"
 
@@ -77,9 +81,11 @@ class Outbox:
         self.bus = bus
         self.result_ttl: float | None = None
 
-    async def change(self, queue: str, work: Callable[[Change], Awaitable[T]]) -> tuple[Change, T]:
+    async def change(
+        self, queue: str, work: Callable[[Change], Awaitable[T]], tries: int = MOST_TRIES
+    ) -> tuple[Change, T]:
         """Does the work again until it meets no other writer. It may find that its own first try was stored."""
-        for attempt in range(_MOST_TRIES):
+        for attempt in range(tries):
             change = Change(self.ledger, queue, self.result_ttl)
             value = await work(change)
             if await change.commit():
@@ -88,9 +94,16 @@ class Outbox:
                         await self.bus.publish(ended_channel(queue), encode(change.ended))
                 if change.hint:
                     await self.hint(change.hint)
+                if change.unblocked:
+                    await self._send_unblocked(change)
                 return change, value
             await bridge.sleep(random.uniform(0, min(0.001 * attempt, 0.05)))
-        raise BrokerUnavailable(f"Other processes kept changing the same jobs of queue {queue!r} in the store.")
+        raise Contended(f"Other processes kept changing the same jobs of queue {queue!r} in the store.")
+
+    async def _send_unblocked(self, change: Change) -> None:
+        with suppress(BrokerUnavailable):
+            await self.send_stored(change, change.unblocked, front=False)
+            await self.ledger.write([Write(change.groups.unsent, {change.unblocked_key: None})])
 
     async def hint(self, hint: Hint) -> None:
         with suppress(BrokerUnavailable):
@@ -183,10 +196,13 @@ class Outbox:
         return dict.fromkeys(owned, 0.0)
 
     async def _search(self, queue: str, is_wanted: Callable[[Entry], bool]) -> list[str]:
-        """Reads all of the queue's jobs. Returns ids, oldest first."""
-        found: dict[str, float] = {}
+        """Reads all of the queue's jobs. Returns ids, oldest first, but the blocked ones before all others. So a purge
+        does not unblock a job that it has yet to delete."""
+        found: dict[str, tuple[bool, float]] = {}
         async for page in self.ledger.pages(Groups(queue).jobs):
-            found.update({id: entry.enqueued_at for id, entry in entries_in(page).items() if is_wanted(entry)})
+            for id, entry in entries_in(page).items():
+                if is_wanted(entry):
+                    found[id] = not entry.blocked, entry.enqueued_at
         return sorted(found, key=found.__getitem__)
 
     async def redeliver(self, queue: str, token: str, ids: Sequence[str], *, counted: bool = True) -> None:

@@ -27,7 +27,11 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
         message, state = outcome.message, outcome.state
         id, entry = message.id, change.entries.get(message.id)
         if is_claim_lost(change, message):
-            entry = change.move(id, State.STARTED) if entry else change.add(message, State.STARTED)
+            if entry is None:
+                entry = change.add(message, State.STARTED)
+                await change.join_orders([id])
+            else:
+                change.move(id, State.STARTED)
             entry.token = message.token
             change.resend_all(message)
         if entry is None or entry.token != message.token:
@@ -72,10 +76,11 @@ def owed(outcomes: Sequence[Outcome], refused: Sequence[Outcome]) -> list[Finish
 
 
 def is_claim_lost(change: Change, message: Message) -> bool:
-    """Whether the store has lost a running job, or gone back to before the job was first claimed."""
+    """Whether the store has lost a running job, or gone back to before the job was first claimed. If the job was
+    blocked then, it must run again, after those that were ahead of it."""
     if (entry := change.entries.get(message.id)) is None:
         return not change.has_deleted(message)
-    is_untouched = entry.generation == 1 and entry.state in WAITING_STATES
+    is_untouched = entry.generation == 1 and entry.state in WAITING_STATES and not entry.blocked
     return is_untouched and entry.enqueued_at == message.enqueued_at
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from bullwork.brokers.contracts import Write
 from bullwork.brokers.split import debounce
 from bullwork.brokers.split.entries import Change, read_history
@@ -36,7 +38,8 @@ async def start_jobs(token: str, lease: float, messages: Sequence[Message], chan
         if entry is None:
             # Its producer has no store or another one, or this one has lost it. It is a job all the same.
             entry = change.add(message, State.PENDING, generation)
-        if entry.enqueued_at != message.enqueued_at or id in started:
+            await change.join_orders([id])
+        if entry.enqueued_at != message.enqueued_at or id in started or entry.blocked:
             continue
         if entry.state in WAITING_STATES:
             change.move(id, State.STARTED)
@@ -59,7 +62,7 @@ async def join_lines(messages: Sequence[Message], change: Change) -> None:
         entry, line = change.entries.get(message.id), message.options.line
         if entry is None or not (line or entry.line) or entry.state not in WAITING_STATES or message.options.fault:
             continue
-        if (entry.enqueued_at, entry.generation) != (message.enqueued_at, stamp_of(message)[1]):
+        if entry.blocked or (entry.enqueued_at, entry.generation) != (message.enqueued_at, stamp_of(message)[1]):
             continue
         if entry.is_held and (message.options.expires_at or math.inf) <= change.now:
             entry.eta = change.now
@@ -73,6 +76,8 @@ def deliveries_of(change: Change, token: str, messages: Iterable[Message]) -> li
     deliveries = []
     for message in messages:
         entry = change.entries[message.id]
+        if message.options.order_key != entry.order_key:
+            message.options = replace(message.options, order_key=entry.order_key)  # It was rekeyed on its way.
         turn = None if entry.line is None else Turn(entry.line, entry.place, not change.line(entry.line).size)
         history = message.history or (read_history(change.read.get(f"h:{message.id}")) if entry.retries else ())
         deliveries.append(
