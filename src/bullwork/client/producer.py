@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature, Transaction
 from bullwork.client import connections, enqueue_middleware
+from bullwork.client.batching import Batching
 from bullwork.client.job import Job, Origin
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable, InvalidArguments, InvalidOption
@@ -63,6 +64,9 @@ class Route:
         self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
         self._clock = backend.broker.clock
+        # Memory has no round trip or commit to share, and what stands in for a broker there needs its caller's thread.
+        can_share = self._has_own_ids and Feature.STORE in backend.features and backend.label != "memory"
+        self._batching = Batching(backend.broker) if can_share else None
         self._countdown = call.countdown or call.debounce
         self._is_timed = bool(self._countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
         for asked, feature, what in (
@@ -149,7 +153,7 @@ class Route:
                     ids = [self._call.id] if self._call.id else new_ids(len(batch))
                 messages = self.messages(batch, ids)
                 store = submit_in_middleware if app.enqueue_middlewares else submit
-                existing = await store(app, messages, transaction)
+                existing = await store(app, messages, transaction or (None if seed else self._batching))
                 origin = Origin(self._name, clock.monotonic()) if self._has_own_ids else None
                 jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
         except BrokerUnavailable as error:
@@ -180,10 +184,10 @@ def _key_rule(name: str, task: TaskDefinition | None, call: CallOptions) -> KeyR
 
 
 async def submit(
-    app: Runtime, messages: Sequence[Message], transaction: Transaction | None = None
+    app: Runtime, messages: Sequence[Message], through: Transaction | Batching | None = None
 ) -> Mapping[str, str]:
     """Enqueues one batch of one queue. Maps the id of each deduplicated job to the existing job's."""
-    target = transaction or app.backend.broker
+    target = through or app.backend.broker
     if not app.enqueue_wrappers:
         return await target.enqueue(messages)
     with entered(wrapper(messages) for wrapper in app.enqueue_wrappers):
@@ -191,10 +195,10 @@ async def submit(
 
 
 async def submit_in_middleware(
-    app: Runtime, messages: Sequence[Message], transaction: Transaction | None
+    app: Runtime, messages: Sequence[Message], through: Transaction | Batching | None
 ) -> Mapping[str, str]:
     async with enqueue_middleware.around(app.enqueue_middlewares, messages) as existing:
-        existing.update(await submit(app, messages, transaction))
+        existing.update(await submit(app, messages, through))
     return existing
 
 

@@ -84,7 +84,9 @@ class _IoLoop(asyncio.SelectorEventLoop):
     def run_in_executor(self, executor: Executor | None, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
         """Looking up a host comes here. Under gevent a pool has greenlets, which this thread may never run."""
         if not (gevent := native.gevent()):
-            return super().run_in_executor(executor, func, *args)
+            # Pools refuse work once the main thread has ended, though other threads carry on.
+            with suppress(RuntimeError):
+                return super().run_in_executor(executor, func, *args)
         future: asyncio.Future[T] = self.create_future()
 
         def settle(setter: Callable[[Any], None], outcome: object) -> None:
@@ -97,7 +99,8 @@ class _IoLoop(asyncio.SelectorEventLoop):
             except Exception as error:
                 self.call_soon_threadsafe(settle, future.set_exception, error)
             finally:
-                gevent.get_hub().destroy(destroy_loop=True)
+                if gevent:
+                    gevent.get_hub().destroy(destroy_loop=True)
 
         native.start_thread(call, "bullwork-call")
         return future
@@ -106,6 +109,8 @@ class _IoLoop(asyncio.SelectorEventLoop):
 def io_loop() -> asyncio.AbstractEventLoop:
     """The process's background loop. No user code runs on it, so no handler can hold it up."""
     global _io_loop
+    if _io_loop is not None:
+        return _io_loop  # Without the lock, which the code that a signal handler has interrupted could be holding.
     with _io_lock:
         if _io_loop is None:
             _io_loop = _start_io_loop()

@@ -69,12 +69,13 @@ read_answer = msgspec.json.Decoder(Answer).decode
 def batch_of(queue: QueueKey, messages: Sequence[Message]) -> Batch:
     batch = Batch(queue.number, queue.namespace, queue.name, [])
     add, prefix = batch.jobs.append, queue.prefix
-    options = eta = enqueued_at = None
+    options = eta = None
     shared: tuple[object, ...] = ()
     for message in messages:
-        if message.options is not options or message.eta != eta or message.enqueued_at != enqueued_at:
-            options, eta, enqueued_at = message.options, message.eta, message.enqueued_at
-            shared = (enqueued_at, msgspec.json.encode(options))
+        # Only a dedupe window makes the traits depend on when a job was enqueued.
+        if message.options is not options or message.eta != eta or message.options.dedupe_window:
+            options, eta = message.options, message.eta
+            shared = (msgspec.json.encode(options),)
             if options.discard and batch.receipt is None:
                 batch.receipt = f"receipt:{new_ids(1)[0]}"
             if (traits := _traits_of(queue, message)) != _PLAIN:
@@ -82,7 +83,7 @@ def batch_of(queue: QueueKey, messages: Sequence[Message]) -> Batch:
                 batch.has_dedupe_keys |= traits.dedupe_key is not None
                 if traits.fair_key or traits.order_key:
                     batch.key_rules = (batch.key_rules or set()) | ({options.key_rule} if options.key_rule else set())
-        add((prefix + message.id, message.task, message.data, *shared))
+        add((prefix + message.id, message.task, message.data, message.enqueued_at, *shared))
     return batch
 
 

@@ -49,8 +49,8 @@ class RedisBroker(Broker):
         for message in messages:
             if not (
                 first
-                and message.options is first.options
-                and message.enqueued_at == first.enqueued_at
+                and (message.options is first.options or message.options == first.options)
+                and (message.enqueued_at == first.enqueued_at or _in_one_millisecond(message, first))
                 and message.eta == first.eta
                 and message.task == first.task
             ):
@@ -162,6 +162,11 @@ class RedisBroker(Broker):
     async def _on_dead_letters(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
         await self._registry.require_ours(queue)
         return await run_on_ids(self._client, "dead", queue, ids, replay)
+
+
+def _in_one_millisecond(one: Message, other: Message) -> bool:
+    """Bull stores no finer time, so the jobs of concurrent callers can share their fields."""
+    return int(one.enqueued_at * 1000) == int(other.enqueued_at * 1000)
 
 
 def _read_status(queue: str, reply: list[int]) -> QueueStatus:
