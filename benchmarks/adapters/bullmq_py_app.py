@@ -12,7 +12,8 @@ queue = None
 
 async def start():
     global queue
-    queue = Queue("default", {"connection": URL})
+    pooled = Redis.from_url(URL, decode_responses=True, max_connections=200)
+    queue = Queue("default", {"connection": pooled if GOAL == "concurrent" else URL})
 
 
 async def enqueue(*args):

@@ -13,7 +13,7 @@ URL = os.environ["BENCH_URL"]
 RESULTS_URL = os.environ.get("BENCH_RESULTS_URL", URL)
 TASK = os.environ.get("BENCH_TASK", "noop")
 CONCURRENCY = int(os.environ.get("BENCH_CONCURRENCY", "100"))
-# "throughput", "network", "latency" or "idle": most libraries are at their best in each on other settings.
+# "throughput", "network", "latency", "concurrent" or "idle": most libraries are best in each on other settings.
 GOAL = os.environ.get("BENCH_GOAL", "throughput")
 
 # Where no job waits for anything, several libraries are faster with fewer slots than they are allowed.

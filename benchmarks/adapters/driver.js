@@ -55,6 +55,12 @@ async function produce() {
       }
     },
     enqueue_async: ({ seconds }) => timed(() => producer.enqueue({ x: 7 }).then(() => 1), seconds),
+    async enqueue_from_coroutines({ seconds, callers }) {
+      const caller = () => timed(() => producer.enqueue({ x: 7 }).then(() => 1), seconds);
+      const replies = await Promise.all(Array.from({ length: callers }, caller));
+      const total = (name) => replies.reduce((sum, reply) => sum + reply[name], 0);
+      return { rate: total("rate"), stored: total("stored") };
+    },
     enqueue_bulk({ seconds, size }) {
       const calls = numbered(0, size);
       return timed(async () => (await producer.enqueueMany(calls)).length, seconds);

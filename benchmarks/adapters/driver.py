@@ -85,6 +85,42 @@ def enqueue_sync(seconds):
     return _timed(add_some, seconds)
 
 
+def _timed_together(run_callers, seconds):
+    """As `_timed`. `run_callers` takes a deadline, and returns how many jobs each caller added by then."""
+    stored = 0
+    for duration in (seconds / 2, seconds):  # the first also opens the connections
+        began = time.perf_counter()
+        added = sum(run_callers(began + duration))
+        elapsed, stored = time.perf_counter() - began, stored + added
+    return {"rate": added / elapsed, "stored": stored}
+
+
+def enqueue_from_coroutines(seconds, callers):
+    async def caller(deadline):
+        added = 0
+        while time.perf_counter() < deadline:
+            await adapter.enqueue(added)
+            added += 1
+        return added
+
+    async def together(deadline):
+        return await asyncio.gather(*(caller(deadline) for _ in range(callers)))
+
+    return _timed_together(lambda deadline: run(together(deadline)), seconds)
+
+
+def enqueue_from_threads(seconds, callers):
+    def caller(deadline):
+        added = 0
+        while time.perf_counter() < deadline:
+            adapter.enqueue_sync(added)
+            added += 1
+        return added
+
+    with ThreadPoolExecutor(callers) as pool:
+        return _timed_together(lambda deadline: pool.map(caller, [deadline] * callers), seconds)
+
+
 def enqueue_bulk(seconds, size):
     calls = [(x,) for x in range(size)]
     return _timed(lambda: len(run(adapter.enqueue_many(calls))), seconds)

@@ -1,22 +1,26 @@
 """PgQueuer on asyncpg. It keeps a log row for each job, and no result."""
 
 import json
+import threading
 
 import asyncpg
 import psycopg
 import uvloop
-from common import ASYNC_BODY, CONCURRENCY, URL
+from common import ASYNC_BODY, CONCURRENCY, GOAL, URL
 from pgqueuer import PgQueuer
-from pgqueuer.db import AsyncpgDriver, SyncPsycopgDriver
+from pgqueuer.db import AsyncpgDriver, AsyncpgPoolDriver, SyncPsycopgDriver
 from pgqueuer.queries import Queries, SyncQueries
 
-queries = sync_queries = None
+queries = None
+own = threading.local()
 
 
 async def start():
-    global queries, sync_queries
-    queries = Queries(AsyncpgDriver(await asyncpg.connect(URL)))
-    sync_queries = SyncQueries(SyncPsycopgDriver(psycopg.connect(URL, autocommit=True)))
+    global queries
+    if GOAL == "concurrent":
+        queries = Queries(AsyncpgPoolDriver(await asyncpg.create_pool(URL)))
+    else:
+        queries = Queries(AsyncpgDriver(await asyncpg.connect(URL)))
     await queries.install()
 
 
@@ -25,7 +29,9 @@ async def enqueue(*args):
 
 
 def enqueue_sync(*args):
-    return sync_queries.enqueue("bench", json.dumps(args).encode())
+    if not hasattr(own, "queries"):
+        own.queries = SyncQueries(SyncPsycopgDriver(psycopg.connect(URL, autocommit=True)))
+    return own.queries.enqueue("bench", json.dumps(args).encode())
 
 
 async def enqueue_many(calls):

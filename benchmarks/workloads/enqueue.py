@@ -12,9 +12,9 @@ BULK = Measure("Bulk enqueue", "jobs/s", (Beat(1.5, PYTHON_PEERS, "the best Pyth
 BULK_SIZES = (1_000, 10_000)
 
 
-def enqueue(measure, request, variations, run, peer):
+def enqueue(measure, request, variations, run, peer, **settings):
     """The best rate over `variations` of the request's arguments."""
-    with run.trial(peer) as trial:
+    with run.trial(peer, **settings) as trial:
         redis, producer = trial.start_redis(), trial.start_producer()
         replies = [producer.request(request, seconds=run.seconds / 4, **each) for each in variations]
         sent, found = sum(reply["stored"] for reply in replies), peer.redis.waiting(redis)
@@ -29,9 +29,10 @@ def _row(name, peers, measure, variations=({},)):
 
 
 _WITH_BULK = ("bullwork", "blitzq", "ardiq", "bull", "bullmq", "bullmq-py")
+WITH_ASYNC, WITH_SYNC = (*_WITH_BULK, "taskiq", "arq"), ("bullwork", "blitzq", "dramatiq", "celery")
 
 ROWS = (
-    _row("enqueue-async", (*_WITH_BULK, "taskiq", "arq"), ASYNC),
-    _row("enqueue-sync", ("bullwork", "blitzq", "dramatiq", "celery"), SYNC),
+    _row("enqueue-async", WITH_ASYNC, ASYNC),
+    _row("enqueue-sync", WITH_SYNC, SYNC),
     _row("enqueue-bulk", _WITH_BULK, BULK, [{"size": size} for size in BULK_SIZES]),
 )

@@ -81,8 +81,8 @@ def drain(server, run, peer):
         return {DRAIN: rate}
 
 
-def enqueue(measure, request, variations, server, run, peer):
-    with _database(server, run, peer) as database:
+def enqueue(measure, request, variations, server, run, peer, **settings):
+    with _database(server, run, peer, **settings) as database:
         replies = [database.producer.request(request, seconds=run.seconds / 4, **each) for each in variations]
         sent, found = sum(reply["stored"] for reply in replies), database.count(database.rows.waiting)
         if found != sent:
@@ -170,16 +170,16 @@ def _row(name, peers, measure):
     return Row(f"postgres-{name}", peers, on_one_cluster)
 
 
-def _in_turns(name, measure, peers=ON_POSTGRES):
+def in_turns(name, measure, peers=ON_POSTGRES):
     return _row(name, peers, lambda server, run: run.interleave(partial(measure, server)))
 
 
 ROWS = (
-    _in_turns("drain", drain),
-    _in_turns("enqueue-async", partial(enqueue, ASYNC, "enqueue_async", [{}])),
-    _in_turns("enqueue-sync", partial(enqueue, SYNC, "enqueue_sync", [{}]), ("bullwork", "pgqueuer")),
-    _in_turns("enqueue-bulk", partial(enqueue, BULK, "enqueue_bulk", [{"size": size} for size in BULK_SIZES])),
-    _in_turns("idle", pick_up),
+    in_turns("drain", drain),
+    in_turns("enqueue-async", partial(enqueue, ASYNC, "enqueue_async", [{}])),
+    in_turns("enqueue-sync", partial(enqueue, SYNC, "enqueue_sync", [{}]), ("bullwork", "pgqueuer")),
+    in_turns("enqueue-bulk", partial(enqueue, BULK, "enqueue_bulk", [{"size": size} for size in BULK_SIZES])),
+    in_turns("idle", pick_up),
     _row("connections", ("bullwork",), connections),
     _row("finished", ("bullwork",), many_finished),
     _row("snapshot", ("bullwork",), old_snapshot),
