@@ -14,14 +14,21 @@ SECRET = "correct-horse"
 @pytest.mark.parametrize(
     "name",
     ["password", "newPassword", "DB_PASSWD", "api-key", "apiKey", "X-Api-Key", "Authorization", "client_secret",
-     "access_token", "refreshTokens", "privateKey", "cookies", "pin", "card_number", "auth", "IBAN"],
+     "access_token", "refreshTokens", "privateKey", "cookies", "pin", "card_number", "auth", "IBAN", "iban_type",
+     "dbpassword", "secret_id", "secretary_password", "passwords_by_name", "password_reset_url", "device_tokens",
+     "X-Hub-Signature-256", "Proxy-Authorization", "Set-Cookie", "pin_code", "token_value", "secretarn"],
 )  # fmt: skip
 def test_names_that_are_masked(name):
     data = {"rows": [{name: {"inner": SECRET}}], "copy": f"see {SECRET}"}
     assert Masker([" iban "]).for_data(data).value(data, 1000) == {"rows": [{name: MASK}], "copy": f"see {MASK}"}
 
 
-@pytest.mark.parametrize("name", ["author", "key", "max_tokens", "tokenizer", "shipping", "passenger", "spinner"])
+@pytest.mark.parametrize(
+    "name",
+    ["author", "key", "max_tokens", "tokenizer", "shipping", "passenger", "spinner", "token_count", "secretary",
+     "tokenType", "secret_name", "password_changed_at", "token_expires_in", "auth_method", "pass_rate", "signature",
+     "boarding_pass", "cookie_consent", "token_ttl_seconds", "traceparent"],
+)  # fmt: skip
 def test_names_that_are_not(name):
     assert Masker().for_data().value({name: "plain"}, 1000) == {name: "plain"}
 
@@ -47,6 +54,18 @@ def test_names_that_are_not(name):
         ("{'credentials': {'id': 'abc', 'key': 'def'}} sent", f"{{'credentials': {MASK}}} sent"),
         ("dump --password abc --all", f"dump --password {MASK} --all"),
         ("Command '['dump', '--password', 'abc']' failed", f"Command '['dump', '--password', {MASK}]' failed"),
+        ("Invalid token: swordfish at 12:00", f"Invalid token: {MASK} at 12:00"),
+        ("password: not-so-plain", f"password: {MASK}"),
+        ("token=expired", f"token={MASK}"),
+        ('{"password": "wrong"}', f'{{"password": {MASK}}}'),
+        ("passphrase: the quick brown fox\nuser: ada", f"passphrase: {MASK}\nuser: ada"),
+        ("Bad token: unknown key a8f3k2m9x1, password=abc", f"Bad token: unknown key {MASK}, password={MASK}"),
+        ("InvalidTokenError: 'swordfish' is unknown", f"InvalidTokenError: {MASK} is unknown"),
+        ("Invalid token: expired at 12:00", None),
+        ("Invalid token: Expired at 2030-01-31T12:00:00Z.", None),
+        ("password: must have 12 characters", None),
+        ("NoCredentials: Unable to locate credentials", None),
+        ("token_count=1500, secretary: Ada", None),
         ("dump --no-password --all", None),
         ("the password was wrong", None),
         ("InvalidTokenError: expired", None),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 import json
 import re
@@ -10,14 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from bullwork.dashboard.secret_words import is_explanation, secret_names
+
 MASK = "********"
 
-_SECRET_NAME = (
-    r"passw(?:or)?d|passphrase|secret|credential|authorization|cookie|card_?number|session_?id|token(?!s|i[sz])"
-    r"|(?:api|private|access|signing|encryption|session|licen[cs]e)_?key|(?:api|access|refresh|auth)_?tokens"
-    r"|(?:^|_)(?:pwd|pass|auth|pin|otp|cvv|cvc|ssn|jwt|dsn)(?:$|_)"
-)
-_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+")
 # Each repeat here is bounded or cannot fail, so that no text makes the search slow.
 _SECRET_SHAPES = re.compile(
     r"(?P<user>://[^\s:/@]{0,200}:)(?!\d{1,5}[/?#])[^\s\"']{1,300}(?=@)"
@@ -37,6 +32,12 @@ _LABELLED_VALUE = re.compile(
     r"|\[[^\]\n]*\]?|\{[^}\n]*\}?"
     rf"|(?:{_SCHEME.pattern})?(?:[^\s,;&)}}]+(?:; (?=[\w.-]{{1,64}}=))?)+"  # Cookies run on after a semicolon.
 )
+_REST_OF_LINE = re.compile(r"[^\n]+")
+# One word in quotes, or a long one with both letters and digits that is not a date.
+_QUOTED_SECRET = re.compile(
+    r"(?<!\w)([\"'])[^\s\"']{4,300}\1(?!:)"
+    r"|(?<![\w+/-])(?!\d{4}-\d\d-)(?=[\w+/-]*\d)(?=[\w+/-]*[A-Za-z])[\w+/-]{8,}=*"
+)
 
 _MOST_SEARCHED = 20_000
 _MOST_SECRETS = 200
@@ -48,11 +49,7 @@ class Masker:
     """Knows which names look like secrets. `words` adds to them."""
 
     def __init__(self, words: Iterable[str] = ()) -> None:
-        given = [words] if isinstance(words, str) else words
-        extra = [re.escape(snake) for word in given if (snake := _snake_case(word).strip("_"))]
-        pattern = re.compile("|".join([_SECRET_NAME, *extra]))
-        cached = functools.lru_cache(4096)(lambda name: bool(pattern.search(_snake_case(name))))
-        self.is_secret: Callable[[str], bool] = lambda name: cached(name[:200])
+        self.is_secret = secret_names([words] if isinstance(words, str) else words)
 
     def for_data(self, data: Any = None) -> Mask:
         return Mask(self.is_secret, data)
@@ -129,14 +126,29 @@ class Mask:
     def _mask_labelled(self, text: str) -> str:
         """Masks the value in `password=x`, `"token": "x"` and the like."""
         parts, done = [], 0
-        for label in _LABEL.finditer(text):
-            # "InvalidTokenError: why" is an error's line, and gives away nothing by its name.
-            is_heading = label[0].rstrip().endswith(":") and label["name"].endswith(("Error", "Exception"))
-            wanted = label.start() >= done and not is_heading and self._is_secret(label["name"])
-            if wanted and (value := _LABELLED_VALUE.match(text, label.end())):
-                parts += [text[done : label.end()], MASK]
-                done = value.end()
+        for start, end in sorted(self._labelled_values(text)):
+            if start >= done:
+                parts += [text[done:start], MASK]
+            done = max(done, end)
         return "".join([*parts, text[done:]])
+
+    def _labelled_values(self, text: str) -> Iterator[tuple[int, int]]:
+        done = explained = 0
+        for label in _LABEL.finditer(text):
+            name, start = label["name"], label.end()
+            if label.start() < done or not self._is_secret(name):
+                continue
+            is_heading = label[0].rstrip() == f"{name}:"
+            # A phrase is made of plain words, so only its line's end shows where it stops.
+            is_phrase = is_heading and name.lower().endswith("phrase")
+            if is_heading and not is_phrase and (name.endswith(("Error", "Exception")) or is_explanation(text, start)):
+                # "InvalidTokenError: why" and "Invalid token: expired" are sentences, which may yet quote the secret.
+                if start >= explained and (sentence := _REST_OF_LINE.match(text, start)):
+                    explained = sentence.end()
+                    yield from (found.span() for found in _QUOTED_SECRET.finditer(text, start, explained))
+            elif value := (_REST_OF_LINE if is_phrase else _LABELLED_VALUE).match(text, start):
+                done = value.end()
+                yield value.span()
 
     def _find_secrets(self, data: Any) -> set[str]:
         """Small containers first, so that a huge argument cannot use up the search before its neighbours."""
@@ -171,7 +183,3 @@ def _labelled(container: dict[str, Any] | list[Any]) -> Iterator[tuple[str, Any]
             is_name = isinstance(before, str) and "=" not in before and (len(container) == 2 or before[:2] == "--")
             yield str(before) if is_name else "", value
             before = value
-
-
-def _snake_case(name: str) -> str:
-    return _WORD_BREAK.sub("_", name).lower()
