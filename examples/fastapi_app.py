@@ -5,20 +5,20 @@ In this folder, in two terminals:
     bullwork worker fastapi_app:jobs
     DASHBOARD_PASSWORD=choose-one uvicorn fastapi_app:api
 
-Then POST {"title": "Sales", "pages": 20} to /reports and follow the reply's Location. The dashboard is at
-/dashboard/, for the user admin.
+Then POST {"title": "Sales", "pages": 20} to /reports and follow the reply's Location. Add /events to it for a stream
+of the report's progress (`curl -N`, or a browser's EventSource). The dashboard is at /dashboard/, for the user admin.
 """
 
 import asyncio
 import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field
 
-from bullwork import App, BrokerUnavailable, JobNotFound, State, current
+from bullwork import App, BrokerUnavailable, JobInfo, JobNotFound, State, current
 from bullwork.dashboard import BasicAuth, Dashboard
 
 jobs = App()
@@ -69,6 +69,23 @@ async def order_report(order: Order, request: Request, response: Response) -> St
 
 @api.get("/reports/{id}")
 async def read_report(id: str) -> Status:
+    return status_of(await find_report(id))
+
+
+@api.get("/reports/{id}/events")
+async def follow_report(id: str) -> StreamingResponse:
+    await find_report(id)
+
+    async def events():
+        # A server waits for open streams when it stops, so each is short. An EventSource connects again by itself.
+        with suppress(TimeoutError):
+            async for info in jobs.job(id, queue="default").watch(timeout=10):
+                yield f"data: {status_of(info).model_dump_json()}\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream")
+
+
+async def find_report(id: str) -> JobInfo:
     try:
         info = await jobs.job(id, queue="default").ainfo()
     except JobNotFound:
@@ -76,6 +93,10 @@ async def read_report(id: str) -> Status:
     # Other tasks' jobs share the queue, and are none of this endpoint's business.
     if info is None or info.task != build_report.name:
         raise HTTPException(404, "There is no such report.")
+    return info
+
+
+def status_of(info: JobInfo) -> Status:
     return Status(id=info.id, state=info.state, progress=info.progress, report=info.value)
 
 

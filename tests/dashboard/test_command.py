@@ -111,6 +111,8 @@ def test_the_fastapi_example(tmp_path, http):
             return http.get(reply.headers["location"]).json()
 
         assert until(lambda: status(accepted)["report"], 60) == {"title": "Sales", "words": 600}
+        last_event = http.get(accepted.headers["location"] + "/events").text.split("data: ")[-1]
+        assert '"state":"success"' in last_event
         long = http.post(f"{url}/reports", json={"title": "Long", "pages": 1000})
         assert until(lambda: status(long)["progress"])["total"] == 1000
         assert status(long)["state"] == "started"

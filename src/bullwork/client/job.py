@@ -13,6 +13,7 @@ from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.client import events, history, missing_workers
 from bullwork.client.history import HistoryEntry
 from bullwork.client.info import JobInfo, job_info, result_value
+from bullwork.client.job_watch import IsWanted, JobWatch
 from bullwork.client.runtime import Runtime
 from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model import signals
@@ -33,6 +34,8 @@ T = TypeVar("T")
 _RECHECK_INTERVAL = 5.0
 # Nothing announces the end of a job that the broker never had.
 _RECHECK_PLACEHOLDER = 0.5
+# Only a job's end is announced, so `watch` has to look for the rest. It spends a tenth of its time on that at most.
+_WATCH_INTERVAL, _PAUSE_PER_READ = 0.25, 10
 # Even a timeout of 0 leaves this long for one look at the store.
 _READ_ALLOWANCE = 1.0
 # A job that was enqueued this recently is likelier to be announced than to be found finished.
@@ -83,7 +86,7 @@ class Job(Generic[R]):
     async def aget(self, timeout: Duration | None = None) -> R:
         self._app.backend.require(Feature.RESULTS)
         limit = None if timeout is None else checks.seconds("timeout", timeout)
-        record = await on_some_loop(self._finished(limit))
+        record = await on_some_loop(self._wait_until(_has_ended, limit, clock.monotonic()))
         if record.state is State.REVOKED:
             raise JobRevoked(f"Job {self.id!r} has no result: {(record.error or REVOKED_ERROR).message}.")
         if record.state is State.FAILURE:
@@ -97,6 +100,16 @@ class Job(Generic[R]):
             )
         value: R = result_value(self._app, record)
         return value
+
+    def watch(self, timeout: Duration | None = None) -> JobWatch:
+        """Snapshots, for `for` or `async for`: one at once, one as its state or progress changes, and one at its end.
+
+        Changes that follow each other quickly may come as one. Raises JobNotFound, or TimeoutError as `get` does.
+        """
+        self._jobs("Watching a job")
+        limit, began = None if timeout is None else checks.seconds("timeout", timeout), clock.monotonic()
+        deadline = math.inf if limit is None else began + limit
+        return JobWatch(self._app, lambda wanted: self._wait_until(wanted, limit, began, _WATCH_INTERVAL), deadline)
 
     def info(self) -> JobInfo:
         """A snapshot of the job. Raises JobNotFound."""
@@ -186,27 +199,34 @@ class Job(Generic[R]):
     def _jobs(self, what: str) -> Jobs:
         return self._app.backend.need_jobs(what)
 
-    async def _finished(self, timeout: float | None) -> Record:
+    async def _wait_until(
+        self, is_wanted: IsWanted, timeout: float | None, began: float, interval: float = math.inf
+    ) -> Record:
+        """`is_wanted` must accept a job that has ended. `timeout` counts from `began`, on the monotonic clock."""
         jobs = self._jobs("Reading a result")
-        deadline = math.inf if timeout is None else clock.monotonic() + timeout
-        warn_at = clock.monotonic() + missing_workers.WARN_AFTER
+        deadline = math.inf if timeout is None else began + timeout
+        warn_at = began + missing_workers.WARN_AFTER
         state = "unread"
         try:
-            async with asyncio.timeout(None if timeout is None else max(timeout, _READ_ALLOWANCE)):
+            async with asyncio.timeout(None if timeout is None else max(deadline - clock.monotonic(), _READ_ALLOWANCE)):
                 queue = self.queue or (await self._record(jobs)).message.queue
                 with jobs.watch(queue, self.id) as watch:
                     if self._origin and clock.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED < deadline:
                         await wait_for_event(watch, _JUST_ENQUEUED)
                     while True:
-                        if self._origin and watch.announced and watch.announced.state is State.SUCCESS:
+                        # An announcement has the value, and no more of the job.
+                        is_enough = is_wanted is _has_ended
+                        if self._origin and is_enough and watch.announced and watch.announced.state is State.SUCCESS:
                             watch.announced.message.task = self._origin.task
                             return watch.announced
                         watch.clear()
+                        read_at = clock.monotonic()
                         record = (await jobs.get(queue, (self.id,)))[0] or watch.announced
                         recheck = _RECHECK_INTERVAL if record else _RECHECK_PLACEHOLDER
+                        recheck = min(recheck, max(interval, _PAUSE_PER_READ * (clock.monotonic() - read_at)))
                         if (record := record or await self._app.job_owner.placeholder(self.id)) is None:
                             raise self._not_found()
-                        if record.state.is_final:
+                        if is_wanted(record):
                             return record
                         state = record.state
                         if clock.monotonic() >= deadline:
@@ -254,6 +274,10 @@ class Job(Generic[R]):
             f"There is no job {self.id!r}{where}. It never existed here, was purged, or its result has expired."
             + uncommitted_hint(self._app)
         )
+
+
+def _has_ended(record: Record) -> bool:
+    return record.state.is_final
 
 
 def uncommitted_hint(app: Runtime) -> str:
