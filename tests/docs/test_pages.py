@@ -12,7 +12,7 @@ import click
 import pytest
 
 from bullwork.cli import main
-from tests.docs.pages import PAGES, ROOT, SHELLS, anchors, blocks, command_lines, links, name_of
+from tests.docs.pages import PAGES, ROOT, SHELLS, TUTORIAL, anchors, blocks, command_lines, links, name_of
 from tests.docs.run_page import LOCAL_REDIS
 from tests.support.processes import Process
 from tests.support.servers import RedisServer
@@ -36,7 +36,8 @@ def parse(arguments):
         command.make_context(command.name, arguments, context)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, {"python"})], ids=name_of)
+# The tutorial has a test of its own.
+@pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL and blocks(page, {"python"})], ids=name_of)
 def test_python_examples_run(page, tmp_path):
     with contextlib.ExitStack() as stack:
         flags = []
