@@ -26,6 +26,7 @@ from bullwork.stats.tally import Histogram, Tally
 ORDERS_A_SECOND = 2
 CUSTOMERS = ["ada", "bo", "chen", "dara", "emil", "fatima", "gus", "hana"]
 PRODUCTS = ["kettle", "teapot", "mug", "grinder", "scale", "filter-papers"]
+SELLERS = {"brewhaus": 900, "leaf-and-cup": 260, "morning-goods": 60, "tiny-kiln": 20}
 WORKERS = {
     "checkout-1": (["payments", "orders"], 8),
     "checkout-2": (["payments", "orders"], 8),
@@ -63,13 +64,33 @@ async def keep_ordering(shop):
 async def make_trouble(shop):
     """Something to find on every page."""
     await shop.app.queue("search").apause()
-    await shop.reindex.adelay_many([(f"SKU-{number}",) for number in range(1000, 2240)])
+    for seller, products in reversed(SELLERS.items()):
+        await shop.reindex.adelay_many([(f"SKU-{1000 + number}", seller) for number in range(products)])
     for order_id in range(47_000, 47_023):
         await notify(shop.deliver.using(retries=0), "legacy", order_id)
     for order_id in range(53 * 900, 53 * 906, 53):
         await shop.charge.adelay(order_id, 4990, f"tok_{secrets.token_hex(8)}")
-    await shop.sales_report("europe", "antarctica", "asia", pages=2).adelay()
+    await shop.sales_report("europe", "antarctica", "asia", "atlantis", pages=2).using(id="sales-q4").adelay()
     await shop.sales_report("europe", "americas", "asia").adelay()
+
+
+async def start_returns(shop):
+    """Durable jobs. The first is approved, and the others wait for you to send their signal."""
+    for order_id, customer in enumerate(CUSTOMERS[:3], 46_100):
+        handle = shop.handle_return.using(id=f"return-{order_id}", headers={"requested_by": customer})
+        await handle.adelay(order_id, f"{customer}@example.com")
+    await shop.app.job("return-46100").asignal(shop.decision, shop.Decision(approved=True))
+
+
+async def save_schedules(shop):
+    """Schedules that sellers have made: one whose last run succeeds, one whose run fails, and one that is paused."""
+    app = shop.app
+    await app.asave_schedule("brewhaus:export", shop.export.s("americas", 1), cron="0 9 * * mon", tz="America/New_York")
+    await app.asave_schedule("tiny-kiln:export", shop.export.s("antarctica", 1), cron="30 1 * * *", tz="Asia/Tokyo")
+    await app.asave_schedule("leaf-and-cup:reindex", shop.reindex.s("*", "leaf-and-cup"), every=10.5 * 3600)
+    await app.arun_schedule("brewhaus:export")
+    await app.arun_schedule("tiny-kiln:export")
+    await app.apause_schedule("leaf-and-cup:reindex")
 
 
 async def make_up_history(app):
@@ -108,10 +129,13 @@ async def run(port):
     server = Server(Dashboard(shop.app, auth="loopback"), "127.0.0.1", port)
     await make_up_history(shop.app)
     await make_trouble(shop)
+    await start_returns(shop)
+    await save_schedules(shop)
     workers = [shop.app.worker(id=id, queues=queues, concurrency=slots) for id, (queues, slots) in WORKERS.items()]
     running = [asyncio.create_task(worker.run()) for worker in workers]
     ordering = asyncio.create_task(keep_ordering(shop))
     print(f"The dashboard is at {server.url} (Ctrl-C stops it).", flush=True)
+    print(f"A durable job waits for your signal at {server.url}#/job?id=return-46101", flush=True)
     await server.serve()
     ordering.cancel()
     await asyncio.gather(*(worker.stop(timeout=0) for worker in workers), *running)

@@ -2,14 +2,24 @@
 
 import asyncio
 import random
+from dataclasses import dataclass
+from datetime import timedelta
 
-from bullwork import App, Backoff, chain, chord, current
+from bullwork import App, Backoff, Signal, chain, chord, current
 
 app = App(namespace="shop", default_queue="orders")
 
 
 class CardDeclined(Exception):
     pass
+
+
+@dataclass
+class Decision:
+    approved: bool
+
+
+decision = Signal("decision", Decision)
 
 
 async def work(typical):
@@ -44,7 +54,7 @@ async def ask_for_review(to: str) -> None:
     await work(0.2)
 
 
-@app.task(name="webhooks.deliver", queue="webhooks", retries=3, backoff=Backoff.exponential(20))
+@app.task(name="webhooks.deliver", queue="webhooks", order_key="url", retries=3, backoff=Backoff.exponential(20))
 async def deliver(url: str, event: dict[str, int | str], headers: dict[str, str]) -> int:
     await work(0.3)
     if "legacy" in url:
@@ -58,7 +68,7 @@ async def export(region: str, pages: int = 45) -> int:
         await work(0.8)
         current().progress({"done": page, "total": pages})
         current().log(f"Wrote page {page} for {region}")
-    if region == "antarctica":
+    if region in ("antarctica", "atlantis"):
         raise LookupError(f"no tax table for {region}")
     return pages * 500
 
@@ -80,9 +90,30 @@ async def publish(rows: int) -> str:
     return f"{rows} rows"
 
 
-@app.task(name="search.reindex", queue="search")
-async def reindex(sku: str) -> None:
+@app.task(name="search.reindex", queue="search", fair_key="seller")
+async def reindex(sku: str, seller: str | None = None) -> None:
     await work(0.05)
+
+
+@app.step(name="returns.inspect")
+async def inspect(order_id: int) -> dict[str, str | int]:
+    await work(0.3)
+    return {"condition": "opened", "cents": 1000 + order_id % 9000}
+
+
+@app.step(name="returns.refund")
+async def refund(order_id: int, cents: int) -> str:
+    await work(0.4)
+    return f"re_{order_id:x}"
+
+
+@app.task(name="returns.handle", durable=True, retries=2, time_limit=90)
+async def handle_return(order_id: int, to: str) -> str | None:
+    await current().acall(send_receipt.si(to, order_id))
+    await current().asleep(2)
+    found = await inspect(order_id)
+    answer = await current().areceive(decision, timeout=timedelta(days=3))
+    return await refund(order_id, found["cents"]) if answer.approved else None
 
 
 def sales_report(*regions, pages=45):

@@ -29,6 +29,7 @@ from bullwork.client.task import with_options
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.model.context import Current
 from bullwork.model.journal import Journal
+from bullwork.model.message import State
 from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
 from bullwork.serialization import codec
 from bullwork.support import checks
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
     from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords, SchedulePage
     from bullwork.worker.settings import WorkerKeywords
     from bullwork.worker.worker import Worker
-    from bullwork.workflow import Part, Workflow, WorkflowInfo
+    from bullwork.workflow import Part, Workflow, WorkflowPage
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -321,14 +322,18 @@ class App(Runtime):
 
         return Workflow(self, checks.name("A workflow id", id))
 
-    def workflows(self, *, limit: int = 50) -> list[WorkflowInfo]:
-        """Workflows that are running or can be resumed, newest first."""
-        return run_blocking(self.aworkflows(limit=limit))
+    def workflows(
+        self, *, state: State | str | None = None, match: str = "", limit: int = 50, cursor: str | None = None
+    ) -> WorkflowPage:
+        """A page of those that are running or can be resumed, newest first. `match` is part of an id or a task."""
+        return run_blocking(self.aworkflows(state=state, match=match, limit=limit, cursor=cursor))
 
-    async def aworkflows(self, *, limit: int = 50) -> list[WorkflowInfo]:
-        from bullwork.workflow.handle import open_workflows
+    async def aworkflows(
+        self, *, state: State | str | None = None, match: str = "", limit: int = 50, cursor: str | None = None
+    ) -> WorkflowPage:
+        from bullwork.workflow import listing
 
-        return await open_workflows(self, checks.count("limit", limit, least=1, most=1000))
+        return await listing.page(self, state, match, limit, cursor)
 
     def queue(self, name: str | None = None) -> Queue:
         return Queue(self, self.default_queue if name is None else checks.queue_name(name))

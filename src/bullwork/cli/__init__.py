@@ -14,7 +14,7 @@ from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, 
 
 COMMANDS = (
     "worker", "dashboard", "status", "send", "jobs", "show", "signal", "revoke", "pause", "resume", "purge", "dead",
-    "schedules", "events", "migrate",
+    "schedules", "workflows", "events", "migrate",
 )  # fmt: skip
 
 #: The first match counts; any other failure is 1. Click also exits with 2 for a mistake in the arguments.

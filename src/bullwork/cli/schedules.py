@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
 import click
 
 from bullwork import App, Job, ScheduleNotFound
 from bullwork.cli.common import AppCommand, confirm, yes_option
+from bullwork.cli.groups import ListsByDefault
 from bullwork.cli.output import json_option, print_json, print_json_array, print_table, remark, say
 from bullwork.cli.text import duration, excerpt, relative
 
@@ -22,18 +24,7 @@ _MOST_ROWS = 200
 _name_argument = click.argument("name")
 
 
-class _ListsByDefault(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, args or ["list"])
-
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        name = args[0].strip().lower()
-        return (name, self.commands[name], args[1:]) if name in self.commands else ("list", self.commands["list"], args)
-
-
-@click.group("schedules", cls=_ListsByDefault, context_settings={"ignore_unknown_options": True})
+@click.group("schedules", cls=ListsByDefault)
 def command() -> None:
     """List, pause, resume, run or delete schedules.
 
@@ -132,8 +123,16 @@ def _row(schedule: ScheduleInfo) -> list[str]:
         f"every {_interval(schedule.every)}" if schedule.every else f"{schedule.cron} {schedule.tz}",
         relative(schedule.last_run) or "never",
         schedule.last_state or "",
-        "paused" if schedule.paused else relative(schedule.next_run) or "-",
+        "paused" if schedule.paused else _next_run(schedule),
     ]
+
+
+def _next_run(schedule: ScheduleInfo) -> str:
+    if (moment := schedule.next_run) is None:
+        return "-"
+    if schedule.cron and schedule.tz:
+        return f"{relative(moment)} ({moment.astimezone(ZoneInfo(schedule.tz)):%Y-%m-%d %H:%M %Z})"
+    return relative(moment)
 
 
 def _note(schedule: ScheduleInfo) -> str:

@@ -18,6 +18,7 @@ from bullwork.errors import AmbiguousJob
 from bullwork.support.bridge import run_blocking
 
 _LONGEST_VALUE = 2000
+_MOST_FAILED = 100
 _WAITS = {
     "sleep": "the end of a sleep",
     "backoff": "the next attempt of step {}",
@@ -76,20 +77,29 @@ def find_job_or_workflow(app: App, id: str, queue: str | None) -> JobInfo | Work
 
 
 def _show_workflow(app: App, workflow: WorkflowInfo, as_json: bool) -> None:
-    steps = app.workflow(workflow.id).steps()
+    handle = app.workflow(workflow.id)
+    steps, failed, result = handle.steps(), handle.failed_steps(), {}
+    if workflow.state is State.SUCCESS:
+        with suppress(Unsupported):
+            result = {"value": handle.get(0)}
     if as_json:
-        return print_json({**msgspec.structs.asdict(workflow), "steps": steps})
+        return print_json({**msgspec.structs.asdict(workflow), **result, "steps": steps, "failed_steps": failed})
     _print_fields(
         {
             "Workflow": workflow.id,
             "State": workflow.state,
             "Done": f"{workflow.done:,} of {workflow.total:,} steps",
+            "Result": result and _value(result["value"]),
             "Error": workflow.error and excerpt(str(workflow.error), _LONGEST_VALUE),
             "Failed job": workflow.failed_job,
             "Started": workflow.started_at and local(workflow.started_at),
             "Finished": workflow.finished_at and local(workflow.finished_at),
         }
     )
+    if shown := failed[:_MOST_FAILED]:
+        say("\nFailed steps" if shown == failed else f"\nThe first {len(shown):,} of {len(failed):,} failed steps")
+        errors = ((step.id, step.task, excerpt(str(step.error))) for step in shown)
+        print_table(("ID", "TASK", "ERROR"), errors, shorten={"TASK", "ERROR"})
     say("\nSteps" if len(steps) == workflow.total else f"\nThe first {len(steps):,} steps")
     rows = ((step.id, step.task, step.queue, step.state) for step in steps)
     print_table(("ID", "TASK", "QUEUE", "STATE"), rows, shorten={"TASK"})
@@ -116,6 +126,8 @@ def _fields(job: JobInfo) -> dict[str, object]:
         "Priority": job.priority,
         "Fair key": job.fair_key,
         "Order key": job.order_key,
+        "Options": job.options and _value(job.options),
+        "Headers": job.headers and _value(job.headers),
         "Retries": job.retries,
         "Redeliveries": job.redeliveries,
         "Requeues": job.requeues,

@@ -37,7 +37,7 @@ def duration(seconds: float, units: int = 2) -> str:
         count, left = divmod(left, size)
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")
-    return " ".join(parts[:units]).strip() or "0s"
+    return " ".join(filter(None, parts[:units])) or "0s"
 
 
 def relative(moment: datetime | None, units: int = 2) -> str:

@@ -10,7 +10,7 @@ import msgspec
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError
 from bullwork.model.history import WaitingFor, waiting_for
-from bullwork.model.message import ON_ERROR, WAITER, ErrorInfo, Reason, Record, State
+from bullwork.model.message import ON_ERROR, WAITER, ErrorInfo, Options, Reason, Record, State
 from bullwork.model.plain import as_datetime, plain
 
 
@@ -43,6 +43,9 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     priority: int | None = None
     fair_key: str | None = None
     order_key: str | None = None
+    headers: dict[str, str] = {}
+    #: The other options that are stored with the job, by the names that `using()` gives them.
+    options: dict[str, Any] = {}
     retries: int = 0
     redeliveries: int = 0
     requeues: int = 0
@@ -82,6 +85,8 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
         priority=options.priority or None,
         fair_key=options.fair_key,
         order_key=options.order_key,
+        headers=dict(options.headers or {}),
+        options=_other_options(options),
         retries=message.retries,
         redeliveries=message.redeliveries,
         requeues=message.requeues,
@@ -105,6 +110,21 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
         follow_up=None if (options.follow_up or "").startswith((ON_ERROR, WAITER)) else options.follow_up,
         waiting_for=waiting,
     )
+
+
+def _other_options(options: Options) -> dict[str, Any]:
+    stored = {
+        "retries": options.max_retries,
+        "backoff": options.backoff,
+        "time_limit": options.time_limit,
+        "lifo": options.lifo or None,
+        "dedupe_key": options.dedupe_key,
+        "dedupe_window": options.dedupe_window,
+        "debounce": options.debounce,
+        "debounce_max": options.debounce_max,
+        "bull": options.native,
+    }
+    return {name: value for name, value in stored.items() if value is not None}
 
 
 def result_value(app: Runtime, record: Record) -> Any:

@@ -16,7 +16,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from bullwork import App, BullworkError, InvalidOption
-from bullwork.dashboard import actions, dead_letters, endpoints, flows, reads, stream
+from bullwork.dashboard import actions, dead_letters, durable, endpoints, flows, keys, reads, schedules, stream
 from bullwork.dashboard.guard import SECURITY_HEADERS, Auth, Guard
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal, error_reply
@@ -31,9 +31,11 @@ READS: dict[str, endpoints.Call] = {
     "/api/stats": reads.stats,
     "/api/jobs": reads.jobs,
     "/api/job": reads.job,
+    "/api/job/history": durable.history,
+    "/api/keys": keys.backlogs,
     "/api/dead": dead_letters.groups,
     "/api/workers": reads.workers,
-    "/api/schedules": flows.schedules,
+    "/api/schedules": schedules.listing,
     "/api/workflows": flows.workflows,
     "/api/workflow": flows.workflow,
     "/api/events": stream.events,
@@ -49,6 +51,12 @@ ACTIONS: dict[str, endpoints.Call] = {
     "/api/dead/replay": actions.replay_dead,
     "/api/dead/delete": actions.delete_dead,
     "/api/worker/drain": actions.drain,
+    "/api/job/signal": durable.signal,
+    "/api/schedule/pause": schedules.pause,
+    "/api/schedule/resume": schedules.resume,
+    "/api/schedule/run": schedules.run,
+    "/api/schedule/delete": schedules.delete,
+    "/api/workflow/retry": flows.retry_workflow,
     "/api/workflow/revoke": flows.revoke_workflow,
 }
 

@@ -1,62 +1,97 @@
-"""The API's calls for schedules and workflows."""
+"""The API's calls for workflows."""
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import suppress
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
-from bullwork import ErrorInfo, JobNotFound
+from bullwork import JobInfo, JobNotFound, State
+from bullwork.admin.workflows import Members, Source, result_source
 from bullwork.dashboard import views
+from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal
 from bullwork.dashboard.site import Site
+from bullwork.support import checks
 
 if TYPE_CHECKING:
-    from bullwork.workflow import WorkflowInfo
+    from bullwork.workflow import StepInfo
 
-MOST_WORKFLOWS = 50
-_MOST_SCHEDULES = 100
+_MOST_LISTED = 200
 _MOST_STEPS = 120
+_MOST_FAILED = 20
+_MOST_RESULTS, _RESULT_ROOM = 100, 50_000
 
 
-async def schedules(site: Site, *, prefix: str = "", cursor: str | None = None) -> dict[str, Any]:
-    page = await site.app.aschedules(prefix=prefix, limit=_MOST_SCHEDULES, cursor=cursor)
-    # Arguments may hold secrets.
-    return {"schedules": [_view(each) | {"data": None} for each in page], "cursor": page.cursor}
-
-
-async def workflows(site: Site) -> dict[str, Any]:
-    found = await site.app.aworkflows(limit=MOST_WORKFLOWS)
-    return {"workflows": [_view(each) for each in found], "partial": len(found) == MOST_WORKFLOWS}
+async def workflows(
+    site: Site, *, state: str | None = None, match: str = "", limit: int = 50, cursor: str | None = None
+) -> dict[str, Any]:
+    limit = checks.count("limit", limit, least=1, most=_MOST_LISTED)
+    page = await site.app.aworkflows(state=state, match=match, limit=limit, cursor=cursor)
+    return {"workflows": list(map(views.snapshot, page)), "cursor": page.cursor, "partial": page.cursor is not None}
 
 
 async def workflow(site: Site, *, id: str) -> dict[str, Any]:
     handle = site.app.workflow(id)
     info, graph = await handle.ainfo(), await handle.agraph(limit=_MOST_STEPS)
-    return _view(info) | _view(graph) | {"steps": list(map(_view, graph.steps)), "cause": await _cause(site, info)}
+    failed = await handle.afailed_steps() if info.failed else []
+    failures = await views.job_summaries(await _jobs_of(site, failed[:_MOST_FAILED]), site.masker)
+    dead = [ended for step in failed if info.is_open and (ended := _dead_since(step))]
+    return views.snapshot(info) | views.snapshot(graph) | {
+        "steps": list(map(views.snapshot, graph.steps)),
+        "cause": next((job for job in failures if job["id"] == info.failed_job), None),
+        "failures": failures,
+        "more_failures": len(failed) - len(failures),
+        "retry": {"count": len(dead), "until": max(dead)} if dead else None,
+        "result": await _result(site, id.strip()) if info.state is State.SUCCESS else None,
+    }  # fmt: skip
 
 
-async def revoke_workflow(site: Site, *, id: str) -> dict[str, Any]:
-    if not await site.app.workflow(id).arevoke():
+async def retry_workflow(site: Site, *, id: str, count: int, until: float) -> dict[str, Any]:
+    """The `count` steps that had failed by `until`. One that has run again since has ended later, or not at all."""
+    handle = site.app.workflow(id)
+    seen = [step for step in await handle.afailed_steps() if (ended := _dead_since(step)) and ended <= until]
+    if len(seen) != count or not (retried := await handle.aretry(seen)):
+        raise Refusal(409, "conflict", "The workflow has changed since it was shown, so nothing was retried.")
+    return {"id": id, "count": retried}
+
+
+async def revoke_workflow(site: Site, *, id: str, state: State | None = None) -> dict[str, Any]:
+    handle = site.app.workflow(id)
+    if state is not None and (now := (await handle.ainfo()).state) is not state:
+        raise Refusal(409, "conflict", f"The workflow was not revoked: its state has changed from {state} to {now}.")
+    if not await handle.arevoke():
         raise Refusal(409, "conflict", "The workflow had already ended.")
     return {"id": id}
 
 
-async def _cause(site: Site, info: WorkflowInfo) -> dict[str, Any] | None:
-    if info.failed_job is not None:
+def _dead_since(step: StepInfo) -> float | None:
+    return views.seconds(step.finished_at) if step.dead_letter_queue else None
+
+
+async def _jobs_of(site: Site, steps: list[StepInfo]) -> list[JobInfo]:
+    jobs = []
+    for step in steps:
         with suppress(JobNotFound):
-            return views.job_summary(await site.app.job(info.failed_job).ainfo(), site.masker)
-    return None
+            jobs.append(await site.app.job(step.id, step.queue).ainfo())
+    return jobs
 
 
-def _view(snapshot: msgspec.Struct) -> dict[str, Any]:
-    """An error keeps only its type: without its job's arguments, the secrets in its text cannot be known."""
+async def _result(site: Site, id: str) -> dict[str, Any] | None:
+    if (source := await result_source(site.app, id, _MOST_RESULTS)) is None:
+        return None
+    value, shortened = await asyncio.to_thread(_masked_result, source, site.masker, _RESULT_ROOM)
+    return {"value": value, "shortened": shortened}
 
-    def shown(value: object) -> object:
-        if isinstance(value, ErrorInfo):
-            return {"type": value.type[:200]}
-        return value.timestamp() if isinstance(value, datetime) else value
 
-    return {name: shown(value) for name, value in msgspec.structs.asdict(snapshot).items()}
+def _masked_result(source: Source, masker: Masker, room: int) -> tuple[Any, bool]:
+    """Each member's value goes through the mask of its own job, which knows the secrets that it may repeat."""
+    if isinstance(source, Members):
+        members = [_masked_result(each, masker, room // len(source.first)) for each in source.first]
+        rest = [f"… {source.omitted:,} more"] if source.omitted else []
+        return [value for value, _ in members] + rest, bool(rest) or any(shortened for _, shortened in members)
+    if source.state is not State.SUCCESS:
+        return {"task": source.task, "state": source.state, "error": source.error and source.error.type[:200]}, False
+    value = views.plain(source.value)
+    mask = views.mask_of(source, masker, value)
+    return mask.value(value, room), mask.shortened

@@ -10,7 +10,7 @@ import msgspec
 
 from bullwork import JobInfo, State, Task, Unsupported
 from bullwork import stats as statistics
-from bullwork.dashboard import views
+from bullwork.dashboard import keys, views
 from bullwork.dashboard.site import TIME_BUDGET, Site
 from bullwork.support import checks
 
@@ -68,6 +68,7 @@ async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any
     info = await site.find_job(id, queue)
     logs = await site.admin.logs(info)
     detail = await asyncio.to_thread(views.job_detail, info, logs, site.masker)
+    detail["options"] |= await keys.masked(site, info)
     holders = {each.holder: each.id for each in await site.app.aworkers()} if info.holder else {}
     return detail | {"worker": holders.get(info.holder or "")}
 

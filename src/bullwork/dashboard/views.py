@@ -12,7 +12,7 @@ from bullwork import ErrorInfo, Event, JobInfo, Reason
 from bullwork.dashboard.masking import Mask, Masker
 from bullwork.serialization import codec
 
-_PREVIEW, _WHOLE = 200, 50_000
+_PREVIEW, _OPTIONS, _WHOLE = 200, 5000, 50_000
 _MESSAGE, _TRACEBACK, _LOG_LINE = 4000, 20_000, 2000
 _TEXT_FREE_DETAILS = ("runtime", "retries", "reason", "delay", "dead_letter_queue")
 
@@ -27,7 +27,7 @@ def job_summary(job: JobInfo, masker: Masker) -> dict[str, Any]:
 
 
 def job_detail(job: JobInfo, logs: list[str], masker: Masker) -> dict[str, Any]:
-    result = _plain(job.value)
+    result = plain(job.value)
     mask = mask_of(job, masker, result)
     detail, shortened = _summary(job, mask), []
     for name, value in (("data", job.data), ("value", result), ("progress", job.progress)):
@@ -55,6 +55,8 @@ def job_detail(job: JobInfo, logs: list[str], masker: Masker) -> dict[str, Any]:
         "requeues": job.requeues,
         "workflow": job.follow_up,
         "expires_at": seconds(job.expires_at),
+        "options": mask.value(_options(job), _OPTIONS),
+        "headers": mask.value(job.headers, _OPTIONS),
     }
 
 
@@ -70,11 +72,29 @@ def event_view(event: Event, masker: Masker) -> dict[str, Any]:
     return msgspec.structs.asdict(event) | {"data": masker.for_data().value(data, 2000)}
 
 
+def snapshot(struct: msgspec.Struct) -> dict[str, Any]:
+    """An error keeps only its type: without its job's arguments, the secrets in its text cannot be known."""
+
+    def shown(value: object) -> object:
+        if isinstance(value, ErrorInfo):
+            return {"type": value.type[:200]}
+        return value.timestamp() if isinstance(value, datetime) else value
+
+    return {name: shown(value) for name, value in msgspec.structs.asdict(struct).items()}
+
+
 def mask_of(job: JobInfo, masker: Masker, result: Any = None) -> Mask:
     # Only progress could repeat the result in a summary, so most listings need not convert it.
     if result is None and job.progress is not None:
-        result = _plain(job.value)
-    return masker.for_data({"data": job.data, "progress": job.progress, "result": result})
+        result = plain(job.value)
+    return masker.for_data({"data": job.data, "headers": job.headers, "progress": job.progress, "result": result})
+
+
+def _options(job: JobInfo) -> dict[str, Any]:
+    options = {"fair_key": job.fair_key, "order_key": job.order_key, **job.options}
+    if backoff := options.get("backoff"):
+        options["backoff"] = msgspec.structs.asdict(backoff)
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _own_error(job: JobInfo) -> ErrorInfo | None:
@@ -109,7 +129,7 @@ def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A result comes in its task's return type, and the mask reads only plain values."""
     try:
         return value if isinstance(value, bytes) else codec.decode(codec.encode(value))

@@ -72,8 +72,12 @@ def encode_by_name(name: str, value: object) -> bytes:
     return data
 
 
+def named(name: str) -> Signal[Any] | None:
+    """None unless this process has signals of that name, and they agree on its type."""
+    found = [signal for signal in declared() if signal.name == name]
+    return found[0] if found and all(signal.type == found[0].type for signal in found) else None
+
+
 def decode_by_name(name: str, data: bytes) -> Any:
-    """As plain JSON values, unless this process has signals of that name and they agree on its type."""
-    named = [signal for signal in declared() if signal.name == name]
-    is_known = named and all(signal.type == named[0].type for signal in named)
-    return named[0].decode(data) if is_known else codec.decode(data)
+    """As plain JSON values, unless this process knows the signal's type."""
+    return signal.decode(data) if (signal := named(name)) else codec.decode(data)

@@ -14,6 +14,7 @@
 5. Failing. `handlers` is the stored form of `on_error`, for steps and for plain jobs, and `on_error` enqueues them.
    `allowed` turns a failure into a member's result, in a group that allows failures.
 6. Reading. `handle` is what users hold. `status` works out states when they are asked for, and `snapshots` shows them.
+   `drawing` chooses the part of the graph to draw, and `listing` finds the workflows that are open.
 
 Three rules make crashes and races safe:
 
@@ -23,8 +24,13 @@ Three rules make crashes and races safe:
   both in one step. So one of the two always sees the other.
 """
 
+from bullwork.workflow.drawing import Graph
 from bullwork.workflow.handle import Workflow
+from bullwork.workflow.listing import WorkflowPage
 from bullwork.workflow.parts import Flow, Part, Signature, chain, chord, group
-from bullwork.workflow.snapshots import Graph, StepInfo, WorkflowInfo
+from bullwork.workflow.snapshots import StepInfo, WorkflowInfo
 
-__all__ = ["Flow", "Graph", "Part", "Signature", "StepInfo", "Workflow", "WorkflowInfo", "chain", "chord", "group"]
+__all__ = [
+    "Flow", "Graph", "Part", "Signature", "StepInfo", "Workflow", "WorkflowInfo", "WorkflowPage", "chain", "chord",
+    "group",
+]  # fmt: skip

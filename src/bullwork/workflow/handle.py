@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature, Write
+from bullwork.brokers.slicing import grouped
 from bullwork.client import missing_workers
 from bullwork.client.job import uncommitted_hint
 from bullwork.client.runtime import Runtime
@@ -21,12 +22,11 @@ from bullwork.serialization import codec
 from bullwork.support import checks
 from bullwork.support.bridge import on_some_loop, run_blocking
 from bullwork.support.checks import Duration
-from bullwork.workflow import ending, names, snapshots, status, store, timers
+from bullwork.workflow import drawing, ending, names, snapshots, status, store, timers
+from bullwork.workflow.drawing import Graph
 from bullwork.workflow.results import result_of
-from bullwork.workflow.snapshots import Graph, StepInfo, WorkflowInfo
+from bullwork.workflow.snapshots import StepInfo, WorkflowInfo
 from bullwork.workflow.store import StoredWorkflow
-
-log = logging.getLogger("bullwork")
 
 R = TypeVar("R", covariant=True)
 
@@ -88,12 +88,34 @@ class Workflow(Generic[R]):
         keys = [str(number) for number in range(offset, min(end, stored.header.steps))]
         return await snapshots.step_infos(stored, await stored.nodes(keys))
 
+    def failed_steps(self) -> list[StepInfo]:
+        """The steps that stop it from succeeding: those that failed, earliest first, and then the revoked."""
+        return run_blocking(self.afailed_steps())
+
+    async def afailed_steps(self) -> list[StepInfo]:
+        return await snapshots.failed_steps(await self._load())
+
     def graph(self, *, limit: int = 200) -> Graph:
-        """At most `limit` of its steps, and what waits for what."""
+        """At most `limit` of its steps, with the failed ones among them, and what waits for what."""
         return run_blocking(self.agraph(limit=limit))
 
     async def agraph(self, *, limit: int = 200) -> Graph:
-        return await snapshots.graph(await self._load(), checks.count("limit", limit, least=1, most=MAX_BATCH))
+        return await drawing.graph(await self._load(), checks.count("limit", limit, least=1, most=MAX_BATCH))
+
+    def retry(self, steps: Iterable[StepInfo] | None = None) -> int:
+        """Replays the dead letters of its failed steps, or of those given, and so resumes it. Returns how many.
+
+        A step that has run again since its `StepInfo` was read is left alone, and so is a revoked workflow.
+        """
+        return run_blocking(self.aretry(steps))
+
+    async def aretry(self, steps: Iterable[StepInfo] | None = None) -> int:
+        stored = await self._load()
+        seen = None if steps is None else {(step.id, step.finished_at) for step in steps}
+        failed = await snapshots.failed_steps(stored) if stored.is_open else []
+        chosen = [step for step in failed if seen is None or (step.id, step.finished_at) in seen]
+        by_queue = grouped((step.queue, step.id) for step in chosen if step.dead_letter_queue)
+        return sum([await self._app.backend.broker.replay(queue, ids) for queue, ids in by_queue.items()])
 
     def revoke(self) -> bool:
         """Revokes its unfinished jobs, and skips the steps still to come. False if it had already ended."""
@@ -101,7 +123,7 @@ class Workflow(Generic[R]):
 
     async def arevoke(self) -> bool:
         stored = await self._load()
-        if stored.end is not None or stored.revoked_at is not None:
+        if not stored.is_open:
             return False
         mark = Write(stored.group, {store.REVOKED: repr(stored.now).encode()}, {store.ENDED: None}, keep_existing=True)
         # The review ends the workflow, and finishes the revoke if this process dies.
@@ -113,14 +135,7 @@ class Workflow(Generic[R]):
         return True
 
     async def _load(self) -> StoredWorkflow:
-        id = self.id if self.id.startswith(store.PREFIXES) else await names.find(self._app, self.id)
-        stored = StoredWorkflow(self._app, id or "")
-        if not await stored.load():
-            raise JobNotFound(
-                f"There is no workflow {self.id!r}. It never existed here, its result has expired, "
-                f"or its dead letter was deleted.{uncommitted_hint(self._app)}"
-            )
-        return stored
+        return await load(self._app, self.id)
 
     async def outcome(self, loaded: StoredWorkflow | None = None) -> StoredWorkflow | None:
         """Not a stable API. None while it runs, and raises if it has ended in any way but success."""
@@ -197,24 +212,22 @@ class EmptyWorkflow(Workflow[Any]):
     async def agraph(self, *, limit: int = 200) -> Graph:
         return Graph([], [], [])
 
+    async def afailed_steps(self) -> list[StepInfo]:
+        return []
+
+    async def aretry(self, steps: Iterable[StepInfo] | None = None) -> int:
+        return 0
+
     async def arevoke(self) -> bool:
         return False
 
 
-async def open_workflows(app: Runtime, limit: int) -> list[WorkflowInfo]:
-    ids: set[str] = set()
-    async for page in app.backend.need_ledger("Listing workflows").pages(store.OPEN, MAX_BATCH):
-        ids.update(id for id, _ in page)
-        if len(ids) >= MAX_BATCH:
-            break
-    # Ids start with the time.
-    found = []
-    for stored in (
-        StoredWorkflow(app, id) for id in sorted(ids, key=lambda id: id.partition("-")[2], reverse=True)[:limit]
-    ):
-        try:
-            if await stored.load():
-                found.append(await snapshots.workflow_info(stored))
-        except (msgspec.DecodeError, ValueError) as error:
-            log.warning("Workflow %r is not listed, as it cannot be read: %s.", stored.id, error)
-    return found
+async def load(app: Runtime, id: str) -> StoredWorkflow:
+    """By its id, or by the one that its user gave it."""
+    stored = StoredWorkflow(app, id if id.startswith(store.PREFIXES) else await names.find(app, id) or "")
+    if not await stored.load():
+        raise JobNotFound(
+            f"There is no workflow {id!r}. It never existed here, its result has expired, "
+            f"or its dead letter was deleted.{uncommitted_hint(app)}"
+        )
+    return stored

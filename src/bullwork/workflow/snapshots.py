@@ -27,8 +27,11 @@ class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
     #: Steps that will not run because of those, or because the workflow was revoked.
     skipped: int = 0
     error: ErrorInfo | None = None
-    #: The id of the job that `error` is from.
+    #: The id and the task of the job that `error` is from.
     failed_job: str | None = None
+    failed_task: str | None = None
+    #: It is running, or it failed and can be resumed. Only then can it be revoked.
+    is_open: bool = False
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
@@ -43,16 +46,9 @@ class StepInfo(msgspec.Struct, frozen=True, kw_only=True):
     waiting: bool = False
     reason: Reason | None = None
     error: ErrorInfo | None = None
-
-
-class Graph(msgspec.Struct, frozen=True):
-    steps: list[StepInfo]
-    #: The ids of the points at which a group's members meet. They are not jobs.
-    joins: list[str]
-    #: From a step or join to one that waits for it.
-    edges: list[tuple[str, str]]
-    #: Steps that were left out, from the middle of the workflow.
-    omitted: int = 0
+    #: Set if its job is a dead letter, which a retry can replay.
+    dead_letter_queue: str | None = None
+    finished_at: datetime | None = None
 
 
 async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
@@ -60,7 +56,7 @@ async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
     succeeded = end is not None and end.succeeded
     found = [] if succeeded else await status.all_blockers(stored)
     done = header.steps if succeeded else await stored.count_done()
-    state, error, failed_job = State.SUCCESS if succeeded else State.STARTED, None, None
+    state, error, failed_job, failed_task = State.SUCCESS if succeeded else State.STARTED, None, None, None
     skipped, finished_at = status.count_skipped(found), end.at if end else None
     allowed = not_run = 0
     if header.allows_failures:
@@ -69,8 +65,8 @@ async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
         state, error, finished_at = State.REVOKED, status.WORKFLOW_REVOKED, stored.revoked_at
         skipped = max(header.steps - done - len(found), 0)
     elif found:
-        key, failure, _ = found[0]
-        state, error, failed_job, finished_at = failure.state, failure.error, stored.job_id(key), failure.at
+        failure, failed_job = found[0].failure, stored.job_id(found[0].key)
+        state, error, failed_task, finished_at = failure.state, failure.error, failure.task, failure.at
     return WorkflowInfo(
         id=header.name or stored.id,
         state=state,
@@ -81,6 +77,8 @@ async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
         skipped=skipped + not_run,
         error=error,
         failed_job=failed_job,
+        failed_task=failed_task,
+        is_open=stored.is_open,
         started_at=as_datetime(header.started_at),
         finished_at=as_datetime(finished_at),
     )
@@ -97,30 +95,24 @@ async def step_infos(stored: StoredWorkflow, nodes: dict[str, Node]) -> list[Ste
             waiting=waiting,
             reason=record.reason,
             error=record.error,
+            dead_letter_queue=record.dead_letter,
+            finished_at=as_datetime(record.finished_at),
         )
         for record, waiting in (records[key] for key in nodes)
     ]
 
 
-async def graph(stored: StoredWorkflow, limit: int) -> Graph:
-    """Of a larger workflow, the first and the last steps, since that is where its shape shows."""
-    total = stored.header.steps
-    last = limit // 4 if total > limit else 0
-    numbers = [*range(min(total, limit) - last), *range(total - last, total)]
-    steps = await stored.nodes([str(number) for number in numbers])
-    nodes, reached = dict(steps), steps
-    while reached and len(nodes) < 3 * limit:
-        keys = {key: None for node in reached.values() for key in _successors(node) if not key.isdigit()}
-        reached = await stored.nodes([key for key in keys if key not in nodes][:limit])
-        nodes.update(reached)
-    name = stored.job_id
-    return Graph(
-        await step_infos(stored, steps),
-        [name(key) for key in nodes if key not in steps],
-        [(name(key), name(to)) for key, node in nodes.items() for to in _successors(node) if to in nodes],
-        total - len(steps),
-    )
-
-
-def _successors(node: Node) -> list[str]:
-    return [node.into[0]] if node.into else node.next or []
+async def failed_steps(stored: StoredWorkflow) -> list[StepInfo]:
+    return [
+        StepInfo(
+            id=stored.job_id(key),
+            task=failure.task,
+            queue=failure.queue,
+            state=failure.state,
+            reason=failure.reason,
+            error=failure.error,
+            dead_letter_queue=failure.dead_letter,
+            finished_at=as_datetime(ended_at),
+        )
+        for key, failure, _, ended_at in await status.all_blockers(stored)
+    ]

@@ -24,6 +24,8 @@ class Blocker(NamedTuple):
     failure: StepFailure
     #: It was a dead letter, and that has been deleted.
     deleted: bool
+    #: By its job, which may have failed again since `failure` was stored.
+    ended_at: float
 
 
 async def jobs_of(stored: StoredWorkflow, queues: Mapping[str, str]) -> dict[str, Record]:
@@ -65,11 +67,12 @@ async def blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> Asyn
         for key, failure in failures.items():
             if (job := jobs.get(key)) is None:
                 if key not in done:
-                    holding.append(Blocker(key, replace(failure, dead_letter=None), bool(failure.dead_letter)))
+                    without_job = replace(failure, dead_letter=None)
+                    holding.append(Blocker(key, without_job, bool(failure.dead_letter), failure.at))
             elif job.state in (State.FAILURE, State.REVOKED):
                 error = job.error or failure.error
                 latest = replace(failure, state=job.state, error=error, reason=job.reason, dead_letter=job.dead_letter)
-                holding.append(Blocker(key, latest, False))
+                holding.append(Blocker(key, latest, False, job.finished_at or failure.at))
         if holding:
             yield holding
 

@@ -130,6 +130,10 @@ class StoredWorkflow:
         return self.app.backend.need_jobs("A workflow")
 
     @property
+    def is_open(self) -> bool:
+        return self.end is None and self.revoked_at is None
+
+    @property
     def postponed(self) -> str:
         return self.group + ":postponed"
 

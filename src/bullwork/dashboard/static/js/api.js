@@ -20,12 +20,16 @@ export const address = (path, values) => `${location.origin}${location.pathname}
 
 export const get = (path, values) => request(address(path, values), { signal: AbortSignal.timeout(15_000) });
 
-export const post = (path, body) =>
-  request(address(path), {
-    method: "POST",
-    headers: { "content-type": "application/json" },
-    body: JSON.stringify(body),
-  });
+const send = (path, body) =>
+  request(address(path), { method: "POST", headers: { "content-type": "application/json" }, body });
+
+export const post = (path, body) => send(path, JSON.stringify(body));
+
+// Adds a member as it was typed, since parsing it would turn 10.0 into 10. It throws if that is not one JSON value.
+export async function postWithJson(path, body, name, text) {
+  JSON.parse(text);
+  return send(path, `${JSON.stringify(body).slice(0, -1)},${JSON.stringify(name)}:${text}}`);
+}
 
 // Keeps the digits of integers too large for a JavaScript number, such as 64-bit ids.
 export const parseExactly = (text) =>

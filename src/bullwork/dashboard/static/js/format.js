@@ -30,15 +30,28 @@ export function duration(seconds) {
   return seconds < 9.95 ? `${Number(seconds.toFixed(1))} s` : span(seconds);
 }
 
-export function span(seconds) {
-  const total = Math.max(Math.round(seconds), 0);
-  const pair = (size, unit, smallSize, smallUnit) => {
-    const [large, small] = [Math.floor(total / size), Math.floor((total % size) / smallSize)];
-    return small && large < 10 ? `${large} ${unit} ${small} ${smallUnit}` : `${number(large)} ${unit}`;
-  };
-  if (total < 60) return `${total} s`;
-  if (total < 3600) return pair(60, "min", 1, "s");
-  return total < 86_400 ? pair(3600, "h", 60, "min") : pair(86_400, "d", 3600, "h");
+const UNITS = Object.entries({ d: 86_400, h: 3600, min: 60, s: 1 });
+
+// How many of each unit, from the largest that is not zero.
+function inUnits(total) {
+  const left = (index) => (index ? total % UNITS[index - 1][1] : total);
+  const counts = UNITS.map(([unit, size], index) => [Math.floor(left(index) / size), unit]);
+  return counts.slice(counts.findIndex(([count]) => count));
+}
+
+const spelt = (counts) =>
+  counts
+    .filter(([count]) => count)
+    .map(([count, unit]) => `${number(count)} ${unit}`)
+    .join(" ") || "0 s";
+
+// A measured time, in its two largest units.
+export const span = (seconds) => spelt(inUnits(Math.max(Math.round(seconds), 0)).slice(0, 2));
+
+// A time that somebody set, with nothing left out.
+export function exact(seconds) {
+  const milliseconds = Math.round(seconds * 1000);
+  return spelt([...inUnits(Math.floor(milliseconds / 1000)), [milliseconds % 1000, "ms"]]);
 }
 
 export function relative(time) {
@@ -48,6 +61,22 @@ export function relative(time) {
 }
 
 export const absolute = (time) => moment.format(time * 1000);
+
+const zoned = new Map();
+
+// In an IANA zone, or without one in the reader's. It names the zone, since a browser may lack a new one.
+export function inZone(time, timeZone) {
+  const fields = { weekday: "short", day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" };
+  try {
+    if (!zoned.has(timeZone)) {
+      zoned.set(timeZone, new Intl.DateTimeFormat(undefined, { ...fields, timeZone, timeZoneName: "short" }));
+    }
+    return zoned.get(timeZone).format(time * 1000);
+  } catch {
+    return absolute(time);
+  }
+}
+
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
 export const stamp = (time) => (day.format(time * 1000) === day.format(now() * 1000) ? clock(time) : absolute(time));
 export const when = (time) => (time == null ? "–" : h("time", { title: absolute(time) }, relative(time)));

@@ -10,7 +10,7 @@ const [LETTER, PADDING, NARROWEST, MOST_LETTERS] = [7.6, 24, 112, 28];
 // A tall column is not centred on, or its neighbours would be out of sight.
 const CENTRE_WITHIN = 8 * (HEIGHT + GAP_Y);
 
-function linkedNodes({ steps, joins, edges, omitted }) {
+function linkedNodes({ steps, joins, edges, gaps }) {
   const nodes = new Map();
   const add = (id, node) => nodes.set(id, { id, before: [], after: [], ...node }).get(id);
   const connect = (from, to) => from.after.push(to) && to.before.push(from);
@@ -22,16 +22,10 @@ function linkedNodes({ steps, joins, edges, omitted }) {
   for (const [from, to] of edges) connect(nodes.get(from), nodes.get(to));
 
   // With its middle left out, a long chain would look like two that run side by side.
-  const [first] = nodes.values();
-  if (omitted && first.after.length) {
-    const head = new Set([first]);
-    for (const node of head) for (const next of [...node.after, ...node.before]) head.add(next);
-    const resumed = [...nodes.values()].filter((node) => !head.has(node) && !node.before.length);
-    if (resumed.length) {
-      const gap = add("omitted", { width: NARROWEST, note: counted(omitted, "more step") });
-      for (const node of head) if (!node.after.length) connect(node, gap);
-      for (const node of resumed) connect(gap, node);
-    }
+  for (const { source, targets, omitted } of gaps) {
+    const gap = add(`after ${source}`, { width: NARROWEST, note: counted(omitted, "more step") });
+    connect(nodes.get(source), gap);
+    for (const id of targets) connect(gap, nodes.get(id));
   }
   return [...nodes.values()];
 }

@@ -15,6 +15,7 @@ import * as dead from "./pages/dead.js";
 import * as events from "./pages/events.js";
 import * as job from "./pages/job.js";
 import * as jobs from "./pages/jobs.js";
+import * as keys from "./pages/keys.js";
 import * as overview from "./pages/overview.js";
 import * as schedules from "./pages/schedules.js";
 import * as workers from "./pages/workers.js";
@@ -25,7 +26,7 @@ import { shared } from "./state.js";
 import { drawShell, listen } from "./shell.js";
 
 const PAGES = new Map(
-  Object.entries({ "": overview, jobs, job, dead, workers, schedules, workflows, workflow, events }),
+  Object.entries({ "": overview, jobs, job, dead, workers, schedules, workflows, workflow, keys, events }),
 );
 const [POLL_MS, RARE_POLL_MS] = [2000, 15_000];
 const OUTAGES = {

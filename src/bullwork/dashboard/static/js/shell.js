@@ -16,6 +16,7 @@ const SECTIONS = [
   ["workers", "Workers", "workers", "w"],
   ["schedules", "Schedules", "schedules", "s"],
   ["workflows", "Workflows", "workflows", "f"],
+  ["keys", "Keys", "keys", "k"],
   ["events", "Events", "events", "e"],
 ];
 

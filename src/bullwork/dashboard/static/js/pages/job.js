@@ -1,14 +1,15 @@
 import { action, jobActions } from "../actions.js";
 import { get, link, post } from "../api.js";
-import { toast } from "../dialogs.js";
 import { h } from "../dom.js";
 import { absolute, counted, duration, now, relative, stamp, when, words } from "../format.js";
-import { badge, button, card, empty, header, notice, progress, stateBadge } from "../parts.js";
+import { errorDetail, openHistory } from "../history.js";
+import { highlighted, valueCard } from "../json.js";
+import { optionCards } from "../options.js";
+import { badge, card, empty, header, notice, progress, stateBadge } from "../parts.js";
 import { go } from "../state.js";
 
-const TOKEN = /("(?:[^"\\]|\\.)*")(:)?|-?\d[\d.e+-]*|true|false|null/g;
-
 export function open({ id, queue }) {
+  const history = openHistory();
   let job;
   let choices;
 
@@ -19,10 +20,12 @@ export function open({ id, queue }) {
     async load(isPoll) {
       if (isPoll && ["success", "revoked"].includes(job?.state)) return;
       try {
-        job = await get("job", { id, queue });
+        const found = await get("job", { id, queue });
+        await history.load(found);
+        job = found;
         queue = job.queue;
         this.title = job.task;
-        this.isCostly = job.shortened.length > 0;
+        this.isCostly = job.shortened.length > 0 || history.isLong();
       } catch (error) {
         if (error.code !== "ambiguous") throw error;
         choices = error.reply.queues;
@@ -43,13 +46,15 @@ export function open({ id, queue }) {
           job.dead_letter_queue && deleteAction(job),
         ),
         job.error && notice(job.state, h("span.message", h("strong", job.error.type), `: ${job.error.message}`)),
+        history.notice(job),
         h(
           "div.job",
           { "data-key": "job" },
           h(
             "div.column",
-            valueCard("Data", job, "data"),
-            job.state === "success" && valueCard("Result", job, "value"),
+            valueCard("Data", job.data, job.shortened.includes("data")),
+            job.state === "success" && valueCard("Result", job.value, job.shortened.includes("value")),
+            history.card(job),
             card("Timeline", h("ol.timeline", timeline(job))),
             job.logs.length > 0 &&
               card(
@@ -62,7 +67,7 @@ export function open({ id, queue }) {
                 h("span.muted", counted(job.logs.length, "line")),
               ),
           ),
-          h("div.column", job.progress != null && progressCard(job), card("Details", facts(job))),
+          h("div.column", job.progress != null && progressCard(job), card("Details", facts(job)), optionCards(job)),
         ),
       ];
     },
@@ -81,40 +86,13 @@ function deleteAction(job) {
   });
 }
 
-function highlighted(text) {
-  const parts = [];
-  let done = 0;
-  for (const match of text.matchAll(TOKEN)) {
-    const kind = match[2] ? "key" : match[1] === '"********"' ? "masked" : match[1] ? "string" : "literal";
-    parts.push(text.slice(done, match.index), h("span", { class: kind }, match[1] ?? match[0]), match[2]);
-    done = match.index + match[0].length;
-  }
-  return h("pre.json", { tabindex: 0 }, parts, text.slice(done));
-}
-
-// The clipboard exists only on HTTPS and localhost.
-const copy = (text, what) =>
-  navigator.clipboard &&
-  button("Copy", () => navigator.clipboard.writeText(text).then(() => toast("Copied.")), {
-    class: "small",
-    "aria-label": `Copy ${what}`,
-  });
-
-function valueCard(title, job, name) {
-  const text = JSON.stringify(job[name], null, 2);
-  const aside = job.shortened.includes(name)
-    ? h("span.muted", "Shortened; bullwork show --json has all of it")
-    : copy(text, title);
-  return card(title, highlighted(text), aside);
-}
-
 function progressCard(job) {
   const isObject = typeof job.progress === "object";
   const bar = progress(job.progress);
   const hasBar = bar.matches(".progress");
   return card("Progress", [
     hasBar && h("div.padded", bar),
-    (isObject || !hasBar) && highlighted(JSON.stringify(job.progress, null, 2)),
+    (isObject || !hasBar) && highlighted(job.progress),
   ]);
 }
 
@@ -153,16 +131,6 @@ function timeline(job) {
       detail,
     );
   const took = ({ started_at: start, finished_at: end }) => start && end && `after ${duration(end - start)}`;
-  const trace = (error, isOpen) => {
-    const line = `${error.type}: ${error.message}`;
-    if (!error.traceback) return h("p.mono.message", line);
-    return h(
-      "details",
-      { open: isOpen },
-      h("summary.mono", line),
-      h("pre.trace", { tabindex: 0 }, error.traceback.trimEnd()),
-    );
-  };
   const { attempts, state, error } = job;
   const last = attempts.at(-1);
   // The error that ended the job is usually that of its last attempt.
@@ -176,7 +144,7 @@ function timeline(job) {
       `Attempt ${first + index} failed`,
       attempt.finished_at,
       [took(attempt), attempt.worker && `on ${attempt.worker}`].filter(Boolean).join(" "),
-      trace(attempt, attempt === last && state !== "success"),
+      errorDetail(attempt, attempt === last && state !== "success"),
     ),
   );
   const ending = {
@@ -190,7 +158,7 @@ function timeline(job) {
       job.dead_letter_queue ? "Dead-lettered" : "Failed",
       job.finished_at,
       job.reason && words(job.reason),
-      error && !isRepeated && trace(error, true),
+      error && !isRepeated && errorDetail(error, true),
     ],
   };
   return [step("enqueued", "pending", "Enqueued", job.enqueued_at), failed, step(state, state, ...ending[state]())];

@@ -1,47 +1,95 @@
-import { get, link } from "../api.js";
+import { action } from "../actions.js";
+import { get, link, post } from "../api.js";
 import { h } from "../dom.js";
-import { absolute, counted, span, when } from "../format.js";
-import { badge, button, empty, header, stateBadge, table } from "../parts.js";
+import { counted, exact, inZone, inline, when } from "../format.js";
+import { pager } from "../pager.js";
+import { badge, empty, header, heldNote, isPointingAtRows, stateBadge, table } from "../parts.js";
 import { go } from "../state.js";
 
-const MISSED = { skip: "Skip them", once: "Run once", all: "Run them all" };
+const MISSED = { skip: "skips missed runs", all: "makes up every missed run" };
 
-const stack = (first, second) => h("div.stack", first, second && h("span.muted", second));
+const stack = (first, ...notes) =>
+  h(
+    "div.stack",
+    h("span", first),
+    notes.map((note) => note && h("span.muted", note)),
+  );
 
-function lastRun({ last_run: time, last_id: id, queue }) {
-  if (!time) return h("span.faint", "Never");
-  return id ? h("a", { href: queue ? link("job", { id, queue }) : link("workflow", { id }) }, when(time)) : when(time);
+const runLink = ({ id, queue }, text) => h("a", { href: link(queue ? "job" : "workflow", { id, queue }) }, text);
+
+// An interval has no zone of its own.
+const moment = (time, { cron, tz }) => inZone(time, cron ? tz : undefined);
+
+function named({ name, task, queue, data, saved, paused, active }) {
+  const badges = [paused && badge("paused", "retry"), !active && badge("no worker", "retry")];
+  return stack(
+    h("span.titled", h("span.name", name), saved && h("span.chip", "saved"), badges),
+    queue ? `${task} in ${queue}` : `A workflow, from ${task}`,
+    data != null && h("span.mono.clip", inline(data)),
+  );
 }
 
-const named = (each) => [
-  h("span.name", each.name),
-  each.paused && badge("paused", "scheduled"),
-  !each.active && badge("no worker", "retry"),
-];
+function timing({ cron, tz, every, missed, overlap }) {
+  const rule = cron ? h("span.mono", cron) : `Every ${exact(every)}`;
+  return stack(rule, cron && tz, MISSED[missed], !overlap && "never overlaps");
+}
 
-const result = ({ last_state: state, last_error: error }) =>
-  state ? stack(h("span", stateBadge(state)), error?.type) : "–";
+const nextRun = (each) => (each.next_run ? stack(h("b", when(each.next_run)), moment(each.next_run, each)) : "–");
+
+function lastRun(each) {
+  const { last_run: time, last_id: id, queue } = each;
+  return time ? stack(runLink({ id, queue }, when(time)), moment(time, each)) : h("span.faint", "Never");
+}
+
+function result({ last_run: time, last_state: state, last_error: error }) {
+  return state ? stack(stateBadge(state), error?.type) : time ? h("span.faint", "Not known") : "–";
+}
+
+function actions({ name, task, version, paused, saved, last_id }) {
+  const about = `schedule ${name}`;
+  const call = (path, more) => post(`schedule/${path}`, { name, version, ...more });
+  return [
+    action("Run now", about, {
+      ask: {
+        title: `Run ${name} now?`,
+        text: `This enqueues one run of ${task}, even if the last is unfinished. Its times stay as they are.`,
+        danger: false,
+      },
+      run: () => call("run", { last_id }).then((run) => ["Enqueued as ", runLink(run, run.id)]),
+    }),
+    paused
+      ? action("Resume", about, { run: () => call("resume").then(() => `Resumed ${name}, from its next tick.`) })
+      : action("Pause", about, { run: () => call("pause").then(() => `Paused ${name}.`) }),
+    saved &&
+      action("Delete", about, {
+        tone: "danger",
+        ask: { title: `Delete ${name}?`, text: "The schedule is deleted for good. Runs that it has enqueued stay." },
+        run: () => call("delete").then(() => `Deleted ${name}.`),
+      }),
+  ];
+}
 
 const COLUMNS = [
   ["Schedule", named, "lead"],
-  ["Runs", (each) => stack(each.task, each.queue ? `in ${each.queue}` : "and the rest of a workflow"), "half"],
-  ["When", (each) => (each.cron ? stack(h("span.mono", each.cron), each.tz) : `Every ${span(each.every)}`), "half"],
-  ["Next run", ({ next_run: time }) => (time ? stack(h("b", when(time)), absolute(time)) : "–"), "half"],
+  ["When", timing, "half"],
+  ["Next run", nextRun, "half"],
   ["Last run", lastRun, "half"],
   ["Result", result, "half"],
-  ["After missed runs", (each) => MISSED[each.missed] ?? each.missed, "half"],
+  ["", actions, "actions"],
 ];
 
 export function open({ prefix, cursor }) {
   const here = (changes) => link("schedules", { prefix, ...changes });
   let page;
+  let isHeld = false;
 
   return {
     title: "Schedules",
     section: "schedules",
 
-    async load() {
-      page = await get("schedules", { prefix, cursor });
+    async load(isPoll) {
+      isHeld = isPoll && isPointingAtRows();
+      if (!isHeld) page = await get("schedules", { prefix, cursor });
     },
 
     draw() {
@@ -55,19 +103,13 @@ export function open({ prefix, cursor }) {
         onchange: ({ target }) => go(here({ prefix: target.value.trim() })),
       });
       return [
-        header("Schedules", "Periodic jobs, which the workers fire", search),
+        header("Schedules", ["Periodic jobs, which the workers fire", heldNote(isHeld)], search),
         h(
           "section.card",
           page.schedules.length
             ? table(COLUMNS, page.schedules, (each) => each.name)
             : empty("schedules", "No schedules", ...advice),
-          (cursor || page.cursor) &&
-            h(
-              "footer.pager",
-              h("span.muted", `${counted(page.schedules.length, "schedule")} on this page`),
-              button("First", () => go(here()), { disabled: !cursor }),
-              button("Next", () => go(here({ cursor: page.cursor })), { disabled: !page.cursor }),
-            ),
+          pager(`${counted(page.schedules.length, "schedule")} on this page`, here, cursor, page.cursor),
         ),
       ];
     },

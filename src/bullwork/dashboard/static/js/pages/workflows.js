@@ -1,7 +1,23 @@
 import { get, link } from "../api.js";
 import { h } from "../dom.js";
-import { when } from "../format.js";
+import { counted, number, when } from "../format.js";
+import { pager } from "../pager.js";
 import { empty, header, heldNote, isPointingAtRows, progress, stateBadge, table } from "../parts.js";
+import { go } from "../state.js";
+
+const TABS = [
+  [undefined, "All"],
+  ["started", "Running"],
+  ["failure", "Failed"],
+  ["revoked", "Revoked"],
+];
+const PAGE_SIZE = 50;
+
+function failedAt({ failed_job: id, failed_task: task, failed, error }) {
+  if (!id) return "–";
+  const others = failed > 1 && `, and ${number(failed - 1)} more`;
+  return h("div.stack", h("a", { href: link("job", { id }) }, task), h("span.muted", error.type, others));
+}
 
 const COLUMNS = [
   [
@@ -12,12 +28,13 @@ const COLUMNS = [
   ["Then", ({ tasks }) => h("span.clip.two.muted", tasks.slice(1).join(", ")), "wide"],
   ["State", ({ state }) => stateBadge(state), "half"],
   ["Steps done", ({ done, total }) => progress({ done, total })],
-  ["Error", ({ error }) => error?.type ?? "–", "half"],
+  ["Stopped at", failedAt, "half"],
   ["Started", (each) => when(each.started_at), "figure"],
 ];
 
-export function open() {
-  let reply;
+export function open({ state, match, cursor }) {
+  const here = (changes) => link("workflows", { state, match, ...changes });
+  let page;
   let isHeld = false;
 
   return {
@@ -26,22 +43,37 @@ export function open() {
 
     async load(isPoll) {
       isHeld = isPoll && isPointingAtRows();
-      if (!isHeld) reply = await get("workflows");
+      if (!isHeld) page = await get("workflows", { state, match, cursor, limit: PAGE_SIZE });
+      // The server ends a page early when it has searched for long.
+      this.isCostly = Boolean(page.cursor) && page.workflows.length < PAGE_SIZE;
     },
 
     draw() {
-      const { workflows, partial } = reply;
+      const tab = ([each, label]) =>
+        h("a", { href: here({ state: each }), "aria-current": each === state && "true" }, label);
+      const search = h("input", {
+        type: "search",
+        placeholder: "Task or id",
+        "aria-label": "Task or id",
+        value: match,
+        onchange: ({ target }) => go(here({ match: target.value.trim() })),
+      });
       return [
-        header("Workflows", ["Those that are running, or that failed and can resume", heldNote(isHeld)]),
+        header("Workflows", ["Those that are running, or that failed and can resume", heldNote(isHeld)], search),
         h(
           "section.card",
-          workflows.length
-            ? table(COLUMNS, workflows, (each) => each.id)
-            : empty("workflows", "No open workflows", "To see one that has succeeded, open any of its jobs."),
-          partial &&
-            h("footer.pager.muted", `Only ${workflows.length} are listed. Open any job to reach its workflow.`),
+          h("nav.tabs", { "aria-label": "States" }, TABS.map(tab)),
+          page.workflows.length ? table(COLUMNS, page.workflows, (each) => each.id) : nothing(),
+          pager(`${counted(page.workflows.length, "workflow")} on this page`, here, cursor, page.cursor),
         ),
       ];
     },
   };
+
+  function nothing() {
+    if (page.cursor) return empty("search", "None so far", "None of those searched matches. Next searches on.");
+    const title = cursor ? "No more workflows" : state || match ? "No open workflow matches" : "No open workflows";
+    const byId = match && [", or ", h("a", { href: link("workflow", { id: match }) }, `look for the id ${match}`)];
+    return empty("workflows", title, "To see one that has ended, open any of its jobs", byId, ".");
+  }
 }
