@@ -9,6 +9,7 @@ import msgspec
 
 from bullwork.brokers.contracts.batches import Page
 from bullwork.brokers.contracts.clock import StoreClock
+from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.contracts.lines import Wake
 from bullwork.brokers.contracts.transactions import Transaction, UserConnection
 from bullwork.errors import BrokerRefused, Unsupported
@@ -182,24 +183,29 @@ class Broker(ABC):
     async def set_paused(self, queue: str, paused: bool) -> None: ...
 
     @abstractmethod
-    async def purge(self, queue: str) -> int:
+    async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
         """Deletes the waiting jobs, in slices. One that has a follow-up, or waits for a child, is revoked instead
-        and joins the follow-up list."""
+        and joins the follow-up list.
+
+        Jobs that were enqueued after `enqueued_by` stay, in their order. That needs a store.
+        """
 
     @abstractmethod
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
         """The dead letters whose home is this queue."""
 
     @abstractmethod
-    async def replay(self, queue: str, ids: Sequence[str]) -> int:
+    async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
         """Makes those that are dead letters pending again, with counters and attempts reset.
 
         One that has waited gets the empty `wait`, so that it still does not expire.
+
+        `seen` has a time for each id. A job that ended at another time is left alone, atomically.
         """
 
     @abstractmethod
-    async def delete(self, queue: str, ids: Sequence[str]) -> int:
-        """Deletes those that are dead letters."""
+    async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        """Deletes those that are dead letters. `seen` is as for `replay`."""
 
     @abstractmethod
     async def close(self) -> None:

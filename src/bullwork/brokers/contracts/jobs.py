@@ -72,8 +72,11 @@ class Jobs(ABC):
         """
 
     @abstractmethod
-    async def revoke(self, queue: str, id: str) -> State | None:
-        """Ends a waiting job as revoked, or marks a started one. Returns the state it had."""
+    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
+        """Ends a waiting job as revoked, or marks a started one. Returns the state it had.
+
+        If that is not the state `only_in`, it changes nothing.
+        """
 
     async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
         """`revoke` for each id. A store that pays for each commit does them in one."""

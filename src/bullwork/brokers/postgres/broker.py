@@ -17,6 +17,7 @@ from bullwork.brokers.contracts import (
     UserConnection,
     Wake,
 )
+from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.postgres import reading
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.consumer import PostgresConsumer
@@ -95,7 +96,7 @@ class PostgresBroker(Broker):
         await self._client.call("list_queues", self._client.namespace, [queue])
         await self._client.call("set_paused", self._number(queue), paused)
 
-    async def purge(self, queue: str) -> int:
+    async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
         # Counting first lets a purge end even while producers keep adding.
         counts, total, left, kept = (await self.status(queue)).counts, 0, 0, ranks.kept_for(self.result_ttl)
         for state in reversed(WAITING_STATES):
@@ -103,7 +104,7 @@ class PostgresBroker(Broker):
             left += counts[state]
             while left > 0 and (
                 removed := await self._client.value(
-                    "purge", self._number(queue), state, min(left, MAX_BATCH), kept, _PURGED
+                    "purge", self._number(queue), state, min(left, MAX_BATCH), kept, _PURGED, enqueued_by
                 )
             ):
                 left, total = left - removed, total + removed
@@ -112,14 +113,22 @@ class PostgresBroker(Broker):
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
         return await reading.page(self._client, queue, State.FAILURE, cursor, limit, only_dead=True)
 
-    async def replay(self, queue: str, ids: Sequence[str]) -> int:
-        return sum(await self._client.in_slices("replay", queue, ids))
+    async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._on_dead_letters("replay", queue, ids, seen)
 
-    async def delete(self, queue: str, ids: Sequence[str]) -> int:
-        return sum(await self._client.in_slices("delete_dead_letters", queue, ids))
+    async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._on_dead_letters("delete_dead_letters", queue, ids, seen)
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _on_dead_letters(self, function: str, queue: str, ids: Sequence[str], seen: Endings | None) -> int:
+        stored, total = self._client.queue(queue), 0
+        for some in slices(ids):
+            keys = [stored.prefix + id for id in some]
+            times = None if seen is None else {stored.prefix + id: seen[id] for id in some}
+            total += await self._client.value(function, stored.number, keys, times)
+        return total
 
     def _number(self, queue: str) -> int:
         return self._client.queue(queue).number

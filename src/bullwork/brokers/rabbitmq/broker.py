@@ -9,6 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from bullwork.brokers.contracts import Consumer, Feature, Page, QueueStatus, StoreClock, Subscriber, Transport
+from bullwork.brokers.contracts.endings import Endings, is_as_seen
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.rabbitmq import layout, pauses
 from bullwork.brokers.rabbitmq.client import Client
@@ -101,12 +102,14 @@ class RabbitBroker(Transport):
         await (self._client.tell(pause()) if paused else self._client.ask(pauses.resume(self._client, queue)))
         await bridge.sleep(pauses.PAUSE_CACHE)
 
-    async def purge(self, queue: str) -> int:
+    async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
         async def work() -> int:
             places = await self._waiting_places(queue)
             specs = [*places.get(State.SCHEDULED, ()), *places.get(State.PENDING, ())]
             return sum([await self._client.empty(spec) for spec in specs])
 
+        if enqueued_by is not None:
+            raise Unsupported(f"Purging only older jobs is not possible on RabbitMQ alone. {Feature.STORE.value[1]}")
         return await self._client.ask(work(), browsing=True)
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
@@ -117,11 +120,11 @@ class RabbitBroker(Transport):
 
         return await self._dead_letters.page(queue, lambda: self._client.ask(read(), browsing=True), cursor, limit)
 
-    async def replay(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._client.ask(self._remove_dead(queue, ids, replay=True), browsing=True) if ids else 0
+    async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._client.ask(self._remove_dead(queue, ids, seen, replay=True), browsing=True) if ids else 0
 
-    async def delete(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._client.ask(self._remove_dead(queue, ids, replay=False), browsing=True) if ids else 0
+    async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._client.ask(self._remove_dead(queue, ids, seen, replay=False), browsing=True) if ids else 0
 
     async def close(self) -> None:
         proxy, self._proxy = self._proxy, None
@@ -160,15 +163,23 @@ class RabbitBroker(Transport):
             State.SCHEDULED: [self._layout.rung(queue, rung) for rung in rungs if rung is not None],
         }
 
-    async def _remove_dead(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
+    async def _remove_dead(self, queue: str, ids: Sequence[str], seen: Endings | None, *, replay: bool) -> int:
         async with self._client.browse(self._layout.dead(queue)) as reader:
-            # A worker that crashed just after it had published a dead letter leaves two with one id.
-            copies: dict[str, list[Delivery]] = {id: [] for id in ids}
-            others = deque[Delivery]()
+            latest: dict[str, float | None] = {}
+            arrived_ids = []
             for delivery in reader.arrived:
-                copies.get(layout.decode_dead(queue, delivery.body).message.id, others).append(delivery)
+                record = layout.decode_dead(queue, delivery.body, delivery.headers)
+                arrived_ids.append(record.message.id)
+                latest[record.message.id] = record.finished_at
+            # A worker that crashed just after it had published a dead letter leaves two with one id.
+            copies: dict[str, list[Delivery]] = {
+                id: [] for id in ids if id in latest and is_as_seen(seen, id, latest[id])
+            }
+            others = deque[Delivery]()
+            for id, delivery in zip(arrived_ids, reader.arrived, strict=True):
+                copies.get(id, others).append(delivery)
             reader.arrived = others
-            found = [deliveries for deliveries in copies.values() if deliveries]
+            found = list(copies.values())
             moved = [deliveries.pop() for deliveries in found] if replay else []
             reader.acknowledge([delivery.tag for deliveries in found for delivery in deliveries])
             for delivery in moved:

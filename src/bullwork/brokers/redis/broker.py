@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
+from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.redis import leases
 from bullwork.brokers.redis.bull import layout, repeat
 from bullwork.brokers.redis.bull.options import check_native, vanishes
@@ -132,36 +133,46 @@ class RedisBroker(Broker):
         while await run_on_queue(self._client, "pause", base, paused):
             pass
 
-    async def purge(self, queue: str) -> int:
+    async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
         await self._registry.require_ours(queue)
         # Counting first lets a purge end even while producers keep adding.
         counts = (await self.status(queue)).counts
         waiting, total, base = sum(counts[state] for state in WAITING_STATES), 0, self._client.base(queue)
         ending = layout.failed_ending(State.REVOKED, PURGED_ERROR, Reason.PURGED)
-        promise = self._expiry.promise
-        while total < waiting and (
-            taken := await run_on_queue(self._client, "purge", base, min(waiting - total, MAX_BATCH), ending, promise)
-        ):
-            total += taken
+        terms = (ending, self._expiry.promise, enqueued_by is not None and enqueued_by * 1000)
+        spared = total_before_pass = 0
+        while total < waiting:
+            limit = MAX_BATCH if spared else min(waiting - total, MAX_BATCH)
+            taken, passed = await run_on_queue(self._client, "purge", base, limit, spared, *terms)
+            total, spared = total + taken, spared + passed
+            if not (taken or passed):
+                if not spared or total == total_before_pass:
+                    break
+                # Spared jobs may have moved meanwhile, and the pass then skipped as many others.
+                spared, total_before_pass = 0, total
         return total
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
         return await read_page(self._client, queue, "dead", cursor, limit, None)
 
-    async def replay(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._on_dead_letters(queue, ids, replay=True)
+    async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._on_dead_letters(queue, ids, seen, replay=True)
 
-    async def delete(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._on_dead_letters(queue, ids, replay=False)
+    async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._on_dead_letters(queue, ids, seen, replay=False)
 
     async def close(self) -> None:
         await self._watches.close()
         await self._subscriptions.close()
         await self._client.close()
 
-    async def _on_dead_letters(self, queue: str, ids: Sequence[str], *, replay: bool) -> int:
+    async def _on_dead_letters(self, queue: str, ids: Sequence[str], seen: Endings | None, *, replay: bool) -> int:
         await self._registry.require_ours(queue)
-        return await run_on_ids(self._client, "dead", queue, ids, replay)
+        total = 0
+        for some in slices(ids):
+            times = seen is not None and {id: seen[id] * 1000 for id in some}
+            total += await run_on_ids(self._client, "dead", queue, some, replay, times)
+        return total
 
 
 def _in_one_millisecond(one: Message, other: Message) -> bool:

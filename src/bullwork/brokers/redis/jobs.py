@@ -49,10 +49,10 @@ class RedisJobs(Jobs):
         assert state is not None
         return await scanning.scan(self._client, queue, state, cursor, limit)
 
-    async def revoke(self, queue: str, id: str) -> State | None:
+    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
         base = self._client.base(queue)
         ending = layout.failed_ending(State.REVOKED, REVOKED_ERROR, Reason.REVOKED)
-        before = await run_on_queue(self._client, "revoke", base, id, ending, self._expiry.promise)
+        before = await run_on_queue(self._client, "revoke", base, id, ending, self._expiry.promise, only_in or False)
         return State(before.decode()) if before else None
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:

@@ -17,6 +17,7 @@ from bullwork.brokers.contracts import (
     Wake,
     Write,
 )
+from bullwork.brokers.contracts.endings import Endings, is_as_seen
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split import debounce
@@ -148,10 +149,14 @@ class SplitBroker(Broker):
         if not paused:
             await self._outbox.hint(Hint(queue, has_credit=True, due_at=self._store.clock.estimate()))
 
-    async def purge(self, queue: str) -> int:
+    async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
         async def work(ids: Sequence[str], change: Change) -> int:
             await change.load(ids)
-            waiting = [id for id, entry in change.entries.items() if entry.state in WAITING_STATES]
+            waiting = [
+                id
+                for id, entry in change.entries.items()
+                if entry.state in WAITING_STATES and (enqueued_by is None or entry.enqueued_at <= enqueued_by)
+            ]
             for id in waiting:
                 change.entries[id].has_follow_up |= waits_for_child(change.entries[id].wait)
             plain = [id for id in waiting if not change.entries[id].has_follow_up]
@@ -161,14 +166,20 @@ class SplitBroker(Broker):
             change.ended += plain
             return len(waiting)
 
+        async def purge_store() -> int:
+            ids = await self._outbox.waiting_ids(queue)
+            return sum([(await self._outbox.change(queue, partial(work, some)))[1] for some in slices(ids, 500)])
+
+        if enqueued_by is not None:
+            # The broker cannot drop only some messages. Workers drop those whose jobs are gone.
+            return await purge_store()
         # The broker goes first: a job whose message it drops is already in the store, where the scan finds it.
         # If this process dies in between, the note makes a worker send all waiting jobs again.
         unsent, note = Groups(queue).unsent, os.urandom(8).hex()
         everything = encode((await self._ledger.now() + _PURGE_TIME, None))
         await self._ledger.write([EVEN_IF_FULL, Write(unsent, {note: everything})])
         await self._transport.purge(queue)
-        ids = await self._outbox.waiting_ids(queue)
-        total = sum([(await self._outbox.change(queue, partial(work, some)))[1] for some in slices(ids, 500)])
+        total = await purge_store()
         await self._ledger.write([Write(unsent, {note: None})])
         return total
 
@@ -184,9 +195,9 @@ class SplitBroker(Broker):
         await self._unlist(group, dict(page.items), keep={record.message.id for record in dead})
         return Page(dead, page.cursor)
 
-    async def replay(self, queue: str, ids: Sequence[str]) -> int:
+    async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
         async def work(some: Sequence[str], change: Change) -> int:
-            dead = await _dead_among(some, change)
+            dead = await _dead_among(some, seen, change)
             keys = {id: f"d:{key}" for id in dead if (key := change.entries[id].dedupe_key) is not None}
             await _load_key_holders(change, list(keys.values()))
             for id in dead:
@@ -204,21 +215,21 @@ class SplitBroker(Broker):
         total = 0
         for some in slices(ids):
             await self._transport.prepare(queue)
-            listed = await self._listed(queue, some)
+            listed = await self._listed(queue, some, seen)
             change, count = await self._outbox.change(queue, partial(work, some))
             await self._outbox.dispatch(change, front=False)
             await self._unlist(Groups(queue).dead, listed)
             total += count
         return total
 
-    async def delete(self, queue: str, ids: Sequence[str]) -> int:
+    async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
         async def work(some: Sequence[str], change: Change) -> int:
-            await change.forget(dead := await _dead_among(some, change))
+            await change.forget(dead := await _dead_among(some, seen, change))
             return len(dead)
 
         total = 0
         for some in slices(ids):
-            listed = await self._listed(queue, some)
+            listed = await self._listed(queue, some, seen)
             total += (await self._outbox.change(queue, partial(work, some)))[1]
             await self._unlist(Groups(queue).dead, listed)
         return total
@@ -228,9 +239,11 @@ class SplitBroker(Broker):
         await self._transport.close()
         await self._store.close()
 
-    async def _listed(self, queue: str, ids: Sequence[str]) -> dict[str, bytes]:
+    async def _listed(self, queue: str, ids: Sequence[str], seen: Endings | None) -> dict[str, bytes]:
         times = await self._ledger.get(Groups(queue).dead, *ids)
-        return {id: at for id, at in zip(ids, times, strict=True) if at is not None}
+        return {
+            id: at for id, at in zip(ids, times, strict=True) if at is not None and is_as_seen(seen, id, read_time(at))
+        }
 
     async def _unlist(self, group: str, listed: Mapping[str, bytes], keep: set[str] | None = None) -> None:
         """A job that has died again since is listed with another time, and stays."""
@@ -290,6 +303,10 @@ def _key_holder(change: Change, key: str) -> str | None:
     return None
 
 
-async def _dead_among(ids: Sequence[str], change: Change) -> list[str]:
+async def _dead_among(ids: Sequence[str], seen: Endings | None, change: Change) -> list[str]:
     await change.load(ids)
-    return [id for id in dict.fromkeys(ids) if (entry := change.entries.get(id)) and entry.dead]
+    return [
+        id
+        for id in dict.fromkeys(ids)
+        if (entry := change.entries.get(id)) and entry.dead and is_as_seen(seen, id, entry.finished_at)
+    ]

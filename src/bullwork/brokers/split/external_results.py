@@ -22,6 +22,7 @@ from bullwork.brokers.contracts import (
     Wake,
     Watch,
 )
+from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.split.receipts import Receipts
 from bullwork.brokers.split.settling import owed
 from bullwork.brokers.split.values import Values
@@ -131,17 +132,17 @@ class ExternalResultsBroker(Broker):
     async def set_paused(self, queue: str, paused: bool) -> None:
         await self._inner.set_paused(queue, paused)
 
-    async def purge(self, queue: str) -> int:
-        return await self._inner.purge(queue)
+    async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
+        return await self._inner.purge(queue, enqueued_by)
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
         return await self._inner.dead_letters(queue, cursor, limit)
 
-    async def replay(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._inner.replay(queue, ids)
+    async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._inner.replay(queue, ids, seen)
 
-    async def delete(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._inner.delete(queue, ids)
+    async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._inner.delete(queue, ids, seen)
 
 
 class ExternalResultsJobs(Jobs):
@@ -192,8 +193,8 @@ class ExternalResultsJobs(Jobs):
     async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
         return await self._inner.scan(queue, state, cursor, limit)
 
-    async def revoke(self, queue: str, id: str) -> State | None:
-        return await self._inner.revoke(queue, id)
+    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
+        return await self._inner.revoke(queue, id, only_in)
 
     async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
         return await self._inner.revoke_many(queue, ids)

@@ -21,6 +21,7 @@ from bullwork.brokers.contracts import (
     UserConnection,
     Wake,
 )
+from bullwork.brokers.contracts.endings import Endings, is_as_seen
 from bullwork.brokers.sql.ranks import DEAD_LETTER, FAIR, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, read_options
 from bullwork.brokers.sqlite import lines, listing, rows
@@ -140,11 +141,14 @@ class SqliteBroker(Broker):
         sql = "UPDATE bullwork_queues SET paused = ? WHERE key = ?"
         await self._database.write(lambda db: db.execute(sql, (paused, self._queues.make(db, queue))).rowcount)
 
-    async def purge(self, queue: str) -> int:
+    async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
         def purge_slice(state: State, limit: int, db: Connection) -> int:
             key, now = self._queues.find(db, queue), time.time()
-            sql = f"SELECT key, id, options, wait, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = ? LIMIT ?"
-            found, _ = rows.fetch_batch(db.execute(sql, (key, state.value, limit)))
+            sql = (
+                f"SELECT key, id, options, wait, {rows.SIZE} FROM bullwork_jobs "
+                "WHERE queue = ?1 AND state = ?2 AND (?3 IS NULL OR enqueued_at <= ?3) LIMIT ?4"
+            )
+            found, _ = rows.fetch_batch(db.execute(sql, (key, state.value, enqueued_by, limit)))
             for job, id, options, wait, _ in found:
                 message = Message(id, "", queue, b"", 0, read_options(options))
                 if waits_for_child(wait):
@@ -175,22 +179,27 @@ class SqliteBroker(Broker):
 
         return await self._database.read(work)
 
-    async def replay(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._on_dead_letters(queue, ids, self._replay)
+    async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._on_dead_letters(queue, ids, seen, self._replay)
 
-    async def delete(self, queue: str, ids: Sequence[str]) -> int:
-        return await self._on_dead_letters(queue, ids, self._delete)
+    async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
+        return await self._on_dead_letters(queue, ids, seen, self._delete)
 
     async def close(self) -> None:
         self._database.close()
 
-    async def _on_dead_letters(self, queue: str, ids: Sequence[str], action: _DeadLetterAction) -> int:
+    async def _on_dead_letters(
+        self, queue: str, ids: Sequence[str], seen: Endings | None, action: _DeadLetterAction
+    ) -> int:
         def work(db: Connection, key: int, batch: Sequence[str]) -> int:
-            sql = "SELECT key, options FROM bullwork_jobs WHERE (queue, id, state, rank) = (?, ?, 'failure', ?)"
+            sql = (
+                "SELECT key, options, position FROM bullwork_jobs WHERE (queue, id, state, rank) = (?, ?, 'failure', ?)"
+            )
             dead = [
                 (job, Message(id, "", queue, b"", 0, read_options(options)))
                 for id in dict.fromkeys(batch)
-                for job, options in db.execute(sql, (key, id, DEAD_LETTER)).fetchall()
+                for job, options, finished_at in db.execute(sql, (key, id, DEAD_LETTER)).fetchall()
+                if is_as_seen(seen, id, finished_at)
             ]
             action(db, key, dead)
             return len(dead)

@@ -64,20 +64,25 @@ class SqliteJobs(Jobs):
             lambda db: listing.briefs(db, self._queues.find(db, queue), state, cursor, limit)
         )
 
-    async def revoke(self, queue: str, id: str) -> State | None:
-        return (await self.revoke_many(queue, [id]))[0]
+    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
+        return (await self._revoke_all(queue, [id], only_in))[0]
 
     async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+        return await self._revoke_all(queue, ids, None)
+
+    async def _revoke_all(self, queue: str, ids: Sequence[str], only_in: State | None) -> list[State | None]:
         def work(db: Connection, key: int, batch: Sequence[str]) -> list[State | None]:
-            return [self._revoke(db, key, queue, id) for id in batch]
+            return [self._revoke(db, key, queue, id, only_in) for id in batch]
 
         return list(chain.from_iterable(await write_in_slices(self._database, self._queues, queue, ids, work)))
 
-    def _revoke(self, db: Connection, key: int, queue: str, id: str) -> State | None:
+    def _revoke(self, db: Connection, key: int, queue: str, id: str, only_in: State | None) -> State | None:
         row = db.execute(_BY_ID, (self._queues.namespace, queue, id)).fetchone()
         if row is None:
             return None
         record, job = rows.read_record(db, queue, row), row[-1]
+        if only_in not in (None, record.state):
+            return record.state
         if record.state is State.STARTED:
             db.execute("UPDATE bullwork_jobs SET revoked = 1 WHERE key = ?", (job,))
         elif record.state in WAITING_STATES:

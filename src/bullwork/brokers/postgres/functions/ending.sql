@@ -46,9 +46,9 @@ BEGIN
     DELETE FROM bullwork.histories WHERE key = ANY (keys);
 END $$;
 
--- Returns the state that each job had, in order.
-CREATE OR REPLACE FUNCTION bullwork.revoke(q bigint, wanted jsonb, kept bigint, ending bytea) RETURNS SETOF text
-LANGUAGE plpgsql AS $$
+-- Returns the state that each job had, in order. With `only_in`, a job in another state is left alone.
+CREATE OR REPLACE FUNCTION bullwork.revoke(q bigint, wanted jsonb, kept bigint, ending bytea, only_in text)
+RETURNS SETOF text LANGUAGE plpgsql AS $$
 DECLARE
     keys text[] := bullwork._texts(wanted);
     one text;
@@ -56,6 +56,13 @@ DECLARE
 BEGIN
     PERFORM FROM bullwork.active WHERE key = ANY (keys) ORDER BY key FOR UPDATE;
     FOREACH one IN ARRAY keys LOOP
+        IF only_in IS NOT NULL THEN
+            SELECT * INTO job FROM bullwork.active WHERE key = one;
+            IF job.state::text <> only_in THEN
+                RETURN NEXT job.state::text;
+                CONTINUE;
+            END IF;
+        END IF;
         DELETE FROM bullwork.active WHERE key = one AND lease_until IS NULL RETURNING * INTO job;
         IF FOUND THEN
             PERFORM bullwork._end_job(job, 'revoked', kept, ending, NULL, false);
@@ -68,11 +75,15 @@ BEGIN
 END $$;
 
 -- One slice. A job that has a follow-up, or waits for a child, is revoked, with `ending`.
-CREATE OR REPLACE FUNCTION bullwork.purge(q bigint, waiting text, most bigint, kept bigint, ending bytea)
+CREATE OR REPLACE FUNCTION bullwork.purge(q bigint, waiting text, most bigint, kept bigint, ending bytea, enqueued_by float8)
 RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     in_state bullwork.state := waiting;
-    keys text[] := ARRAY(SELECT key FROM bullwork.active WHERE queue = q AND state = in_state LIMIT most);
+    keys text[] := ARRAY(
+        SELECT key FROM bullwork.active AS candidate WHERE queue = q AND state = in_state
+            AND (enqueued_by IS NULL OR (SELECT enqueued_at FROM bullwork.jobs WHERE key = candidate.key) <= enqueued_by)
+        LIMIT most
+    );
     plain text[] := '{}';
     order_keys text[] := '{}';
     job bullwork.active;
@@ -94,26 +105,32 @@ BEGIN
     RETURN purged;
 END $$;
 
--- Takes those that are dead letters out of `ended`.
-CREATE OR REPLACE FUNCTION bullwork._take_dead_letters(keys text[]) RETURNS SETOF bullwork.ended LANGUAGE plpgsql AS $$
+-- Takes those that are dead letters out of `ended`. `seen` is null, or has by key what ../../contracts/endings.py says.
+CREATE OR REPLACE FUNCTION bullwork._take_dead_letters(keys text[], seen jsonb) RETURNS SETOF bullwork.ended
+LANGUAGE plpgsql AS $$
 DECLARE
     job bullwork.ended;
 BEGIN
-    FOR job IN DELETE FROM bullwork.ended WHERE key = ANY (keys) AND rank + 0 = 1 RETURNING * LOOP
+    FOR job IN
+        DELETE FROM bullwork.ended WHERE key = ANY (keys) AND rank + 0 = 1
+            AND (seen IS NULL OR abs(position - (seen -> key)::float8) < 1e-5)
+        RETURNING *
+    LOOP
         DELETE FROM bullwork.follow_ups WHERE key = job.key;
         RETURN NEXT job;
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION bullwork.delete_dead_letters(q bigint, wanted jsonb) RETURNS integer LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bullwork.delete_dead_letters(q bigint, wanted jsonb, seen jsonb) RETURNS integer
+LANGUAGE plpgsql AS $$
 DECLARE
-    keys text[] := ARRAY(SELECT key FROM bullwork._take_dead_letters(bullwork._texts(wanted)));
+    keys text[] := ARRAY(SELECT key FROM bullwork._take_dead_letters(bullwork._texts(wanted), seen));
 BEGIN
     PERFORM bullwork._delete_jobs(keys, true);
     RETURN cardinality(keys);
 END $$;
 
-CREATE OR REPLACE FUNCTION bullwork.replay(q bigint, wanted jsonb) RETURNS integer LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION bullwork.replay(q bigint, wanted jsonb, seen jsonb) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     keys text[] := bullwork._texts(wanted);
     dead bullwork.ended;
@@ -121,7 +138,7 @@ DECLARE
     replayed integer := 0;
     unordered text[] := '{}';
 BEGIN
-    FOR dead IN SELECT * FROM bullwork._take_dead_letters(keys) ORDER BY array_position(keys, key) LOOP
+    FOR dead IN SELECT * FROM bullwork._take_dead_letters(keys, seen) ORDER BY array_position(keys, key) LOOP
         SELECT length(data) AS size, coalesce((traits -> 'priority')::bigint, 2147483648) AS priority,
             traits ->> 'dedupe_key' AS dedupe_key, traits ->> 'fair_key' AS fair_key, traits ->> 'order_key' AS order_key
         INTO job FROM bullwork.jobs WHERE key = dead.key;

@@ -1,15 +1,22 @@
 -- needs: ready orders finished ending
 -- keys: wait paused meta-paused priority completed failed bw:revoked bw:dropped bw:follow-ups
--- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay.
+-- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay, and false or
+-- by id when each must have ended.
 -- Returns how many there were, and how many of the first ids it has dealt with.
-local base, ids, replay = unpack(input)
+local base, ids, replay, seen = unpack(input)
 if replay then ids = affordable(base, ids) end
+
+-- What is no usable time is read as 0, as in layout.py.
+local function is_as_seen(id)
+  local ended = tonumber(fields(base .. id, 'finishedOn')[1]) or 0
+  return math.abs(((ended > 0 and ended < 1e19) and ended or 0) - seen[id]) < 0.01
+end
 
 local count, taken, back = 0, 0, {}
 for _, id in ipairs(ids) do
   if work >= MOST_BYTES then break end
   taken = taken + 1
-  if is_dead_letter(base, id) then
+  if is_dead_letter(base, id) and (not seen or is_as_seen(id)) then
     local key = base .. id
     local exists, dedupe_key = is_job(key), fields(key, 'deid')[1]
     remove_member(base .. 'failed', id)

@@ -1,13 +1,16 @@
 -- needs: ready orders finished ending held states
 -- keys: wait paused priority active delayed bw:retry limiter:index repeat meta-paused bw:fair bw:orders
 -- keys: completed failed bw:revoked bw:dropped bw:follow-ups bw:revoking bw:promises
--- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending and promise (see finish).
--- Returns the state it had, or false.
-local base, id, ending, promise = unpack(input)
+-- Ends a waiting job as revoked, or marks a started one. Input: base, id, ending and promise (see finish), and the
+-- state that it must be in or false. Returns the state it had, or false.
+local base, id, ending, promise, only_in = unpack(input)
 
 if not is_job(base .. id) then return false end
 local state = state_of(base, id)
 if state == 'success' or state == 'failure' or state == 'revoked' then return state end
+-- A job that a Bull worker has only just taken still reads as pending.
+if only_in == 'pending' and state == 'pending' and call('LPOS', base .. 'active', id) then return 'started' end
+if only_in and state ~= only_in then return state end
 local removed = call('ZREM', base .. 'delayed', id) + call('ZREM', base .. 'bw:retry', id)
 if state == 'pending' then
   removed = leave_rounds(base, id)
