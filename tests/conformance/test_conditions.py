@@ -57,7 +57,7 @@ async def test_a_purge_can_spare_the_jobs_that_were_enqueued_later(app, bench):
             await bench.broker.purge("q", seen_at)
         return
     kinds = [(None, Options()), (seen_at + 600, Options())]
-    if Feature.KEYS in app.backend.features:
+    if Feature.FAIR_KEYS in app.backend.features:
         kinds += [(None, Options(order_key="k")), (None, Options(fair_key="k"))]
     ages = {"old": -1, "new": 1, "older": -2, "newer": 2}
     await bench.broker.enqueue(
