@@ -7,7 +7,9 @@ import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
+
+import msgspec
 
 from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.client import events, history, missing_workers
@@ -42,7 +44,7 @@ _READ_ALLOWANCE = 1.0
 _JUST_ENQUEUED = 0.002
 
 
-class Origin(NamedTuple):
+class Origin(msgspec.Struct, gc=False):
     """Known of a job whose id this process made up. No other job has that id, so its announcement can be trusted."""
 
     task: str

@@ -18,7 +18,7 @@ from bullwork.model.debounce import DEFAULT_MAX_FACTOR
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.journal import Journal
 from bullwork.model.keys import GIVEN, KeyRule
-from bullwork.model.message import ON_ERROR, Message, Options, new_ids
+from bullwork.model.message import ON_ERROR, Message, Options, new_id, new_ids
 from bullwork.model.options import CallOptions
 from bullwork.serialization.parameters import Call, MissingKey
 from bullwork.support import clock
@@ -69,6 +69,7 @@ class Route:
         self._batching = Batching(backend.broker) if can_share else None
         self._countdown = call.countdown or call.debounce
         self._is_timed = bool(self._countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
+        self._is_plain = can_share and not (self._is_timed or self.keyed or call.connection is not None)
         for asked, feature, what in (
             (call.lifo, Feature.LIFO, None),
             (call.priority, Feature.PRIORITY, None),
@@ -128,6 +129,21 @@ class Route:
                 )
         fair, order = self.keyed.keys_of(call, self._rule, options)
         return replace(options, fair_key=fair, order_key=order)
+
+    async def enqueue_one(self, data: bytes) -> Job[Any]:
+        """`enqueue` for one job. The usual call needs none of its steps, which take as long as a batched job does."""
+        app = self._app
+        has_steps = app.enqueue_middlewares or app.enqueue_wrappers or app.default_connection is not None
+        if has_steps or not self._is_plain or recording_journal():
+            return (await self.enqueue((data,)))[0]
+        assert self._batching is not None
+        id, queue = new_id(), self.queue
+        try:
+            await self._batching.enqueue((Message(id, self._name, queue, data, self._clock.estimate(), self._options),))
+        except BrokerUnavailable as error:
+            error.enqueued = []
+            raise
+        return Job(app, id, queue, Origin(self._name, clock.monotonic()))
 
     async def enqueue(self, datas: Sequence[bytes], seed: str = "") -> list[Job[Any]]:
         """With a seed, the jobs' ids follow from it."""

@@ -63,10 +63,10 @@ class BoundTask(TaskDefinition, Generic[P, R]):
 
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Enqueues a call. When this returns, the job is stored."""
-        return run_blocking(self.route.enqueue((self.parameters.encode(args, kwargs),)))[0]
+        return run_blocking(self.route.enqueue_one(self.parameters.encode(args, kwargs)))
 
     async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        return (await self.route.enqueue((self.parameters.encode(args, kwargs),)))[0]
+        return await self.route.enqueue_one(self.parameters.encode(args, kwargs))
 
     def delay_many(self, calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> list[Job[R]]:
         """Enqueues a job for each tuple of arguments or dict of keywords. All are checked first."""
