@@ -195,7 +195,11 @@ class Comparison:
         note, unlike = Note(), {}
         for name, part in state.items():
             new = new_state.get(name, _MISSING)
-            if not (part is new or (type(part) is type(new) and type(part) in _EQUAL_IS_SAME and part == new)):
+            if part is new:
+                continue
+            # Equal floats are the same, but for the sign of a zero.
+            is_simple = (part_kind := type(part)) in _EQUAL_IS_SAME or (part_kind is float and part)
+            if not (is_simple and part_kind is type(new) and part == new):
                 unlike[name] = part
         if unlike:
             if (pair := (id(sent), id(arrived))) in self._met:

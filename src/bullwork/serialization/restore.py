@@ -126,6 +126,8 @@ def _time(value: datetime | time, note: Note) -> datetime | time:
 
 def _object(value: Any, note: Note) -> None:
     given: Any = getattr(value, "__pydantic_fields_set__", None)
+    if not (note.fields or note.set or note.unset) and (given is None or given.issuperset(note.read or ())):
+        return
     names: dict[str, str | None] = {}
     # The names need looking up only if the model has changed since it was sent, or its JSON lacks a field.
     if given is not None and (note.set or not given.issuperset(_mentioned(note))):
