@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import (
     TYPE_CHECKING,
     Any,
+    Literal,
     ParamSpec,
     Protocol,
     TypeVar,
@@ -16,7 +17,7 @@ from typing import (
 )
 
 from bullwork.admin.dead_letters import Selection
-from bullwork.client import events, presence
+from bullwork.client import events, presence, results
 from bullwork.client.enqueue_middleware import EnqueueMiddleware
 from bullwork.client.events import EventStream
 from bullwork.client.info import JobInfo, job_info
@@ -34,6 +35,7 @@ from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, Task
 from bullwork.serialization import codec
 from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
+from bullwork.support.checks import Duration
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
@@ -315,6 +317,37 @@ class App(Runtime):
         from bullwork.admin.search import find_jobs
 
         return await find_jobs(self, text, options)
+
+    @overload
+    def get_many(
+        self, jobs: Iterable[Job[R]], timeout: Duration | None = None, *, return_exceptions: Literal[False] = False
+    ) -> list[R]: ...
+    @overload
+    def get_many(
+        self, jobs: Iterable[Job[R]], timeout: Duration | None = None, *, return_exceptions: bool
+    ) -> list[R | Exception]: ...
+    def get_many(
+        self, jobs: Iterable[Job[Any]], timeout: Duration | None = None, *, return_exceptions: bool = False
+    ) -> list[Any]:
+        """Waits for the jobs, and returns their values in order. `timeout` is for all of them together.
+
+        It raises what `Job.get` would, for the first job that it finds to have no value. With `return_exceptions`
+        it waits for every job, and each such error takes its job's place in the list.
+        """
+        return run_blocking(results.get_many(self, jobs, timeout, return_exceptions))
+
+    @overload
+    async def aget_many(
+        self, jobs: Iterable[Job[R]], timeout: Duration | None = None, *, return_exceptions: Literal[False] = False
+    ) -> list[R]: ...
+    @overload
+    async def aget_many(
+        self, jobs: Iterable[Job[R]], timeout: Duration | None = None, *, return_exceptions: bool
+    ) -> list[R | Exception]: ...
+    async def aget_many(
+        self, jobs: Iterable[Job[Any]], timeout: Duration | None = None, *, return_exceptions: bool = False
+    ) -> list[Any]:
+        return await results.get_many(self, jobs, timeout, return_exceptions)
 
     def workflow(self, id: str) -> Workflow[Any]:
         """A handle on a workflow. Each of its jobs has the id as `JobInfo.follow_up`."""

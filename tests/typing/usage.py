@@ -52,6 +52,8 @@ async def right() -> None:
     assert_type(describe.delay(Order(1), short=True).get(), str)
     assert_type(await describe.using(queue="q").using(priority=1).adelay(Order(1)), Job[str])
     assert_type(ping.delay().get(), bytes)
+    assert_type(app.get_many(add.delay_many([(1,), (2,)]), timeout=5), list[int])
+    assert_type(app.get_many([add.delay(1)], return_exceptions=True), list[int | Exception])
     assert_type(named.delay("a b").get(), list[str])
     assert_type(add(2, 3), int)
     assert_type(await describe(Order(1)), str)

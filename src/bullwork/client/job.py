@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar, overload
 
@@ -14,7 +14,7 @@ import msgspec
 from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.client import events, history, missing_workers
 from bullwork.client.history import HistoryEntry
-from bullwork.client.info import JobInfo, job_info, result_value
+from bullwork.client.info import JobInfo, job_info
 from bullwork.client.job_watch import IsWanted, JobWatch
 from bullwork.client.runtime import Runtime
 from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
@@ -22,6 +22,7 @@ from bullwork.model import signals
 from bullwork.model.context import recording_journal
 from bullwork.model.history import BACKOFF, SLEEP, waiting_for
 from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
+from bullwork.model.plain import plain
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
 from bullwork.support import checks, clock
@@ -33,13 +34,13 @@ T = TypeVar("T")
 
 
 # Notifications are hints, so a waiter also looks for itself this often.
-_RECHECK_INTERVAL = 5.0
+RECHECK_INTERVAL = 5.0
 # Nothing announces the end of a job that the broker never had.
 _RECHECK_PLACEHOLDER = 0.5
 # Only a job's end is announced, so `watch` has to look for the rest. It spends a tenth of its time on that at most.
 _WATCH_INTERVAL, _PAUSE_PER_READ = 0.25, 10
 # Even a timeout of 0 leaves this long for one look at the store.
-_READ_ALLOWANCE = 1.0
+READ_ALLOWANCE = 1.0
 # A job that was enqueued this recently is likelier to be announced than to be found finished.
 _JUST_ENQUEUED = 0.002
 
@@ -88,19 +89,27 @@ class Job(Generic[R]):
     async def aget(self, timeout: Duration | None = None) -> R:
         self._app.backend.require(Feature.RESULTS)
         limit = None if timeout is None else checks.seconds("timeout", timeout)
-        record = await on_some_loop(self._wait_until(_has_ended, limit, clock.monotonic()))
+        return self._outcome(await on_some_loop(self._finished(limit)))
+
+    def _finished(self, timeout: float | None) -> Coroutine[Any, Any, Record]:
+        return self._wait_until(_has_ended, timeout, clock.monotonic())
+
+    def _outcome(self, record: Record) -> R:
         if record.state is State.REVOKED:
             raise JobRevoked(f"Job {self.id!r} has no result: {(record.error or REVOKED_ERROR).message}.")
         if record.state is State.FAILURE:
             error = record.error or ErrorInfo("Error", "no reason was stored")
             raise JobFailed(error.type, error.message, error.traceback, self.id)
-        task = self._app.tasks.get(record.message.task)
+        return self._value(record.message.task, record.value)
+
+    def _value(self, task_name: str, stored: bytes | None) -> R:
+        task = self._app.tasks.get(task_name)
         if task is not None and not task.options.store_result:
             raise Unsupported(
                 f"Job {self.id!r} succeeded, but {task.name} has store_result=False. "
                 "Remove that option to read its results, or look at job.info().state."
             )
-        value: R = result_value(self._app, record)
+        value: R = plain(stored) if task is None or stored is None else task.parameters.decode_result(stored)
         return value
 
     def watch(self, timeout: Duration | None = None) -> JobWatch:
@@ -210,7 +219,7 @@ class Job(Generic[R]):
         warn_at = began + missing_workers.WARN_AFTER
         state = "unread"
         try:
-            async with asyncio.timeout(None if timeout is None else max(deadline - clock.monotonic(), _READ_ALLOWANCE)):
+            async with asyncio.timeout(None if timeout is None else max(deadline - clock.monotonic(), READ_ALLOWANCE)):
                 queue = self.queue or (await self._record(jobs)).message.queue
                 with jobs.watch(queue, self.id) as watch:
                     if self._origin and clock.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED < deadline:
@@ -224,7 +233,7 @@ class Job(Generic[R]):
                         watch.clear()
                         read_at = clock.monotonic()
                         record = (await jobs.get(queue, (self.id,)))[0] or watch.announced
-                        recheck = _RECHECK_INTERVAL if record else _RECHECK_PLACEHOLDER
+                        recheck = RECHECK_INTERVAL if record else _RECHECK_PLACEHOLDER
                         recheck = min(recheck, max(interval, _PAUSE_PER_READ * (clock.monotonic() - read_at)))
                         if (record := record or await self._app.job_owner.placeholder(self.id)) is None:
                             raise self._not_found()

@@ -20,7 +20,7 @@ from bullwork.brokers.contracts.broker import (
 from bullwork.brokers.contracts.bus import Bus, Inbox
 from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.contracts.histories import Append, Refusal
-from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Brief, Jobs, Report, Watch
+from bullwork.brokers.contracts.jobs import MAX_LOG_LINES, Brief, Jobs, Report, Result, Watch
 from bullwork.brokers.contracts.keys import KeyBacklog, Keys
 from bullwork.brokers.contracts.ledger import EVEN_IF_FULL, ORDERED, Ledger, Reading
 from bullwork.brokers.contracts.lines import Wake
@@ -54,6 +54,7 @@ __all__ = [
     "Refusal",
     "Renewal",
     "Report",
+    "Result",
     "StoreClock",
     "Subscriber",
     "TooLarge",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import msgspec
@@ -37,11 +37,26 @@ class Brief(msgspec.Struct, gc=False):
     error: str = ""
 
 
+class Result(msgspec.Struct, gc=False):
+    """All that a reader of results needs of a job that has succeeded, or has yet to finish."""
+
+    task: str
+    #: None while the job is unfinished.
+    value: bytes | None
+
+
 class Watch(asyncio.Event):
     """Set whenever the watched job may have finished."""
 
     #: The outcome as it was announced, for a job that is deleted as it finishes.
     announced: Record | None = None
+    #: Lets one waiter follow many watches.
+    on_set: Callable[[], object] | None = None
+
+    def set(self) -> None:
+        super().set()
+        if self.on_set is not None:
+            self.on_set()
 
 
 class Jobs(ABC):
@@ -52,6 +67,16 @@ class Jobs(ABC):
 
     @abstractmethod
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]: ...
+
+    async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        """A cheaper `get`, for at most `MAX_BATCH` ids. It may leave any job out, and must leave out those that failed,
+        were revoked, or will be deleted as they finish."""
+        return {}
+
+    @property
+    def keeps_announcements(self) -> bool:
+        """Whether a job that is gone may still be `Watch.announced`, after a `get` of that job alone."""
+        return False
 
     @abstractmethod
     def watch(self, queue: str, id: str) -> AbstractContextManager[Watch]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Brief, Broker, Jobs, Page, Report, Watch
+from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Brief, Broker, Jobs, Page, Report, Result, Watch
 from bullwork.brokers.postgres import histories, reading
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.statements import restored
@@ -37,6 +37,11 @@ class PostgresJobs(Jobs):
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         return [record for some in slices(ids) for record in await reading.records(self._client, queue, some)]
+
+    async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        prefix = self._client.queue(queue).prefix
+        rows = await self._client.call("results", [prefix + id for id in ids])
+        return {restored(id): Result(restored(task), value) for id, task, value in rows}
 
     def watch(self, queue: str, id: str) -> AbstractContextManager[Watch]:
         return self._watches.get().watch(self._client.queue(queue), id)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Watch
+from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Result, Watch
 from bullwork.brokers.redis import scanning
-from bullwork.brokers.redis.bull import layout
+from bullwork.brokers.redis.bull import javascript, layout
 from bullwork.brokers.redis.calls import run_on_ids, run_on_queue
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import binary
@@ -36,6 +36,22 @@ class RedisJobs(Jobs):
         if len(ids) == 1:
             await self._watches.was_read(queue, ids[0], found[0])
         return found
+
+    async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        reply: list[bytes | None] = []
+        while len(reply) < 2 * len(ids):
+            reply += await run_on_queue(self._client, "results", self._client.base(queue), ids[len(reply) // 2 :])
+        names, values = reply[::2], reply[1::2]
+        tasks = {name: name.decode("utf-8", "replace") for name in set(names) if name}
+        return {
+            id: Result(tasks[name], value and javascript.well_formed(value))
+            for id, name, value in zip(ids, names, values, strict=True)
+            if name
+        }
+
+    @property
+    def keeps_announcements(self) -> bool:
+        return self._watches.has_kept
 
     def watch(self, queue: str, id: str) -> AbstractContextManager[Watch]:
         return self._watches.watch(queue, id)

@@ -119,7 +119,7 @@ class Watches:
         self._subscriptions = subscriptions
         self._queues: dict[tuple[Subscriptions, str], _QueueWatches] = {}
         self._kept = PerLoop(_Kept, _Kept.close)
-        self._has_kept = False
+        self.has_kept = False
 
     @contextmanager
     def watch(self, queue: str, id: str) -> Iterator[_Watch]:
@@ -143,7 +143,7 @@ class Watches:
 
     async def keep(self, messages: Sequence[Message]) -> None:
         """Listens from before these jobs are added, as they may be gone by the time anyone asks."""
-        self._has_kept = True
+        self.has_kept = True
         await on_io_loop(self._keep(messages))
 
     async def was_read(self, queue: str, id: str, record: Record | None) -> None:
@@ -155,7 +155,7 @@ class Watches:
             if record is not None:
                 watch.message = record.message
             elif (await watch.late_announcement()) is None or watch.message is None:
-                kept = await on_io_loop(self._kept_announcement(queue, id)) if self._has_kept else None
+                kept = await on_io_loop(self._kept_announcement(queue, id)) if self.has_kept else None
                 watch.announced = kept or watch.announced
 
     async def close(self) -> None:

@@ -17,6 +17,7 @@ from bullwork.brokers.contracts import (
     QueueStatus,
     Renewal,
     Report,
+    Result,
     StoreClock,
     Subscriber,
     Wake,
@@ -154,6 +155,13 @@ class ExternalResultsJobs(Jobs):
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         return await self._values.filled(queue, await self._inner.get(queue, ids))
+
+    async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        return await self._values.filled_results(queue, await self._inner.results(queue, ids))
+
+    @property
+    def keeps_announcements(self) -> bool:
+        return self._inner.keeps_announcements
 
     @contextmanager
     def watch(self, queue: str, id: str) -> Iterator[Watch]:

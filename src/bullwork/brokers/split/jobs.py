@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Brief, Bus, Feature, Jobs, Page, Report, Watch, Write
+from bullwork.brokers.contracts import (
+    MAX_LOG_LINES,
+    Append,
+    Brief,
+    Bus,
+    Feature,
+    Jobs,
+    Page,
+    Report,
+    Result,
+    Watch,
+    Write,
+)
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split import expiry, histories
-from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, entries_in
+from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, entries_in, read_call, read_entry
 from bullwork.brokers.split.outbox import Outbox, ended_channel
-from bullwork.brokers.split.reading import read_texts, read_time
+from bullwork.brokers.split.reading import read_each, read_texts, read_time
 from bullwork.brokers.split.transaction import encode
 from bullwork.brokers.unordered import scan_unordered
 from bullwork.errors import BrokerUnavailable, Unsupported
@@ -29,6 +41,17 @@ class SplitJobs(Jobs):
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         return await self._outbox.records(queue, ids)
+
+    async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        found = await read_each(self._ledger, Groups(queue).jobs, ids, lambda id: (f"s:{id}", f"m:{id}", f"r:{id}"))
+        results = {}
+        for id, (stored, call, result) in zip(ids, found, strict=True):
+            if call is not None and (entry := read_entry(stored)) is not None:
+                if entry.state is State.SUCCESS:
+                    results[id] = Result(read_call(call)[0], result or b"null")
+                elif entry.state not in FINAL_STATES:
+                    results[id] = Result(read_call(call)[0], None)
+        return results
 
     @contextmanager
     def watch(self, queue: str, id: str) -> Iterator[Watch]:

@@ -6,7 +6,7 @@ pointer in place of the value. So the broker's check of the token decides which 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -17,6 +17,7 @@ from bullwork.brokers.contracts import (
     Broker,
     Jobs,
     Ledger,
+    Result,
     Write,
 )
 from bullwork.brokers.split import expiry
@@ -38,7 +39,7 @@ def _pointer(key: str) -> bytes:
     return b"%b%b}" % (_POINTER, msgspec.json.encode(key))
 
 
-def _pointed_to(record: Record | None) -> str | None:
+def _pointed_to(record: Record | Result | None) -> str | None:
     if record is None or record.value is None or not record.value.startswith(_POINTER):
         return None
     with suppress(msgspec.DecodeError):
@@ -111,6 +112,17 @@ class Values:
             for index, [stored] in zip(keys, found, strict=True):
                 record = records[index]
                 filled[index] = replace(record, value=stored.partition(b"\n")[2]) if record and stored else None
+        return filled
+
+    async def filled_results(self, queue: str, results: Mapping[str, Result]) -> dict[str, Result]:
+        filled = dict(results)
+        keys = {id: key for id, result in results.items() if (key := _pointed_to(result))}
+        found = await read_each(self._ledger, f"values-1:{queue}", list(keys.values()), lambda key: [key])
+        for id, [stored] in zip(keys, found, strict=True):
+            if stored:
+                filled[id].value = stored.partition(b"\n")[2]
+            else:
+                del filled[id]
         return filled
 
     async def filled_or_failed(self, queue: str, records: Sequence[Record]) -> list[Record]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -12,7 +12,7 @@ from sqlite3 import Connection
 
 import msgspec
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Watch
+from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Result, Watch
 from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import Ending
 from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
@@ -25,6 +25,11 @@ from bullwork.support.bridge import PerLoop, cancel_and_wait
 _BY_ID = (
     f"SELECT {rows.RECORD} FROM bullwork_jobs "
     "WHERE queue = (SELECT key FROM bullwork_queues WHERE namespace = ? AND name = ?) AND id = ?"
+)
+_RESULTS = (
+    "SELECT job.id, CAST(task AS TEXT), iif(state = 'success', coalesce(CAST(job.value AS BLOB), "
+    "CAST('null' AS BLOB)), NULL) FROM json_each(?) AS wanted CROSS JOIN bullwork_jobs AS job "
+    "WHERE queue = ? AND job.id = wanted.value AND +state NOT IN ('failure', 'revoked')"
 )
 
 
@@ -39,6 +44,13 @@ class SqliteJobs(Jobs):
         def work(db: Connection) -> list[Record | None]:
             found = (db.execute(_BY_ID, (self._queues.namespace, queue, id)).fetchall() for id in ids)
             return [rows.read_record(db, queue, row[0]) if row else None for row in found]
+
+        return await self._database.read(work)
+
+    async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        def work(db: Connection) -> dict[str, Result]:
+            found = db.execute(_RESULTS, (rows.json_list(ids), self._queues.find(db, queue)))
+            return {id: Result(task, value) for id, task, value in found}
 
         return await self._database.read(work)
 

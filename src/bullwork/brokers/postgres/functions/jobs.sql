@@ -25,6 +25,22 @@ BEGIN
     ) AS rest WHERE job.key = ANY (keys);
 END $$;
 
+-- The jobs that have succeeded or are unfinished, in no order. Only the former have a value.
+CREATE OR REPLACE FUNCTION bullwork.results(wanted jsonb) RETURNS TABLE (id text, task text, value bytea)
+LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+DECLARE
+    keys text[] := bullwork._texts(wanted);
+BEGIN
+    RETURN QUERY SELECT substr(job.key, 17), task, rest.value
+    FROM bullwork.jobs AS job, LATERAL (
+        SELECT coalesce(value, 'null') AS value FROM bullwork.ended WHERE key = job.key AND state::text = 'success'
+        UNION ALL
+        SELECT NULL FROM bullwork.active WHERE key = job.key
+        LIMIT 1
+    ) AS rest WHERE job.key = ANY (keys);
+END $$;
+
 CREATE OR REPLACE FUNCTION bullwork.existing(wanted jsonb) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     keys text[] := bullwork._texts(wanted);
