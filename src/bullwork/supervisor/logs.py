@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import os
 import re
 import sys
+import time
 from datetime import UTC, datetime
 from typing import TextIO
 
@@ -18,7 +20,15 @@ _COLOURS = {logging.DEBUG: "2", logging.WARNING: "33", logging.ERROR: "31", logg
 
 def printable(text: str) -> str:
     """Text that cannot steer a terminal. Its later lines are indented, so none can pass for a record."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text).replace("\n", "\n    ")
+    # Much quicker than the search, and true of nearly all text.
+    if not text.replace("\n", " ").isprintable():
+        text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.replace("\n", "\n    ")
+
+
+@functools.lru_cache(maxsize=1)
+def _local_time(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
 class TextFormatter(logging.Formatter):
@@ -36,7 +46,7 @@ class TextFormatter(logging.Formatter):
         level = f"{record.levelname:<7}"
         if self._colour and record.levelno in _COLOURS:
             level = f"\x1b[{_COLOURS[record.levelno]}m{level}\x1b[0m"
-        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level} [{record.process}] {printable(text)}"
+        return f"{_local_time(int(record.created))} {level} [{record.process}] {printable(text)}"
 
 
 class JsonFormatter(logging.Formatter):
@@ -106,10 +116,10 @@ class DefaultLog(logging.StreamHandler[TextIO]):
     def _is_unhandled(self, record: logging.LogRecord) -> bool:
         logger: logging.Logger | None = logging.getLogger(record.name)
         while logger is not None:
-            # Django adds filtered handlers by itself, which print nothing unless DEBUG is on.
-            handlers = (each for each in logger.handlers if not (logger.name == "django" and each.filters))
-            if any(map(self._gives_way_to, handlers)):
-                return False
+            for handler in logger.handlers:
+                # Django adds filtered handlers by itself, which print nothing unless DEBUG is on.
+                if self._gives_way_to(handler) and not (logger.name == "django" and handler.filters):
+                    return False
             logger = logger.parent
         return True
 

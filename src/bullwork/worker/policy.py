@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -20,6 +19,7 @@ from bullwork.model.retry import Reject, Retry
 from bullwork.model.transitions import Delay, Finish, Outcome, Requeue
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.settings import Settings
+from bullwork.worker.tracebacks import format_traceback
 
 MAX_HISTORY = 50
 _MAX_UNKNOWN_TASK_DELAY = 60.0
@@ -190,7 +190,7 @@ def describe(exception: BaseException) -> ErrorInfo:
     except BaseException:
         text = "<the exception's __str__ failed>"
     try:
-        trace = "".join(traceback.format_exception(type(exception), exception, _users_frames(exception)))
+        trace = format_traceback(exception, _users_frames(exception))
     except BaseException:
         trace = f"{name}: {text}\n"
     return ErrorInfo(storable(name, 200), storable(text, 4000), storable(trace, 16_000))

@@ -121,10 +121,9 @@ class Batch:
 
 def size(outcome: Outcome) -> int:
     """In bytes. Each job that it adds counts for enough that a call adds about one batch at most."""
-    total = 0
-    if outcome.error or outcome.message.history:
-        errors = [outcome.error, *(attempt.error for attempt in outcome.message.history)]
-        total = sum(len(error.message) + len(error.traceback) for error in errors if error)
+    total = len(outcome.error.message) + len(outcome.error.traceback) if outcome.error else 0
+    for attempt in outcome.message.history:
+        total += len(attempt.error.message) + len(attempt.error.traceback)
     if isinstance(outcome, Finish):
         total += len(outcome.value)
         if effects := outcome.effects:

@@ -18,7 +18,7 @@ log = logging.getLogger("bullwork.worker")
 
 # A log line costs more than a quick job does, so past this rate successes are counted instead.
 _SUCCESS_LINES_A_SECOND = 20
-_SUCCESS = State.SUCCESS
+_SUCCESS, _FAILURE = State.SUCCESS, State.FAILURE
 _NO_JOB: dict[str, object] = dict.fromkeys(("job_id", "job_task", "job_queue"))
 
 
@@ -32,10 +32,8 @@ class JobLog(Observer):
     def settled(self, runs: Sequence[Run]) -> None:
         successes = [run for run in runs if run.outcome.state is _SUCCESS]  # type: ignore[union-attr]
         self.counters["success"] += len(successes)
-        for run in runs if len(successes) < len(runs) else ():
-            if run.outcome is not None and run.outcome.state is not _SUCCESS:
-                self.counters[run.outcome.state.value] += 1
-                _log_other_outcome(run, run.outcome)
+        if len(successes) < len(runs):
+            self._log_others(runs)
         if successes and log.isEnabledFor(logging.INFO):
             self._log_successes(successes)
 
@@ -56,6 +54,25 @@ class JobLog(Observer):
             log.info("%d more jobs succeeded", self._unlogged)
             self._unlogged = 0
 
+    def _log_others(self, runs: Sequence[Run]) -> None:
+        """Does what `log.log` does, but looks for the caller only once, since thousands of jobs can fail a second."""
+        path, line, function, _ = log.findCaller()
+        for run in runs:
+            if (outcome := run.outcome) is None or outcome.state is _SUCCESS:
+                continue
+            self.counters[str(outcome.state)] += 1
+            level, text = _level_and_text(outcome)
+            if not log.isEnabledFor(level):
+                continue
+            message = run.message
+            # The id of an undecodable job may not be valid text.
+            id = storable(message.id, 1000)
+            record = log.makeRecord(log.name, level, path, line, "%s %s %s", (message.task, id, text), None, function)
+            vars(record).update(job_id=id, job_task=message.task, job_queue=message.queue)
+            if outcome.state is _FAILURE and outcome.reason is not None:
+                record.job_reason = str(outcome.reason)
+            log.handle(record)
+
     def _log_successes(self, runs: Sequence[Run]) -> None:
         shown = runs if log.isEnabledFor(logging.DEBUG) else runs[: max(self._lines_left, 0)]
         self._lines_left -= len(shown)
@@ -65,31 +82,19 @@ class JobLog(Observer):
             log.info("%s %s succeeded in %.3f s", run.task, run.id, runtime, extra=_fields(run))
 
 
-def _log_other_outcome(run: Run, outcome: Outcome) -> None:
+def _level_and_text(outcome: Outcome) -> tuple[int, str]:
     error = outcome.error
-    if isinstance(outcome, Finish) and outcome.state is State.FAILURE and error is not None:
+    if isinstance(outcome, Finish) and outcome.state is _FAILURE and error is not None:
         kept = f", and is in {outcome.dead_letter}" if outcome.dead_letter else ""
-        level, text = logging.ERROR, f"failed{kept}: {error}\n{error.traceback}".rstrip()
-    elif outcome.state is State.RETRY:
-        level, text = (
-            logging.WARNING,
-            f"gets retry {outcome.message.retries} in {delay_of(outcome):.1f} s: {error}",
-        )
-    elif outcome.state is State.REVOKED and error is not None:
-        level, text = logging.INFO, f"ended: {error.message}"
-    elif outcome.reason is Reason.UNKNOWN_TASK:
+        return logging.ERROR, f"failed{kept}: {error}\n{error.traceback}".rstrip()
+    if outcome.state is State.RETRY:
+        return logging.WARNING, f"gets retry {outcome.message.retries} in {delay_of(outcome):.1f} s: {error}"
+    if outcome.state is State.REVOKED and error is not None:
+        return logging.INFO, f"ended: {error.message}"
+    if outcome.reason is Reason.UNKNOWN_TASK:
         why = error.message if error else "its task is unknown"
-        level, text = logging.WARNING, f"cannot run here, and is offered again in {delay_of(outcome):g} s: {why}"
-    elif log.isEnabledFor(logging.DEBUG):
-        level, text = logging.DEBUG, f"was put back as {outcome.state}"
-    else:
-        return
-    # The id of an undecodable job may not be valid text.
-    id = storable(run.id, 1000)
-    fields = _fields(run) | {"job_id": id}
-    if outcome.state is State.FAILURE and outcome.reason is not None:
-        fields["job_reason"] = outcome.reason.value
-    log.log(level, "%s %s %s", run.task, id, text, extra=fields)
+        return logging.WARNING, f"cannot run here, and is offered again in {delay_of(outcome):g} s: {why}"
+    return logging.DEBUG, f"was put back as {outcome.state}"
 
 
 def _fields(run: Current) -> dict[str, object]:
@@ -108,7 +113,7 @@ class _LabellingFactory:
 
     def __call__(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
         record, job = self._make_record(*args, **kwargs), running_job.get()
-        record.__dict__ = _RecordFields(_fields(job) if job else _NO_JOB, **vars(record))
+        record.__dict__ = _RecordFields((_fields(job) if job else _NO_JOB) | record.__dict__)
         return record
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -77,6 +77,9 @@ _encode = msgspec.json.Encoder().encode
 _read_version = msgspec.json.Decoder(_Version).decode
 _read_own = msgspec.json.Decoder(Options).decode
 _read_line = msgspec.json.Decoder(Line).decode
+_read_end = msgspec.json.Decoder(_End).decode
+_read_attempts = msgspec.json.Decoder(list[_Attempt]).decode
+_read_traces = msgspec.json.Decoder(list[str | None]).decode
 
 
 def milliseconds(seconds: float) -> int:
@@ -210,22 +213,15 @@ def failed_ending(
 def _history_fields(message: Message) -> list[str]:
     if not message.history:
         return []
-    limit = (message.options.native or {}).get("stackTraceLimit")
+    limit = message.options.native and message.options.native.get("stackTraceLimit")
     history = message.history[-limit:] if isinstance(limit, int) and limit > 0 else message.history
-    attempts = [
-        _Attempt(_checksum(each.error.traceback), each.error.type, each.error.message, each.started_at,
-                 each.finished_at, each.worker)
-        for each in history
-    ]  # fmt: skip
-    traces = [each.error.traceback for each in history]
-    return [
-        "failedReason",
-        history[-1].error.message,
-        "stacktrace",
-        _json(traces),
-        "bw:attempts",
-        _json(attempts),
-    ]
+    traces, attempts = [], []
+    for each in history:
+        error = each.error
+        traces.append(error.traceback)
+        checksum = _checksum(error.traceback)
+        attempts.append(_Attempt(checksum, error.type, error.message, each.started_at, each.finished_at, each.worker))
+    return ["failedReason", error.message, "stacktrace", _json(traces), "bw:attempts", _json(attempts)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -309,7 +305,7 @@ def read_record(queue: str, stored: Sequence[Any]) -> Record:
         latest = message.history[-1].error if message.history else ErrorInfo("Error", "")
         text_of_error = field(b"failedReason", b"").decode("utf-8", "replace")
         # If Bull has retried the job and failed it again, our account is of the earlier ending.
-        ours = _lenient(field(b"bw:end"), _End) if field(b"bw:ended", b"") == field(b"finishedOn") else None
+        ours = _lenient(field(b"bw:end"), _read_end) if field(b"bw:ended", b"") == field(b"finishedOn") else None
         end = ours or _ended_by_node(latest, text_of_error, message.retries)
         traceback = latest.traceback if end.attempted else end.traceback
         record.error = ErrorInfo(end.type, text_of_error, traceback)
@@ -326,15 +322,17 @@ def _ended_by_node(latest: ErrorInfo, failed_reason: str, failures: int) -> _End
 
 
 def _read_history(traces: bytes | None, attempts: bytes | None) -> tuple[FailedAttempt, ...]:
-    ours = _lenient(attempts, list[_Attempt]) or []
+    ours = _lenient(attempts, _read_attempts) or []
     history: list[FailedAttempt] = []
-    for trace in _lenient(traces, list[str | None]) or ():
+    for trace in _lenient(traces, _read_traces) or ():
         trace = trace or ""
         checksum = _checksum(trace)
-        if own := next((each for each in ours if each.checksum == checksum), None):
-            ours.remove(own)
-            error = ErrorInfo(own.type, own.message, trace)
-            history.append(FailedAttempt(error, own.started_at, own.finished_at, own.worker))
+        for index, own in enumerate(ours):
+            if own.checksum == checksum:
+                del ours[index]
+                error = ErrorInfo(own.type, own.message, trace)
+                history.append(FailedAttempt(error, own.started_at, own.finished_at, own.worker))
+                break
         else:
             # A JavaScript stack starts "TypeError: message".
             kind, colon, message = trace.partition("\n    at ")[0].partition(": ")
@@ -352,8 +350,10 @@ def _with_old_fields(options: Options, attempts: bytes | None, kind: bytes | Non
 
 
 def _number(field: bytes | None) -> float:
+    if not field:
+        return 0
     try:
-        number = float(field or 0)
+        number = float(field)
     except ValueError:
         return 0
     return number if 0 < number < 1e19 else 0
@@ -365,9 +365,9 @@ def _seconds(timestamp: bytes | None) -> float:
     return _number(timestamp) / 1000
 
 
-def _lenient(field: bytes | None, kind: type[T]) -> T | None:
+def _lenient(field: bytes | None, read: Callable[[bytes], T]) -> T | None:
     try:
-        return msgspec.json.decode(javascript.well_formed(field), type=kind) if field else None
+        return read(javascript.well_formed(field)) if field else None
     except (ValueError, RecursionError):
         return None
 
