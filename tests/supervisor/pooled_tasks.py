@@ -68,3 +68,8 @@ def reject_in_a_group():
 @app.task(executor="process", rate_limit="2/0.2s")
 def paced():
     return time.time()
+
+
+@app.task(executor="process")
+async def echo(text: str):
+    return text

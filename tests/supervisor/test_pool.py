@@ -7,6 +7,7 @@ import pytest
 
 from bullwork import JobFailed, JobRevoked
 from bullwork.worker.executors.processes import pool
+from tests.supervisor import loopless_tasks
 from tests.supervisor import pooled_tasks as tasks
 from tests.supervisor.helpers import is_gone
 from tests.support.waiting import auntil
@@ -68,3 +69,21 @@ async def test_starts_under_a_rate_do_not_pile_up_while_processes_start(start_wo
     for job in tasks.paced.delay_many([()] * 6):
         await job.aget(30)
     assert ready == [True] * 6
+
+
+async def test_jobs_that_need_no_loop_take_turns_with_those_that_do_and_leave_nothing_behind(start_worker):
+    await start_worker(loopless_tasks.app)
+    first = await loopless_tasks.look_around.delay().aget(30)
+    assert first[:4] == [None, 28, "MainThread", "own loop"]
+    job = loopless_tasks.hand_over_a_coroutine.delay(2_000_000)
+    assert await job.aget(30) == ["set before", job.id, "x" * 2_000_000]
+    with pytest.raises(JobFailed, match="ValueError: as planned"):
+        await (failed := loopless_tasks.fail.delay()).aget(30)
+    assert failed.info().error.traceback.count("  File ") == 1
+    assert await loopless_tasks.look_around.delay().aget(30) == first
+
+
+async def test_a_process_that_runs_a_loop_takes_and_returns_more_than_its_socket_holds(start_worker):
+    await start_worker(tasks.app)
+    for text in ("small", "x" * 3_000_000):
+        assert await tasks.echo.delay(text).aget(30) == text

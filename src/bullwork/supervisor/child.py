@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import faulthandler
-import gc
 import io
 import logging
 import os
@@ -23,7 +22,7 @@ from bullwork.stats.recorder import snapshot
 from bullwork.supervisor.logs import DefaultLog
 from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan, Pulse, Start, Stop, pulse_interval
 from bullwork.support.importing import users_traceback
-from bullwork.support.subprocesses import Parent, on_stop_signals, run_steadily
+from bullwork.support.subprocesses import Parent, collect_garbage_less_often, on_stop_signals, run_steadily
 from bullwork.worker.contracts import Service
 from bullwork.worker.controls import Controls
 from bullwork.worker.run import Run
@@ -32,9 +31,6 @@ from bullwork.worker.unserved import unserved_notice
 from bullwork.worker.worker import Worker
 
 log = logging.getLogger("bullwork.worker")
-
-# At Python's default of 700 a batch of jobs is examined several times over while it is still in use.
-_YOUNG_OBJECTS = 20_000
 
 
 class Supervised(Service):
@@ -184,9 +180,7 @@ def main() -> int:
     if not isinstance(start := parent.receive(msgspec.msgpack.Decoder(Start | Stop)), Start):
         return 0
     os.environ.update(start.environment)
-    gc.freeze()
-    if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
-        gc.set_threshold(_YOUNG_OBJECTS)
+    collect_garbage_less_often()
     farewell = run_steadily(Supervised(parent, plan, worker, default_log).work())
     return int(farewell.ending in (Ending.CRASHED, Ending.REFUSED))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
+import gc
 import logging
 import os
 import re
@@ -22,13 +23,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from bullwork.support.forks import take_signal
+from bullwork.support.messages import HEADER, Inbox, framed
 
 T = TypeVar("T")
 
 log = logging.getLogger("bullwork.worker")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_HEADER = 4
+# At Python's default of 700 a batch of jobs is examined several times over while it is still in use.
+_YOUNG_OBJECTS = 20_000
 
 # A copy of one of these in a forked process would hide the death of the process that it belongs to.
 _private: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -89,7 +92,7 @@ class Subprocess:
                 start_new_session=own_session,
             )
         except BaseException:
-            self.close()
+            self._close_ends()
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -97,9 +100,14 @@ class Subprocess:
             os.close(their_lifeline)
         self.socket.setblocking(False)
         self.pid = self._process.pid
-        self._received = bytearray()
-        #: It ended without reading all that it was sent. Linux always tells, and other systems may not.
-        self.left_unread = False
+        self._inbox = Inbox(self.socket)
+        self._exit_check: asyncio.TimerHandle | None = None
+        self._was_send_refused = False
+
+    @property
+    def left_unread(self) -> bool:
+        """It ended without reading all that it was sent. Linux always tells, and other systems may not."""
+        return self._was_send_refused or self._inbox.was_reset
 
     @property
     def exit_code(self) -> int | None:
@@ -114,19 +122,15 @@ class Subprocess:
         try:
             await asyncio.get_running_loop().sock_sendall(self.socket, framed(message))
         except OSError:
-            self.left_unread = True
+            self._was_send_refused = True
 
     async def receive(self, decoder: msgspec.msgpack.Decoder[T]) -> T | None:
         """The next message, or None once the child has ended and all that it sent has been read."""
-        received = self._received
-        while len(received) < (end := _HEADER + int.from_bytes(received[:_HEADER])):
-            if not (chunk := await self._read()):
-                await self.wait()
-                return None
-            received += chunk
-        payload = received[_HEADER:end]
-        del received[:end]
-        return decoder.decode(payload)
+        if self._exit_check is None:
+            self._check_for_exit()
+        if (message := await self._inbox.receive(decoder)) is None:
+            await self.wait()
+        return message
 
     async def wait(self) -> int:
         pause = 0.001
@@ -140,31 +144,20 @@ class Subprocess:
             self.socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
+        if self._exit_check is not None:
+            self._exit_check.cancel()
+        self._inbox.stop_watching()
+        self._close_ends()
+
+    def _close_ends(self) -> None:
         self.socket.close()
         self._lifeline.close()
 
-    async def _read(self) -> bytes:
-        loop, has_ended = asyncio.get_running_loop(), False
-        while True:
-            # Also when there is more to read, so that a talkative child cannot hog the loop.
-            readable, descriptor = asyncio.Event(), self.socket.fileno()
-            loop.add_reader(descriptor, readable.set)
-            # Something that C code forked may hold the socket open after the child's death.
-            timer = loop.call_later(1, readable.set)
-            try:
-                await readable.wait()
-            finally:
-                timer.cancel()
-                loop.remove_reader(descriptor)
-            try:
-                return self.socket.recv(256 * 1024)
-            except BlockingIOError:
-                if has_ended:
-                    return b""
-                has_ended = self.exit_code is not None
-            except ConnectionError:
-                self.left_unread = True
-                return b""
+    def _check_for_exit(self) -> None:
+        """Something that C code forked may hold the socket open after the child's death."""
+        if self.exit_code is not None:
+            self._inbox.note_sender_gone()
+        self._exit_check = asyncio.get_running_loop().call_later(1, self._check_for_exit)
 
 
 class Parent:
@@ -188,7 +181,7 @@ class Parent:
 
     def receive(self, decoder: msgspec.msgpack.Decoder[T]) -> T | None:
         """Blocks. None when the parent has hung up."""
-        payload = self._read(int.from_bytes(self._read(_HEADER)))
+        payload = self._read(int.from_bytes(self._read(HEADER)))
         return decoder.decode(payload) if payload else None
 
     def _read(self, size: int) -> bytearray:
@@ -216,13 +209,6 @@ def _die_when_closed(lifeline: int) -> None:
     threading.Thread(target=watch, name="bullwork-lifeline", daemon=True).start()
 
 
-def framed(message: object) -> bytearray:
-    frame = bytearray(_HEADER)
-    msgspec.msgpack.Encoder().encode_into(message, frame, _HEADER)
-    frame[:_HEADER] = (len(frame) - _HEADER).to_bytes(_HEADER)
-    return frame
-
-
 def on_stop_signals(handler: Callable[[], object] | None) -> None:
     """Lets SIGTERM and SIGINT in. With None they end the process. A forked child does not inherit this."""
     for number in STOP_SIGNALS:
@@ -237,6 +223,13 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     except ImportError:
         return asyncio.new_event_loop()
     return uvloop.new_event_loop()
+
+
+def collect_garbage_less_often() -> None:
+    """For a process that does nothing but work, once its app is imported."""
+    gc.freeze()
+    if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def run_steadily(main: Coroutine[Any, Any, T]) -> T:

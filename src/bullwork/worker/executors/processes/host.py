@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import faulthandler
+import inspect
 import io
 import logging
 import os
+import select
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
@@ -25,7 +28,8 @@ from bullwork.model.retry import Reject, Retry
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
 from bullwork.support.importing import users_traceback
-from bullwork.support.subprocesses import Parent, framed, on_stop_signals
+from bullwork.support.messages import Inbox, framed
+from bullwork.support.subprocesses import Parent, on_stop_signals
 from bullwork.worker.executors.calling import call_handler, handler_of, runs_on_loop
 from bullwork.worker.executors.frames import clear_locals
 from bullwork.worker.executors.job_context import own_decimal_context
@@ -33,7 +37,6 @@ from bullwork.worker.executors.processes import protocol
 from bullwork.worker.executors.processes.app_locator import import_app, named_loggers
 from bullwork.worker.executors.processes.main_thread import MainThread
 from bullwork.worker.executors.processes.protocol import AppLocation, Assignment, Ending, Report
-from bullwork.worker.executors.threads import Threads
 from bullwork.worker.frameworks import framework_in_use
 from bullwork.worker.lifespan import enter_lifespan
 from bullwork.worker.observers.job_log import label_log_records
@@ -78,14 +81,22 @@ class Sender:
             self._changed.wait_for(lambda: not self._unsent)
 
     def _send_rest(self) -> None:
+        # The socket may be non-blocking, since an event loop reads it.
+        room = select.poll()
+        room.register(self._channel, select.POLLOUT)
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._unsent)
-                part = self._unsent[: 1 << 20]
-            with suppress(OSError):
-                self._channel.sendall(part)
+                part = self._unsent[: 1 << 18]
+            room.poll()
+            try:
+                done = self._channel.send(part, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                done = 0
+            except OSError:  # The worker is gone.
+                done = len(part)
             with self._changed:
-                del self._unsent[: len(part)]
+                del self._unsent[:done]
                 self._changed.notify_all()
 
 
@@ -156,10 +167,9 @@ class Host:
         self._main_thread.run(self._serve(on_entered))
 
     async def _serve(self, on_entered: Callable[[], None]) -> None:
-        self._threads = Threads()
         async with AsyncExitStack() as stack:
             try:
-                resources = await stack.enter_async_context(enter_lifespan(self._app))
+                self._resources = await stack.enter_async_context(enter_lifespan(self._app))
             except (Exception, SystemExit) as error:
                 reason = f'The lifespan failed in a process for executor="process":\n{users_traceback(error)}'
                 return self._sender.put(protocol.StartFailed(storable(reason, 16_000)))
@@ -167,13 +177,36 @@ class Host:
             label_log_records()
             on_entered()
             self._sender.put(protocol.Ready())
-            while (assignment := await self._next_assignment()) is not None:
+            while not self._main_thread.loop_has_work:
+                if (begun := await self._main_thread.call(self._serve_without_loop)) is None:
+                    return
+                self._sender.put(await asyncio.create_task(begun[0], context=begun[1]))
+                del begun
+            inbox = Inbox(self._parent.socket)
+            stack.callback(inbox.stop_watching)
+            while (assignment := await inbox.receive(_ASSIGNMENTS)) is not None:
                 # In a task, so that one job's context variables do not reach the next.
-                job = HostedJob(self._app, assignment, resources, self._sender)
-                self._sender.put(await asyncio.create_task(self._perform(job)))
-                del job, assignment
+                self._sender.put(await asyncio.create_task(self._perform(assignment)))
+                del assignment
 
-    async def _perform(self, job: HostedJob) -> Ending:
+    def _serve_without_loop(self) -> tuple[Coroutine[Any, Any, Ending], contextvars.Context] | None:
+        """Runs jobs until one asks for the loop, and returns the rest of that one. None if the worker hangs up.
+
+        Starting and stopping the loop around a `def` handler costs more than all the rest of a quick job.
+        """
+        while (assignment := self._parent.receive(_ASSIGNMENTS)) is not None:
+            job, context = self._perform(assignment), contextvars.copy_context()
+            try:
+                context.run(job.send, None)
+            except StopIteration as ended:
+                self._sender.put(ended.value)
+            else:
+                return job, context
+            del assignment, job, context
+        return None
+
+    async def _perform(self, assignment: Assignment) -> Ending:
+        job = HostedJob(self._app, assignment, self._resources, self._sender)
         running_job.set(job)
         own_decimal_context()
         forks, raised, value = fork_count(), None, b""
@@ -183,27 +216,37 @@ class Host:
             raised = error
         if fork_count() != forks:
             end_forked_child(raised)
-        cause = raised if job.journal is None else await job.journal.close(raised)
+        cause = raised
+        if job.journal is not None:
+            await _move_to_loop()
+            cause = await job.journal.close(raised)
         ending = protocol.Returned(value) if cause is None else _ending_for(cause, job)
         clear_locals(raised, cause)
         del raised, cause
         return ending
 
     async def _call(self, job: HostedJob) -> bytes:
-        task = job.definition
+        task, in_thread = job.definition, _call_here
+        if self._main_thread.loop_has_work or self._app.middlewares or task.options.durable or runs_on_loop(task):
+            await _move_to_loop()
+            in_thread = self._main_thread.call
         args, kwargs = task.parameters.decode(job.message.data)
         managers = self._framework.managers_for(job, self._app.middlewares)
         if not all(hasattr(manager, "__enter__") for manager in managers):
             self._main_thread.loop_has_work = True
-        _, value = await call_handler(task, managers, handler_of(self._app, job, args, kwargs), self._main_thread.call)
+        _, value = await call_handler(task, managers, handler_of(self._app, job, args, kwargs), in_thread)
         return value
 
-    async def _next_assignment(self) -> Any:
-        if not self._main_thread.loop_has_work:
-            return self._parent.receive(_ASSIGNMENTS)
-        call = self._threads.submit(partial(self._parent.receive, _ASSIGNMENTS))
-        await call.done
-        return call.result()
+
+async def _move_to_loop() -> None:
+    """A sleep of no time needs no loop. It only suspends the job, which `Host` then goes on with in a task."""
+    await asyncio.sleep(0)
+
+
+async def _call_here(function: Callable[[], Any]) -> Any:
+    if inspect.iscoroutine(value := function()):
+        await _move_to_loop()
+    return value
 
 
 def _ending_for(raised: BaseException, job: Current) -> Ending:
