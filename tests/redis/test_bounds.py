@@ -203,3 +203,21 @@ async def test_a_page_of_large_jobs_in_bulls_old_sets_ends_early(bench, own_serv
     while pages[-1].cursor:
         pages.append(await bench.jobs.page("q", State.SUCCESS, pages[-1].cursor, 100))
     assert sorted([each.message.id for each in page.items] for page in pages if page.items) == [["a"], ["b"], ["c"]]
+
+
+@pytest.mark.parametrize("list_name", ["wait", "paused"])
+async def test_a_revoke_searches_from_the_nearer_end_and_finds_a_job_at_the_other(bench, own_server, key, list_name):
+    await bench.add("urgent", priority=1)
+    await bench.add(*(f"n{number}" for number in range(9)))
+    await bench.add("newest-but-first", lifo=True)
+    if list_name == "paused":
+        own_server.command("RENAME", key("wait"), key("paused"))
+    revoked = {"urgent": -1, "n1": -1, "n7": 1, "newest-but-first": 1}
+    with own_server.client(decode_responses=True) as client:
+        with client.monitor() as monitor:
+            for id, direction in revoked.items():
+                assert await bench.jobs.revoke("q", id) is State.PENDING
+                commands = (seen["command"] for seen in monitor.listen())
+                search = next(each for each in commands if each.startswith(f"LREM {key(list_name)}"))
+                assert search.split()[2:] == [str(direction), id]
+        assert client.lrange(key(list_name), 0, -1) == [f"n{number}" for number in (8, 6, 5, 4, 3, 2, 0)]

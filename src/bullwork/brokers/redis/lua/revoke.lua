@@ -5,6 +5,25 @@
 -- state that it must be in or false. Returns the state it had, or false.
 local base, id, ending, promise, only_in = unpack(input)
 
+-- Redis searches a list from one end, so this guesses the nearer by comparing the job with the one in the middle.
+-- A wrong guess only takes longer.
+local function is_in_right_half(list)
+  local middle = call('LINDEX', list, math.floor(call('LLEN', list) / 2))
+  if not middle then return false end
+  local function place(job)
+    return rank_of((priority_of(base, job))), tonumber(fields(base .. job, 'timestamp')[1]) or 0
+  end
+  local rank, added = place(id)
+  local middle_rank, middle_added = place(middle)
+  if rank ~= middle_rank then return rank < middle_rank end
+  if added ~= middle_added then return added < middle_added end
+  return #id < #middle or (#id == #middle and id < middle)
+end
+
+local function leave_list(list)
+  return call('LREM', list, is_in_right_half(list) and -1 or 1, id)
+end
+
 if not is_job(base .. id) then return false end
 local state = state_of(base, id)
 if state == 'success' or state == 'failure' or state == 'revoked' then return state end
@@ -14,7 +33,7 @@ if only_in and state ~= only_in then return state end
 local removed = call('ZREM', base .. 'delayed', id) + call('ZREM', base .. 'bw:retry', id)
 if state == 'pending' then
   removed = leave_rounds(base, id)
-  if removed == 0 then removed = call('LREM', base .. 'wait', 1, id) + call('LREM', base .. 'paused', 1, id) end
+  if removed == 0 then removed = leave_list(base .. 'wait') + leave_list(base .. 'paused') end
 end
 -- A claim looks for a revoke, or for an ending that Bull undid, only on a job with a count of attempts.
 call('HSETNX', base .. id, 'attemptsMade', '0')
