@@ -32,7 +32,7 @@ class Peer:
 
 
 def _guess(drain, serial, mix, network, **others):
-    return {"drain": drain, "serial": serial, "mix": mix, "network": network, **others}
+    return {"drain": drain, "serial": serial, "mix": mix, "mix-2000": drain // 2, "network": network, **others}
 
 
 # Counting rows would scan them. Jobs run in key order: all before the first pending one, less those running.
@@ -61,7 +61,7 @@ _PEERS = (
         ),
         app_import="from bullwork import App",
         first_guess=_guess(60_000, 6_000, 8_000, 20_000, threads=25_000, sqlite=35_000, rabbitmq=8_000)
-        | {"postgres-drain": 30_000},
+        | {"postgres-drain": 30_000, "processes": 5_000},
     ),
     Peer(
         "blitzq",
@@ -137,7 +137,7 @@ _PEERS = (
         ("celery[redis]==5.7.0", "kombu==5.7.0", "gevent==26.9.0", *REDIS_PY),
         redis=ResultKeys("celery-task-meta-*", waiting=("LLEN", "celery")),
         app_import="from celery import Celery",
-        first_guess=_guess(1_500, 1_500, 1_000, 150, threads=1_500, rabbitmq=1_800),
+        first_guess=_guess(1_500, 1_500, 1_000, 150, threads=1_500, processes=1_200, rabbitmq=1_800),
     ),
     Peer(
         "huey",

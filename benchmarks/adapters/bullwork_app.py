@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from common import ASYNC_BODY, CONCURRENCY, ON_RABBITMQ, RESULT_TIMEOUT, RESULTS_URL, URL
+from common import ASYNC_BODY, CONCURRENCY, ON_RABBITMQ, RESULT_TIMEOUT, RESULTS_URL, TASK, URL
 
 from bullwork import App
 
@@ -19,7 +19,7 @@ if ON_RABBITMQ:
     options["results"] = RESULTS_URL
 
 app = App(URL, namespace="bull", **options)
-task = app.task(name="bench")(ASYNC_BODY)
+task = app.task(name="bench", **({"executor": "process"} if TASK == "process" else {}))(ASYNC_BODY)
 
 enqueue = task.adelay
 enqueue_sync = task.delay

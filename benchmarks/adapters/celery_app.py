@@ -25,7 +25,7 @@ def result_sync(job):
 
 
 def work():
-    pool = "gevent" if GOAL == "network" else "threads" if TASK == "mix" else "solo"
+    pool = "gevent" if GOAL == "network" else {"mix": "threads", "process": "prefork"}.get(TASK, "solo")
     arguments = ["--pool", pool, "--concurrency", str(1 if pool == "solo" else CONCURRENCY)]
     arguments += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
     os.execv(sys.executable, [sys.executable, "-m", "celery", "-A", "celery_app", "worker", *arguments])

@@ -63,5 +63,5 @@ async def hang(x: int) -> int:
     return x
 
 
-ASYNC_BODY = {"noop": noop, "thread": noop_sync, "mix": mix, "clock": clock, "stamp": stamp, "hang": hang}[TASK]
+ASYNC_BODY = {"noop": noop, "mix": mix, "clock": clock, "stamp": stamp, "hang": hang}.get(TASK, noop_sync)
 SYNC_BODY = {"mix": mix_sync, "clock": clock}.get(TASK, noop_sync)
