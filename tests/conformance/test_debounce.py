@@ -6,7 +6,7 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import Wake
+from bullwork.brokers.contracts import Feature, Wake
 from bullwork.model.message import Line, Message, Options, State
 from bullwork.model.transitions import Delay, Hold
 
@@ -69,11 +69,50 @@ async def test_a_call_after_the_start_makes_a_new_job(bench, call, fate):
     assert (await bench.record("a")).message.data == b'"a"'
 
 
-async def test_a_held_job_takes_the_arguments_and_keeps_its_place(bench, call):
+@pytest.mark.parametrize("place", ["queue", "priority", "fair", "line", "paused"])
+async def test_a_job_that_is_due_and_has_not_started_waits_anew(bench, call, needs, place):
+    needs(*{"priority": [Feature.PRIORITY], "fair": [Feature.FAIR_KEYS]}.get(place, ()))
+    options = {"priority": {"priority": 2}, "fair": {"fair_key": "f"}}.get(place, {})
     taker, line = await bench.taker(lease=HOUR), Line("t", "")
-    await call("a")
+    await bench.add("before", order_key="o")
+    await call("a", wait=1, longest=3 * HOUR, ago=60, order_key="o", **options)
+    await bench.jobs.revoke("q", "before")
+    if place == "line":
+        await taker.settle(Hold(*await taker.claim(1), line, HOUR))
+    elif place == "fair":
+        # On Redis only a claim gives a delayed job its round.
+        await bench.add("urgent", priority=1)
+        assert await taker.ids(1) == ["urgent"]
+    else:
+        await bench.jobs.run_now("q", ["a"])
+    assert await bench.state("a") is (State.SCHEDULED if place == "line" else State.PENDING)
+    await bench.broker.set_paused("q", place == "paused")
+    assert await call("b", wait=HOUR, longest=3 * HOUR, order_key="o", **options) == "a"
+    await bench.broker.set_paused("q", False)
+    await bench.broker.wake([Wake("q", line, 1, HOUR)])
+    assert await taker.finds_nothing()
+    assert State.PENDING not in await bench.counts()
+    assert (await bench.record("a")).message.eta == pytest.approx(time.time() + HOUR, abs=120)
+    assert await call("c", longest=3 * HOUR, order_key="o", **options) == "a"
+    assert [(each.id, each.data, each.turn) for each in await taker.claim(1)] == [("a", b'"c"', None)]
+
+
+async def test_the_latest_calls_options_count(app, bench, call):
+    priority = int(Feature.PRIORITY in app.backend.features)
+    await bench.add("plain")
+    await call("a", wait=HOUR, ago=120, max_retries=1)
+    assert await call("b", wait=1, ago=60, max_retries=3, time_limit=5, priority=priority) == "a"
+    taken = await (await bench.taker()).claim(2)
+    [job] = [each for each in taken if each.id == "a"]
+    assert (job.options.max_retries, job.options.time_limit, job.options.priority) == (3, 5, priority)
+    assert not priority or taken[0] is job
+
+
+async def test_a_held_job_that_has_waited_its_longest_takes_the_arguments_and_keeps_its_place(bench, call):
+    taker, line = await bench.taker(lease=HOUR), Line("t", "")
+    await call("a", wait=1, longest=60, ago=HOUR)
     await taker.settle(Hold(*await taker.claim(1), line, HOUR))
-    assert await call("b") == "a"
+    assert await call("b", wait=60, longest=60) == "a"
     assert await taker.finds_nothing()
     await bench.broker.wake([Wake("q", line, 1, HOUR)])
     assert [(each.id, each.data) for each in await taker.claim(1)] == [("a", b'"b"')]
@@ -82,10 +121,10 @@ async def test_a_held_job_takes_the_arguments_and_keeps_its_place(bench, call):
 async def test_a_call_is_merged_only_into_a_job_that_is_like_it(bench, call):
     await bench.add("plain", dedupe_key="k", delay=HOUR)
     assert await call("a", wait=HOUR) == "a"
-    assert await call("b", wait=HOUR, max_retries=3) == "b"
+    assert await call("b", wait=HOUR, order_key="other") == "b"
     assert await bench.add("other", dedupe_key="k") == {"other": "b"}
     await bench.jobs.revoke("q", "b")
-    assert await call("c", wait=HOUR, max_retries=3) == "c"
+    assert await call("c", wait=HOUR, order_key="other") == "c"
 
 
 async def test_calls_that_race_with_claims_are_never_lost(bench, call):

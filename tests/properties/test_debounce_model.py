@@ -61,7 +61,7 @@ async def test_the_set_up_agrees_with_the_model(make_app, setup):
                 )
                 if (holder := holders.get(key)) in jobs and jobs[holder].takes_calls:
                     assert answer == {id: holder}
-                    jobs[holder].data, merges = b"%d" % number, merges + 1
+                    jobs[holder], merges = Expected(b"%d" % number), merges + 1
                 else:
                     assert answer == {}
                     jobs[id], holders[key] = Expected(b"%d" % number), id

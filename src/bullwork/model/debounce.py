@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 
 import msgspec
-from msgspec.structs import replace
 
 from bullwork.model.message import Options
 
@@ -14,9 +13,11 @@ DEFAULT_MAX_FACTOR = 10
 
 
 def likeness(task: str, options: Options) -> str:
-    """Equal for debounced calls that may be merged. So a merge never changes where in its queue a job belongs."""
-    placing = replace(options, headers=None, debounce=options.debounce and 1.0, debounce_max=None)
-    return hashlib.sha256(msgspec.json.encode((task, placing), order="sorted")).hexdigest()[:16]
+    """Equal for debounced calls that may be merged. A call of another task, or under another key, is other work, which
+    a merge would drop. The rest of this is what stores act on apart from the options that a merge replaces."""
+    work = (task, options.fair_key, options.order_key, options.key_rule)
+    handling = (bool(options.debounce), options.follow_up, options.lifo, options.native)
+    return hashlib.sha256(msgspec.json.encode((work, handling), order="sorted")).hexdigest()[:16]
 
 
 def postponed(options: Options, called_at: float, first_called_at: float) -> float:

@@ -126,8 +126,9 @@ class Broker(ABC):
 
         A job with `debounce` is merged into the key's job instead, if the two have one `debounce.likeness` and that
         job has not run: it was never claimed, or is held with no counters and no history. The key's job then takes
-        the call's data and options and, if it is delayed, the time that `debounce.postponed` gives. Otherwise the
-        new job is stored, and takes the key over.
+        the call's data and options, and is delayed until the time that `debounce.postponed` gives. One that is ready or
+        held stays where it is if that time has passed, or if it has a turn. Without such a job, the new one is stored,
+        and takes the key over.
         """
 
     @abstractmethod

@@ -167,7 +167,8 @@ class Client(Schema):
         if code.startswith(_CONTENDED):
             return BrokerUnavailable(
                 f"{self.label} has kept a lock for {LOCK_TIMEOUT:g} s: {text}. An open transaction may have "
-                "enqueued the same id or dedupe key, or be holding up a migration."
+                "enqueued the same id or dedupe key, have made a debounced call for this job, or be holding up a "
+                "migration. Commit it first."
             ), LOCK_TIMEOUT
         return BrokerUnavailable(f"{self.label} answered with an error: {text}."), 0
 

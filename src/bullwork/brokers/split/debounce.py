@@ -24,16 +24,13 @@ async def merge(change: Change, message: Message, id: str) -> Message | None:
     change.set_call(merged := replace(message, id=id, enqueued_at=entry.enqueued_at))
     change.depend_on(id)
     eta = debounce.postponed(message.options, message.enqueued_at, entry.enqueued_at)
+    is_delayed = entry.state is State.SCHEDULED and not entry.is_held and (entry.eta or 0) > change.now
+    has_turn = entry.line is not None and not entry.is_held
     if entry.blocked:
         change.touch(id).eta = eta
-    # A new message would put a job that is overdue at the back of its queue.
-    elif (
-        entry.state is State.SCHEDULED
-        and not entry.is_held
-        and eta != entry.eta
-        and max(eta, entry.eta or 0) > change.now
-    ):
-        change.line_up(id, State.SCHEDULED).eta = eta
+    elif eta != entry.eta and (is_delayed or (eta > change.now and not has_turn)):
+        change.line_up(id, State.SCHEDULED)
+        entry.eta, entry.started_at = eta, None
     return merged
 
 

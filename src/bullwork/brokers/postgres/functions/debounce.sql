@@ -27,14 +27,19 @@ BEGIN
         -- Only a rollback of this block gives the lock back.
         RAISE no_data_found;
     END IF;
-    UPDATE bullwork.jobs SET data = new_data, options = decode(new_job ->> 4, 'base64') WHERE key = into_key;
-    IF job.state = 'scheduled' AND job.rank = 0 THEN
+    UPDATE bullwork.jobs SET data = new_data, options = decode(new_job ->> 4, 'base64'), traits = given
+    WHERE key = into_key;
+    IF job.rank = bullwork._blocked() THEN
         job.eta := due;
-        job.position := due;
-    ELSIF job.rank = bullwork._blocked() THEN
-        job.eta := due;
+    ELSIF (job.state = 'scheduled' AND job.rank = 0) OR (due > bullwork._now() AND job.turn_line IS NULL) THEN
+        -- Workers may be sleeping until a later time.
+        PERFORM bullwork._announce('ready', job.queue) WHERE job.rank <> 0 OR due < job.position;
+        SELECT 'scheduled', 0, due, due, NULL INTO job.state, job.rank, job.position, job.eta, job.started_at;
     END IF;
-    UPDATE bullwork.active SET size = length(new_data), eta = job.eta, position = job.position WHERE key = into_key;
+    UPDATE bullwork.active
+    SET size = length(new_data), priority = coalesce((given -> 'priority')::bigint, 2147483648), state = job.state,
+        rank = job.rank, position = job.position, eta = job.eta, started_at = job.started_at
+    WHERE key = into_key;
     RETURN true;
 EXCEPTION WHEN no_data_found OR serialization_failure THEN
     RETURN false;

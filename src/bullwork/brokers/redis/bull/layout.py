@@ -137,7 +137,7 @@ def add_run(first: Message) -> dict[str, Any]:
             fields += ["bw:until", str(timestamp + milliseconds(options.dedupe_window))]
         if options.debounce_max:
             fields += ["bw:like", like := likeness(first.task, options)]
-            run["debounce"] = like, milliseconds(options.debounce_max)
+            run["debounce"] = like, milliseconds(options.debounce_max), opts
     return run
 
 

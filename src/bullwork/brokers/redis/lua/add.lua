@@ -1,5 +1,5 @@
 -- needs: ready
--- needs on demand: orders debounce
+-- needs on demand: orders held debounce
 -- needs: adding
 -- keys: id wait paused meta-paused priority delayed
 -- Stores jobs of one queue, in order. An id that exists changes nothing.
