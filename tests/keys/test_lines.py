@@ -3,6 +3,8 @@
 import psycopg
 import pytest
 
+from bullwork.brokers.contracts import Wake
+from bullwork.model.message import Message, Options
 from tests.conformance.conftest import Bench
 from tests.conformance.test_keys import LINE, hold, join, let_out, ready, turns
 from tests.properties.leftovers import everything_stored
@@ -39,4 +41,22 @@ async def test_a_locked_job_holds_up_no_other_and_its_key_stays_in_the_line(make
         other.execute("SELECT FROM bullwork.active WHERE key LIKE '%locked' FOR UPDATE")
         assert [await turns(bench, taker, 1) for _ in range(3)] == ["a2", "b1", "b2"]
     assert await turns(bench, taker, 3) == "a-locked b3 b4"
+    await taker.consumer.close()
+
+
+async def test_a_claim_that_meets_only_the_keys_of_purged_jobs_says_that_there_is_more(app):
+    bench = Bench(app.backend)
+    taker = await bench.taker()
+    await hold(bench, taker, "first")
+    for ids in (range(600), range(600, 1200)):
+        await bench.broker.enqueue(
+            [Message(f"j{n}", "t", "q", b"{}", 0, Options(fair_key=str(n), line=LINE)) for n in ids]
+        )
+    while (await taker.consumer.exchange([], 1)).more:
+        pass
+    await bench.broker.purge("q")
+    await hold(bench, taker, "late", fair_key="late")
+    await bench.broker.wake([Wake("q", LINE, 1, 3600)])
+    while not (answer := await taker.consumer.exchange([], 1)).deliveries:
+        assert answer.more
     await taker.consumer.close()

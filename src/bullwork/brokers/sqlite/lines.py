@@ -129,10 +129,10 @@ def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: flo
 
 def rekey(db: Connection, queue: int, job: int, options: Options) -> None:
     """If the job is held, it takes the turns of its new fair key."""
-    sql = "SELECT rank, position FROM bullwork_jobs WHERE key = ? AND state = 'scheduled'"
-    for rank, place in db.execute(sql, (job,)).fetchall():
+    sql = "SELECT rank, position, held_until FROM bullwork_jobs WHERE key = ? AND state = 'scheduled'"
+    for rank, place, held_until in db.execute(sql, (job,)).fetchall():
         for row in db.execute(f"{_LINES} AND key = ?", (queue, rank)).fetchall():
-            joining = (job, _Line(*row), int(place) % KEYED_PLACES, options.fair_key, options.expires_at, False)
+            joining = (job, _Line(*row), int(place) % KEYED_PLACES, options.fair_key, held_until, False)
             _put_in_line(db, queue, [joining])
 
 
@@ -148,12 +148,15 @@ def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> 
     # Read first, because changing a line moves it in the index that this query walks.
     lines, _ = rows.fetch_batch(due, lambda row: row[-2], want)
     jobs: list[int] = []
-    room = MAX_BATCH_BYTES
+    room, has_idle_keys_left = MAX_BATCH_BYTES, False
     for line in (_Line(*row) for row in lines):
         if len(jobs) == want or room <= 0:
             break
         if line.has_jobs:
-            taken, room = _take(db, queue, line, min(line.credit or 1, want - len(jobs)), room)
+            share = min(line.credit or 1, want - len(jobs))
+            taken, room = _take(db, queue, line, share, room)
+            # A purge can leave more listed keys with no job than one claim passes over.
+            has_idle_keys_left |= line.has_keys and line.has_jobs and len(taken) < share
             if taken:
                 jobs += taken
                 line.credit, line.deadline, line.due_at = max(line.credit - len(taken), 0), now + lease, now
@@ -162,7 +165,7 @@ def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> 
         else:
             _delete(db, queue, line)
     _give_turns(db, queue, jobs, now, front=True)
-    return len(lines) == MAX_BATCH or room <= 0
+    return len(lines) == MAX_BATCH or room <= 0 or has_idle_keys_left
 
 
 def _take(db: Connection, queue: int, line: _Line, count: int, room: int) -> tuple[list[int], int]:

@@ -59,6 +59,13 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+CREATE OR REPLACE FUNCTION bullwork._is_next_key_idle(line bullwork.lines) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    next_name text := (SELECT name FROM bullwork.line_keys WHERE line_key = line.key ORDER BY turn LIMIT 1);
+BEGIN
+    RETURN next_name IS NOT NULL AND NOT bullwork._has_held_under(line, substr(next_name, strpos(next_name, ' ') + 1), '{}');
+END $$;
+
 -- Locks up to `most` of the line's jobs, and returns them in the order of their turns.
 CREATE OR REPLACE FUNCTION bullwork._take_line_turns(line bullwork.lines, most integer) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE

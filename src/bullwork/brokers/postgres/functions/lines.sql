@@ -188,12 +188,15 @@ DECLARE
     share integer;
     visited integer := 0;
     all_keys text[] := '{}';
+    has_idle_keys_left boolean := false;
 BEGIN
     FOR line IN SELECT * FROM bullwork.lines WHERE queue = q AND due_at <= now ORDER BY due_at LIMIT 1000 LOOP
         visited := visited + 1;
         share := least(greatest(line.credit, 1), most - cardinality(all_keys));
         IF line.has_keys THEN
             keys := bullwork._take_line_turns(line, share);
+            -- A purge can leave more listed keys with no job than one claim passes over.
+            has_idle_keys_left := has_idle_keys_left OR (cardinality(keys) < share AND bullwork._is_next_key_idle(line));
         ELSE
             keys := ARRAY(
                 SELECT key FROM bullwork.active
@@ -219,7 +222,7 @@ BEGIN
         END IF;
     END LOOP;
     PERFORM bullwork._give_turns(all_keys, true) WHERE all_keys <> '{}';
-    RETURN visited = 1000;
+    RETURN visited = 1000 OR has_idle_keys_left;
 END $$;
 
 -- As `_pick`, but it first lets jobs out of their lines, and moves those that must join a line out of the way.
