@@ -41,6 +41,8 @@ async def test_a_step_that_failed_again_or_a_revoked_workflow_is_not_retried(loc
     assert await flow.aretry() == 1
     await local.worker(burst=True).run()
     assert await flow.aretry(seen) == 0
+    with pytest.raises(InvalidOption, match="failed_steps"):
+        await flow.aretry([seen[0].id])
     assert await flow.arevoke()
     assert (await flow.aretry(), t.runs["flaky"], (await flow.ainfo()).state) == (0, 2, State.REVOKED)
 

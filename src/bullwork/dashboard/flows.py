@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from bullwork import JobInfo, JobNotFound, State
-from bullwork.admin.workflows import Members, Source, result_source
+from bullwork.admin.workflows import Members, Source, overview
 from bullwork.dashboard import views
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal
@@ -32,9 +32,8 @@ async def workflows(
 
 
 async def workflow(site: Site, *, id: str) -> dict[str, Any]:
-    handle = site.app.workflow(id)
-    info, graph = await handle.ainfo(), await handle.agraph(limit=_MOST_STEPS)
-    failed = await handle.afailed_steps() if info.failed else []
+    id = site.app.workflow(id).id
+    info, graph, failed, result = await overview(site.app, id, most_steps=_MOST_STEPS, most_results=_MOST_RESULTS)
     failures = await views.job_summaries(await _jobs_of(site, failed[:_MOST_FAILED]), site.masker)
     dead = [ended for step in failed if info.is_open and (ended := _dead_since(step))]
     return views.snapshot(info) | views.snapshot(graph) | {
@@ -43,7 +42,7 @@ async def workflow(site: Site, *, id: str) -> dict[str, Any]:
         "failures": failures,
         "more_failures": len(failed) - len(failures),
         "retry": {"count": len(dead), "until": max(dead)} if dead else None,
-        "result": await _result(site, id.strip()) if info.state is State.SUCCESS else None,
+        "result": None if result is None else await _result(site, result),
     }  # fmt: skip
 
 
@@ -77,9 +76,7 @@ async def _jobs_of(site: Site, steps: list[StepInfo]) -> list[JobInfo]:
     return jobs
 
 
-async def _result(site: Site, id: str) -> dict[str, Any] | None:
-    if (source := await result_source(site.app, id, _MOST_RESULTS)) is None:
-        return None
+async def _result(site: Site, source: Source) -> dict[str, Any]:
     value, shortened = await asyncio.to_thread(_masked_result, source, site.masker, _RESULT_ROOM)
     return {"value": value, "shortened": shortened}
 

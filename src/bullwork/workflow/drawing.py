@@ -8,9 +8,10 @@ from itertools import chain, islice
 
 import msgspec
 
-from bullwork.workflow import snapshots, status
+from bullwork.workflow import snapshots
 from bullwork.workflow.nodes import Node
 from bullwork.workflow.snapshots import StepInfo
+from bullwork.workflow.status import Blocker
 from bullwork.workflow.store import StoredWorkflow
 
 
@@ -35,8 +36,9 @@ class Graph(msgspec.Struct, frozen=True):
     gaps: list[Gap] = []
 
 
-async def graph(stored: StoredWorkflow, limit: int) -> Graph:
-    steps = await stored.nodes([str(number) for number in await _chosen(stored, limit)])
+async def graph(stored: StoredWorkflow, found: list[Blocker], limit: int) -> Graph:
+    """`found` are its blockers, the allowed among them."""
+    steps = await stored.nodes([str(number) for number in _chosen(stored.header.steps, found, limit)])
     nodes, reached = dict(steps), steps
     while reached and len(nodes) < 3 * limit:
         keys = {key: None for node in reached.values() for key in _successors(node) if not key.isdigit()}
@@ -44,7 +46,7 @@ async def graph(stored: StoredWorkflow, limit: int) -> Graph:
         nodes.update(reached)
     name, omitted = stored.job_id, stored.header.steps - len(steps)
     return Graph(
-        await snapshots.step_infos(stored, steps),
+        await snapshots.step_infos(stored, steps, found),
         [name(key) for key in nodes if key not in steps],
         [(name(key), name(to)) for key, node in nodes.items() for to in _successors(node) if to in nodes],
         omitted,
@@ -52,11 +54,10 @@ async def graph(stored: StoredWorkflow, limit: int) -> Graph:
     )
 
 
-async def _chosen(stored: StoredWorkflow, limit: int) -> list[int]:
+def _chosen(total: int, found: list[Blocker], limit: int) -> list[int]:
     """Of a larger workflow: the failed steps, and then the last and the first, since that is where its shape shows."""
-    if (total := stored.header.steps) <= limit:
+    if total <= limit:
         return list(range(total))
-    found = await status.all_blockers(stored, allowed_too=True)
     failed = [int(each.key) for each in sorted(found, key=lambda each: each.failure.is_allowed)[: (limit + 1) // 2]]
     wanted = dict.fromkeys(chain(failed, range(total - limit // 4, total), range(limit)))
     return sorted(islice(wanted, limit))

@@ -14,7 +14,15 @@ from bullwork.brokers.slicing import grouped
 from bullwork.client import missing_workers
 from bullwork.client.job import uncommitted_hint
 from bullwork.client.runtime import Runtime
-from bullwork.errors import BrokerUnavailable, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
+from bullwork.errors import (
+    BrokerUnavailable,
+    InvalidOption,
+    JobFailed,
+    JobNotFound,
+    JobRevoked,
+    JobTimeout,
+    Unsupported,
+)
 from bullwork.model.failure import Failure
 from bullwork.model.message import State
 from bullwork.model.plain import plain
@@ -93,14 +101,16 @@ class Workflow(Generic[R]):
         return run_blocking(self.afailed_steps())
 
     async def afailed_steps(self) -> list[StepInfo]:
-        return await snapshots.failed_steps(await self._load())
+        stored = await self._load()
+        return snapshots.failed_steps(stored, await status.all_blockers(stored))
 
     def graph(self, *, limit: int = 200) -> Graph:
         """At most `limit` of its steps, with the failed ones among them, and what waits for what."""
         return run_blocking(self.agraph(limit=limit))
 
     async def agraph(self, *, limit: int = 200) -> Graph:
-        return await drawing.graph(await self._load(), checks.count("limit", limit, least=1, most=MAX_BATCH))
+        limit, stored = checks.count("limit", limit, least=1, most=MAX_BATCH), await self._load()
+        return await drawing.graph(stored, await status.all_blockers(stored, allowed_too=True), limit)
 
     def retry(self, steps: Iterable[StepInfo] | None = None) -> int:
         """Replays the dead letters of its failed steps, or of those given, and so resumes it. Returns how many.
@@ -111,11 +121,14 @@ class Workflow(Generic[R]):
 
     async def aretry(self, steps: Iterable[StepInfo] | None = None) -> int:
         stored = await self._load()
-        seen = None if steps is None else {(step.id, step.finished_at) for step in steps}
-        failed = await snapshots.failed_steps(stored) if stored.is_open else []
-        chosen = [step for step in failed if seen is None or (step.id, step.finished_at) in seen]
+        if not stored.is_open:
+            return 0
+        chosen = snapshots.failed_steps(stored, await status.all_blockers(stored)) if steps is None else list(steps)
+        if not all(isinstance(step, StepInfo) and step.id.startswith(stored.job_id("")) for step in chosen):
+            raise InvalidOption(f"retry() takes steps of workflow {self.id!r}, as its failed_steps() gives them.")
+        seen = {step.id: step.finished_at.timestamp() if step.finished_at else 0 for step in chosen}
         by_queue = grouped((step.queue, step.id) for step in chosen if step.dead_letter_queue)
-        return sum([await self._app.backend.broker.replay(queue, ids) for queue, ids in by_queue.items()])
+        return sum([await self._app.backend.broker.replay(queue, ids, seen) for queue, ids in by_queue.items()])
 
     def revoke(self) -> bool:
         """Revokes its unfinished jobs, and skips the steps still to come. False if it had already ended."""

@@ -10,6 +10,7 @@ from bullwork.model.message import ErrorInfo, Reason, State
 from bullwork.model.plain import as_datetime
 from bullwork.workflow import status
 from bullwork.workflow.nodes import Node
+from bullwork.workflow.status import Blocker
 from bullwork.workflow.store import StoredWorkflow
 
 
@@ -51,10 +52,12 @@ class StepInfo(msgspec.Struct, frozen=True, kw_only=True):
     finished_at: datetime | None = None
 
 
-async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
+async def workflow_info(stored: StoredWorkflow, found: list[Blocker] | None = None) -> WorkflowInfo:
+    """`found` are its blockers, if they have been read already."""
     header, end = stored.header, stored.end
     succeeded = end is not None and end.succeeded
-    found = [] if succeeded else await status.all_blockers(stored)
+    if succeeded or found is None:
+        found = [] if succeeded else await status.all_blockers(stored)
     done = header.steps if succeeded else await stored.count_done()
     state, error, failed_job, failed_task = State.SUCCESS if succeeded else State.STARTED, None, None, None
     skipped, finished_at = status.count_skipped(found), end.at if end else None
@@ -84,8 +87,10 @@ async def workflow_info(stored: StoredWorkflow) -> WorkflowInfo:
     )
 
 
-async def step_infos(stored: StoredWorkflow, nodes: dict[str, Node]) -> list[StepInfo]:
-    records = await status.step_records(stored, nodes)
+async def step_infos(
+    stored: StoredWorkflow, nodes: dict[str, Node], found: list[Blocker] | None = None
+) -> list[StepInfo]:
+    records = await status.step_records(stored, nodes, found)
     return [
         StepInfo(
             id=record.message.id,
@@ -102,7 +107,7 @@ async def step_infos(stored: StoredWorkflow, nodes: dict[str, Node]) -> list[Ste
     ]
 
 
-async def failed_steps(stored: StoredWorkflow) -> list[StepInfo]:
+def failed_steps(stored: StoredWorkflow, found: list[Blocker]) -> list[StepInfo]:
     return [
         StepInfo(
             id=stored.job_id(key),
@@ -114,5 +119,5 @@ async def failed_steps(stored: StoredWorkflow) -> list[StepInfo]:
             dead_letter_queue=failure.dead_letter,
             finished_at=as_datetime(ended_at),
         )
-        for key, failure, _, ended_at in await status.all_blockers(stored)
+        for key, failure, _, ended_at in found
     ]

@@ -102,12 +102,18 @@ def describe(stored: StoredWorkflow, blocker: Blocker) -> str:
     return f"{failure.task} (job {stored.job_id(blocker.key)}) {how}"
 
 
-async def step_records(stored: StoredWorkflow, nodes: Mapping[str, Node]) -> dict[str, tuple[Record, bool]]:
-    """Each step's job, or a stand-in if it has none, and whether it is waiting for earlier steps."""
+async def step_records(
+    stored: StoredWorkflow, nodes: Mapping[str, Node], found: list[Blocker] | None = None
+) -> dict[str, tuple[Record, bool]]:
+    """Each step's job, or a stand-in if it has none, and whether it is waiting for earlier steps.
+
+    `found` spares it reading all the blockers again, the allowed among them.
+    """
     jobs = await jobs_of(stored, queues_of(nodes))
     missing = [key for key in queues_of(nodes) if key not in jobs]
     done = await stored.outcomes(missing)
-    found = await all_blockers(stored, allowed_too=True) if len(done) < len(missing) else []
+    if found is None:
+        found = await all_blockers(stored, allowed_too=True) if len(done) < len(missing) else []
     own = {blocker.key: blocker.failure for blocker in found}
     causes = {blocked: blocker for blocker in reversed(found) for blocked in blocker.failure.blocks}
     records = {key: (job, False) for key, job in jobs.items()}

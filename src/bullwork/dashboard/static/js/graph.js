@@ -6,7 +6,7 @@ import { counted } from "./format.js";
 import { stateName } from "./parts.js";
 
 const [HEIGHT, JOIN, GAP_X, GAP_Y, MARGIN] = [50, 10, 44, 12, 20];
-const [LETTER, PADDING, NARROWEST, MOST_LETTERS] = [7.6, 24, 112, 28];
+const [LETTER, PADDING, NARROWEST, MOST_LETTERS] = [8, 24, 112, 28];
 // A tall column is not centred on, or its neighbours would be out of sight.
 const CENTRE_WITHIN = 8 * (HEIGHT + GAP_Y);
 

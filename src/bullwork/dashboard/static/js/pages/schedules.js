@@ -1,7 +1,7 @@
 import { action } from "../actions.js";
 import { get, link, post } from "../api.js";
 import { h } from "../dom.js";
-import { counted, exact, inZone, inline, when } from "../format.js";
+import { counted, exact, inZone, inline, relative, when } from "../format.js";
 import { pager } from "../pager.js";
 import { badge, empty, header, heldNote, isPointingAtRows, stateBadge, table } from "../parts.js";
 import { go } from "../state.js";
@@ -37,12 +37,10 @@ function timing({ cron, tz, every, missed, overlap }) {
 const nextRun = (each) => (each.next_run ? stack(h("b", when(each.next_run)), moment(each.next_run, each)) : "–");
 
 function lastRun(each) {
-  const { last_run: time, last_id: id, queue } = each;
-  return time ? stack(runLink({ id, queue }, when(time)), moment(time, each)) : h("span.faint", "Never");
-}
-
-function result({ last_run: time, last_state: state, last_error: error }) {
-  return state ? stack(stateBadge(state), error?.type) : time ? h("span.faint", "Not known") : "–";
+  const { last_run: time, last_id: id, last_state: state, last_error: error, queue } = each;
+  if (!time) return h("span.faint", "Never");
+  const result = state ? stateBadge(state) : badge("not known", "revoked");
+  return stack(h("span.titled", result, error?.type), runLink({ id, queue }, h("time", { title: relative(time) }, moment(time, each))));
 }
 
 function actions({ name, task, version, paused, saved, last_id }) {
@@ -74,7 +72,6 @@ const COLUMNS = [
   ["When", timing, "half"],
   ["Next run", nextRun, "half"],
   ["Last run", lastRun, "half"],
-  ["Result", result, "half"],
   ["", actions, "actions"],
 ];
 
@@ -105,7 +102,7 @@ export function open({ prefix, cursor }) {
       return [
         header("Schedules", ["Periodic jobs, which the workers fire", heldNote(isHeld)], search),
         h(
-          "section.card",
+          "section.card.schedules",
           page.schedules.length
             ? table(COLUMNS, page.schedules, (each) => each.name)
             : empty("schedules", "No schedules", ...advice),

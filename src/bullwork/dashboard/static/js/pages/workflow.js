@@ -38,7 +38,7 @@ export function open({ id }) {
           [
             h("span.mono", id),
             [" · started ", when(flow.started_at)],
-            flow.finished_at && [" · ended ", when(flow.finished_at)],
+            flow.finished_at && [flow.is_open ? " · stopped " : " · ended ", when(flow.finished_at)],
           ],
           flow.retry && retryAction(id, flow.retry),
           flow.is_open && revokeAction(id, flow),
