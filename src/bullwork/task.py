@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Task(BoundTask[P, R]):
-    """A function with parameters P whose jobs give an R."""
+    """A registered function. `P` stands for its parameters, and `R` for its return type."""
 
     def __init__(self, app: Runtime, function: Callable[..., Any], options: TaskOptions) -> None:
         super().__init__(app, function, options)
@@ -31,13 +31,13 @@ class Task(BoundTask[P, R]):
         return handlers.with_own(given, self)
 
     def s(self, /, *args: Any, **kwargs: Any) -> Signature[R]:
-        """A call to run later. In a workflow it takes the previous result as its first argument."""
+        """Describes a call to run later. In a workflow, the previous result becomes its first argument."""
         from bullwork.workflow import Signature
 
         return Signature(self, args, kwargs, takes_previous=True)
 
     def si(self, /, *args: P.args, **kwargs: P.kwargs) -> Signature[R]:
-        """A call to run later, which ignores the previous result."""
+        """Describes a call to run later, which ignores the previous result of a workflow."""
         from bullwork.workflow import Signature
 
         return Signature(self, args, kwargs, takes_previous=False)

@@ -32,6 +32,8 @@ log = logging.getLogger("bullwork")
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Something that happened to a job, a worker or a queue, as `app.events()` reports it."""
+
     type: str
     #: Seconds since the epoch.
     time: float

@@ -26,6 +26,8 @@ class Attempt(msgspec.Struct, frozen=True):
 
 
 class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of a job, as `job.info()` returns it."""
+
     id: str
     task: str
     queue: str

@@ -47,7 +47,7 @@ class StepKeywords(TypedDict, total=False):
 
 
 class Step(Generic[P, R]):
-    """A function with parameters P, whose R is stored with the job that calls it. Outside a job it is just called."""
+    """A function whose result is stored with the job that calls it. Outside a job, it is a plain function."""
 
     _key: str | None = None
     #: The instance, for a method.
@@ -61,7 +61,7 @@ class Step(Generic[P, R]):
         return f"<Step {self.name}>"
 
     def using(self, *, key: checks.Key) -> Self:
-        """The same step, for one call that is told from the others by this key and not by its turn."""
+        """Returns the same step for one call, which is identified by this key and not by the order of the calls."""
         return self._with(_key=checks.key("A step's key", key))
 
     def _bind(self, instance: object) -> Self:

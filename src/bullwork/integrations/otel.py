@@ -40,6 +40,7 @@ def instrument(app: App, *, tracer_provider: trace.TracerProvider | None = None)
 
 
 def uninstrument(app: App) -> None:
+    """Stops tracing the app."""
     lists: list[list[Any]] = [app.enqueue_wrappers, app.middlewares, app.step_settings.wrappers, app.worker_setups]
     for added in lists:
         added[:] = [each for each in added if not _is_ours(each)]

@@ -40,19 +40,22 @@ class Current(ABC):
 
     @property
     def id(self) -> str:
+        """The job's id, which stays the same on every attempt."""
         return self.message.id
 
     @property
     def task(self) -> str:
+        """The name of the job's task."""
         return self.message.task
 
     @property
     def queue(self) -> str:
+        """The name of the job's queue."""
         return self.message.queue
 
     @property
     def retries(self) -> int:
-        """Retries spent so far: 0 on the first attempt."""
+        """How many retries the job has used, which is 0 on the first attempt."""
         return self.message.retries
 
     @property
@@ -62,19 +65,22 @@ class Current(ABC):
 
     @property
     def is_last_attempt(self) -> bool:
-        """No retry would follow if this attempt failed."""
+        """True if no retry would follow a failure of this attempt."""
         return self.retries >= self.allowed_retries
 
     @property
     def redeliveries(self) -> int:
+        """How many times the job was delivered again because a worker was lost."""
         return self.message.redeliveries
 
     @property
     def headers(self) -> Mapping[str, str]:
+        """The strings that were sent with the job."""
         return self.message.options.headers or {}
 
     @property
     def soft_time_limit_exceeded(self) -> bool:
+        """True once this attempt has run past the task's `soft_time_limit`."""
         return time.monotonic() >= self.soft_deadline
 
     @property
@@ -89,14 +95,17 @@ class Current(ABC):
         return self.id if step is None else step.id
 
     def sleep(self, duration: Duration | datetime) -> None:
-        """Waits for this long, or until this moment, in the store and not in a worker. Needs `durable=True`."""
+        """Waits for this long, or until this moment, without occupying a worker. Needs `durable=True`."""
         run_blocking(self.asleep(duration))
 
     async def asleep(self, duration: Duration | datetime) -> None:
         await self._journal_for("sleep").sleep(*_seconds_or_end("A sleep's duration", duration))
 
     def receive(self, signal: Signal[T], timeout: Duration | datetime | None = None) -> T:
-        """The value of the job's next signal of this kind. Raises SignalTimeout. Needs `durable=True`."""
+        """Waits for the next signal of this kind, and returns its value. Needs `durable=True`.
+
+        Raises SignalTimeout if the timeout passes first.
+        """
         return run_blocking(self.areceive(signal, timeout))
 
     async def areceive(self, signal: Signal[T], timeout: Duration | datetime | None = None) -> T:
@@ -162,7 +171,7 @@ direct_call: ContextVar[Current | None] = ContextVar("bullwork.direct_call", def
 
 
 def current() -> Current:
-    """The job whose handler is calling."""
+    """Returns the job that is running. Outside any task, it raises NoCurrentJob."""
     job = running_job.get() or direct_call.get()
     if job is None:
         raise NoCurrentJob(

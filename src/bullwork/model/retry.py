@@ -49,10 +49,12 @@ class Backoff(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def none(cls) -> Backoff:
+        """Retries at once."""
         return cls("fixed", 0.0)
 
     @classmethod
     def fixed(cls, delay: Duration) -> Backoff:
+        """Waits for `delay` before each retry."""
         return cls("fixed", checks.seconds("delay", delay))
 
     @classmethod

@@ -22,6 +22,8 @@ from bullwork.support.stored import readable
 
 
 class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A schedule, with its options and its last and next run."""
+
     name: str
     #: Of a workflow, its first.
     task: str

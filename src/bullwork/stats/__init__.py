@@ -32,6 +32,8 @@ class Durations(msgspec.Struct, frozen=True):
 
 
 class Point(msgspec.Struct, frozen=True):
+    """The outcomes in one step of a series."""
+
     #: Seconds since the epoch.
     start: float
     #: How long the point covers: the step, or less for the last point, which is still filling.
@@ -47,12 +49,16 @@ class Point(msgspec.Struct, frozen=True):
 
 
 class Series(msgspec.Struct, frozen=True):
+    """Outcomes over time, oldest first."""
+
     step: int
     #: Oldest first, with no gaps.
     points: list[Point]
 
 
 class TaskStats(msgspec.Struct, frozen=True):
+    """One task's outcomes and durations."""
+
     task: str
     queues: list[str]
     #: Attempts that ended in success, failure or a retry.

@@ -23,6 +23,8 @@ _short.maxstring = _short.maxother = 200
 
 @dataclass(frozen=True)
 class Enqueued:
+    """A job that was enqueued in a sandbox."""
+
     job: Job[Any]
     task: str
     queue: str

@@ -89,10 +89,12 @@ class Sandbox:
         return self._expect(Expected(self.app, task, args, kwargs), None)[0]
 
     def assert_enqueued_once(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> Enqueued:
+        """Checks that exactly one job of the task has these arguments, and returns it."""
         __tracebackhide__ = True
         return self._expect(Expected(self.app, task, args, kwargs), 1)[0]
 
     def assert_not_enqueued(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> None:
+        """Checks that no job of the task has these arguments."""
         __tracebackhide__ = True
         self._expect(Expected(self.app, task, args, kwargs), 0)
 

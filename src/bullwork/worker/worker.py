@@ -24,8 +24,11 @@ from bullwork.worker.settings import Settings, WorkerKeywords
 class Worker:
     """Runs an app's jobs on the event loop that awaits `run()`."""
 
+    #: Decorate a function of `(message, result)` with this to have it called once a job has succeeded.
     on_success = HookPoint(State.SUCCESS)
+    #: Decorate a function of `(message, result)` with this to have it called once a job has failed with no retry left.
     on_failure = HookPoint(State.FAILURE)
+    #: Decorate a function of `(message, result)` with this to have it called once a retry has been stored.
     on_retry = HookPoint(State.RETRY)
 
     def __init__(self, app: Runtime, **options: Unpack[WorkerKeywords]) -> None:
@@ -50,15 +53,17 @@ class Worker:
 
     @property
     def id(self) -> str:
+        """The worker's name in events and logs."""
         return self.settings.id
 
     @property
     def is_running(self) -> bool:
+        """True while `run()` is in progress."""
         return self._session is not None
 
     @property
     def is_ready(self) -> bool:
-        """In touch with its broker, and not stopping."""
+        """True if the worker is running, is in touch with its broker, and is not stopping."""
         return (session := self._session) is not None and session.is_ready
 
     @property

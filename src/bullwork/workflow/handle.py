@@ -80,14 +80,14 @@ class Workflow(Generic[R]):
         return value
 
     def info(self) -> WorkflowInfo:
-        """Its state, and its progress as `done` out of `total`. Raises JobNotFound."""
+        """Returns the workflow's state, and its progress as `done` out of `total`. Raises JobNotFound."""
         return run_blocking(self.ainfo())
 
     async def ainfo(self) -> WorkflowInfo:
         return await snapshots.workflow_info(await self._load())
 
     def steps(self, *, offset: int = 0, limit: int = 100) -> list[StepInfo]:
-        """A page of its steps, in the order they were written."""
+        """Returns one page of the workflow's steps, in the order in which they were written."""
         return run_blocking(self.asteps(offset=offset, limit=limit))
 
     async def asteps(self, *, offset: int = 0, limit: int = 100) -> list[StepInfo]:
@@ -105,7 +105,7 @@ class Workflow(Generic[R]):
         return snapshots.failed_steps(stored, await status.all_blockers(stored))
 
     def graph(self, *, limit: int = 200) -> Graph:
-        """At most `limit` of its steps, with the failed ones among them, and what waits for what."""
+        """Returns at most `limit` of the steps, including the failed ones, and which of them wait for which."""
         return run_blocking(self.agraph(limit=limit))
 
     async def agraph(self, *, limit: int = 200) -> Graph:
@@ -131,7 +131,7 @@ class Workflow(Generic[R]):
         return sum([await self._app.backend.broker.replay(queue, ids, seen) for queue, ids in by_queue.items()])
 
     def revoke(self) -> bool:
-        """Revokes its unfinished jobs, and skips the steps still to come. False if it had already ended."""
+        """Revokes the unfinished jobs and skips the steps still to come. Returns False if it had already ended."""
         return run_blocking(self.arevoke())
 
     async def arevoke(self) -> bool:

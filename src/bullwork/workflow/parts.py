@@ -57,7 +57,7 @@ class Part(Generic[R]):
 
 
 class Signature(Part[R]):
-    """A call to run later."""
+    """A call of a task to run later, as `task.s(...)` and `task.si(...)` return it."""
 
     __slots__ = ("_args", "_complete", "_follower", "_kwargs", "app", "takes_previous", "task")
     app: Runtime
@@ -96,6 +96,7 @@ class Signature(Part[R]):
         return call
 
     def on_error(self, handler: Signature[Any] | BoundTask[..., Any]) -> Self:
+        """Returns the same call, with a job to enqueue if it does not succeed."""
         call, options = self.using(), self.task.call_options
         call.task.call_options = replace(options, on_error=handlers.with_given(options.on_error, self.app, handler))
         return call
@@ -170,6 +171,7 @@ class Flow(Part[R]):
         return flow
 
     def on_error(self, handler: Signature[Any] | BoundTask[..., Any]) -> Self:
+        """Returns the same workflow, with a job to enqueue if it does not succeed."""
         flow = copy.copy(self)
         flow._handlers = handlers.with_given(self._handlers, self.app, handler)
         return flow

@@ -15,6 +15,8 @@ from bullwork.workflow.store import StoredWorkflow
 
 
 class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of a workflow, as `workflow.info()` returns it."""
+
     id: str
     #: `started` until it is `success`, `failure` or `revoked`. A replay turns `failure` into `started` again.
     state: State
@@ -38,6 +40,8 @@ class WorkflowInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class StepInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """One step of a workflow, as `workflow.steps()` lists it."""
+
     #: Its job's id. `app.job(id)` finds it, even while it waits or if it was skipped.
     id: str
     task: str
