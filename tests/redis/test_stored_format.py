@@ -1,5 +1,5 @@
 """Version 1 of what bullwork stores in Redis, spelt out. Stored jobs outlive the code that wrote them, so a
-change here needs a new version. docs/redis.md describes the same."""
+change here needs a new version. docs/internals/redis.md describes the same."""
 
 import json
 import zlib

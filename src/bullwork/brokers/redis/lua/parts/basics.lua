@@ -1,4 +1,4 @@
--- Put ahead of every script. docs/redis.md maps the keys.
+-- Put ahead of every script. docs/internals/redis.md maps the keys.
 -- `base` is "<prefix>:<queue>:". Times are milliseconds on the server's clock.
 -- A script's input is one MessagePack array. KEYS[1] only routes the call in a cluster. The other KEYS
 -- are those that the script's `-- keys:` lines name, which it declares and then reaches by their names.
