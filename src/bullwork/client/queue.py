@@ -26,6 +26,8 @@ class JobPage(list[JobInfo]):
 
 
 class Queue:
+    """A handle on one queue, as `app.queue(name)` returns it."""
+
     def __init__(self, app: Runtime, name: str) -> None:
         self._app = app
         self.name = name
@@ -34,14 +36,14 @@ class Queue:
         return f"<Queue {self.name!r}>"
 
     def counts(self) -> dict[State, int]:
-        """How many jobs are in each state. The keys equal the states' names."""
+        """Returns how many jobs are in each state. You can look a state up by its name, as in `"pending"`."""
         return run_blocking(self.acounts())
 
     async def acounts(self) -> dict[State, int]:
         return (await self.astatus()).counts
 
     def status(self) -> QueueStatus:
-        """The counts, with the number of dead letters, the pause and the oldest ready job's time."""
+        """Returns the counts, the number of dead letters, the pause and the time of the oldest ready job."""
         return run_blocking(self.astatus())
 
     async def astatus(self) -> QueueStatus:
@@ -67,7 +69,7 @@ class Queue:
         return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
 
     def keys(self, *, by: Literal["size", "age"] = "size", limit: int = 10) -> list[KeyBacklog]:
-        """The fair keys and order keys with the most waiting jobs, or with those that have waited longest."""
+        """Lists the fair keys and order keys that have the most waiting jobs, or whose jobs have waited longest."""
         return run_blocking(self.akeys(by=by, limit=limit))
 
     async def akeys(self, *, by: Literal["size", "age"] = "size", limit: int = 10) -> list[KeyBacklog]:
@@ -78,7 +80,7 @@ class Queue:
         return largest if by == "size" else oldest
 
     def dead_letters(self, *, limit: int = 100, cursor: str | None = None) -> JobPage:
-        """One page of the dead letters whose home is this queue."""
+        """Returns one page of the dead letters that came from this queue."""
         return run_blocking(self.adead_letters(limit=limit, cursor=cursor))
 
     async def adead_letters(self, *, limit: int = 100, cursor: str | None = None) -> JobPage:
@@ -87,13 +89,14 @@ class Queue:
         return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
 
     def pause(self) -> None:
-        """No worker starts a job from this queue until it is resumed. Running jobs finish."""
+        """Stops all workers from starting this queue's jobs until it is resumed. Running jobs finish."""
         run_blocking(self.apause())
 
     async def apause(self) -> None:
         await self._set_paused(True)
 
     def resume(self) -> None:
+        """Lets workers start the jobs of a paused queue again."""
         run_blocking(self.aresume())
 
     async def aresume(self) -> None:

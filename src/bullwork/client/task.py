@@ -54,7 +54,7 @@ class BoundTask(TaskDefinition, Generic[P, R]):
         return self._route
 
     def using(self, **options: Unpack[CallKeywords]) -> Self:
-        """The same task, with these options for the calls made through it."""
+        """Returns the same task, with these options for the calls that you make through it."""
         task = object.__new__(type(self))
         vars(task).update(vars(self))
         task.call_options = with_options(self.call_options, "using()", options)
@@ -69,7 +69,7 @@ class BoundTask(TaskDefinition, Generic[P, R]):
         return await self.route.enqueue_one(self.parameters.encode(args, kwargs))
 
     def delay_many(self, calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> list[Job[R]]:
-        """Enqueues a job for each tuple of arguments or dict of keywords. All are checked first."""
+        """Enqueues a job for each tuple of arguments or dict of keywords. It checks them all before it stores any."""
         return run_blocking(self.route.enqueue(self._encode_all(calls)))
 
     async def adelay_many(self, calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> list[Job[R]]:
