@@ -13,6 +13,7 @@ from bullwork.client.info import JobInfo
 from bullwork.client.job import Job
 from bullwork.client.presence import WorkerInfo
 from bullwork.client.queue import Queue
+from bullwork.client.waiting import WaitReason
 from bullwork.errors import (
     BrokerRefused,
     BrokerUnavailable,
@@ -43,22 +44,24 @@ from bullwork.model.signals import Signal
 from bullwork.task import Task
 
 if TYPE_CHECKING:
+    from bullwork.admin.alerts import Alert
     from bullwork.durable import Step
     from bullwork.schedule import ScheduleInfo
     from bullwork.worker.worker import Worker
     from bullwork.workflow import Signature, Workflow, WorkflowInfo, chain, chord, group
 
 __all__ = [
-    "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "DurableError", "ErrorInfo",
-    "Event", "Failure", "HistoryEntry", "IncompatibleStore", "InvalidArguments", "InvalidOption", "InvalidResult",
-    "Job", "JobFailed", "JobFinished", "JobInfo", "JobNotFound", "JobRevoked", "JobTimeout", "NewJob", "NoCurrentJob",
-    "Queue", "Reason", "Reject", "Retry", "ScheduleInfo", "ScheduleNotFound", "Signal", "SignalTimeout", "Signature",
-    "State", "Step", "StepFailed", "Task", "TimeLimitExceeded", "Unsupported", "WaitingFor", "Worker", "WorkerInfo",
-    "Workflow", "WorkflowInfo", "chain", "chord", "current", "group",
+    "Alert", "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "DurableError",
+    "ErrorInfo", "Event", "Failure", "HistoryEntry", "IncompatibleStore", "InvalidArguments", "InvalidOption",
+    "InvalidResult", "Job", "JobFailed", "JobFinished", "JobInfo", "JobNotFound", "JobRevoked", "JobTimeout", "NewJob",
+    "NoCurrentJob", "Queue", "Reason", "Reject", "Retry", "ScheduleInfo", "ScheduleNotFound", "Signal", "SignalTimeout",
+    "Signature", "State", "Step", "StepFailed", "Task", "TimeLimitExceeded", "Unsupported", "WaitReason", "WaitingFor",
+    "Worker", "WorkerInfo", "Workflow", "WorkflowInfo", "chain", "chord", "current", "group",
 ]  # fmt: skip
 
 # A process that only enqueues does not pay for importing these.
 _LAZY = {
+    "Alert": "admin.alerts",
     "ScheduleInfo": "schedule",
     "Step": "durable",
     "Worker": "worker.worker",

@@ -39,6 +39,7 @@ from bullwork.support.checks import Duration
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
+    from bullwork.admin.alerts import Alert
     from bullwork.admin.schedules import Schedules
     from bullwork.admin.search import FoundJobs, SearchKeywords
     from bullwork.durable import AsyncStep, Step, StepKeywords, SyncStep
@@ -427,6 +428,15 @@ class App(Runtime):
 
     async def aworkers(self) -> list[presence.WorkerInfo]:
         return await presence.live_workers(self.backend)
+
+    def alerts(self) -> list[Alert]:
+        """What needs attention in any queue, the gravest first."""
+        return run_blocking(self.aalerts())
+
+    async def aalerts(self) -> list[Alert]:
+        from bullwork.admin import alerts
+
+        return await alerts.of_all_queues(self)
 
     def drain_worker(self, id: str) -> None:
         """Asks the worker with this id or holder to finish its running jobs and stop.

@@ -9,7 +9,17 @@ from datetime import datetime
 import click
 import msgspec
 
-from bullwork import App, HistoryEntry, InvalidOption, JobInfo, JobNotFound, State, Unsupported, WorkflowInfo
+from bullwork import (
+    App,
+    HistoryEntry,
+    InvalidOption,
+    JobInfo,
+    JobNotFound,
+    State,
+    Unsupported,
+    WaitReason,
+    WorkflowInfo,
+)
 from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, existing_queue
 from bullwork.cli.output import data_text, json_option, print_json, print_table, say
@@ -19,12 +29,6 @@ from bullwork.support.bridge import run_blocking
 
 _LONGEST_VALUE = 2000
 _MOST_FAILED = 100
-_WAITS = {
-    "sleep": "the end of a sleep",
-    "backoff": "the next attempt of step {}",
-    "signal": "the signal {}",
-    "child": "its child {}",
-}
 
 queue_option = click.option("-q", "--queue", metavar="NAME", help="The job's queue, if several have this id.")
 
@@ -39,11 +43,11 @@ def command(app: App, id: str, queue: str | None, as_json: bool) -> None:
     if isinstance(job, WorkflowInfo):
         return _show_workflow(app, job, as_json)
     log = run_blocking(Admin(app).logs(job))
-    history = app.job(job.id, job.queue).history()
+    history, waits = app.job(job.id, job.queue).history(), app.job(job.id, job.queue).why_waiting()
     if as_json:
-        print_json({**msgspec.structs.asdict(job), "log": log, "history": history})
+        print_json({**msgspec.structs.asdict(job), "log": log, "history": history, "why_waiting": waits})
         return
-    _print_fields(_fields(job))
+    _print_fields(_fields(job, waits))
     if history:
         say("\nHistory")
         rows = (_row(entry, job) for entry in history)
@@ -111,13 +115,13 @@ def _print_fields(fields: dict[str, object]) -> None:
             say(f"{label:<14}{printable(str(value))}")
 
 
-def _fields(job: JobInfo) -> dict[str, object]:
+def _fields(job: JobInfo, waits: list[WaitReason]) -> dict[str, object]:
     return {
         "Id": job.id,
         "Task": job.task,
         "Queue": job.queue,
         "State": f"{job.state} (a dead letter)" if job.dead_letter_queue else job.state,
-        "Waiting for": _waiting_for(job),
+        "Waiting for": "; and for ".join(map(_wait, waits)),
         "Reason": job.reason,
         "Data": _value(job.data),
         "Result": job.state is State.SUCCESS and _value(job.value),
@@ -140,13 +144,8 @@ def _fields(job: JobInfo) -> dict[str, object]:
     }
 
 
-def _waiting_for(job: JobInfo) -> str:
-    if (wait := job.waiting_for) is None:
-        # The record does not tell a blocked job from one that is in line for `max_concurrency`.
-        is_behind = job.state is State.SCHEDULED and job.eta is None and job.order_key is not None
-        return "an earlier job of its order key, or for room under a limit" if is_behind else ""
-    until = f", until {local(wait.until)}" if wait.until and wait.kind != "child" else ""
-    return _WAITS.get(wait.kind, f"{wait.kind} {{}}").format(wait.name) + until
+def _wait(reason: WaitReason) -> str:
+    return f"{reason.text}, until {local(reason.until)}" if reason.until else reason.text
 
 
 def _row(entry: HistoryEntry, job: JobInfo) -> tuple[str, ...]:

@@ -6,15 +6,17 @@ import time
 
 import click
 
-from bullwork import App, State, WorkerInfo
-from bullwork.admin import Admin, KeyBacklog, QueueStatus
+from bullwork import App, JobInfo, State, WorkerInfo
+from bullwork.admin import Admin, KeyBacklog, QueueStatus, alerts
 from bullwork.cli.common import AppCommand, chosen_queues
 from bullwork.cli.output import UNKNOWN, json_option, print_json, print_table, say
-from bullwork.cli.text import duration
+from bullwork.cli.text import duration, printable
 from bullwork.support.bridge import run_blocking
 
 _WAITING = (State.PENDING, State.SCHEDULED, State.RETRY)
-_KEYS_SHOWN = 5
+_KEYS_SHOWN = _RUNNING_SHOWN = 5
+# The table of queues already shows the other kinds.
+_ALERTS_SHOWN = ("no_worker", "failing")
 
 
 @click.command(
@@ -26,17 +28,20 @@ _KEYS_SHOWN = 5
 @click.option("--discover", is_flag=True, help="First search all of Redis for queues that only Node has used.")
 @json_option
 def command(app: App, queue: str | None, discover: bool, as_json: bool) -> None:
-    """Show the queues, their largest and oldest keys, and the live workers."""
+    """Show the queues, their largest and oldest keys, the live workers, the oldest running jobs, and alerts."""
     if discover:
         app.queues(discover=True)
     queues = chosen_queues(app, queue)
     statuses = run_blocking(Admin(app).statuses(queues))
+    running = _longest_running(app, statuses)
     workers = [worker for worker in app.workers() if queue is None or queues[0] in worker.queues]
     busy = [each.name for each in statuses if any(map(each.counts.get, _WAITING))]
     keys = {name: run_blocking(Admin(app).top_keys(name, _KEYS_SHOWN)) for name in busy}
+    found = run_blocking(alerts.find(app, statuses, workers))
     if as_json:
         plain = [{**_as_plain(each), "keys": keys.get(each.name, [])} for each in statuses]
-        print_json({"namespace": app.namespace, "queues": plain, "workers": workers})
+        more = {"longest_running": running, "alerts": found}
+        print_json({"namespace": app.namespace, "queues": plain, "workers": workers, **more})
         return
     say(f"{Admin(app).label}, namespace {app.namespace}\n")
     if statuses:
@@ -58,6 +63,37 @@ def command(app: App, queue: str | None, discover: bool, as_json: bool) -> None:
         _print_workers(workers)
     else:
         say("No bullwork workers are running.")
+    if running:
+        say()
+        _print_running(running, workers)
+    if lines := [f"Alert: {printable(str(alert))}" for alert in found if alert.kind in _ALERTS_SHOWN]:
+        say("\n".join(["", *lines]))
+
+
+def _longest_running(app: App, statuses: list[QueueStatus]) -> list[JobInfo]:
+    busy = [each.name for each in statuses if each.counts.get(State.STARTED) and Admin(app).has_store]
+    jobs = [job for name in busy for job in app.queue(name).longest_running(limit=_RUNNING_SHOWN)]
+    return sorted(jobs, key=_running_for, reverse=True)[:_RUNNING_SHOWN]
+
+
+def _running_for(job: JobInfo) -> float:
+    return max(time.time() - job.started_at.timestamp(), 0) if job.started_at else 0
+
+
+def _print_running(jobs: list[JobInfo], workers: list[WorkerInfo]) -> None:
+    names = {worker.holder: worker.id for worker in workers}
+    rows = [
+        [
+            job.id,
+            job.task,
+            job.queue,
+            duration(_running_for(job)),
+            names.get(job.holder, "lost") if job.holder else UNKNOWN,
+        ]
+        for job in jobs
+    ]
+    notes = ["a stop was asked for" if job.stop_requested else "" for job in jobs]
+    print_table(["LONGEST RUNNING", "TASK", "QUEUE", "FOR", "WORKER"], rows, shorten=["TASK"], notes=notes)
 
 
 def _oldest_age(status: QueueStatus) -> float | None:

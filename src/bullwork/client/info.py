@@ -59,6 +59,8 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     finished_at: datetime | None = None
     #: While the job is started: the `holder` of the worker that runs it, as in `app.workers()`.
     holder: str | None = None
+    #: The job has been revoked, but its handler has yet to stop.
+    stop_requested: bool = False
     #: Names the workflow step that this job is, if it is one.
     follow_up: str | None = None
     #: While a durable job is `scheduled` for a sleep, a step's backoff, a signal or a child.
@@ -108,7 +110,8 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
         expires_at=as_datetime(options.expires_at),
         started_at=as_datetime(record.started_at),
         finished_at=as_datetime(record.finished_at),
-        holder=(message.token.partition(":")[0] or None) if record.state is State.STARTED else None,
+        holder=message.holder if record.state is State.STARTED else None,
+        stop_requested=message.revoked and record.state is State.STARTED,
         follow_up=None if (options.follow_up or "").startswith((ON_ERROR, WAITER)) else options.follow_up,
         waiting_for=waiting,
     )

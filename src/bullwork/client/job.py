@@ -17,6 +17,7 @@ from bullwork.client.history import HistoryEntry
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.job_watch import IsWanted, JobWatch
 from bullwork.client.runtime import Runtime
+from bullwork.client.waiting import WaitReason, why_waiting
 from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, JobTimeout, Unsupported
 from bullwork.model import signals
 from bullwork.model.context import recording_journal
@@ -128,6 +129,13 @@ class Job(Generic[R]):
 
     async def ainfo(self) -> JobInfo:
         return job_info(self._app, await self._record(self._jobs("Reading a job's state")))
+
+    def why_waiting(self) -> list[WaitReason]:
+        """What keeps the job from moving on. Empty if it has finished, or is simply running."""
+        return run_blocking(self.awhy_waiting())
+
+    async def awhy_waiting(self) -> list[WaitReason]:
+        return await why_waiting(self._app, await self._record(self._jobs("Reading a job's state")))
 
     def logs(self) -> list[str]:
         """The lines that the handler gave to `current().log`."""

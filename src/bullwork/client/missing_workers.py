@@ -1,15 +1,17 @@
-"""Tells a caller who waits for a result that no worker serves the job's queue."""
+"""Finds out that no worker serves a queue, and tells a caller who waits for a result."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from bullwork.brokers.contracts import Backend, Broker
-from bullwork.client import presence
+from bullwork.brokers.contracts import Backend, Broker, Feature, QueueStatus
+from bullwork.client import presence, running
+from bullwork.client.presence import WorkerInfo
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import State
 from bullwork.support import clock
@@ -20,10 +22,24 @@ log = logging.getLogger("bullwork")
 WARN_AFTER = 3.0
 # A hint must not make a timeout much later.
 _LONGEST_LOOK = 1.0
+_RUNNING_JOBS_READ = 20
 _FIX = "Start one for that queue, and check that it has the same URL and namespace."
 
 # When each queue is next worth a look, so that a thousand waiters make one look and one warning.
 _next_look: WeakKeyDictionary[Broker, dict[str, float]] = WeakKeyDictionary()
+
+
+def takers(queue: str, workers: Sequence[WorkerInfo]) -> list[WorkerInfo]:
+    return [worker for worker in workers if queue in worker.queues and not worker.draining]
+
+
+async def has_foreign_worker(backend: Backend, status: QueueStatus) -> bool:
+    """Node's workers do not check in, but they show in the jobs that they have started, which name no holder."""
+    if Feature.BULL not in backend.features or not status.counts.get(State.STARTED):
+        return False
+    started = await running.longest_running(backend, status.name, _RUNNING_JOBS_READ)
+    # With none left, they have just finished, so someone is at work.
+    return not started or any(record.message.holder is None for record in started)
 
 
 async def hint(backend: Backend, queue: str) -> str:
@@ -32,8 +48,7 @@ async def hint(backend: Backend, queue: str) -> str:
         async with asyncio.timeout(_LONGEST_LOOK):
             if any(queue in worker.queues for worker in await presence.live_workers(backend)):
                 return ""
-            # Node's workers do not check in, but they show in the jobs that they have started.
-            if not (await backend.broker.status(queue)).counts.get(State.STARTED):
+            if not await has_foreign_worker(backend, await backend.broker.status(queue)):
                 return f"Is a worker running on queue {queue!r}? None is serving it on {backend.label}. {_FIX}"
     return ""
 

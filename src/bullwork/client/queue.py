@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature, KeyBacklog, QueueStatus
-from bullwork.client import events
+from bullwork.client import events, running
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption, did_you_mean
@@ -67,6 +67,16 @@ class Queue:
         task = None if task is None else checks.task_name(task)
         page = await backend.need_jobs("Listing jobs").page(self.name, parse_state(state), cursor, limit, task)
         return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
+
+    def longest_running(self, *, limit: int = 10) -> list[JobInfo]:
+        """The started jobs that have been running for longest, oldest first. Fewer if they are very large."""
+        return run_blocking(self.alongest_running(limit=limit))
+
+    async def alongest_running(self, *, limit: int = 10) -> list[JobInfo]:
+        limit = checks.count("limit", limit, least=1, most=MAX_BATCH)
+        return [
+            job_info(self._app, each) for each in await running.longest_running(self._app.backend, self.name, limit)
+        ]
 
     def keys(self, *, by: Literal["size", "age"] = "size", limit: int = 10) -> list[KeyBacklog]:
         """Lists the fair keys and order keys that have the most waiting jobs, or whose jobs have waited longest."""

@@ -122,6 +122,7 @@ def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
         "priority": job.priority,
         "retries": job.retries,
         "holder": job.holder,
+        "stop_requested": job.stop_requested,
         "enqueued_at": seconds(job.enqueued_at),
         "eta": seconds(job.eta),
         "started_at": seconds(job.started_at),

@@ -159,6 +159,11 @@ class Message(msgspec.Struct, gc=False):
     #: What a durable job waits for. It is stored with the counters, and is empty once the job has waited.
     wait: str | None = None
 
+    @property
+    def holder(self) -> str | None:
+        """Of the latest delivery. None if there has been none, or if it was to one of Node's workers."""
+        return self.token.partition(":")[0] or None
+
 
 class Record(msgspec.Struct):
     """All that is stored about a job."""

@@ -116,6 +116,14 @@ class Jobs(ABC):
         """Stores progress and log lines of deliveries that still own their job."""
 
     @abstractmethod
+    async def longest_running(self, queue: str, limit: int) -> list[str]:
+        """The ids of the started jobs that were claimed first, in that order."""
+
+    @abstractmethod
+    async def is_held(self, queue: str, id: str) -> bool:
+        """Whether the job waits in a line."""
+
+    @abstractmethod
     async def logs(self, queue: str, id: str) -> list[str]: ...
 
     @abstractmethod

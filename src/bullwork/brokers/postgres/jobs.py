@@ -79,6 +79,13 @@ class PostgresJobs(Jobs):
             ]
             await self._client.call("report", encoded, MAX_LOG_LINES)
 
+    async def longest_running(self, queue: str, limit: int) -> list[str]:
+        ids = await self._client.column("longest_running", self._client.queue(queue).number, limit)
+        return [restored(id) for id in ids]
+
+    async def is_held(self, queue: str, id: str) -> bool:
+        return bool(await self._client.value("is_held", self._key(queue, id)))
+
     async def logs(self, queue: str, id: str) -> list[str]:
         return [restored(line) for line in await self._client.column("log_lines", self._key(queue, id))]
 

@@ -82,6 +82,15 @@ class RedisJobs(Jobs):
             for some in slices_by_size(packed, lambda part: len(part[2] or "") + sum(map(_cost_of_line, part[3]))):
                 await run_on_queue(self._client, "report", base, MAX_LOG_LINES, some)
 
+    async def longest_running(self, queue: str, limit: int) -> list[str]:
+        key = f"{self._client.base(queue)}active"
+        return [
+            id.decode("utf-8", "replace") for id in reversed(await self._client.call(key, ("LRANGE", key, -limit, -1)))
+        ]
+
+    async def is_held(self, queue: str, id: str) -> bool:
+        return bool(await run_on_queue(self._client, "is_held", self._client.base(queue), id))
+
     async def logs(self, queue: str, id: str) -> list[str]:
         key = f"{self._client.base(queue)}{id}:logs"
         lines = await self._client.call(key, ("LRANGE", key, -MAX_LOG_LINES, -1))

@@ -213,6 +213,12 @@ class ExternalResultsJobs(Jobs):
     async def report(self, reports: Sequence[Report]) -> None:
         await self._inner.report(reports)
 
+    async def longest_running(self, queue: str, limit: int) -> list[str]:
+        return await self._inner.longest_running(queue, limit)
+
+    async def is_held(self, queue: str, id: str) -> bool:
+        return await self._inner.is_held(queue, id)
+
     async def logs(self, queue: str, id: str) -> list[str]:
         return await self._inner.logs(queue, id)
 

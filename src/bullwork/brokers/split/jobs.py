@@ -23,7 +23,16 @@ from bullwork.brokers.contracts import (
 )
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split import expiry, histories
-from bullwork.brokers.split.entries import LONGEST_TTLS, Change, Ending, Groups, entries_in, read_call, read_entry
+from bullwork.brokers.split.entries import (
+    LONGEST_TTLS,
+    Change,
+    Ending,
+    Entry,
+    Groups,
+    entries_in,
+    read_call,
+    read_entry,
+)
 from bullwork.brokers.split.outbox import Outbox, ended_channel
 from bullwork.brokers.split.reading import read_each, read_texts, read_time
 from bullwork.brokers.split.transaction import encode
@@ -131,6 +140,22 @@ class SplitJobs(Jobs):
 
         for queue, own in grouped((report.message.queue, report) for report in reports).items():
             await self._outbox.change(queue, partial(work, own))
+
+    async def longest_running(self, queue: str, limit: int) -> list[str]:
+        started: list[tuple[float, str]] = []
+        leases = await self._ledger.items(Groups(queue).leases)
+        ids = {id for token, stored in leases.items() for id in await self._outbox.lease(queue, token, stored)}
+        for some in slices(list(ids)):
+            entries = await self._entries(queue, some)
+            started += [(each.started_at or 0.0, id) for id, each in entries.items() if each.state is State.STARTED]
+        return [id for _, id in sorted(started)[:limit]]
+
+    async def is_held(self, queue: str, id: str) -> bool:
+        return any(entry.is_held for entry in (await self._entries(queue, [id])).values())
+
+    async def _entries(self, queue: str, ids: Sequence[str]) -> dict[str, Entry]:
+        await (change := Change(self._ledger, queue)).load(ids)
+        return change.entries
 
     async def logs(self, queue: str, id: str) -> list[str]:
         [stored] = await self._ledger.get(Groups(queue).jobs, f"l:{id}")

@@ -138,6 +138,18 @@ class SqliteJobs(Jobs):
 
         await self._database.write(work)
 
+    async def longest_running(self, queue: str, limit: int) -> list[str]:
+        sql = "SELECT id FROM bullwork_jobs WHERE queue = ? AND state = 'started' ORDER BY started_at, key LIMIT ?"
+        return await self._database.read(
+            lambda db: [id for (id,) in db.execute(sql, (self._queues.find(db, queue), limit))]
+        )
+
+    async def is_held(self, queue: str, id: str) -> bool:
+        sql = "SELECT 1 FROM bullwork_jobs WHERE queue = ? AND id = ? AND +state = ? AND +rank BETWEEN 1 AND ?"
+        return await self._database.read(
+            lambda db: bool(db.execute(sql, (self._queues.find(db, queue), id, "scheduled", BLOCKED - 1)).fetchall())
+        )
+
     async def logs(self, queue: str, id: str) -> list[str]:
         sql = (
             "SELECT line FROM bullwork_logs "

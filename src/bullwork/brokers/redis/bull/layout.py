@@ -290,8 +290,12 @@ def read_record(queue: str, stored: Sequence[Any]) -> Record:
         b"bw:wait",
     )
     names = (b"name", b"data", b"opts", b"timestamp", b"bw", b"attemptsMade", b"stalledCounter")
-    token = text(field(b"bw:by", b"")).lstrip("-").partition("#")[0]
-    message = read_message(queue, id, [*map(field, names), [*map(field, past), False]], token)
+    token, _, stalls = text(field(b"bw:by", b"")).partition("#")
+    # parts/lease.lua explains these two. A started job that our last claim does not own was taken by Node.
+    if state is State.STARTED and (token.startswith("-") or stalls != text(field(b"stalledCounter", b""))):
+        token = ""
+    is_revoked = state is State.STARTED and field(b"bw:revoke") == field(b"retriedOn", b"0")
+    message = read_message(queue, id, [*map(field, names), [*map(field, past), is_revoked]], token.lstrip("-"))
     if due:
         message.eta = _number(due) / 1000 or None
     record = Record(message, state, progress=field(b"progress"))
