@@ -2,12 +2,14 @@
 
 python -m benchmarks.dashboard [--jobs 1000000] [--only redis]
 
-The exit code is 1 if a call's median misses the target.
+It then times whole searches, through the dashboard and through `find_jobs`.
+The exit code is 1 if a median misses its target.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import random
 import re
 import statistics
@@ -26,9 +28,18 @@ from bullwork.model.transitions import Finish
 from bullwork.stats.store import Deposit
 from bullwork.stats.tally import Histogram, Tally
 from tests.support.processes import Process
-from tests.support.servers import RedisServer
+from tests.support.servers import PostgresServer, RedisServer
 
+STORES = ("redis", "sqlite", "postgres")
 TARGET_MS = 200
+#: For a search, in seconds for each 100,000 jobs.
+SEARCH_TARGET = 2.0
+#: The words typed into the dashboard, and the like search by `find_jobs`. None fills a page, so all jobs are read.
+SEARCHES = {
+    "order 1041": {"data": {"order": 1041}},
+    "order=1": {"data": {"order": 1}},
+    '"card declined"': {"error": "card declined"},
+}
 #: One queue has nearly all the jobs, which is the hard case. These are its shares.
 SUCCEEDED, DEAD, PENDING, SCHEDULED = 0.4, 0.2, 0.3, 0.1
 SMALL_QUEUES, TASKS, RUNNING, WORKFLOWS, WORKFLOW_STEPS = 10, 100, 500, 50, 2000
@@ -96,6 +107,7 @@ def calls(total, job, large, workflow):
         "charts and tasks, day": "stats?window=day",
         **{f"jobs, {state}": listing + state for state in ("pending", "scheduled", "started", "success", "failure")},
         "jobs of a task that has none": listing + "success&task=absent",
+        "a search, one call": "jobs?q=order+1041&queue=default",
         "jobs of 16 MiB": "jobs?queue=large&state=pending",
         "job by id alone": f"job?id={job}",
         "job by id, missing": "job?id=absent",
@@ -132,6 +144,35 @@ def measure(url, redis, total, rounds):
             missed += median > TARGET_MS
             verdict = " MISSED" if median > TARGET_MS else ""
             print(f"| {name} | {median:.0f}{verdict} | {max(times):.0f} | {cpu:.0f} | {held} |", flush=True)
+        return missed + measure_searches(client, App(url), redis)
+
+
+def measure_searches(client, app, redis):
+    def by_dashboard(text, cursor):
+        reply = client.get("jobs", params={"q": text, "cursor": cursor}).raise_for_status().json()
+        return reply["cursor"], reply["scanned"]
+
+    def by_api(text, cursor):
+        page = app.find_jobs(**SEARCHES[text], cursor=cursor)
+        return page.cursor, page.scanned
+
+    print("\n| Search | Through | Jobs | Median s for 100,000 | Longest Redis command ms |\n|---|---|--:|--:|--:|")
+    missed = 0
+    for text, (way, ask) in itertools.product(SEARCHES, {"dashboard": by_dashboard, "find_jobs": by_api}.items()):
+        if redis:
+            redis.command("SLOWLOG", "RESET")
+        times = []
+        for _ in range(3):
+            began, (cursor, total) = time.perf_counter(), ask(text, None)
+            while cursor:
+                cursor, scanned = ask(text, cursor)
+                total += scanned
+            times.append((time.perf_counter() - began) * 100_000 / total)
+        median, held = statistics.median(times), longest_command(redis) if redis else ""
+        missed += median > SEARCH_TARGET
+        verdict = " MISSED" if median > SEARCH_TARGET else ""
+        print(f"| {text} | {way} | {total:,} | {median:.2f}{verdict} | {held} |", flush=True)
+    app.close()
     return missed
 
 
@@ -145,15 +186,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", choices=("redis", "sqlite"))
+    parser.add_argument("--only", choices=STORES)
     options, missed = parser.parse_args(), 0
-    for store in [options.only] if options.only else ["redis", "sqlite"]:
+    for store in [options.only] if options.only else STORES:
         print(f"\n{store}, {options.jobs:,} jobs; the target is {TARGET_MS} ms\n", flush=True)
         with contextlib.ExitStack() as stack:
             if store == "redis":
                 slow_log = ("--slowlog-log-slower-than", 1000, "--slowlog-max-len", 10_000)
                 redis = stack.enter_context(RedisServer("--appendonly", "no", *slow_log))
                 url = redis.url
+            elif store == "postgres":
+                redis, url = None, stack.enter_context(PostgresServer()).url
             else:
                 redis, url = None, f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/jobs.db"
             missed += measure(url, redis, options.jobs, options.rounds)

@@ -120,7 +120,7 @@ def test_a_slow_action_held_rows_and_another_days_time_are_marked(app, tasks, se
 def test_jobs_in_pages_and_their_actions(app, tasks, served, visit, page):
     jobs = tasks.add.delay_many([(number, 0) for number in range(60)])
     rare, late = tasks.fail.delay("rare"), tasks.add.using(countdown=600).delay(1, 1)
-    rows = visit("jobs", "Jobs").locator("tbody tr")
+    rows = visit("jobs?state=pending", "Jobs").locator("tbody tr")
     expect(rows).to_have_count(50)
     press(page, "Next")
     expect(rows).to_have_count(11)
@@ -291,6 +291,8 @@ def test_the_keyboard_is_enough(app, tasks, served, visit, page):
     expect(focused).to_have_text("Skip to the content")
     keys.type("gj")
     expect(main.locator("h1")).to_have_text("Jobs")
+    page.get_by_role("link", name="Pending").press("Enter")
+    expect(main.locator(".tabs [aria-current]")).to_contain_text("Pending")
     keys.type("jjjk")
     expect(focused).to_have_text(jobs[1].id)
     # A refresh that removes the row above leaves the focus where it was.
@@ -371,7 +373,7 @@ def test_mounted_with_a_password_and_read_only(app, tasks, serve, page):
     page.goto(f"{served.url}ops/jobs#/jobs")
     expect(row(page, job.id)).to_be_visible()
     expect(page.locator("#tools")).to_contain_text("read-only")
-    expect(page.locator("main button, #tools .primary")).to_have_count(0)
+    expect(page.locator("main button, #tools .primary")).to_have_text(["Search"])
 
 
 def test_a_broker_that_goes_down_and_comes_back(make_app, redis_server, serve, page, monkeypatch):

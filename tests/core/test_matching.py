@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from bullwork import InvalidOption, chain
+from bullwork.model.message import Message
 
 TOKEN = UUID("0b7e1041-aa10-41aa-8000-a1041b000000")
 JOBS = {
@@ -80,6 +81,11 @@ async def test_a_task_means_itself_and_a_workflow_its_steps(app):
     assert of_named == await app.afind_jobs(workflow="night")
     assert len({job.id for job in [*steps, *of_named]}) == 4
     assert await app.afind_jobs(workflow="absent") == []
+
+
+async def test_json_that_another_client_escaped(app):
+    await app.backend.broker.enqueue([Message("f", "t", "default", rb'{"to":"caf\u00e912\n34"}', 1.0)])
+    assert [job.id for job in await app.afind_jobs("café12 34")] == ["f"]
 
 
 def test_a_page_does_not_show_whether_a_redacted_value_matched(app):

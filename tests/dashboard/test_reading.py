@@ -150,7 +150,7 @@ async def test_schedules_and_workflows(app, tasks, drain, api):
 
 async def test_bad_queries_name_their_cause(api):
     for path, params, cause in [
-        ("jobs", {"queue": "q"}, "state"),
+        ("jobs", {"since": "yesterday"}, "since"),
         ("jobs", {"queue": "q", "state": "sucess"}, "Did you mean 'success'"),
         ("jobs", {"queue": "q", "state": "pending", "limit": "many"}, "limit"),
         ("jobs", {"queue": "q", "state": "pending", "limit": 5000}, "200"),

@@ -63,10 +63,7 @@ async def test_awkward_names_on_every_set_up(make_app, setup, api_of):
     assert (job["queue"], job["error"]["message"], job["logs"]) == (queue, "no", ["about to say no"])
     assert [group["ids"] for group in (await api.get("dead", queue=queue))["groups"]] == [[id]]
     assert [task["failure"] for task in (await api.get("stats", queue=queue))["tasks"]] == [1]
-    if setup["url"].startswith("amqp"):
-        await api.get("jobs", 501, queue=queue, state="failure")
-    else:
-        assert [job["id"] for job in (await api.get("jobs", queue=queue, state="failure"))["jobs"]] == [id]
+    assert [job["id"] for job in (await api.get("jobs", queue=queue, state="failure"))["jobs"]] == [id]
     for path in ("workers", "schedules", "workflows"):
         assert (await api.get(path))[path] == []
     await api.get("dead", 400, queue=queue, cursor="nonsense")

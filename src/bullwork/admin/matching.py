@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -36,7 +37,11 @@ class Criteria:
         data: Any = None,
         error: str | None = None,
         workflow: str | None = None,
+        since: datetime | None = None,
+        retried: bool = False,
     ) -> None:
+        self._since = None if since is None else checks.moment("since", since)
+        self._least_retries = int(checks.flag("retried", retried))
         self._is_wanted_task = _task_test(task)
         self._id_prefix = "" if workflow is None else f"{workflow}."
         self._terms = list(_terms(_typed("text", text)))
@@ -46,21 +51,24 @@ class Criteria:
         texts = [each.text for each in self._terms + self._error_parts] + [each.text for each in self._values]
         #: Whether anything is asked of a job's data or error.
         self.reads_contents = bool(texts)
-        self._fragments = [fragment.encode() for text in texts for fragment in _VERBATIM.findall(text)]
+        self._fragments = [(part, _finder_of(part)) for text in texts for part in _VERBATIM.findall(text)]
 
     def may_match(self, job: Brief) -> bool:
         """True of every job that matches. Most others are ruled out without decoding their data."""
         if not (self._is_wanted_task(job.task) and job.id.startswith(self._id_prefix)):
             return False
         if self._fragments:
-            stored = (job.data + f" {job.id} {job.task} {job.error}".encode(errors="replace")).lower()
-            for fragment in self._fragments:
-                if fragment not in stored:
+            stored = (job.data + f" {job.task} {job.error}".encode(errors="replace")).lower()
+            id = job.id.lower()
+            for fragment, find in self._fragments:
+                if not (find(stored) or (fragment in id and fragment in _VERBATIM.findall(id))):
                     return False
         return self._matches(job.id, job.task, lambda: plain(job.data), job.error)
 
     def matches_job(self, job: JobInfo) -> bool:
         if not (self._is_wanted_task(job.task) and job.id.startswith(self._id_prefix)):
+            return False
+        if job.retries < self._least_retries or (self._since and _last_active(job) < self._since):
             return False
         return self._matches(job.id, job.task, lambda: job.data, str(job.error or ""))
 
@@ -131,12 +139,23 @@ class _Assignment(_Phrase):
         return self._value.is_among(arguments) or super().is_among(arguments)
 
 
+def _finder_of(fragment: str) -> Callable[[bytes], object]:
+    """A short number is part of some longer one in nearly every job. Only an escape may end in a digit before it."""
+    whole = rf"(?![0-9])(?:(?<![0-9]{fragment})|(?<=\\u....{fragment}))" if fragment.isdigit() else ""
+    return re.compile(f"{fragment}{whole}".encode()).search
+
+
 def _terms(text: str) -> Iterator[_Phrase]:
     for found in _TERM.finditer(text):
         # "order: #1041," is how it stands in a ticket.
         word = found["word"] and (found["word"].strip("#:,;.'") or found["word"])
         if value := word or found["quoted"].strip():
             yield _Assignment(found["name"], value) if found["name"] else _Phrase(value)
+
+
+def _last_active(job: JobInfo) -> float:
+    times = (job.enqueued_at, job.started_at, job.finished_at, *(each.finished_at for each in job.attempts[-1:]))
+    return max((time.timestamp() for time in times if time), default=0.0)
 
 
 def _task_test(task: object) -> Callable[[str], bool]:

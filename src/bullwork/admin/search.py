@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import base64
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any, TypedDict, TypeVar
 
 import msgspec
@@ -43,6 +44,10 @@ class SearchKeywords(TypedDict, total=False):
     #: Part of the type or message of the job's error.
     error: str | None
     workflow: str | None
+    #: Only jobs that were enqueued, ran or ended at this time or later.
+    since: datetime | None
+    #: Only jobs that have been retried, whatever came of it.
+    retried: bool
     #: A page ends at this many matches, or once about `scan_limit` jobs have been looked at.
     limit: int
     scan_limit: int
@@ -54,17 +59,25 @@ class SearchKeywords(TypedDict, total=False):
 class FoundJobs(JobPage):
     """One page of a search. It may be short or empty without being the last."""
 
-    def __init__(self, jobs: Iterable[JobInfo], cursor: str | None, scanned: int) -> None:
+    def __init__(self, jobs: Iterable[JobInfo], cursor: str | None, scanned: int, is_full: bool) -> None:
         super().__init__(jobs, cursor)
         #: How many jobs were looked at for this page.
         self.scanned = scanned
+        #: It holds `limit` jobs, or as many large ones as a page may.
+        self.is_full = is_full
 
 
 async def find_jobs(app: Runtime, text: str | None, options: SearchKeywords) -> FoundJobs:
     checks.keywords("find_jobs()", options, {"text", *SearchKeywords.__optional_keys__})
     workflow = await _workflow_id(app, options.get("workflow"))
     criteria = Criteria(
-        text, task=options.get("task"), data=options.get("data"), error=options.get("error"), workflow=workflow
+        text,
+        task=options.get("task"),
+        data=options.get("data"),
+        error=options.get("error"),
+        workflow=workflow,
+        since=options.get("since"),
+        retried=options.get("retried", False),
     )
     search = _Search(app, criteria, options.get("state"), options.get("limit", 100), options.get("redact"))
     return await search.page(options.get("queue"), options.get("cursor"), options.get("scan_limit", 200_000))
@@ -110,7 +123,7 @@ class _Search:
         start = _Place.of(cursor) if cursor else None
         places = self._places(await self._queues(queue, is_first=start is None), start)
         place, size, scanned = next(places, None), self._limit, 0
-        while place and left > 0 and len(self._found) < self._limit and self._bytes < MAX_BATCH_BYTES:
+        while place and left > 0 and not self._is_full():
             size = min(size, left)
             some = await self._jobs.scan(place.queue, place.state, place.after, size)
             if (fitting := await self._take(place.queue, some.items)) < len(some.items):
@@ -121,7 +134,10 @@ class _Search:
             left -= max(size if some.cursor else len(some.items), _COST_OF_A_CALL)
             place = _Place(place.state, place.queue, some.cursor) if some.cursor else next(places, None)
             size = min(4 * size, MAX_BATCH)
-        return FoundJobs(self._found.values(), place.as_cursor() if place else None, scanned)
+        return FoundJobs(self._found.values(), place.as_cursor() if place else None, scanned, self._is_full())
+
+    def _is_full(self) -> bool:
+        return len(self._found) >= self._limit or self._bytes >= MAX_BATCH_BYTES
 
     async def _queues(self, queue: str | Iterable[str] | None, *, is_first: bool) -> list[str]:
         if queue is not None:

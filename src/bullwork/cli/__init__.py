@@ -13,8 +13,8 @@ from bullwork.cli.text import printable
 from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, InvalidOption, JobTimeout, did_you_mean
 
 COMMANDS = (
-    "worker", "dashboard", "status", "send", "jobs", "show", "signal", "revoke", "pause", "resume", "purge", "dead",
-    "schedules", "workflows", "events", "migrate",
+    "worker", "dashboard", "status", "send", "jobs", "find", "show", "signal", "revoke", "pause", "resume", "purge",
+    "dead", "schedules", "workflows", "events", "migrate",
 )  # fmt: skip
 
 #: The first match counts; any other failure is 1. Click also exits with 2 for a mistake in the arguments.

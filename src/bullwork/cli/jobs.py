@@ -52,15 +52,26 @@ def command(app: App, queue: str | None, states: tuple[str, ...], task: str | No
     sources = _worth_reading(app, queues, wanted)
     found = (job for name, state in sources for job in _every_job(Queue(app, name), state, task and task.strip()))
     listing = Listing(found, limit)
-    if as_json:
-        print_json_array(listing)
-    elif rows := [_row(job) for job in listing]:
-        left_out = {"QUEUE": len(queues) == 1, "DATA": len(queues) > 1 and screen_width() < _ROOM_FOR_ALL}
-        headers = [name for name in rows[0] if not left_out.get(name)]
-        print_table(headers, ([row[name] for name in headers] for row in rows), shorten=["TASK", "QUEUE", "DATA"])
-    else:
+    if not print_jobs(listing, len(queues), as_json):
         say("No jobs match." if queue or states or task else "No jobs.")
     listing.explain(app, task)
+
+
+def print_jobs(jobs: Iterable[JobInfo], queue_count: int, as_json: bool, *, with_errors: bool = False) -> bool:
+    """False if it has printed nothing."""
+    if as_json:
+        print_json_array(jobs)
+        return True
+    rows, notes = [], []
+    for job in jobs:
+        rows.append(_row(job))
+        notes.append(excerpt(str(job.error)) if with_errors and job.error else "")
+    if rows:
+        left_out = {"QUEUE": queue_count == 1, "DATA": queue_count > 1 and screen_width() < _ROOM_FOR_ALL}
+        headers = [name for name in rows[0] if not left_out.get(name)]
+        cells = ([row[name] for name in headers] for row in rows)
+        print_table(headers, cells, shorten=["TASK", "QUEUE", "DATA"], notes=notes)
+    return bool(rows)
 
 
 class Listing:

@@ -16,7 +16,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from bullwork import App, BullworkError, InvalidOption
-from bullwork.dashboard import actions, dead_letters, durable, endpoints, flows, keys, reads, schedules, stream
+from bullwork.dashboard import actions, dead_letters, durable, endpoints, flows, keys, reads, schedules, search, stream
 from bullwork.dashboard.guard import SECURITY_HEADERS, Auth, Guard
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal, error_reply
@@ -29,7 +29,7 @@ READS: dict[str, endpoints.Call] = {
     "/api/meta": reads.meta,
     "/api/queues": reads.queues,
     "/api/stats": reads.stats,
-    "/api/jobs": reads.jobs,
+    "/api/jobs": search.jobs,
     "/api/job": reads.job,
     "/api/job/history": durable.history,
     "/api/keys": keys.backlogs,

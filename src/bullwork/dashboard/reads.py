@@ -12,9 +12,7 @@ from bullwork import JobInfo, State, Task, Unsupported
 from bullwork import stats as statistics
 from bullwork.dashboard import keys, views
 from bullwork.dashboard.site import TIME_BUDGET, Site
-from bullwork.support import checks
 
-_MOST_LISTED = 200
 _RUNNING_PAGE = 100
 
 
@@ -27,6 +25,7 @@ async def meta(site: Site) -> dict[str, Any]:
         "default_queue": app.default_queue,
         "read_only": site.read_only,
         "has_store": site.admin.has_store,
+        "lists_in_order": site.admin.can_list_jobs,
         "tasks": [
             {
                 "name": name,
@@ -47,21 +46,12 @@ async def queues(site: Site) -> dict[str, Any]:
 async def stats(site: Site, *, window: str = "hour", queue: str | None = None) -> dict[str, Any]:
     span: Any = window
     series = await statistics.aseries(site.app, span, queue=queue)
-    return {"step": series.step, "points": series.points, "tasks": await statistics.atasks(site.app, span, queue=queue)}
-
-
-async def jobs(
-    site: Site, *, queue: str, state: str, task: str | None = None, limit: int = 50, cursor: str | None = None
-) -> dict[str, Any]:
-    limit = checks.count("limit", limit, least=1, most=_MOST_LISTED)
-    deadline = time.monotonic() + TIME_BUDGET
-    found: list[dict[str, Any]] = []
-    while True:
-        page = await site.app.queue(queue).ajobs(state, task=task, limit=limit - len(found), cursor=cursor)
-        found += await views.job_summaries(page, site.masker)
-        cursor = page.cursor
-        if cursor is None or len(found) >= limit or time.monotonic() > deadline:
-            return {"jobs": found, "cursor": cursor}
+    return {
+        "step": series.step,
+        "points": series.points,
+        "tasks": await statistics.atasks(site.app, span, queue=queue),
+        "tasks_since": statistics.tasks_since(span, series.points[-1].start),
+    }
 
 
 async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any]:

@@ -113,6 +113,12 @@ async def atasks(app: Runtime, window: Window = "hour", *, queue: str | None = N
     return sorted(found, key=lambda each: (-each.runs, each.task))
 
 
+def tasks_since(window: Window, now: float) -> float:
+    """When the period starts that `tasks` covers. Its steps are coarser than those of a series."""
+    ring = store.TASK_RINGS[_window(window)]
+    return (now // ring.step - ring.size + 1) * ring.step
+
+
 @functools.lru_cache(maxsize=4)
 def _sum_of_past(buckets: bytes) -> Mapping[str, Tally]:
     """A dashboard asks every few seconds, and in between only the last bucket changes."""

@@ -5,6 +5,7 @@ import { openDialog } from "./dialogs.js";
 import { h, patch } from "./dom.js";
 import { openEnqueue } from "./enqueue.js";
 import { compact, sum } from "./format.js";
+import { lookUp } from "./lookup.js";
 import { badge, button, icon } from "./parts.js";
 import { go, shared } from "./state.js";
 
@@ -71,7 +72,7 @@ function showKeys() {
   const dialog = openDialog("Keyboard shortcuts", [
     h(
       "dl.shortcuts",
-      row(["/"], "Find a job by id"),
+      row(["/"], "Search all jobs"),
       canAct() && row(["n"], "Enqueue a job"),
       row(["j", "k"], "Next or previous row"),
       SECTIONS.map(([, label, , key]) => row(["g", key], label)),
@@ -93,7 +94,7 @@ export function listen() {
   byId("skip").onclick = () => byId("main").focus();
   byId("lookup").onsubmit = (event) => {
     event.preventDefault();
-    if (lookup.value.trim()) go(link("job", { id: lookup.value.trim() }));
+    if (lookup.value.trim()) lookUp(lookup.value.trim());
     lookup.value = "";
   };
   const keys = {

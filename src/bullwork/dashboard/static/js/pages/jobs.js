@@ -1,7 +1,8 @@
 import { jobActions, queueActions } from "../actions.js";
-import { get, link } from "../api.js";
+import { link } from "../api.js";
 import { h } from "../dom.js";
-import { compact, counted, duration, inline, number, when, words } from "../format.js";
+import { compact, counted, duration, inline, number, stamp, sum, when, words } from "../format.js";
+import { withId } from "../lookup.js";
 import {
   STATES,
   badge,
@@ -11,28 +12,29 @@ import {
   heldNote,
   isPointingAtRows,
   jobLink,
+  meter,
+  notice,
   progress,
   queueSelect,
+  stateBadge,
   stateName,
   table,
 } from "../parts.js";
+import { Search, keyOf } from "../search.js";
 import { go, shared } from "../state.js";
 
 const label = (state) => stateName(state).replace(/./, (first) => first.toUpperCase());
-// With no state chosen, the first of these that has jobs.
-const PREFERRED = ["pending", "started", "retry", "success", "failure", "scheduled", "revoked"];
-const PAGE_SIZE = 50;
-// One search for a rare task makes at most this many calls.
-const MOST_CALLS = 10;
 // The cursor of the page before each page that was reached from here.
 const earlier = new Map();
 
-export function open(params) {
-  let { queue, state } = params;
-  const { task, cursor } = params;
-  const here = (changes) => link("jobs", { queue, state, task, ...changes });
-  const status = () => shared.queues.find((each) => each.name === queue);
-  let page;
+export function open({ q, queue, state, task, workflow, since, retried, cursor }, repaint) {
+  const narrowing = { q, task, workflow, since, retried };
+  const isNarrowed = Object.values(narrowing).some(Boolean);
+  const filters = { ...narrowing, queue, state };
+  const here = (changes) => link("jobs", { ...filters, ...changes });
+  const queues = () => shared.queues.filter((each) => !queue || each.name === queue);
+  const stored = (states) => sum(queues(), (each) => sum(states, (one) => each.counts[one]));
+  let search, latest, named;
   let isHeld = false;
 
   return {
@@ -41,82 +43,133 @@ export function open(params) {
 
     async load(isPoll) {
       isHeld = isPoll && isPointingAtRows();
-      // A long search is not repeated by itself.
-      if (isHeld || (isPoll && page.searched)) return;
-      const busiest = shared.queues.find((each) =>
-        state ? each.counts[state] : each.name === shared.meta.default_queue,
-      );
-      queue ??= (busiest ?? shared.queues[0])?.name ?? shared.meta.default_queue;
-      state ??= PREFERRED.find((each) => status()?.counts[each]) ?? "pending";
-      let found = await get("jobs", { queue, state, task, limit: PAGE_SIZE, cursor });
-      for (let calls = 1; !found.jobs.length && found.cursor && calls < MOST_CALLS; calls++) {
-        found = {
-          ...(await get("jobs", { queue, state, task, limit: PAGE_SIZE, cursor: found.cursor })),
-          searched: true,
-        };
-      }
-      page = found;
-      // The server ends a page early when its jobs are large, or rare.
-      this.isCostly = Boolean(page.cursor) && page.jobs.length < PAGE_SIZE;
+      if (isHeld || (isPoll && search.isLong)) return;
+      const fresh = (latest = new Search(filters, cursor, repaint));
+      [named] = await Promise.all([isPoll || !q ? named : withId(q), fresh.begin()]);
+      // The page was left, or loaded again, in the meantime.
+      if (fresh !== latest && search) return;
+      search?.stop();
+      search = fresh;
+      if (search === latest && search.isLong) search.goOn();
+      this.isCostly = search.isLarge;
     },
 
     draw() {
-      const counts = status()?.counts ?? {};
-      const tab = (each) =>
-        h(
+      const only = queues().length === 1 && queues()[0];
+      const tab = (each) => {
+        const count = stored(each ? [each] : STATES);
+        return h(
           "a",
-          { href: here({ state: each }), "aria-current": each === state && "true", class: counts[each] ? each : null },
-          label(each),
-          h("span.tally", { title: number(counts[each] ?? 0) }, compact(counts[each] ?? 0)),
+          { href: here({ state: each }), "aria-current": each === state && "true", class: count ? each : null },
+          each ? label(each) : "All",
+          // They count every job, and would pass for the number of matches.
+          !isNarrowed && h("span.tally", { title: number(count) }, compact(count)),
         );
+      };
       return [
         header(
-          ["Jobs", status()?.paused && badge("queue paused", "retry")],
-          [
-            ["pending", "scheduled", "retry"].includes(state) ? "In the order they will run" : "Newest first",
-            page.searched ? " · reload to search again" : heldNote(isHeld),
-          ],
-          queueSelect(shared.queues, queue, (name) => go(here({ queue: name })), null),
+          ["Jobs", only.paused && badge("queue paused", "retry")],
+          [summary(), search.isLong ? " · reload to search again" : heldNote(isHeld)],
+          queueSelect(shared.queues, queue, (name) => go(here({ queue: name }))),
           taskFilter(task, (name) => go(here({ task: name }))),
-          status() && queueActions(status(), " queue"),
+          // Beside a search, Purge would seem to apply to what was found.
+          only && !isNarrowed && queueActions(only, " queue"),
         ),
+        searchBar(),
+        named && notice("", h("span", `A ${named[0]} has the id “${q}”. `, h("a", { href: named[1] }, "Open it"))),
         h(
           "section.card",
-          h("nav.tabs", { "aria-label": "States" }, STATES.map(tab)),
-          page.jobs.length ? table(columns(state), page.jobs, (job) => job.id) : nothing(),
-          (cursor || page.cursor) && pager(),
+          { "data-key": "jobs" },
+          h("nav.tabs", { "aria-label": "States" }, [undefined, ...STATES].map(tab)),
+          // It stays once the search has ended, or the rows would move under the pointer.
+          search.isLong && searching(),
+          search.jobs.length ? table(columns(state, only), search.jobs, keyOf) : search.isComplete && nothing(),
+          search.isComplete && (cursor || search.cursor) && pager(),
         ),
       ];
     },
+
+    close() {
+      latest = null;
+      search?.stop();
+    },
   };
 
+  function summary() {
+    const isWhole = !cursor && !search.cursor;
+    if (isNarrowed && isWhole) return `${number(search.jobs.length)} found among ${counted(search.scanned, "job")}`;
+    const order = ["pending", "scheduled", "retry"].includes(state) ? "In the order they will run" : "Newest first";
+    if (!shared.meta.lists_in_order || state === "started") return "In no particular order";
+    if (!STATES.includes(state)) return "Waiting jobs first, then running ones, then those that have finished";
+    return queues().length > 1 ? `${order}, queue by queue` : order;
+  }
+
+  function searchBar() {
+    const onsubmit = (event) => {
+      event.preventDefault();
+      const target = here({ q: event.target.elements.q.value.trim() });
+      if (target === location.hash) shared.refresh();
+      else go(target);
+    };
+    const chip = (name, text) => h("a.chip", { href: here({ [name]: null }), title: "Remove this filter" }, text, " ×");
+    const placeholder = "Part of a name, an argument or an error: order 1041, order_id=1041, “card declined”";
+    return h(
+      "form.search",
+      { "data-key": "search", role: "search", onsubmit },
+      h("input", { name: "q", type: "search", value: q, placeholder, "aria-label": "Search jobs", maxlength: 1000 }),
+      h("button", "Search"),
+      workflow && chip("workflow", `workflow ${workflow}`),
+      retried && chip("retried", "retried"),
+      since && chip("since", `since ${Date.parse(since) ? stamp(Date.parse(since) / 1000) : since}`),
+    );
+  }
+
+  function searching() {
+    const total = Math.max(stored(state?.split(",") ?? STATES), search.scanned);
+    const act = (change) => () => {
+      change();
+      repaint();
+    };
+    // A later page does not know how many jobs lie before it.
+    const seen = cursor ? counted(search.scanned, "more job") : `${number(search.scanned)} of ${counted(total, "job")}`;
+    const [stop, goOn] = [act(() => search.stop()), act(() => search.goOn())];
+    return h(
+      "div.searching",
+      { "data-key": "searching" },
+      !cursor && meter(search.scanned, total, "Searched so far"),
+      h("span", `${search.isRunning || search.isComplete ? "Searched" : "Stopped after"} ${seen}. `, search.error?.message),
+      search.isRunning ? button("Stop", stop) : !search.isComplete && button("Search on", goOn),
+    );
+  }
+
   function nothing() {
-    const kind = `${stateName(state)} ${task ? `${task} ` : ""}jobs`;
-    if (page.cursor)
-      return empty("search", "None so far", `The part of ${queue} searched has no ${kind}. Next searches on.`);
-    const clear = task && [" ", h("a", { href: here({ task: null }) }, "Show every task")];
+    const kind = [cursor && "more", STATES.includes(state) && stateName(state), task, "jobs"].filter(Boolean).join(" ");
+    const wider = (changes, text) => [" ", h("a.block", { href: here(changes) }, text)];
     return empty(
-      "jobs",
-      cursor ? "No more jobs" : "No jobs here",
-      `${queue} has no ${cursor ? "more " : ""}${kind}.`,
-      clear,
+      isNarrowed ? "search" : "jobs",
+      cursor ? "No more jobs" : q ? "No job matches" : "No jobs here",
+      `${queue ? `${queue} has` : "There are"} no ${kind}${q ? ` with “${q}”` : ""}.`,
+      isNarrowed && " A finished job is kept only until its result expires.",
+      q && " Masked values are not searched.",
+      task && wider({ task: null }, "Show every task"),
+      isNarrowed && (queue || state) && wider({ queue: null, state: null }, "Search every queue and state"),
     );
   }
 
   function pager() {
     const next = () => {
-      earlier.set(here({ cursor: page.cursor }), cursor);
-      go(here({ cursor: page.cursor }));
+      earlier.set(here({ cursor: search.cursor }), cursor);
+      go(here({ cursor: search.cursor }));
       scrollTo(0, 0);
     };
     return h(
       "footer.pager",
-      h("span.muted", `${counted(page.jobs.length, "job")} on this page`),
+      h("span.muted", `${counted(search.jobs.length, "job")} on this page`),
       button("First", () => go(here()), { disabled: !cursor }),
       button("Previous", () => go(here({ cursor: earlier.get(here({ cursor })) })), {
         disabled: !earlier.has(here({ cursor })),
       }),
-      button("Next", next, { disabled: !page.cursor }),
+      button("Next", next, { disabled: !search.cursor }),
     );
   }
 }
@@ -142,7 +195,7 @@ function taskFilter(task, onChoice) {
   ];
 }
 
-function columns(state) {
+function columns(state, isOneQueue) {
   const error = ({ error, reason }) =>
     error ? h("span.clip.two", { title: error.message }, h("b", error.type), ` ${error.message}`) : words(reason ?? "");
   const took = (job) => duration(job.started_at && job.finished_at ? job.finished_at - job.started_at : null);
@@ -156,10 +209,17 @@ function columns(state) {
     failure: [["Error", error, "wide"], time("Failed", "finished_at")],
     revoked: [["Reason", (job) => words(job.reason ?? "revoked")], time("Ended", "finished_at")],
   };
+  const startOf = (job) => (job.state === "started" ? job.started_at : job.eta);
+  const latest = (job) => when(job.finished_at ?? startOf(job) ?? job.enqueued_at);
+  const data = (job) => h("span.mono.clip.two.muted", inline(job.data));
+  const ofAnyState = [
+    ["Data and error", (job) => h("div.stack", data(job), job.error && error(job)), "wide"],
+    ["State", (job) => h("div.stack.state", stateBadge(job.state), h("span.muted", latest(job)))],
+  ];
+  const name = (job) => h("span", h("span.name", job.task), !isOneQueue && h("span.muted", ` in ${job.queue}`));
   return [
-    ["Job", (job) => h("div.stack", h("span.name", job.task), jobLink(job)), "lead"],
-    ["Data", (job) => h("span.mono.clip.two.muted", inline(job.data)), "wide"],
-    ...(particular[state] ?? []),
+    ["Job", (job) => h("div.stack", name(job), jobLink(job)), "lead"],
+    ...(STATES.includes(state) ? [["Data", data, "wide"], ...particular[state]] : ofAnyState),
     ["", (job) => jobActions(job), "actions"],
   ];
 }

@@ -106,7 +106,7 @@ export function open(params) {
         stats &&
           card(
             "Tasks",
-            taskTable(stats.tasks, (ORDERS[order] ?? ORDERS.runs)[1], window),
+            taskTable(stats, (ORDERS[order] ?? ORDERS.runs)[1], window, queue),
             select("Order of tasks", order, orders, (key) => go(withParams({ order: key }))),
           ),
       ];
@@ -132,7 +132,7 @@ export function open(params) {
 
 const workersOf = (queue) => shared.workers.filter((worker) => worker.queues.includes(queue.name));
 const age = (queue) => (queue.waiting_since ? now() - queue.waiting_since : 0);
-const jobsLink = (queue, state, task) => link("jobs", { queue, state, task });
+const jobsLink = (queue, state) => link("jobs", { queue, state });
 
 function summary(queues) {
   const total = (state) => number(sum(queues, (queue) => queue.counts[state]));
@@ -217,22 +217,24 @@ function queueTable(queues) {
   return table(columns, queues, (queue) => queue.name);
 }
 
-function taskTable(tasks, weigh, window) {
+function taskTable({ tasks, tasks_since }, weigh, window, queue) {
   if (!tasks.length)
     return empty(
       "jobs",
       `No runs in the last ${window}`,
       "Figures appear a few seconds after a worker finishes a job. Runs on Node’s workers are not counted.",
     );
-  const listed = (task, state) => jobsLink(task.queues[0], state, task.task.startsWith("(") ? null : task.task);
+  const since = new Date(tasks_since * 1000).toISOString();
+  const listed = ({ task }, filters) =>
+    link("jobs", { queue, task: task.startsWith("(") ? null : task, since, ...filters });
   const runTime = (name) => [`Run ${name}`, (task) => duration(task.run?.[name]), "figure"];
   const rate = ({ failure_rate: share }) =>
     h("span.rate", meter(share, 1, "Failure rate", share >= 0.1 ? "failure" : "retry"), h("span", percent(share)));
   const columns = [
-    ["Task", (task) => h("a.name", { href: listed(task, "success") }, task.task), "lead"],
+    ["Task", (task) => h("a.name", { href: listed(task) }, task.task), "lead"],
     ["Runs", (task) => number(task.runs), "figure"],
-    ["Retried", (task) => count(task.retry, listed(task, "retry")), "figure"],
-    ["Failed", (task) => count(task.failure, listed(task, "failure"), "bad"), "figure"],
+    ["Retried", (task) => count(task.retry, listed(task, { retried: true })), "figure"],
+    ["Failed", (task) => count(task.failure, listed(task, { state: "failure" }), "bad"), "figure"],
     ["Failure rate", rate, "figure"],
     ...["p50", "p95", "p99"].map(runTime),
     ["Wait p95", (task) => duration(task.wait?.p95), "figure"],
