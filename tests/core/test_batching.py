@@ -13,8 +13,10 @@ import pytest
 
 from bullwork import BrokerUnavailable, State
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, TooLarge
+from bullwork.brokers.sqlite import rows
 from bullwork.client import batching
 from bullwork.client.batching import FEW_COROUTINES, FEW_THREADS, LARGEST_JOB
+from bullwork.errors import BrokerRefused
 from bullwork.model.plain import plain
 from bullwork.support import bridge
 from tests.support.waiting import auntil, until
@@ -264,6 +266,36 @@ def test_a_signal_handler_may_enqueue_and_then_interrupt_a_waiting_caller(gate):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert sorted(gate.stored()) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("setup", ["redis", "postgres"], indirect=True)
+def test_a_signal_handler_may_enqueue_at_any_point_of_an_enqueue(make_app, setup):
+    task, nested = make_app(**setup).task(name="echo")(lambda value: value), []
+    task.delay("first")
+
+    def interrupt(frame, event, _):
+        """Python runs a signal handler as a function begins, or after a call into C."""
+        if event in ("call", "c_return"):
+            nested.append(task.delay("nested"))
+
+    sys.setprofile(interrupt)
+    try:
+        task.delay("outer")
+    finally:
+        sys.setprofile(None)
+    assert task.app.queue().counts()[State.PENDING] == len(nested) + 2 > 50
+
+
+def test_a_signal_handler_that_interrupts_a_sqlite_transaction_is_told_what_to_do(gate, monkeypatch):
+    def interrupted(*args):
+        with pytest.raises(BrokerRefused, match="set a flag"):
+            gate.task.delay(2)
+        return insert(*args)
+
+    insert = rows.insert
+    monkeypatch.setattr(rows, "insert", interrupted)
+    gate.task.delay(1)
+    assert gate.stored() == [1]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -33,6 +33,11 @@ def lock() -> _thread.LockType:
     return made
 
 
+def reentrant_lock() -> _thread.RLock:
+    """As `lock`, for code that a signal handler may interrupt and then run again. gevent leaves this class alone."""
+    return _thread.RLock()
+
+
 def sleep(seconds: float) -> None:
     _original(time, "sleep")(seconds)
 

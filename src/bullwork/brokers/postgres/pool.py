@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from psycopg.errors import ConnectionTimeout, OperationalError
@@ -15,6 +15,20 @@ from bullwork.support import native
 from bullwork.support.bridge import PerLoop, is_blocking
 
 T = TypeVar("T")
+
+
+class _BlockingSlots:
+    """A semaphore that a signal handler may use in the middle of another call. That would deadlock `threading`'s."""
+
+    def __init__(self) -> None:
+        self._free: SimpleQueue[bool] = SimpleQueue()
+        self.release()
+
+    def acquire(self) -> bool:
+        return self._free.get()
+
+    def release(self) -> None:
+        self._free.put(True)
 
 
 class _Callers:
@@ -34,11 +48,11 @@ class Pool:
     def __init__(self, connect: Callable[[], Awaitable[Link]], spare: int) -> None:
         self._connect = connect
         self._spare = spare
-        self._lock = native.lock()
+        self._lock = native.reentrant_lock()
         self._idle: list[Link] = []
         self._generation = 0
         self._silences = 0
-        self._blocking = _Callers(threading.Semaphore())
+        self._blocking = _Callers(_BlockingSlots())
         self._loops = PerLoop(lambda: _Callers(asyncio.Semaphore()), self._take_back)
 
     async def use(self, work: Callable[[Link], Awaitable[T]]) -> T:
@@ -99,11 +113,12 @@ class Pool:
 
     def _leave(self, callers: _Callers, has_slot: bool) -> None:
         with self._lock:
-            callers.count -= 1
-            if returns := has_slot and callers.borrowed >= max(callers.count, 1):
+            if has_slot and callers.borrowed >= (callers.count - 1 or 1):
                 self._spare, callers.borrowed = self._spare + 1, callers.borrowed - 1
-        if has_slot and not returns:
-            callers.slots.release()
+            elif has_slot:
+                callers.slots.release()
+            # Last, so that a signal handler's call never counts on a slot that this one still holds.
+            callers.count -= 1
 
     async def _take_back(self, callers: _Callers) -> None:
         with self._lock:

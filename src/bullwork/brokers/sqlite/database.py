@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from threading import get_ident
 from typing import TypeVar
 
 from bullwork.brokers.contracts.schema import Migrated, Schema
@@ -28,6 +29,10 @@ POLL_INTERVAL = 0.004
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _REFUSED = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
+_INTERRUPTED = (
+    "A signal handler has interrupted a SQLite transaction, and cannot make a call of its own until that has ended. "
+    "Have the handler set a flag or start a thread, and make the call from there."
+)
 
 
 class Signal:
@@ -146,12 +151,18 @@ class Database(Schema):
 
     async def _retry(self, lane: Lane, transact: Callable[[], T], deadline: float) -> T:
         # SQLite's own busy handler backs off to 100 ms, which starves a process that competes with busy ones.
+        if (thread := get_ident()) in lane.users:
+            raise BrokerRefused(_INTERRUPTED)  # It would wait for itself.
         while True:
             try:
-                if lane.connection is None or lane.is_stale():
-                    _let_go_of_deleted_files()
-                with lane.lock:
-                    return transact()
+                try:
+                    lane.users.add(thread)
+                    if lane.connection is None or lane.is_stale():
+                        _let_go_of_deleted_files()
+                    with lane.lock:
+                        return transact()
+                finally:
+                    lane.users.discard(thread)
             except sqlite3.DatabaseError as error:
                 code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
                 if code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT):
@@ -233,6 +244,7 @@ def _in_child() -> None:
         database.broadcasts._waiters.clear()
     for lane in _stopped:
         lane.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
+        lane.users.clear()
     _after_fork()
 
 

@@ -26,6 +26,8 @@ class Lane:
     def __init__(self, path: str | None) -> None:
         self.path = path
         self.lock = native.lock()
+        #: The threads that hold `lock` for a transaction, or are waiting to.
+        self.users: set[int] = set()
         self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
         self.connection: sqlite3.Connection | None = None
         self.connections_made = 0
