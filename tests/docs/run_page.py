@@ -20,7 +20,7 @@ import bullwork
 from tests.docs.pages import blocks
 from tests.support.waiting import until
 
-WAITS = re.compile(r"\.a?get(_many)?\(")
+WAITS = re.compile(r"\.(a?get(_many)?|watch)\(")
 LOCAL_REDIS = re.compile(r"redis://(localhost|127\.0\.0\.1)(:6379)?(?![\w:.])")
 FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 

@@ -48,6 +48,7 @@ async def test_scripts_declare_every_key_with_a_fixed_name(make_app, own_server,
             await bench.jobs.revoke("q", id)
         for state in State:
             await bench.jobs.page("q", state, None, 10)
+            await bench.jobs.scan("q", state, None, 10)
         await bench.jobs.get("q", [f"job{n}" for n in range(8)])
         await bench.jobs.follow_ups("q", 0, 10)
         await bench.jobs.run_now("q", ["job6"])
