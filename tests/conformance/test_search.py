@@ -85,7 +85,7 @@ async def test_jobs_that_stay_come_once_while_others_come_and_go(app, bench, sta
 
 
 async def test_workers_that_overtake_a_search_make_it_skip_nothing(app, bench, needs):
-    needs(Feature.KEYS)
+    needs(Feature.FAIR_KEYS)
     plain, fair = names("p", 30), names("f", 6)
     await bench.add(*plain)
     first = await app.afind_jobs(state="pending", limit=5)
