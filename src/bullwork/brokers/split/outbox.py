@@ -19,7 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import EVEN_IF_FULL, Bus, Ledger, TooLarge, Transport, Write
-from bullwork.brokers.contracts.batches import next_count
+from bullwork.brokers.contracts.batches import MAX_BATCH, MAX_BATCH_BYTES, next_count
 from bullwork.brokers.slicing import slices
 from bullwork.brokers.split import entries
 from bullwork.brokers.split.entries import (
@@ -220,12 +220,16 @@ class Outbox:
 
     async def send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
         waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.has_message]
-        done, count = 0, 1
+        done, count, batch, size = 0, 1, list[Message](), 0
         while some := waiting[done : done + count]:
             messages = [record.message for record in await self.records(change.queue, some) if record]
-            largest_size = max([len(message.data) for message in messages], default=0)
-            done, count = done + count, next_count(count, largest_size)
-            await self.send(change, messages, front=front)
+            sizes = [len(message.data) for message in messages]
+            done, count = done + count, next_count(count, max(sizes, default=0))
+            batch, size = batch + messages, size + sum(sizes)
+            # Each send waits for the broker's disk, so the first, small reads share one.
+            if done >= len(waiting) or len(batch) >= MAX_BATCH // 4 or size >= MAX_BATCH_BYTES // 4:
+                await self.send(change, batch, front=front)
+                batch, size = [], 0
 
 
 def _size(message: Message) -> int:
