@@ -12,11 +12,16 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Brief, Page
 from bullwork.brokers.contracts.batches import next_count
 from bullwork.errors import InvalidOption
 
+# A cursor has to fit in a URL.
+_MOST_CARRIED = 16
+
 
 class _Place(msgspec.Struct, array_like=True):
     #: The store's cursor.
     start: str | None = None
-    #: Inside a slice: the count that it was asked for with, so that it comes again, and the last id taken from it.
+    #: What is left of the slice before `start`. Read again, that slice would reach further if jobs had left it.
+    carried: list[str] = []
+    #: If too much was left to carry: the count that gives the slice at `start` again, and the last id taken from it.
     count: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH)] = 0
     taken: str = ""
 
@@ -33,7 +38,7 @@ async def scan_unordered(
     except (ValueError, RecursionError):
         raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
     asked = place.count or limit
-    page = await read_ids(place.start, asked)
+    page = Page(place.carried, place.start) if place.carried else await read_ids(place.start, asked)
     ids = sorted(id for id in set(page.items) if id > place.taken)
     briefs: list[Brief] = []
     done, size, count = 0, 0, 4
@@ -42,6 +47,10 @@ async def scan_unordered(
         sizes = [len(job.data) + len(job.error) for job in found if job]
         briefs += filter(None, found)
         done, size, count = done + len(found), size + sum(sizes), next_count(count, max(sizes, default=0))
-    following = _Place(place.start, asked, ids[done - 1]) if done < len(ids) else page.cursor and _Place(page.cursor)
+    if not (rest := ids[done:]) and page.cursor is None:
+        return Page(briefs)
+    following = (
+        _Place(page.cursor, rest) if len(rest) <= _MOST_CARRIED else _Place(place.start, [], asked, ids[done - 1])
+    )
     # Unlike msgspec, json can write an id of another client's that is not UTF-8.
-    return Page(briefs, json.dumps(msgspec.structs.astuple(following)) if following else None)
+    return Page(briefs, json.dumps(msgspec.structs.astuple(following)))
