@@ -8,43 +8,20 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.catalog import PEERS
 from benchmarks.environments import CACHE, find_python
+from benchmarks.options import names, positive
 from benchmarks.run import Run
 from benchmarks.workloads import ROWS
-
-
-def _names(known):
-    """Parses a list with commas, in which `growth` stands for every `growth-...`."""
-
-    def parse(text):
-        chosen = []
-        for word in text.lower().replace(",", " ").split():
-            matches = [word] if word in known else [name for name in known if name.startswith(f"{word}-")]
-            if not matches:
-                raise argparse.ArgumentTypeError(f"no {word!r}; choose from {', '.join(known)}")
-            chosen += matches
-        return tuple(dict.fromkeys(chosen))
-
-    return parse
-
-
-def _positive(kind):
-    def positive_number(text):
-        if not kind(text) > 0:
-            raise ValueError(text)
-        return kind(text)
-
-    return positive_number
 
 
 def _options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--only", type=_names(ROWS), default=tuple(ROWS), metavar="ROWS", help=f"from {', '.join(ROWS)}")
-    add("--peers", type=_names(PEERS), default=tuple(PEERS), help=f"from {', '.join(PEERS)}")
+    add("--only", type=names(ROWS), default=tuple(ROWS), metavar="ROWS", help=f"from {', '.join(ROWS)}")
+    add("--peers", type=names(PEERS), default=tuple(PEERS), help=f"from {', '.join(PEERS)}")
     add("--without-bullwork", action="store_true", help="bullwork is otherwise measured beside any --peers")
-    add("--rounds", type=_positive(int), default=3, help="turns for each library (default: 3)")
-    add("--seconds", type=_positive(float), default=1.5, help="work in one drain (default: 1.5)")
-    add("--backlog", type=_positive(int), default=100_000, help="the smaller growth size (default: 100000)")
+    add("--rounds", type=positive(int), default=3, help="turns for each library (default: 3)")
+    add("--seconds", type=positive(float), default=1.5, help="work in one drain (default: 1.5)")
+    add("--backlog", type=positive(int), default=100_000, help="the smaller growth size (default: 100000)")
     add("--python", help="the interpreter for every Python library, 3.12 or newer (default: one found)")
     add("--output", type=Path, default=CACHE / "results", metavar="FOLDER", help="for the tables and charts")
     add("--install-only", action="store_true", help="make the environments, and measure nothing")
