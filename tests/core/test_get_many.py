@@ -80,7 +80,7 @@ async def test_many_and_large_values_come_in_slices(app, day, start_worker):
     async def text(length: int) -> str:
         return "x" * length
 
-    await start_worker(app)
+    await start_worker(app, concurrency=200)
     lengths = [MAX_BATCH_BYTES // 2] * 3 + list(range(MAX_BATCH))
     jobs = await text.adelay_many(zip(lengths))
     assert list(map(len, await app.aget_many(jobs, 60))) == list(map(len, await app.aget_many(jobs))) == lengths
