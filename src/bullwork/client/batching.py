@@ -23,7 +23,7 @@ from bullwork.support import native
 from bullwork.support.bridge import io_loop, is_blocking, is_on_a_loop, on_io_loop
 
 #: Up to this many callers are served faster side by side. A thread pays more to join a batch, as it must be woken.
-FEW_COROUTINES, FEW_THREADS = 2, 4
+FEW_COROUTINES, FEW_THREADS = 2, 8
 #: A larger job gains little from a batch, and would keep the others in it waiting.
 LARGEST_JOB = 64 * 1024
 #: A slow batch holds up the next for only this long. In an outage, each call so fails about as soon as it would alone.
