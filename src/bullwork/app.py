@@ -72,7 +72,7 @@ class _StepDecorator(Protocol):
 
 
 class App(Runtime):
-    """Tasks and the broker they share. Nothing connects until it is first used."""
+    """Your tasks, and the broker that holds their jobs. Nothing connects until the app is first used."""
 
     tasks: dict[str, Task[..., Any]]
     _sync_task: type[Task[..., Any]] = SyncTask
@@ -124,7 +124,7 @@ class App(Runtime):
     @overload
     def task(self, /, **options: Unpack[TaskKeywords]) -> _TaskDecorator: ...
     def task(self, function: Any = None, /, **options: Any) -> Any:
-        """Registers a function as a task. Use it bare, or with options."""
+        """Registers a function as a task. Write `@app.task`, or `@app.task(...)` with options."""
         if isinstance(function, str):
             function, options = None, {**options, "name": function}
         checked = TaskOptions.checked(options, self._task_defaults)
@@ -203,6 +203,7 @@ class App(Runtime):
         return setup
 
     def worker(self, **options: Unpack[WorkerKeywords]) -> Worker:
+        """Creates a worker for this app. Await its `run()` to start it."""
         from bullwork.worker.worker import Worker
 
         return Worker(self, **options)
@@ -218,7 +219,7 @@ class App(Runtime):
     # Sending
 
     def send(self, name: str, data: Any = ..., **options: Unpack[CallKeywords]) -> Job[Any]:
-        """Enqueues by name, for a task that may live in another service or language."""
+        """Enqueues a job by its task's name. The task may live in another service or language."""
         return run_blocking(self.asend(name, data, **options))
 
     async def asend(self, name: str, data: Any = ..., **options: Unpack[CallKeywords]) -> Job[Any]:
@@ -226,7 +227,7 @@ class App(Runtime):
         return (await route.enqueue([self.encode_data(name, {} if data is ... else data)]))[0]
 
     def send_many(self, name: str, datas: Iterable[Any], **options: Unpack[CallKeywords]) -> list[Job[Any]]:
-        """Enqueues a job for each item of data. All are checked first."""
+        """Enqueues a job for each item of `datas`. It checks them all before it stores any."""
         return run_blocking(self.asend_many(name, datas, **options))
 
     async def asend_many(self, name: str, datas: Iterable[Any], **options: Unpack[CallKeywords]) -> list[Job[Any]]:
@@ -249,7 +250,7 @@ class App(Runtime):
     # Schedules
 
     def save_schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> None:
-        """Stores a schedule, or replaces the saved one with this name. Any process may, and running workers follow."""
+        """Stores a schedule, or replaces the saved one with this name. You can call it from any process."""
         run_blocking(self.asave_schedule(name, call, **options))
 
     async def asave_schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> None:
@@ -258,7 +259,7 @@ class App(Runtime):
         await self._schedules.save([checked(self, name, call, options)])
 
     def delete_schedule(self, name: str) -> bool:
-        """Deletes a saved schedule. False if there was none. Runs that it has enqueued stay."""
+        """Deletes a saved schedule, but not the runs that it has enqueued. Returns False if there was none."""
         return run_blocking(self.adelete_schedule(name))
 
     async def adelete_schedule(self, name: str) -> bool:
@@ -279,21 +280,21 @@ class App(Runtime):
         await self._schedules.set_paused(name, False)
 
     def run_schedule(self, name: str) -> Job[Any] | Workflow[Any]:
-        """Enqueues one run now, also of a paused schedule. Its ticks stay as they are. Raises ScheduleNotFound."""
+        """Enqueues one run now, even if the schedule is paused, and moves no tick. Raises ScheduleNotFound."""
         return run_blocking(self.arun_schedule(name))
 
     async def arun_schedule(self, name: str) -> Job[Any] | Workflow[Any]:
         return await self._schedules.run(name)
 
     def schedule_info(self, name: str) -> ScheduleInfo:
-        """One schedule, with its last and next run. Raises ScheduleNotFound."""
+        """Describes one schedule, with its last and its next run. Raises ScheduleNotFound."""
         return run_blocking(self.aschedule_info(name))
 
     async def aschedule_info(self, name: str) -> ScheduleInfo:
         return await self._schedules.info(name)
 
     def schedules(self, *, prefix: str = "", limit: int | None = None, cursor: str | None = None) -> SchedulePage:
-        """The saved and declared schedules whose names start with `prefix`, by name: all, or a page of `limit`."""
+        """Lists the schedules whose names start with `prefix`, in order of name. With `limit`, it gives one page."""
         return run_blocking(self.aschedules(prefix=prefix, limit=limit, cursor=cursor))
 
     async def aschedules(
@@ -304,7 +305,7 @@ class App(Runtime):
     # Looking and operating
 
     def job(self, id: str, queue: str | None = None) -> Job[Any]:
-        """A handle on a job. `queue` is needed only if several queues have this id."""
+        """Returns a handle on a job. You need `queue` only if several queues have a job with this id."""
         return Job(self, checks.wanted_id(id), None if queue is None else checks.queue_name(queue))
 
     def find_jobs(self, text: str | None = None, **options: Unpack[SearchKeywords]) -> FoundJobs:
@@ -351,7 +352,7 @@ class App(Runtime):
         return await results.get_many(self, jobs, timeout, return_exceptions)
 
     def workflow(self, id: str) -> Workflow[Any]:
-        """A handle on a workflow. Each of its jobs has the id as `JobInfo.follow_up`."""
+        """Returns a handle on a workflow. Each of its jobs has the workflow's id as `JobInfo.follow_up`."""
         from bullwork.workflow import Workflow
 
         return Workflow(self, checks.name("A workflow id", id))
@@ -359,7 +360,10 @@ class App(Runtime):
     def workflows(
         self, *, state: State | str | None = None, match: str = "", limit: int = 50, cursor: str | None = None
     ) -> WorkflowPage:
-        """A page of those that are running or can be resumed, newest first. `match` is part of an id or a task."""
+        """Returns a page of the workflows that are running or can be resumed, newest first.
+
+        `match` is part of the id of a workflow, or of the name of one of its tasks.
+        """
         return run_blocking(self.aworkflows(state=state, match=match, limit=limit, cursor=cursor))
 
     async def aworkflows(
@@ -370,10 +374,11 @@ class App(Runtime):
         return await listing.page(self, state, match, limit, cursor)
 
     def queue(self, name: str | None = None) -> Queue:
+        """Returns a handle on a queue, which is the default queue unless you name another."""
         return Queue(self, self.default_queue if name is None else checks.queue_name(name))
 
     def queues(self, *, discover: bool = True) -> list[Queue]:
-        """Every queue in the namespace. `discover` also searches for those that only Node has used."""
+        """Lists the namespace's queues. With `discover`, it also searches for those that only Node has used."""
         return run_blocking(self.aqueues(discover=discover))
 
     async def aqueues(self, *, discover: bool = True) -> list[Queue]:
@@ -384,7 +389,7 @@ class App(Runtime):
     def dead_letters(
         self, *, task: str | None = None, queue: str | None = None, limit: int | None = None
     ) -> list[JobInfo]:
-        """The jobs that failed for good, newest first, each with its `reason` and home `queue`."""
+        """Lists the jobs that failed and have no retry left, newest first, each with its `reason` and `queue`."""
         return run_blocking(self.adead_letters(task=task, queue=queue, limit=limit))
 
     async def adead_letters(
@@ -423,7 +428,7 @@ class App(Runtime):
         return EventStream(self.backend, type=type, queue=queue, task=task)
 
     def workers(self) -> list[presence.WorkerInfo]:
-        """The live workers."""
+        """Lists the live workers of all processes, as of their last heartbeats."""
         return run_blocking(self.aworkers())
 
     async def aworkers(self) -> list[presence.WorkerInfo]:

@@ -55,7 +55,7 @@ class Origin(msgspec.Struct, gc=False):
 
 
 class Job(Generic[R]):
-    """One call of a task. The handle holds no state: each method asks the store."""
+    """A handle on one call of a task. It holds no state, so each method asks the store."""
 
     __slots__ = ("_app", "_origin", "id", "queue")
 
@@ -124,7 +124,7 @@ class Job(Generic[R]):
         return JobWatch(self._app, lambda wanted: self._wait_until(wanted, limit, began, _WATCH_INTERVAL), deadline)
 
     def info(self) -> JobInfo:
-        """A snapshot of the job. Raises JobNotFound."""
+        """Returns a snapshot of the job. Raises JobNotFound."""
         return run_blocking(self.ainfo())
 
     async def ainfo(self) -> JobInfo:
@@ -138,7 +138,7 @@ class Job(Generic[R]):
         return await why_waiting(self._app, await self._record(self._jobs("Reading a job's state")))
 
     def logs(self) -> list[str]:
-        """The lines that the handler gave to `current().log`."""
+        """Returns the lines that the handler gave to `current().log`."""
         return run_blocking(self.alogs())
 
     async def alogs(self) -> list[str]:
@@ -146,7 +146,7 @@ class Job(Generic[R]):
         return await jobs.logs((await self._record(jobs)).message.queue, self.id)
 
     def history(self) -> list[HistoryEntry]:
-        """Its steps, sleeps, signals and children so far, oldest first."""
+        """Returns the job's steps, sleeps, signals and children so far, oldest first."""
         return run_blocking(self.ahistory())
 
     async def ahistory(self) -> list[HistoryEntry]:
@@ -191,7 +191,7 @@ class Job(Generic[R]):
             await send(None)
 
     def revoke(self) -> bool:
-        """Stops the job from starting, or tells it to stop. False if it had already finished."""
+        """Keeps the job from starting, or tells it to stop. Returns False if it had already finished."""
         return run_blocking(self.arevoke())
 
     async def arevoke(self) -> bool:
@@ -205,7 +205,10 @@ class Job(Generic[R]):
         return not before.is_final
 
     def run_now(self) -> bool:
-        """Ends the wait of a `scheduled` or `retry` job. False in another state, or waiting for a signal or child."""
+        """Ends the wait of a `scheduled` or `retry` job.
+
+        Returns False if the job is in another state, or is waiting for a signal or a child.
+        """
         return run_blocking(self.arun_now())
 
     async def arun_now(self) -> bool:

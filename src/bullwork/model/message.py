@@ -14,6 +14,8 @@ from bullwork.model.retry import Backoff
 
 
 class State(enum.StrEnum):
+    """Where a job is in its life. Each member equals its name in lower case."""
+
     PENDING = "pending"
     SCHEDULED = "scheduled"
     STARTED = "started"
