@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from bullwork.admin.dead_groups import DeadLetterGroup
 from bullwork.app import App
 from bullwork.client.enqueue_middleware import NewJob
 from bullwork.client.events import Event
@@ -23,6 +24,7 @@ from bullwork.errors import (
     InvalidArguments,
     InvalidOption,
     InvalidResult,
+    JobConflict,
     JobFailed,
     JobFinished,
     JobNotFound,
@@ -51,12 +53,13 @@ if TYPE_CHECKING:
     from bullwork.workflow import Signature, Workflow, WorkflowInfo, chain, chord, group
 
 __all__ = [
-    "Alert", "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "DurableError",
-    "ErrorInfo", "Event", "Failure", "HistoryEntry", "IncompatibleStore", "InvalidArguments", "InvalidOption",
-    "InvalidResult", "Job", "JobFailed", "JobFinished", "JobInfo", "JobNotFound", "JobRevoked", "JobTimeout", "NewJob",
-    "NoCurrentJob", "Queue", "Reason", "Reject", "Retry", "ScheduleInfo", "ScheduleNotFound", "Signal", "SignalTimeout",
-    "Signature", "State", "Step", "StepFailed", "Task", "TimeLimitExceeded", "Unsupported", "WaitReason", "WaitingFor",
-    "Worker", "WorkerInfo", "Workflow", "WorkflowInfo", "chain", "chord", "current", "group",
+    "Alert", "App", "Backoff", "BrokerRefused", "BrokerUnavailable", "BullworkError", "Current", "DeadLetterGroup",
+    "DurableError", "ErrorInfo", "Event", "Failure", "HistoryEntry", "IncompatibleStore", "InvalidArguments",
+    "InvalidOption", "InvalidResult", "Job", "JobConflict", "JobFailed", "JobFinished", "JobInfo", "JobNotFound",
+    "JobRevoked", "JobTimeout", "NewJob", "NoCurrentJob", "Queue", "Reason", "Reject", "Retry", "ScheduleInfo",
+    "ScheduleNotFound", "Signal", "SignalTimeout", "Signature", "State", "Step", "StepFailed", "Task",
+    "TimeLimitExceeded", "Unsupported", "WaitReason", "WaitingFor", "Worker", "WorkerInfo", "Workflow", "WorkflowInfo",
+    "chain", "chord", "current", "group",
 ]  # fmt: skip
 
 # A process that only enqueues does not pay for importing these.

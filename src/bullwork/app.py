@@ -16,7 +16,9 @@ from typing import (
     overload,
 )
 
-from bullwork.admin.dead_letters import Selection
+from bullwork.admin.dead_groups import DeadLetterGroup
+from bullwork.admin.dead_letters import Selection, Which
+from bullwork.admin.run_again import run_again
 from bullwork.client import events, presence, results
 from bullwork.client.enqueue_middleware import EnqueueMiddleware
 from bullwork.client.events import EventStream
@@ -386,40 +388,67 @@ class App(Runtime):
             await self.backend.broker.search_queues()
         return [Queue(self, name) for name in sorted(await self.backend.broker.queues(discover=discover))]
 
+    def run_again(self, job: str | JobInfo) -> Job[Any]:
+        """Enqueues a copy of a finished job, with its data and options. Raises JobConflict for a dead letter, a
+        workflow's step, or a job that has changed since the snapshot."""
+        return run_blocking(self.arun_again(job))
+
+    async def arun_again(self, job: str | JobInfo) -> Job[Any]:
+        return await run_again(self, job if isinstance(job, JobInfo) else await self.job(job).ainfo())
+
     def dead_letters(
-        self, *, task: str | None = None, queue: str | None = None, limit: int | None = None
+        self, *, task: str | None = None, queue: str | None = None, error: str | None = None, limit: int | None = None
     ) -> list[JobInfo]:
-        """Lists the jobs that failed and have no retry left, newest first, each with its `reason` and `queue`."""
-        return run_blocking(self.adead_letters(task=task, queue=queue, limit=limit))
+        """Lists the jobs that failed and have no retry left, newest first, each with its `reason` and `queue`.
+
+        `error` is a part of "Type: message", in any letter case.
+        """
+        return run_blocking(self.adead_letters(task=task, queue=queue, error=error, limit=limit))
 
     async def adead_letters(
-        self, *, task: str | None = None, queue: str | None = None, limit: int | None = None
+        self, *, task: str | None = None, queue: str | None = None, error: str | None = None, limit: int | None = None
     ) -> list[JobInfo]:
         limit = None if limit is None else checks.count("limit", limit, least=1)
-        records = await Selection.of(None, task, queue).records(self.backend, limit)
-        return [job_info(self, record) for record in records]
+        return [
+            job_info(self, record)
+            for record in await Selection(self, task=task, queue=queue, error=error).records(limit)
+        ]
+
+    def dead_letter_groups(
+        self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
+    ) -> list[DeadLetterGroup]:
+        """Counts dead letters by queue, task, error type and where it was raised. The largest group comes first."""
+        return run_blocking(self.adead_letter_groups(id, task=task, queue=queue, error=error))
+
+    async def adead_letter_groups(
+        self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
+    ) -> list[DeadLetterGroup]:
+        return await Selection(self, id, task=task, queue=queue, error=error).groups()
 
     def replay_dead_letters(
-        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+        self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        """Runs dead letters again, as the same jobs: all, or those that match. Returns how many."""
-        return run_blocking(self.areplay_dead_letters(id, task=task, queue=queue))
+        """Runs dead letters again, as the same jobs: all, or those that match. Returns how many.
+
+        In place of ids it takes snapshots or groups, and then leaves alone each job that has changed since.
+        """
+        return run_blocking(self.areplay_dead_letters(id, task=task, queue=queue, error=error))
 
     async def areplay_dead_letters(
-        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+        self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        return await Selection.of(id, task, queue).apply(self.backend, self.backend.broker.replay)
+        return await Selection(self, id, task=task, queue=queue, error=error).replay()
 
     def delete_dead_letters(
-        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+        self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        """Deletes dead letters for good: all, or those that match. Returns how many."""
-        return run_blocking(self.adelete_dead_letters(id, task=task, queue=queue))
+        """Deletes dead letters for good, chosen as for `replay_dead_letters`. Returns how many."""
+        return run_blocking(self.adelete_dead_letters(id, task=task, queue=queue, error=error))
 
     async def adelete_dead_letters(
-        self, id: str | Iterable[str] | None = None, *, task: str | None = None, queue: str | None = None
+        self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        return await Selection.of(id, task, queue).delete(self)
+        return await Selection(self, id, task=task, queue=queue, error=error).delete()
 
     def events(
         self, *, type: str | Iterable[str] | None = None, queue: str | None = None, task: str | None = None

@@ -55,6 +55,10 @@ class JobNotFound(BullworkError, LookupError):
     """No such job is stored: it never existed, was purged, or its result has expired."""
 
 
+class JobConflict(BullworkError):
+    """Nothing was done, because a job has changed since it was seen, or is in a state that does not allow it."""
+
+
 class ScheduleNotFound(BullworkError, LookupError):
     """No schedule has this name."""
 

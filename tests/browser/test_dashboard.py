@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from bullwork import chain, chord
-from bullwork.dashboard import BasicAuth, dead_letters, endpoints
+from bullwork.dashboard import BasicAuth, endpoints
 from tests.browser.support import answer, press, row
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import until
@@ -179,41 +179,6 @@ def test_a_failed_job(app, tasks, served, visit, page):
     press(page, "Delete")
     answer(page, "Delete")
     expect(main).to_contain_text("No dead letters")
-
-
-def test_dead_letters_in_groups(app, tasks, served, visit, page, monkeypatch):
-    monkeypatch.setattr(dead_letters, "_PAGE", 700)
-    monkeypatch.setattr(dead_letters, "_MOST", 700)
-    tasks.fail.delay_many([("disk full", "OSError")] * 3 + [("bad input",)] * 2)
-    served.drain()
-    # Data that does not fit its task fails without running, which is quick.
-    app.tasks.pop("add")
-    app.send_many("add", [{}] * 2200)
-    app.tasks["add"] = tasks.add
-    served.drain(concurrency=1000)
-
-    main = visit("dead", "Dead letters")
-    expect(main).to_contain_text("This grouping is partial. It covers the newest 2,100 of 2,205")
-    press(page, "Group more")
-    expect(main.locator(".size")).to_have_text(["2,200", "3", "2"])
-    expect(main).not_to_contain_text("partial")
-    press(row(page, "InvalidArguments"), "Delete")
-    expect(page.get_by_role("dialog")).to_contain_text("2,200 add jobs")
-    answer(page, "Delete")
-    expect(main.locator(".size")).to_have_text(["3", "2"])
-    press(row(page, "disk full"), "Replay")
-    answer(page, "Replay")
-    expect(main.locator(".size")).to_have_text(["2"])
-    assert [job.data["message"] for job in app.queue().jobs("pending")] == ["disk full"] * 3
-    press(page, "Replay all")
-    answer(page, "Replay all")
-    expect(main).to_contain_text("No dead letters")
-    served.drain()
-    page.reload()
-    press(page, "Delete all")
-    answer(page, "Delete all")
-    expect(main).to_contain_text("No dead letters")
-    assert app.dead_letters() == []
 
 
 def test_many_schedules_are_paged_and_searched(app, tasks, visit, page):

@@ -9,7 +9,9 @@ pytestmark = pytest.mark.parametrize("url", ["sqlite", "redis"], indirect=True)
 
 
 async def test_enqueue(app, tasks, api):
-    job = await api.post("enqueue", task=" add ", data={"x": 1, "y": 2}, queue="q", countdown=60, priority=2)
+    job = await api.post(
+        "enqueue", task=" add ", data={"x": 1, "y": 2}, queue="q", new_queue=True, countdown=60, priority=2
+    )
     info = await app.job(**job).ainfo()
     assert (info.task, info.queue, info.state, info.priority) == ("add", "q", "scheduled", 2)
     assert info.data == {"x": 1, "y": 2}
@@ -44,12 +46,14 @@ async def test_run_now_and_revoke(tasks, api):
     await api.post("job/revoke", 409, id=job.id)
 
 
-async def test_retry_replays_a_dead_letter_and_copies_other_jobs_unmasked(app, tasks, drain, api):
+async def test_retry_replays_a_dead_letter_and_run_again_copies_other_jobs_unmasked(app, tasks, drain, api):
     dead, done = await tasks.fail.adelay("no"), await tasks.login.adelay("ada", "hunter22", works=True)
     await drain()
+    assert "run-again" in (await api.post("job/retry", 409, id=done.id))["message"]
+    assert "Replay" in (await api.post("job/run-again", 409, id=dead.id))["message"]
     assert (await api.post("job/retry", id=dead.id))["id"] == dead.id
     assert (await dead.ainfo()).state == "pending"
-    copy = await app.job(**await api.post("job/retry", id=done.id)).ainfo()
+    copy = await app.job(**await api.post("job/run-again", id=done.id)).ainfo()
     assert (copy.id != done.id, copy.state, copy.data["password"]) == (True, "pending", "hunter22")
 
 
@@ -105,11 +109,11 @@ async def test_a_job_runs_again_with_the_very_data_it_had(app, api, start_worker
     await start_worker(app)
     job = await kind_of.adelay(1)
     first = await job.aget(20)
-    assert await app.job(**await api.post("job/retry", id=job.id)).aget(20) == first == "int"
+    assert await app.job(**await api.post("job/run-again", id=job.id)).aget(20) == first == "int"
 
 
 async def test_a_job_runs_again_under_the_keys_it_had(app, api):
     job = await app.asend("elsewhere", fair_key="a", order_key="b")
     await job.arevoke()
-    info = await app.job(**await api.post("job/retry", id=job.id)).ainfo()
+    info = await app.job(**await api.post("job/run-again", id=job.id)).ainfo()
     assert (info.id != job.id, info.fair_key, info.order_key) == (True, "a", "b")

@@ -54,11 +54,17 @@ async def test_nodes_jobs_are_shown_and_operated(node, api):
     job = await api.get("job", id=failed)
     assert [attempt["message"] for attempt in job["attempts"]] == ["********: refused"] * 2
     assert "driver.js" in job["error"]["traceback"]
-    assert [group["ids"] for group in (await api.get("dead", queue="video"))["groups"]] == [[failed]]
+    assert [group["newest_ids"] for group in (await api.get("dead", queue="video"))["groups"]] == [[failed]]
     assert "hunter22" not in json.dumps([job, await api.get("jobs", queue="video", state="failure")])
 
     await api.post("job/run-now", id=late)
     await node.until_state(late, "completed")
+    await node.until_state((await api.post("job/run-again", id=late))["id"], "completed")
+    listing = await api.get("dead")
+    assert listing["groups"][0]["raised_at"].startswith("driver.js:")
+    assert await api.post("dead/replay", seen=listing["seen"]) == {"count": 1}
+    await node.until_state(failed, "failed")
+    await api.post("dead/delete", 409, seen=listing["seen"])
     await api.post("queue/pause", queue="video")
     assert await node("return q.isPaused()")
     assert (await api.post("job/retry", id=failed))["id"] == failed

@@ -6,7 +6,6 @@ import time
 import pytest
 
 from bullwork import chain, chord
-from bullwork.dashboard import dead_letters
 from tests.support.waiting import auntil
 
 pytestmark = pytest.mark.parametrize("url", ["sqlite", "redis"], indirect=True)
@@ -83,30 +82,6 @@ async def test_large_data_is_shortened(tasks, api):
     assert len(json.dumps(detail)) < 100_000
     assert detail["shortened"] == ["data"]
     assert detail["data"]["rows"][:2] == [0, 1]
-
-
-async def test_dead_letters_are_grouped_by_task_and_error(tasks, drain, api, monkeypatch):
-    orders = await tasks.fail.adelay_many([(f"order {1000 + n} of u{n}@example.com is late",) for n in range(5)])
-    await tasks.fail.adelay_many([("404 Not Found",), ("503 Service Unavailable",), ("404 Not Found", "OSError")])
-    await drain()
-    reply = await api.get("dead", queue="default")
-    assert reply["cursor"] is None
-    assert sorted((each["type"], each["pattern"], len(each["ids"])) for each in reply["groups"]) == [
-        ("OSError", "404 Not Found", 1),
-        ("ValueError", "404 Not Found", 1),
-        ("ValueError", "503 Service Unavailable", 1),
-        ("ValueError", "order # of # is late", 5),
-    ]
-    assert set(reply["groups"][0]["ids"]) == {job.id for job in orders}
-
-    monkeypatch.setattr(dead_letters, "_PAGE", 3)
-    monkeypatch.setattr(dead_letters, "_MOST", 3)
-    slices, cursor = [], ""
-    while cursor is not None:
-        reply = await api.get("dead", queue="default", cursor=cursor)
-        slices, cursor = [*slices, [id for group in reply["groups"] for id in group["ids"]]], reply["cursor"]
-    assert [len(ids) for ids in slices] == [3, 3, 2]
-    assert len({id for ids in slices for id in ids}) == 8
 
 
 async def test_workers_come_with_their_running_jobs(app, tasks, api, start_worker):

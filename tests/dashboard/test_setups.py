@@ -44,7 +44,7 @@ async def test_rabbitmq_without_a_store(make_app, rabbit_server, api_of):
     [queue] = (await api.get("queues"))["queues"]
     assert (queue["counts"]["pending"], queue["dead_letters"]) == (1, 1)
     [group] = (await api.get("dead", queue="default"))["groups"]
-    assert await api.post("dead/replay", queue="default", ids=group["ids"]) == {"count": 1}
+    assert await api.post("dead/replay", queue="default", seen=group["seen"]) == {"count": 1}
     assert (await api.get("workers", jobs="true"))["jobs"] is None
     for path, params in [("jobs", {"queue": "default", "state": "pending"}), ("stats", {}), ("job", {"id": "1"})]:
         assert (await api.get(path, 501, **params))["error"] == "unsupported"
@@ -61,12 +61,12 @@ async def test_awkward_names_on_every_set_up(make_app, setup, api_of):
     assert status["dead_letters"] == 1
     job = await api.get("job", id=id)
     assert (job["queue"], job["error"]["message"], job["logs"]) == (queue, "no", ["about to say no"])
-    assert [group["ids"] for group in (await api.get("dead", queue=queue))["groups"]] == [[id]]
+    assert [group["newest_ids"] for group in (await api.get("dead", queue=queue))["groups"]] == [[id]]
     assert [task["failure"] for task in (await api.get("stats", queue=queue))["tasks"]] == [1]
     assert [job["id"] for job in (await api.get("jobs", queue=queue, state="failure"))["jobs"]] == [id]
     for path in ("workers", "schedules", "workflows"):
         assert (await api.get(path))[path] == []
-    await api.get("dead", 400, queue=queue, cursor="nonsense")
+    await api.post("dead/delete", 400, queue=queue, seen=["nonsense"])
 
     await api.post("job/run-now", **late)
     await api.post("job/revoke", **late)

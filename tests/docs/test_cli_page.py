@@ -11,7 +11,7 @@ from tests.docs.pages import ROOT
 from tests.docs.test_pages import parse
 
 PAGE = (ROOT / "docs" / "cli.md").read_text("utf-8")
-SECTIONS = dict(re.findall(r"^## `(\w+)`\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL))
+SECTIONS = dict(re.findall(r"^## `([\w-]+)`\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL))
 #: The page explains these once, at its top.
 SHARED = {"--url", "--namespace", "--results", "--json"}
 

@@ -72,11 +72,15 @@ class Criteria:
             return False
         return self._matches(job.id, job.task, lambda: job.data, str(job.error or ""))
 
+    def matches_error(self, error: str) -> bool:
+        """Asks only about `error`."""
+        folded = _folded(error)
+        return all(part.is_in(folded) for part in self._error_parts)
+
     def _matches(self, id: str, task: str, read_data: Callable[[], Any], error: str) -> bool:
-        error = _folded(error)
-        if not all(part.is_in(error) for part in self._error_parts):
+        if self._error_parts and not self.matches_error(error):
             return False
-        id, about = id.lower(), f"{task.lower()}\n{error}"
+        id, about = id.lower(), f"{task.lower()}\n{_folded(error)}"
         terms = [term for term in self._terms if not (term.is_in(about) or term.is_word_of(id))]
         if not (terms or self._values):
             return True

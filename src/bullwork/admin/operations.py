@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Annotated
+
+import msgspec
 
 from bullwork.brokers.contracts import Feature, KeyBacklog, QueueStatus
 from bullwork.brokers.slicing import slices
 from bullwork.client.info import JobInfo
 from bullwork.client.queue import Queue, top_keys
 from bullwork.client.runtime import Runtime
-from bullwork.errors import did_you_mean
+from bullwork.errors import JobConflict, did_you_mean
+from bullwork.model.message import WAITING_STATES
 from bullwork.support.bridge import on_some_loop
 
 _READS_AT_ONCE = 8
+
+
+class Backlog(msgspec.Struct, frozen=True):
+    """A queue as it was when someone was asked whether to purge it."""
+
+    waiting: int
+    dead_letters: int
+    #: In seconds since the epoch, on the store's clock.
+    at: Annotated[float, msgspec.Meta(gt=0, lt=1e11)]
 
 
 class Admin:
@@ -69,7 +83,21 @@ class Admin:
         """`Job.logs` would first read the job again, and that can be 16 MiB."""
         return await self._app.backend.need_jobs("Reading a job's log").logs(job.queue, job.id)
 
-    async def stored_data(self, job: JobInfo) -> bytes | None:
-        """For running it again: decoding and encoding the data can change what the handler gets."""
-        [record] = await self._app.backend.need_jobs("Running a job again").get(job.queue, [job.id])
-        return None if record is None else record.message.data
+    async def backlog(self, queue: str) -> Backlog:
+        broker = self._app.backend.broker
+        status = await broker.status(queue)
+        waiting = sum(status.counts.get(state, 0) for state in WAITING_STATES)
+        return Backlog(waiting, status.dead_letters, await broker.clock.now())
+
+    async def purge(self, queue: str, seen: Backlog) -> int:
+        """Purges the jobs that were counted, and spares those that have been enqueued since."""
+        now = await self.backlog(queue)
+        if now.waiting > seen.waiting:
+            growth = f"the queue has grown from {seen.waiting:,} to {now.waiting:,} waiting jobs"
+            if not self.has_store:
+                raise JobConflict(f"Nothing was purged, because {growth}.")
+            # A replayed job keeps the time of its enqueue, so it would not be spared.
+            if now.dead_letters < seen.dead_letters:
+                raise JobConflict(f"Nothing was purged, because dead letters have been replayed and {growth}.")
+        enqueued_by = datetime.fromtimestamp(seen.at, UTC) if self.has_store else None
+        return await Queue(self._app, queue).apurge(enqueued_by=enqueued_by)

@@ -13,8 +13,8 @@ from bullwork.cli.text import printable
 from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, InvalidOption, JobTimeout, did_you_mean
 
 COMMANDS = (
-    "worker", "dashboard", "status", "send", "jobs", "find", "show", "signal", "revoke", "pause", "resume", "purge",
-    "dead", "schedules", "workflows", "events", "migrate",
+    "worker", "dashboard", "status", "send", "jobs", "find", "show", "signal", "revoke", "run-again", "pause", "resume",
+    "purge", "dead", "schedules", "workflows", "events", "migrate",
 )  # fmt: skip
 
 #: The first match counts; any other failure is 1. Click also exits with 2 for a mistake in the arguments.
@@ -36,7 +36,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if (name := cmd_name.strip().lower()) not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{name}").command
+        command: click.Command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").command
         return command
 
     def resolve_command(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import click
 
 from bullwork import App
+from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, confirm, existing_queue, yes_option
 from bullwork.cli.output import json_option, print_json, say
 from bullwork.cli.text import counted
-from bullwork.model.message import WAITING_STATES
+from bullwork.support.bridge import run_blocking
 
 
 @click.command("purge", cls=AppCommand, examples=["bullwork purge tasks:app emails --yes"])
@@ -21,9 +22,12 @@ def command(app: App, queue: str, yes: bool, as_json: bool) -> None:
     Those are the pending, scheduled and retry jobs. Running jobs, results and dead letters stay.
     """
     chosen = app.queue(existing_queue(app, queue))
-    waiting = sum(count for state, count in chosen.counts().items() if state in WAITING_STATES)
-    confirm(f"Delete the waiting jobs of {chosen.name} ({waiting:,} now) for good?", yes)
-    purged = chosen.purge()
+    if yes:
+        purged = chosen.purge()
+    else:
+        seen = run_blocking(Admin(app).backlog(chosen.name))
+        confirm(f"Delete the waiting jobs of {chosen.name} ({seen.waiting:,} now) for good?", yes)
+        purged = run_blocking(Admin(app).purge(chosen.name, seen))
     if as_json:
         print_json({"queue": chosen.name, "purged": purged})
     else:

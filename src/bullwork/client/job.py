@@ -13,6 +13,7 @@ import msgspec
 
 from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.client import events, history, missing_workers
+from bullwork.client.changes import changed, require_unchanged
 from bullwork.client.history import HistoryEntry
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.job_watch import IsWanted, JobWatch
@@ -190,30 +191,37 @@ class Job(Generic[R]):
         else:
             await send(None)
 
-    def revoke(self) -> bool:
-        """Keeps the job from starting, or tells it to stop. Returns False if it had already finished."""
-        return run_blocking(self.arevoke())
+    def revoke(self, *, seen: JobInfo | None = None) -> bool:
+        """Keeps the job from starting, or tells it to stop. Returns False if it had already finished.
 
-    async def arevoke(self) -> bool:
+        Raises JobConflict, and does nothing, if the job has changed since the snapshot `seen`.
+        """
+        return run_blocking(self.arevoke(seen=seen))
+
+    async def arevoke(self, *, seen: JobInfo | None = None) -> bool:
         jobs = self._jobs("Revoking a job")
         record = await self._record(jobs)
+        if seen is not None:
+            require_unchanged(job_info(self._app, record), seen)
         await self._app.job_owner.before_ending(record.message.queue, record)
-        before = await revoke_job(self._app, record.message)
+        before = await revoke_job(self._app, record.message, seen.state if seen else None)
         before = await self._app.job_owner.revoked(record, before)
         if before is None:
             raise self._not_found()
         return not before.is_final
 
-    def run_now(self) -> bool:
+    def run_now(self, *, seen: JobInfo | None = None) -> bool:
         """Ends the wait of a `scheduled` or `retry` job.
 
-        Returns False if the job is in another state, or is waiting for a signal or a child.
+        Returns False if the job is in another state, or is waiting for a signal or a child. `seen` is as for `revoke`.
         """
-        return run_blocking(self.arun_now())
+        return run_blocking(self.arun_now(seen=seen))
 
-    async def arun_now(self) -> bool:
+    async def arun_now(self, *, seen: JobInfo | None = None) -> bool:
         jobs = self._jobs("Running a delayed job early")
         record = await self._record(jobs)
+        if seen is not None:
+            require_unchanged(job_info(self._app, record), seen, same_wait=True)
         if waiting := waiting_for(record):
             return waiting.kind in (SLEEP, BACKOFF) and await history.end_wait(self._app, record)
         return bool(await jobs.run_now(record.message.queue, [self.id]))
@@ -307,9 +315,11 @@ def uncommitted_hint(app: Runtime) -> str:
     return " If it was enqueued in a transaction, it exists only once that has committed." if is_possible else ""
 
 
-async def revoke_job(app: Runtime, message: Message) -> State | None:
+async def revoke_job(app: Runtime, message: Message, only_in: State | None = None) -> State | None:
     """Stores the revoke and tells whom it concerns. Returns the state that the job had, if it exists."""
-    before = await app.backend.need_jobs("Revoking a job").revoke(message.queue, message.id)
+    before = await app.backend.need_jobs("Revoking a job").revoke(message.queue, message.id, only_in)
+    if before is not None and only_in not in (None, before):
+        raise changed(before)
     await tell_of_revokes(app, [(message, before)])
     return before
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import time
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Literal
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature, KeyBacklog, QueueStatus
@@ -112,13 +113,17 @@ class Queue:
     async def aresume(self) -> None:
         await self._set_paused(False)
 
-    def purge(self) -> int:
-        """Deletes the jobs that are waiting (`pending`, `scheduled`, `retry`), and says how many."""
-        return run_blocking(self.apurge())
+    def purge(self, *, enqueued_by: datetime | None = None) -> int:
+        """Deletes the jobs that are waiting (`pending`, `scheduled`, `retry`), and says how many.
 
-    async def apurge(self) -> int:
+        Those that were enqueued after `enqueued_by` stay.
+        """
+        return run_blocking(self.apurge(enqueued_by=enqueued_by))
+
+    async def apurge(self, *, enqueued_by: datetime | None = None) -> int:
+        latest = None if enqueued_by is None else checks.moment("enqueued_by", enqueued_by)
         await self._app.job_owner.before_ending(self.name)
-        count = await self._app.backend.broker.purge(self.name)
+        count = await self._app.backend.broker.purge(self.name, latest)
         await self._app.job_owner.purged(self.name)
         return count
 

@@ -1,51 +1,182 @@
-"""Dead letters in groups, one bounded slice at a time. The caller merges slices by their groups' keys."""
+"""The API's calls for dead letters in bulk.
+
+Each group comes with a `seen` token, which stands for exactly the failures that were counted. An action counts again,
+and goes ahead only if it finds those same failures. Any that have joined the group since are left alone.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import re
+import hashlib
 import time
+from collections.abc import AsyncIterator
+from itertools import islice
 from typing import Any
 
-from bullwork import ErrorInfo, JobInfo
+from msgspec.structs import replace
+from starlette.responses import Response, StreamingResponse
+
+from bullwork import BullworkError, DeadLetterGroup, ErrorInfo, InvalidOption, JobConflict
+from bullwork.admin.dead_groups import NO_ERROR, Grouping
+from bullwork.admin.dead_letters import Selection
+from bullwork.client.info import job_info
 from bullwork.dashboard import views
-from bullwork.dashboard.masking import Masker
-from bullwork.dashboard.site import TIME_BUDGET, Site
+from bullwork.dashboard.replies import Refusal, error_reply, json_reply
+from bullwork.dashboard.site import Site
+from bullwork.model.message import Record
 
-_Groups = dict[tuple[str, str, str], dict[str, Any]]
-
-_PAGE, _MOST = 200, 2000
-_NO_ERROR = ErrorInfo("Error", "no reason was stored")
-# Ids, addresses and amounts differ between jobs that fail in the same way. An HTTP status tells two ways apart.
-_VARYING = re.compile(r"(?<![\w.@+-])(?![1-5]\d\d(?: [A-Z]|$))(?=[\w.+-]*[\d@])[\w.@+-]*\w")
-
-
-async def groups(site: Site, *, queue: str, cursor: str | None = None) -> dict[str, Any]:
-    deadline = time.monotonic() + TIME_BUDGET
-    found: _Groups = {}
-    scanned = 0
-    while True:
-        page = await site.app.queue(queue).adead_letters(limit=_PAGE, cursor=cursor)
-        await asyncio.to_thread(_add_to_groups, found, page, site.masker)
-        scanned, cursor = scanned + len(page), page.cursor
-        if cursor is None or scanned >= _MOST or time.monotonic() > deadline:
-            return {"groups": sorted(found.values(), key=lambda group: -len(group["ids"])), "cursor": cursor}
+_BETWEEN_REPORTS = 0.5
+_MOST_SHOWN = 200
+_SAMPLES = 10
+_SEARCHED_TEXT = 4000
 
 
-def _add_to_groups(found: _Groups, page: list[JobInfo], masker: Masker) -> None:
-    for job in page:
-        error = job.error or _NO_ERROR
-        message = views.mask_of(job, masker).text(error.message, 200)
-        key = (job.task[:500], error.type[:200], pattern_of(message))
-        if key not in found:
-            found[key] = {
-                **dict(zip(("task", "type", "pattern"), key, strict=True)),
-                "newest": views.job_summary(job, masker),
-                "ids": [],
-            }
-        found[key]["ids"].append(job.id)
-        found[key]["oldest_at"] = views.seconds(job.finished_at)
+class _Count:
+    """Groups the dead letters a page at a time. Their messages are masked first, so narrowing reveals no secret."""
+
+    def __init__(self, site: Site, queue: str | None, error: str | None, *, masks: bool = True) -> None:
+        self._site = site
+        self._masks = masks
+        self._selection = Selection(site.app, queue=queue, error=error)
+        self._pages = self._selection.pages()
+        self._grouping = Grouping(site.app)
+        self.read = 0
+
+    async def go_on(self) -> list[DeadLetterGroup] | None:
+        """Works for a moment. Gives the groups once it has read everything."""
+        deadline = time.monotonic() + _BETWEEN_REPORTS
+        async for count, records in self._pages:
+            self.read += count
+            await asyncio.to_thread(self._add, records)
+            if time.monotonic() >= deadline:
+                return None
+        return await asyncio.to_thread(self._grouping.groups)
+
+    def _add(self, records: list[Record]) -> None:
+        for record in records:
+            error = record.error or NO_ERROR
+            if self._masks:
+                mask = views.mask_of(job_info(self._site.app, record), self._site.masker)
+                error = ErrorInfo(error.type, mask.text(error.message, _SEARCHED_TEXT), error.traceback)
+            if self._selection.matches_error(error):
+                self._grouping.add(record, error)
 
 
-def pattern_of(message: str) -> str:
-    return _VARYING.sub("#", message.partition("\n")[0])
+async def groups(site: Site, *, queue: str | None = None, error: str | None = None) -> Response:
+    """A long count is sent as it goes on. The reply then starts with `progress`, which grows by a number at a time."""
+
+    async def parts() -> AsyncIterator[bytes]:
+        yield b'{"progress":[%d' % count.read
+        try:
+            while (found := await count.go_on()) is None:
+                if site.closing:
+                    return
+                yield b",%d" % count.read
+            rest = await asyncio.to_thread(_listing, site, count.read, found)
+        except BullworkError as problem:
+            rest = error_reply(problem)
+        yield b"]," + bytes(rest.body).removeprefix(b"{")
+
+    count = _Count(site, queue, error)
+    if (found := await count.go_on()) is not None:
+        return await asyncio.to_thread(_listing, site, count.read, found)
+    return StreamingResponse(parts(), headers={"x-accel-buffering": "no"}, media_type="application/json")
+
+
+async def replay(
+    site: Site,
+    *,
+    queue: str | None = None,
+    error: str | None = None,
+    seen: list[str] | None = None,
+    ids: list[str] | None = None,
+    all: bool = False,
+) -> dict[str, Any]:
+    chosen = await _chosen(site, queue, error, seen, ids, all)
+    return _outcome(await site.app.areplay_dead_letters(chosen, queue=queue), chosen, "replayed")
+
+
+async def delete(
+    site: Site,
+    *,
+    queue: str | None = None,
+    error: str | None = None,
+    seen: list[str] | None = None,
+    ids: list[str] | None = None,
+    all: bool = False,
+) -> dict[str, Any]:
+    chosen = await _chosen(site, queue, error, seen, ids, all)
+    return _outcome(await site.app.adelete_dead_letters(chosen, queue=queue), chosen, "deleted")
+
+
+async def _chosen(
+    site: Site, queue: str | None, error: str | None, seen: list[str] | None, ids: list[str] | None, all: bool
+) -> list[DeadLetterGroup] | list[str] | None:
+    if (seen is not None) + (ids is not None) + all != 1:
+        raise InvalidOption('Give one of "seen", "ids" and "all": true.')
+    if seen is None and (queue is None or error is not None):
+        raise InvalidOption('With "ids" or "all", give "queue" and no "error".')
+    if queue is not None:
+        await site.existing_queue(queue)
+    if seen is None:
+        return ids
+    count = _Count(site, queue, error, masks=error is not None)
+    while (found := await count.go_on()) is None:
+        pass
+    return await asyncio.to_thread(_as_seen, found, seen)
+
+
+def _as_seen(found: list[DeadLetterGroup], tokens: list[str]) -> list[DeadLetterGroup]:
+    by_id, chosen, expected, left = {group.id: group for group in found}, [], 0, 0
+    for token in dict.fromkeys(tokens):
+        try:
+            id, count, latest, _ = token.split("/")
+            expected, until = expected + int(count), float(latest)
+        except ValueError:
+            raise InvalidOption(f"{token[:200]!r} is not the `seen` of a group.") from None
+        if group := by_id.get(id):
+            members = {job: failed_at for job, failed_at in group.members.items() if failed_at <= until}
+            left += len(members)
+            if members and _token(id, members) == token:
+                chosen.append(replace(group, members=members, count=len(members)))
+    if len(chosen) < len(set(tokens)):
+        gone = f"{expected - left:,} of these {expected:,} have been replayed or deleted" if left < expected else ""
+        raise JobConflict(f"Nothing was done, because {gone or 'these have changed'} since they were counted.")
+    return chosen
+
+
+def _token(id: str, members: dict[str, float]) -> str:
+    digest = hashlib.sha256(ascii(members).encode()).hexdigest()[:16]
+    return f"{id}/{len(members)}/{max(members.values())!r}/{digest}"
+
+
+def _outcome(count: int, chosen: list[DeadLetterGroup] | list[str] | None, done: str) -> dict[str, Any]:
+    expected = sum(each.count for each in chosen or () if isinstance(each, DeadLetterGroup))
+    if count < expected:
+        text = f"Only {count:,} of {expected:,} were {done}. The others changed just now, and were left alone."
+        raise Refusal(409, "conflict", text, count=count)
+    return {"count": count}
+
+
+def _listing(site: Site, read: int, found: list[DeadLetterGroup]) -> Response:
+    tokens = [_token(group.id, group.members) for group in found]
+    shown = [_view(site, group) | {"seen": [token]} for group, token in zip(found[:_MOST_SHOWN], tokens, strict=False)]
+    count, steps = sum(group.count for group in found), sum(group.workflow_steps for group in found)
+    return json_reply({"read": read, "count": count, "workflow_steps": steps, "groups": shown, "seen": tokens})
+
+
+def _view(site: Site, group: DeadLetterGroup) -> dict[str, Any]:
+    return {
+        "id": group.id,
+        "queue": group.queue,
+        "task": group.task[:500],
+        "type": group.error_type[:200],
+        # A message that quotes a traceback can pass for a frame.
+        "raised_at": views.mask_of(group.newest, site.masker).text(group.raised_at, 300),
+        "count": group.count,
+        "messages": group.messages,
+        "workflow_steps": group.workflow_steps,
+        "oldest_at": views.seconds(group.first_failed_at),
+        "newest": views.job_summary(group.newest, site.masker),
+        "newest_ids": list(islice(reversed(group.members), _SAMPLES)),
+    }

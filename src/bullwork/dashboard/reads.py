@@ -18,6 +18,7 @@ _RUNNING_PAGE = 100
 
 async def meta(site: Site) -> dict[str, Any]:
     """Reads nothing from the broker, so the page can load while that is down."""
+    await site.import_tasks()
     app = site.app
     return {
         "broker": site.admin.label,

@@ -13,6 +13,7 @@ from bullwork.errors import (
     BullworkError,
     InvalidArguments,
     InvalidOption,
+    JobConflict,
     JobNotFound,
     Unsupported,
 )
@@ -20,6 +21,7 @@ from bullwork.errors import (
 _STATUSES = (
     (InvalidOption | InvalidArguments, 400, "invalid"),
     (JobNotFound, 404, "not_found"),
+    (JobConflict, 409, "conflict"),
     (Unsupported, 501, "unsupported"),
     (BrokerUnavailable, 503, "broker_unavailable"),
 )

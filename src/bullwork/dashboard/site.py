@@ -33,6 +33,7 @@ class Site:
         self.discovered: list[str] = []
         self._search: asyncio.Task[None] | None = None
         self._next_search = 0.0
+        self._has_tasks = False
 
     async def queue_names(self) -> list[str]:
         await self.keep_discovering()
@@ -56,6 +57,25 @@ class Site:
         except AmbiguousJob as error:
             text = f"Several queues have a job {id.strip()!r}. Say which."
             raise Refusal(409, "ambiguous", text, queues=error.queues) from None
+
+    async def existing_queue(self, queue: str) -> str:
+        """Pausing a misspelt queue would report success, and leave the real one running."""
+        name = self.app.queue(queue).name
+        if (hint := await self.admin.queue_hint(name)) is not None:
+            raise Refusal(404, "not_found", f"There is no queue {name!r}.{hint}")
+        return name
+
+    async def import_tasks(self) -> str | None:
+        """Imports the app's `include`, or says why it cannot. That waits for a request, since those modules may
+        import the one that mounts the dashboard."""
+        if not self._has_tasks:
+            try:
+                await asyncio.to_thread(self.app.import_tasks)
+            except Exception as error:  # Users' modules run here.
+                log.warning("Could not import the app's tasks.", exc_info=True)
+                return f"The dashboard's log has the {type(error).__name__}."
+            self._has_tasks = True
+        return None
 
     def close(self) -> None:
         self.closing = True

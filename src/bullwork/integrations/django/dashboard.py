@@ -113,7 +113,7 @@ class _Exchange:
     def response(self) -> HttpResponseBase:
         start = _submit(self._next()).result()
         headers = {name.decode(): value.decode("latin-1") for name, value in start["headers"]}
-        if not headers.get("content-type", "").startswith("text/event-stream"):
+        if headers.get("x-accel-buffering") != "no":
             return HttpResponse(b"".join(self._chunks()), status=start["status"], headers=headers)
         # GZipMiddleware would hold events back, and leaves alone what has an encoding.
         headers["content-encoding"] = "identity"

@@ -1,8 +1,8 @@
 // The buttons that change something. A read-only dashboard shows none of them.
 
-import { link, post } from "./api.js";
+import { get, link, post } from "./api.js";
 import { confirm, firstClick, toast } from "./dialogs.js";
-import { counted, sum } from "./format.js";
+import { counted } from "./format.js";
 import { button, jobLink } from "./parts.js";
 import { go, shared } from "./state.js";
 
@@ -58,46 +58,67 @@ export function action(label, about, { ask, run, tone }) {
   });
 }
 
+export const WORKFLOW_LOSS =
+  "A workflow that failed at a deleted step can never be resumed. It is deleted too, with its results, " +
+  "once it has no other dead letter and nothing left to run.";
+
+// `follow` is for the job's own page, which also offers to delete it, and moves on to where the action leads.
 export function jobActions(job, { follow = false } = {}) {
-  const target = { id: job.id, queue: job.queue };
-  const about = `job ${job.id}`;
+  const { id, queue, state, enqueued_at, finished_at, eta, retries } = job;
+  // The server refuses if the job is no longer as it is shown here.
+  const call = (path) => post(`job/${path}`, { id, queue, seen: { state, enqueued_at, finished_at, eta, retries } });
+  const [about, named, isRunning] = [`job ${id}`, `${job.task} (${id})`, state === "started"];
   const runNow = action("Run now", about, {
-    run: () => post("job/run-now", target).then(() => "The job is at the front of its queue."),
+    run: () => call("run-now").then(() => "The job is at the front of its queue."),
   });
   const revoke = action("Revoke", about, {
     tone: "danger",
     ask: {
       title: "Revoke this job?",
-      text: `${job.task} (${job.id}) ${job.state === "started" ? "is running, and will be told to stop" : "will never run"}.`,
+      text: [
+        `${named} ${isRunning ? "is running, and will be asked to stop" : "will not run"}.`,
+        job.workflow && "It is a step of a workflow, so the steps that need its result will not run either.",
+      ],
     },
-    run: () => post("job/revoke", target).then(() => "Revoked."),
+    run: () => call("revoke").then(() => (isRunning ? "A stop was asked for. The job may run on." : "Revoked.")),
   });
-  if (job.state === "scheduled" || job.state === "retry") return [runNow, revoke];
-  if (job.state === "pending" || job.state === "started") return [revoke];
-  if (job.dead_letter_queue) {
-    return [
-      action("Retry", about, { run: () => post("job/retry", target).then(() => "The job is back in its queue.") }),
-    ];
-  }
-  if (job.reason === "skipped") return [];
+  const retry = action("Retry", about, { run: () => call("retry").then(() => "The job is back in its queue.") });
+  const remove = action("Delete", about, {
+    tone: "danger",
+    ask: {
+      title: "Delete this dead letter?",
+      text: [
+        `${named} and its data are deleted for good.`,
+        job.workflow && `It is a step of workflow ${job.workflow}. ${WORKFLOW_LOSS}`,
+      ],
+    },
+    async run() {
+      await call("delete");
+      go(link("dead"));
+      return "Deleted 1 dead letter.";
+    },
+  });
   const again = action("Run again", about, {
     ask: {
       title: "Run this job again?",
-      text: `This enqueues a new ${job.task} job with the same data.`,
+      text: `This enqueues a new ${job.task} job with the same data and options.`,
       danger: false,
     },
     async run() {
-      const copy = await post("job/retry", target);
+      const copy = await call("run-again");
       if (follow) go(link("job", copy));
       return ["Enqueued as ", jobLink(copy)];
     },
   });
-  return [again];
+  if (state === "scheduled" || state === "retry") return [runNow, revoke];
+  if (state === "pending" || isRunning) return [revoke];
+  if (job.dead_letter_queue) return [retry, follow && remove];
+  // A workflow would never get the result of a copy of its step.
+  return job.workflow ? [] : [again];
 }
 
-export function queueActions({ name, paused, counts }, suffix = "") {
-  const waiting = sum(["pending", "scheduled", "retry"], (state) => counts[state]);
-  const call = (path) => post(`queue/${path}`, { queue: name });
+export function queueActions({ name, paused }, suffix = "") {
+  const call = (path, more) => post(`queue/${path}`, { queue: name, ...more });
   return [
     paused
       ? action(`Resume${suffix}`, name, { run: () => call("resume").then(() => `Resumed ${name}.`) })
@@ -106,11 +127,16 @@ export function queueActions({ name, paused, counts }, suffix = "") {
         }),
     action(`Purge${suffix}`, name, {
       tone: "danger",
-      ask: {
-        title: `Purge ${name}?`,
-        text: `This deletes every pending, scheduled and retrying job for good (${counted(waiting, "job")} at the moment). Running jobs and dead letters stay.`,
+      async ask() {
+        const seen = await get("queue/backlog", { queue: name });
+        const later = shared.meta.has_store ? ", and so do jobs that are enqueued from now on" : "";
+        const text = [
+          `This deletes the ${counted(seen.waiting, "job")} now pending, scheduled or retrying, for good.`,
+          `Running jobs and dead letters stay${later}.`,
+        ];
+        return { title: `Purge ${name}?`, text, seen };
       },
-      run: () => call("purge").then((reply) => `Purged ${counted(reply.count, "job")} from ${name}.`),
+      run: ({ seen }) => call("purge", { seen }).then((reply) => `Purged ${counted(reply.count, "job")} from ${name}.`),
     }),
   ];
 }

@@ -31,13 +31,27 @@ export async function postWithJson(path, body, name, text) {
   return send(path, `${JSON.stringify(body).slice(0, -1)},${JSON.stringify(name)}:${text}}`);
 }
 
-// Keeps the digits of integers too large for a JavaScript number, such as 64-bit ids.
-export const parseExactly = (text) =>
-  JSON.parse(text, (_, value, context) =>
-    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && JSON.rawJSON
-      ? JSON.rawJSON(context.source)
-      : value,
-  );
+// Keeps the digits of integers too large for a JavaScript number, such as 64-bit ids. In a job's data and result,
+// which are only ever shown, it also keeps 10.0 apart from 10.
+export function parseExactly(text) {
+  const wholeFloats = new Map();
+
+  function withFloats(holder, key) {
+    const value = holder[key];
+    if (wholeFloats.get(holder)?.has(key)) return JSON.rawJSON(`${value}.0`);
+    if (value instanceof Object) for (const name of Object.keys(value)) value[name] = withFloats(value, name);
+    return value;
+  }
+
+  return JSON.parse(text, function (key, value, context) {
+    if (!JSON.rawJSON) return value;
+    if (typeof value === "number") {
+      if (Math.abs(value) > Number.MAX_SAFE_INTEGER) return JSON.rawJSON(context.source);
+      if (context.source.endsWith(".0")) wholeFloats.set(this, (wholeFloats.get(this) ?? new Set()).add(key));
+    }
+    return (key === "data" || key === "value") && "enqueued_at" in this ? withFloats(this, key) : value;
+  });
+}
 
 async function request(url, options) {
   let response, reply;

@@ -1,53 +1,99 @@
-// The API groups one slice at a time, and this page merges the slices. A group's buttons act on exactly the
-// ids that were counted, so what is confirmed is what happens.
+// The server groups all the dead letters. A button sends back the `seen` of its groups, so it acts on exactly the
+// failures that were counted.
 
-import { action } from "../actions.js";
-import { get, link, post } from "../api.js";
+import { WORKFLOW_LOSS, action } from "../actions.js";
+import { ApiError, address, link, parseExactly, post } from "../api.js";
 import { h } from "../dom.js";
 import { counted, inline, number, sum, when } from "../format.js";
-import { button, empty, header, jobLink, notice, queueSelect, table } from "../parts.js";
+import { button, empty, header, jobLink, meter, notice, queueSelect, table } from "../parts.js";
 import { go, shared } from "../state.js";
 
-const FIRST_READ = 2000;
-const FURTHER_READ = 20_000;
-const BATCH = 1000;
-const SAMPLES = 10;
-const MOST_SHOWN = 200;
+export function open({ queue, error }, repaint) {
+  const total = () => sum(shared.queues, (each) => (!queue || each.name === queue ? each.dead_letters : 0));
+  const here = (changes) => link("dead", { queue, error, ...changes });
+  // How many the server has `read`, and at the end the `groups`. Or the `problem` that ended it.
+  let listing;
+  let totalWhenCounted;
+  let counting;
 
-export function open({ queue }, repaint) {
-  const chosen = () => shared.queues.filter((each) => each.dead_letters && (!queue || each.name === queue));
-  const total = () => sum(chosen(), (each) => each.dead_letters);
-  let scan = null;
-  let isClosed = false;
-  let isReading = false;
-  const grouped = () => sum([...scan.groups.values()], (group) => group.ids.size);
+  async function count() {
+    counting?.abort();
+    const { signal } = (counting = new AbortController());
+    const [replies, totalBefore] = [repliesOf(address("dead", { queue, error }), signal), total()];
+    const first = (await replies.next()).value;
+    if (signal.aborted) return;
+    [listing, totalWhenCounted] = [first, totalBefore];
+    if (!listing.groups) follow(replies, signal);
+  }
 
-  // Takes the queues in turn, so that a flooded one cannot hide the others.
-  async function read(into, amount, afterSlice) {
-    const untouched = () => into.unread.some(({ cursor }) => !cursor);
-    for (let seen = 0; into.unread.length && !isClosed && (seen < amount || untouched());) {
-      const [place] = into.unread;
-      const slice = await get("dead", place);
-      into.unread.shift();
-      if (slice.cursor) into.unread.push({ ...place, cursor: slice.cursor });
-      for (const { ids, ...group } of slice.groups) {
-        const key = JSON.stringify([place.queue, group.task, group.type, group.pattern]);
-        if (!into.groups.has(key)) into.groups.set(key, { ...group, key, queue: place.queue, ids: new Set() });
-        const merged = Object.assign(into.groups.get(key), { oldest_at: group.oldest_at });
-        for (const id of ids) merged.ids.add(id);
-        seen += ids.length;
-      }
-      afterSlice?.();
+  async function follow(replies, signal) {
+    try {
+      for await (listing of replies) repaint();
+    } catch (problem) {
+      if (signal.aborted) return;
+      listing = { problem };
+      repaint();
     }
   }
 
-  async function readMore() {
-    if (isReading) return;
-    isReading = true;
-    await read(scan, FURTHER_READ, repaint).catch(shared.refresh);
-    isReading = false;
-    repaint();
+  function bulkActions(suffix, about, what, { seen, workflow_steps: steps, messages = [], queue: home = queue }) {
+    const apply = async (verb) => counted((await post(`dead/${verb}`, { queue: home, error, seen })).count, "job");
+    const narrowed = error ? ` with “${error}” in the error` : "";
+    const inside = messages.map((each) => `${number(each.count)} × ${each.text}`);
+    const onlyThese = "Jobs that have failed since this page counted them are left alone.";
+    return [
+      action(`Replay${suffix}`, about, {
+        ask: {
+          title: "Replay dead letters?",
+          text: [`This runs ${what}${narrowed} again, with retries reset.`, ...inside, onlyThese],
+          danger: false,
+        },
+        run: async () => `Replayed ${await apply("replay")}.`,
+      }),
+      action(`Delete${suffix}`, about, {
+        tone: "danger",
+        ask: {
+          title: "Delete dead letters?",
+          text: [
+            `This deletes ${what}${narrowed} for good.`,
+            ...inside,
+            steps > 0 && `That includes ${counted(steps, "workflow step")}. ${WORKFLOW_LOSS}`,
+            onlyThese,
+          ],
+        },
+        run: async () => `Deleted ${await apply("delete")}.`,
+      }),
+    ];
   }
+
+  function groupActions(group) {
+    const { task, type, count } = group;
+    return bulkActions("", `${task} ${type}`, `${counted(count, `${task} job`)} that failed with ${type}`, group);
+  }
+
+  function content() {
+    const { groups, seen, read } = listing;
+    if (listing.problem) return empty("off", "The count did not finish", listing.problem.message, " ", again());
+    if (!groups) {
+      const bar = h("span.block", meter(read, Math.max(total(), read), "Dead letters counted"));
+      return empty("search", "Counting…", `${number(read)} of ${number(Math.max(total(), read))} so far`, bar);
+    }
+    if (groups.length) {
+      return [
+        table(columns(groupActions), groups, (group) => group.id),
+        seen.length > groups.length &&
+          h("footer.pager.muted", `The largest ${groups.length} of ${number(seen.length)} groups`),
+      ];
+    }
+    if (error && read) {
+      const clear = h("a", { href: here({ error: null }) }, "Show them all");
+      return empty("search", "No dead letters match", `None of ${number(read)} has “${error}” in its error. `, clear);
+    }
+    const advice = "A job that runs out of retries is kept here until you replay or delete it.";
+    return empty("done", "No dead letters", advice);
+  }
+
+  const again = () => button("Count again", shared.refresh);
 
   return {
     title: "Dead letters",
@@ -55,115 +101,64 @@ export function open({ queue }, repaint) {
 
     // Groups hold still while someone reads them; a notice says when the total has changed.
     async load(isPoll) {
-      if (isPoll && (scan.groups.size || !total())) return;
-      const fresh = { groups: new Map(), unread: chosen().map(({ name }) => ({ queue: name })), total: total() };
-      await read(fresh, FIRST_READ);
-      scan = fresh;
+      if (!isPoll || (listing.groups && !listing.read && total())) await count();
     },
 
     draw() {
-      const groups = [...scan.groups.values()].sort((a, b) => b.ids.size - a.ids.size);
-      const isPartial = scan.unread.length > 0;
-      const everything = async (verb) => {
-        let count = 0;
-        for (const { name } of chosen()) count += (await post(`dead/${verb}`, { queue: name, all: true })).count;
-        return count;
-      };
+      const { groups, count, read } = listing;
       const where = queue ? `in ${queue}` : "in every queue";
+      const summary = error
+        ? `${number(count)} of ${counted(read, "dead letter")} match`
+        : `${counted(count, "job")} failed for good`;
       return [
         header(
           "Dead letters",
-          groups.length
-            ? `${counted(total(), "job")} failed for good, grouped by task and error`
-            : "Jobs that failed for good",
-          queueSelect(shared.queues, queue, (name) => go(link("dead", { queue: name }))),
-          total() > 0 &&
-            bulkActions(" all", "dead letters", `all ${counted(total(), "dead letter")} ${where}`, everything),
+          count ? `${summary}, grouped by task, error type and where it was raised` : "Jobs that failed for good",
+          queueSelect(shared.queues, queue, (name) => go(here({ queue: name }))),
+          h("input", {
+            type: "search",
+            placeholder: "Text in the error",
+            "aria-label": "Text in the error",
+            value: error,
+            onchange: ({ target }) => go(here({ error: target.value.trim() })),
+          }),
+          count > 0 && bulkActions(" all", "dead letters", `the ${counted(count, "dead letter")} ${where}`, listing),
         ),
-        isPartial &&
-          notice(
-            "retry",
-            h(
-              "span",
-              h("strong", "This grouping is partial. "),
-              `It covers the newest ${number(grouped())} of ${number(total())}, and a group’s buttons act on those alone.`,
-            ),
-            button(isReading ? "Reading…" : "Group more", readMore),
-          ),
-        scan.total !== total() &&
+        groups &&
+          totalWhenCounted !== total() &&
           notice(
             "",
-            h("span", `The total has gone from ${number(scan.total)} to ${number(total())} since this was grouped.`),
-            button("Group again", shared.refresh),
+            h("span", `The total has gone from ${number(totalWhenCounted)} to ${number(total())} since this count.`),
+            again(),
           ),
-        h(
-          "section.card",
-          { "data-key": "groups" },
-          groups.length
-            ? table(columns(isPartial), groups.slice(0, MOST_SHOWN), (group) => group.key)
-            : empty(
-                "done",
-                "No dead letters",
-                "A job that runs out of retries is kept here until you replay or delete it.",
-              ),
-          groups.length > MOST_SHOWN &&
-            h("footer.pager.muted", `The largest ${MOST_SHOWN} of ${number(groups.length)} groups`),
-        ),
+        h("section.card", { "data-key": "groups" }, content()),
       ];
     },
 
-    close: () => (isClosed = true),
+    close: () => counting?.abort(),
   };
 }
 
-function bulkActions(suffix, about, what, apply) {
-  return [
-    action(`Replay${suffix}`, about, {
-      ask: { title: "Replay dead letters?", text: `This runs ${what} again, with retries reset.`, danger: false },
-      run: async () => `Replayed ${counted(await apply("replay"), "job")}.`,
-    }),
-    action(`Delete${suffix}`, about, {
-      tone: "danger",
-      ask: { title: "Delete dead letters?", text: `This deletes ${what} for good.` },
-      run: async () => `Deleted ${counted(await apply("delete"), "job")}.`,
-    }),
-  ];
+// How many have been read, each time the server says so, and then the whole reply.
+async function* repliesOf(url, signal) {
+  let reply;
+  try {
+    const reader = (await fetch(url, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
+    let text = "";
+    for (let chunk; !(chunk = await reader.read()).done; ) {
+      text += chunk.value;
+      const progress = text.match(/^\{"progress":\[([\d,]*\d)$/);
+      if (progress) yield { read: Number(progress[1].split(",").at(-1)) };
+    }
+    reply = parseExactly(text);
+  } catch {
+    throw new ApiError({ error: "unreachable", message: "The request got no complete answer." });
+  }
+  if (!reply.groups) throw new ApiError({ error: "error", message: "The request was refused.", ...reply });
+  yield reply;
 }
 
-function groupActions({ ids, queue, task, type }) {
-  const oldestFirst = [...ids].reverse();
-  return bulkActions(
-    "",
-    `${task} ${type}`,
-    `${counted(ids.size, `${task} job`)} that failed with ${type}`,
-    async (verb) => {
-      let count = 0;
-      for (let at = 0; at < oldestFirst.length; at += BATCH) {
-        count += (await post(`dead/${verb}`, { queue, ids: oldestFirst.slice(at, at + BATCH) })).count;
-      }
-      return count;
-    },
-  );
-}
-
-function columns(isPartial) {
-  const error = ({ newest, type, ids, queue }) =>
-    h(
-      "div.stack",
-      h(
-        "a.error.clip.two",
-        { href: link("job", { id: newest.id, queue }) },
-        h("b", type),
-        ` ${newest.error?.message ?? ""}`,
-      ),
-      h("span.mono.muted.clip", inline(newest.data)),
-      ids.size > 1 &&
-        h(
-          "details.samples",
-          h("summary", ids.size > SAMPLES ? `Newest ${SAMPLES} jobs` : `All ${ids.size} jobs`),
-          [...ids].slice(0, SAMPLES).map((id) => jobLink({ id, queue })),
-        ),
-    );
+function columns(groupActions) {
   const task = ({ task, queue }) =>
     h(
       "div.stack",
@@ -172,10 +167,37 @@ function columns(isPartial) {
     );
   return [
     ["Task", task, "lead"],
-    ["Newest error", error, "wide"],
-    ["Jobs", ({ ids }) => h("b.size", number(ids.size), isPartial && "+"), "figure"],
+    ["Error", errorCell, "wide"],
+    ["Jobs", ({ count }) => h("b.size", number(count)), "figure"],
     ["First", (group) => when(group.oldest_at), "figure"],
     ["Last", (group) => when(group.newest.finished_at), "figure"],
     ["", groupActions, "actions"],
   ];
+}
+
+function errorCell({ type, raised_at: place, messages, count, newest, newest_ids: ids, queue }) {
+  const line = (text, size) =>
+    h("li", h("span.clip.two", { title: text }, text), size < count && h("span.muted", `× ${number(size)}`));
+  const others = count - sum(messages, (each) => each.count);
+  return h(
+    "div.stack",
+    h(
+      "a.error",
+      { href: link("job", { id: newest.id, queue }) },
+      h("b", type),
+      place && h("span.muted", ` at ${place}`),
+    ),
+    h(
+      "ul.messages",
+      messages.map((each) => line(each.text || "(no message)", each.count)),
+      others > 0 && line("other messages", others),
+    ),
+    h("span.mono.muted.clip", count > 1 && "Newest · ", inline(newest.data)),
+    count > 1 &&
+      h(
+        "details.samples",
+        h("summary", count > ids.length ? `Newest ${ids.length} jobs` : `All ${count} jobs`),
+        ids.map((id) => jobLink({ id, queue })),
+      ),
+  );
 }

@@ -1,12 +1,11 @@
-import { action, jobActions } from "../actions.js";
-import { get, link, post } from "../api.js";
+import { jobActions } from "../actions.js";
+import { get, link } from "../api.js";
 import { h } from "../dom.js";
 import { absolute, counted, duration, now, relative, stamp, when, words } from "../format.js";
 import { errorDetail, openHistory } from "../history.js";
 import { highlighted, valueCard } from "../json.js";
 import { optionCards } from "../options.js";
 import { badge, card, empty, header, notice, progress, stateBadge } from "../parts.js";
-import { go } from "../state.js";
 
 export function open({ id, queue }) {
   const history = openHistory();
@@ -43,7 +42,6 @@ export function open({ id, queue }) {
           [job.task, stateBadge(job.state), job.dead_letter_queue && badge("dead letter", "revoked")],
           [h("span.mono", job.id), " in ", home],
           jobActions(job, { follow: true }),
-          job.dead_letter_queue && deleteAction(job),
         ),
         job.error && notice(job.state, h("span.message", h("strong", job.error.type), `: ${job.error.message}`)),
         history.notice(job),
@@ -72,18 +70,6 @@ export function open({ id, queue }) {
       ];
     },
   };
-}
-
-function deleteAction(job) {
-  return action("Delete", `job ${job.id}`, {
-    tone: "danger",
-    ask: { title: "Delete this dead letter?", text: `${job.task} (${job.id}) and its data are deleted for good.` },
-    async run() {
-      const { count } = await post("dead/delete", { queue: job.queue, ids: [job.id] });
-      go(link("dead"));
-      return `Deleted ${counted(count, "dead letter")}.`;
-    },
-  });
 }
 
 function progressCard(job) {
