@@ -7,6 +7,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from bullwork import chain, chord
+from bullwork.admin import alerts
 from bullwork.dashboard import BasicAuth, endpoints
 from tests.browser.support import answer, press, row
 from tests.support.proxy import FaultProxy
@@ -39,7 +40,7 @@ def test_overview_and_queue_actions(app, tasks, served, visit, page):
     expect(main.locator(".chart .figure")).to_contain_text(["4finished", "1failed for good, 25%", "latest p95"])
     expect(main.locator(".chart canvas")).to_have_count(3)
     expect(row(page, "fail")).to_contain_text("100%")
-    expect(main.locator(".concern").first).to_have_text("1 dead letter to look at")
+    expect(main.locator(".concerns")).to_contain_text("default has 1 dead letter")
     main.locator(".u-over").first.hover()
     expect(main.locator(".tip").first).to_contain_text("jobs a minute")
     page.get_by_role("link", name="Last day").click()
@@ -65,7 +66,8 @@ def test_overview_and_queue_actions(app, tasks, served, visit, page):
     assert app.queue("later").counts()["pending"] == 0
 
 
-def test_the_overview_hides_no_trouble(app, tasks, served, visit, page):
+def test_the_overview_hides_no_trouble(app, tasks, served, visit, page, monkeypatch):
+    monkeypatch.setattr(alerts, "NEW_FOR", -1)
     for name in "abcdefg":
         app.queue(name).pause()
     tasks.fail.using(queue="z").delay("no")
@@ -84,18 +86,15 @@ def test_the_overview_hides_no_trouble(app, tasks, served, visit, page):
         *_, before, last = stats["points"]
         before["wait"], last["wait"], last["seconds"] = {"p50": 1, "p95": 2}, {"p50": 0, "p95": 0}, 1
 
-    def an_hour_has_passed(reply):
-        reply.update(now=reply["now"] + 3600, unusable=["a,b"])
-
     edit("stats", a_minute_has_just_begun)
-    edit("queues", an_hour_has_passed)
+    edit("queues", lambda reply: reply.update(unusable=["a,b"]))
     main = visit("", "Overview")
-    expect(main.locator(".concern").nth(1)).to_have_text("z has 1 job pending and no known worker")
+    expect(main.locator(".concern").first).to_have_text("z has 1 job pending and no known worker")
     expect(main.locator(".concerns")).to_contain_text("and 3 more")
     expect(main.locator(".chart .figure").last).to_have_text("2 slatest p95")
     expect(main).to_contain_text('Not shown: 1 queue whose name bullwork cannot use ("a,b")')
     page.get_by_label("Queue", exact=True).select_option("z")
-    expect(main.locator(".concern").first).to_have_attribute("href", "#/dead?queue=z")
+    expect(main.locator(".concern").last).to_have_attribute("href", "#/dead?queue=z")
     page.unroute_all(behavior="wait")
 
 

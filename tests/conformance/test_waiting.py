@@ -3,6 +3,8 @@
 import asyncio
 import threading
 
+import pytest
+
 from bullwork import Backoff, chain
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
@@ -39,6 +41,7 @@ async def test_the_jobs_that_were_claimed_first_have_run_longest(app, bench):
     assert not await jobs.is_held("q", "a")
 
 
+@pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis", "rabbitmq"], indirect=True)
 async def test_each_wait_is_told_from_the_others(app, start_worker):
     gate = threading.Event()
 

@@ -16,7 +16,19 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from bullwork import App, BullworkError, InvalidOption
-from bullwork.dashboard import actions, dead_letters, durable, endpoints, flows, keys, reads, schedules, search, stream
+from bullwork.dashboard import (
+    actions,
+    dead_letters,
+    durable,
+    endpoints,
+    flows,
+    keys,
+    reads,
+    schedules,
+    search,
+    stream,
+    workers,
+)
 from bullwork.dashboard.guard import SECURITY_HEADERS, Auth, Guard
 from bullwork.dashboard.masking import Masker
 from bullwork.dashboard.replies import Refusal, error_reply
@@ -35,7 +47,7 @@ READS: dict[str, endpoints.Call] = {
     "/api/job/history": durable.history,
     "/api/keys": keys.backlogs,
     "/api/dead": dead_letters.groups,
-    "/api/workers": reads.workers,
+    "/api/workers": workers.workers,
     "/api/schedules": schedules.listing,
     "/api/workflows": flows.workflows,
     "/api/workflow": flows.workflow,

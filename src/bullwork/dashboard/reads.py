@@ -6,14 +6,11 @@ import asyncio
 import time
 from typing import Any
 
-import msgspec
-
-from bullwork import JobInfo, State, Task, Unsupported
+from bullwork import Task
 from bullwork import stats as statistics
+from bullwork.admin.alerts import find as find_alerts
 from bullwork.dashboard import keys, views
-from bullwork.dashboard.site import TIME_BUDGET, Site
-
-_RUNNING_PAGE = 100
+from bullwork.dashboard.site import Site
 
 
 async def meta(site: Site) -> dict[str, Any]:
@@ -39,9 +36,11 @@ async def meta(site: Site) -> dict[str, Any]:
     }
 
 
-async def queues(site: Site) -> dict[str, Any]:
+async def queues(site: Site, *, alerts: bool = False) -> dict[str, Any]:
     statuses = await site.admin.statuses(await site.queue_names())
-    return {"now": time.time(), "queues": statuses, "unusable": site.unusable_names()}
+    reply = {"now": time.time(), "queues": statuses, "unusable": site.unusable_names()}
+    # They are part of this call so that the queues are counted once, which is costly in a large SQLite file.
+    return reply | {"alerts": await find_alerts(site.app, statuses, await site.app.aworkers())} if alerts else reply
 
 
 async def stats(site: Site, *, window: str = "hour", queue: str | None = None) -> dict[str, Any]:
@@ -61,32 +60,12 @@ async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any
     detail = await asyncio.to_thread(views.job_detail, info, logs, site.masker)
     detail["options"] |= await keys.masked(site, info)
     holders = {each.holder: each.id for each in await site.app.aworkers()} if info.holder else {}
+    waits = [] if info.state.is_final else await site.app.job(info.id, info.queue).awhy_waiting()
+    detail["why_waiting"] = [
+        {"kind": each.kind, "text": each.text, "until": views.seconds(each.until)} for each in waits
+    ]
     return detail | {"worker": holders.get(info.holder or "")}
-
-
-async def workers(site: Site, *, jobs: bool = False) -> dict[str, Any]:
-    live = [msgspec.structs.asdict(each) for each in await site.app.aworkers()]
-    if not jobs:
-        return {"workers": live}
-    try:
-        running, partial = await _running_jobs(site)
-    except Unsupported:
-        return {"workers": live, "jobs": None, "partial": True}
-    return {"workers": live, "jobs": await views.job_summaries(running, site.masker), "partial": partial}
 
 
 def _required_parameters(task: Task[..., Any]) -> list[str] | None:
     return None if task.options.raw else list(task.parameters.interface.required)
-
-
-async def _running_jobs(site: Site) -> tuple[list[JobInfo], bool]:
-    """The first page of each queue, for as long as the time budget lasts."""
-    names, running, partial = await site.queue_names(), list[JobInfo](), False
-    deadline = time.monotonic() + TIME_BUDGET
-    for name in names:
-        if time.monotonic() > deadline:
-            return running, True
-        page = await site.app.queue(name).ajobs(State.STARTED, limit=_RUNNING_PAGE)
-        running += page
-        partial = partial or page.cursor is not None
-    return running, partial

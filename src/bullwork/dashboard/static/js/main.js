@@ -5,6 +5,7 @@
 //   load(isPoll)     reads from the API
 //   draw()           the page's elements, from what was last loaded
 //   isCostly         optional: true while it reads so much that it should be refreshed rarely
+//   showsAlerts      optional: true if `shared.alerts` should be kept fresh
 //   failed()         optional: told when a refresh has failed
 //   drawn(), close() optional, for what lives outside those elements
 
@@ -65,10 +66,11 @@ function route() {
   refresh();
 }
 
-async function loadShared() {
+async function loadShared({ showsAlerts }) {
   shared.meta ??= await get("meta");
-  const [status, live] = await Promise.all([get("queues"), get("workers")]);
+  const [status, live] = await Promise.all([get("queues", { alerts: showsAlerts }), get("workers")]);
   setClock(status.now);
+  shared.alerts = status.alerts ?? shared.alerts;
   Object.assign(shared, { queues: status.queues, unusable: status.unusable, workers: live.workers });
 }
 
@@ -77,7 +79,7 @@ async function refresh(isPoll = false) {
   const [mine, current, began] = [++turn, view, performance.now()];
   let error = null;
   try {
-    await loadShared();
+    await loadShared(current.page);
     if (mine === turn) await current.page.load(isPoll && current.loadedAt !== null);
   } catch (caught) {
     error = caught;

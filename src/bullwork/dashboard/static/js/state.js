@@ -5,6 +5,7 @@ export const shared = {
   queues: [],
   unusable: [],
   workers: [],
+  alerts: [],
   // Reads everything again, then draws.
   refresh: async () => {},
 };

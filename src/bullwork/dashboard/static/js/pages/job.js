@@ -5,7 +5,8 @@ import { absolute, counted, duration, now, relative, stamp, when, words } from "
 import { errorDetail, openHistory } from "../history.js";
 import { highlighted, valueCard } from "../json.js";
 import { optionCards } from "../options.js";
-import { badge, card, empty, header, notice, progress, stateBadge } from "../parts.js";
+import { badge, card, empty, header, notice, progress } from "../parts.js";
+import { hasLostItsWorker, jobBadges, waitNotices } from "../waiting.js";
 
 export function open({ id, queue }) {
   const history = openHistory();
@@ -39,11 +40,12 @@ export function open({ id, queue }) {
       const home = h("a", { href: link("jobs", { queue: job.queue, state: job.state }) }, job.queue);
       return [
         header(
-          [job.task, stateBadge(job.state), job.dead_letter_queue && badge("dead letter", "revoked")],
+          [job.task, jobBadges(job), job.dead_letter_queue && badge("dead letter", "revoked")],
           [h("span.mono", job.id), " in ", home],
           jobActions(job, { follow: true }),
         ),
         job.error && notice(job.state, h("span.message", h("strong", job.error.type), `: ${job.error.message}`)),
+        waitNotices(job),
         history.notice(job),
         h(
           "div.job",
@@ -134,10 +136,13 @@ function timeline(job) {
     ),
   );
   const ending = {
-    pending: () => ["Waiting for a worker"],
+    pending: () => ["Pending"],
     scheduled: () => ["Scheduled", job.eta, job.eta && `due ${relative(job.eta)}`],
     retry: () => ["Will retry", job.eta, job.eta && relative(job.eta)],
-    started: () => ["Running", job.started_at, job.started_at && `for ${duration(now() - job.started_at)}`],
+    started: () =>
+      hasLostItsWorker(job)
+        ? ["Started", job.started_at, "on a worker that is now lost"]
+        : ["Running", job.started_at, job.started_at && `for ${duration(now() - job.started_at)}`],
     success: () => ["Succeeded", job.finished_at, took(job)],
     revoked: () => ["Revoked", job.finished_at, error?.message],
     failure: () => [

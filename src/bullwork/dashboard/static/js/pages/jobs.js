@@ -16,12 +16,12 @@ import {
   notice,
   progress,
   queueSelect,
-  stateBadge,
   stateName,
   table,
 } from "../parts.js";
 import { Search, keyOf } from "../search.js";
 import { go, shared } from "../state.js";
+import { jobBadges } from "../waiting.js";
 
 const label = (state) => stateName(state).replace(/./, (first) => first.toUpperCase());
 // The cursor of the page before each page that was reached from here.
@@ -214,7 +214,7 @@ function columns(state, isOneQueue) {
   const data = (job) => h("span.mono.clip.two.muted", inline(job.data));
   const ofAnyState = [
     ["Data and error", (job) => h("div.stack", data(job), job.error && error(job)), "wide"],
-    ["State", (job) => h("div.stack.state", stateBadge(job.state), h("span.muted", latest(job)))],
+    ["State", (job) => h("div.stack.state", jobBadges(job), h("span.muted", latest(job)))],
   ];
   const name = (job) => h("span", h("span.name", job.task), !isOneQueue && h("span.muted", ` in ${job.queue}`));
   return [

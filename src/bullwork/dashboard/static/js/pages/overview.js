@@ -22,6 +22,14 @@ const TIME_STEPS = [
   86_400, 604_800, 2_592_000,
 ];
 
+const ALERTS = {
+  no_worker: ["failure", (queue) => link("jobs", { queue, state: "started,pending,retry" })],
+  failing: ["failure", (queue, task) => link("jobs", { queue, task, retried: true })],
+  dead_letters: ["failure", (queue) => link("dead", { queue })],
+  paused: ["retry", (queue) => link("jobs", { queue, state: "pending" })],
+  long_wait: ["retry", (queue) => link("jobs", { queue, state: "pending" })],
+};
+
 const finished = (point) => point.success + point.failure;
 
 const CHARTS = [
@@ -73,6 +81,7 @@ export function open(params) {
   return {
     title: "Overview",
     section: "",
+    showsAlerts: true,
 
     async load() {
       stats = shared.meta.has_store ? await get("stats", { window, queue }) : null;
@@ -93,7 +102,7 @@ export function open(params) {
       const orders = Object.entries(ORDERS).map(([key, [label]]) => [key, label]);
       return [
         header("Overview", summary(queues), filter, stats && h("div.segments", windows)),
-        h("div.concerns", { "data-key": "concerns" }, concerns(queues, queue)),
+        h("div.concerns", { "data-key": "concerns" }, concerns(queue)),
         stats
           ? h(
               "div.charts",
@@ -133,11 +142,15 @@ export function open(params) {
 const workersOf = (queue) => shared.workers.filter((worker) => worker.queues.includes(queue.name));
 const age = (queue) => (queue.waiting_since ? now() - queue.waiting_since : 0);
 const jobsLink = (queue, state) => link("jobs", { queue, state });
+// The store counts such a queue's jobs as started until another worker comes to take them back.
+const isAbandoned = (queue) =>
+  !workersOf(queue).length && shared.alerts.some((alert) => alert.kind === "no_worker" && alert.queue === queue.name);
 
 function summary(queues) {
-  const total = (state) => number(sum(queues, (queue) => queue.counts[state]));
+  const pending = number(sum(queues, (queue) => queue.counts.pending));
   const workers = new Set(queues.flatMap(workersOf)).size;
-  return `${total("pending")} pending · ${total("started")} running · ${counted(workers, "worker")}`;
+  const running = number(sum(queues, (queue) => (isAbandoned(queue) ? 0 : queue.counts.started)));
+  return `${pending} pending · ${running} running · ${counted(workers, "worker")}`;
 }
 
 function nothingYet() {
@@ -157,21 +170,13 @@ function leftOut() {
 }
 
 // What someone on call should look at first.
-function concerns(queues, chosen) {
-  const found = queues.flatMap((queue) => {
-    const pending = queue.counts.pending;
-    const say = (tone, text) => [[tone, jobsLink(queue.name, "pending"), h("strong", queue.name), text]];
-    if (queue.paused) return say("retry", ` is paused, with ${counted(pending ?? 0, "job")} pending`);
-    // Node's workers do not check in, so a queue that is moving is no concern.
-    if (pending && !workersOf(queue).length && !queue.counts.started && !(age(queue) > 0 && age(queue) < 10)) {
-      return say("failure", ` has ${counted(pending, "job")} pending and no known worker`);
-    }
-    return age(queue) > LONG_WAIT ? say("retry", ` has a job that has waited ${span(age(queue))}`) : [];
-  });
-  const dead = sum(queues, (queue) => queue.dead_letters);
-  const deadLink = link("dead", { queue: chosen });
-  if (dead) found.unshift(["failure", deadLink, h("strong", counted(dead, "dead letter")), " to look at"]);
-  found.sort(([a], [b]) => (b === "failure") - (a === "failure"));
+function concerns(chosen) {
+  const found = shared.alerts
+    .filter((alert) => !chosen || alert.queue === chosen)
+    .map(({ kind, queue, task, text }) => {
+      const [tone, target] = ALERTS[kind];
+      return [tone, target(queue, task), h("strong", task ?? queue), ` ${text}`];
+    });
   const concern = ([tone, href, ...text]) => h("a.concern", { href, class: tone }, h("span", text));
   const more = found.length - MOST_CONCERNS;
   return [found.slice(0, MOST_CONCERNS).map(concern), more > 0 && h("span.muted", `and ${number(more)} more`)];
@@ -202,11 +207,15 @@ function queueTable(queues) {
   ];
   const oldest = (queue) =>
     queue.waiting_since ? h("span", { class: age(queue) > LONG_WAIT ? "late" : null }, span(age(queue))) : count(null);
+  const running = (queue) =>
+    queue.counts.started && isAbandoned(queue)
+      ? h("a.count.bad", { href: jobsLink(queue.name, "started") }, `${number(queue.counts.started)} stalled`)
+      : count(queue.counts.started, jobsLink(queue.name, "started"));
   const columns = [
     ["Queue", name, "lead"],
     state("Pending", "pending"),
     ["Oldest", oldest, "figure"],
-    state("Running", "started"),
+    ["Running", running, "figure"],
     state("Scheduled", "scheduled"),
     state("Retrying", "retry"),
     state("Succeeded", "success"),

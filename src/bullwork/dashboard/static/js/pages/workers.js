@@ -2,9 +2,11 @@ import { action } from "../actions.js";
 import { get, link, post } from "../api.js";
 import { h } from "../dom.js";
 import { counted, now, number, span, sum, when } from "../format.js";
-import { badge, card, empty, header, meter, notice, progress } from "../parts.js";
+import { badge, card, empty, header, jobLink, meter, notice, progress, table } from "../parts.js";
+import { stopBadge } from "../waiting.js";
 
 const MOST_SHOWN = 8;
+const LONGEST_SHOWN = 10;
 // A worker confirms only with its next heartbeat. Its button stays until then, since the request can be lost.
 const askedToDrain = new Set();
 
@@ -24,7 +26,6 @@ export function open() {
       const held = (worker) => jobs?.filter((job) => job.holder === worker.holder) ?? [];
       // A complete listing is newer than the worker's last heartbeat.
       const busy = (worker) => (partial ? Math.max(worker.running, held(worker).length) : held(worker).length);
-      const strays = jobs?.filter((job) => !workers.some((worker) => worker.holder === job.holder)) ?? [];
       const slots = sum(workers, (worker) => worker.concurrency);
       return [
         header(
@@ -34,7 +35,7 @@ export function open() {
         ),
         !jobs &&
           workers.length > 0 &&
-          notice("", "This set-up cannot list jobs, so each worker shows only how many it is running."),
+          notice("", "This set-up has no store, so each worker shows only how many it is running."),
         workers.length
           ? h(
               "div.workers",
@@ -51,15 +52,31 @@ export function open() {
                 ". Node’s workers do not check in, so they are not listed.",
               ),
             ),
-        strays.length > 0 &&
+        jobs?.length > 0 &&
           card(
-            "Running elsewhere",
-            running(strays, strays.length),
-            h("span.muted", "On a Node worker, or on one that has just died"),
+            "Longest running",
+            longestRunning(jobs.slice(0, LONGEST_SHOWN), workers),
+            h("span.muted", "The oldest of all queues"),
           ),
       ];
     },
   };
+}
+
+const runningFor = (job) => (job.started_at ? span(now() - job.started_at) : "");
+
+function longestRunning(jobs, workers) {
+  const workerOf = ({ holder }) =>
+    holder ? (workers.find((each) => each.holder === holder)?.id ?? badge("worker lost", "failure")) : "Node";
+  const columns = [
+    ["Task", (job) => [h("span.name", job.task), stopBadge(job)], "lead"],
+    ["Job", (job) => jobLink(job)],
+    ["Queue", (job) => job.queue],
+    ["Worker", workerOf],
+    ["Progress", (job) => progress(job.progress), "wide"],
+    ["Started", (job) => when(job.started_at), "figure"],
+  ];
+  return table(columns, jobs, (job) => `${job.queue} ${job.id}`);
 }
 
 function workerCard(worker, jobs, busy) {
@@ -100,14 +117,15 @@ function workerCard(worker, jobs, busy) {
 }
 
 function running(jobs, total) {
-  const shown = jobs.toSorted((a, b) => a.started_at - b.started_at).slice(0, MOST_SHOWN);
+  const shown = jobs.slice(0, MOST_SHOWN);
   const row = (job) =>
     h(
       "li",
       { "data-key": `${job.queue} ${job.id}` },
       h("a.clip", { href: link("job", { id: job.id, queue: job.queue }), title: job.id }, job.task),
+      stopBadge(job),
       progress(job.progress),
-      h("span.muted", job.started_at ? span(now() - job.started_at) : ""),
+      h("span.muted", runningFor(job)),
     );
   const more = total - shown.length;
   return h(

@@ -1,0 +1,37 @@
+// Says when a job is not doing what its stored state suggests.
+
+import { h } from "./dom.js";
+import { now, relative } from "./format.js";
+import { badge, notice, stateBadge } from "./parts.js";
+import { shared } from "./state.js";
+
+// The workers were read before the job, so that of a job this new may be missing from them.
+const JUST_STARTED = 5;
+const TONES = {
+  no_worker: "failure",
+  unknown_task: "failure",
+  worker_lost: "failure",
+  paused: "retry",
+  stopping: "retry",
+};
+
+export function hasLostItsWorker(job) {
+  if (job.why_waiting) return job.why_waiting.some(({ kind }) => kind === "worker_lost");
+  const isMissing = Boolean(job.holder) && !shared.workers.some((worker) => worker.holder === job.holder);
+  return isMissing && now() - job.started_at > JUST_STARTED;
+}
+
+export const stopBadge = (job) => job.stop_requested && badge("asked to stop", "retry");
+
+export const jobBadges = (job) => [
+  hasLostItsWorker(job) ? badge("worker lost", "failure") : stateBadge(job.state),
+  stopBadge(job),
+];
+
+// A durable job's own wait is shown with its history.
+export const waitNotices = (job) =>
+  job.why_waiting
+    .filter(({ kind }) => kind !== "durable")
+    .map(({ kind, text, until }) =>
+      notice(TONES[kind] ?? "", h("span", `Waiting for ${text}${until > now() ? `, ${relative(until)}` : ""}.`)),
+    );
