@@ -186,7 +186,7 @@ def test_all_errors_have_one_base():
         (lambda app: app.send_many("other", {"x": 1, "y": 2}), "not a dict"),
         (lambda app: app.send_many("other", "text"), "not a str"),
         (lambda app: app.job(app.send("other")), "the job's id"),
-        (lambda app: app.replay_dead_letters([app.send("other").info()]), "the job's id"),
+        (lambda app: app.replay_dead_letters([app.send("other")]), "the job's id"),
         (lambda app: app.send("other", headers={"a": "\ud800"}), "headers cannot be stored"),
         (lambda app: app.worker(queues={"a", "b"}), "most urgent first"),
         (lambda app: App("memory://", routes=[("a", "b")]), "routes must map"),
