@@ -130,6 +130,7 @@ def test_a_durable_job_shows_its_history_and_takes_a_signal(app, tasks, served, 
     press(history, "Show all")
 
     expect(main).to_contain_text("Waiting for the signal browser approval")
+    expect(main.get_by_role("button", name="Run now")).to_have_count(0)
     press(page, "Send the signal")
     dialog = page.get_by_role("dialog")
     expect(dialog.get_by_label("Value")).to_have_value('{\n  "note": null\n}')

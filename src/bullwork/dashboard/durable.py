@@ -35,7 +35,7 @@ async def history(
         "total": len(entries),
         "troubled": len(with_trouble),
         "waiting_for": job.waiting_for and views.snapshot(job.waiting_for),
-        "signal": (name := _awaited_signal(job, entries)) and {"name": name, **_shape_of(site, name)},
+        "signal": (name := _awaited_signal(job, entries)) and {"name": name, **await _shape_of(site, name)},
     }
 
 
@@ -46,7 +46,8 @@ async def signal(
 
     The signal's id names that wait, so the store keeps only one answer to it, however many are sent.
     """
-    site.app.import_tasks()
+    if problem := await site.import_tasks():
+        raise Refusal(500, "error", f"The app's tasks could not be imported, so no signal can be checked. {problem}")
     name, key = name.strip(), f"dashboard-{total}"
     given = views.plain(signals.decode_by_name(name, signals.encode_by_name(name, value)))
     job = await site.find_job(id, queue)
@@ -74,9 +75,9 @@ def _awaited_signal(job: JobInfo, entries: Sequence[HistoryEntry]) -> str | None
     return wait.name if receives and receives[-1].state == "waiting" else None
 
 
-def _shape_of(site: Site, name: str) -> dict[str, Any]:
+async def _shape_of(site: Site, name: str) -> dict[str, Any]:
     """The name of the signal's type and of its fields, if the app declares it."""
-    site.app.import_tasks()
+    await site.import_tasks()
     if (known := signals.named(name)) is None:
         return {"type": None, "fields": []}
     if not isinstance(kind := known.type, type):

@@ -121,6 +121,7 @@ def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
         "priority": job.priority,
         "retries": job.retries,
         "holder": job.holder,
+        "waiting_for": job.waiting_for and snapshot(job.waiting_for),
         "stop_requested": job.stop_requested,
         "workflow": job.follow_up,
         "enqueued_at": seconds(job.enqueued_at),

@@ -110,6 +110,7 @@ export function jobActions(job, { follow = false } = {}) {
       return ["Enqueued as ", jobLink(copy)];
     },
   });
+  if (["signal", "child"].includes(job.waiting_for?.kind)) return [revoke];
   if (state === "scheduled" || state === "retry") return [runNow, revoke];
   if (state === "pending" || isRunning) return [revoke];
   if (job.dead_letter_queue) return [retry, follow && remove];
