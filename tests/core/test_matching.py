@@ -88,6 +88,18 @@ async def test_json_that_another_client_escaped(app):
     assert [job.id for job in await app.afind_jobs("café12 34")] == ["f"]
 
 
+def test_a_guess_at_a_secret_argument_has_no_job_read(app):
+    app.send("t", {"key": 'say "sesame" \\', "deep": [{"key": 9876}], "to": "bob"}, id="f")
+    read = []
+
+    def search(text):
+        page = app.find_jobs(text, task=["t"], is_secret="key".__eq__, redact=lambda job: read.append(job) or job)
+        return [job.id for job in page]
+
+    assert search("sesame") == search("9876") == read == []
+    assert search("key bob") == ["f"]
+
+
 def test_a_page_does_not_show_whether_a_redacted_value_matched(app):
     def redact(job):
         return replace(job, data={"amount": 10.5})

@@ -21,6 +21,7 @@ Argument = tuple[str, str]
 
 _LONGEST_TEXT = 1000
 _TERM = re.compile(r'(?:(?P<name>[\w.-]+) ?= ?)?(?:["“](?P<quoted>[^"”]*)["”]?|(?P<word>\S+))')
+_NAME = re.compile(rb'"([^"\\]{1,200}+)":')
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})\.[0-9]+")
 # However JSON is written, these characters stand for themselves in it.
 _VERBATIM = re.compile(r"[a-z0-9]+")
@@ -88,6 +89,16 @@ class Criteria:
         return all(each.is_among(arguments) for each in self._values) and all(
             term.is_among(arguments) for term in terms
         )
+
+
+def blank_secrets(jobs: list[Brief], is_secret: Callable[[str], bool]) -> None:
+    """Empties the strings and numbers that have such names. Otherwise a guess at part of a key that many jobs share
+    would have them all read and redacted, and the wait would give it away."""
+    names = {name for job in jobs for name in _NAME.findall(job.data)}
+    if secret := sorted(re.escape(name) for name in names if is_secret(name.decode(errors="replace"))):
+        values = re.compile(rb'("(?:%s)": ?)(?:"(?:[^"\\]++|\\.)*+"|-?[0-9][0-9.eE+-]*)' % b"|".join(secret))
+        for job in jobs:
+            job.data = values.sub(lambda found: found[1] + b'""', job.data)
 
 
 class _Phrase:

@@ -13,7 +13,7 @@ from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
-from bullwork.admin.matching import Criteria
+from bullwork.admin.matching import Criteria, blank_secrets
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Brief, Feature
 from bullwork.brokers.contracts.batches import next_count
 from bullwork.client.info import JobInfo, job_info
@@ -54,6 +54,8 @@ class SearchKeywords(TypedDict, total=False):
     cursor: str | None
     #: Gives a job as someone may see it, who must not learn the rest. A job is found only if that matches too.
     redact: Redact | None
+    #: Says by its name that `redact` hides an argument, whose value is then not even looked at.
+    is_secret: Callable[[str], bool] | None
 
 
 class FoundJobs(JobPage):
@@ -79,7 +81,7 @@ async def find_jobs(app: Runtime, text: str | None, options: SearchKeywords) -> 
         since=options.get("since"),
         retried=options.get("retried", False),
     )
-    search = _Search(app, criteria, options.get("state"), options.get("limit", 100), options.get("redact"))
+    search = _Search(app, criteria, options)
     return await search.page(options.get("queue"), options.get("cursor"), options.get("scan_limit", 200_000))
 
 
@@ -106,15 +108,14 @@ class _Place(msgspec.Struct, array_like=True):
 class _Search:
     """Reads one page. Where it ends depends on no job that `redact` keeps from matching."""
 
-    def __init__(
-        self, app: Runtime, criteria: Criteria, state: str | Iterable[str] | None, limit: int, redact: Redact | None
-    ) -> None:
+    def __init__(self, app: Runtime, criteria: Criteria, options: SearchKeywords) -> None:
+        state = options.get("state")
         self._app = app
         self._jobs = app.backend.need_jobs("Searching for jobs")
         self._criteria = criteria
         self._states = set(State) if state is None else set(map(parse_state, _listed("state", state)))
-        self._limit = checks.count("limit", limit, least=1, most=MAX_BATCH)
-        self._redact = redact
+        self._limit = checks.count("limit", options.get("limit", 100), least=1, most=MAX_BATCH)
+        self._redact, self._is_secret = options.get("redact"), options.get("is_secret")
         self._found: dict[tuple[str, str], JobInfo] = {}
         self._bytes = 0
 
@@ -163,7 +164,7 @@ class _Search:
         """Puts the matches on the page if all of them fit. Returns how many of the first jobs there is room for."""
         if not briefs:
             return 0
-        places = await _off_the_loop(lambda: [at for at, job in enumerate(briefs) if self._criteria.may_match(job)])
+        places = await _off_the_loop(self._candidates, briefs)
         matches: dict[tuple[str, str], JobInfo] = {}
         room, size, count = self._limit - len(self._found), self._bytes, 8
         while some := places[:count]:
@@ -179,6 +180,11 @@ class _Search:
         self._found.update(matches)
         self._bytes = size
         return len(briefs)
+
+    def _candidates(self, briefs: list[Brief]) -> list[int]:
+        if self._is_secret and self._criteria.reads_contents:
+            blank_secrets(briefs, self._is_secret)
+        return [at for at, job in enumerate(briefs) if self._criteria.may_match(job)]
 
     def _matching(self, records: list[Record | None]) -> list[JobInfo | None]:
         return [self._if_matching(record) if record else None for record in records]

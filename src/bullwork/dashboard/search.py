@@ -45,6 +45,7 @@ async def jobs(
         scan_limit=_SCANNED_IN_A_CALL,
         cursor=cursor,
         redact=redactor(site.masker),
+        is_secret=site.masker.is_secret,
     )
     found = await views.job_summaries(page, site.masker)
     return {"jobs": found, "cursor": page.cursor, "scanned": page.scanned, "full": page.is_full}
