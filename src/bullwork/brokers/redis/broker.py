@@ -170,7 +170,7 @@ class RedisBroker(Broker):
         await self._registry.require_ours(queue)
         total = 0
         for some in slices(ids):
-            times = seen is not None and {id: seen[id] * 1000 for id in some}
+            times = seen is not None and [[id, seen[id] * 1000] for id in some]
             total += await run_on_ids(self._client, "dead", queue, some, replay, times)
         return total
 

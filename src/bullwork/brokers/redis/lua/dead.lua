@@ -1,9 +1,11 @@
 -- needs: ready orders finished ending
 -- keys: wait paused meta-paused priority completed failed bw:revoked bw:dropped bw:follow-ups
 -- Replays or deletes those of the ids that are dead letters. Input: base, ids, replay, and false or
--- by id when each must have ended.
+-- pairs of an id and when it must have ended.
 -- Returns how many there were, and how many of the first ids it has dealt with.
-local base, ids, replay, seen = unpack(input)
+local base, ids, replay, endings = unpack(input)
+local seen = endings and {}
+for _, ending in ipairs(endings or {}) do seen[ending[1]] = ending[2] end
 if replay then ids = affordable(base, ids) end
 
 -- What is no usable time is read as 0, as in layout.py.
