@@ -143,3 +143,12 @@ async def test_calls_that_race_with_claims_are_never_lost(bench, call):
         for message in await taker.claim(len(latest) - len(ran)) if len(ran) < len(latest) else ():
             ran[message.id] = message.data
     assert ran == latest
+
+
+@pytest.mark.parametrize(("order_key", "is_merged"), [("new", True), ("old", False)])
+async def test_a_rekeyed_job_is_like_the_calls_that_have_its_new_key(app, bench, call, order_key, is_merged):
+    await call("a", wait=HOUR, order_key="old")
+    message = (await bench.record("a")).message
+    await app.backend.keys.rekey([replace(message, options=replace(message.options, order_key="new"))])
+    assert await call("b", wait=HOUR, order_key=order_key) == ("a" if is_merged else "b")
+    assert (await bench.record("a")).message.options.order_key == "new"

@@ -9,6 +9,7 @@ import msgspec
 from bullwork.brokers.contracts import KeyBacklog, Keys
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.slicing import grouped
+from bullwork.model.debounce import likeness
 from bullwork.model.message import Message
 
 
@@ -35,6 +36,7 @@ class PostgresKeys(Keys):
                 queue.own(each.id),
                 msgspec.json.encode(new := each.options),
                 *map(queue.own, (new.fair_key, new.order_key)),
+                likeness(each.task, new) if new.debounce else None,
             )
             for each in messages
         ]

@@ -10,6 +10,7 @@ from bullwork.brokers.redis.calls import ask_queues, run_on_queue
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
 from bullwork.brokers.slicing import slices
+from bullwork.model.debounce import likeness
 from bullwork.model.message import Message
 
 # Of each place in which jobs wait.
@@ -47,5 +48,6 @@ class RedisKeys(Keys):
 
 def _change_of(message: Message) -> list[object]:
     options = message.options
-    keys = (options.fair_key, options.order_key, options.key_rule)
+    like = likeness(message.task, options) if options.debounce else None
+    keys = (options.fair_key, options.order_key, options.key_rule, like)
     return [message.id, layout.marker(options), *(False if each is None else each for each in keys)]

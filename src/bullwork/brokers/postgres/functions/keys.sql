@@ -212,7 +212,7 @@ BEGIN
     ));
 END $$;
 
--- Each change is [key, options, fair key, order key].
+-- Each change is [key, options, fair key, order key, likeness].
 CREATE OR REPLACE FUNCTION bullwork.rekey(q bigint, changes jsonb, rules jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     change jsonb;
@@ -230,7 +230,8 @@ BEGIN
             OR (job.state = 'pending' AND job.fair_key IS DISTINCT FROM change ->> 2)
         );
         UPDATE bullwork.jobs SET options = decode(change ->> 1, 'base64'), traits = jsonb_strip_nulls(
-            coalesce(traits, '{}') || jsonb_build_object('fair_key', change -> 2, 'order_key', change -> 3)
+            coalesce(traits, '{}')
+            || jsonb_build_object('fair_key', change -> 2, 'order_key', change -> 3, 'likeness', change -> 4)
         ) WHERE key = job.key;
         UPDATE bullwork.active SET fair_key = change ->> 2, order_key = change ->> 3,
             state = CASE WHEN has_moved THEN 'scheduled' ELSE state END,

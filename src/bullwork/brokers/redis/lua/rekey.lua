@@ -1,7 +1,7 @@
 -- needs: ready orders finished ending held states
 -- keys: wait paused meta-paused priority active delayed bw:retry completed failed bw:fair bw:orders bw:key-rules
--- Changes the keys of unfinished jobs. Input: base, and for each job {id, its `bw`, fair key, order key, rule}, with false
--- for any of the last three that it lacks. Returns nothing.
+-- Changes the keys of unfinished jobs. Input: base, and for each job {id, its `bw`, fair key, order key, rule,
+-- likeness}, with false for any of the last four that it lacks. Returns nothing.
 local base, changes = unpack(input)
 
 local function set_field(id, name, value)
@@ -10,7 +10,7 @@ end
 
 local ready = {}
 for _, change in ipairs(changes) do
-  local id, marker, fair_key, order_key, rule = unpack(change)
+  local id, marker, fair_key, order_key, rule, likeness = unpack(change)
   local state = is_job(base .. id) and state_of(base, id)
   local old_fair_key, old_order_key, blocked, held = unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked', 'bw:held'))
   if state == 'pending' or state == 'scheduled' or state == 'retry' or (state == 'started' and old_order_key) then
@@ -26,6 +26,7 @@ for _, change in ipairs(changes) do
     call('HSET', base .. id, 'bw', marker)
     set_field(id, 'bw:fair', fair_key)
     set_field(id, 'bw:order', order_key)
+    if likeness then call('HSET', base .. id, 'bw:like', likeness) end
     if rule then call('SADD', base .. 'bw:key-rules', rule) end
     local due = tonumber(blocked) or 0
     if has_moved then
