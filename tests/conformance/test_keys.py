@@ -162,6 +162,17 @@ async def test_rekeyed_jobs_in_a_line_take_the_turns_of_their_new_keys(app, benc
     assert await turns(bench, taker, 8) == "a1 b1 p1 c1 a2 b2 p2 a3"
 
 
+async def test_rekeying_gives_a_held_durable_job_no_expiry_back(app, bench):
+    taker = await bench.taker()
+    await bench.add("resumed", fair_key="old", expires_at=time.time() - 1)
+    [job] = await taker.claim(1)
+    # A worker drops the expiry of a job that has waited, but its stored options keep it.
+    await taker.settle(Hold(replace(job, wait="", options=replace(job.options, expires_at=None)), LINE, 3600))
+    await app.backend.keys.rekey([replace(job, options=replace(job.options, fair_key="new"))])
+    assert not await ready(taker)
+    assert await turns(bench, taker, 1) == "resumed"
+
+
 async def test_a_waiting_consumer_hears_of_a_fair_job(bench):
     taker = await bench.taker()
     await taker.finds_nothing()
