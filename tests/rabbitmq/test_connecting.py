@@ -86,6 +86,16 @@ def test_a_job_that_the_server_refuses_is_not_left_in_the_store(make_app, server
     assert not any(app.queue().counts().values())
 
 
+def test_a_job_that_would_be_blocked_is_refused_at_once_if_it_is_too_large(make_app, server, tmp_path):
+    app = make_app(server.url, results=f"sqlite:///{tmp_path}/store.db")
+    app.send_many("t", ["first", "x" * 99_000], order_key="k")
+    with pytest.raises(BrokerRefused, match="max_message_size"):
+        app.send_many("t", ["small", "x" * 100_000], order_key="k")
+    app.send("t", "x" * 99_100, order_key="k")
+    assert {state: count for state, count in app.queue().counts().items() if count} == {"pending": 1, "scheduled": 2}
+    assert make_app(server.url).queue().counts()["pending"] == 1
+
+
 async def test_with_a_store_a_job_that_outgrows_the_servers_limit_has_all_its_retries(make_app, start_worker, server):
     app = make_app(server.url, results="memory://")
 

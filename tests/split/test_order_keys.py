@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bullwork import Backoff, chain, current
+from bullwork import Backoff, Unsupported, chain, current
 from bullwork.brokers.contracts import Write
 from bullwork.brokers.split.entries import Groups
 from bullwork.model.message import State
@@ -92,3 +92,8 @@ async def test_a_second_message_does_not_run_a_discarded_job_out_of_turn(app, be
     await bench.add("third", order_key="k")
     assert await taker.ids(1) == ["third"]
     assert await bench.record("first") is None
+
+
+async def test_no_job_is_left_to_wait_in_the_memory_of_its_producer(make_app, rabbit_server):
+    with pytest.raises(Unsupported, match=r"order_key.*results in memory.*sqlite:///"):
+        await make_app(rabbit_server.url, results="memory://").asend("t", order_key="k")

@@ -58,6 +58,8 @@ class Backend:
     keys: Keys | None = None
     #: Other applications may be using the same server.
     shared: bool = False
+    #: All that it keeps ends with this process.
+    in_memory: bool = False
     #: Of the broker and of the store, if they keep tables.
     schemas: tuple[Schema, ...] = ()
 

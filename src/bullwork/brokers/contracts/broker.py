@@ -226,6 +226,10 @@ class Transport(Broker):
         """Raises if it is already known that the queue would not take a message now."""
 
     @abstractmethod
+    async def check_size(self, message: Message) -> None:
+        """Raises `TooLarge` if `send` would. The message reaches no queue."""
+
+    @abstractmethod
     async def send(self, messages: Sequence[Message], *, front: bool) -> None:
         """As `enqueue`. With `front`, those that are due go ahead of all that were sent without it."""
 

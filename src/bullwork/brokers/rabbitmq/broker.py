@@ -22,6 +22,8 @@ from bullwork.model.message import Message, Record, State
 from bullwork.support import bridge
 
 _REWRITE_AFTER = 100
+# No server is asked about a message of up to this many bytes.
+_SURELY_FITS = 16 * 1024
 
 
 class RabbitBroker(Transport):
@@ -30,6 +32,7 @@ class RabbitBroker(Transport):
         self._layout = client.layout
         self._dead_letters = Listing[Record]()
         self._proxy: HeartbeatProxy | None = None
+        self._largest_taken = _SURELY_FITS
 
     @property
     def clock(self) -> StoreClock:
@@ -45,6 +48,18 @@ class RabbitBroker(Transport):
 
     async def prepare(self, queue: str) -> None:
         await self._client.tell(self._prepare(queue))
+
+    async def check_size(self, message: Message) -> None:
+        """AMQP does not reveal the limit. But RabbitMQ checks a message's size before it looks for its queue."""
+
+        async def send_nowhere() -> None:
+            await self._client.check_unblocked()
+            async with self._client.publishing.borrowed() as channel:
+                await channel.publish([Outgoing(self._layout.scratch(), bytes(size))])
+
+        if (size := len(layout.encode(message))) > self._largest_taken:
+            await self._client.tell(send_nowhere())
+            self._largest_taken = max(self._largest_taken, size)
 
     async def send(self, messages: Sequence[Message], *, front: bool) -> None:
         async def work() -> None:

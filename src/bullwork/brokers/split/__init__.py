@@ -33,15 +33,12 @@ def with_store(backend: Backend, store: Backend) -> Backend:
     if isinstance(backend.broker, Transport):
         outbox = Outbox(backend.broker, ledger, store.bus)
         jobs = SplitJobs(outbox)
-        return dataclasses.replace(
-            joined,
-            broker=SplitBroker(outbox, jobs, store.broker),
-            jobs=jobs,
-            keys=SplitKeys(outbox),
-            features=joined.features | {Feature.ORDER_KEYS},
-            # The store's bus keeps working while the broker blocks publishers.
-            bus=store.bus,
-        )
+        # The store's bus keeps working while the broker blocks publishers.
+        joined = dataclasses.replace(joined, broker=SplitBroker(outbox, jobs, store.broker), jobs=jobs, bus=store.bus)
+        if store.in_memory:
+            # A blocked job is only in the store, so no other process would see it, and it would end with this one.
+            return joined
+        return dataclasses.replace(joined, keys=SplitKeys(outbox), features=joined.features | {Feature.ORDER_KEYS})
     values = Values(ledger, backend.broker)
     receipts = Receipts(ledger, backend.need_ledger("A separate store"))
     return dataclasses.replace(

@@ -60,8 +60,11 @@ class SplitBroker(Broker):
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         # First, so that an enqueue during an outage of the broker leaves no job behind.
         await self._transport.prepare(queue := messages[0].queue)
+        if ordered := [message for message in messages if message.options.order_key is not None]:
+            # A job that is blocked is not sent until its turn, when it would be too late to refuse it.
+            await self._outbox.check_size(ordered)
         # While others use the same order keys, only a short change gets through.
-        can_halve = len(messages) > 1 and any(message.options.order_key is not None for message in messages)
+        can_halve = len(messages) > 1 and bool(ordered)
         try:
             tries = _TRIES_BEFORE_HALVING if can_halve else MOST_TRIES
             change, (new, merged, existing) = await self._outbox.change(queue, partial(_add, messages), tries)

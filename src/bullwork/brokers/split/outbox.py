@@ -50,6 +50,8 @@ LINES_CHANNEL = "lines-1"
 MOST_TRIES = 200
 # The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
 _RESEND_TURN = 1.0
+# These take as much room in a message as any that `send` adds to it.
+_WIDEST_ETA, _WIDEST_STAMP = 1_999_999_999.1234567, ("f" * 8, 999)
 
 
 class _Unsent(msgspec.Struct, array_like=True):
@@ -142,6 +144,11 @@ class Outbox:
                 if change.needs_room or not stamped[largest].data:
                     raise
                 stamped[largest] = _shrunk(stamped[largest], error)
+
+    async def check_size(self, messages: Sequence[Message]) -> None:
+        """For jobs that may be sent only later. It raises what `send` would raise then."""
+        largest = max(messages, key=_size)
+        await self.transport.check_size(replace(largest, eta=_WIDEST_ETA, stamp=_WIDEST_STAMP))
 
     async def sent(self, change: Change) -> None:
         if change.unsent:

@@ -36,6 +36,7 @@ def open_sqlite(url: str, namespace: str) -> Backend:
         ledger=ledger,
         permits=SqlitePermits(database, namespace),
         keys=SqliteKeys(database, queues),
+        in_memory=not database.path,
         schemas=(database,) if database.path else (),
     )
 
