@@ -70,7 +70,7 @@ function longestRunning(jobs, workers) {
     holder ? (workers.find((each) => each.holder === holder)?.id ?? badge("worker lost", "failure")) : "Node";
   const columns = [
     ["Task", (job) => [h("span.name", job.task), stopBadge(job)], "lead"],
-    ["Job", (job) => jobLink(job)],
+    ["Job", (job) => jobLink(job), "wide"],
     ["Queue", (job) => job.queue],
     ["Worker", workerOf],
     ["Progress", (job) => progress(job.progress), "wide"],
