@@ -18,7 +18,7 @@ from bullwork.client import batching
 from bullwork.client.batching import FEW_COROUTINES, FEW_THREADS, LARGEST_JOB
 from bullwork.errors import BrokerRefused
 from bullwork.model.plain import plain
-from bullwork.support import bridge
+from bullwork.support import bridge, shared_calls
 from tests.support.waiting import auntil, until
 
 
@@ -60,15 +60,19 @@ class Gate:
                 self.held.clear()
 
 
+def senders():
+    return [each.sender for each in list(batching._enqueues._callers.values()) if each.sender]
+
+
 def waiting_threads():
-    return sum(len(each.sender._waiting) for each in list(batching._callers.values()) if each.sender)
+    return sum(len(sender._waiting) for sender in senders())
 
 
 @pytest.fixture
 def gate(make_app, tmp_path, monkeypatch):
-    monkeypatch.setattr(batching, "PATIENCE", 600)
+    monkeypatch.setattr(shared_calls, "PATIENCE", 600)
     yield Gate(make_app(url=f"sqlite:///{tmp_path / 'jobs.db'}"))
-    assert not batching._callers
+    assert not batching._enqueues._callers
 
 
 @pytest.fixture
@@ -101,7 +105,7 @@ async def test_every_set_up_stores_each_job_once_before_its_call_returns(make_ap
 
 
 def test_a_lone_call_needs_no_other_thread_or_task(gate, monkeypatch):
-    monkeypatch.setattr(batching, "_Sender", None)
+    monkeypatch.setattr(shared_calls, "_Sender", None)
     gate.task.delay(1)
     asyncio.run(gate.task.adelay(2))
     assert gate.calls == [[1], [2]]
@@ -122,7 +126,7 @@ async def test_what_gathers_during_one_batch_is_the_next(busy):
 
 
 async def test_a_slow_batch_does_not_hold_up_the_next_for_long(busy, monkeypatch):
-    monkeypatch.setattr(batching, "PATIENCE", 0.001)
+    monkeypatch.setattr(shared_calls, "PATIENCE", 0.001)
     busy.held.add(1)
     [slow] = busy.start(1)
     await auntil(lambda: busy.calls)
@@ -159,7 +163,7 @@ async def test_callers_outlive_a_batch_that_a_shutdown_cancels(busy):
     busy.held.add(1)
     calls = busy.start(1, 2)
     await auntil(lambda: busy.calls)
-    for task in list(batching._in_flight):
+    for task in senders()[0]._in_flight:
         task.cancel()
     busy.held.remove(1)
     await asyncio.gather(*calls)
@@ -239,33 +243,30 @@ def test_threads_share_a_batch(gate):
     assert list(map(len, gate.calls)) == [1, 20]
 
 
-def test_a_signal_handler_may_enqueue_and_then_interrupt_a_waiting_caller(gate):
-    def handler(*_):
-        if "handler" not in seen:
-            seen.append("handler")
-            gate.held.remove(0)
-            gate.task.delay(3)
+def test_an_interrupted_thread_takes_only_its_own_job_away(gate, monkeypatch):
+    wait, thread = shared_calls._ThreadFuture.result, threading.local()
+
+    def result(future):
+        if vars(thread).pop("is_interrupted", False):
             raise KeyboardInterrupt
+        return wait(future)
 
-    def interrupt():
+    def interrupted():
+        thread.is_interrupted = True
+        gate.task.delay(1)
+
+    monkeypatch.setattr(shared_calls._ThreadFuture, "result", result)
+    with gate.threads_at_work() as pool:
+        gate.held.add(0)
+        others = [pool.submit(gate.task.delay, 0)]
+        until(lambda: gate.calls)
+        assert isinstance(pool.submit(interrupted).exception(60), KeyboardInterrupt)
+        others.append(pool.submit(gate.task.delay, 2))
         until(lambda: waiting_threads() == 2)
-        # Again and again, since Python can miss a signal that comes just as a thread begins to wait.
-        until(lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1) or seen)
-
-    seen, before = [], signal.signal(signal.SIGUSR1, handler)
-    try:
-        with gate.threads_at_work() as pool:
-            gate.held.add(0)
-            others = [pool.submit(gate.task.delay, 0)]
-            until(lambda: gate.calls)
-            others += [pool.submit(gate.task.delay, 1), pool.submit(interrupt)]
-            with pytest.raises(KeyboardInterrupt):
-                gate.task.delay(2)
-            for other in others:
-                other.result(60)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert sorted(gate.stored()) == [0, 1, 2, 3]
+        gate.held.remove(0)
+        for other in others:
+            other.result(60)
+    assert gate.stored() == [0, 2]
 
 
 @pytest.mark.parametrize("setup", ["redis", "postgres"], indirect=True)
@@ -286,15 +287,20 @@ def test_a_signal_handler_may_enqueue_at_any_point_of_an_enqueue(make_app, setup
     assert task.app.queue().counts()[State.PENDING] == len(nested) + 2 > 50
 
 
-def test_a_signal_handler_that_interrupts_a_sqlite_transaction_is_told_what_to_do(gate, monkeypatch):
+@pytest.mark.parametrize("others", [0, FEW_THREADS])
+def test_a_signal_handler_that_interrupts_a_sqlite_transaction_is_told_what_to_do(gate, monkeypatch, others):
+    """In a batch, its job would wait for the lock that its own thread holds."""
+
     def interrupted(*args):
+        monkeypatch.setattr(rows, "insert", insert)
         with pytest.raises(BrokerRefused, match="set a flag"):
             gate.task.delay(2)
         return insert(*args)
 
     insert = rows.insert
     monkeypatch.setattr(rows, "insert", interrupted)
-    gate.task.delay(1)
+    with gate.threads_at_work(others):
+        gate.task.delay(1)
     assert gate.stored() == [1]
 
 
@@ -309,7 +315,7 @@ def test_a_forked_child_neither_waits_for_its_parents_batch_nor_sends_it(gate):
         if (child := os.fork()) == 0:
             try:
                 signal.alarm(60)
-                gate.task.delay(2)
+                ThreadPoolExecutor(1).submit(gate.task.delay, 2).result()
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
@@ -320,7 +326,7 @@ def test_a_forked_child_neither_waits_for_its_parents_batch_nor_sends_it(gate):
 _AFTER_MAIN = """
 import sys, threading, bullwork
 from bullwork.client import batching
-batching.FEW_THREADS = 0
+batching._enqueues.few_threads = 0
 app = bullwork.App(sys.argv[1], namespace=sys.argv[2])
 threading.Thread(target=lambda: (threading.main_thread().join(), app.send("late"))).start()
 """

@@ -64,8 +64,8 @@ class Route:
         self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
         backend = app.backend
         self._clock = backend.broker.clock
-        # Memory has no round trip or commit to share, and what stands in for a broker there needs its caller's thread.
-        can_share = self._has_own_ids and Feature.STORE in backend.features and backend.label != "memory"
+        # Only a store can recognise a job that is sent again. Memory has no round trip or commit to share.
+        can_share = self._has_own_ids and Feature.STORE in backend.features and not backend.in_memory
         self._batching = Batching(backend.broker) if can_share else None
         self._countdown = call.countdown or call.debounce
         self._is_timed = bool(self._countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
@@ -139,7 +139,9 @@ class Route:
         assert self._batching is not None
         id, queue = new_id(), self.queue
         try:
-            await self._batching.enqueue((Message(id, self._name, queue, data, self._clock.estimate(), self._options),))
+            await self._batching.enqueue_one(
+                Message(id, self._name, queue, data, self._clock.estimate(), self._options)
+            )
         except BrokerUnavailable as error:
             error.enqueued = []
             raise

@@ -10,11 +10,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, NoReturn, TypeVar
 
-from bullwork.brokers.contracts import Append, Refusal
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Append, Refusal
 from bullwork.brokers.slicing import slices_by_size
 from bullwork.client.history import read_stored
 from bullwork.client.runtime import Runtime
-from bullwork.durable.batching import SharedCalls
 from bullwork.errors import BrokerUnavailable, DurableError, TimeLimitExceeded, Unsupported
 from bullwork.model.context import Current
 from bullwork.model.history import (
@@ -34,10 +33,12 @@ from bullwork.model.journal import Suspended
 from bullwork.model.retry import Retry
 from bullwork.model.transitions import FOREVER
 from bullwork.support import bridge, native
+from bullwork.support.shared_calls import SharedCalls
 from bullwork.worker.background import ERROR_PAUSE, RetryLoop
 from bullwork.worker.executors.threads import ThreadInterrupted
 
 T = TypeVar("T")
+R = TypeVar("R")
 E = TypeVar("E", bound=BaseException)
 
 # How often a wait looks whether the steps that run beside it have ended. They may be on any thread or loop.
@@ -49,9 +50,15 @@ class HistoryStore:
 
     def __init__(self, app: Runtime) -> None:
         self._app = app
-        self.appends = SharedCalls[Append, int](self._append, self._depth)
-        self.reads = SharedCalls[tuple[str, int], list[bytes]](self._read, self._depth)
+        self.appends = self._shared(self._append)
+        self.reads = self._shared(self._read)
         self.reaching = RetryLoop("reach the histories of jobs")
+
+    def _shared(self, send: Callable[[str, Sequence[T]], Awaitable[Sequence[R]]]) -> SharedCalls[str, T, R]:
+        # No coroutine makes its own call, so a step that has finished is stored even if its handler is then cancelled.
+        return SharedCalls(
+            send, MAX_BATCH, MAX_BATCH_BYTES, few_coroutines=0, few_threads=1, sends_abandoned=True, depth=self._depth
+        )
 
     def _depth(self) -> int:
         return jobs.depth if (jobs := self._app.backend.jobs) else 1
@@ -187,7 +194,7 @@ class Recorder:
         """Reads the entries that this run does not have yet."""
         start = self.history.length
         try:
-            stored = await self.persist(partial(self._store.reads.ask, self.job.queue, (self.job.id, start)))
+            stored = await self.persist(partial(self._store.reads.call, self.job.queue, (self.job.id, start)))
             with self._lock:
                 self.history.extend(start, stored)
         except (DurableError, Unsupported) as error:
@@ -200,9 +207,9 @@ class Recorder:
         count = call.entries if (call := history.calls.get(identity)) else 0
         append = Append(message.id, identity.entry_key(count), encode(entry), message.token)
         try:
-            length = await self._store.appends.ask(message.queue, append)
+            length = await self._store.appends.call(message.queue, append)
         except BrokerUnavailable:
-            length = await self.persist(partial(self._store.appends.ask, message.queue, append))
+            length = await self.persist(partial(self._store.appends.call, message.queue, append))
         with self._lock:
             # After a lost reply it may have been loaded already, and the one further entry is then someone else's.
             if length == history.length + 1 and count == (call.entries if (call := history.calls.get(identity)) else 0):

@@ -106,7 +106,7 @@ class ProjectApp(App):
     def backend(self, backend: Backend) -> None:
         setup = self._setup or self._read_settings()
         backend.broker.result_ttl = self.result_ttl
-        if setup.configuration.database and backend.label == "memory":
+        if setup.configuration.database and backend.in_memory:
             held_back.follow_transactions(backend, setup.configuration.database)
         self._backend = setup.in_use = backend
 
