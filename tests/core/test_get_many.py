@@ -98,6 +98,22 @@ async def test_a_job_that_fails_during_the_wait_ends_it(app, day, start_worker):
 
 
 @only("memory")
+@pytest.mark.parametrize("stalled", ["results", "queues", "placeholder"])
+async def test_a_store_that_stalls_costs_no_more_than_the_timeout(app, day, monkeypatch, stalled):
+    async def stall(*_, **__):
+        await asyncio.Event().wait()
+
+    owner = {"results": app.backend.jobs, "queues": app.backend.broker, "placeholder": app.job_owner}[stalled]
+    monkeypatch.setattr(owner, stalled, stall)
+    monkeypatch.setattr(results, "READ_ALLOWANCE", 0.05)
+    jobs = [app.job("gone", None if stalled == "queues" else "default")]
+    [error] = await asyncio.wait_for(app.aget_many(jobs, 0, return_exceptions=True), 60)
+    assert (type(error), str(error)) == (JobTimeout, "Job 'gone' was still unread after 0 s.")
+    with pytest.raises(JobTimeout, match="unread"):
+        await app.aget_many(jobs, 0)
+
+
+@only("memory")
 async def test_a_workflows_step_is_waited_for_before_it_is_a_job(app, day, start_worker):
     workflow = await chain(day.si(1), day.si(2)).adelay()
     steps = [app.job(step.id) for step in await workflow.asteps()]

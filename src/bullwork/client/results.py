@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias
@@ -88,10 +88,16 @@ class _Waiter:
 
     async def wait(self) -> dict[_Key, _Ending]:
         try:
-            if without_queue := [key for key in self._unfinished if key[0] is None]:
-                await self._find_queues(without_queue)
-            await self._read(self._unfinished)
-            await self._watch_until_done()
+            try:
+                if without_queue := [key for key in self._unfinished if key[0] is None]:
+                    await self._find_queues(without_queue)
+                await self._read(self._unfinished)
+                await self._watch_until_done()
+            except TimeoutError:  # The store is slow to answer. What it has answered so far still counts.
+                if self._timeout is None:
+                    raise
+                for key in list(self._unfinished):
+                    self._end(key, JobTimeout(f"Job {key[1]!r} was still unread after {self._timeout:g} s."))
             while self._singly and not self.is_stopped:
                 self._news.clear()
                 await self._news.wait()
@@ -165,15 +171,20 @@ class _Waiter:
                 self._end(key, found)
             elif found.message.options.native or found.message.options.discard:
                 self._follow_singly(key)  # It may be deleted as it finishes.
-        elif self._store.keeps_announcements or await self._app.job_owner.placeholder(key[1]):
+        elif self._store.keeps_announcements or await self._is_future_step(key[1]):
             self._follow_singly(key)
         else:
             self._end(key, self._unfinished[key]._not_found())
 
+    async def _is_future_step(self, id: str) -> bool:
+        async with self._in_time():
+            return await self._app.job_owner.placeholder(id) is not None
+
     async def _find_queues(self, keys: list[_Key]) -> None:
         broker, searched = self._app.backend.broker, set[str]()
         for discover in (False, True):
-            queues = [queue for queue in await broker.queues(discover=discover) if queue not in searched]
+            async with self._in_time():
+                queues = [queue for queue in await broker.queues(discover=discover) if queue not in searched]
             searched.update(queues)
             for some in slices(keys):
                 ids = [id for _, id in some]
@@ -214,15 +225,11 @@ class _Waiter:
         if not (type(ending) is Result or (isinstance(ending, Record) and ending.state is State.SUCCESS)):
             self._has_error = True
 
-    @asynccontextmanager
-    async def _in_time(self) -> AsyncIterator[None]:
+    def _in_time(self) -> asyncio.Timeout:
         """Even after the deadline, each read gets a moment."""
-        left = None if self._timeout is None else max(self._deadline - clock.monotonic(), READ_ALLOWANCE)
-        try:
-            async with asyncio.timeout(left):
-                yield
-        except TimeoutError:
-            raise JobTimeout(f"The jobs were still unread after {self._timeout:g} s.") from None
+        if self._timeout is None:
+            return asyncio.timeout(None)
+        return asyncio.timeout(max(self._deadline - clock.monotonic(), READ_ALLOWANCE))
 
     async def _time_out(self) -> None:
         hint = await missing_workers.hint(self._app.backend, self._queue_of(next(iter(self._unfinished))))
