@@ -168,17 +168,19 @@ class _Sender:
         if self._waiting and not self._current:
             self._start_batch()
 
-    def _start_batch(self) -> None:
-        """Its task begins a turn of the loop later, so the coroutines that are ready to run can still join."""
+    def _start_batch(self, *, fills_now: bool = False) -> None:
+        """Its task begins a turn of the loop later. Unless it is filled now, the coroutines that are ready can join."""
         batch: list[_Call] = []
         self._current += 1
+        if fills_now:
+            self._fill(batch)
         # The empty context keeps a batch out of the trace of whichever caller came first.
         loop, context = self._loop, Context()
         task = loop.create_task(self._send_batch(batch), context=context)
         self._in_flight[task] = loop.call_later(PATIENCE, self._run_out_of_patience, task, context=context)
         task.add_done_callback(partial(self._finish, batch), context=context)
 
-    async def _send_batch(self, batch: list[_Call]) -> None:
+    def _fill(self, batch: list[_Call]) -> None:
         shared, waiting = self._shared, self._waiting
         most, room = min(len(waiting), shared.most_items), shared.most_bytes
         if is_halved := most >= OVERLAP_FROM and self._current < shared.depth():
@@ -190,10 +192,14 @@ class _Sender:
                 room -= size
         if is_halved:
             self._start_batch()
+
+    async def _send_batch(self, batch: list[_Call]) -> None:
+        if not batch:
+            self._fill(batch)
         if not batch:
             return
         try:
-            results = await shared.send(self._key, [item for item, _, _ in batch])
+            results = await self._shared.send(self._key, [item for item, _, _ in batch])
         except Exception as error:
             # Any failure but an outage may be due to one item, so each caller then tries alone.
             is_outage = isinstance(error, BrokerUnavailable) and not isinstance(error, BrokerRefused)
@@ -222,4 +228,5 @@ class _Sender:
         # Counted down before looking, since a thread adds its item first and reads the count second.
         self._current -= 1
         if self._waiting:
-            self._start_batch()
+            # Those that were just answered have had their turn. One more would merge the halves of a batch again.
+            self._start_batch(fills_now=True)
