@@ -48,7 +48,8 @@ _JUST_ENQUEUED = 0.002
 
 
 class Origin(msgspec.Struct, gc=False):
-    """Known of a job whose id this process made up. No other job has that id, so its announcement can be trusted."""
+    """What this process knows of a job whose id it generated. No other job has that id, so the broker's announcement of
+    its result can be trusted without reading the job."""
 
     task: str
     #: On the monotonic clock.
@@ -316,7 +317,7 @@ def uncommitted_hint(app: Runtime) -> str:
 
 
 async def revoke_job(app: Runtime, message: Message, only_in: State | None = None) -> State | None:
-    """Stores the revoke and tells whom it concerns. Returns the state that the job had, if it exists."""
+    """Stores the revoke and announces it. Returns the state that the job had, if it exists."""
     before = await app.backend.need_jobs("Revoking a job").revoke(message.queue, message.id, only_in)
     if before is not None and only_in not in (None, before):
         raise changed(before)
@@ -325,7 +326,7 @@ async def revoke_job(app: Runtime, message: Message, only_in: State | None = Non
 
 
 async def tell_of_revokes(app: Runtime, revoked: Iterable[tuple[Message, State | None]]) -> None:
-    """Each job comes with the state that it had."""
+    """Tells workers, event listeners and owners of stored revokes. Each job comes with the state that it had."""
     ended, marked = [], []
     for message, before in revoked:
         # Also one that was revoked before, in case the process that did so died at this point.

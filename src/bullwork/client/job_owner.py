@@ -8,7 +8,8 @@ from bullwork.model.message import Message, Record, State
 
 
 class JobOwner:
-    """This one owns no jobs. Each method is called for any id, so an owner passes over those that are not its own."""
+    """The base class, which owns no jobs. Each method is called for every job, so a subclass must ignore those that are
+    not its own."""
 
     async def placeholder(self, id: str) -> Record | None:
         """The record of a job that the broker does not have yet, or has no longer."""
@@ -34,7 +35,7 @@ class JobOwner:
         """Some of these were dead letters, and have been deleted."""
 
     async def jobs_ended(self, records: Sequence[Record]) -> None:
-        """Of jobs whose `follow_up` starts with `WAITER`. Some process is told at least once of each ending."""
+        """Called for ended jobs whose `follow_up` starts with `WAITER`: at least once for each, in any process."""
 
     async def workflow_changed(self, waiter: str, id: str) -> None:
         """A workflow that was started for this waiter may have succeeded, failed or been revoked."""

@@ -43,7 +43,8 @@ async def has_foreign_worker(backend: Backend, status: QueueStatus) -> bool:
 
 
 async def hint(backend: Backend, queue: str) -> str:
-    """Needs a loop. Sentences that say that the queue has no worker; empty if it has, or if the store cannot tell."""
+    """A text that says that the queue has no worker. It is empty if the queue has one, or if the store cannot tell.
+    Needs a loop."""
     with suppress(TimeoutError, BrokerUnavailable):
         async with asyncio.timeout(_LONGEST_LOOK):
             if any(queue in worker.queues for worker in await presence.live_workers(backend)):

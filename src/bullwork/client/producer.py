@@ -131,7 +131,7 @@ class Route:
         return replace(options, fair_key=fair, order_key=order)
 
     async def enqueue_one(self, data: bytes) -> Job[Any]:
-        """`enqueue` for one job. The usual call needs none of its steps, which take as long as a batched job does."""
+        """A shortcut past `enqueue` for one plain job. Its checks would cost as much as storing a job in a batch."""
         app = self._app
         has_steps = app.enqueue_middlewares or app.enqueue_wrappers or app.default_connection is not None
         if has_steps or not self._is_plain or recording_journal():

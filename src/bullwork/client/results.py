@@ -193,7 +193,7 @@ class _Waiter:
                     found = {queue: await self._look_up(queue, ids) for queue in holding}
                 for key in some:
                     if len(homes := [queue for queue in holding if key[1] in found[queue]]) > 1:
-                        self._follow_singly(key)  # That says which queues have it.
+                        self._follow_singly(key)  # It raises AmbiguousJob, which names the queues.
                     elif homes:
                         self._queues[key] = self._unfinished[key].queue = homes[0]
                         await self._note(key, found[homes[0]][key[1]])

@@ -209,7 +209,8 @@ async def report_jobs(app: Runtime, records: Sequence[Record]) -> None:
 
 
 async def report(app: Runtime, parent: Parent, child: str) -> None:
-    """The history is read first, so a failure that is found afterwards is not one that the parent has replayed."""
+    """Adds the child's ending to its parent's history. The history is read before the child, so a failure that is found
+    cannot be one that the parent has already replayed."""
     [past] = await history.read(app, parent.queue, [parent.id], is_lenient=True)
     call = past.calls.get(parent.call)
     if call is None or call.began is None or call.child != child or call.success:

@@ -44,7 +44,7 @@ def of_arguments(task: TaskDefinition, named: Mapping[str, Any]) -> int:
 
 
 def of_calls(tasks: Mapping[str, TaskDefinition], calls: Iterable[tuple[str, bytes]]) -> int:
-    """For jobs, each given as its task's name and its data."""
+    """One checksum of several jobs, each given as its task's name and its data."""
     digest = 0
     for name, data in calls:
         try:

@@ -213,7 +213,7 @@ class RunJournal(Recorder, Journal):
             self.end(alike)
 
     def _earlier_enqueue(self, name: str, digest: int) -> Call | None:
-        """Each one that an earlier run stored stands for one of this run."""
+        """The stored enqueue with this name and digest, if an earlier run made one. Each is matched only once."""
         with self._lock:
             if self._enqueues is None:
                 self._enqueues = defaultdict(dict)
@@ -224,7 +224,7 @@ class RunJournal(Recorder, Journal):
             left = self._enqueues[self._present_name(name)]
             if alike := left.get(digest):
                 return alike.pop() if len(alike) > 1 else left.pop(digest)[0]
-            # The handler itself keeps its order, so here a new enqueue ahead of a stored one is that one, changed.
+            # The handler enqueues in the same order in every run, so an unmatched one means changed arguments.
             if _caller() == self._handler:
                 for call in chain.from_iterable(left.values()):
                     if not call.is_abandoned:

@@ -46,7 +46,7 @@ _LOOK_INTERVAL = 0.005
 
 
 class HistoryStore:
-    """The way to the store that all the jobs of an app share."""
+    """Reads and appends to histories for all of an app's jobs, in shared batches."""
 
     def __init__(self, app: Runtime) -> None:
         self._app = app
@@ -176,7 +176,7 @@ class Recorder:
         )
 
     def check_may_start(self) -> None:
-        """Before work that is not stored yet."""
+        """Call it before any work that the history does not have yet. It raises if the run must end instead."""
         job = self.job
         if self.stop is not None:
             raise self.stop
@@ -280,7 +280,7 @@ class Recorder:
 
     async def finish(self, raised: BaseException | None) -> None:
         """After the handler: lets the steps that it left running be stored, and notes the failures that escaped."""
-        # Nothing new may start, but what the handler's end was is not for this to say.
+        # Keeps new steps from starting. Only a stop from before now decides how the handler ended.
         stop, self.stop = self.stop, self.stop or Suspended()
         is_interrupted = isinstance(raised, TimeLimitExceeded | asyncio.CancelledError | ThreadInterrupted)
         while self._is_working() and not (is_interrupted or self.job.revoked):

@@ -182,7 +182,8 @@ def current() -> Current:
 
 
 def recording_journal() -> Journal | None:
-    """That of the durable handler which is calling, unless it is in a step. Its enqueues must happen once."""
+    """The journal of the calling durable handler, whose enqueues must happen only once. It is None in any other code,
+    and inside a step."""
     job = running_job.get()
     return job.journal if job is not None and job.journal is not None and job.journal.is_recording else None
 

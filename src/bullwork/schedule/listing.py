@@ -79,7 +79,7 @@ class View:
         return declared if declared.entry or declared.name in self._own else None
 
     def entry_of(self, slot: Slot) -> Entry:
-        """A schedule that no worker has seen has yet to get one."""
+        """The stored entry, or a new one for a declared schedule that no worker has seen yet."""
         return slot.entry or Entry(self._own[slot.name].definition, self.now, declared_until=self.now)
 
     async def infos(self, slots: Sequence[Slot]) -> list[ScheduleInfo]:

@@ -131,7 +131,7 @@ async def look_up(app: Runtime, runs: Sequence[LastRun]) -> dict[str, Ending]:
 
 
 async def record_endings(app: Runtime, endings: Mapping[Slot, Sequence[Ending]]) -> None:
-    """Keeps those that are of their schedule's latest run."""
+    """Stores with each schedule how its latest run ended. Endings of earlier runs are ignored."""
 
     def change(slot: Slot) -> Entry | None:
         if (entry := slot.entry) is None:
@@ -149,7 +149,7 @@ async def record_endings(app: Runtime, endings: Mapping[Slot, Sequence[Ending]])
 
 
 class ScheduleOwner(StepOwner):
-    """Passes all other endings on to the next owner in its class's order."""
+    """Records how the runs of schedules end. It passes all other endings on through `super()`."""
 
     async def jobs_ended(self, records: Sequence[Record]) -> None:
         endings: dict[Slot, list[Ending]] = defaultdict(list)

@@ -86,7 +86,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         return replace(self, definition=definition, through=through)
 
     def indexed(self, not_before: int = 0) -> Entry:
-        """With the `look_at` that its ticks call for."""
+        """A copy whose `look_at` is the time at which the schedule next needs a worker."""
         if self.owed:
             return replace(self, look_at=self.claimed_at + CLAIM_OVERDUE)
         tick = None if self.paused else self.definition.timing.next_after(self.through)

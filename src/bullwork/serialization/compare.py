@@ -78,8 +78,8 @@ class Comparison:
         """None if they are the same. Raises Difference if no note can make them so.
 
         An object's own code, such as a validator, can change its parts as it is decoded, so there a note may replace
-        a part. So it may in an argument whose annotation is right but unusable. Elsewhere a part that changes lacks an
-        annotation or has the wrong one, and is refused.
+        a part. The same goes for an argument whose annotation is right but unusable. Anywhere else, a part that
+        changes lacks an annotation or has the wrong one, and is refused.
         """
         if sent is arrived:
             return None

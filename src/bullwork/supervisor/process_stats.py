@@ -13,7 +13,7 @@ _SAMPLE_TIME = 1.0
 
 
 def is_stopped(pid: int) -> bool:
-    """By SIGSTOP or a debugger, or for good."""
+    """Whether the process is stopped, by SIGSTOP or a debugger, or has ended."""
     import psutil
 
     try:

@@ -74,7 +74,7 @@ class WorkerProcess:
 
     @property
     def ended_as_planned(self) -> bool:
-        """A sudden death in the course of a stop is not: one of its jobs may be the cause. An error on the way out,
+        """A sudden death during a stop is not planned: one of its jobs may be the cause. An error on the way out,
         as from a lifespan that closes what a thread still uses, is no job's fault."""
         if self.farewell is None:
             return self.was_killed

@@ -31,14 +31,14 @@ class Batcher(Generic[T]):
         return bool(self._items or self._handling)
 
     def add(self, *items: T) -> None:
-        """They are dropped if `capacity` items are waiting already."""
+        """The items are dropped if `capacity` others are waiting already."""
         if not self._items and items:
             self._has_items.set()
         if len(self._items) < self._capacity:
             self._items += items
 
     def put_back(self, items: Iterable[T]) -> None:
-        """They go ahead of newer items."""
+        """Puts the items ahead of those that were added since."""
         self._items[:0] = items
         if self._items:
             self._has_items.set()

@@ -110,7 +110,7 @@ def wanted_id(value: object) -> str:
 
 
 def several(what: str, value: Iterable[T]) -> Iterable[T]:
-    """A string or a mapping can be iterated too, but not with the meaning that was intended."""
+    """Refuses a string or a mapping. They can be iterated too, but not with the meaning that was intended."""
     if isinstance(value, str | bytes | Mapping) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
         raise InvalidOption(f"{what} must be a list or another iterable of items, not a {type(value).__name__}.")
     return value

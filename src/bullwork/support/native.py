@@ -43,7 +43,7 @@ def sleep(seconds: float) -> None:
 
 
 def start_thread(target: Callable[[], object], name: str) -> None:
-    """The process does not wait for it to end."""
+    """Starts a real thread. The process does not wait for it to end."""
     if gevent():
         _original(_thread, "start_new_thread")(target, ())
     else:

@@ -217,7 +217,7 @@ def on_stop_signals(handler: Callable[[], object] | None) -> None:
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
-    """Of uvloop, where that exists."""
+    """A loop of uvloop's where that is installed, and otherwise one of asyncio's."""
     try:
         import uvloop
     except ImportError:
@@ -226,7 +226,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 def collect_garbage_less_often() -> None:
-    """For a process that does nothing but work, once its app is imported."""
+    """Call it in a process that does nothing but run jobs, once its app is imported."""
     gc.freeze()
     if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
         gc.set_threshold(_YOUNG_OBJECTS)

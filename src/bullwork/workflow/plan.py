@@ -133,7 +133,7 @@ class Plan:
 
     @contextmanager
     def handled_by(self, handlers: str, size: int) -> Iterator[None]:
-        """Around the adding of a chain or a group, of `size` steps, that has `on_error`."""
+        """Attaches these `on_error` handlers to the chain or group of `size` steps that is added inside the block."""
         key, around = f"e{self.handlers}", self._on_error
         self.nodes[key] = Node(data=handlers.encode(), blocks=((self.steps, self.steps + size),))
         self.handlers, self._on_error = self.handlers + 1, (*around, key)

@@ -75,7 +75,7 @@ async def _results(places: list[Place], read: Callable[[str, bytes], Any]) -> li
 
 
 async def _failures(members: list[Place], read: Callable[[str, bytes], Any]) -> dict[Place, Any]:
-    """Of those members that give a failure in place of a result."""
+    """The `Failure` of each member that gives one in place of a result."""
     found: dict[Place, Any] = {}
     if places := [place for place in members if place[0].header.allows_failures]:
         left, entries = iter(places), [(stored.group, store.FAILURE_OF + key) for stored, key in places]

@@ -53,7 +53,7 @@ async def awaited_queues(stored: StoredWorkflow) -> list[str]:
 
 
 async def blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> AsyncGenerator[list[Blocker]]:
-    """In pages. A replay touches only the job, so each failure is checked against its job."""
+    """The failures that still hold, in pages. A replay changes only the job, so each is checked against its job."""
     seen = set[str]()
     async for page in stored.ledger.pages(stored.failures, 100):
         failures = {key: store.decode_failure(value) for key, value in page if key not in seen}

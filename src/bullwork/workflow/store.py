@@ -164,7 +164,7 @@ class StoredWorkflow:
         return [*[self.join(f"j{n}") for n in range(self.header.joins)], *counts, self.done]
 
     def name_writes(self, *, ttl: float | None) -> list[Write]:
-        """If it has a name, they give that an expiry, or with None free it."""
+        """The writes that give the workflow's name this expiry, or with None free the name. Empty if it has no name."""
         if self.header.name is None:
             return []
         changes = {NAMED: None} if ttl is None else {}
@@ -182,7 +182,7 @@ class StoredWorkflow:
         return {each.key: each.node for each in await all_nodes([(self, key) for key in keys])}
 
     async def outcomes(self, keys: Sequence[str]) -> dict[str, bytes | StepFailure]:
-        """Of those steps that have succeeded, or have ended in a way that their group allows."""
+        """The result of each step that has succeeded, and the failure of each whose group allows it to fail."""
         values = await read_all(self.ledger, [(self.done, key) for key in keys])
         return {key: unpack_outcome(value) for key, value in zip(keys, values, strict=True) if value}
 

@@ -57,7 +57,8 @@ def next_multiple(now: float, period: float) -> int:
 
 
 def setting(names: Collection[str], at: int) -> list[Write]:
-    """The new values keep a worker that is firing this time from deleting these names, or the time, unseen."""
+    """The writes that set these timers. They store fresh values, so that a worker which is firing that time just now
+    fails its compare-and-set, and cannot delete a timer that it has not seen."""
     return [Write(f"{TIMES}:{at}", dict.fromkeys(names, os.urandom(4))), Write(TIMES, {str(at): b"0"})]
 
 

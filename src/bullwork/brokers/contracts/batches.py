@@ -15,7 +15,8 @@ MAX_BATCH_BYTES = 4 * 1024 * 1024
 
 
 def next_count(count: int, largest: int) -> int:
-    """How many values to read next, after `count` of which this was the largest. Sizes are not known beforehand."""
+    """How many values to read next, given that the largest of the last `count` values had `largest` bytes. Sizes are
+    not known beforehand, so reads start small and grow."""
     return max(min(8 * count, MAX_BATCH, MAX_BATCH_BYTES // (largest or 1)), 1)
 
 

@@ -49,7 +49,7 @@ class Client(Schema):
     def __init__(self, address: Address, namespace: str) -> None:
         self.label = f"PostgreSQL at {address.label}"
         self.namespace = namespace
-        #: What the names start with of the things that belong to the namespace rather than to a queue.
+        #: The prefix of the stored names that belong to the namespace rather than to a queue.
         self.prefix = shared_prefix(namespace)
         self.clock = StoreClock(self._read_time)
         self.notifications = Notifications(address)

@@ -89,7 +89,7 @@ class Floors:
         self._head_at = 0.0
 
     def cover_every_queue(self) -> None:
-        """Otherwise a queue gets a floor only once a job has been claimed from it here."""
+        """Gives each queue a floor now. It would otherwise get one only once this worker has claimed a job from it."""
         for queue in list(self._order)[:_MOST_FLOORS]:
             self._floors.setdefault((queue, NO_PRIORITY), _NO_FLOOR)
 

@@ -93,7 +93,7 @@ class Link:
         return self._pgconn.transaction_status == TransactionStatus.IDLE
 
     async def ask(self, statements: Sequence[Statement]) -> list[Rows]:
-        """The rows of each statement. Unless they begin or end a transaction themselves, they are one."""
+        """The rows of each statement. They run as one transaction, unless they begin or end their own."""
         if self._sets_isolation and statements[0] is not BEGIN and statements[-1] is not COMMIT:
             return (await self.ask([BEGIN, *statements, COMMIT]))[1:-1]
         names = [await self._name_of(each) for each in statements]

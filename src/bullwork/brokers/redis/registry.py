@@ -25,7 +25,7 @@ class Registry:
         self._found_key = client.shared + "found"
         #: The queues that this process has checked and registered.
         self.known: set[str] = set()
-        #: Those, at the latest listing, that a search has found and that bullwork has not used.
+        #: The queues that a search has found and that bullwork has not used, as of the latest listing.
         self.foreign: set[str] = set()
         # Found here, and not stored because the server is full or this user may only read.
         self._unsaved: set[str] = set()

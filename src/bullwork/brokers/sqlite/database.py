@@ -203,7 +203,8 @@ def _file_lanes() -> list[Lane]:
 
 
 def _let_go_of_deleted_files() -> None:
-    """Those of every app, because SQLite would give a new connection the index that a stale one has open."""
+    """Closes every app's connections to files that have been deleted. Otherwise SQLite would give a new connection the
+    WAL index that a stale one still has open."""
     for lane in _file_lanes():
         if lane.is_stale():
             with lane.lock:

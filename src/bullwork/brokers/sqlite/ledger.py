@@ -75,7 +75,7 @@ class SqliteLedger(Ledger):
         return not expect or _values(db, self.find(db, write.group, now)[0], expect) == list(expect.values())
 
     def apply(self, db: Connection, write: Write, now: float) -> int:
-        """Whatever the write expects. Returns the group's size after it."""
+        """Applies the write without checking its `expect`. Returns the group's size after it."""
         group, size = self.find(db, write.group, now)
         if not group:
             self._drop(db, write.group)

@@ -59,5 +59,5 @@ class SqlitePermits(Permits):
 
 
 def delete_unused_limits(db: Connection, now: float) -> int:
-    """One slice of them."""
+    """Deletes one slice of the limits that nobody uses any more."""
     return db.execute(f"DELETE FROM bullwork_limits WHERE rowid IN ({UNUSED_LIMITS})", (now,)).rowcount

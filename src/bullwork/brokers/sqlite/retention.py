@@ -12,7 +12,7 @@ from bullwork.model.message import FINAL_STATES
 
 
 class Retention:
-    """What this process promises for the jobs that it ends."""
+    """How long the jobs that this process ends must be kept."""
 
     result_ttl: float | None = None
 

@@ -45,7 +45,8 @@ def kept_from_lines(db: Connection, queue: int, count: int) -> int:
 
 
 def next_jobs(db: Connection, queue: int, count: int) -> list[int]:
-    """Those to put at the front for a claim of `count`. If only one kind is pending, the index has its order."""
+    """The keys of the jobs that a claim of `count` should take, when jobs with and without a fair key are both pending.
+    Otherwise it is empty, since the index already has the right order."""
     if not all(db.execute(_NEXT.format(side), (queue, FAIR, 1)).fetchall() for side in "><"):
         return []
     plain, fair = (deque(db.execute(_NEXT.format(side), (queue, FAIR, count + 1))) for side in "<>")

@@ -79,7 +79,7 @@ def bytes_in(row: Sequence[object]) -> int:
 
 
 def ranks(db: Connection, queue: int, state: State) -> list[int]:
-    """Those that jobs in this state have. It takes one step in the index for each."""
+    """The distinct ranks of the queue's jobs in this state. Each costs one look-up in the index."""
     sql = "SELECT min(rank) FROM bullwork_jobs WHERE queue = ? AND state = ? AND rank > ?"
     found = [-(2**63)]
     while isinstance(rank := db.execute(sql, (queue, state.value, found[-1])).fetchall()[0][0], int):

@@ -234,7 +234,7 @@ def get_app(alias: str = "default") -> ProjectApp:
 
 
 def apps_in(database: str) -> list[ProjectApp]:
-    """Those that keep their jobs in this one of `DATABASES`."""
+    """The apps that keep their jobs in this one of `DATABASES`."""
     found = []
     for alias in entries():
         with suppress(OtherBackend):

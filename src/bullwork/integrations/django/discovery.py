@@ -23,7 +23,7 @@ _NOT_FOR_WORKERS = re.compile(r"tests?|test_.*|.*_tests?|conftest|migrations|nod
 
 
 def import_tasks() -> None:
-    """Those in each app's `tasks` module or in another that declares one, and all that the URLs import."""
+    """Imports each app's `tasks` module, any other module of an app that declares a task, and the URLs."""
     autodiscover_modules("tasks")
     if getattr(settings, "ROOT_URLCONF", None):
         get_resolver().url_patterns  # noqa: B018

@@ -32,7 +32,7 @@ def follow_transactions(backend: Backend, alias: str) -> None:
 
 
 class _Batch:
-    """Only its connection keeps it, so a rollback is the end of it."""
+    """Jobs and writes that wait for a commit. Only its connection refers to it, so a rollback discards it."""
 
     def __init__(self, backend: Backend, writes: Sequence[Write], jobs: Sequence[Message]) -> None:
         self._backend = backend
@@ -87,7 +87,7 @@ class _HeldBack(Transaction):
         return await in_djangos_thread(lambda: at_commit(connections[self._alias], lambda: run_blocking(batch.store())))
 
     async def _unfinished(self, queue: str) -> list[Message]:
-        """Of those with one dedupe key, the one that owns it is the last."""
+        """The queue's unfinished jobs, held back or stored. Among those with one dedupe key, its owner comes last."""
         held = [job for batch in self._held for job in batch.jobs if job.queue == queue]
         jobs = self._backend.need_jobs("Deduplication")
         pages = [await jobs.page(queue, state, None, MAX_BATCH) for state in (*WAITING_STATES, State.STARTED)]
