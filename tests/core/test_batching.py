@@ -304,6 +304,17 @@ def test_a_signal_handler_that_interrupts_a_sqlite_transaction_is_told_what_to_d
     assert gate.stored() == [1]
 
 
+def test_so_is_one_that_interrupts_an_idle_workers_look_at_a_queue_in_memory(make_app):
+    def interrupted(db):
+        with pytest.raises(BrokerRefused, match="set a flag"):
+            app.send("nested")
+        return "looked"
+
+    app = make_app(url="memory://")
+    assert app.backend.broker._database.peek(interrupted, None) == "looked"
+    assert app.send("later").info().state is State.PENDING
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_neither_waits_for_its_parents_batch_nor_sends_it(gate):
     with gate.threads_at_work() as pool:

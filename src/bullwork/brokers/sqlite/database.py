@@ -103,11 +103,14 @@ class Database(Schema):
         lane = self._peeker
         if lane.connection is None:
             _let_go_of_deleted_files()
-        with lane.lock:
-            try:
+        try:
+            lane.users.add(get_ident())
+            with lane.lock:
                 return work(lane.connect())
-            except (sqlite3.Error, OSError):
-                return otherwise
+        except (sqlite3.Error, OSError):
+            return otherwise
+        finally:
+            lane.users.discard(get_ident())
 
     def version(self) -> tuple[int, object]:
         """Differs after a commit by any process."""
