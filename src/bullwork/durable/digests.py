@@ -32,7 +32,7 @@ def _stand_in(value: Any) -> Any:
         return os.fsdecode(value)
     if (simple := scalars.simplified(value)) is not value:
         return simple
-    # Django's row is told by its primary key, as SQLAlchemy's is in `_essence`. Any other object may differ freely.
+    # Django's row is told by its primary key, as SQLAlchemy's is in `_comparable`. Any other object may differ freely.
     return key if isinstance(key := getattr(value, "pk", None), int | str | UUID) else None
 
 
@@ -61,7 +61,7 @@ def _encoded_arguments(task: TaskDefinition, named: Mapping[str, Any]) -> bytes:
     for name, value in named.items():
         try:
             if name not in defaults or not _is_default(value, defaults[name]):
-                kept[name] = value if type(value) in _SCALARS else msgspec.Raw(_encode(_essence(value)))
+                kept[name] = value if type(value) in _SCALARS else msgspec.Raw(_encode(_comparable(value)))
         except Exception:  # Users' objects can raise anything, and may contain themselves.
             kept[name] = None
     try:
@@ -70,22 +70,22 @@ def _encoded_arguments(task: TaskDefinition, named: Mapping[str, Any]) -> bytes:
         return ascii(sorted((name, value) for name, value in kept.items() if type(value) is str)).encode()
 
 
-def _essence(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
     kind: Any = type(value)
     if kind in _SCALARS:
         return value
     if isinstance(value, list | tuple):
-        return [item if type(item) in _SCALARS else _essence(item) for item in value]
+        return [item if type(item) in _SCALARS else _comparable(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(_encode(_essence(item)).decode() for item in value)
+        return sorted(_encode(_comparable(item)).decode() for item in value)
     if isinstance(value, dict):
-        return {_encode(_essence(key)).decode(): _essence(item) for key, item in value.items()}
+        return {_encode(_comparable(key)).decode(): _comparable(item) for key, item in value.items()}
     if hasattr(kind, "__mapper__") and (sqlalchemy := sys.modules.get("sqlalchemy")):
-        return _essence(sqlalchemy.inspect(value).identity)
+        return _comparable(sqlalchemy.inspect(value).identity)
     if (fields := _field_defaults(kind)) is None:
         return value
     found = ((name, getattr(value, name, None), default) for name, default in fields.items())
-    return {name: _essence(item) for name, item, default in found if not _is_default(item, default)}
+    return {name: _comparable(item) for name, item, default in found if not _is_default(item, default)}
 
 
 def _is_default(value: Any, default: Any) -> bool:

@@ -1,8 +1,8 @@
 """Fires schedules, from any number of workers at once.
 
-A worker claims ticks by compare-and-set, enqueues them under ids made from the tick, and then marks them
-paid. If it dies between, another pays them, and the ids keep that from making a second job. Each of the three
-is one call for a whole batch of schedules. Only the store's clock is read.
+A worker claims ticks by compare-and-set, enqueues them under ids made from the tick, and then records that
+they are no longer owed. If it dies in between, another worker enqueues them, and the ids keep that from making a
+second job. Each of the three steps is one call for a whole batch of schedules. Only the store's clock is read.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Firing:
         self._overlaps = Overlaps(app)
         self._since = 0
         self._errors: list[Exception] = []
-        #: If the worker stopped now, some ticks would be late until another worker paid them.
+        #: If the worker stopped now, some ticks would be late until another worker enqueued them.
         self.has_claims = False
 
     async def look(self) -> float:
@@ -97,9 +97,9 @@ class Firing:
                         changes.append((slot, replace(entry, declared_until=now + DECLARED_FOR)))
             except Exception as error:
                 self._failed(slot.name, error)
-        written, unpaid = await self._claim_and_pay(changes, now)
-        # Where another worker got there first, look again soon, in case it dies with its claim unpaid.
-        for name in ({slot.name for slot, _ in changes} - {slot.name for slot in written}) | unpaid:
+        written, still_owed = await self._claim_and_enqueue(changes, now)
+        # Where another worker got there first, look again soon, in case it dies before it enqueues the ticks.
+        for name in ({slot.name for slot, _ in changes} - {slot.name for slot in written}) | still_owed:
             wakes[name] = min(wakes[name], now + _WAIT_FOR_RUN)
         declaring.offered.update(slot.name for slot in written)
         declaring.look_at.update(wakes)
@@ -138,7 +138,7 @@ class Firing:
                 strays.append((key, slot))
             elif at <= now:
                 changes.append((slot, await self._advance_saved(name, slot.entry, now, is_hidden=name in hidden)))
-        await self._claim_and_pay(changes, now)
+        await self._claim_and_enqueue(changes, now)
         if strays and not changes:
             await self._drop_strays(strays)
         return estimate
@@ -186,18 +186,18 @@ class Firing:
                 ticks, through = ticks[:1], ticks[0]
         return replace(entry, through=through, owed=tuple(ticks), claimed_at=now)
 
-    async def _claim_and_pay(self, changes: Sequence[tuple[Slot, Entry]], now: int) -> tuple[list[Slot], set[str]]:
-        """Returns the slots that were written, and the names of those that it could not pay."""
+    async def _claim_and_enqueue(self, changes: Sequence[tuple[Slot, Entry]], now: int) -> tuple[list[Slot], set[str]]:
+        """Returns the slots that were written, and the names of those whose ticks it could not enqueue."""
         self.has_claims = any(entry.owed for _, entry in changes)
         try:
             written = await state.swap(self._ledger, changes)
-            return written, await self._pay([slot for slot in written if _was_claimed(slot, now)], now)
+            return written, await self._enqueue_owed([slot for slot in written if _was_claimed(slot, now)], now)
         finally:
             self.has_claims = False
 
-    async def _pay(self, claimed: Sequence[Slot], now: int) -> set[str]:
-        """Returns the names of those that it could not pay."""
-        dues, owed, unpaid = [], {}, set()
+    async def _enqueue_owed(self, claimed: Sequence[Slot], now: int) -> set[str]:
+        """Returns the names of those whose ticks it could not enqueue."""
+        dues, owed, still_owed = [], {}, set()
         for slot in claimed:
             assert slot.entry is not None
             owed[slot.name], lateness = slot.entry.owed, slot.entry.definition.max_lateness
@@ -205,7 +205,7 @@ class Firing:
                 call = calls.decode(slot.entry.call or b"") if slot.is_saved else self._declaring.calls[slot.name]
             except Exception as error:  # A newer release may have saved it.
                 self._failed(slot.name, error)
-                unpaid.add(slot.name)
+                still_owed.add(slot.name)
                 continue
             ticks = [tick for tick in slot.entry.owed if lateness is None or now - tick <= lateness * 1000]
             dues.append(runs.Due(slot, call, ticks))
@@ -213,9 +213,9 @@ class Firing:
         for name, result in results.items():
             if isinstance(result, Exception):
                 self._failed(name, result)
-                unpaid.add(name)
+                still_owed.add(name)
 
-        def paid(slot: Slot) -> Entry | None:
+        def mark_enqueued(slot: Slot) -> Entry | None:
             if (entry := slot.entry) is None or entry.owed != owed[slot.name]:
                 return entry
             if isinstance(run := results.get(slot.name), LastRun):
@@ -223,8 +223,8 @@ class Firing:
             entry = replace(entry, owed=())
             return entry.indexed() if slot.is_saved else entry
 
-        await state.update(self._ledger, [slot for slot in claimed if slot.name not in unpaid], paid)
-        return unpaid
+        await state.update(self._ledger, [slot for slot in claimed if slot.name not in still_owed], mark_enqueued)
+        return still_owed
 
 
 def _warn_of_hidden(saved: Sequence[Slot]) -> None:

@@ -26,7 +26,7 @@ from bullwork.workflow.store import Place, PlacedNode, StepFailure, StoredWorkfl
 _Entry = tuple[str, str, bytes]
 
 
-async def sort_out(
+async def split_by_outcome(
     ledger: Ledger,
     finished: Sequence[PlacedNode],
     failed: Sequence[tuple[PlacedNode, Record]],

@@ -149,7 +149,7 @@ async def _pass_on(
                 tolerated.append((PlacedNode(stored, key, node), record))
             elif stored.end is None:
                 blocking[stored][key] = StepFailure.of(record, node, stored.now)
-        finished, given_up = await allowed.sort_out(ledger, finished, tolerated, release.results)
+        finished, given_up = await allowed.split_by_outcome(ledger, finished, tolerated, release.results)
         writes: dict[str, Write] = {}
         joins: dict[str, tuple[Place, int]] = {}
         starts: dict[Place, str] = {}

@@ -80,9 +80,11 @@ class Client:
         return self._links.get().reading_clock
 
     async def ask(self, work: Coroutine[Any, Any, T], *, browsing: bool = False) -> T:
+        """Runs work that publishes nothing, on the connection that an alarm does not block."""
         return await _on_link(lambda: self.asking, work, _BROWSE_TIMEOUT if browsing else TIMEOUT)
 
     async def tell(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs work that publishes, on the connection that is kept for that."""
         return await _on_link(lambda: self.publishing, work, TIMEOUT)
 
     async def close(self) -> None:

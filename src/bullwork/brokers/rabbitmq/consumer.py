@@ -260,14 +260,14 @@ class RabbitConsumer(Consumer):
         deadline = time.monotonic() + timeout
         while True:
             self._changed.clear()
-            has_work, some_paused = await self._link.call(self._look_out())
+            has_work, some_paused = await self._link.call(self._subscribe_to_each())
             left = deadline - time.monotonic()
             if has_work or left <= 0:
                 return
             if await wait_for_event(self._changed, min(left, _PAUSED_POLL) if some_paused else left):
                 return
 
-    async def _look_out(self) -> tuple[bool, bool]:
+    async def _subscribe_to_each(self) -> tuple[bool, bool]:
         """Subscribes for one message of each queue. Says whether one is here, and whether any queue is paused."""
         async with self._claiming:
             for reader in self._readers.values():

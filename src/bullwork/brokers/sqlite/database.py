@@ -35,7 +35,7 @@ _INTERRUPTED = (
 )
 
 
-class Signal:
+class Notifier:
     """Wakes waiters on any loop, from any thread."""
 
     def __init__(self) -> None:
@@ -71,8 +71,8 @@ class Database(Schema):
 
     def __init__(self, path: str | None) -> None:
         self.path = path
-        self.commits = Signal()
-        self.broadcasts = Signal()
+        self.commits = Notifier()
+        self.broadcasts = Notifier()
         self._writer = Lane(path)
         # A file has three connections, so that reading never waits for a commit or a long listing.
         self._reader = Lane(path) if path else self._writer
@@ -81,7 +81,7 @@ class Database(Schema):
         with _forking:
             _databases.add(self)
 
-    async def write(self, work: Work[T], signal: Signal | None = None, *, sync: bool = True) -> T:
+    async def write(self, work: Work[T], notifier: Notifier | None = None, *, sync: bool = True) -> T:
         """Runs `work` in a transaction, which with `sync` is on disk when this returns. It may be run again."""
 
         def transact() -> T:
@@ -90,7 +90,7 @@ class Database(Schema):
             before = db.total_changes
             value = self._writer.write(work)
             if db.total_changes != before:
-                (signal or self.commits).notify()
+                (notifier or self.commits).notify()
             return value
 
         return await self._run(self._writer, transact)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import MAX_BATCH, Ledger, Page, Reading, Write
-from bullwork.brokers.sqlite.database import Database, Signal
+from bullwork.brokers.sqlite.database import Database, Notifier
 
 
 class SqliteLedger(Ledger):
@@ -16,7 +16,7 @@ class SqliteLedger(Ledger):
         self._database = database
         self._namespace = namespace
         # Nothing waits on the ledger, so its commits wake nobody.
-        self._unheard = Signal()
+        self._unheard = Notifier()
 
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
         def work(db: Connection) -> Reading:

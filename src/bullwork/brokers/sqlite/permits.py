@@ -9,7 +9,7 @@ from sqlite3 import Connection
 from bullwork.brokers import permit_rule
 from bullwork.brokers.contracts import MAX_BATCH, Permits
 from bullwork.brokers.contracts.permits import Answer, Change
-from bullwork.brokers.sqlite.database import Database, Signal
+from bullwork.brokers.sqlite.database import Database, Notifier
 
 UNUSED_LIMITS = f"SELECT rowid FROM bullwork_limits WHERE expires_at <= ? LIMIT {MAX_BATCH}"
 _NAMED = "FROM bullwork_limits WHERE namespace = ? AND grp = ? AND key = ?"
@@ -20,7 +20,7 @@ class SqlitePermits(Permits):
         self._database = database
         self._namespace = namespace
         # Nothing waits on permits, so their commits wake nobody.
-        self._unheard = Signal()
+        self._unheard = Notifier()
 
     async def change(self, changes: Sequence[Change], lease: float) -> list[Answer]:
         def work(db: Connection) -> list[Answer]:
