@@ -6,7 +6,6 @@ import asyncio
 import math
 import time
 from collections.abc import Coroutine, Iterable
-from contextlib import suppress
 from typing import Any, Generic, TypeVar, overload
 
 import msgspec
@@ -28,7 +27,7 @@ from bullwork.model.plain import plain
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
 from bullwork.support import checks, clock
-from bullwork.support.bridge import on_some_loop, run_blocking, wait_for_event
+from bullwork.support.bridge import is_on_a_loop, on_some_loop, run_blocking, wait_for_event
 from bullwork.support.checks import Duration, Key
 
 R = TypeVar("R", covariant=True)
@@ -84,8 +83,7 @@ class Job(Generic[R]):
         try:
             return run_blocking(self.aget(timeout))
         except JobTimeout as error:
-            with suppress(RuntimeError):
-                asyncio.get_running_loop()
+            if is_on_a_loop():
                 error.add_note("get() held up this thread's event loop, and any worker on it. Use `await job.aget()`.")
             raise
 

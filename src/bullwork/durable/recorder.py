@@ -313,8 +313,4 @@ def _causes(raised: BaseException) -> dict[int, BaseException]:
 
 def _holds_up_a_loop() -> bool:
     """A sync wait in an `async def` handler, whose other tasks cannot go on until it returns."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return bridge.is_blocking()
+    return bridge.is_on_a_loop() and bridge.is_blocking()
