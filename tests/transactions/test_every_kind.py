@@ -8,6 +8,8 @@ from tests.transactions import users
 pytestmark = pytest.mark.parametrize("kind", users.KINDS)
 
 AWKWARD = "100% '?1' :name $1 \\ \0 é 😀"
+# SQLite keeps this in a row of its own, which it links by the cursor's `lastrowid`.
+LARGE = "x" * 5000
 
 
 async def test_commit_rollback_and_savepoints(shop, user, start_worker):
@@ -28,10 +30,10 @@ async def test_commit_rollback_and_savepoints(shop, user, start_worker):
         async with user.savepoint():
             await user.call(shop.confirm.using(connection=user.connection), "delay_many", [(4,), (5,)])
         await user.call(shop.app, "send", shop.confirm.name, {"order": 6}, connection=user.connection)
-        numbered = await user.delay(shop.confirm, 7, numbered=True)
+        numbered = await user.delay(shop.confirm, 7, LARGE, numbered=True)
         assert (shop.orders(), shop.jobs()) == ([], [])
     assert (shop.orders(), shop.jobs()) == ([2], [2, 4, 5, 6, 7])
-    assert (job.info().data["note"], numbered.id) == (AWKWARD, "1")
+    assert (job.info().data["note"], numbered.id, numbered.info().data["note"]) == (AWKWARD, "1", LARGE)
 
     await start_worker(shop.app)
     assert await job.aget(60) == 2
