@@ -1,5 +1,6 @@
 """A job's traceback is put together from kept parts, and must still be the one that Python prints."""
 
+import itertools
 import json
 import traceback
 
@@ -17,6 +18,14 @@ class Unprintable(Exception):
 class Empty(Exception):
     def __len__(self):
         return 0
+
+
+class Unhashable(type):
+    __hash__ = None
+
+
+class OfUnhashableClass(Exception, metaclass=Unhashable):
+    pass
 
 
 def throw(error, cause=None, context=None):
@@ -67,6 +76,7 @@ FAILURES = {
     "in a circle": in_a_circle,
     "recursing": lambda text: recursing(len(text)),
     "unprintable": lambda text: throw(Unprintable(text)),
+    "of an unhashable class": lambda text: throw(OfUnhashableClass(text)),
     "false": lambda text: throw(Empty(text), KeyError(text)),
     "with a suggestion": lambda text: getattr(json, text),
     "of syntax": lambda text: compile(f"{text} (", "<text>", "exec"),
@@ -86,3 +96,23 @@ def test_what_is_kept_is_bounded():
     for number in range(tracebacks._MOST_KEPT + 1):
         format_traceback(type(f"Error{number}", (Exception,), {})(), None)
     assert 0 < len(tracebacks._openings) <= tracebacks._MOST_KEPT
+
+
+def test_nothing_of_a_message_that_changes_is_kept():
+    class Changing(Exception):
+        def __str__(self):
+            return next(self.args[0])
+
+    format_traceback(Changing(itertools.chain(["late"], itertools.repeat("a secret, late"))), None)
+    assert format_traceback(Changing(itertools.repeat("another")), None).endswith("Changing: another\n")
+
+
+def test_python_decides_about_an_error_whose_attributes_raise(monkeypatch):
+    """Its later releases print the frames of one, and its earlier ones raise."""
+
+    class Response(Exception):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    monkeypatch.setattr(traceback, "format_exception", lambda *args: ["as Python has it"])
+    assert format_traceback(Response(), None) == "as Python has it"

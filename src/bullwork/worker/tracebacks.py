@@ -6,6 +6,7 @@ Formatting a frame reads and parses its source, which costs more than several pl
 from __future__ import annotations
 
 import traceback
+from contextlib import suppress
 from types import TracebackType
 
 # Python's text for these depends on more than their class and their `str`.
@@ -20,7 +21,11 @@ _openings: dict[tuple[object, ...], str] = {}
 
 
 def format_traceback(exception: BaseException, frames: TracebackType | None) -> str:
-    return _from_openings(exception, frames) or "".join(traceback.format_exception(type(exception), exception, frames))
+    text = None
+    # An exception's own methods, such as `__getattr__`, can raise anything, and Python has its ways with that.
+    with suppress(BaseException):
+        text = _from_openings(exception, frames)
+    return text or "".join(traceback.format_exception(type(exception), exception, frames))
 
 
 def _from_openings(error: BaseException, frames: TracebackType | None) -> str | None:
@@ -29,10 +34,7 @@ def _from_openings(error: BaseException, frames: TracebackType | None) -> str | 
     for _ in range(_LONGEST_CHAIN):
         if isinstance(error, _SPECIAL) or hasattr(error, "__notes__") or not error:
             return None
-        try:
-            message = str(error)
-        except BaseException:
-            return None
+        message = str(error)
         if (opening := _opening(error, frames, message)) is None:
             return None
         text = f"{opening}{message}\n{later}"
@@ -56,7 +58,9 @@ def _opening(error: BaseException, frames: TracebackType | None, message: str) -
         entry = entry.tb_next
     if (opening := _openings.get(key := tuple(places))) is None:
         whole = "".join(traceback.format_exception(type(error), error, frames, chain=False))
-        if not whole.endswith(ending := f"{message}\n"):
+        # With the name, or a part of one job's message could be kept, and show up in the tracebacks of others.
+        name, ending = type(error).__qualname__, f"{message}\n"
+        if not whole.endswith(f"{name}: {ending}" if message else f"{name}\n"):
             return None
         if len(_openings) >= _MOST_KEPT:
             _openings.clear()
