@@ -3,7 +3,9 @@
 import asyncio
 import decimal
 import os
+import signal
 import threading
+import time
 from contextvars import ContextVar
 
 from bullwork import App, current
@@ -34,3 +36,25 @@ def hand_over_a_coroutine(size: int):
 @app.task(executor="process")
 def fail():
     raise ValueError("as planned")
+
+
+@app.task(executor="process")
+def end_by(how: str):
+    if how == "alarm":
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        time.sleep(600)
+    raise {"exit": SystemExit, "interrupt": KeyboardInterrupt, "next": StopIteration}[how]
+
+
+@app.task(executor="process")
+def fork():
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1]
+    return "from the child"
+
+
+@app.task(executor="process")
+def hang():
+    current().progress(os.getpid())
+    time.sleep(600)

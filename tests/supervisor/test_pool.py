@@ -87,3 +87,18 @@ async def test_a_process_that_runs_a_loop_takes_and_returns_more_than_its_socket
     await start_worker(tasks.app)
     for text in ("small", "x" * 3_000_000):
         assert await tasks.echo.delay(text).aget(30) == text
+
+
+async def test_a_process_without_a_loop_outlives_any_error_and_is_replaced_after_a_revoke(start_worker):
+    await start_worker(loopless_tasks.app)
+    first = await loopless_tasks.look_around.delay().aget(30)
+    errors = {"alarm": "ZeroDivision", "exit": "SystemExit", "interrupt": "KeyboardInterrupt", "next": "StopIteration"}
+    for how, error in errors.items():
+        with pytest.raises(JobFailed, match=error):
+            await loopless_tasks.end_by.delay(how).aget(30)
+    assert await loopless_tasks.fork.delay().aget(30) == 0
+    job = loopless_tasks.hang.delay()
+    assert await auntil(lambda: job.info().progress) == first[-1]
+    await job.arevoke()
+    await auntil(lambda: is_gone(first[-1]))
+    assert (await loopless_tasks.look_around.delay().aget(30))[:-1] == first[:-1]
