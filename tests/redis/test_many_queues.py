@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.redis.waiting import MOST_BLOCKED_QUEUES
 from tests.redis.test_deployments import LEAST_RIGHTS
 from tests.support.proxy import FaultProxy
@@ -39,6 +40,20 @@ async def test_a_thousand_queues_need_a_handful_of_connections(app_at, start_wor
         assert len([each for each in client.client_list() if each["user"] == "app"]) <= 20
         assert client.acl_log() == []
         await worker.stop()
+
+
+async def test_more_queues_than_lua_can_pass_to_a_command_are_claimed_in_order(app_at):
+    with RedisServer() as server:
+        app, queues = app_at(server.url), tuple(f"q{number}" for number in range(8100))
+        for queue, options in {"q8099": {}, "q32": {"fair_key": "k"}, "q31": {}, "q4000": {"order_key": "k"}}.items():
+            await app.asend("work", queue=queue, **options)
+        delayed = await app.asend("work", queue="q5000", countdown=600)
+        server.command("ZADD", f"{app.namespace}:q5000:delayed", 1, delayed.id)
+        consumer = app.backend.broker.consumer(Subscriber(queues, "me", 60))
+        claimed = (await consumer.exchange([], 10)).deliveries
+        await consumer.close()
+        assert [each.queue for each in claimed] == ["q31", "q32", "q4000", "q5000", "q8099"]
+        assert await consumer.recover(0) == 0
 
 
 async def test_watching_survives_a_flush_a_cut_and_a_pause(app_at, start_worker, runs):

@@ -76,7 +76,8 @@ class Leases:
     async def recover(self, grace: float) -> int:
         graces = (layout.milliseconds(grace), self._lease)
         watching = 0
-        for queues in self._groups:
+        # Lua cannot pass a command more than some 8,000 keys.
+        for queues in (some for group in self._groups for some in slices(group)):
             bases = [self._bases[queue] for queue in queues]
             for index in await self._client.run("busy", bases[0], bases, graces[0], keys=declared_keys("busy", bases)):
                 base, offset = bases[index], 0

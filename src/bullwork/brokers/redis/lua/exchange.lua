@@ -29,13 +29,23 @@ end
 -- needs on demand: ready rounds orders ending limiter held lines holds turns adding writes effects outcomes
 -- needs: batches claim
 
--- One look tells that none of the queues has a key with one of these names.
-local function any_has(...)
-  local keys = {}
-  for _, name in ipairs({...}) do
-    for _, base in ipairs(bases) do keys[#keys + 1] = base .. name end
+-- Those of the indexes whose queues may have a key with one of these names. One look rules out a block of queues.
+local BLOCK = 32
+local function may_have(indexes, ...)
+  local names, found = {...}, {}
+  for first = 1, #indexes, BLOCK do
+    local last, keys, count = math.min(first + BLOCK - 1, #indexes), {}, 0
+    for _, name in ipairs(names) do
+      for at = first, last do
+        count = count + 1
+        keys[count] = bases[indexes[at]] .. name
+      end
+    end
+    if call('EXISTS', unpack(keys)) > 0 then
+      for at = first, last do found[#found + 1] = indexes[at] end
+    end
   end
-  return call('EXISTS', unpack(keys)) > 0
+  return found
 end
 
 for _, batch in ipairs(successes) do store_successes(unpack(batch)) end
@@ -49,20 +59,23 @@ if demanded then
 end
 
 if want > 0 then
-  local has_lines = false
-  if any_has('delayed', 'bw:lines', 'bw:fair', 'bw:orders') then
-    if any_has('bw:orders') then
-      for _, base in ipairs(bases) do stopped_short = on_demand().check_orders(base) or stopped_short end
-      demanded.unblock_jobs()
-    end
-    for _, base in ipairs(bases) do note_due(promote_due(base)) end
-    has_fair_jobs = any_has('bw:fair')
-    has_lines = #bases == 1 or any_has('bw:lines')
+  local all, has_lines = {}, false
+  for index = 1, #bases do all[index] = index end
+  local unusual = may_have(all, 'delayed', 'bw:lines', 'bw:fair', 'bw:orders')
+  if #unusual > 0 then
+    local ordered = may_have(unusual, 'bw:orders')
+    for _, index in ipairs(ordered) do stopped_short = on_demand().check_orders(bases[index]) or stopped_short end
+    if #ordered > 0 then demanded.unblock_jobs() end
+    for _, index in ipairs(unusual) do note_due(promote_due(bases[index])) end
+    has_fair_jobs = #may_have(unusual, 'bw:fair') > 0
+    has_lines = #bases == 1 or #may_have(unusual, 'bw:lines') > 0
   end
-  if has_lines then
-    for index in ipairs(bases) do claim_with_lines(index) end
-  elseif #bases == 1 or has_fair_jobs or any_has('wait') then
-    for index in ipairs(bases) do claim_from(index, false) end
+  local worth_a_look = all
+  if #bases > 1 then
+    worth_a_look = (has_lines or has_fair_jobs) and may_have(all, 'wait', 'bw:lines', 'bw:fair') or may_have(all, 'wait')
+  end
+  for _, index in ipairs(worth_a_look) do
+    if has_lines then claim_with_lines(index) else claim_from(index, false) end
   end
 end
 stopped_short = stopped_short or room <= 0 or joins_left <= 0 or (next_due ~= nil and next_due <= now())
