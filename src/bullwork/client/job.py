@@ -27,7 +27,7 @@ from bullwork.model.plain import plain
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
 from bullwork.support import checks, clock
-from bullwork.support.bridge import is_on_a_loop, on_some_loop, run_blocking, wait_for_event
+from bullwork.support.bridge import is_blocking, is_on_a_loop, on_some_loop, run_blocking, wait_for_event
 from bullwork.support.checks import Duration, Key
 
 R = TypeVar("R", covariant=True)
@@ -90,7 +90,16 @@ class Job(Generic[R]):
     async def aget(self, timeout: Duration | None = None) -> R:
         self._app.backend.require(Feature.RESULTS)
         limit = None if timeout is None else checks.seconds("timeout", timeout)
-        return self._outcome(await on_some_loop(self._finished(limit)))
+        # Only the background loop can cut a read short, so a call with a timeout always goes there.
+        record = await self._if_finished() if limit is None and is_blocking() else None
+        return self._outcome(record or await on_some_loop(self._finished(limit)))
+
+    async def _if_finished(self) -> Record | None:
+        """One read in a sync caller's own thread, which costs far less than moving to another to wait."""
+        if self.queue is None or (self._origin and clock.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED):
+            return None
+        [record] = await self._jobs("Reading a result").get(self.queue, (self.id,))
+        return record if record and _has_ended(record) else None
 
     def _finished(self, timeout: float | None) -> Coroutine[Any, Any, Record]:
         return self._wait_until(_has_ended, timeout, clock.monotonic())
