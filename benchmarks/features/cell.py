@@ -30,31 +30,35 @@ class Cell:
         self.share = 1.0
 
     def time_calls(self, calls, command=None, stdin=None):
-        """A call is an object, the name of its sync method and the arguments, of which a dict holds keywords."""
+        """A call is an object, the name of its sync method and the arguments, of which a dict holds keywords.
+
+        A generator's work on each call, such as building a chain, is timed too. Returns the last call's answer.
+        """
         if tasks.INTERFACE == "cli":
             with self._timed():
                 done = run_cli(*command, input=stdin, cwd=ROOT, env={"BULLWORK_APP": f"{tasks.__name__}:app"})
             if done.returncode:
                 raise TrialFailed(done.stderr)
-            return
+            return None
         prefix = "a" if tasks.INTERFACE == "async" else ""
-        bound = [
+        bound = (
             (getattr(owner, prefix + name), given, given.pop() if given and isinstance(given[-1], dict) else {})
             for owner, name, *given in calls
-        ]
+        )
 
         async def await_each():
             for method, args, keywords in bound:
-                await method(*args, **keywords)
+                answer = await method(*args, **keywords)
+            return answer
 
         with self._timed():
             if prefix:
-                self._run(await_each())
-            else:
-                for method, args, keywords in bound:
-                    method(*args, **keywords)
+                return self._run(await_each())
+            for method, args, keywords in bound:
+                answer = method(*args, **keywords)
+            return answer
 
-    def time_worker(self, jobs, app=tasks.app, concurrency=100):
+    def time_worker(self, jobs, app=tasks.app, concurrency=100, *, failing=False):
         """Until this many jobs have ended. The worker's start is left out."""
 
         async def drain():
@@ -63,11 +67,13 @@ class Cell:
                 with self._timed():
                     await _until_ended(worker, jobs)
                 self.share = 1 - early / jobs
+            if (failed := worker.counters.get("failure", 0)) != (jobs if failing else 0):
+                raise TrialFailed(f"{failed} of {jobs} jobs failed.")
 
         self._run(drain())
 
-    def work(self, jobs):
-        self.time_worker(jobs)
+    def work(self, jobs, *, failing):
+        self.time_worker(jobs, failing=failing)
         self.share = 1.0
 
     def time_round_trips(self, calls, queues):

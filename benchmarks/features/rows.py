@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bullwork import chain, chord
+from bullwork.brokers.contracts import MAX_BATCH
 
 INTERFACES = ("async", "sync", "cli", "django")
 IN_CODE = ("async", "sync", "django")
@@ -31,7 +32,7 @@ def _numbers(size, keys=None):
 def drain(task, keys=None, **options):
     def measure(cell, size):
         getattr(cell.tasks, task).using(**options).delay_many(_numbers(size, keys))
-        cell.time_worker(size)
+        cell.time_worker(size, failing=task == "fails")
 
     return measure
 
@@ -88,12 +89,15 @@ def start_chains(cell, size):
 
 def _ended(cell, task, size):
     jobs = task.delay_many(_numbers(size))
-    cell.work(size)
+    cell.work(size, failing=task is cell.tasks.fails)
     return jobs
 
 
-def read(method):
-    return lambda cell, size: cell.time_calls((job, method) for job in _ended(cell, cell.tasks.plain, size))
+def read(method, *args):
+    def measure(cell, size):
+        cell.time_calls((job, method, *args) for job in _ended(cell, cell.tasks.plain, size))
+
+    return measure
 
 
 def get_many(cell, size):
@@ -102,12 +106,14 @@ def get_many(cell, size):
 
 def list_jobs(cell, size):
     cell.tasks.plain.delay_many(_numbers(size))
-    cell.time_calls([(cell.app.queue(), "jobs", "pending", {"limit": size})], ["jobs", "-s", "pending", "-n", size])
+    command = ["jobs", "-s", "pending", "-n", size]
+    page = cell.time_calls([(cell.app.queue(), "jobs", "pending", {"limit": min(size, MAX_BATCH)})], command)
+    return page and len(page)
 
 
 def search(cell, size):
     cell.tasks.plain.delay_many(_numbers(size))
-    cell.time_calls([(cell.app, "find_jobs", {"state": "pending", "data": {"x": size - 1}})])
+    return cell.time_calls([(cell.app, "find_jobs", {"state": "pending", "data": {"x": size - 1}})]).scanned
 
 
 def revoke(cell, size):
@@ -174,8 +180,9 @@ ROWS = {
     "enqueue-dedupe": Row("Enqueue with a deduplication key", 20, enqueue(lambda x: {"dedupe_key": f"k{x}"})),
     "enqueue-debounce": Row("Enqueue, debounced", 20, enqueue(lambda x: {"dedupe_key": "k", "debounce": 60})),
     "enqueue-many": Row("Enqueue in bulk", 500, enqueue_many, INTERFACES),
-    "enqueue-chain": Row("Start a chain of three", 10, start_chains),
+    "enqueue-chain": Row("Build and start a chain of three", 10, start_chains),
     "get": Row("Read a finished result with `get`", 20, read("get")),
+    "get-timeout": Row("Read a finished result with `get` and a timeout", 20, read("get", 60)),
     "get-many": Row("Read a finished result with `get_many`", 2000, get_many, ("async", "sync")),
     "info": Row("Read a job with `info`", 20, read("info")),
     "list": Row("List a waiting job", 100, list_jobs, INTERFACES, on_rabbitmq=False),
