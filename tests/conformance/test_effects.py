@@ -71,3 +71,23 @@ async def test_a_delivery_that_has_lost_its_job_has_no_effect(app, bench, taker,
     result = await taker.consumer.exchange([outcome], 0)
     assert (list(result.refused), list(result.owed)) == ([outcome], [])
     assert (await app.backend.ledger.items("done"), await bench.state("b")) == ({}, None)
+
+
+async def test_a_producer_stores_writes_and_jobs_together_or_not_at_all(app, bench, taker, needs):
+    needs(Feature.EFFECTS)
+    ledger = app.backend.ledger
+
+    async def store(*ids):
+        writes = [
+            Write("flow", {"header": b"\xff\0"}, {"header": None}),
+            Write("open", {ids[0]: b"1"}, keep_existing=True),
+        ]
+        jobs = [Message(id, "t", queue, b"{}", time.time()) for id, queue in zip(ids, ("q", "elsewhere"), strict=True)]
+        return await bench.broker.enqueue_with(writes, jobs)
+
+    assert (await store("a", "b"), await store("c", "d")) == (True, False)
+    assert (await ledger.items("flow"), await ledger.items("open")) == ({"header": b"\xff\0"}, {"a": b"1"})
+    assert await ledger.size("open") == 1
+    assert (await taker.ids(1), await bench.state("b", "elsewhere")) == (["a"], "pending")
+    assert (await bench.state("c"), await bench.state("d", "elsewhere")) == (None, None)
+    assert "elsewhere" in await bench.broker.queues()

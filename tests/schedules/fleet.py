@@ -32,6 +32,13 @@ class Fleet:
             self.sent += messages
             return existing
 
+        async def noted_with(writes, jobs):
+            is_stored = await enqueue_with(writes, jobs)
+            self.sent += jobs if is_stored else ()
+            return is_stored
+
+        enqueue_with = backend.broker.enqueue_with
+        monkeypatch.setattr(backend.broker, "enqueue_with", noted_with)
         monkeypatch.setattr(backend.ledger, "read", read_at_our_time)
         monkeypatch.setattr(backend.broker, "enqueue", noted)
 

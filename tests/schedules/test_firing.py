@@ -3,6 +3,7 @@
 import pytest
 
 from bullwork import BrokerUnavailable
+from bullwork.brokers.contracts import Feature
 from bullwork.schedule import state
 from bullwork.schedule.firing import Firing
 from tests.schedules.fleet import START, in_memory
@@ -65,15 +66,17 @@ async def test_a_starting_worker_does_not_skip_a_tick_that_another_is_about_to_f
 async def test_a_tick_whose_worker_dies_around_the_enqueue_runs_once(fleet, stored, workflow):
     dead, other = (fleet.worker(workflow=workflow, every=10) for _ in range(2))
     await fleet.look(1, dead, other)
-    broker, enqueue = fleet.app.backend.broker, fleet.app.backend.broker.enqueue
+    broker = fleet.app.backend.broker
+    call = "enqueue_with" if workflow and Feature.EFFECTS in fleet.app.backend.features else "enqueue"
+    enqueue = getattr(broker, call)
 
-    async def fatal(messages):
+    async def fatal(*args):
         if stored:
-            await enqueue(messages)
+            await enqueue(*args)
         raise BrokerUnavailable("gone")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(BrokerUnavailable):
-        patch.setattr(broker, "enqueue", fatal)
+        patch.setattr(broker, call, fatal)
         await fleet.look(10, dead)
     await fleet.look([11, 14, 15], other)
     worker = other.app.worker(burst=True)

@@ -124,7 +124,8 @@ async def test_a_workflow_whose_entries_gained_fields_is_finished(app, add, star
 async def test_an_unreadable_workflow_stops_no_other(app, add, start_worker, monkeypatch):
     monkeypatch.setattr(timers, "OVERDUE", 0.1)
     # Their first steps are not enqueued, so only recovery can start them.
-    with mock.patch.object(app.backend.broker, "enqueue"):
+    broker = app.backend.broker
+    with mock.patch.object(broker, "enqueue"), mock.patch.object(broker, "enqueue_with", return_value=False):
         damaged, sound = [await (add.s(1, 1) | add.s(1)).adelay() for _ in range(2)]
     await app.backend.ledger.write(
         [

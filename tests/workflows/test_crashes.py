@@ -42,6 +42,7 @@ def dying(app, after):
         for owner, name in (
             (backend.ledger, "write"),
             (backend.broker, "enqueue"),
+            (backend.broker, "enqueue_with"),
             (backend.jobs, "clear_follow_ups"),
             (backend.jobs, "revoke"),
         ):
@@ -86,6 +87,8 @@ async def test_a_start_that_the_broker_refuses_is_completed_with_its_headers(app
     with pytest.MonkeyPatch.context() as patch, pytest.raises(BrokerUnavailable) as raised:
         patch.setattr(app, "enqueue_wrappers", [add_trace])
         patch.setattr(app.backend.broker, "enqueue", unavailable)
+        # As a broker with a separate store does.
+        patch.setattr(app.backend.broker, "enqueue_with", mock.AsyncMock(return_value=False))
         await group([t.add.s(1, 1)]).adelay()
     await start_worker(app)
     [workflow] = raised.value.enqueued

@@ -26,10 +26,10 @@ with_effects = pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis"],
 @pytest.mark.parametrize("ending", ["success", "revoke"])
 async def test_a_start_that_is_overtaken_changes_nothing(app, t, monkeypatch, ending):
     """Every worker may start a schedule's workflow, under the same id."""
-    id, plan, write = store.new_id(app, "abc"), Plan(chain(t.add.s(1, 1), t.add.s(1))), starting._write
+    id, plan, write = store.new_id(app, "abc"), Plan(chain(t.add.s(1, 1), t.add.s(1))), starting.write_nodes
 
     async def overtaken(*args):
-        monkeypatch.setattr(starting, "_write", write)
+        monkeypatch.setattr(starting, "write_nodes", write)
         workflow = await starting.start(app, plan, id)
         if ending == "revoke":
             await workflow.arevoke()
@@ -37,7 +37,7 @@ async def test_a_start_that_is_overtaken_changes_nothing(app, t, monkeypatch, en
         assert await app.aworkflows() == []
         return await write(*args)
 
-    monkeypatch.setattr(starting, "_write", overtaken)
+    monkeypatch.setattr(starting, "write_nodes", overtaken)
     await starting.start(app, plan, id)
     assert await app.aworkflows() == []
 

@@ -3,8 +3,8 @@
 1. Building. `parts` has the calls, chains and groups that users write. `plan` checks them (`arguments`,
    `result_types`) and compiles them to a graph of steps and joins (`nodes`).
 2. Starting. `starting` writes the graph to the ledger, in the layout that `store` describes, and enqueues the first
-   steps. Any other step becomes a job only once its input is ready, so a skipped one has no job to clean up. `names`
-   has the ids that users give.
+   steps, in one operation where it can. Any other step becomes a job only once its input is ready, so a skipped one has
+   no job to clean up. `names` has the ids that users give.
 3. Moving on. `service` is the worker's part, and `sequel` says what follows a step's success. Where it can, that
    commits with the step's ending as *effects*, for which the worker reads the graph ahead (`pages`). Otherwise it is
    *owed*: the job joins its queue's follow-up list, `progress` records how it ended, and `release` enqueues the next

@@ -1,7 +1,8 @@
 """Starts a workflow in a user's transaction.
 
-An ordinary start reads back what it wrote, and sets timers that other processes share. Neither will do in a transaction
-that only the user's connection can see and that may stay open, so this stores the workflow and its first jobs at once.
+An ordinary start may read back what it wrote, and set timers that other processes share. Neither will do in a
+transaction that only the user's connection can see and that may stay open, so this always stores the workflow and its
+first jobs at once.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import Any
 
 from bullwork.brokers.contracts import Transaction, Write
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import Message, new_ids
+from bullwork.model.message import new_ids
 from bullwork.workflow import names, starting, store, timers
 from bullwork.workflow.handle import Workflow
 from bullwork.workflow.nodes import START
@@ -48,20 +49,8 @@ async def _store(
     async with starting.in_middleware(stored.app, plan, first, {}, is_users_call=True) as headers:
         stored.header = starting.header_of(stored, plan, headers, name=name)
         last = await starting.write_nodes(stored, plan, transaction.write)
-        jobs = [*first.values(), *_other_first_jobs(stored, plan, len(first))]
+        jobs = starting.first_jobs(stored, plan, first)
         writes = [*naming, last, Write(store.OPEN, {stored.id: b"1"}, keep_existing=True)]
         if len(jobs) < len(plan.nodes[START].next or ()):
             writes += timers.setting_apart(timers.Work.START.of(stored.id), stored.now)
         return await transaction.write(writes, jobs)
-
-
-def _other_first_jobs(stored: StoredWorkflow, plan: Plan, skipped: int) -> list[Message]:
-    """As many as one call carries."""
-    steps = [key for key in plan.nodes[START].next or () if key.isdigit()]
-    jobs = []
-    for key in next(store.sliced((key, len(plan.nodes[key].data)) for key in steps), [])[skipped:]:
-        call = plan.nodes[key].call
-        assert call is not None
-        options = call.options_at(stored.now, stored.id, stored.header.headers)
-        jobs.append(call.message(stored.job_id(key), plan.nodes[key].data, stored.now, options))
-    return jobs

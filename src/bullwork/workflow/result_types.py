@@ -34,13 +34,17 @@ class Source(NamedTuple):
 #: Stands for the failures that a group allows, or that a handler is given.
 FAILURES = Source("", Failure)
 
+#: Results that are known to fit a parameter. Reading the annotations again would be a third of a small start.
+_fitting: set[tuple[Source, Hints, str]] = set()
+_MOST_KEPT = 1024
+
 
 def check(sources: Iterable[Source], task: BoundTask[..., Any]) -> None:
     interface = task.parameters.interface
     parameter = interface.positional[0] if interface.positional else str(interface.rest)
     hints = task.parameters.hints
-    taken = _described(hints, parameter)
-    for source in sorted(sources, key=lambda each: (each.task, each.depth)):
+    unchecked = [source for source in sources if (source, hints, parameter) not in _fitting]
+    for source in sorted(unchecked, key=lambda each: (each.task, each.depth)):
         if source.function is Failure:
             if not _takes_failure(types.type_info(hints.usable.get(parameter, Any)), source.depth):
                 wanted = f"{'list[' * source.depth}{'... | ' if source.depth else ''}Failure{']' * source.depth}"
@@ -53,7 +57,7 @@ def check(sources: Iterable[Source], task: BoundTask[..., Any]) -> None:
         returns, sent = its_hints.declared.get(RESULT, Any), _described(its_hints, RESULT)
         for _ in range(source.depth):
             sent = types.ListType(sent)
-        if _is_changed(sent, taken):
+        if _is_changed(sent, _described(hints, parameter)):
             wanted = f"{'list[' * source.depth}{inspect.formatannotation(returns)}{']' * source.depth}"
             raise InvalidArguments(
                 f"The result of {source.task} would reach {task.name} as plain JSON, and so not arrive equal. "
@@ -65,6 +69,11 @@ def check(sources: Iterable[Source], task: BoundTask[..., Any]) -> None:
                     else ""
                 )
             )
+        # An annotation may name something that is defined later. The taker then gets new `Hints`.
+        if its_hints.is_final:
+            if len(_fitting) >= _MOST_KEPT:
+                _fitting.clear()
+            _fitting.add((source, hints, parameter))
 
 
 def _described(hints: Hints, name: str) -> types.Type:

@@ -36,11 +36,7 @@ async def start(
     is_users_call: bool = False,
 ) -> Workflow[Any]:
     """Starting again changes nothing under a user's `name`, or under an `id`, which must never be used for another."""
-    if name is None:
-        stored = StoredWorkflow(app, id or store.new_id(app, new_ids(1)[0]))
-        is_stored = await stored.load()
-    else:
-        stored, is_stored = await _named(app, name)
+    stored, is_stored = await (_unnamed(app, id) if name is None else _named(app, name))
     watchdog = timers.Watchdog(app, [timers.OVERDUE])
     workflow: Workflow[Any] = Workflow(app, name or stored.id)
     first = {} if is_stored else await first_batch(stored, plan, headers or {})
@@ -48,7 +44,10 @@ async def start(
         if not is_stored:
             async with in_middleware(app, plan, first, headers or {}, is_users_call=is_users_call or not id) as carried:
                 stored.header = header_of(stored, plan, carried, name=name, waiter=waiter)
-                is_first = await _write(stored, plan, watchdog)
+                last = await write_nodes(stored, plan, stored.ledger.write)
+                if is_stored := await _start_at_once(stored, plan, first, last):
+                    return workflow
+                is_first = await _write_header(stored, last, watchdog)
                 is_stored = True
                 if not is_first:
                     # It may be far along by now, so each first step has to be checked before it is enqueued.
@@ -65,6 +64,16 @@ async def start(
             error.add_note(f"Workflow {workflow.id} is stored, and workers will start it.")
         raise
     return workflow
+
+
+async def _unnamed(app: Runtime, id: str | None) -> tuple[StoredWorkflow, bool]:
+    """The workflow with this id or a new one, and whether it is stored."""
+    stored = StoredWorkflow(app, id or store.new_id(app, new_ids(1)[0]))
+    if id is None and Feature.EFFECTS in app.backend.features:
+        # A read could only tell the ledger's time, which is then the broker's.
+        stored.now = await app.backend.broker.clock.now()
+        return stored, False
+    return stored, await stored.load()
 
 
 async def _named(app: Runtime, name: str) -> tuple[StoredWorkflow, bool]:
@@ -102,6 +111,18 @@ async def first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str, 
     return {key: call.message(stored.job_id(key), plan.nodes[key].data, now, options) for key in keys}
 
 
+def first_jobs(stored: StoredWorkflow, plan: Plan, first: Mapping[str, Message]) -> list[Message]:
+    """The `first_batch` and then the other first steps, as many as one call carries. The header must be made."""
+    steps = [key for key in plan.nodes[START].next or () if key.isdigit()]
+    jobs = list(first.values())
+    for key in next(store.sliced((key, len(plan.nodes[key].data)) for key in steps), [])[len(first) :]:
+        call = plan.nodes[key].call
+        assert call is not None
+        options = call.options_at(stored.now, stored.id, stored.header.headers)
+        jobs.append(call.message(stored.job_id(key), plan.nodes[key].data, stored.now, options))
+    return jobs
+
+
 def header_of(
     stored: StoredWorkflow, plan: Plan, headers: dict[str, str], *, name: str | None = None, waiter: str | None = None
 ) -> Header:
@@ -121,12 +142,26 @@ def header_of(
     )
 
 
-async def _write(stored: StoredWorkflow, plan: Plan, watchdog: timers.Watchdog) -> bool:
-    """The workflow exists from the last write on, which also tells workers to see its start through.
+async def _start_at_once(stored: StoredWorkflow, plan: Plan, first: Mapping[str, Message], last: Write) -> bool:
+    """Stores the header and all the first jobs in one step, which leaves nothing for a timer to watch.
+
+    Returns False if that cannot be done, or if the workflow existed already.
+    """
+    app, count = stored.app, len(plan.nodes[START].next or ())
+    if Feature.EFFECTS not in app.backend.features or not 0 < count <= store.SLICE:
+        return False
+    # The wrappers that have been entered know only of the first batch.
+    jobs = list(first.values()) if app.enqueue_wrappers else first_jobs(stored, plan, first)
+    # The header leads, because a full Redis refuses a script only at its first write.
+    writes = [last, Write(store.OPEN, {stored.id: b"1"}, keep_existing=True), *stored.name_writes(ttl=math.inf)]
+    return len(jobs) == count and await app.backend.broker.enqueue_with(writes, jobs)
+
+
+async def _write_header(stored: StoredWorkflow, last: Write, watchdog: timers.Watchdog) -> bool:
+    """The workflow exists from this write on, which also tells workers to see its start through.
 
     Returns False if it existed already.
     """
-    last = await write_nodes(stored, plan, stored.ledger.write)
     writes = [Write(store.OPEN, {stored.id: b"1"}), *stored.name_writes(ttl=math.inf), last]
     return (await watchdog.renew([timers.Work.START.of(stored.id)], writes))[-1] is not None
 

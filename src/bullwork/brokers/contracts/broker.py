@@ -13,6 +13,7 @@ from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.contracts.lines import Wake
 from bullwork.brokers.contracts.transactions import Transaction, UserConnection
 from bullwork.errors import BrokerRefused, Unsupported
+from bullwork.model.effects import Write
 from bullwork.model.message import Message, Options, Record, State
 from bullwork.model.transitions import Finish, Outcome
 
@@ -130,6 +131,13 @@ class Broker(ABC):
         held stays where it is if that time has passed, or if it has a turn. Without such a job, the new one is stored,
         and takes the key over.
         """
+
+    async def enqueue_with(self, writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
+        """Stores ledger entries and jobs in one step, on the terms of `Transaction.write`. It needs `Feature.EFFECTS`.
+
+        False if an `expect` failed, perhaps against its own first try, or if it cannot reach all of it in one step.
+        """
+        return False
 
     @abstractmethod
     async def take_numbers(self, queue: str, count: int) -> int:

@@ -51,6 +51,6 @@ class Transaction(ABC):
     async def write(self, writes: Sequence[Write], jobs: Sequence[Message] = ()) -> bool:
         """Stores ledger entries, and jobs of any queues that have no dedupe key. False if an `expect` failed.
 
-        The writes delete nothing and expect only absence. One with `keep_existing` adds a key of the caller's own to a
-        group that others write too, and must not hold them up.
+        The writes delete nothing. One with `keep_existing` adds a key of the caller's own to a group that others write
+        too, and must not hold them up.
         """

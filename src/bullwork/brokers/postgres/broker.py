@@ -16,12 +16,13 @@ from bullwork.brokers.contracts import (
     Transaction,
     UserConnection,
     Wake,
+    Write,
 )
 from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.postgres import reading
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.consumer import PostgresConsumer
-from bullwork.brokers.postgres.enqueuing import batch_of
+from bullwork.brokers.postgres.enqueuing import batch_of, document, read_answer
 from bullwork.brokers.postgres.keys import PREFIX_LENGTH
 from bullwork.brokers.postgres.transaction import PostgresTransaction
 from bullwork.brokers.slicing import slices
@@ -46,6 +47,10 @@ class PostgresBroker(Broker):
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
         batch = batch_of(self._client.queue(messages[0].queue), messages)
         return _read_existing(await self._client.value("add_jobs", batch))
+
+    async def enqueue_with(self, writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
+        await self._client.tidy()
+        return read_answer(await self._client.value("store", document(self._client.namespace, jobs, writes))).stored
 
     async def take_numbers(self, queue: str, count: int) -> int:
         return int(await self._client.value("take_numbers", self._number(queue), count))

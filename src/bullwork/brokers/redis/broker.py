@@ -5,22 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake
+from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueStatus, Subscriber, Wake, Write
 from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.redis import leases
 from bullwork.brokers.redis.bull import layout, repeat
 from bullwork.brokers.redis.bull.options import check_native, vanishes
-from bullwork.brokers.redis.calls import ask_queues, queues_with_any, run_on_ids, run_on_queue
+from bullwork.brokers.redis.calls import ask_queues, declared_keys, queues_with_any, run_on_ids, run_on_queue
 from bullwork.brokers.redis.client import server_settings
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.brokers.redis.consumer import RedisConsumer
+from bullwork.brokers.redis.effects import PackedEffects
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.jobs import RedisJobs, read_page
+from bullwork.brokers.redis.ledger import group_key
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.watches import Watches
 from bullwork.brokers.slicing import grouped, slices
+from bullwork.model.effects import Effects
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
 from bullwork.support.bridge import PerLoop
 
@@ -78,6 +81,23 @@ class RedisBroker(Broker):
             await self._registry.register(queue)
         await self._expiry.after_enqueue(base)
         return dict(zip(map(text, pairs[::2]), map(text, pairs[1::2]), strict=True)) if pairs else {}
+
+    async def enqueue_with(self, writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
+        client, queues = self._client, {job.queue for job in jobs}
+        for queue in queues - self._registry.known:
+            await self._registry.register(queue)
+        effects, bases = PackedEffects(client, self._registry.known), list(map(client.base, queues))
+        if effects.add(Effects(writes, jobs)) is None:
+            return False
+        keys = (*declared_keys("add_with_writes", bases), *(group_key(client, each.group).encode() for each in writes))
+        is_stored, has_new_queue = await client.run(
+            "add_with_writes", client.shared, effects.packed, effects.job_kinds, keys=keys
+        )
+        for queue in queues:
+            if has_new_queue:
+                await self._registry.register(queue)
+            await self._expiry.after_enqueue(client.base(queue))
+        return bool(is_stored)
 
     async def take_numbers(self, queue: str, count: int) -> int:
         base = self._client.base(queue)

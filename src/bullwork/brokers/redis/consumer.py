@@ -132,8 +132,8 @@ class RedisConsumer(Consumer):
             *packed,
             self._limiter,
             self._promise,
-            batch.effects,
-            batch.job_kinds,
+            batch.effects.packed,
+            batch.effects.job_kinds,
         )
         pending = self._latest_claims[bases[0]] = PendingClaim(self._latest_claims.get(bases[0]))
         if want:

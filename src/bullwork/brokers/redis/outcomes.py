@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Exchange
 from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
-from bullwork.brokers.redis.ledger import group_key, pack_writes
-from bullwork.model.effects import Effects
-from bullwork.model.message import Message, State
+from bullwork.brokers.redis.effects import PackedEffects
+from bullwork.model.message import State
 from bullwork.model.transitions import Finish, Hold, Outcome
 
 
@@ -23,16 +20,11 @@ class Batch:
     def __init__(
         self, client: Client, bases: Mapping[str, str], registered: Container[str], outcomes: Sequence[Outcome]
     ) -> None:
-        self._client = client
         self._bases = bases
-        self._registered = registered
         self._outcomes = outcomes
         #: Endings whose effects the script is not given.
         self.left_out: list[Finish] = []
-        #: These two are for effects.lua.
-        self.effects: list[object] = []
-        self.job_kinds: list[dict[str, Any]] = []
-        self._kind_indexes: dict[object, int] = {}
+        self.effects = PackedEffects(client, registered)
         self.others: list[dict[str, Any]] = []
         by_queue: dict[str, tuple[str, list[str], list[str], list[str], list[object]]] = {}
         held: dict[str, tuple[str, list[str], list[str], list[str], list[object]]] = {}
@@ -84,39 +76,11 @@ class Batch:
             result.owed = [each for each in by_kind[b"owed"] if isinstance(each, Finish) and each.effects is not None]
 
     def _add_effects(self, outcome: Finish) -> int | None:
-        """Returns the index in Lua at which they start."""
-        effects, client, packed = outcome.effects, self._client, self.effects
-        if effects is None:
+        if outcome.effects is None:
             return None
-        if not self._fits_one_script(effects):
+        if (start := self.effects.add(outcome.effects)) is None:
             self.left_out.append(outcome)
-            return None
-        start, join = len(packed) + 1, effects.unless_last
-        packed += (group_key(client, join[0]), join[1]) if join else (False, 0)
-        pack_writes(client, effects.writes, packed)
-        for job in effects.jobs:
-            packed += self._kind_of(job), job.id, text(job.data), layout.marker(job.options)
-        packed.append(False)
         return start
-
-    def _kind_of(self, job: Message) -> int:
-        """An index in Lua. The same step of many workflows is one kind, since these options are only in the marker."""
-        kind = job.queue, job.task, job.enqueued_at, job.eta, replace(job.options, follow_up=None, headers=None)
-        if (index := self._kind_indexes.get(kind)) is None:
-            self.job_kinds.append(layout.add_run(job) | {"base": self._client.base(job.queue)})
-            index = self._kind_indexes[kind] = len(self.job_kinds)
-        return index
-
-    def _fits_one_script(self, effects: Effects) -> bool:
-        """Bull's own options and numbered ids need the further steps of an enqueue."""
-        if self._client.address.mode == "cluster" or len(effects.jobs) > MAX_BATCH:
-            return False
-        if len(effects.jobs) > 1 and sum([len(job.data) for job in effects.jobs]) > MAX_BATCH_BYTES:
-            return False
-        for job in effects.jobs:
-            if job.options.native or job.id.isdecimal() or job.queue not in self._registered:
-                return False
-        return True
 
 
 def size(outcome: Outcome) -> int:

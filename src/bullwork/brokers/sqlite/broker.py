@@ -20,6 +20,7 @@ from bullwork.brokers.contracts import (
     Transaction,
     UserConnection,
     Wake,
+    Write,
 )
 from bullwork.brokers.contracts.endings import Endings, is_as_seen
 from bullwork.brokers.sql.ranks import DEAD_LETTER, FAIR, NO_PRIORITY
@@ -32,6 +33,7 @@ from bullwork.brokers.sqlite.retention import Retention
 from bullwork.brokers.sqlite.settling import Settler
 from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.brokers.sqlite.transaction import SqliteTransaction
+from bullwork.model.effects import Effects
 from bullwork.model.history import waits_for_child
 from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Reason, Record, State
 
@@ -60,6 +62,14 @@ class SqliteBroker(Broker):
         return await self._database.write(
             lambda db: rows.insert(db, self._queues.make(db, messages[0].queue), messages, time.time())
         )
+
+    async def enqueue_with(self, writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
+        def work(db: Connection) -> bool:
+            now = time.time()
+            self._ledger.delete_expired(db, MAX_BATCH + len(writes), now)
+            return self._settler.apply_effects(db, Effects(writes, jobs), now)
+
+        return await self._database.write(work)
 
     async def take_numbers(self, queue: str, count: int) -> int:
         return await self._database.write(lambda db: rows.take_numbers(db, self._queues.make(db, queue), count))

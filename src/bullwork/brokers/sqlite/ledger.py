@@ -28,11 +28,7 @@ class SqliteLedger(Ledger):
     async def write(self, writes: Sequence[Write]) -> list[int | None]:
         def work(db: Connection) -> list[int | None]:
             now = time.time()
-            db.execute(
-                "DELETE FROM bullwork_groups WHERE key IN "
-                "(SELECT key FROM bullwork_groups WHERE expires_at <= ? LIMIT ?)",
-                (now, MAX_BATCH + len(writes)),
-            )
+            self.delete_expired(db, MAX_BATCH + len(writes), now)
             return [self.apply(db, write, now) if self.is_as_expected(db, write, now) else None for write in writes]
 
         return await self._database.write(work, self._unheard)
@@ -55,6 +51,10 @@ class SqliteLedger(Ledger):
 
     def _drop(self, db: Connection, name: str) -> None:
         db.execute("DELETE FROM bullwork_groups WHERE namespace = ? AND name = ?", (self._namespace, name))
+
+    def delete_expired(self, db: Connection, most: int, now: float) -> None:
+        expired = "SELECT key FROM bullwork_groups WHERE expires_at <= ? LIMIT ?"
+        db.execute(f"DELETE FROM bullwork_groups WHERE key IN ({expired})", (now, most))
 
     def empty_if_expired(self, db: Connection, name: str, now: float) -> None:
         """For a connection without `foreign_keys`, where a group's entries would pass to the next one with its key."""

@@ -72,13 +72,13 @@ class Settler:
         options, has_succeeded = outcome.message.options, outcome.state is State.SUCCESS
         _store_attempt(db, key, outcome, outcome.value if has_succeeded else None)
         ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
-        is_followed_up = outcome.effects is not None and self._apply(db, outcome.effects, now)
+        is_followed_up = outcome.effects is not None and self.apply_effects(db, outcome.effects, now)
         rank = self._retention.rank
         rows.finish(db, queue, key, outcome.message, outcome.state, ending, now, rank, is_followed_up=is_followed_up)
         if has_succeeded and options.discard and options.follow_up is None:
             db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
 
-    def _apply(self, db: Connection, effects: Effects, now: float) -> bool:
+    def apply_effects(self, db: Connection, effects: Effects, now: float) -> bool:
         """False, with nothing changed, if one of their conditions fails."""
         if effects.unless_last is not None:
             group, complete_at = effects.unless_last

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from asgiref.sync import async_to_sync, sync_to_async
 
 from bullwork.app import App
-from bullwork.brokers.contracts import Backend
+from bullwork.brokers.contracts import Backend, Write
 from bullwork.errors import Unsupported
 from bullwork.integrations.django.configuration import BACKEND, require_setting
 from bullwork.integrations.django.under_test import is_testing
@@ -61,4 +61,9 @@ def run_jobs_at_once(app: App, backend: Backend) -> None:
                 return thread.submit(in_callers_thread, messages).result()
         return in_callers_thread(messages)
 
+    async def enqueue_with(writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
+        """Declines, so that a workflow's first steps pass through `enqueue`."""
+        return False
+
     backend.broker.enqueue = enqueue  # type: ignore[method-assign]
+    backend.broker.enqueue_with = enqueue_with  # type: ignore[method-assign]
