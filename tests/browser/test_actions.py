@@ -134,6 +134,11 @@ def test_purge_leaves_the_jobs_that_came_while_it_asked(app, tasks, served, visi
     assert late.info().state == "pending"
 
 
+def test_data_that_looks_like_a_job_is_shown(tasks, visit):
+    tasks.echo.delay({"enqueued_at": 1, "data": {"amount": 10.0}})
+    expect(visit("jobs", "Jobs").locator("tbody tr")).to_contain_text('{"amount":10.0}')
+
+
 def test_enqueue_keeps_numbers_questions_a_queue_and_can_be_cancelled(app, tasks, served, visit, page):
     main, dialog, held = visit("", "Overview"), page.get_by_role("dialog"), []
 

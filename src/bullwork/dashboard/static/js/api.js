@@ -38,7 +38,8 @@ export function parseExactly(text) {
 
   function withFloats(holder, key) {
     const value = holder[key];
-    if (wholeFloats.get(holder)?.has(key)) return JSON.rawJSON(`${value}.0`);
+    // Data that itself looks like a job comes past here twice.
+    if (wholeFloats.get(holder)?.delete(key)) return JSON.rawJSON(`${value}.0`);
     if (value instanceof Object) for (const name of Object.keys(value)) value[name] = withFloats(value, name);
     return value;
   }

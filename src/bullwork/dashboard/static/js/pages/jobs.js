@@ -3,6 +3,7 @@ import { link } from "../api.js";
 import { h } from "../dom.js";
 import { compact, counted, duration, inline, number, stamp, sum, when, words } from "../format.js";
 import { withId } from "../lookup.js";
+import { pager } from "../pager.js";
 import {
   STATES,
   badge,
@@ -24,8 +25,6 @@ import { go, shared } from "../state.js";
 import { jobBadges } from "../waiting.js";
 
 const label = (state) => stateName(state).replace(/./, (first) => first.toUpperCase());
-// The cursor of the page before each page that was reached from here.
-const earlier = new Map();
 
 export function open({ q, queue, state, task, workflow, since, retried, cursor }, repaint) {
   const narrowing = { q, task, workflow, since, retried };
@@ -84,7 +83,7 @@ export function open({ q, queue, state, task, workflow, since, retried, cursor }
           // It stays once the search has ended, or the rows would move under the pointer.
           search.isLong && searching(),
           search.jobs.length ? table(columns(state, only), search.jobs, keyOf) : search.isComplete && nothing(),
-          search.isComplete && (cursor || search.cursor) && pager(),
+          search.isComplete && pager(`${counted(search.jobs.length, "job")} on this page`, here, cursor, search.cursor),
         ),
       ];
     },
@@ -153,23 +152,6 @@ export function open({ q, queue, state, task, workflow, since, retried, cursor }
       q && " Masked values are not searched.",
       task && wider({ task: null }, "Show every task"),
       isNarrowed && (queue || state) && wider({ queue: null, state: null }, "Search every queue and state"),
-    );
-  }
-
-  function pager() {
-    const next = () => {
-      earlier.set(here({ cursor: search.cursor }), cursor);
-      go(here({ cursor: search.cursor }));
-      scrollTo(0, 0);
-    };
-    return h(
-      "footer.pager",
-      h("span.muted", `${counted(search.jobs.length, "job")} on this page`),
-      button("First", () => go(here()), { disabled: !cursor }),
-      button("Previous", () => go(here({ cursor: earlier.get(here({ cursor })) })), {
-        disabled: !earlier.has(here({ cursor })),
-      }),
-      button("Next", next, { disabled: !search.cursor }),
     );
   }
 }
