@@ -126,3 +126,12 @@ def test_a_page_does_not_show_whether_a_redacted_value_matched(app):
 def test_mistakes(app, search, message):
     with pytest.raises(InvalidOption, match=message):
         app.find_jobs(**search)
+
+
+def test_a_task_stands_for_its_old_names_too(app):
+    @app.task(name="shop.pay", aliases=["shop.charge"])
+    async def pay(order_id: int) -> None: ...
+
+    renamed = pay.delay(1)
+    assert {job.id for job in app.find_jobs(task=pay)} == {"a", renamed.id}
+    assert [job.id for job in app.find_jobs(task=["shop.pay"])] == [renamed.id]

@@ -12,6 +12,7 @@ import msgspec
 from bullwork.brokers.contracts import Brief
 from bullwork.client.info import JobInfo
 from bullwork.errors import InvalidOption
+from bullwork.model.definition import TaskDefinition
 from bullwork.model.plain import plain
 from bullwork.serialization import codec
 from bullwork.support import checks
@@ -179,7 +180,10 @@ def _task_test(task: object) -> Callable[[str], bool]:
     if isinstance(task, str):
         part = checks.task_name(task).lower()
         return lambda name: part in name.lower()
-    return frozenset(map(checks.task_name, task if isinstance(task, Iterable) else [task])).__contains__
+    tasks = list(task) if isinstance(task, Iterable) else [task]
+    # Jobs that were stored before a task was renamed still have its old name.
+    aliases = [alias for each in tasks if isinstance(each, TaskDefinition) for alias in each.options.aliases]
+    return {*map(checks.task_name, tasks), *aliases}.__contains__
 
 
 def _wanted_values(data: Any) -> list[_Value]:
