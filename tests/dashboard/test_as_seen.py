@@ -128,6 +128,8 @@ async def test_a_purge_takes_neither_newer_jobs_nor_replayed_ones(app, tasks, dr
     assert [job.id for job in await app.queue().ajobs("pending")] == [newer.id]
 
     seen = await api.get("queue/backlog", queue="default")
+    # The count of waiting jobs ends where it was.
+    await newer.arevoke()
     await app.areplay_dead_letters()
     assert "have been replayed" in (await api.post("queue/purge", 409, queue="default", seen=seen))["message"]
 

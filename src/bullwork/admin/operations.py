@@ -92,12 +92,12 @@ class Admin:
     async def purge(self, queue: str, seen: Backlog) -> int:
         """Purges the jobs that were counted, and spares those that have been enqueued since."""
         now = await self.backlog(queue)
-        if now.waiting > seen.waiting:
-            growth = f"the queue has grown from {seen.waiting:,} to {now.waiting:,} waiting jobs"
-            if not self.has_store:
-                raise JobConflict(f"Nothing was purged, because {growth}.")
-            # A replayed job keeps the time of its enqueue, so it would not be spared.
-            if now.dead_letters < seen.dead_letters:
-                raise JobConflict(f"Nothing was purged, because dead letters have been replayed and {growth}.")
+        if now.waiting > seen.waiting and not self.has_store:
+            growth = f"from {seen.waiting:,} to {now.waiting:,} waiting jobs"
+            raise JobConflict(f"Nothing was purged, because the queue has grown {growth}.")
+        # A replayed job keeps the time of its enqueue, so it would not be spared. Workers may have taken as many
+        # jobs as were replayed, so the queue need not have grown.
+        if now.dead_letters < seen.dead_letters:
+            raise JobConflict("Nothing was purged, because dead letters have been replayed or deleted in the meantime.")
         enqueued_by = datetime.fromtimestamp(seen.at, UTC) if self.has_store else None
         return await Queue(self._app, queue).apurge(enqueued_by=enqueued_by)
