@@ -151,7 +151,7 @@ async def delete(stored: StoredWorkflow) -> None:
 
 async def revoke_all_jobs(stored: StoredWorkflow) -> int:
     """Returns how many were unfinished."""
-    # Newest first: that is the end of the queue at which Redis starts its search.
+    # In order, so that each is near an end of the queue, where Redis starts its search.
     found = store.read_nodes([(stored, str(number)) for number in reversed(range(stored.header.steps))])
     return sum([await revoke_jobs(stored, {each.key: each.node for each in some}) async for some in found])
 
