@@ -42,7 +42,7 @@ async def of_all_queues(app: Runtime) -> list[Alert]:
 
 
 async def find(app: Runtime, statuses: Sequence[QueueStatus], workers: Sequence[WorkerInfo]) -> list[Alert]:
-    """The gravest first."""
+    """Every alert, the most serious first."""
     found = [alert for status in statuses async for alert in _of_queue(app.backend, status, workers)]
     unfinished = {each.name for each in statuses if any(map(each.counts.get, (*WAITING_STATES, State.STARTED)))}
     if unfinished:

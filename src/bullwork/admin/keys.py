@@ -10,7 +10,7 @@ from bullwork.model.keys import KeyRule
 
 
 async def key_rules(app: Runtime, queues: Sequence[str]) -> dict[str, list[KeyRule]]:
-    """Of those queues that have had keys."""
+    """The key rules of each queue. A queue that has never had a key is left out."""
     app.backend.require(Feature.ORDER_KEYS, "Listing keys")
     assert app.backend.keys is not None
     found = zip(queues, await app.backend.keys.rules(queues), strict=True)

@@ -39,7 +39,7 @@ class Schedules:
         return (await view.infos([slot]))[0]
 
     async def save(self, schedules: Sequence[Schedule]) -> None:
-        """Up to a batch of them."""
+        """Stores the schedules, of which there may be at most `MAX_BATCH`."""
         new = {each.name: (each.definition, _stored_call(each)) for each in schedules}
         view, declared, saved = await self._load(list(new))
         for slot in declared:

@@ -19,7 +19,7 @@ _LONGEST = 200
 
 
 async def backlogs(site: Site, *, queue: str | None = None) -> dict[str, Any]:
-    """Of `queue`, or else of the first that has had keys. It reads all of that queue's waiting jobs."""
+    """The top keys of `queue`, or else of the first queue that has had keys. It reads all of its waiting jobs."""
     queue = queue and site.app.queue(queue).name
     rules = await key_rules(site.app, sorted({*await site.queue_names(), *([queue] if queue else [])}))
     queue = queue or next(iter(rules), None)
@@ -39,7 +39,8 @@ async def backlogs(site: Site, *, queue: str | None = None) -> dict[str, Any]:
 
 
 async def masked(site: Site, job: JobInfo) -> dict[str, str]:
-    """Those of its keys that come from a secret. A long key is cut, so the job's own mask would not know it."""
+    """A mask for each of the job's keys that comes from a secret. A long key is stored shortened, so the job's own mask
+    would not recognise it."""
     own = {kind for kind, key in (("fair", job.fair_key), ("order", job.order_key)) if key is not None}
     rules = (await key_rules(site.app, [job.queue])).get(job.queue, []) if own else []
     secret = _secret_kinds([rule for rule in rules if rule.task == job.task], site.masker)

@@ -103,6 +103,6 @@ class Burst(Service):
 
 
 def _is_retry(delay: Delay) -> bool:
-    """Of the job, or of one of its steps."""
+    """Whether the delay is the backoff of the job, or of one of its steps."""
     wait = delay.message.wait
     return wait.startswith(BACKOFF) if wait else delay.reason is not Reason.UNKNOWN_TASK

@@ -93,14 +93,14 @@ class Pipeline:
             self.executor.start(runs, on_end)
 
     async def settling(self, runs: list[Run]) -> None:
-        """Step 8 is the pump's: it stores outcomes and acknowledges in one exchange. This must come before that."""
+        """Called before step 8, in which the pump stores outcomes and acknowledges them in one exchange."""
         if self.reporter.was_used and any(run.has_reported for run in runs):
             await self.reporter.flush_from_worker()
         if self._followed and self.parts.follow_ups and (followed := self._with_follow_up(runs)):
             await self.parts.follow_ups.settling(followed)
 
     def settled(self, stored: list[Run], refused: list[Run], exchange: Exchange) -> None:
-        """And this comes after each exchange."""
+        """Called after each exchange, with the runs whose outcomes it stored and those that it refused."""
         parts = self.parts
         if refused:
             self.job_log.refused(refused)
@@ -125,7 +125,8 @@ class Pipeline:
         self.limit(self._still_wanted(runs))
 
     def _still_wanted(self, runs: list[Run], on_end: Callable[[Run], None] | None = None) -> list[Run]:
-        """Of runs that have waited since their checks. A stop or the job's expiry may have come meanwhile."""
+        """Checks runs again after a wait, since the worker may be stopping or a job may have expired. It settles those,
+        and returns the others."""
         for run in runs:
             if outcome := handed_back(run.message) if self.stop.is_requested else self.policy.expired(run.message):
                 if on_end:
@@ -146,7 +147,7 @@ def _followed(runs: list[Run], tasks: frozenset[str]) -> list[Run]:
 
 
 def _limited(runs: list[Run]) -> dict[Run, None]:
-    """An ordered set. It calls nothing for a plain job."""
+    """The runs that the limiter must admit, as an ordered set. A plain job costs no function call here."""
     return {
         run: None
         for run in runs

@@ -144,7 +144,7 @@ def suspended(message: Message, suspension: Suspended) -> Outcome:
 
 
 def resume(message: Message) -> None:
-    """For the delivery of a job that has waited. It started in time, so its expiry no longer counts."""
+    """Prepares the delivery of a durable job that has waited. It started in time, so it can no longer expire."""
     message.wait = ""
     if message.options.expires_at is not None:
         message.options = replace(message.options, expires_at=None)

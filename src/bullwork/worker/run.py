@@ -94,7 +94,7 @@ class Run(Current):
             raise self.time_limit_error(stopped_by) from None
 
     def record(self) -> Record:
-        """Of a run that has finished its job. Its times are on this machine's clock."""
+        """The job's record, once this run has finished the job. Its times are on this machine's clock."""
         assert isinstance(self.outcome, Finish)
         record = self.outcome.record()
         record.started_at, record.finished_at = self.started_at, self.finished_at or time.time()

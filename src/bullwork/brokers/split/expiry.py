@@ -14,7 +14,7 @@ _SPAN = 60
 
 
 def noted(index: str, keys: Sequence[str], at: float) -> list[Write]:
-    """Write these together with the change that they are about."""
+    """The writes that list the keys in the index under this time. Commit them with the change that they are about."""
     minute, unique = int(at // _SPAN), os.urandom(6).hex()
     return [
         Write(index, {str(minute): unique.encode()}),

@@ -85,7 +85,8 @@ class StoredLine:
         return min(self._front.credit or int(self._timer.deadline <= self._transaction.now), self.size)
 
     def eta(self, place: int) -> float | None:
-        """Gaps in the line count as being ahead of the job, as those are that jobs leave by starting."""
+        """When the job at this place is expected to start. Every vacated place is assumed to be ahead of it, since jobs
+        usually leave from the front."""
         timer, ahead = self._timer, max(place - self._front.vacated, 0)
         return max(timer.deadline, self._transaction.now) + ahead * timer.spacing if timer.spacing else None
 
