@@ -96,16 +96,16 @@ class Jobs(ABC):
         Without `Feature.LISTING` they come in no order, and a state of None stands for all.
         """
 
-    @abstractmethod
     async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
         """Ends a waiting job as revoked, or marks a started one. Returns the state it had.
 
         If that is not the state `only_in`, it changes nothing.
         """
+        return (await self.revoke_many(queue, (id,), only_in))[0]
 
-    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
+    @abstractmethod
+    async def revoke_many(self, queue: str, ids: Sequence[str], only_in: State | None = None) -> list[State | None]:
         """`revoke` for each id. A store that pays for each commit does them in one."""
-        return [await self.revoke(queue, id) for id in ids]
 
     @abstractmethod
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:

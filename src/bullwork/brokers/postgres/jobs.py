@@ -55,13 +55,7 @@ class PostgresJobs(Jobs):
         assert state is not None
         return await reading.briefs(self._client, queue, state, cursor, limit)
 
-    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
-        return (await self._revoke_all(queue, [id], only_in))[0]
-
-    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
-        return await self._revoke_all(queue, ids, None)
-
-    async def _revoke_all(self, queue: str, ids: Sequence[str], only_in: State | None) -> list[State | None]:
+    async def revoke_many(self, queue: str, ids: Sequence[str], only_in: State | None = None) -> list[State | None]:
         kept = ranks.kept_for(self._broker.result_ttl)
         states = await self._client.in_slices("revoke", queue, ids, kept, _REVOKED, only_in)
         return [state and State(state) for state in states]

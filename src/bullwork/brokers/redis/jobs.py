@@ -65,7 +65,10 @@ class RedisJobs(Jobs):
         assert state is not None
         return await scanning.scan(self._client, queue, state, cursor, limit)
 
-    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
+    async def revoke_many(self, queue: str, ids: Sequence[str], only_in: State | None = None) -> list[State | None]:
+        return [await self._revoke(queue, id, only_in) for id in ids]
+
+    async def _revoke(self, queue: str, id: str, only_in: State | None) -> State | None:
         base = self._client.base(queue)
         ending = layout.failed_ending(State.REVOKED, REVOKED_ERROR, Reason.REVOKED)
         before = await run_on_queue(self._client, "revoke", base, id, ending, self._expiry.promise, only_in or False)

@@ -201,11 +201,8 @@ class ExternalResultsJobs(Jobs):
     async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
         return await self._inner.scan(queue, state, cursor, limit)
 
-    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
-        return await self._inner.revoke(queue, id, only_in)
-
-    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
-        return await self._inner.revoke_many(queue, ids)
+    async def revoke_many(self, queue: str, ids: Sequence[str], only_in: State | None = None) -> list[State | None]:
+        return await self._inner.revoke_many(queue, ids, only_in)
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
         return await self._inner.run_now(queue, ids)

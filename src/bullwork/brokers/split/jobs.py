@@ -84,13 +84,7 @@ class SplitJobs(Jobs):
 
         return await scan_unordered(read_ids, read_briefs, cursor, limit)
 
-    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
-        return (await self._revoke_all(queue, [id], only_in))[0]
-
-    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
-        return await self._revoke_all(queue, ids, None)
-
-    async def _revoke_all(self, queue: str, ids: Sequence[str], only_in: State | None) -> list[State | None]:
+    async def revoke_many(self, queue: str, ids: Sequence[str], only_in: State | None = None) -> list[State | None]:
         async def work(some: Sequence[str], change: Change) -> list[State | None]:
             await change.load(some)
             states = []

@@ -76,13 +76,7 @@ class SqliteJobs(Jobs):
             lambda db: listing.briefs(db, self._queues.find(db, queue), state, cursor, limit)
         )
 
-    async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
-        return (await self._revoke_all(queue, [id], only_in))[0]
-
-    async def revoke_many(self, queue: str, ids: Sequence[str]) -> list[State | None]:
-        return await self._revoke_all(queue, ids, None)
-
-    async def _revoke_all(self, queue: str, ids: Sequence[str], only_in: State | None) -> list[State | None]:
+    async def revoke_many(self, queue: str, ids: Sequence[str], only_in: State | None = None) -> list[State | None]:
         def work(db: Connection, key: int, batch: Sequence[str]) -> list[State | None]:
             return [self._revoke(db, key, queue, id, only_in) for id in batch]
 
