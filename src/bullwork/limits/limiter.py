@@ -24,7 +24,8 @@ from bullwork.limits.standby import Standby
 from bullwork.model.definition import GROUP, TaskDefinition
 from bullwork.model.message import Line
 from bullwork.support.batcher import Batcher
-from bullwork.worker.background import RetryLoop, call_soon_on, in_background
+from bullwork.support.bridge import call_soon_on
+from bullwork.worker.background import RetryLoop, in_background
 from bullwork.worker.contracts import Limiter
 from bullwork.worker.controls import Controls
 from bullwork.worker.run import Run

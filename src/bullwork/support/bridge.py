@@ -193,6 +193,14 @@ def on_some_loop(coroutine: Coroutine[Any, Any, T]) -> Awaitable[T]:
     return on_io_loop(coroutine) if is_blocking() else coroutine
 
 
+def call_soon_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+    """From any thread. It does nothing if the loop has closed."""
+    try:  # noqa: SIM105  Each `def` job comes through here, and suppress() costs three calls.
+        loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:
+        pass
+
+
 async def sleep(seconds: float) -> None:
     if is_blocking():
         time.sleep(seconds)

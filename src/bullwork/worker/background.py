@@ -1,4 +1,4 @@
-"""Loops that outlive errors, and calls from one event loop to another."""
+"""Loops that outlive errors, and running work on the background loop."""
 
 from __future__ import annotations
 
@@ -63,11 +63,3 @@ async def within(seconds: float, waiting: Awaitable[object]) -> bool:
     except TimeoutError:
         return False
     return True
-
-
-def call_soon_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
-    """From any thread."""
-    try:  # noqa: SIM105  Each `def` job comes through here, and suppress() costs three calls.
-        loop.call_soon_threadsafe(callback, *args)
-    except RuntimeError:  # The loop has closed.
-        pass

@@ -20,8 +20,8 @@ from bullwork.client import events, presence
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.model.message import State
-from bullwork.support.bridge import cancel_and_wait, on_io_loop
-from bullwork.worker.background import ERROR_PAUSE, RetryLoop, call_soon_on, in_background
+from bullwork.support.bridge import call_soon_on, cancel_and_wait, on_io_loop
+from bullwork.worker.background import ERROR_PAUSE, RetryLoop, in_background
 from bullwork.worker.burst import Burst
 from bullwork.worker.controls import Controls, Extension
 from bullwork.worker.crash_isolation import CrashIsolation

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 
-from bullwork.worker.background import call_soon_on
+from bullwork.support.bridge import call_soon_on
 
 
 class Stop:

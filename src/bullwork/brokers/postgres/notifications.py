@@ -14,7 +14,7 @@ from bullwork.brokers.postgres.address import Address
 from bullwork.brokers.postgres.link import Link, ServerError
 from bullwork.brokers.postgres.statements import Statement
 from bullwork.brokers.slicing import grouped
-from bullwork.support.bridge import PerLoop, cancel_and_wait, fork_count, io_loop, wait_for_event
+from bullwork.support.bridge import PerLoop, call_soon_on, cancel_and_wait, fork_count, io_loop, wait_for_event
 
 #: Gets a notification's payload, or None if some may have been missed. It is called on the background loop.
 Callback = Callable[[str | None], None]
@@ -124,8 +124,7 @@ class Background:
     def tell(self) -> None:
         """For any thread."""
         if not self.news.is_set():
-            with suppress(RuntimeError):  # Its loop has closed.
-                self._loop.call_soon_threadsafe(self.news.set)
+            call_soon_on(self._loop, self.news.set)
 
     async def close(self) -> None:
         if self._task is not None:

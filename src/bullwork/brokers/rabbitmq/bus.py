@@ -14,7 +14,7 @@ from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.connection import Channel
 from bullwork.brokers.rabbitmq.layout import Outgoing, Spec
 from bullwork.errors import BrokerUnavailable
-from bullwork.support.bridge import PerLoop, on_io_loop
+from bullwork.support.bridge import PerLoop, call_soon_on, on_io_loop
 
 # A listener that is frozen or slow loses the oldest, rather than fill the server.
 _LISTENER: dict[str, Any] = {"x-queue-type": "classic", "x-max-length": 10_000, "x-message-ttl": 60_000}
@@ -110,8 +110,7 @@ class _Listener:
 
     def _receive(self, _channel: object, _method: object, _properties: object, body: bytes) -> None:
         for inbox, loop in self.inboxes.items() if body else ():
-            with suppress(RuntimeError):  # Its loop has closed.
-                loop.call_soon_threadsafe(inbox.put, body)
+            call_soon_on(loop, inbox.put, body)
 
 
 async def _declare(channel: Channel, exchange: str) -> None:

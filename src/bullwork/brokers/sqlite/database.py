@@ -11,7 +11,6 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from threading import get_ident
 from typing import TypeVar
 
@@ -45,8 +44,7 @@ class Notifier:
     def notify(self) -> None:
         self.count += 1
         for waiter in self._waiters.copy():
-            with suppress(RuntimeError):  # Its loop has closed.
-                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+            bridge.call_soon_on(waiter.get_loop(), _wake, waiter)
 
     async def wait(self, seen: int, timeout: float) -> None:
         loop = asyncio.get_running_loop()

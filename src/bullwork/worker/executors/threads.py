@@ -10,9 +10,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from bullwork.support.bridge import fork_count
+from bullwork.support.bridge import call_soon_on, fork_count
 from bullwork.support.forks import end_forked_child
-from bullwork.worker.background import call_soon_on
 
 
 class ThreadInterrupted(BaseException):

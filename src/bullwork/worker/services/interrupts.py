@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from bullwork.model.message import Message
-from bullwork.worker.background import call_soon_on
+from bullwork.support.bridge import call_soon_on
 from bullwork.worker.run import Interruption, Run
 
 # A revoke can overtake the reply to the claim of its job.
