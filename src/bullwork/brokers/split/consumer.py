@@ -161,7 +161,7 @@ class SplitConsumer(Consumer):
             brought = await self._transport.exchange((), self._prefetch.widened(want - had))
             arrived, more = brought.deliveries, brought.more
             if len(arrived) > want - had:
-                arrived, dropped = await self._thin_out(arrived, want - had)
+                arrived, dropped = await self._drop_outdated(arrived, want - had)
             for messages in grouped((message.queue, message) for message in arrived).values():
                 batches.append((self._new_token(), messages))
         outdated: list[Message] = []
@@ -189,7 +189,7 @@ class SplitConsumer(Consumer):
         self._prefetch.note(dropped + outdated, found_job=len(deliveries) > had)
         return more or bool(dropped or outdated)
 
-    async def _thin_out(self, arrived: list[Message], room: int) -> tuple[list[Message], list[Message]]:
+    async def _drop_outdated(self, arrived: list[Message], room: int) -> tuple[list[Message], list[Message]]:
         """Drops the messages that start no job, and gives back those without room. Returns the kept and the dropped."""
         kept: list[Message] = []
         dropped: list[Message] = []
