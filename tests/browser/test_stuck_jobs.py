@@ -41,6 +41,8 @@ def test_the_oldest_of_many_jobs_and_then_their_only_worker_is_killed(app, tasks
     expect(row(page, "151 stalled")).to_be_visible()
     visit("workers", "Workers")
     expect(row(page, oldest.id)).to_contain_text("worker lost")
+    visit(f"jobs?state=started&q={oldest.id}", "Jobs")
+    expect(row(page, oldest.id)).to_contain_text("worker lost")
     visit(f"job?id={oldest.id}", "worker lost")
     expect(main).to_contain_text("Waiting for another worker to take it over")
     expect(main).not_to_contain_text("Running")

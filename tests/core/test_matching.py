@@ -48,6 +48,7 @@ def app(make_app):
         ({"text": "order 1041", "task": "SHOP"}, "a b"),
         ({"text": "\ufeff Order:  #1041,\r\n", "task": "shop"}, "a b"),
         ({"text": "1041"}, "a b d order-77"),
+        ({"text": "(order 1041)?", "task": "shop"}, "a b"),
         ({"text": "104"}, ""),
         ({"text": "order_id=1041"}, "a"),
         ({"text": "order_id = 7"}, "d"),

@@ -117,3 +117,16 @@ async def test_a_job_runs_again_under_the_keys_it_had(app, api):
     await job.arevoke()
     info = await app.job(**await api.post("job/run-again", id=job.id)).ainfo()
     assert (info.id != job.id, info.fair_key, info.order_key) == (True, "a", "b")
+
+
+async def test_run_now_says_so_when_the_wait_cannot_be_skipped(app, api, start_worker):
+    @app.task(name="sync", rate_limit="1/hour")
+    async def sync(): ...
+
+    await start_worker(app)
+    await (await sync.adelay()).aget(30)
+    limited = await sync.adelay()
+    _, blocked = await sync.using(queue="idle", order_key="k").adelay_many([(), ()])
+    await auntil(lambda: limited.info().state == "scheduled")
+    for job, cause in ((limited, "rate_limit"), (blocked, "order key")):
+        assert cause in (await api.post("job/run-now", 409, id=job.id))["message"]

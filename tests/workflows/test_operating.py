@@ -65,6 +65,8 @@ def test_pages_cover_every_workflow_once(local, define, monkeypatch):
     for bad, text in (({"state": "success"}, "cannot be success"), ({"cursor": "x"}, "not the cursor")):
         with pytest.raises(InvalidOption, match=text):
             local.workflows(**bad)
+    with pytest.raises(InvalidOption, match=r"Did you mean 'failure'\? The states are: started, failure, revoked\."):
+        local.workflows(state="Failed")
 
 
 async def test_a_large_graph_shows_its_failed_steps(local, define):

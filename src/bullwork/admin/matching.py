@@ -163,8 +163,8 @@ def _finder_of(fragment: str) -> Callable[[bytes], object]:
 
 def _terms(text: str) -> Iterator[_Phrase]:
     for found in _TERM.finditer(text):
-        # "order: #1041," is how it stands in a ticket.
-        word = found["word"] and (found["word"].strip("#:,;.'") or found["word"])
+        # "(order: #1041)?" is how it stands in a ticket.
+        word = found["word"] and (found["word"].strip("#:,;.'?!()") or found["word"])
         if value := word or found["quoted"].strip():
             yield _Assignment(found["name"], value) if found["name"] else _Phrase(value)
 

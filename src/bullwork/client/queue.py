@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Literal
 
@@ -144,9 +144,10 @@ async def top_keys(app: Runtime, queue: str, limit: int) -> tuple[list[KeyBacklo
     )
 
 
-def parse_state(state: State | str) -> State:
+def parse_state(state: State | str, offered: Collection[State] = tuple(State)) -> State:
+    """`offered` are those that the error suggests."""
     try:
         return State(str(state).strip().lower())
     except ValueError:
-        hint = did_you_mean(str(state), map(str, State))
-        raise InvalidOption(f"{state!r} is not a state.{hint} The states are: {', '.join(State)}.") from None
+        hint = did_you_mean(str(state), map(str, offered))
+        raise InvalidOption(f"{state!r} is not a state.{hint} The states are: {', '.join(offered)}.") from None

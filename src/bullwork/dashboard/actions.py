@@ -16,6 +16,8 @@ from bullwork.errors import did_you_mean
 from bullwork.model.plain import as_datetime
 
 _NO_ARGUMENTS: dict[str, Any] = {}
+# A job that is taken out of one of these waits only goes back into it.
+_UNSKIPPABLE_WAITS = ("limit", "order_key", "workflow")
 
 
 class SeenJob(msgspec.Struct):
@@ -84,7 +86,11 @@ async def revoke(site: Site, *, id: str, queue: str | None = None, seen: SeenJob
 
 async def run_now(site: Site, *, id: str, queue: str | None = None, seen: SeenJob | None = None) -> dict[str, Any]:
     job = await _job(site, id, queue, seen, same_wait=True)
-    if not await site.app.job(job.id, job.queue).arun_now(seen=job):
+    handle = site.app.job(job.id, job.queue)
+    for wait in await handle.awhy_waiting():
+        if wait.kind in _UNSKIPPABLE_WAITS:
+            raise JobConflict(f"Nothing was done. The job is waiting for {wait.text}, and that cannot be skipped.")
+    if not await handle.arun_now(seen=job):
         raise JobConflict("The job is not waiting for a later time.")
     return {"id": job.id, "queue": job.queue}
 

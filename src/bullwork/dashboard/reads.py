@@ -6,11 +6,20 @@ import asyncio
 import time
 from typing import Any
 
-from bullwork import Task
+import msgspec
+
+from bullwork import JobInfo, Task
 from bullwork import stats as statistics
 from bullwork.admin.alerts import find as find_alerts
 from bullwork.dashboard import keys, views
 from bullwork.dashboard.site import Site
+from bullwork.model.options import TaskOptions
+
+# Those that say how a job runs. Its queue and its keys are stored with it.
+_RUN_OPTIONS = (
+    *("retries", "retry_on", "backoff", "time_limit", "soft_time_limit", "executor", "durable", "store_result"),
+    *("rate_limit", "max_concurrency", "limit_key", "limit_group"),
+)
 
 
 async def meta(site: Site) -> dict[str, Any]:
@@ -55,6 +64,7 @@ async def stats(site: Site, *, window: str = "hour", queue: str | None = None) -
 
 
 async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any]:
+    await site.import_tasks()
     info = await site.find_job(id, queue)
     logs = await site.admin.logs(info)
     detail = await asyncio.to_thread(views.job_detail, info, logs, site.masker)
@@ -64,7 +74,20 @@ async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any
     detail["why_waiting"] = [
         {"kind": each.kind, "text": each.text, "until": views.seconds(each.until)} for each in waits
     ]
-    return detail | {"worker": holders.get(info.holder or "")}
+    return detail | {"worker": holders.get(info.holder or ""), "task_options": _task_options(site, info)}
+
+
+def _task_options(site: Site, job: JobInfo) -> dict[str, Any]:
+    """Those that the task sets in this process's code, and that the job has no value of its own for."""
+    if (task := site.app.tasks.get(job.task)) is None:
+        return {}
+    defaults, found = TaskOptions(), {}
+    for name in _RUN_OPTIONS:
+        if name not in job.options and (value := getattr(task.options, name)) != getattr(defaults, name):
+            found[name] = msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else value
+    if "retry_on" in found:
+        found["retry_on"] = ", ".join(each.__name__ for each in task.options.retry_on)
+    return found
 
 
 def _required_parameters(task: Task[..., Any]) -> list[str] | None:

@@ -55,7 +55,7 @@ async def page(app: Runtime, state: State | str | None, match: str, limit: int, 
 
 
 def _checked_state(given: State | str) -> State:
-    if (state := parse_state(given)) not in _STATES:
+    if (state := parse_state(given, _STATES)) not in _STATES:
         raise InvalidOption(
             f"Only workflows that are running or can be resumed are listed, so the state cannot be {state}. "
             f"Give one of: {', '.join(_STATES)}."

@@ -5,6 +5,7 @@ import { confirm, firstClick, toast } from "./dialogs.js";
 import { counted } from "./format.js";
 import { button, jobLink } from "./parts.js";
 import { go, shared } from "./state.js";
+import { awaited } from "./waiting.js";
 
 // Longer than the gap between the clicks of a double click, or the taps of a double tap.
 const SETTLE_MS = 500;
@@ -110,7 +111,7 @@ export function jobActions(job, { follow = false } = {}) {
       return ["Enqueued as ", jobLink(copy)];
     },
   });
-  if (["signal", "child"].includes(job.waiting_for?.kind)) return [revoke];
+  if (awaited(job) || job.why_waiting?.some(({ kind }) => kind === "limit")) return [revoke];
   if (state === "scheduled" || state === "retry") return [runNow, revoke];
   if (state === "pending" || isRunning) return [revoke];
   if (job.dead_letter_queue) return [retry, follow && remove];

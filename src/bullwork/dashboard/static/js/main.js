@@ -116,7 +116,8 @@ function paint() {
   if (error && !isStale) {
     const picture = error.code === "not_found" ? "search" : "off";
     const advice = outage && h("span.block", "This page keeps trying, and recovers by itself.");
-    const state = empty(picture, PROBLEMS[error.code] ?? "That did not work", error.message, advice);
+    const explained = error.code === "not_found" && page.notFound?.();
+    const state = explained || empty(picture, PROBLEMS[error.code] ?? "That did not work", error.message, advice);
     patch(root, [header(page.title), h("div.card", { class: outage && "failure", "data-key": "problem" }, state)]);
   } else {
     patch(root, page.draw());

@@ -1,19 +1,20 @@
-// A job's options, by the names that using() gives them.
+// A job's options and its task's, by the names that using() and @app.task give them.
 
 import { h } from "./dom.js";
 import { exact } from "./format.js";
 import { card } from "./parts.js";
 
-const DURATIONS = ["time_limit", "dedupe_window", "debounce", "debounce_max"];
+const DURATIONS = ["time_limit", "soft_time_limit", "dedupe_window", "debounce", "debounce_max"];
 
 function backoff({ kind, delay, cap, jitter }) {
-  const growth = kind === "exponential" ? `exponential, ${exact(delay)} to ${exact(cap)}` : `${kind}, ${exact(delay)}`;
-  return jitter ? `${growth}, with jitter` : growth;
+  if (kind === "fixed") return delay ? `fixed, ${exact(delay)}` : "none";
+  return `exponential, ${exact(delay)} to ${exact(cap)}${jitter ? ", with jitter" : ""}`;
 }
 
 function text(name, value) {
   if (DURATIONS.includes(name)) return exact(value);
   if (name === "backoff") return backoff(value);
+  if (name === "rate_limit") return `${value.starts} in ${exact(value.period)}`;
   return typeof value === "string" && value ? value : JSON.stringify(value);
 }
 
@@ -22,10 +23,10 @@ function pairsCard(title, pairs) {
   return rows.length > 0 && card(title, h("dl.facts", rows));
 }
 
-export const optionCards = ({ options, headers }) => [
-  pairsCard(
-    "Options",
-    Object.entries(options).map(([name, value]) => [name, text(name, value)]),
-  ),
+const inWords = (options) => Object.entries(options).map(([name, value]) => [name, text(name, value)]);
+
+export const optionCards = ({ options, task_options, headers }) => [
+  pairsCard("Options", inWords(options)),
+  pairsCard("From its task", inWords(task_options)),
   pairsCard("Headers", Object.entries(headers)),
 ];

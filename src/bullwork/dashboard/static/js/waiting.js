@@ -21,6 +21,13 @@ export function hasLostItsWorker(job) {
   return isMissing && now() - job.started_at > JUST_STARTED;
 }
 
+// What a scheduled job waits for, if that is not a time. The `eta` of a wait for a signal is only its timeout.
+export function awaited({ state, eta, waiting_for: wait }) {
+  if (wait?.kind === "signal") return `the signal ${wait.name}`;
+  if (wait?.kind === "child") return "its child";
+  return state === "scheduled" && !eta ? "its turn" : null;
+}
+
 export const stopBadge = (job) => job.stop_requested && badge("asked to stop", "retry");
 
 export const jobBadges = (job) => [

@@ -55,7 +55,7 @@ export function open({ queue, error }, repaint) {
         ask: {
           title: "Delete dead letters?",
           text: [
-            `This deletes ${what}${narrowed} for good.`,
+            `This deletes ${what}${narrowed}. That cannot be undone.`,
             ...inside,
             steps > 0 && `That includes ${counted(steps, "workflow step")}. ${WORKFLOW_LOSS}`,
             onlyThese,
@@ -120,7 +120,8 @@ export function open({ queue, error }, repaint) {
             placeholder: "Text in the error",
             "aria-label": "Text in the error",
             value: error,
-            onchange: ({ target }) => go(here({ error: target.value.trim() })),
+            // The search for jobs has taught people to quote a phrase.
+            onchange: ({ target }) => go(here({ error: target.value.trim().replace(/^["“]([^"”]+)["”]$/, "$1").trim() })),
           }),
           count > 0 && bulkActions(" all", "dead letters", `the ${counted(count, "dead letter")} ${where}`, listing),
         ),

@@ -6,9 +6,10 @@ import { errorDetail, openHistory } from "../history.js";
 import { highlighted, valueCard } from "../json.js";
 import { optionCards } from "../options.js";
 import { badge, card, empty, header, notice, progress } from "../parts.js";
-import { hasLostItsWorker, jobBadges, waitNotices } from "../waiting.js";
+import { awaited, hasLostItsWorker, jobBadges, waitNotices } from "../waiting.js";
+import { expiredRun } from "./schedules.js";
 
-export function open({ id, queue }) {
+export function open({ id, queue, schedule }) {
   const history = openHistory();
   let job;
   let choices;
@@ -16,6 +17,7 @@ export function open({ id, queue }) {
   return {
     title: "Job",
     section: "jobs",
+    notFound: () => expiredRun(schedule),
 
     async load(isPoll) {
       if (isPoll && ["success", "revoked"].includes(job?.state)) return;
@@ -90,7 +92,7 @@ function facts(job) {
     ["Worker", job.worker && h("a", { href: link("workers") }, job.worker)],
     ["Reason", job.reason && words(job.reason)],
     ["Enqueued", when(job.enqueued_at)],
-    ["Due", job.eta && ["scheduled", "retry"].includes(job.state) && when(job.eta)],
+    ["Due", job.eta && !awaited(job) && ["scheduled", "retry"].includes(job.state) && when(job.eta)],
     ["Started", job.started_at && when(job.started_at)],
     ["Finished", job.finished_at && when(job.finished_at)],
     ["Expires", job.expires_at && when(job.expires_at)],
@@ -137,7 +139,7 @@ function timeline(job) {
   );
   const ending = {
     pending: () => ["Pending"],
-    scheduled: () => ["Scheduled", job.eta, job.eta && `due ${relative(job.eta)}`],
+    scheduled: () => (awaited(job) ? ["Waiting", null, `for ${awaited(job)}`] : ["Scheduled", job.eta, `due ${relative(job.eta)}`]),
     retry: () => ["Will retry", job.eta, job.eta && relative(job.eta)],
     started: () =>
       hasLostItsWorker(job)

@@ -22,7 +22,7 @@ import {
 } from "../parts.js";
 import { Search, keyOf } from "../search.js";
 import { go, shared } from "../state.js";
-import { jobBadges } from "../waiting.js";
+import { awaited, jobBadges } from "../waiting.js";
 
 const label = (state) => stateName(state).replace(/./, (first) => first.toUpperCase());
 
@@ -150,6 +150,7 @@ export function open({ q, queue, state, task, workflow, since, retried, cursor }
       `${queue ? `${queue} has` : "There are"} no ${kind}${q ? ` with “${q}”` : ""}.`,
       isNarrowed && " A finished job is kept only until its result expires.",
       q && " Masked values are not searched.",
+      task && !q && wider({ task: null, q: task }, `Search for “${task}” as a part of a name`),
       task && wider({ task: null }, "Show every task"),
       isNarrowed && (queue || state) && wider({ queue: null, state: null }, "Search every queue and state"),
     );
@@ -161,10 +162,11 @@ function taskFilter(task, onChoice) {
     ...shared.meta.tasks.map((each) => each.name),
     ...shared.workers.flatMap((each) => each.tasks),
   ]);
-  const byLowerCase = new Map([...names].map((name) => [name.toLowerCase(), name]));
   const onchange = ({ target }) => {
     const typed = target.value.trim();
-    onChoice(names.has(typed) ? typed : (byLowerCase.get(typed.toLowerCase()) ?? typed));
+    // People leave out the module.
+    const meant = [...names].filter((name) => `.${name}`.toLowerCase().endsWith(`.${typed}`.toLowerCase()));
+    onChoice(names.has(typed) || meant.length !== 1 ? typed : meant[0]);
   };
   const attributes = { type: "search", list: "known-tasks", placeholder: "Any task", "aria-label": "Task" };
   return [
@@ -182,17 +184,22 @@ function columns(state, isOneQueue) {
     error ? h("span.clip.two", { title: error.message }, h("b", error.type), ` ${error.message}`) : words(reason ?? "");
   const took = (job) => duration(job.started_at && job.finished_at ? job.finished_at - job.started_at : null);
   const time = (title, name) => [title, (job) => when(job[name]), "figure"];
+  const due = (job) => awaited(job) && `waits for ${awaited(job)}`;
   const particular = {
     pending: [["Priority", (job) => job.priority ?? "–", "figure"], time("Enqueued", "enqueued_at")],
-    scheduled: [time("Enqueued", "enqueued_at"), time("Due", "eta")],
-    started: [["Progress", (job) => progress(job.progress) ?? "–"], time("Started", "started_at")],
+    scheduled: [time("Enqueued", "enqueued_at"), ["Due", (job) => due(job) ?? when(job.eta), "figure"]],
+    started: [
+      ["State", (job) => h("div.stack.state", jobBadges(job))],
+      ["Progress", (job) => progress(job.progress) ?? "–"],
+      time("Started", "started_at"),
+    ],
     retry: [["Last error", error, "wide"], ["Retry", (job) => job.retries, "figure"], time("Due", "eta")],
     success: [["Took", took, "figure"], time("Finished", "finished_at")],
     failure: [["Error", error, "wide"], time("Failed", "finished_at")],
     revoked: [["Reason", (job) => words(job.reason ?? "revoked")], time("Ended", "finished_at")],
   };
   const startOf = (job) => (job.state === "started" ? job.started_at : job.eta);
-  const latest = (job) => when(job.finished_at ?? startOf(job) ?? job.enqueued_at);
+  const latest = (job) => due(job) ?? when(job.finished_at ?? startOf(job) ?? job.enqueued_at);
   const data = (job) => h("span.mono.clip.two.muted", inline(job.data));
   const ofAnyState = [
     ["Data and error", (job) => h("div.stack", data(job), job.error && error(job)), "wide"],

@@ -15,7 +15,19 @@ const stack = (first, ...notes) =>
     notes.map((note) => note && h("span.muted", note)),
   );
 
-const runLink = ({ id, queue }, text) => h("a", { href: link(queue ? "job" : "workflow", { id, queue }) }, text);
+const runLink = ({ id, queue, name }, text) =>
+  h("a", { href: link(queue ? "job" : "workflow", { id, queue, schedule: name }) }, text);
+
+// A schedule remembers its last run for longer than the run is kept.
+export const expiredRun = (name) =>
+  name &&
+  empty(
+    "schedules",
+    "This run is no longer stored",
+    "Its result has expired, or it was deleted. ",
+    h("a", { href: link("schedules", { prefix: name }) }, `The schedule ${name}`),
+    " still shows how its last run ended.",
+  );
 
 // An interval has no zone of its own.
 const moment = (time, { cron, tz }) => inZone(time, cron ? tz : undefined);
@@ -37,10 +49,11 @@ function timing({ cron, tz, every, missed, overlap }) {
 const nextRun = (each) => (each.next_run ? stack(h("b", when(each.next_run)), moment(each.next_run, each)) : "–");
 
 function lastRun(each) {
-  const { last_run: time, last_id: id, last_state: state, last_error: error, queue } = each;
+  const { last_run: time, last_id: id, last_state: state, last_error: error, queue, name } = each;
   if (!time) return h("span.faint", "Never");
   const result = state ? stateBadge(state) : badge("not known", "revoked");
-  return stack(h("span.titled", result, error?.type), runLink({ id, queue }, h("time", { title: relative(time) }, moment(time, each))));
+  const started = h("time", { title: relative(time) }, moment(time, each));
+  return stack(h("span.titled", result, error?.type), runLink({ id, queue, name }, started));
 }
 
 function actions({ name, task, version, paused, saved, last_id }) {
@@ -91,7 +104,9 @@ export function open({ prefix, cursor }) {
 
     draw() {
       const example = h("code", 'app.schedule("name", task.s(), every=60)');
-      const advice = prefix ? [`No name starts with ${prefix}.`] : ["Declare one with ", example, " and start a worker."];
+      const advice = prefix
+        ? [`No name starts with “${prefix}”. Letter case counts.`]
+        : ["Declare one with ", example, " and start a worker."];
       const search = h("input", {
         type: "search",
         placeholder: "Name starts with",

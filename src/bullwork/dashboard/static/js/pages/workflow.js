@@ -5,6 +5,7 @@ import { counted, number, when } from "../format.js";
 import { drawGraph } from "../graph.js";
 import { valueCard } from "../json.js";
 import { card, header, jobLink, notice, stateBadge, table } from "../parts.js";
+import { expiredRun } from "./schedules.js";
 
 const FAILURE_COLUMNS = [
   ["Step", (job) => h("div.stack", h("span.name", job.task), jobLink(job)), "lead"],
@@ -12,13 +13,14 @@ const FAILURE_COLUMNS = [
   ["Ended", (job) => when(job.finished_at), "figure"],
 ];
 
-export function open({ id }) {
+export function open({ id, schedule }) {
   let flow;
   let hasScrolled = false;
 
   return {
     title: "Workflow",
     section: "workflows",
+    notFound: () => expiredRun(schedule),
 
     async load(isPoll) {
       if (!(isPoll && flow.state === "success")) flow = await get("workflow", { id });

@@ -74,6 +74,7 @@ export function open({ state, match, cursor }) {
     if (page.cursor) return empty("search", "None so far", "None of those searched matches. Next searches on.");
     const title = cursor ? "No more workflows" : state || match ? "No open workflow matches" : "No open workflows";
     const byId = match && [", or ", h("a", { href: link("workflow", { id: match }) }, `look for the id ${match}`)];
-    return empty("workflows", title, "To see one that has ended, open any of its jobs", byId, ".");
+    const unlisted = "One that has succeeded, or has no dead letter to resume from, is not listed. Open any of its jobs";
+    return empty("workflows", title, unlisted, byId, ".");
   }
 }
