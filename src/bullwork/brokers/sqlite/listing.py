@@ -15,6 +15,7 @@ from bullwork.model.message import Record, State
 
 _MAX_SCAN = 20_000
 _PLACE = "task, rank, position, key"
+_ONE_RECORD = f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE key = ?"
 _BRIEF = (
     f"CAST(task AS TEXT), rank, position, key, id, {payloads.DATA}, CAST(ending AS BLOB), "
     "CASE WHEN state NOT IN ('success', 'failure', 'revoked') THEN CAST(history AS BLOB) END"
@@ -32,12 +33,14 @@ def page(
     only_rank: int | None = None,
 ) -> Page[Record]:
     def take(found: Any) -> int:
-        [row] = db.execute(f"SELECT {rows.RECORD} FROM bullwork_jobs WHERE key = ?", (found[-1],)).fetchall()
+        row = found[4:] or db.execute(_ONE_RECORD, (found[3],)).fetchall()[0]
         records.append(rows.read_record(db, queue[1], row))
         return rows.bytes_in(row)
 
     records: list[Record] = []
-    with _in_order(db, queue[0], state, cursor, _PLACE, only_rank) as found:
+    # A search for one task passes over many rows, and reads only its own whole.
+    columns = _PLACE if task else f"{_PLACE}, {rows.RECORD}"
+    with _in_order(db, queue[0], state, cursor, columns, only_rank) as found:
         return Page(records, paging.fill_page(found, take, limit, task, _MAX_SCAN))
 
 

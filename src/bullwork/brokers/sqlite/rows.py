@@ -75,7 +75,7 @@ def fetch_batch(
 
 
 def bytes_in(row: Sequence[object]) -> int:
-    return sum(len(column) for column in row if isinstance(column, bytes))
+    return sum([len(column) for column in row if type(column) is bytes])
 
 
 def ranks(db: Connection, queue: int, state: State) -> list[int]:
