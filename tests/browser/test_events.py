@@ -1,5 +1,7 @@
 """The Events page shows everything, or says what it has missed."""
 
+import math
+
 from playwright.sync_api import expect
 
 from bullwork.dashboard import stream
@@ -20,10 +22,10 @@ def set_hidden(page, is_hidden):
 def test_nothing_is_lost_or_doubled_when_one_stream_follows_another(app, tasks, visit, page, monkeypatch):
     streams, real = [], stream._frames
 
-    async def frames(*args):
+    async def frames(site, events, length):
         """A stream that warns of its end, and ends, when the test says."""
         streams.append(orders := [])
-        async for frame in real(*args):
+        async for frame in real(site, events, math.inf):
             yield frame
             if b"ready" in frame:
                 orders.append("ready")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from playwright.sync_api import expect
 
 from bullwork import Backoff, Signal, chain, current, group
+from tests.browser.support import answer, press
 from tests.support.waiting import until
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -16,14 +17,6 @@ class Approval:
 
 
 approval = Signal("browser approval", Approval)
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name).click()
-
-
-def answer(page, name):
-    page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
 
 
 def test_failed_workflows_are_found_retried_and_revoked(app, tasks, served, visit, page):
