@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from bullwork import DurableError, HistoryEntry, JobFinished, JobInfo
+from bullwork import DurableError, HistoryEntry, JobConflict, JobFinished, JobInfo
 from bullwork.dashboard import views
 from bullwork.dashboard.masking import Mask, Masker
 from bullwork.dashboard.replies import Refusal
@@ -53,17 +53,16 @@ async def signal(
     job = await site.find_job(id, queue)
     handle = site.app.job(job.id, job.queue)
     entries = await handle.ahistory()
-    if len(entries) == total and _awaited_signal(job, entries) == name:
-        try:
-            await handle.asignal(name, value, id=key)
-        except (JobFinished, DurableError) as error:
-            raise Refusal(409, "conflict", str(error)) from None
-        entries = await handle.ahistory()
-    sent = next((entry for entry in entries if (entry.kind, entry.name, entry.key) == ("signal", name, key)), None)
-    if sent is None:
-        raise Refusal(409, "conflict", f"Nothing was sent: the job is no longer in that wait for {name!r}.")
-    if views.plain(sent.value) != given:
-        raise Refusal(409, "conflict", f"Nothing was sent: someone has already sent {name!r}, with another value.")
+    # Even for the value that it was answered with, or the reply would confirm a guess at a masked one.
+    if len(entries) != total or _awaited_signal(job, entries) != name:
+        raise JobConflict(f"Nothing was sent: the job is no longer in that wait for {name!r}.")
+    try:
+        await handle.asignal(name, value, id=key)
+    except (JobFinished, DurableError) as error:
+        raise JobConflict(str(error)) from None
+    sent = [each for each in await handle.ahistory() if (each.kind, each.name, each.key) == ("signal", name, key)]
+    if sent and views.plain(sent[0].value) != given:
+        raise JobConflict(f"Nothing was sent: someone has just sent {name!r}, with another value.")
     return {"id": job.id, "queue": job.queue, "name": name}
 
 
