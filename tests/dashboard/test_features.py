@@ -90,8 +90,8 @@ async def test_a_signal_answers_only_the_wait_that_was_shown(app, drain, api):
     await api.post("job/signal", 409, **wait | {"name": "other"})
     await api.post("job/signal", **wait, value={"ok": True})
     await drain()
-    await api.post("job/signal", **wait, value={"ok": True})
-    await api.post("job/signal", 409, **wait, value={"ok": False})
+    same, other = [await api.post("job/signal", 409, **wait, value={"ok": ok}) for ok in (True, False)]
+    assert same == other
     await drain()
     wait["total"] = (await api.get("job/history", id=job.id))["total"]
     await api.post("job/signal", **wait, value={"ok": False})
@@ -123,5 +123,5 @@ async def test_histories_headers_and_keys_are_masked(app, tasks, drain, api):
     assert (detail["headers"], detail["options"]) == ({"X-Api-Key": MASK, "tenant": "acme"}, {"fair_key": MASK})
     assert last["entries"][0]["error"]["message"] == f"cannot use {MASK}, {MASK} or {MASK}"
     assert {(each["kind"], each["key"]) for each in keys["largest"]} == {("fair", MASK), ("order", "acme")}
-    text = json.dumps([history, last, keys, await api.get("job", id=long.id)])
+    text = json.dumps([detail, history, last, keys, await api.get("job", id=long.id)])
     assert not [secret for secret in (SECRET, "fetched-one", "in-a-header", "of-the-child") if secret in text]

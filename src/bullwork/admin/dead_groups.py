@@ -11,10 +11,8 @@ import msgspec
 from bullwork.admin.message_ranges import MessageRange, MessageRanges
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import ON_ERROR, WAITER, ErrorInfo, Record
+from bullwork.model.message import ErrorInfo, Record
 from bullwork.model.plain import as_datetime
-
-NO_ERROR = ErrorInfo("Error", "no reason was stored")
 
 _PYTHON_FRAME = re.compile(r'  File "(?P<path>[^"\n]{1,500})", line (?P<line>\d{1,9}), in (?P<name>\S{1,200})')
 _NODE_FRAME = re.compile(r"\n    at (?:(?P<name>[^(\n]{1,200}) \()?(?P<path>[^()\n]{1,500}?):(?P<line>\d{1,9}):\d+")
@@ -93,7 +91,7 @@ class _Tally:
         self.messages.add(text)
         if finished_at > (self.newest.finished_at or 0):
             self.newest = record
-        if (follow_up := message.options.follow_up) and not follow_up.startswith((ON_ERROR, WAITER)):
+        if message.options.workflow:
             self.workflow_steps += 1
 
 

@@ -7,14 +7,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
 from typing import TypeAlias
 
-from bullwork.admin.dead_groups import NO_ERROR, DeadLetterGroup, Grouping
+from bullwork.admin.dead_groups import DeadLetterGroup, Grouping
 from bullwork.admin.matching import Criteria
 from bullwork.brokers.contracts.endings import Endings, is_as_seen
 from bullwork.brokers.slicing import slices
 from bullwork.client.info import JobInfo
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption
-from bullwork.model.message import ErrorInfo, Record
+from bullwork.model.message import NO_ERROR, ErrorInfo, Record
 from bullwork.support import checks
 
 _Seen: TypeAlias = JobInfo | DeadLetterGroup

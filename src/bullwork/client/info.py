@@ -10,7 +10,7 @@ import msgspec
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError
 from bullwork.model.history import WaitingFor, waiting_for
-from bullwork.model.message import ON_ERROR, WAITER, ErrorInfo, Options, Reason, Record, State
+from bullwork.model.message import ErrorInfo, Options, Reason, Record, State
 from bullwork.model.plain import as_datetime, plain
 
 
@@ -112,7 +112,7 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
         finished_at=as_datetime(record.finished_at),
         holder=message.holder if record.state is State.STARTED else None,
         stop_requested=message.revoked and record.state is State.STARTED,
-        follow_up=None if (options.follow_up or "").startswith((ON_ERROR, WAITER)) else options.follow_up,
+        follow_up=options.workflow,
         waiting_for=waiting,
     )
 

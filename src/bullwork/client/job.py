@@ -22,7 +22,7 @@ from bullwork.errors import AmbiguousJob, JobFailed, JobNotFound, JobRevoked, Jo
 from bullwork.model import signals
 from bullwork.model.context import recording_journal
 from bullwork.model.history import BACKOFF, SLEEP, waiting_for
-from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, ErrorInfo, Message, Record, State
+from bullwork.model.message import NO_ERROR, REVOKED_ERROR, WAITING_STATES, Message, Record, State
 from bullwork.model.plain import plain
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
@@ -108,7 +108,7 @@ class Job(Generic[R]):
         if record.state is State.REVOKED:
             raise JobRevoked(f"Job {self.id!r} has no result: {(record.error or REVOKED_ERROR).message}.")
         if record.state is State.FAILURE:
-            error = record.error or ErrorInfo("Error", "no reason was stored")
+            error = record.error or NO_ERROR
             raise JobFailed(error.type, error.message, error.traceback, self.id)
         return self._value(record.message.task, record.value)
 

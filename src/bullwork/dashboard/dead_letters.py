@@ -17,13 +17,14 @@ from msgspec.structs import replace
 from starlette.responses import Response, StreamingResponse
 
 from bullwork import BullworkError, DeadLetterGroup, ErrorInfo, InvalidOption, JobConflict
-from bullwork.admin.dead_groups import NO_ERROR, Grouping
+from bullwork.admin.dead_groups import Grouping
 from bullwork.admin.dead_letters import Selection
-from bullwork.client.info import job_info
 from bullwork.dashboard import views
+from bullwork.dashboard.job_masks import JobMasks
 from bullwork.dashboard.replies import Refusal, error_reply, json_reply
 from bullwork.dashboard.site import Site
-from bullwork.model.message import Record
+from bullwork.model.message import NO_ERROR, Record
+from bullwork.model.plain import plain
 
 _BETWEEN_REPORTS = 0.5
 _MOST_SHOWN = 200
@@ -40,26 +41,38 @@ class _Count:
         self._selection = Selection(site.app, queue=queue, error=error)
         self._pages = self._selection.pages()
         self._grouping = Grouping(site.app)
+        self._waiting: list[Record] = []
         self.read = 0
 
     async def go_on(self) -> list[DeadLetterGroup] | None:
         """Works for a moment. Gives the groups once it has read everything."""
         deadline = time.monotonic() + _BETWEEN_REPORTS
-        async for count, records in self._pages:
-            self.read += count
-            await asyncio.to_thread(self._add, records)
+        while True:
+            if not self._waiting:
+                if (page := await anext(self._pages, None)) is None:
+                    return await asyncio.to_thread(self._grouping.groups)
+                self.read, self._waiting = self.read + page[0], page[1]
+            keys = [(record.message.queue, record.message.id) for record in self._waiting]
+            masks = await JobMasks.read(self._site, keys) if self._masks else None
+            self._waiting = await asyncio.to_thread(self._add, self._waiting, masks)
             if time.monotonic() >= deadline:
                 return None
-        return await asyncio.to_thread(self._grouping.groups)
 
-    def _add(self, records: list[Record]) -> None:
+    def _add(self, records: list[Record], masks: JobMasks | None) -> list[Record]:
+        """Returns those whose histories have yet to be read."""
+        left = []
         for record in records:
-            error = record.error or NO_ERROR
-            if self._masks:
-                mask = views.mask_of(job_info(self._site.app, record), self._site.masker)
+            message, error = record.message, record.error or NO_ERROR
+            if masks is not None:
+                if (key := (message.queue, message.id)) in masks.unread:
+                    left.append(record)
+                    continue
+                data, progress = plain(message.data), plain(record.progress)
+                mask = masks.of(key, data=data, headers=message.options.headers, progress=progress)
                 error = ErrorInfo(error.type, mask.text(error.message, _SEARCHED_TEXT), error.traceback)
             if self._selection.matches_error(error):
                 self._grouping.add(record, error)
+        return left
 
 
 async def groups(site: Site, *, queue: str | None = None, error: str | None = None) -> Response:
@@ -72,14 +85,14 @@ async def groups(site: Site, *, queue: str | None = None, error: str | None = No
                 if site.closing:
                     return
                 yield b",%d" % count.read
-            rest = await asyncio.to_thread(_listing, site, count.read, found)
+            rest = await _listing(site, count.read, found)
         except BullworkError as problem:
             rest = error_reply(problem)
         yield b"]," + bytes(rest.body).removeprefix(b"{")
 
     count = _Count(site, queue, error)
     if (found := await count.go_on()) is not None:
-        return await asyncio.to_thread(_listing, site, count.read, found)
+        return await _listing(site, count.read, found)
     return StreamingResponse(parts(), headers={"x-accel-buffering": "no"}, media_type="application/json")
 
 
@@ -158,25 +171,30 @@ def _outcome(count: int, chosen: list[DeadLetterGroup] | list[str] | None, done:
     return {"count": count}
 
 
-def _listing(site: Site, read: int, found: list[DeadLetterGroup]) -> Response:
+async def _listing(site: Site, read: int, found: list[DeadLetterGroup]) -> Response:
+    masks = await JobMasks.read(site, [(group.queue, group.newest.id) for group in found[:_MOST_SHOWN]])
+    return await asyncio.to_thread(_reply, read, found, masks)
+
+
+def _reply(read: int, found: list[DeadLetterGroup], masks: JobMasks) -> Response:
     tokens = [_token(group.id, group.members) for group in found]
-    shown = [_view(site, group) | {"seen": [token]} for group, token in zip(found[:_MOST_SHOWN], tokens, strict=False)]
+    shown = [_view(each, masks) | {"seen": [token]} for each, token in zip(found[:_MOST_SHOWN], tokens, strict=False)]
     count, steps = sum(group.count for group in found), sum(group.workflow_steps for group in found)
     return json_reply({"read": read, "count": count, "workflow_steps": steps, "groups": shown, "seen": tokens})
 
 
-def _view(site: Site, group: DeadLetterGroup) -> dict[str, Any]:
+def _view(group: DeadLetterGroup, masks: JobMasks) -> dict[str, Any]:
     return {
         "id": group.id,
         "queue": group.queue,
         "task": group.task[:500],
         "type": group.error_type[:200],
         # A message that quotes a traceback can pass for a frame.
-        "raised_at": views.mask_of(group.newest, site.masker).text(group.raised_at, 300),
+        "raised_at": views.mask_of(group.newest, masks).text(group.raised_at, 300),
         "count": group.count,
         "messages": group.messages,
         "workflow_steps": group.workflow_steps,
         "oldest_at": views.seconds(group.first_failed_at),
-        "newest": views.job_summary(group.newest, site.masker),
+        "newest": views.job_summary(group.newest, masks),
         "newest_ids": list(islice(reversed(group.members), _SAMPLES)),
     }

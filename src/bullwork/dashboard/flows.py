@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bullwork import JobInfo, JobNotFound, State
 from bullwork.admin.workflows import Members, Source, overview
 from bullwork.dashboard import views
-from bullwork.dashboard.masking import Masker
+from bullwork.dashboard.job_masks import JobMasks
 from bullwork.dashboard.replies import Refusal
 from bullwork.dashboard.site import Site
 from bullwork.support import checks
@@ -34,7 +34,7 @@ async def workflows(
 async def workflow(site: Site, *, id: str) -> dict[str, Any]:
     id = site.app.workflow(id).id
     info, graph, failed, result = await overview(site.app, id, most_steps=_MOST_STEPS, most_results=_MOST_RESULTS)
-    failures = await views.job_summaries(await _jobs_of(site, failed[:_MOST_FAILED]), site.masker)
+    failures = await views.job_summaries(site, await _jobs_of(site, failed[:_MOST_FAILED]))
     dead = [ended for step in failed if info.is_open and (ended := _dead_since(step))]
     return views.snapshot(info) | views.snapshot(graph) | {
         "steps": list(map(views.snapshot, graph.steps)),
@@ -77,18 +77,25 @@ async def _jobs_of(site: Site, steps: list[StepInfo]) -> list[JobInfo]:
 
 
 async def _result(site: Site, source: Source) -> dict[str, Any]:
-    value, shortened = await asyncio.to_thread(_masked_result, source, site.masker, _RESULT_ROOM)
+    masks = await JobMasks.read(site, [(job.queue, job.id) for job in _jobs_in(source)])
+    value, shortened = await asyncio.to_thread(_masked_result, source, masks, _RESULT_ROOM)
     return {"value": value, "shortened": shortened}
 
 
-def _masked_result(source: Source, masker: Masker, room: int) -> tuple[Any, bool]:
+def _jobs_in(source: Source) -> list[JobInfo]:
+    return [job for each in source.first for job in _jobs_in(each)] if isinstance(source, Members) else [source]
+
+
+def _masked_result(source: Source, masks: JobMasks, room: int) -> tuple[Any, bool]:
     """Each member's value goes through the mask of its own job, which knows the secrets that it may repeat."""
     if isinstance(source, Members):
-        members = [_masked_result(each, masker, room // len(source.first)) for each in source.first]
+        members = [_masked_result(each, masks, room // len(source.first)) for each in source.first]
         rest = [f"… {source.omitted:,} more"] if source.omitted else []
         return [value for value, _ in members] + rest, bool(rest) or any(shortened for _, shortened in members)
     if source.state is not State.SUCCESS:
         return {"task": source.task, "state": source.state, "error": source.error and source.error.type[:200]}, False
+    if (source.queue, source.id) in masks.unread:
+        return "…", True
     value = views.plain(source.value)
-    mask = views.mask_of(source, masker, value)
+    mask = views.mask_of(source, masks, value)
     return mask.value(value, room), mask.shortened

@@ -51,16 +51,36 @@ class Masker:
     def __init__(self, words: Iterable[str] = ()) -> None:
         self.is_secret = secret_names([words] if isinstance(words, str) else words)
 
-    def for_data(self, data: Any = None) -> Mask:
-        return Mask(self.is_secret, data)
+    def for_data(self, data: Any = None, more_secrets: set[str] | None = None) -> Mask:
+        return Mask(self.is_secret, self.secrets_in(data).union(more_secrets or ()))
+
+    def secrets_in(self, data: Any) -> set[str]:
+        """Small containers first, so that a huge argument cannot use up the search before its neighbours."""
+        found: set[str] = set()
+        left = _MOST_SEARCHED
+        waiting: list[tuple[int, int, Any, bool]] = [(1, left, [data], False)]
+        while waiting and left and len(found) < _MOST_SECRETS:
+            _, _, container, inside_secret = heapq.heappop(waiting)
+            for name, value in islice(_labelled(container), left):
+                left -= 1
+                secret = inside_secret or self.is_secret(name)
+                if isinstance(value, dict | list):
+                    heapq.heappush(waiting, (len(value), left, value, secret))
+                elif secret and type(value) in (str, int) and len(found) < _MOST_SECRETS:
+                    text = str(value)[:_LONGEST_SECRET]
+                    # A service that refuses "Bearer x" quotes x alone.
+                    text = text[scheme.end() :] if (scheme := _SCHEME.match(text)) else text
+                    if len(text) >= _SHORTEST_SECRET:
+                        found.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
+        return found
 
 
 class Mask:
-    """Masks what belongs to one job. The secrets in `data` are also hidden wherever they are repeated."""
+    """Masks what belongs to one job. Its `secrets` are also hidden wherever they are repeated."""
 
-    def __init__(self, is_secret: Callable[[str], bool], data: Any) -> None:
+    def __init__(self, is_secret: Callable[[str], bool], secrets: set[str]) -> None:
         self._is_secret = is_secret
-        self._secrets = sorted(self._find_secrets(data), key=len, reverse=True)
+        self._secrets = sorted(secrets, key=len, reverse=True)
         self._margin = max(600, len(self._secrets[0]) if self._secrets else 0)
         self._room = 0
         #: Whether the latest `value` left something out.
@@ -149,26 +169,6 @@ class Mask:
             elif value := (_REST_OF_LINE if is_phrase else _LABELLED_VALUE).match(text, start):
                 done = value.end()
                 yield value.span()
-
-    def _find_secrets(self, data: Any) -> set[str]:
-        """Small containers first, so that a huge argument cannot use up the search before its neighbours."""
-        found: set[str] = set()
-        left = _MOST_SEARCHED
-        waiting: list[tuple[int, int, Any, bool]] = [(1, left, [data], False)]
-        while waiting and left and len(found) < _MOST_SECRETS:
-            _, _, container, inside_secret = heapq.heappop(waiting)
-            for name, value in islice(_labelled(container), left):
-                left -= 1
-                secret = inside_secret or self._is_secret(name)
-                if isinstance(value, dict | list):
-                    heapq.heappush(waiting, (len(value), left, value, secret))
-                elif secret and type(value) in (str, int) and len(found) < _MOST_SECRETS:
-                    text = str(value)[:_LONGEST_SECRET]
-                    # A service that refuses "Bearer x" quotes x alone.
-                    text = text[scheme.end() :] if (scheme := _SCHEME.match(text)) else text
-                    if len(text) >= _SHORTEST_SECRET:
-                        found.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
-        return found
 
 
 def _labelled(container: dict[str, Any] | list[Any]) -> Iterator[tuple[str, Any]]:

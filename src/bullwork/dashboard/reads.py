@@ -12,6 +12,7 @@ from bullwork import JobInfo, Task
 from bullwork import stats as statistics
 from bullwork.admin.alerts import find as find_alerts
 from bullwork.dashboard import keys, views
+from bullwork.dashboard.job_masks import JobMasks
 from bullwork.dashboard.site import Site
 from bullwork.model.options import TaskOptions
 
@@ -67,7 +68,8 @@ async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any
     await site.import_tasks()
     info = await site.find_job(id, queue)
     logs = await site.admin.logs(info)
-    detail = await asyncio.to_thread(views.job_detail, info, logs, site.masker)
+    masks = await JobMasks.read(site, [(info.queue, info.id)])
+    detail = await asyncio.to_thread(views.job_detail, info, logs, masks)
     detail["options"] |= await keys.masked(site, info)
     holders = {each.holder: each.id for each in await site.app.aworkers()} if info.holder else {}
     waits = [] if info.state.is_final else await site.app.job(info.id, info.queue).awhy_waiting()

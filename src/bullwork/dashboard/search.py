@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from bullwork import ErrorInfo, JobInfo
+from bullwork.admin.matching import Criteria
 from bullwork.dashboard import views
-from bullwork.dashboard.masking import Masker
+from bullwork.dashboard.job_masks import JobMasks
 from bullwork.dashboard.site import Site
 from bullwork.support import checks
+from bullwork.support.bridge import on_io_loop, run_blocking
 
 _MOST_LISTED = 200
 # A count and not a time, so that where a reply ends says nothing of what the jobs hold.
@@ -32,9 +34,10 @@ async def jobs(
     limit: int = 50,
     cursor: str | None = None,
 ) -> dict[str, Any]:
+    # A star would match both the mask and a secret that has one.
+    text = q.replace("*", " ")
     page = await site.app.afind_jobs(
-        # A star would match both the mask and a secret that has one.
-        q.replace("*", " "),
+        text,
         queue=queue or await site.queue_names(),
         state=state,
         task=[task] if task else None,
@@ -44,18 +47,24 @@ async def jobs(
         limit=checks.count("limit", limit, least=1, most=_MOST_LISTED),
         scan_limit=_SCANNED_IN_A_CALL,
         cursor=cursor,
-        redact=redactor(site.masker),
+        redact=partial(_redacted, site, Criteria(text)),
         is_secret=site.masker.is_secret,
     )
-    found = await views.job_summaries(page, site.masker)
+    found = await views.job_summaries(site, page)
     return {"jobs": found, "cursor": page.cursor, "scanned": page.scanned, "full": page.is_full}
 
 
-def redactor(masker: Masker) -> Callable[[JobInfo], JobInfo]:
-    def redact(job: JobInfo) -> JobInfo:
-        # Tracebacks are not searched, and take the longest to mask.
-        brief = replace(job, attempts=(), error=job.error and replace(job.error, traceback=""))
-        shown = views.job_detail(brief, [], masker)
-        return replace(job, data=shown["data"], error=shown["error"] and ErrorInfo(**shown["error"]))
+def _redacted(site: Site, criteria: Criteria, job: JobInfo) -> JobInfo:
+    """The search calls this in a thread. Only an error can repeat a secret from the job's history, and reading that
+    is a call on the store, so it is left until nothing else rules the job out."""
+    shown = _as_shown(job, JobMasks(site.masker))
+    if job.error is None or not criteria.matches_job(shown):
+        return shown
+    return _as_shown(job, run_blocking(on_io_loop(JobMasks.read(site, [(job.queue, job.id)]))))
 
-    return redact
+
+def _as_shown(job: JobInfo, masks: JobMasks) -> JobInfo:
+    # Tracebacks are not searched, and take the longest to mask.
+    brief = replace(job, attempts=(), error=job.error and replace(job.error, traceback=""))
+    shown = views.job_detail(brief, [], masks)
+    return replace(job, data=shown["data"], error=shown["error"] and ErrorInfo(**shown["error"]))

@@ -7,28 +7,36 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from bullwork import ErrorInfo, Event, JobInfo, Reason
+from bullwork.dashboard.job_masks import JobMasks
 from bullwork.dashboard.masking import Mask, Masker
+from bullwork.dashboard.site import Site
 from bullwork.serialization import codec
 
 _PREVIEW, _OPTIONS, _WHOLE = 200, 5000, 50_000
 _MESSAGE, _TRACEBACK, _LOG_LINE = 4000, 20_000, 2000
 _TEXT_FREE_DETAILS = ("runtime", "retries", "reason", "delay", "dead_letter_queue")
+_ON_ITS_PAGE = "(the job's page has the message)"
 
 
-async def job_summaries(jobs: list[JobInfo], masker: Masker) -> list[dict[str, Any]]:
+async def job_summaries(site: Site, jobs: list[JobInfo]) -> list[dict[str, Any]]:
+    masks = await JobMasks.read(site, [(job.queue, job.id) for job in jobs if job.error or _has_text(job.progress)])
     # Searching a page of large jobs for secrets would hold up the loop, which may be the user's web app's.
-    return await asyncio.to_thread(lambda: [job_summary(job, masker) for job in jobs]) if jobs else []
+    return await asyncio.to_thread(lambda: [job_summary(job, masks) for job in jobs]) if jobs else []
 
 
-def job_summary(job: JobInfo, masker: Masker) -> dict[str, Any]:
-    return _summary(job, mask_of(job, masker))
+def job_summary(job: JobInfo, masks: JobMasks) -> dict[str, Any]:
+    mask = mask_of(job, masks)
+    if (job.queue, job.id) in masks.unread:
+        job = replace(job, progress=None, error=job.error and ErrorInfo(job.error.type, _ON_ITS_PAGE))
+    return _summary(job, mask)
 
 
-def job_detail(job: JobInfo, logs: list[str], masker: Masker) -> dict[str, Any]:
+def job_detail(job: JobInfo, logs: list[str], masks: JobMasks) -> dict[str, Any]:
     result = plain(job.value)
-    mask = mask_of(job, masker, result)
+    mask = mask_of(job, masks, result)
     detail, shortened = _summary(job, mask), []
     for name, value in (("data", job.data), ("value", result), ("progress", job.progress)):
         detail[name] = mask.value(value, _WHOLE)
@@ -82,11 +90,11 @@ def snapshot(struct: msgspec.Struct) -> dict[str, Any]:
     return {name: shown(value) for name, value in msgspec.structs.asdict(struct).items()}
 
 
-def mask_of(job: JobInfo, masker: Masker, result: Any = None) -> Mask:
+def mask_of(job: JobInfo, masks: JobMasks, result: Any = None) -> Mask:
     # Only progress could repeat the result in a summary, so most listings need not convert it.
     if result is None and job.progress is not None:
         result = plain(job.value)
-    return masker.for_data({"data": job.data, "headers": job.headers, "progress": job.progress, "result": result})
+    return masks.of((job.queue, job.id), data=job.data, headers=job.headers, progress=job.progress, result=result)
 
 
 def _options(job: JobInfo) -> dict[str, Any]:
@@ -138,6 +146,10 @@ def plain(value: Any) -> Any:
     except codec.CodecError:
         # Past our limits, so Node wrote it, and it is plain already.
         return value
+
+
+def _has_text(progress: Any) -> bool:
+    return bool(_numbers(progress) != progress)
 
 
 def _numbers(progress: Any) -> Any:

@@ -22,7 +22,7 @@ async def workers(site: Site, *, jobs: bool = False) -> dict[str, Any]:
     running, partial = await _longest_running(site)
     # Read after the jobs, so that a job whose worker is missing here has really lost it.
     live = await site.app.aworkers()
-    return {"workers": live, "jobs": await views.job_summaries(running, site.masker), "partial": partial}
+    return {"workers": live, "jobs": await views.job_summaries(site, running), "partial": partial}
 
 
 async def _longest_running(site: Site) -> tuple[list[JobInfo], bool]:

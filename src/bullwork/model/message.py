@@ -67,6 +67,7 @@ class ErrorInfo(msgspec.Struct, frozen=True):
 
 REVOKED_ERROR = ErrorInfo("JobRevoked", "the job was revoked")
 PURGED_ERROR = ErrorInfo("JobRevoked", "the job's queue was purged")
+NO_ERROR = ErrorInfo("Error", "no reason was stored")
 
 
 class FailedAttempt(msgspec.Struct, frozen=True):
@@ -130,6 +131,11 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     key_rule: str | None = None
     #: While this line holds jobs, the job joins it before its first delivery.
     line: Line | None = None
+
+    @property
+    def workflow(self) -> str | None:
+        """The id of the workflow that the job is a step of."""
+        return None if (self.follow_up or "").startswith((ON_ERROR, WAITER)) else self.follow_up
 
 
 NO_OPTIONS = Options()
