@@ -132,7 +132,7 @@ async def test_narrowing_reveals_no_secret_and_steps_are_counted(app, tasks, dra
     await chain(tasks.login.s("ada", "correct-horse"), tasks.add.si(1, 2)).adelay()
     await drain()
     assert (await api.get("dead", error="correct-h"))["count"] == 0
-    listing = await api.get("dead", error="ada cannot")
+    listing = await api.get("dead", error="ada cannot use ********")
     assert listing["groups"][0]["messages"] == [{"text": "ada cannot use ********", "count": 2}]
     assert listing["workflow_steps"] == 1
     await api.post("dead/delete", 409, error="correct-h", seen=listing["seen"])

@@ -38,8 +38,8 @@ class _Count:
     def __init__(self, site: Site, queue: str | None, error: str | None, *, masks: bool = True) -> None:
         self._site = site
         self._masks = masks
-        self._selection = Selection(site.app, queue=queue, error=error)
-        self._pages = self._selection.pages()
+        self._matches = Selection(site.app, error=error).matches_error
+        self._pages = Selection(site.app, queue=queue).pages()
         self._grouping = Grouping(site.app)
         self._waiting: list[Record] = []
         self.read = 0
@@ -70,7 +70,7 @@ class _Count:
                 data, progress = plain(message.data), plain(record.progress)
                 mask = masks.of(key, data=data, headers=message.options.headers, progress=progress)
                 error = ErrorInfo(error.type, mask.text(error.message, _SEARCHED_TEXT), error.traceback)
-            if self._selection.matches_error(error):
+            if self._matches(error):
                 self._grouping.add(record, error)
         return left
 
