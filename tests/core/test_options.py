@@ -93,6 +93,7 @@ def test_worker_options(app, options, complaint):
         ("localhost:6379", "not a broker URL"),
         ("jobs.db", "sqlite:///jobs.db"),
         ("reddis://:hunter2@localhost", "Did you mean 'redis'"),
+        ("redis+socket:///run/redis.sock", "Did you mean 'unix'"),
         ("user:hunter2@localhost", "not a broker URL"),
         ("sqlite://jobs.db", "three slashes"),
         ("sqlite:///jobs.db?timeout=5", "takes no parameters"),

@@ -12,6 +12,8 @@ UNMASK_SQLALCHEMYS = "For a URL of SQLAlchemy's, pass url.render_as_string(hide_
 # Only what is known to be harmless is shown, since a password can end up in any part of a mistyped URL.
 _HOST = r"(\[[\w:.%]+\]|[\w.-]*|(%2[Ff][\w.-]+)+)(:\d+)?"
 _PLACE = re.compile(rf"{_HOST}(, ?{_HOST})*(/[^\s=,;:]*)?|/[^=]*")
+#: Only for hints, since the rest of such a URL may differ too.
+_CELERY_SCHEMES = {"redis+socket": "unix", "sentinel": "redis+sentinel", "pyamqp": "amqp", "librabbitmq": "amqp"}
 _USER = re.compile(r"[\w.%-]*")
 _OPEN_PARAMETER = re.compile(
     r"(db|name|client_name|(sentinel_)?username|socket_\w+|ca(file|path)|(ssl_)?(cert|key)file"
@@ -77,6 +79,8 @@ def normalised(url: object) -> str:
         )
     scheme = SCHEME_ALIASES.get(scheme.lower(), scheme.lower())
     if scheme not in BY_SCHEME:
-        hint = did_you_mean(scheme, BY_SCHEME) or f" The schemes are: {', '.join(BY_SCHEME)}."
+        hint = (
+            did_you_mean(_CELERY_SCHEMES.get(scheme, scheme), BY_SCHEME) or f" The schemes are: {', '.join(BY_SCHEME)}."
+        )
         raise InvalidOption(f"The broker URL has an unknown scheme.{hint}")
     return f"{scheme}://{rest}"
