@@ -17,7 +17,7 @@ include_patterns = [
     "README.md",
     "CHANGELOG.md",
     "docs/**.md",
-    "benchmarks/README.md",
+    "benchmarks/*.md",
     "examples/*/README.md",
     "tests/chaos/README.md",
 ]

@@ -15,6 +15,7 @@ from tests.support.processes import ROOT
 from tests.support.servers import PostgresServer, RabbitServer, RedisServer
 
 BROKERS = {"redis": "Redis", "sqlite": "SQLite", "postgres": "PostgreSQL", "rabbitmq": "RabbitMQ with a Redis store"}
+UNIT = ("plain", "async", 10)
 HEADINGS = {"async": "Async", "sync": "Sync", "cli": "Command line", "django": "Django"}
 
 
@@ -64,7 +65,9 @@ def _report(broker, options):
                 costs |= {
                     key: cost[kind] for key, cost in _measure(interface, chosen, scale, variables, servers).items()
                 }
-    plain = costs["plain", "async", 10]
+        # One slow reading of the unit would flatter every row, so it is the best of three.
+        again = [_measure("async", ["plain"], scale, variables, servers)[UNIT][kind] for _ in range(2)]
+    plain = costs[UNIT] = min(costs[UNIT], *again)
 
     def pair(name, interface):
         return ", ".join(number(costs[key] / plain) for times in (1, 10) if (key := (name, interface, times)) in costs)
