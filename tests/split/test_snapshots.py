@@ -1,6 +1,7 @@
 """The store goes back to an older snapshot, while the broker does not."""
 
 import asyncio
+import time
 from collections import Counter
 
 import pytest
@@ -131,6 +132,22 @@ async def test_jobs_that_are_due_later_are_read_once_and_one_that_is_delayed_aft
         await asyncio.sleep(1.5 * audit.INTERVAL)
     assert len(scans) == 1
     await bench.add("lost", delay=0.05)
+    restore = snapshot()
+    await taker.succeed(*await taker.claim(1))
+    restore()
+    assert (await taker.take_over()).id == "lost"
+
+
+async def test_a_stall_during_an_audit_does_not_put_off_the_next(bench, snapshot, monkeypatch):
+    stalls = [0.7]
+    monkeypatch.setattr(
+        audit, "entries_in", lambda page: (stalls and time.sleep(stalls.pop())) or entries.entries_in(page)
+    )
+    await bench.add("later", delay=600)
+    taker = await bench.taker()
+    await taker.recover()
+    assert not stalls
+    await bench.add("lost")
     restore = snapshot()
     await taker.succeed(*await taker.claim(1))
     restore()

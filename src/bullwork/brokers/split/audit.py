@@ -27,7 +27,8 @@ INTERVAL = 10.0
 OVERDUE = 3.0
 #: A worker that had just taken a job's message has started the job within this time.
 SECOND_LOOK = 1.0
-# An audit reads all of a queue's jobs, so the next waits this many times as long as that took.
+# An audit reads all of a queue's jobs, so the next waits this many times the CPU time that it took. By the clock, an
+# outage of a few seconds would put off for minutes the very audit that has to mend its damage.
 _REST = 100
 # The same loop recovers dead workers' jobs, which must not be held up.
 _LONGEST_STEP = 0.5
@@ -81,7 +82,7 @@ class Audit:
         self._expects_some, self._found_empty = counts[State.PENDING] > 0, False
 
     async def _search(self, scan: Pages) -> None:
-        began, overdue = time.monotonic(), dict[str, int]()
+        began, cpu_before, overdue = time.monotonic(), time.thread_time(), dict[str, int]()
         while not scan.is_over and time.monotonic() < began + _LONGEST_STEP and len(overdue) < _MOST_SUSPECTS:
             for id, entry in entries_in(await anext(scan)).items():
                 if entry.has_message:
@@ -90,7 +91,7 @@ class Audit:
                         overdue[id] = entry.generation
             if overdue and not self._found_empty:
                 break
-        self._spent += time.monotonic() - began
+        self._spent += time.thread_time() - cpu_before
         # The transport is asked only now, because proving that it is empty can disturb the order of new messages.
         if overdue and not self._found_empty:
             self._scan = None
