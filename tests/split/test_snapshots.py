@@ -10,6 +10,7 @@ from redis import Redis
 from bullwork import Backoff, JobFailed, chain, current
 from bullwork.brokers.contracts import Wake
 from bullwork.brokers.rabbitmq.broker import RabbitBroker
+from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.split import audit, entries, line_release, outbox
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
@@ -113,7 +114,7 @@ async def test_an_audit_sends_nothing_for_jobs_that_are_paused_or_not_due(app, m
 
 async def test_an_audit_leaves_the_transport_alone_while_no_job_is_overdue(bench, monkeypatch):
     asked = []
-    monkeypatch.setattr(RabbitBroker, "status", lambda _, queue: asked.append(queue))
+    monkeypatch.setattr(RabbitBroker, "has_ready", lambda _, queue: asked.append(queue))
     await bench.add("later", delay=600)
     taker = await bench.taker()
     assert (await taker.recover(), asked) == (0, [])
@@ -150,6 +151,21 @@ async def test_a_stall_during_an_audit_does_not_put_off_the_next(bench, snapshot
     await bench.add("lost")
     restore = snapshot()
     await taker.succeed(*await taker.claim(1))
+    restore()
+    assert (await taker.take_over()).id == "lost"
+
+
+async def test_an_audit_does_not_wait_for_a_delay_queue_that_never_answers(bench, snapshot, monkeypatch):
+    count = Client.certain_count
+
+    async def count_unless_delayed(self, spec, *others):
+        return await (asyncio.Event().wait() if "@delay" in spec.name else count(self, spec, *others))
+
+    await bench.add("lost", delay=0.2)
+    restore, taker = snapshot(), await bench.taker()
+    await taker.succeed(*await taker.claim(1))
+    await bench.add("later", delay=600)
+    monkeypatch.setattr(Client, "certain_count", count_unless_delayed)
     restore()
     assert (await taker.take_over()).id == "lost"
 

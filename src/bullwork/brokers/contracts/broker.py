@@ -242,4 +242,8 @@ class Transport(Broker):
         """As `enqueue`. With `front`, those that are due go ahead of all that were sent without it."""
 
     @abstractmethod
+    async def has_ready(self, queue: str) -> bool:
+        """Whether any message is due and undelivered. It must answer even if the delayed ones cannot be reached."""
+
+    @abstractmethod
     async def is_paused(self, queue: str) -> bool: ...

@@ -97,8 +97,7 @@ class RabbitBroker(Transport):
         async def work() -> QueueStatus:
             if not (found := await self._waiting_places(queue)):
                 return QueueStatus(queue, {State.PENDING: 0, State.SCHEDULED: 0})
-            front, dead = self._layout.front(queue), self._layout.dead(queue)
-            pending = sum([await client.certain_count(spec, front) for spec in found[State.PENDING]])
+            dead, pending = self._layout.dead(queue), await self._count_ready(queue, found)
             scheduled = sum([await client.certain_count(spec) for spec in found[State.SCHEDULED]])
             # Dead letters that another process is reading are not counted.
             async with client.sole_reader(dead):
@@ -108,6 +107,12 @@ class RabbitBroker(Transport):
 
         client = self._client
         return await client.ask(work(), browsing=True)
+
+    async def has_ready(self, queue: str) -> bool:
+        async def work() -> int:
+            return await self._count_ready(queue, await self._waiting_places(queue))
+
+        return await self._client.ask(work(), browsing=True) > 0
 
     async def set_paused(self, queue: str, paused: bool) -> None:
         async def pause() -> None:
@@ -177,6 +182,10 @@ class RabbitBroker(Transport):
             State.PENDING: [front, self._layout.main(queue)],
             State.SCHEDULED: [self._layout.rung(queue, rung) for rung in rungs if rung is not None],
         }
+
+    async def _count_ready(self, queue: str, places: dict[State, list[Spec]]) -> int:
+        front = self._layout.front(queue)
+        return sum([await self._client.certain_count(spec, front) for spec in places.get(State.PENDING, ())])
 
     async def _remove_dead(self, queue: str, ids: Sequence[str], seen: Endings | None, *, replay: bool) -> int:
         async with self._client.browse(self._layout.dead(queue)) as reader:

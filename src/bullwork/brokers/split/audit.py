@@ -108,7 +108,7 @@ class Audit:
     async def _has_nothing_ready(self) -> bool:
         with suppress(TimeoutError):
             async with asyncio.timeout(_STATUS_TIMEOUT):
-                return not (await self._outbox.transport.status(self._queue)).counts[State.PENDING]
+                return not await self._outbox.transport.has_ready(self._queue)
         return False
 
     async def _send_suspects(self) -> None:
