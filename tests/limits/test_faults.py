@@ -114,7 +114,8 @@ async def test_a_limit_that_is_never_reached_holds_nothing_among_32_workers(app,
     asked = []
 
     async def note(changes, _):
-        asked.extend(request.job for change in changes for request in change.requests)
+        # A worker's first renewal comes as it starts, and may find jobs running already.
+        asked.extend(request.job for change in changes for request in change.requests if not request.is_running)
 
     with after_each(app.backend.permits, "change", note):
         workers = await asyncio.gather(*(start_worker(app, concurrency=2, **PATIENT) for _ in range(32)))
