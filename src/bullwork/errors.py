@@ -132,3 +132,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     near = difflib.get_close_matches(word.lower(), by_lower, n=1)
     near = near or [name for name in by_lower if name.endswith("." + word.lower())]
     return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+def bad_cursor(cursor: str | None) -> InvalidOption:
+    return InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.")

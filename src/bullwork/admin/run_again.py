@@ -12,7 +12,7 @@ from bullwork.client.job import Job
 from bullwork.client.producer import submit, submit_in_middleware
 from bullwork.client.runtime import Runtime
 from bullwork.errors import JobConflict
-from bullwork.model.message import ON_ERROR, Message, Options, new_ids
+from bullwork.model.message import ON_ERROR, Message, Options, new_id
 
 
 async def run_again(app: Runtime, seen: JobInfo) -> Job[Any]:
@@ -24,7 +24,7 @@ async def run_again(app: Runtime, seen: JobInfo) -> Job[Any]:
         raise changed("is no longer stored")
     require_unchanged(job_info(app, record), seen)
     old, now = record.message, await app.backend.broker.clock.now()
-    copy = Message(new_ids(1)[0], old.task, old.queue, old.data, now, _options_of_copy(old, now))
+    copy = Message(new_id(), old.task, old.queue, old.data, now, _options_of_copy(old, now))
     store = submit_in_middleware if app.enqueue_middlewares else submit
     if holder := (await store(app, [copy], None)).get(copy.id):
         [other] = await jobs.get(copy.queue, [holder])

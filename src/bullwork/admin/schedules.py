@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidArguments, InvalidOption, ScheduleNotFound, did_you_mean
-from bullwork.model.message import new_ids
+from bullwork.model.message import new_id
 from bullwork.schedule import calls, listing, runs, state
 from bullwork.schedule.definition import Schedule
 from bullwork.schedule.listing import ScheduleInfo, SchedulePage, View
@@ -83,7 +83,7 @@ class Schedules:
 
     async def run(self, name: str) -> Job[Any] | Workflow[Any]:
         view, slot = await self._find(name)
-        due = runs.Due(slot, self._call_of(view, slot), [view.now], salt=new_ids(1)[0])
+        due = runs.Due(slot, self._call_of(view, slot), [view.now], salt=new_id())
         if isinstance(run := (await runs.enqueue(self._app, [due]))[slot.name], Exception):
             raise run
         await state.update(

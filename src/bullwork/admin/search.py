@@ -19,7 +19,7 @@ from bullwork.brokers.contracts.batches import next_count
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.queue import JobPage, parse_state
 from bullwork.client.runtime import Runtime
-from bullwork.errors import InvalidOption
+from bullwork.errors import InvalidOption, bad_cursor
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import Record, State
 from bullwork.support import checks
@@ -99,7 +99,7 @@ class _Place(msgspec.Struct, array_like=True):
         try:
             return msgspec.json.decode(base64.urlsafe_b64decode(cursor), type=cls)
         except (ValueError, TypeError):
-            raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+            raise bad_cursor(cursor) from None
 
     def as_cursor(self) -> str:
         return base64.urlsafe_b64encode(msgspec.json.encode(self)).decode()

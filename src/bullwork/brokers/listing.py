@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from bullwork.brokers.contracts import Page
-from bullwork.errors import InvalidOption
+from bullwork.errors import bad_cursor
 
 T = TypeVar("T")
 #: A time, an id, and the item.
@@ -31,7 +31,7 @@ class Listing(Generic[T]):
         try:
             after = msgspec.json.decode(cursor, type=tuple[float, str]) if cursor else None
         except msgspec.DecodeError:
-            raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+            raise bad_cursor(cursor) from None
         kept = self._kept
         if not (after and kept and kept[0] == name and time.monotonic() < kept[1]):
             kept = (name, time.monotonic() + _FRESH_FOR, sorted(await read(), key=_place))

@@ -10,7 +10,7 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Brief, Page
 from bullwork.brokers.contracts.batches import next_count
-from bullwork.errors import InvalidOption
+from bullwork.errors import bad_cursor
 
 # A cursor has to fit in a URL.
 _MOST_CARRIED = 16
@@ -36,7 +36,7 @@ async def scan_unordered(
     try:
         place = msgspec.convert(json.loads(cursor or "[]"), _Place)
     except (ValueError, RecursionError):
-        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+        raise bad_cursor(cursor) from None
     asked = place.count or limit
     page = Page(place.carried, place.start) if place.carried else await read_ids(place.start, asked)
     ids = sorted(id for id in set(page.items) if id > place.taken)

@@ -12,7 +12,7 @@ from bullwork.client.runtime import Runtime
 from bullwork.errors import NoCurrentJob
 from bullwork.model.context import Current, direct_call
 from bullwork.model.definition import TaskDefinition
-from bullwork.model.message import Message, new_ids
+from bullwork.model.message import Message, new_id
 
 
 class _DirectCall(Current):
@@ -26,7 +26,7 @@ class _DirectCall(Current):
         task, app = self.definition, self._app
         queue = app.queue_of(task)
         # An id of its own, since handlers use theirs as an idempotency key.
-        return Message(new_ids(1)[0], task.name, queue, b"{}", time.time())
+        return Message(new_id(), task.name, queue, b"{}", time.time())
 
     @cached_property
     def resources(self) -> Any:

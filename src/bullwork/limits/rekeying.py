@@ -17,7 +17,7 @@ from bullwork.brokers.contracts.permits import Change, Request, Return, Rule
 from bullwork.brokers.slicing import slices
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.keys import GIVEN, KeyRule
-from bullwork.model.message import Message, State, new_ids
+from bullwork.model.message import Message, State, new_id
 from bullwork.worker.background import ERROR_PAUSE, RetryLoop
 from bullwork.worker.contracts import Service
 from bullwork.worker.controls import Controls
@@ -32,7 +32,7 @@ class Rekeying(Service):
     def __init__(self, backend: Backend, keys: Keys, tasks: Mapping[str, TaskDefinition], controls: Controls) -> None:
         self._keys, self._tasks, self._controls = keys, tasks, controls
         self._jobs, self._permits = backend.need_jobs("A key"), backend.need_permits("A key")
-        [self._token] = new_ids(1)
+        self._token = new_id()
         self._is_done = False
 
     def is_busy(self) -> bool:

@@ -13,7 +13,7 @@ from bullwork.brokers.postgres.ledger import Change, change_of
 from bullwork.brokers.postgres.statements import to_json
 from bullwork.brokers.slicing import grouped
 from bullwork.model.debounce import likeness
-from bullwork.model.message import Message, new_ids
+from bullwork.model.message import Message, new_id
 
 
 class _Traits(msgspec.Struct, omit_defaults=True, gc=False):
@@ -77,7 +77,7 @@ def batch_of(queue: QueueKey, messages: Sequence[Message]) -> Batch:
             options, eta = message.options, message.eta
             shared = (msgspec.json.encode(options),)
             if options.discard and batch.receipt is None:
-                batch.receipt = f"receipt:{new_ids(1)[0]}"
+                batch.receipt = f"receipt:{new_id()}"
             if (traits := _traits_of(queue, message)) != _PLAIN:
                 shared += (traits,)
                 batch.has_dedupe_keys |= traits.dedupe_key is not None

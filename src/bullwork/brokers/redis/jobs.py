@@ -15,7 +15,7 @@ from bullwork.brokers.redis.client.scripts import binary
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.watches import Watches
 from bullwork.brokers.slicing import slices, slices_by_size
-from bullwork.errors import InvalidOption
+from bullwork.errors import bad_cursor
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 
 
@@ -141,7 +141,7 @@ async def read_page(
     client: Client, queue: str, kind: str, cursor: str | None, limit: int, task: str | None
 ) -> Page[Record]:
     if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 15):
-        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.")
+        raise bad_cursor(cursor)
     base = client.base(queue)
     following, stored = await run_on_queue(client, "page", base, kind, int(cursor or 0), limit, task or False)
     return Page([layout.read_record(queue, job) for job in stored], following and following.decode())

@@ -14,7 +14,7 @@ from bullwork.brokers.redis.calls import run_on_queue
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
 from bullwork.brokers.unordered import scan_unordered
-from bullwork.errors import InvalidOption
+from bullwork.errors import bad_cursor
 from bullwork.model.message import State
 
 _SETS = {
@@ -90,4 +90,4 @@ def _read_place(cursor: str | None) -> _Place:
     try:
         return msgspec.convert(json.loads(cursor or "{}"), _Place)
     except (ValueError, RecursionError):
-        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+        raise bad_cursor(cursor) from None

@@ -9,7 +9,7 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Brief, Page
 from bullwork.brokers.sql.rows import error_text
-from bullwork.errors import InvalidOption
+from bullwork.errors import bad_cursor
 from bullwork.model.message import State
 
 _MAX_PAGE_BYTES = 2 * 1024 * 1024
@@ -26,7 +26,7 @@ def start_of(state: State, cursor: str | None) -> tuple[int, float, int]:
     try:
         return msgspec.json.decode(cursor, type=tuple[int, float, int])
     except msgspec.DecodeError:
-        raise InvalidOption(f"{cursor!r} is not a cursor. Use the one that the last page gave.") from None
+        raise bad_cursor(cursor) from None
 
 
 def fill_page(
