@@ -31,6 +31,7 @@ from bullwork.client.runtime import Middleware, Runtime
 from bullwork.client.task import with_options
 from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.model.context import Current
+from bullwork.model.definition import stored_names
 from bullwork.model.journal import Journal
 from bullwork.model.message import State
 from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
@@ -454,7 +455,7 @@ class App(Runtime):
         self, *, type: str | Iterable[str] | None = None, queue: str | None = None, task: str | None = None
     ) -> EventStream:
         """Events from every process, or only those of these types, about this queue, or about this task."""
-        return EventStream(self.backend, type=type, queue=queue, task=task)
+        return EventStream(self.backend, type=type, queue=queue, tasks=stored_names(task, self.tasks))
 
     def workers(self) -> list[presence.WorkerInfo]:
         """Lists the live workers of all processes, as of their last heartbeats."""

@@ -162,16 +162,16 @@ async def test_pages_cover_a_state_once_and_filter_by_task(bench, needs):
     for n in range(25):
         await bench.add(f"j{n}", task="rare" if n % 10 == 0 else "common")
 
-    async def listed(task):
+    async def listed(*tasks):
         ids, cursor = [], None
         while True:
-            page = await bench.jobs.page("q", State.PENDING, cursor, 2, task)
+            page = await bench.jobs.page("q", State.PENDING, cursor, 2, tasks)
             assert len(page.items) <= 2
             ids += [record.message.id for record in page.items]
             if (cursor := page.cursor) is None:
                 return ids
 
-    assert await listed(None) == [f"j{n}" for n in range(25)]
+    assert await listed() == await listed("common", "rare") == [f"j{n}" for n in range(25)]
     assert await listed("rare") == ["j0", "j10", "j20"]
     with pytest.raises(InvalidOption, match="not a cursor"):
         await bench.jobs.page("q", State.PENDING, "'; drop", 2)

@@ -14,6 +14,7 @@ from bullwork.brokers.slicing import slices
 from bullwork.client.info import JobInfo
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption
+from bullwork.model.definition import stored_names
 from bullwork.model.message import NO_ERROR, ErrorInfo, Record
 from bullwork.support import checks
 
@@ -38,7 +39,7 @@ class Selection:
     ) -> None:
         self._app = app
         self._ids, self._seen = _ids_or_endings(which)
-        self._task = None if task is None else checks.task_name(task)
+        self._tasks = stored_names(task, app.tasks)
         self._queue = None if queue is None else checks.queue_name(queue)
         self._error = None if error is None else Criteria(error=error)
         # An empty text, as from a variable that was never set, must not stand for every dead letter.
@@ -83,7 +84,7 @@ class Selection:
     async def _chosen(self) -> AsyncIterator[tuple[str, Sequence[str], Endings | None]]:
         """Each queue's, oldest first. They are chosen before any is acted on, and the store checks each one's ending.
         So a job that is replayed meanwhile and fails again is left alone."""
-        is_filtered = self._task is not None or self._error is not None
+        is_filtered = bool(self._tasks) or self._error is not None
         for queue in await self._queues():
             if self._ids is not None and not is_filtered:
                 yield queue, sorted(self._ids), None
@@ -138,7 +139,7 @@ class Selection:
         return (
             (self._ids is None or id in self._ids)
             and (seen is None or (id in seen and is_as_seen(seen, id, record.finished_at)))
-            and self._task in (None, record.message.task)
+            and (not self._tasks or record.message.task in self._tasks)
             and self.matches_error(record.error or NO_ERROR)
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +12,7 @@ import msgspec
 from bullwork.brokers.contracts import Brief
 from bullwork.client.info import JobInfo
 from bullwork.errors import InvalidOption
-from bullwork.model.definition import TaskDefinition
+from bullwork.model.definition import TaskDefinition, stored_names
 from bullwork.model.plain import plain
 from bullwork.serialization import codec
 from bullwork.support import checks
@@ -36,6 +36,7 @@ class Criteria:
         text: str | None = None,
         *,
         task: object = None,
+        known_tasks: Mapping[str, TaskDefinition] = {},
         data: Any = None,
         error: str | None = None,
         workflow: str | None = None,
@@ -44,7 +45,7 @@ class Criteria:
     ) -> None:
         self._since = None if since is None else checks.moment("since", since)
         self._least_retries = int(checks.flag("retried", retried))
-        self._is_wanted_task = _task_test(task)
+        self._is_wanted_task = _task_test(task, known_tasks)
         self._id_prefix = "" if workflow is None else f"{workflow}."
         self._terms = list(_terms(_typed("text", text)))
         self._values = [] if data is None else _wanted_values(data)
@@ -174,16 +175,15 @@ def _last_active(job: JobInfo) -> float:
     return max((time.timestamp() for time in times if time), default=0.0)
 
 
-def _task_test(task: object) -> Callable[[str], bool]:
+def _task_test(task: object, known: Mapping[str, TaskDefinition]) -> Callable[[str], bool]:
     if task is None:
         return lambda name: True
     if isinstance(task, str):
         part = checks.task_name(task).lower()
-        return lambda name: part in name.lower()
+        aliases = {name for name, each in known.items() if part in each.name.lower()}
+        return lambda name: part in name.lower() or name in aliases
     tasks = list(task) if isinstance(task, Iterable) else [task]
-    # Jobs that were stored before a task was renamed still have its old name.
-    aliases = [alias for each in tasks if isinstance(each, TaskDefinition) for alias in each.options.aliases]
-    return {*map(checks.task_name, tasks), *aliases}.__contains__
+    return {name for each in tasks for name in stored_names(each, known)}.__contains__
 
 
 def _wanted_values(data: Any) -> list[_Value]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from bullwork.client.changes import changed, require_unchanged
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.job import Job
-from bullwork.client.producer import submit, submit_in_middleware
+from bullwork.client.producer import submit_for_user
 from bullwork.client.runtime import Runtime
 from bullwork.errors import JobConflict
 from bullwork.model.message import ON_ERROR, Message, Options, new_id
@@ -25,8 +25,7 @@ async def run_again(app: Runtime, seen: JobInfo) -> Job[Any]:
     require_unchanged(job_info(app, record), seen)
     old, now = record.message, await app.backend.broker.clock.now()
     copy = Message(new_id(), old.task, old.queue, old.data, now, _options_of_copy(old, now))
-    store = submit_in_middleware if app.enqueue_middlewares else submit
-    if holder := (await store(app, [copy], None)).get(copy.id):
+    if holder := (await submit_for_user(app, [copy])).get(copy.id):
         [other] = await jobs.get(copy.queue, [holder])
         if other is not None and not other.state.is_final:
             raise JobConflict(
@@ -35,7 +34,7 @@ async def run_again(app: Runtime, seen: JobInfo) -> Job[Any]:
         # Only the window of a job that has ended holds the key, and a repeat is just what was asked for.
         native = _without(copy.options.native, "debounce")
         copy.options = replace(copy.options, dedupe_key=None, dedupe_window=None, native=native)
-        await store(app, [copy], None)
+        await submit_for_user(app, [copy])
     return Job(app, copy.id, copy.queue)
 
 

@@ -75,6 +75,7 @@ async def find_jobs(app: Runtime, text: str | None, options: SearchKeywords) -> 
     criteria = Criteria(
         text,
         task=options.get("task"),
+        known_tasks=app.tasks,
         data=options.get("data"),
         error=options.get("error"),
         workflow=workflow,

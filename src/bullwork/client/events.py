@@ -93,12 +93,12 @@ class EventStream:
         *,
         type: str | Iterable[str] | None = None,
         queue: str | None = None,
-        task: str | None = None,
+        tasks: tuple[str, ...] = (),
     ) -> None:
         self._backend = backend
         self._types = _types_named(type or ())
         self._queue = None if queue is None else checks.queue_name(queue)
-        self._task = None if task is None else checks.task_name(task)
+        self._tasks = tasks
         self._stack = AsyncExitStack()
         self._inbox: Inbox | None = None
         self._unread: deque[Event] = deque()
@@ -153,7 +153,7 @@ class EventStream:
 
     def _is_wanted(self, event: Event) -> bool:
         is_of_type = not self._types or event.type in self._types
-        return is_of_type and self._queue in (None, event.queue) and self._task in (None, event.task)
+        return is_of_type and self._queue in (None, event.queue) and (not self._tasks or event.task in self._tasks)
 
     async def _listen(self) -> Inbox:
         if self._inbox is None:

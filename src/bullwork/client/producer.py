@@ -170,8 +170,7 @@ class Route:
                 else:
                     ids = [self._call.id] if self._call.id else new_ids(len(batch))
                 messages = self.messages(batch, ids)
-                store = submit_in_middleware if app.enqueue_middlewares else submit
-                existing = await store(app, messages, transaction or (None if seed else self._batching))
+                existing = await submit_for_user(app, messages, transaction or (None if seed else self._batching))
                 origin = Origin(self._name, clock.monotonic()) if self._has_own_ids else None
                 jobs += [Job(app, existing.get(id, id), queue, origin) for id in ids]
         except BrokerUnavailable as error:
@@ -212,9 +211,12 @@ async def submit(
         return await target.enqueue(messages)
 
 
-async def submit_in_middleware(
-    app: Runtime, messages: Sequence[Message], through: Transaction | Batching | None
+async def submit_for_user(
+    app: Runtime, messages: Sequence[Message], through: Transaction | Batching | None = None
 ) -> Mapping[str, str]:
+    """Like `submit`, but inside the app's enqueue middleware, which sees only the enqueues that users ask for."""
+    if not app.enqueue_middlewares:
+        return await submit(app, messages, through)
     async with enqueue_middleware.around(app.enqueue_middlewares, messages) as existing:
         existing.update(await submit(app, messages, through))
     return existing

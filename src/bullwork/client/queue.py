@@ -13,6 +13,7 @@ from bullwork.client import events, running
 from bullwork.client.info import JobInfo, job_info
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.model.definition import stored_names
 from bullwork.model.message import State
 from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
@@ -65,8 +66,8 @@ class Queue:
         backend = self._app.backend
         backend.require(Feature.LISTING)
         limit = checks.count("limit", limit, least=1, most=MAX_BATCH)
-        task = None if task is None else checks.task_name(task)
-        page = await backend.need_jobs("Listing jobs").page(self.name, parse_state(state), cursor, limit, task)
+        tasks = stored_names(task, self._app.tasks)
+        page = await backend.need_jobs("Listing jobs").page(self.name, parse_state(state), cursor, limit, tasks)
         return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
 
     def longest_running(self, *, limit: int = 10) -> list[JobInfo]:

@@ -116,7 +116,7 @@ async def _start_job(call: Signature[Any], id: str, parent: Parent) -> None:
     await call.app.backend.broker.clock.now()
     [message] = call.task.route.messages([call.data()], [id])
     message.options = replace(message.options, follow_up=parent.as_waiter(), discard=False)
-    await producer.submit_in_middleware(call.app, [message], None)
+    await producer.submit_for_user(call.app, [message])
 
 
 async def _start_workflow(app: Runtime, graph: Plan, id: str, parent: Parent) -> None:

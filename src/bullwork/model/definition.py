@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
@@ -93,6 +93,19 @@ class TaskDefinition:
             raise InvalidArguments(
                 f"The key {path!r} of {self.name} must be a plain value, such as a string or a number."
             ) from None
+
+
+def stored_names(task: object, known: Mapping[str, TaskDefinition]) -> tuple[str, ...]:
+    """The names that a filter by this task, or by this name, looks for. There are none if `task` is None.
+
+    Jobs that were stored before a task was renamed still have its old name, so a task stands for its aliases too. An
+    alias stands only for itself, which lets users see whether any such jobs are left.
+    """
+    if task is None:
+        return ()
+    name = checks.task_name(task)
+    found = task if isinstance(task, TaskDefinition) else known.get(name)
+    return (name, *found.options.aliases) if found is not None and found.name == name else (name,)
 
 
 def _default_name(function: Callable[..., Any]) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from bullwork.client.job import Job
 from bullwork.errors import InvalidArguments, InvalidOption, did_you_mean
+from bullwork.model.definition import stored_names
 from bullwork.model.message import Message
 from bullwork.model.plain import as_datetime, plain
 from bullwork.task import Task
@@ -80,6 +81,7 @@ class Expected:
             raise InvalidOption(f"{task.name} belongs to another app than this sandbox's.")
         known = task if isinstance(task, Task) else app.tasks.get(task.strip())
         self.task = known.name if known else str(task).strip()
+        self._names = stored_names(self.task, app.tasks) if known else (self.task,)
         if known is None and args:
             raise InvalidArguments(f"This app has no task {self.task!r}, so give its arguments by name.")
         try:
@@ -95,16 +97,16 @@ class Expected:
         return _call(self.task, self._arguments) if self._arguments else self.task
 
     def matches(self, job: Enqueued) -> bool:
-        return job.task == self.task and not self._differences(job)
+        return job.task in self._names and not self._differences(job)
 
     def compared_with(self, jobs: Sequence[Enqueued], most: int = 20) -> str:
         """Lists the jobs, this task's first, each with how it differs."""
         if not jobs:
             return "Nothing was enqueued."
         lines = ["Enqueued:"]
-        for job in sorted(jobs, key=lambda job: (not self.matches(job), job.task != self.task))[:most]:
+        for job in sorted(jobs, key=lambda job: (not self.matches(job), job.task not in self._names))[:most]:
             lines.append(f"  {job}")
-            lines += [f"    {difference}" for difference in self._differences(job) if job.task == self.task]
+            lines += [f"    {difference}" for difference in self._differences(job) if job.task in self._names]
         if len(jobs) > most:
             lines.append(f"  and {len(jobs) - most:,} more")
         return "\n".join(lines)

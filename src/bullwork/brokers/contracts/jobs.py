@@ -84,9 +84,12 @@ class Jobs(ABC):
 
     @abstractmethod
     async def page(
-        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+        self, queue: str, state: State, cursor: str | None, limit: int, tasks: tuple[str, ...] = ()
     ) -> Page[Record]:
-        """Waiting jobs in the order they will run; others newest first. Does a bounded amount of work."""
+        """Waiting jobs in the order they will run; others newest first. Does a bounded amount of work.
+
+        If `tasks` has any names, only jobs that are stored under one of them are listed.
+        """
 
     @abstractmethod
     async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:

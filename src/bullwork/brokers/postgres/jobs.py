@@ -47,9 +47,9 @@ class PostgresJobs(Jobs):
         return self._watches.get().watch(self._client.queue(queue), id)
 
     async def page(
-        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+        self, queue: str, state: State, cursor: str | None, limit: int, tasks: tuple[str, ...] = ()
     ) -> Page[Record]:
-        return await reading.page(self._client, queue, state, cursor, limit, task)
+        return await reading.page(self._client, queue, state, cursor, limit, tasks)
 
     async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
         assert state is not None

@@ -22,7 +22,7 @@ async def records(client: Client, queue: str, ids: Sequence[str]) -> list[Record
 
 
 async def page(
-    client: Client, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None,
+    client: Client, queue: str, state: State, cursor: str | None, limit: int, tasks: tuple[str, ...] = (),
     *, only_dead: bool = False,
 ) -> Page[Record]:  # fmt: skip
     def take(row: Any) -> int:
@@ -30,10 +30,10 @@ async def page(
         return int(row[-1])
 
     ids: list[str] = []
-    most = _MOST_SCANNED if task is not None else min(max(limit, 1), _MOST_SCANNED)
+    most = _MOST_SCANNED if tasks else min(max(limit, 1), _MOST_SCANNED)
     after = paging.start_of(state, cursor)
     found = await client.call("scan_jobs", client.queue(queue).number, state, after, most + 1, only_dead)
-    following = paging.fill_page(found, take, limit, task, most)
+    following = paging.fill_page(found, take, limit, tasks, most)
     # A job may have moved on between the two calls.
     read = await records(client, queue, ids) if ids else []
     return Page([record for record in read if record is not None and record.state is state], following)

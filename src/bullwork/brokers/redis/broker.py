@@ -173,7 +173,7 @@ class RedisBroker(Broker):
         return total
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
-        return await read_page(self._client, queue, "dead", cursor, limit, None)
+        return await read_page(self._client, queue, "dead", cursor, limit)
 
     async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
         return await self._on_dead_letters(queue, ids, seen, replay=True)

@@ -57,9 +57,9 @@ class RedisJobs(Jobs):
         return self._watches.watch(queue, id)
 
     async def page(
-        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+        self, queue: str, state: State, cursor: str | None, limit: int, tasks: tuple[str, ...] = ()
     ) -> Page[Record]:
-        return await read_page(self._client, queue, state.value, cursor, limit, task)
+        return await read_page(self._client, queue, state.value, cursor, limit, tasks)
 
     async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:
         assert state is not None
@@ -138,10 +138,12 @@ def _cost_of_line(line: str) -> int:
 
 
 async def read_page(
-    client: Client, queue: str, kind: str, cursor: str | None, limit: int, task: str | None
+    client: Client, queue: str, kind: str, cursor: str | None, limit: int, tasks: tuple[str, ...] = ()
 ) -> Page[Record]:
     if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 15):
         raise bad_cursor(cursor)
     base = client.base(queue)
-    following, stored = await run_on_queue(client, "page", base, kind, int(cursor or 0), limit, task or False)
+    following, stored = await run_on_queue(
+        client, "page", base, kind, int(cursor or 0), limit, dict.fromkeys(tasks, True)
+    )
     return Page([layout.read_record(queue, job) for job in stored], following and following.decode())

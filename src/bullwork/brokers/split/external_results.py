@@ -181,9 +181,9 @@ class ExternalResultsJobs(Jobs):
                 task.cancel()
 
     async def page(
-        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+        self, queue: str, state: State, cursor: str | None, limit: int, tasks: tuple[str, ...] = ()
     ) -> Page[Record]:
-        page = await self._inner.page(queue, state, cursor, limit, task)
+        page = await self._inner.page(queue, state, cursor, limit, tasks)
         return Page([record for record in await self._values.filled(queue, page.items) if record], page.cursor)
 
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:

@@ -68,7 +68,7 @@ class SplitJobs(Jobs):
             yield watch
 
     async def page(
-        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+        self, queue: str, state: State, cursor: str | None, limit: int, tasks: tuple[str, ...] = ()
     ) -> Page[Record]:
         raise Unsupported("{} is not possible with this broker. {}".format(*Feature.LISTING.value))
 

@@ -30,7 +30,7 @@ def start_of(state: State, cursor: str | None) -> tuple[int, float, int]:
 
 
 def fill_page(
-    found: Iterable[Sequence[Any]], take: Callable[[Any], int], limit: int, task: str | None, most_scanned: int
+    found: Iterable[Sequence[Any]], take: Callable[[Any], int], limit: int, tasks: tuple[str, ...], most_scanned: int
 ) -> str | None:
     """Returns the next page's cursor. Each row starts with a job's task and place.
 
@@ -42,7 +42,7 @@ def fill_page(
         if last and (taken >= limit or scanned == most_scanned or size > _MAX_PAGE_BYTES):
             return msgspec.json.encode(last[1:4]).decode()
         last = row
-        if task in (None, row[0]):
+        if not tasks or row[0] in tasks:
             taken, size = taken + 1, size + take(row)
     return None
 

@@ -64,10 +64,10 @@ class SqliteJobs(Jobs):
             watcher.remove(watch)
 
     async def page(
-        self, queue: str, state: State, cursor: str | None, limit: int, task: str | None = None
+        self, queue: str, state: State, cursor: str | None, limit: int, tasks: tuple[str, ...] = ()
     ) -> Page[Record]:
         return await self._database.read(
-            lambda db: listing.page(db, (self._queues.find(db, queue), queue), state, cursor, limit, task=task)
+            lambda db: listing.page(db, (self._queues.find(db, queue), queue), state, cursor, limit, tasks=tasks)
         )
 
     async def scan(self, queue: str, state: State | None, cursor: str | None, limit: int) -> Page[Brief]:

@@ -29,7 +29,7 @@ def page(
     cursor: str | None,
     limit: int,
     *,
-    task: str | None = None,
+    tasks: tuple[str, ...] = (),
     only_rank: int | None = None,
 ) -> Page[Record]:
     def take(found: Any) -> int:
@@ -39,9 +39,9 @@ def page(
 
     records: list[Record] = []
     # A search for one task passes over many rows, and reads only its own whole.
-    columns = _PLACE if task else f"{_PLACE}, {rows.RECORD}"
+    columns = _PLACE if tasks else f"{_PLACE}, {rows.RECORD}"
     with _in_order(db, queue[0], state, cursor, columns, only_rank) as found:
-        return Page(records, paging.fill_page(found, take, limit, task, _MAX_SCAN))
+        return Page(records, paging.fill_page(found, take, limit, tasks, _MAX_SCAN))
 
 
 def briefs(db: Connection, queue: int, state: State, cursor: str | None, limit: int) -> Page[Brief]:

@@ -1,8 +1,9 @@
 -- needs: ready finished ending held states
 -- keys: wait paused meta-paused active delayed bw:retry bw:line-states completed failed bw:revoked bw:dropped bw:fair
 -- One page of the jobs in a state, or of the dead letters. Looks at a bounded number of ids and bytes.
--- Input: base, state or "dead", cursor, limit, task or false. Returns the next cursor, or false, and the jobs.
-local base, wanted, cursor, limit, task = unpack(input)
+-- Input: base, state or "dead", cursor, limit, and the set of wanted task names, which is empty for all.
+-- Returns the next cursor, or false, and the jobs.
+local base, wanted, cursor, limit, tasks = unpack(input)
 local MOST_SCANNED = 2000
 
 local sources = {
@@ -12,7 +13,7 @@ local sources = {
 local key = wanted == 'pending' and ready_list(base) or base .. sources[wanted]
 
 local function matches(id)
-  if task and (fields(base .. id, 'name')[1] or '__default__') ~= task then return false end
+  if next(tasks) and not tasks[fields(base .. id, 'name')[1] or '__default__'] then return false end
   if wanted == 'dead' then return is_dead_letter(base, id) end
   return wanted == 'pending' or wanted == 'started' or state_of(base, id) == wanted
 end
