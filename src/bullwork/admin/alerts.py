@@ -15,19 +15,20 @@ from bullwork.client.presence import WorkerInfo
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import WAITING_STATES, State
 from bullwork.stats import store
+from bullwork.support.words import counted
 
 LONG_WAIT = 300.0
-#: Node's workers do not check in, so a queue whose jobs are all this new may well have one.
+#: Node's workers send no heartbeats, so a queue is not reported to lack a worker until a job has waited this long.
 NEW_FOR = 10.0
 _FAILURES_IN_A_ROW = 3
-_GRAVEST_FIRST = ("no_worker", "failing", "dead_letters", "paused", "long_wait")
+_MOST_SERIOUS_FIRST = ("no_worker", "failing", "dead_letters", "paused", "long_wait")
 
 
 class Alert(msgspec.Struct, frozen=True):
     #: `no_worker`, `failing`, `dead_letters`, `paused` or `long_wait`. Later releases may add kinds.
     kind: str
     queue: str
-    #: For people. It follows the name of the task, or without one, that of the queue.
+    #: The rest of a sentence that starts with the task's name, or with the queue's name if there is no task.
     text: str
     task: str | None = None
 
@@ -47,7 +48,7 @@ async def find(app: Runtime, statuses: Sequence[QueueStatus], workers: Sequence[
     unfinished = {each.name for each in statuses if any(map(each.counts.get, (*WAITING_STATES, State.STARTED)))}
     if unfinished:
         found += [alert for alert in await _failing_tasks(app.backend) if alert.queue in unfinished]
-    return sorted(found, key=lambda alert: _GRAVEST_FIRST.index(alert.kind))
+    return sorted(found, key=lambda alert: _MOST_SERIOUS_FIRST.index(alert.kind))
 
 
 async def _of_queue(backend: Backend, status: QueueStatus, workers: Sequence[WorkerInfo]) -> AsyncIterator[Alert]:
@@ -56,11 +57,11 @@ async def _of_queue(backend: Backend, status: QueueStatus, workers: Sequence[Wor
     if stranded := await _stranded(backend, status, workers, age):
         yield Alert("no_worker", name, f"has {', '.join(stranded)} and no known worker")
     if status.dead_letters:
-        yield Alert("dead_letters", name, f"has {_counted(status.dead_letters, 'dead letter')}")
+        yield Alert("dead_letters", name, f"has {counted(status.dead_letters, 'dead letter')}")
     if status.paused:
-        yield Alert("paused", name, f"is paused, with {_counted(pending, 'job')} pending")
+        yield Alert("paused", name, f"is paused, with {counted(pending, 'job')} pending")
     elif not stranded and age is not None and age > LONG_WAIT:
-        yield Alert("long_wait", name, f"has a job that has waited {_counted(int(age // 60), 'minute')}")
+        yield Alert("long_wait", name, f"has a job that has waited {counted(int(age // 60), 'minute')}")
 
 
 async def _stranded(
@@ -70,15 +71,15 @@ async def _stranded(
     if missing_workers.takers(status.name, workers):
         return []
     # A worker that is draining still finishes what it has started.
-    is_draining = any(status.name in worker.queues for worker in workers)
-    lost = 0 if is_draining else status.counts.get(State.STARTED, 0)
+    has_draining_worker = any(status.name in worker.queues for worker in workers)
+    lost = 0 if has_draining_worker else status.counts.get(State.STARTED, 0)
     pending, retry = (0 if status.paused else status.counts.get(state, 0) for state in (State.PENDING, State.RETRY))
     if not (lost or retry or (pending and (age is None or age >= NEW_FOR))):
         return []
     if await missing_workers.has_foreign_worker(backend, status):
         return []
     counts = {"left in mid-run": lost, "pending": pending, "to retry": retry}
-    return [f"{_counted(count, 'job')} {what}" for what, count in counts.items() if count]
+    return [f"{counted(count, 'job')} {what}" for what, count in counts.items() if count]
 
 
 async def _failing_tasks(backend: Backend) -> list[Alert]:
@@ -102,7 +103,3 @@ async def _failing_tasks(backend: Backend) -> list[Alert]:
         if failures[row] >= _FAILURES_IN_A_ROW
         for queue, task in [store.queue_and_task(row)]
     ]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

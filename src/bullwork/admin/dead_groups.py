@@ -1,4 +1,4 @@
-"""Dead letters in groups, by what needs no guessing: queue, task, error type and where the error was raised."""
+"""Groups dead letters by their queue, their task, the type of their error and the place where it was raised."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _RANGES_SHOWN = 8
 class DeadLetterGroup(msgspec.Struct, frozen=True, kw_only=True):
     """Dead letters that failed in one way, as they were when they were counted."""
 
-    #: Follows from the next four, so it is the same in every listing.
+    #: A digest of the next four fields, so a group has the same id in every listing.
     id: str
     queue: str
     task: str
@@ -36,7 +36,7 @@ class DeadLetterGroup(msgspec.Struct, frozen=True, kw_only=True):
     workflow_steps: int
     first_failed_at: datetime | None
     newest: JobInfo
-    #: By id, oldest first: when each job failed, in seconds since the epoch.
+    #: Maps each job's id to the time at which it failed, in seconds since the epoch. The oldest comes first.
     members: dict[str, float]
 
     def __repr__(self) -> str:
@@ -44,7 +44,7 @@ class DeadLetterGroup(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Grouping:
-    """Takes each dead letter once, with its error as it may be shown."""
+    """Collects dead letters into groups. The error is passed separately, so that the caller can mask it first."""
 
     def __init__(self, app: Runtime) -> None:
         self._app = app

@@ -19,7 +19,8 @@ from bullwork.model.message import NO_ERROR, ErrorInfo, Record
 from bullwork.support import checks
 
 _Seen: TypeAlias = JobInfo | DeadLetterGroup
-#: Ids stand for those jobs however they last failed. Snapshots and groups stand for the failures that they show.
+#: An id selects a job whenever it last failed. A `JobInfo` or a group selects only the failure that it describes, and
+#: not the same job if it has been replayed and has failed again.
 Which: TypeAlias = str | Iterable[str] | _Seen | Iterable[_Seen] | None
 
 _PAGE = 250
@@ -47,7 +48,7 @@ class Selection:
             raise InvalidOption("error must be some text to look for in the errors.")
 
     async def pages(self) -> AsyncIterator[tuple[int, list[Record]]]:
-        """For each short call on the store: how many dead letters it read, and those that match."""
+        """For each page that is read from the store, yields the size of the page and the dead letters that match."""
         for queue in await self._queues():
             async for page in self._pages_of(queue):
                 yield len(page), [record for record in page if self._matches(record)]
@@ -82,8 +83,11 @@ class Selection:
         return self._error is None or self._error.matches_error(str(error))
 
     async def _chosen(self) -> AsyncIterator[tuple[str, Sequence[str], Endings | None]]:
-        """Each queue's, oldest first. They are chosen before any is acted on, and the store checks each one's ending.
-        So a job that is replayed meanwhile and fails again is left alone."""
+        """Yields each queue, the ids to act on with the oldest first, and the time at which each of those jobs failed.
+
+        A queue's jobs are all chosen before any is acted on, and the store checks those times. A job that is replayed
+        in the meantime and fails again is therefore left alone.
+        """
         is_filtered = bool(self._tasks) or self._error is not None
         for queue in await self._queues():
             if self._ids is not None and not is_filtered:
@@ -145,7 +149,7 @@ class Selection:
 
 
 def _ids_or_endings(which: Which) -> tuple[frozenset[str] | None, dict[str, dict[str, float]] | None]:
-    """The endings are by queue."""
+    """Returns either plain ids, or for each queue the ids with the times at which those jobs failed."""
     if which is None:
         return None, None
     given = list[object](which) if isinstance(which, Iterable) and not isinstance(which, str) else [which]

@@ -14,9 +14,9 @@ JobKey = tuple[str, str]
 
 
 class Part(NamedTuple):
-    """What one call on the store gave."""
+    """What one call to the store returned."""
 
-    #: As they are stored. A job with none is left out.
+    #: The entries of each job, still encoded. A job that has none is left out.
     entries: dict[JobKey, list[bytes]]
     size: int
     #: The jobs whose histories have now been read to the end.
@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 
 async def history_parts(app: Runtime, keys: Iterable[JobKey]) -> AsyncGenerator[Part, None]:
-    """The first job comes first."""
+    """Reads the histories a batch at a time, starting with that of the first job."""
     for queue, ids in grouped(keys).items():
         jobs, starts = app.backend.need_jobs("A job's history"), dict.fromkeys(ids, 0)
         while wanted := list(starts.items()):
@@ -32,7 +32,7 @@ async def history_parts(app: Runtime, keys: Iterable[JobKey]) -> AsyncGenerator[
             for (id, _), entries in zip(wanted, await jobs.histories(queue, wanted), strict=True):
                 if entries:
                     found[queue, id], size = entries, size + sum(map(len, entries))
-                # The store stops here, perhaps in mid-history.
+                # The store stops at this size, perhaps in the middle of a history.
                 if size >= MAX_BATCH_BYTES:
                     starts[id] += len(entries)
                     break

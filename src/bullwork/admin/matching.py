@@ -47,10 +47,10 @@ class Criteria:
         self._least_retries = int(checks.flag("retried", retried))
         self._is_wanted_task = _task_test(task, known_tasks)
         self._id_prefix = "" if workflow is None else f"{workflow}."
-        self._terms = list(_terms(_typed("text", text)))
+        self._terms = list(_terms(_checked_text("text", text)))
         self._values = [] if data is None else _wanted_values(data)
         # Stores keep an error's type apart from its message.
-        self._error_parts = [_Phrase(part) for part in _typed("error", error).split(": ") if part]
+        self._error_parts = [_Phrase(part) for part in _checked_text("error", error).split(": ") if part]
         texts = [each.text for each in self._terms + self._error_parts] + [each.text for each in self._values]
         #: Whether anything is asked of a job's data or error.
         self.reads_contents = bool(texts)
@@ -76,7 +76,7 @@ class Criteria:
         return self._matches(job.id, job.task, lambda: job.data, str(job.error or ""))
 
     def matches_error(self, error: str) -> bool:
-        """Asks only about `error`."""
+        """Checks the `error` criterion alone."""
         folded = _folded(error)
         return all(part.is_in(folded) for part in self._error_parts)
 
@@ -94,8 +94,11 @@ class Criteria:
 
 
 def blank_secrets(jobs: list[Brief], is_secret: Callable[[str], bool]) -> None:
-    """Empties the strings and numbers that have such names. Otherwise a guess at part of a key that many jobs share
-    would have them all read and redacted, and the wait would give it away."""
+    """Empties each string and number that has a secret's name, before the jobs are matched.
+
+    Otherwise a right guess at part of a secret that many jobs share would make the search read and redact all those
+    jobs, and the time that this takes would confirm the guess.
+    """
     names = {name for job in jobs for name in _NAME.findall(job.data)}
     if secret := sorted(re.escape(name) for name in names if is_secret(name.decode(errors="replace"))):
         values = re.compile(rb'("(?:%s)": ?)(?:"(?:[^"\\]++|\\.)*+"|-?[0-9][0-9.eE+-]*)' % b"|".join(secret))
@@ -104,14 +107,14 @@ def blank_secrets(jobs: list[Brief], is_secret: Callable[[str], bool]) -> None:
 
 
 class _Phrase:
-    """Is found inside longer text, though never in the middle of a number: 104 is not in 1041."""
+    """Text that may match inside longer text, though never in the middle of a number: 104 is not in 1041."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         escaped = re.escape(text)
         before = r"(?<![0-9])" if text[0].isdigit() else ""
         after = r"(?![0-9])" if text[-1].isdigit() else ""
-        # Random ids hold every short number somewhere among their letters.
+        # A number must not run on into letters, or it would match by chance inside random ids.
         self._anywhere = re.compile(before + escaped + (r"(?![0-9a-z])" if text.isdigit() else after))
         self._as_word = re.compile(rf"(?<![^\W_]){escaped}(?![^\W_])")
 
@@ -126,7 +129,7 @@ class _Phrase:
 
 
 class _Value:
-    """Equals a whole value, under a name at any depth or, with no name, anywhere."""
+    """Matches a whole value. If it has a name, the value must have that name, at any depth."""
 
     def __init__(self, name: str, text: str) -> None:
         self._name = name
@@ -157,14 +160,18 @@ class _Assignment(_Phrase):
 
 
 def _finder_of(fragment: str) -> Callable[[bytes], object]:
-    """A short number is part of some longer one in nearly every job. Only an escape may end in a digit before it."""
+    """Returns a function that looks for the fragment in stored JSON.
+
+    A number must not have other digits beside it, because a short number is part of a longer one in nearly every job.
+    The one exception is a digit before it that ends a JSON escape.
+    """
     whole = rf"(?![0-9])(?:(?<![0-9]{fragment})|(?<=\\u....{fragment}))" if fragment.isdigit() else ""
     return re.compile(f"{fragment}{whole}".encode()).search
 
 
 def _terms(text: str) -> Iterator[_Phrase]:
     for found in _TERM.finditer(text):
-        # "(order: #1041)?" is how it stands in a ticket.
+        # People paste text from a ticket, such as "(order: #1041)?".
         word = found["word"] and (found["word"].strip("#:,;.'?!()") or found["word"])
         if value := word or found["quoted"].strip():
             yield _Assignment(found["name"], value) if found["name"] else _Phrase(value)
@@ -195,7 +202,7 @@ def _wanted_values(data: Any) -> list[_Value]:
 
 
 def _arguments(data: Any) -> list[Argument]:
-    """A list's items have the name of the list."""
+    """Flattens the data into named values. The items of a list take the name of the list."""
     found: list[Argument] = []
     waiting = [("", data)]
     for name, value in waiting:
@@ -209,7 +216,7 @@ def _arguments(data: Any) -> list[Argument]:
 
 
 def _as_text(value: Any) -> str:
-    """So that 1041, 1041.0 and "1041" are equal."""
+    """Gives the same text for 1041, 1041.0 and "1041"."""
     if type(value) is str:
         return _folded(value)
     if type(value) is bytes:
@@ -222,7 +229,7 @@ def _folded(text: str) -> str:
     return " ".join(text.lower().split())
 
 
-def _typed(option: str, text: object) -> str:
+def _checked_text(option: str, text: object) -> str:
     if not isinstance(text, str | None):
         raise InvalidOption(f"{option} must be a string, not {text!r}.")
     if text and len(text) > _LONGEST_TEXT:

@@ -75,7 +75,7 @@ class Admin:
         return [status for some in await on_some_loop(read()) for status in some]
 
     async def top_keys(self, queue: str, limit: int) -> list[KeyBacklog]:
-        """The largest keys, and then those of the longest-waiting that are not among them."""
+        """The keys with the most jobs, followed by any others whose jobs have waited longest."""
         largest, oldest = await top_keys(self._app, queue, limit)
         return largest + [each for each in oldest if each not in largest]
 
@@ -95,8 +95,8 @@ class Admin:
         if now.waiting > seen.waiting and not self.has_store:
             growth = f"from {seen.waiting:,} to {now.waiting:,} waiting jobs"
             raise JobConflict(f"Nothing was purged, because the queue has grown {growth}.")
-        # A replayed job keeps the time of its enqueue, so it would not be spared. Workers may have taken as many
-        # jobs as were replayed, so the queue need not have grown.
+        # A replayed job keeps the time of its first enqueue, so the purge would take it. The number of waiting jobs
+        # may not show a replay, because workers take jobs meanwhile, but the number of dead letters does.
         if now.dead_letters < seen.dead_letters:
             raise JobConflict("Nothing was purged, because dead letters have been replayed or deleted in the meantime.")
         enqueued_by = datetime.fromtimestamp(seen.at, UTC) if self.has_store else None

@@ -31,7 +31,8 @@ async def run_again(app: Runtime, seen: JobInfo) -> Job[Any]:
             raise JobConflict(
                 f"Nothing was enqueued, because job {holder!r} has the same dedupe key and is unfinished."
             )
-        # Only the window of a job that has ended holds the key, and a repeat is just what was asked for.
+        # The key is held only by the dedupe window of a job that has ended. The user asked for a repeat, so the copy
+        # goes without the key.
         native = _without(copy.options.native, "debounce")
         copy.options = replace(copy.options, dedupe_key=None, dedupe_window=None, native=native)
         await submit_for_user(app, [copy])
@@ -55,7 +56,7 @@ def _options_of_copy(old: Message, now: float) -> Options:
     time_to_start = (options.expires_at or 0) - old.enqueued_at
     return replace(
         options,
-        # It gets as long to start as the first one had.
+        # The copy has as much time to start as the first job had.
         expires_at=now + time_to_start if time_to_start > 0 else None,
         # A debounced copy would put old arguments in place of a newer call's.
         debounce=None,

@@ -21,7 +21,7 @@ from bullwork.workflow.handle import Workflow
 
 class Schedules:
     def __init__(self, app: Runtime, own: Mapping[str, Schedule]) -> None:
-        """`own` are those that this process declares."""
+        """`own` holds the schedules that this process's code declares."""
         self._app = app
         self._own = own
         self._ledger = app.backend.need_ledger("A schedule")
@@ -75,7 +75,7 @@ class Schedules:
         def change(slot: Slot) -> Entry | None:
             if (slot.entry is None and (found.entry or not paused)) or view.entry_of(slot).paused == paused:
                 return slot.entry
-            # The ticks of a pause were not missed.
+            # Ticks that fell during a pause do not count as missed, so they are not made up later.
             entry = replace(entry := view.entry_of(slot), paused=paused, through=max(entry.through, view.now))
             return entry.indexed() if slot.is_saved else entry
 
@@ -91,7 +91,7 @@ class Schedules:
             [slot],
             lambda now: None if slot.entry and not now.entry else runs.with_run(view.entry_of(now), run),
         )
-        # It may have ended before it was the last run.
+        # If the run ended before it was recorded as the last run, its worker could not record how it ended.
         endings = await runs.look_up(self._app, [run])
         await runs.record_endings(self._app, {Slot(slot.name, slot.is_saved): list(endings.values())})
         return Workflow(self._app, run.id) if run.queue is None else Job(self._app, run.id, run.queue)
@@ -109,7 +109,7 @@ class Schedules:
         return call
 
     async def _load(self, names: Sequence[str]) -> tuple[View, list[Slot], list[Slot]]:
-        """The declared slots of these names, and the saved."""
+        """Returns a view, and for each name the slot of a declared schedule and the slot of a saved one."""
         slots, now = await state.load(self._ledger, [Slot(name, kind) for kind in (False, True) for name in names])
         declared = slots[: len(names)]
         declarers = await state.declarers(self._ledger) if any(slot.entry for slot in declared) else {}

@@ -28,7 +28,7 @@ from bullwork.support.bridge import is_blocking
 T = TypeVar("T")
 Redact = Callable[[JobInfo], JobInfo]
 
-# In the order of a job's life, so that one which moves on during the search is still ahead of it.
+# The states are searched in the order of a job's life, so a job that moves on during the search is still found.
 _ORDER = (State.SCHEDULED, State.RETRY, State.PENDING, State.STARTED, State.FAILURE, State.REVOKED, State.SUCCESS)
 # Asking about a queue with no jobs takes about as long as looking at this many.
 _COST_OF_A_CALL = 25
@@ -52,9 +52,9 @@ class SearchKeywords(TypedDict, total=False):
     limit: int
     scan_limit: int
     cursor: str | None
-    #: Gives a job as someone may see it, who must not learn the rest. A job is found only if that matches too.
+    #: Returns a job with its secrets hidden. A job is found only if it still matches in that form.
     redact: Redact | None
-    #: Says by its name that `redact` hides an argument, whose value is then not even looked at.
+    #: Takes an argument's name, and returns True if `redact` hides its value. The search then skips that value.
     is_secret: Callable[[str], bool] | None
 
 
@@ -65,7 +65,7 @@ class FoundJobs(JobPage):
         super().__init__(jobs, cursor)
         #: How many jobs were looked at for this page.
         self.scanned = scanned
-        #: It holds `limit` jobs, or as many large ones as a page may.
+        #: True if the page holds `limit` jobs, or as many large jobs as fit on a page.
         self.is_full = is_full
 
 
@@ -86,8 +86,8 @@ async def find_jobs(app: Runtime, text: str | None, options: SearchKeywords) -> 
     return await search.page(options.get("queue"), options.get("cursor"), options.get("scan_limit", 200_000))
 
 
-class _Place(msgspec.Struct, array_like=True):
-    """Where a search goes on."""
+class _Position(msgspec.Struct, array_like=True):
+    """The point at which a search continues. A cursor is one of these, encoded."""
 
     #: None where the store hands out all states together.
     state: State | None
@@ -96,7 +96,7 @@ class _Place(msgspec.Struct, array_like=True):
     after: str | None = None
 
     @classmethod
-    def of(cls, cursor: str) -> _Place:
+    def of(cls, cursor: str) -> _Position:
         try:
             return msgspec.json.decode(base64.urlsafe_b64decode(cursor), type=cls)
         except (ValueError, TypeError):
@@ -107,7 +107,8 @@ class _Place(msgspec.Struct, array_like=True):
 
 
 class _Search:
-    """Reads one page. Where it ends depends on no job that `redact` keeps from matching."""
+    """Reads one page. A job that matches only in its redacted parts has no effect on where the page ends, because that
+    would reveal the match."""
 
     def __init__(self, app: Runtime, criteria: Criteria, options: SearchKeywords) -> None:
         state = options.get("state")
@@ -122,21 +123,21 @@ class _Search:
 
     async def page(self, queue: str | Iterable[str] | None, cursor: str | None, scan_limit: int) -> FoundJobs:
         left = checks.count("scan_limit", scan_limit, least=1)
-        start = _Place.of(cursor) if cursor else None
-        places = self._places(await self._queues(queue, is_first=start is None), start)
-        place, size, scanned = next(places, None), self._limit, 0
-        while place and left > 0 and not self._is_full():
+        start = _Position.of(cursor) if cursor else None
+        positions = self._positions(await self._queues(queue, is_first=start is None), start)
+        position, size, scanned = next(positions, None), self._limit, 0
+        while position and left > 0 and not self._is_full():
             size = min(size, left)
-            some = await self._jobs.scan(place.queue, place.state, place.after, size)
-            if (fitting := await self._take(place.queue, some.items)) < len(some.items):
+            some = await self._jobs.scan(position.queue, position.state, position.after, size)
+            if (fitting := await self._take(position.queue, some.items)) < len(some.items):
                 # A cursor exists only for the end of a slice, so the slice must end where the page does.
                 size = fitting
                 continue
             scanned += len(some.items)
             left -= max(size if some.cursor else len(some.items), _COST_OF_A_CALL)
-            place = _Place(place.state, place.queue, some.cursor) if some.cursor else next(places, None)
+            position = _Position(position.state, position.queue, some.cursor) if some.cursor else next(positions, None)
             size = min(4 * size, MAX_BATCH)
-        return FoundJobs(self._found.values(), place.as_cursor() if place else None, scanned, self._is_full())
+        return FoundJobs(self._found.values(), position.as_cursor() if position else None, scanned, self._is_full())
 
     def _is_full(self) -> bool:
         return len(self._found) >= self._limit or self._bytes >= MAX_BATCH_BYTES
@@ -149,7 +150,7 @@ class _Search:
             await broker.search_queues()
         return sorted(await broker.queues())
 
-    def _places(self, queues: list[str], start: _Place | None) -> Iterator[_Place]:
+    def _positions(self, queues: list[str], start: _Position | None) -> Iterator[_Position]:
         is_one_pass = Feature.LISTING not in self._app.backend.features and self._states == set(State)
         states: list[State | None] = [None] if is_one_pass else [each for each in _ORDER if each in self._states]
         if start and start.state not in states:
@@ -157,7 +158,7 @@ class _Search:
         for state in states[states.index(start.state) if start else 0 :]:
             for queue in queues:
                 if not start or state is not start.state or queue > start.queue:
-                    yield _Place(state, queue)
+                    yield _Position(state, queue)
                 elif queue == start.queue:
                     yield start
 
@@ -165,11 +166,11 @@ class _Search:
         """Puts the matches on the page if all of them fit. Returns how many of the first jobs there is room for."""
         if not briefs:
             return 0
-        places = await _off_the_loop(self._candidates, briefs)
+        indexes = await _off_the_loop(self._candidates, briefs)
         matches: dict[tuple[str, str], JobInfo] = {}
         room, size, count = self._limit - len(self._found), self._bytes, 8
-        while some := places[:count]:
-            del places[:count]
+        while some := indexes[:count]:
+            del indexes[:count]
             records = await self._jobs.get(queue, [briefs[at].id for at in some])
             for at, record, job in zip(some, records, await _off_the_loop(self._matching, records), strict=True):
                 if job is None:

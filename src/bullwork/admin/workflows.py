@@ -12,7 +12,7 @@ from bullwork.workflow.store import StoredWorkflow
 
 
 class Members(NamedTuple):
-    """A group's result."""
+    """Stands for a group's result: its first members, and how many more there are."""
 
     first: list[Source]
     omitted: int

@@ -49,7 +49,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             result = super().invoke(ctx)
-            # Here click ends quietly on a closed pipe. At the interpreter's exit it would be too late.
+            # If the pipe is closed, click handles the error quietly. At the interpreter's exit, Python would print it.
             if sys.stdout is not None:
                 sys.stdout.flush()
             return result

@@ -13,12 +13,10 @@ import click
 
 from bullwork import App, InvalidOption
 from bullwork.admin import Admin
-from bullwork.cli.output import json_option, print_json, print_table, remark, say
+from bullwork.cli.output import remark
 from bullwork.cli.text import printable
 from bullwork.errors import did_you_mean
 from bullwork.support.bridge import run_blocking
-
-__all__ = ["AppCommand", "json_option", "print_json", "print_table", "remark", "say"]
 
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
@@ -86,7 +84,8 @@ class AppCommand(click.Command):
             return given["url"] is None or bool(_APP_SHAPE.fullmatch(first))
         if given["url"] is not None or not _APP_SHAPE.fullmatch(first):
             return False
-        # Ids and names may hold a colon too. One is more likely than an app with a required argument left out.
+        # An id or a name may contain a colon too. If taking the first word for the app would leave out a required
+        # argument, the word is more likely to be that argument.
         others = sum(not word.lstrip().startswith("{") for word in words[1:])
         return others >= sum(each.required for each in arguments) or first.endswith(("app", ".py"))
 
@@ -121,7 +120,7 @@ def queue_hint(app: App, name: str) -> str | None:
 
 
 def chosen_queues(app: App, name: str | None) -> list[str]:
-    """The one named, or else all that are known after a bounded search."""
+    """The queue that was named. Without a name, every queue that a short search of the store finds."""
     if name is not None:
         return [existing_queue(app, name)]
     return run_blocking(Admin(app).queue_names(discover=True))
@@ -136,7 +135,7 @@ def existing_queue(app: App, name: str, advice: str = "") -> str:
 
 
 def check_task_filter(app: App, name: str | None) -> None:
-    """For a filter that matched nothing: says so if the name looks misspelt."""
+    """Call this when a filter by task has matched nothing. It tells the user if the name looks misspelt."""
     if name is not None and name.strip() not in app.tasks:
         known = app.tasks or {task for worker in app.workers() for task in worker.tasks}
         if name.strip() not in known and (hint := did_you_mean(name, known)):
@@ -156,7 +155,8 @@ def confirm(question: str, yes: bool) -> None:
 
 @contextmanager
 def _existing_store(app: App) -> Iterator[None]:
-    """A schema that an operator's look had made would belong to the operator's role, and shut out the application's."""
+    """Keeps a command from creating the store. A PostgreSQL schema that an operator created by accident would belong
+    to the operator's role, and the application's role could not use it."""
     _require_files(app)
     schemas = app.backend.schemas
     for schema in schemas:

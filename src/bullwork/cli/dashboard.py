@@ -12,7 +12,8 @@ import click
 
 from bullwork import App, BullworkError, InvalidOption
 from bullwork.admin import Admin
-from bullwork.cli.common import AppCommand, remark
+from bullwork.cli.common import AppCommand
+from bullwork.cli.output import remark
 
 if TYPE_CHECKING:
     from bullwork.dashboard.guard import Auth

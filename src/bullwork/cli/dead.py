@@ -9,9 +9,11 @@ import msgspec
 
 from bullwork import App, DeadLetterGroup, InvalidOption, JobConflict, JobNotFound
 from bullwork.cli.common import AppCommand, check_task_filter, confirm, existing_queue, yes_option
-from bullwork.cli.jobs import Listing, limit_option
-from bullwork.cli.output import json_option, print_json, print_json_array, print_table, remark, say
-from bullwork.cli.text import counted, excerpt, printable, relative
+from bullwork.cli.jobs import explain_listing
+from bullwork.cli.listing import Listing, limit_option
+from bullwork.cli.output import json_option, print_json, print_json_array, print_table, remark, report, say
+from bullwork.cli.text import excerpt, printable, relative
+from bullwork.support.words import counted
 
 _MOST_SHOWN = 10
 
@@ -49,7 +51,7 @@ def list_(app: App, queue: str | None, task: str | None, error: str | None, limi
         )
     else:
         say("No dead letters match." if queue or task or error else "No dead letters.")
-    listing.explain(app, task)
+    explain_listing(listing, app, task)
 
 
 @command.command(cls=AppCommand, examples=["bullwork dead groups tasks:app --error 'returned 503'"])
@@ -86,7 +88,7 @@ def replay(app: App, as_json: bool, **choice: Any) -> None:
     Each goes back to its own queue as the same job, with its retries reset.
     """
     chosen = _chosen(app, **choice)
-    _report(app, chosen, app.replay_dead_letters(chosen), "replayed", as_json, choice["ids"], choice["task"])
+    _report_outcome(app, chosen, app.replay_dead_letters(chosen), "replayed", as_json, choice["ids"], choice["task"])
 
 
 @command.command(cls=AppCommand, examples=["bullwork dead delete tasks:app --queue emails --yes"])
@@ -115,7 +117,7 @@ def delete(app: App, yes: bool, as_json: bool, **choice: Any) -> None:
         )
     if chosen:
         confirm(f"Delete {counted(sum(group.count for group in chosen), 'dead letter')} for good?", yes)
-    _report(app, chosen, app.delete_dead_letters(chosen), "deleted", as_json, choice["ids"], choice["task"])
+    _report_outcome(app, chosen, app.delete_dead_letters(chosen), "deleted", as_json, choice["ids"], choice["task"])
 
 
 def _chosen(
@@ -127,7 +129,7 @@ def _chosen(
     error: str | None,
     group: str | None,
 ) -> list[DeadLetterGroup]:
-    """An empty list of ids, as from a failed shell substitution, must never mean all."""
+    # An empty list of ids, as from a failed shell substitution, must never mean all of them.
     if everything and ids:
         raise click.UsageError("Give ids or --all, not both.")
     if not everything and not ids and (queue, task, error, group) == (None,) * 4:
@@ -139,7 +141,7 @@ def _chosen(
     return found
 
 
-def _report(
+def _report_outcome(
     app: App,
     chosen: list[DeadLetterGroup],
     count: int,
@@ -148,10 +150,7 @@ def _report(
     ids: tuple[str, ...],
     task: str | None,
 ) -> None:
-    if as_json:
-        print_json({done: count})
-    else:
-        say(f"{done.capitalize()} {counted(count, 'dead letter')}.")
+    report(as_json, f"{done.capitalize()} {counted(count, 'dead letter')}.", **{done: count})
     if not chosen:
         check_task_filter(app, task)
     if (changed := sum(group.count for group in chosen) - count) > 0:

@@ -14,7 +14,8 @@ from bullwork import App, JobInfo, State
 from bullwork.admin.search import FoundJobs
 from bullwork.cli import values
 from bullwork.cli.common import AppCommand, existing_queue
-from bullwork.cli.jobs import Listing, limit_option, print_jobs
+from bullwork.cli.jobs import explain_listing, print_jobs
+from bullwork.cli.listing import Listing, limit_option, page_size
 from bullwork.cli.output import json_option, say
 from bullwork.support import checks
 
@@ -66,14 +67,14 @@ def command(
         state=",".join(states) or None,
         data=[_argument(each) for each in data] or None,
         since=since,
-        limit=min(limit + 1, _PAGE) if limit else _PAGE,
+        limit=page_size(limit, _PAGE),
         scan_limit=_SCANNED_BETWEEN_REPORTS,
         **filters,
     )
     listing = Listing(_every_match(search, has_status_line=not as_json), limit)
     if not print_jobs(listing, 1 if queue else len(app.queues(discover=False)), as_json, with_errors=True):
         say("No jobs match. A finished job is kept only until its result expires.")
-    listing.explain(app, None)
+    explain_listing(listing, app, None)
 
 
 def _argument(given: str) -> object:

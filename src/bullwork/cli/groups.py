@@ -1,4 +1,4 @@
-"""A group of commands whose `list` needs no naming."""
+"""A group of commands that runs its `list` command if no other is named."""
 
 from __future__ import annotations
 

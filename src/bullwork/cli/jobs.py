@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
+from functools import partial
 
 import click
 
 from bullwork import App, JobInfo, Queue, State
 from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, check_task_filter, chosen_queues
+from bullwork.cli.listing import Listing, all_pages, limit_option
 from bullwork.cli.output import data_text, json_option, print_json_array, print_table, remark, say, screen_width
 from bullwork.cli.text import excerpt, relative
 from bullwork.client.queue import parse_state
 from bullwork.support.bridge import run_blocking
 
 _PAGE = 200
-_ROOM_FOR_ALL = 100
+_WIDTH_FOR_ALL_COLUMNS = 100
 _MANY_QUEUES = 10
-# After Node has moved jobs, Redis's counts may for a while have one of these under the other.
-_TWINS = {State.SCHEDULED: State.RETRY, State.FAILURE: State.REVOKED}
+# After Node has moved a job, Redis may for a while count it under the second state in place of the first.
+_COUNTED_AS = {State.SCHEDULED: State.RETRY, State.FAILURE: State.REVOKED}
 _ORDER = (State.STARTED, State.RETRY, State.PENDING, State.SCHEDULED, State.FAILURE, State.REVOKED, State.SUCCESS)
-
-limit_option = click.option(
-    "-n",
-    "--limit",
-    type=click.IntRange(0, 100_000_000),
-    metavar="N",
-    default=50,
-    help="At most this many; 0 for all.  [default: 50]",
-)
 
 
 @click.command(
@@ -49,16 +42,19 @@ def command(app: App, queue: str | None, states: tuple[str, ...], task: str | No
     """
     wanted = dict.fromkeys(parse_state(state) for given in states for state in given.split(",")) or _ORDER
     queues = chosen_queues(app, queue)
-    sources = _worth_reading(app, queues, wanted)
-    found = (job for name, state in sources for job in _every_job(Queue(app, name), state, task and task.strip()))
+    found = (
+        job
+        for name, state in _worth_reading(app, queues, wanted)
+        for job in all_pages(partial(Queue(app, name).jobs, state, task=task and task.strip(), limit=_PAGE))
+    )
     listing = Listing(found, limit)
     if not print_jobs(listing, len(queues), as_json):
         say("No jobs match." if queue or states or task else "No jobs.")
-    listing.explain(app, task)
+    explain_listing(listing, app, task)
 
 
 def print_jobs(jobs: Iterable[JobInfo], queue_count: int, as_json: bool, *, with_errors: bool = False) -> bool:
-    """False if it has printed nothing."""
+    """Prints the jobs as a table or as JSON. Returns False if it has printed nothing."""
     if as_json:
         print_json_array(jobs)
         return True
@@ -67,51 +63,30 @@ def print_jobs(jobs: Iterable[JobInfo], queue_count: int, as_json: bool, *, with
         rows.append(_row(job))
         notes.append(excerpt(str(job.error)) if with_errors and job.error else "")
     if rows:
-        left_out = {"QUEUE": queue_count == 1, "DATA": queue_count > 1 and screen_width() < _ROOM_FOR_ALL}
+        left_out = {"QUEUE": queue_count == 1, "DATA": queue_count > 1 and screen_width() < _WIDTH_FOR_ALL_COLUMNS}
         headers = [name for name in rows[0] if not left_out.get(name)]
         cells = ([row[name] for name in headers] for row in rows)
         print_table(headers, cells, shorten=["TASK", "QUEUE", "DATA"], notes=notes)
     return bool(rows)
 
 
-class Listing:
-    """The first `limit` jobs, or all if that is 0."""
-
-    def __init__(self, jobs: Iterable[JobInfo], limit: int) -> None:
-        self._jobs = jobs
-        self._limit = limit
-        self._seen = 0
-
-    def __iter__(self) -> Iterator[JobInfo]:
-        for job in self._jobs:
-            self._seen += 1
-            if self._seen > self._limit > 0:
-                return
-            yield job
-
-    def explain(self, app: App, task: str | None) -> None:
-        """Says why the listing was short, if it was."""
-        if self._seen > self._limit > 0:
-            remark(f"These are the first {self._limit:,}. Use --limit for more, or --limit 0 for all.")
-        elif not self._seen:
-            check_task_filter(app, task)
+def explain_listing(listing: Listing[JobInfo], app: App, task: str | None) -> None:
+    """After the jobs have been printed, says why there were not more."""
+    if listing.was_cut_short:
+        remark(f"These are the first {listing.limit:,}. Use --limit for more, or --limit 0 for all.")
+    elif listing.is_empty:
+        check_task_filter(app, task)
 
 
 def _worth_reading(app: App, queues: list[str], states: Iterable[State]) -> list[tuple[str, State]]:
-    """Each queue with each state, less those that counting shows to be empty where there are many."""
+    """Pairs each queue with each state. With many queues, it counts their jobs first and leaves out the empty pairs."""
     pairs = [(queue, state) for state in states for queue in queues]
     if len(queues) < _MANY_QUEUES or not Admin(app).can_list_jobs:
         return pairs
     counts = {status.name: status.counts for status in run_blocking(Admin(app).statuses(queues))}
-    return [(queue, state) for queue, state in pairs if counts[queue][state] or counts[queue][_TWINS.get(state, state)]]
-
-
-def _every_job(queue: Queue, state: State, task: str | None) -> Iterator[JobInfo]:
-    page = queue.jobs(state, task=task, limit=_PAGE)
-    yield from page
-    while page.cursor is not None:
-        page = queue.jobs(state, task=task, limit=_PAGE, cursor=page.cursor)
-        yield from page
+    return [
+        (queue, state) for queue, state in pairs if counts[queue][state] or counts[queue][_COUNTED_AS.get(state, state)]
+    ]
 
 
 def _row(job: JobInfo) -> dict[str, str]:

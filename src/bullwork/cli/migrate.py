@@ -41,7 +41,7 @@ def command(app: App, as_sql: bool, as_json: bool) -> None:
 
 
 def _script(app: App) -> str:
-    """It is the same for every database, so none needs to be named."""
+    """The script is the same for every PostgreSQL database, so the user need not name one."""
     sources = map(click.get_current_context().get_parameter_source, ("target", "url", "results"))
     backend = (app if ParameterSource.COMMANDLINE in sources else App("postgresql://")).backend
     if (sql := backend.migration_sql()) is None:

@@ -13,7 +13,7 @@ import msgspec
 from bullwork.cli.text import escaped_json, printable
 from bullwork.serialization import codec
 
-#: In place of a number.
+#: Shown in a table in place of a number that is not known.
 UNKNOWN = "-"
 
 _GAP = "  "
@@ -49,12 +49,20 @@ def say(text: str = "") -> None:
     _write(printable(text, lines=True))
 
 
+def report(as_json: bool, text: str, /, **fields: object) -> None:
+    """Says what a command has done: in one line of text, or with `--json` as an object of the fields."""
+    if as_json:
+        print_json(fields)
+    else:
+        say(printable(text))
+
+
 def remark(text: str) -> None:
     click.echo(printable(text, lines=True), err=True)
 
 
 def screen_width() -> int:
-    """Output that is not for a terminal has no edge."""
+    """Output that does not go to a terminal may be of any width."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
 
@@ -65,7 +73,7 @@ def print_table(
     shorten: Collection[str] = (),
     notes: Sequence[str] = (),
 ) -> None:
-    """Integers go to the right, and each note under its row.
+    """Aligns integers to the right, and prints each note under its row.
 
     Only notes and the columns named in `shorten` are cut, and only to fit a terminal.
     """

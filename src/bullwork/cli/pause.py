@@ -6,7 +6,7 @@ import click
 
 from bullwork import App
 from bullwork.cli.common import AppCommand, existing_queue
-from bullwork.cli.output import json_option, print_json, say
+from bullwork.cli.output import json_option, report
 
 
 @click.command("pause", cls=AppCommand, examples=["bullwork pause tasks:app emails"])
@@ -20,7 +20,4 @@ def command(app: App, queue: str, force: bool, as_json: bool) -> None:
     """
     chosen = app.queue(queue if force else existing_queue(app, queue, " To pause it anyway, give --force."))
     chosen.pause()
-    if as_json:
-        print_json({"queue": chosen.name, "paused": True})
-    else:
-        say(f"Paused {chosen.name}. Running jobs will finish.")
+    report(as_json, f"Paused {chosen.name}. Running jobs will finish.", queue=chosen.name, paused=True)

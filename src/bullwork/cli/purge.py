@@ -7,9 +7,9 @@ import click
 from bullwork import App
 from bullwork.admin import Admin
 from bullwork.cli.common import AppCommand, confirm, existing_queue, yes_option
-from bullwork.cli.output import json_option, print_json, say
-from bullwork.cli.text import counted
+from bullwork.cli.output import json_option, report
 from bullwork.support.bridge import run_blocking
+from bullwork.support.words import counted
 
 
 @click.command("purge", cls=AppCommand, examples=["bullwork purge tasks:app emails --yes"])
@@ -28,7 +28,4 @@ def command(app: App, queue: str, yes: bool, as_json: bool) -> None:
         seen = run_blocking(Admin(app).backlog(chosen.name))
         confirm(f"Delete the waiting jobs of {chosen.name} ({seen.waiting:,} now) for good?", yes)
         purged = run_blocking(Admin(app).purge(chosen.name, seen))
-    if as_json:
-        print_json({"queue": chosen.name, "purged": purged})
-    else:
-        say(f"Deleted {counted(purged, 'waiting job')} from {chosen.name}.")
+    report(as_json, f"Deleted {counted(purged, 'waiting job')} from {chosen.name}.", queue=chosen.name, purged=purged)

@@ -6,7 +6,7 @@ import click
 
 from bullwork import App
 from bullwork.cli.common import AppCommand, existing_queue
-from bullwork.cli.output import json_option, print_json, say
+from bullwork.cli.output import json_option, report
 
 
 @click.command("resume", cls=AppCommand, examples=["bullwork resume tasks:app emails"])
@@ -18,7 +18,5 @@ def command(app: App, queue: str, as_json: bool) -> None:
     if not (was_paused := chosen.status().paused):
         existing_queue(app, queue)
     chosen.resume()
-    if as_json:
-        print_json({"queue": chosen.name, "paused": False})
-    else:
-        say(f"Resumed {chosen.name}." if was_paused else f"{chosen.name} was not paused.")
+    text = f"Resumed {chosen.name}." if was_paused else f"{chosen.name} was not paused."
+    report(as_json, text, queue=chosen.name, paused=False)

@@ -6,9 +6,8 @@ import click
 
 from bullwork import App
 from bullwork.cli.common import AppCommand
-from bullwork.cli.output import json_option, print_json, say
+from bullwork.cli.output import json_option, report
 from bullwork.cli.show import queue_option
-from bullwork.cli.text import printable
 
 
 @click.command("run-again", cls=AppCommand, examples=["bullwork run-again tasks:app order-1041"])
@@ -21,7 +20,4 @@ def command(app: App, id: str, queue: str | None, as_json: bool) -> None:
     The copy has a new id, and the same task, data, queue and options. For a dead letter, use `bullwork dead replay`.
     """
     copy = app.run_again(app.job(id, queue).info())
-    if as_json:
-        print_json({"id": copy.id, "queue": copy.queue})
-    else:
-        say(printable(copy.id))
+    report(as_json, copy.id, id=copy.id, queue=copy.queue)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import islice
+from functools import partial
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
@@ -12,7 +11,8 @@ import click
 from bullwork import App, Job, ScheduleNotFound
 from bullwork.cli.common import AppCommand, confirm, yes_option
 from bullwork.cli.groups import ListsByDefault
-from bullwork.cli.output import json_option, print_json, print_json_array, print_table, remark, say
+from bullwork.cli.listing import Listing, all_pages, page_size
+from bullwork.cli.output import json_option, print_json_array, print_table, remark, report, say
 from bullwork.cli.text import duration, excerpt, relative
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ def command() -> None:
 def list_(app: App, prefix: str, limit: int | None, as_json: bool) -> None:
     """List the schedules, with their last and next runs."""
     limit = (0 if as_json else _MOST_ROWS) if limit is None else limit
-    found = _schedules(app, prefix, min(limit + 1, _PAGE) if limit else _PAGE)
+    found = Listing(all_pages(partial(app.schedules, prefix=prefix, limit=page_size(limit, _PAGE))), limit)
     if as_json:
-        print_json_array(islice(found, limit or None))
-    elif shown := list(islice(found, limit or None)):
+        print_json_array(found)
+    elif shown := list(found):
         print_table(
             ["NAME", "TASK", "WHEN", "LAST RUN", "RESULT", "NEXT RUN"],
             list(map(_row, shown)),
@@ -59,7 +59,7 @@ def list_(app: App, prefix: str, limit: int | None, as_json: bool) -> None:
         say(f"No schedule's name starts with {prefix!r}.")
     else:
         say("No schedules in this namespace. Make one with app.schedule(...) or app.save_schedule(...).")
-    if next(found, None):
+    if found.was_cut_short:
         remark(f"These are the first {limit:,}. Use --prefix to narrow them, or --limit 0 for all.")
 
 
@@ -69,7 +69,7 @@ def list_(app: App, prefix: str, limit: int | None, as_json: bool) -> None:
 def pause(app: App, name: str, as_json: bool) -> None:
     """Stop a schedule from firing until it is resumed."""
     app.pause_schedule(name)
-    _tell(as_json, f"Paused {name.strip()}.", schedule=name.strip(), paused=True)
+    report(as_json, f"Paused {name.strip()}.", schedule=name.strip(), paused=True)
 
 
 @command.command(cls=AppCommand, examples=["bullwork schedules resume tasks:app nightly"])
@@ -78,7 +78,7 @@ def pause(app: App, name: str, as_json: bool) -> None:
 def resume(app: App, name: str, as_json: bool) -> None:
     """Let a paused schedule fire again, from its next tick."""
     app.resume_schedule(name)
-    _tell(as_json, f"Resumed {name.strip()}.", schedule=name.strip(), paused=False)
+    report(as_json, f"Resumed {name.strip()}.", schedule=name.strip(), paused=False)
 
 
 @command.command(cls=AppCommand, examples=["bullwork schedules run tasks:app nightly"])
@@ -88,7 +88,7 @@ def run(app: App, name: str, as_json: bool) -> None:
     """Enqueue one run now, and print its id."""
     started = app.run_schedule(name)
     queue = started.queue if isinstance(started, Job) else None
-    _tell(as_json, started.id, schedule=name.strip(), id=started.id, queue=queue)
+    report(as_json, started.id, schedule=name.strip(), id=started.id, queue=queue)
 
 
 @command.command(cls=AppCommand, examples=["bullwork schedules delete tasks:app acme:digest --yes"])
@@ -100,20 +100,7 @@ def delete(app: App, name: str, yes: bool, as_json: bool) -> None:
     confirm(f"Delete the schedule {name.strip()} for good?", yes)
     if not app.delete_schedule(name):
         raise ScheduleNotFound(f"There is no schedule {name.strip()!r}. `bullwork schedules` lists them.")
-    _tell(as_json, f"Deleted {name.strip()}.", schedule=name.strip(), deleted=True)
-
-
-def _tell(as_json: bool, text: str, **fields: object) -> None:
-    if as_json:
-        print_json(fields)
-    else:
-        say(text)
-
-
-def _schedules(app: App, prefix: str, page_size: int) -> Iterator[ScheduleInfo]:
-    yield from (page := app.schedules(prefix=prefix, limit=page_size))
-    while page.cursor is not None:
-        yield from (page := app.schedules(prefix=prefix, limit=page_size, cursor=page.cursor))
+    report(as_json, f"Deleted {name.strip()}.", schedule=name.strip(), deleted=True)
 
 
 def _row(schedule: ScheduleInfo) -> list[str]:

@@ -19,9 +19,9 @@ from bullwork import App, BrokerUnavailable, InvalidArguments, InvalidOption, Jo
 from bullwork.admin import Admin
 from bullwork.cli import json_lines, values
 from bullwork.cli.common import AppCommand, queue_hint
-from bullwork.cli.output import json_option, print_json, remark, say
-from bullwork.cli.text import counted
+from bullwork.cli.output import json_option, print_json, remark, report
 from bullwork.errors import did_you_mean
+from bullwork.support.words import counted
 
 _BATCH_JOBS = 1000
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -105,7 +105,7 @@ def command(
     if wait:
         _print_results(sending.jobs, timeout, as_json)
     elif single or as_json or not sys.stdout.isatty():
-        # Not while sending: a reader that stops early, as `head` does, must not cut the sending short.
+        # The ids are printed last, so that a reader that stops early, as `head` does, cannot cut the sending short.
         _print_ids(sending.jobs, as_json)
 
 
@@ -163,7 +163,7 @@ class _Sending:
 
 
 def _batches(spool: IO[bytes]) -> Iterator[list[tuple[int, msgspec.Raw]]]:
-    """The checked lines again, as their numbers and data."""
+    """Reads back the lines that were checked, in batches. Each item is a line's number and its data."""
     while lines := spool.readlines(_BATCH_BYTES):
         for start in range(0, len(lines), _BATCH_JOBS):
             parts = (line[:-1].split(b" ", 1) for line in lines[start : start + _BATCH_JOBS])
@@ -205,10 +205,7 @@ def _progress(label: str, total: int | None, shown: bool) -> Iterator[Callable[[
 
 def _print_ids(jobs: list[Job[Any]], as_json: bool) -> None:
     for job in jobs:
-        if as_json:
-            print_json({"id": job.id, "queue": job.queue})
-        else:
-            say(job.id)
+        report(as_json, job.id, id=job.id, queue=job.queue)
 
 
 def _print_results(jobs: list[Job[Any]], timeout: float | None, as_json: bool) -> None:

@@ -11,9 +11,9 @@ from bullwork.admin import Admin, KeyBacklog, QueueStatus, alerts
 from bullwork.cli.common import AppCommand, chosen_queues
 from bullwork.cli.output import UNKNOWN, json_option, print_json, print_table, say
 from bullwork.cli.text import duration, printable
+from bullwork.model.message import WAITING_STATES
 from bullwork.support.bridge import run_blocking
 
-_WAITING = (State.PENDING, State.SCHEDULED, State.RETRY)
 _KEYS_SHOWN = _RUNNING_SHOWN = 5
 # The table of queues already shows the other kinds.
 _ALERTS_SHOWN = ("no_worker", "failing")
@@ -35,7 +35,7 @@ def command(app: App, queue: str | None, discover: bool, as_json: bool) -> None:
     statuses = run_blocking(Admin(app).statuses(queues))
     running = _longest_running(app, statuses)
     workers = [worker for worker in app.workers() if queue is None or queues[0] in worker.queues]
-    busy = [each.name for each in statuses if any(map(each.counts.get, _WAITING))]
+    busy = [each.name for each in statuses if any(map(each.counts.get, WAITING_STATES))]
     keys = {name: run_blocking(Admin(app).top_keys(name, _KEYS_SHOWN)) for name in busy}
     found = run_blocking(alerts.find(app, statuses, workers))
     if as_json:

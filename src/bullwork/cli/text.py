@@ -26,10 +26,6 @@ def excerpt(text: str, most: int = 200) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def duration(seconds: float, units: int = 2) -> str:
     """The largest units, as in `3m 20s`."""
     left, parts = max(0, int(seconds)), list[str]()

@@ -119,7 +119,7 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
 
     SIGTERM or Ctrl-C lets running jobs finish. A second signal stops at once, and they are delivered again.
     """
-    ours = {name: given.pop(name) for name in Plan.__struct_fields__ if name != "options"}
+    for_supervisor = {name: given.pop(name) for name in Plan.__struct_fields__ if name != "options"}
     options = {name: value for name, value in given.items() if value is not None}
     if queues:
         options["queues"] = ",".join(queues)
@@ -127,12 +127,12 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
         if "dead_letter_queue" in options:
             raise click.UsageError("Give --dead-letter-queue or --no-dead-letter-queue, not both.")
         options["dead_letter_queue"] = None
-    if ours["reload"] and options["burst"]:
+    if for_supervisor["reload"] and options["burst"]:
         raise click.UsageError("--burst exits when the queues are drained, so it cannot go with --reload.")
-    if ours["frozen_after"] < 1:
+    if for_supervisor["frozen_after"] < 1:
         raise click.UsageError("--frozen-after must be at least 1 second.")
     with output.guarded():
-        raise SystemExit(_supervise(Plan(options=options, **ours)))
+        raise SystemExit(_supervise(Plan(options=options, **for_supervisor)))
 
 
 def _supervise(plan: Plan) -> int:

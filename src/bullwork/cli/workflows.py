@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import islice
+from functools import partial
 
 import click
 
 from bullwork import App, WorkflowInfo
 from bullwork.cli.common import AppCommand
 from bullwork.cli.groups import ListsByDefault
-from bullwork.cli.output import json_option, print_json, print_json_array, print_table, remark, say
-from bullwork.cli.text import counted, excerpt, printable, relative
+from bullwork.cli.listing import Listing, all_pages, page_size
+from bullwork.cli.output import json_option, print_json_array, print_table, remark, report, say
+from bullwork.cli.text import excerpt, printable, relative
+from bullwork.support.words import counted
 
 _PAGE = 1000
 
@@ -31,10 +32,10 @@ def command() -> None:
 @json_option
 def list_(app: App, state: str | None, match: str, limit: int, as_json: bool) -> None:
     """List those that are running or can be resumed, newest first."""
-    found = _workflows(app, state, match, min(limit + 1, _PAGE) if limit else _PAGE)
+    found = Listing(all_pages(partial(app.workflows, state=state, match=match, limit=page_size(limit, _PAGE))), limit)
     if as_json:
-        print_json_array(islice(found, limit or None))
-    elif shown := list(islice(found, limit or None)):
+        print_json_array(found)
+    elif shown := list(found):
         print_table(
             ["ID", "TASKS", "STATE", "DONE", "STARTED"],
             list(map(_row, shown)),
@@ -43,7 +44,7 @@ def list_(app: App, state: str | None, match: str, limit: int, as_json: bool) ->
         )
     else:
         say("No workflows match." if state or match else "No workflow is running or can be resumed.")
-    if next(found, None):
+    if found.was_cut_short:
         remark(f"These are the newest {limit:,}. Use --state or --match to narrow them, or --limit 0 for all.")
 
 
@@ -56,16 +57,7 @@ def retry(app: App, id: str, as_json: bool) -> None:
     if not (count := workflow.retry()):
         state = workflow.info().state
         raise click.ClickException(printable(f"Workflow {workflow.id} has no step to retry. Its state is {state}."))
-    if as_json:
-        print_json({"id": workflow.id, "retried": count})
-    else:
-        say(f"Retried {counted(count, 'step')}.")
-
-
-def _workflows(app: App, state: str | None, match: str, page_size: int) -> Iterator[WorkflowInfo]:
-    yield from (page := app.workflows(state=state, match=match, limit=page_size))
-    while page.cursor is not None:
-        yield from (page := app.workflows(state=state, match=match, limit=page_size, cursor=page.cursor))
+    report(as_json, f"Retried {counted(count, 'step')}.", id=workflow.id, retried=count)
 
 
 def _row(workflow: WorkflowInfo) -> list[str]:

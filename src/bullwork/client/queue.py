@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import heapq
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import datetime
 from typing import Literal
 
 from bullwork.brokers.contracts import MAX_BATCH, Feature, KeyBacklog, QueueStatus
 from bullwork.client import events, running
 from bullwork.client.info import JobInfo, job_info
+from bullwork.client.page import ListPage
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption, did_you_mean
 from bullwork.model.definition import stored_names
@@ -19,12 +20,8 @@ from bullwork.support import checks
 from bullwork.support.bridge import run_blocking
 
 
-class JobPage(list[JobInfo]):
+class JobPage(ListPage[JobInfo]):
     """One page of jobs. Pass `cursor` back for the next; it is None after the last."""
-
-    def __init__(self, jobs: Iterable[JobInfo], cursor: str | None) -> None:
-        super().__init__(jobs)
-        self.cursor = cursor
 
 
 class Queue:

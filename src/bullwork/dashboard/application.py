@@ -21,13 +21,13 @@ from bullwork.dashboard import (
     dead_letters,
     durable,
     endpoints,
-    flows,
     keys,
     reads,
     schedules,
     search,
     stream,
     workers,
+    workflows,
 )
 from bullwork.dashboard.guard import SECURITY_HEADERS, Auth, Guard
 from bullwork.dashboard.masking import Masker
@@ -49,8 +49,8 @@ READS: dict[str, endpoints.Call] = {
     "/api/dead": dead_letters.groups,
     "/api/workers": workers.workers,
     "/api/schedules": schedules.listing,
-    "/api/workflows": flows.workflows,
-    "/api/workflow": flows.workflow,
+    "/api/workflows": workflows.listing,
+    "/api/workflow": workflows.workflow,
     "/api/events": stream.events,
 }
 ACTIONS: dict[str, endpoints.Call] = {
@@ -71,8 +71,8 @@ ACTIONS: dict[str, endpoints.Call] = {
     "/api/schedule/resume": schedules.resume,
     "/api/schedule/run": schedules.run,
     "/api/schedule/delete": schedules.delete,
-    "/api/workflow/retry": flows.retry_workflow,
-    "/api/workflow/revoke": flows.revoke_workflow,
+    "/api/workflow/retry": workflows.retry,
+    "/api/workflow/revoke": workflows.revoke,
 }
 
 

@@ -44,8 +44,8 @@ class _Count:
         self._waiting: list[Record] = []
         self.read = 0
 
-    async def go_on(self) -> list[DeadLetterGroup] | None:
-        """Works for a moment. Gives the groups once it has read everything."""
+    async def advance(self) -> list[DeadLetterGroup] | None:
+        """Reads on for about half a second. Returns the groups once it has read everything, and None until then."""
         deadline = time.monotonic() + _BETWEEN_REPORTS
         while True:
             if not self._waiting:
@@ -59,7 +59,7 @@ class _Count:
                 return None
 
     def _add(self, records: list[Record], masks: JobMasks | None) -> list[Record]:
-        """Returns those whose histories have yet to be read."""
+        """Adds the records to their groups. Returns those that must wait, because their histories are still unread."""
         left = []
         for record in records:
             message, error = record.message, record.error or NO_ERROR
@@ -81,7 +81,7 @@ async def groups(site: Site, *, queue: str | None = None, error: str | None = No
     async def parts() -> AsyncIterator[bytes]:
         yield b'{"progress":[%d' % count.read
         try:
-            while (found := await count.go_on()) is None:
+            while (found := await count.advance()) is None:
                 if site.closing:
                     return
                 yield b",%d" % count.read
@@ -91,7 +91,7 @@ async def groups(site: Site, *, queue: str | None = None, error: str | None = No
         yield b"]," + bytes(rest.body).removeprefix(b"{")
 
     count = _Count(site, queue, error)
-    if (found := await count.go_on()) is not None:
+    if (found := await count.advance()) is not None:
         return await _listing(site, count.read, found)
     return StreamingResponse(parts(), headers={"x-accel-buffering": "no"}, media_type="application/json")
 
@@ -134,7 +134,7 @@ async def _chosen(
     if seen is None:
         return ids
     count = _Count(site, queue, error, masks=error is not None)
-    while (found := await count.go_on()) is None:
+    while (found := await count.advance()) is None:
         pass
     return await asyncio.to_thread(_as_seen, found, seen)
 
@@ -189,7 +189,7 @@ def _view(group: DeadLetterGroup, masks: JobMasks) -> dict[str, Any]:
         "queue": group.queue,
         "task": group.task[:500],
         "type": group.error_type[:200],
-        # A message that quotes a traceback can pass for a frame.
+        # This is masked too, because an error's message may quote a traceback and be mistaken for a frame.
         "raised_at": views.mask_of(group.newest, masks).text(group.raised_at, 300),
         "count": group.count,
         "messages": group.messages,

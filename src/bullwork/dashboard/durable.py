@@ -49,11 +49,11 @@ async def signal(
     if problem := await site.import_tasks():
         raise Refusal(500, "error", f"The app's tasks could not be imported, so no signal can be checked. {problem}")
     name, key = name.strip(), f"dashboard-{total}"
-    given = views.plain(signals.decode_by_name(name, signals.encode_by_name(name, value)))
+    given = views.as_plain_value(signals.decode_by_name(name, signals.encode_by_name(name, value)))
     job = await site.find_job(id, queue)
     handle = site.app.job(job.id, job.queue)
     entries = await handle.ahistory()
-    # Even for the value that it was answered with, or the reply would confirm a guess at a masked one.
+    # This refuses even a repeat of the value that answered the wait. Accepting it would confirm a guess at a secret.
     if len(entries) != total or _awaited_signal(job, entries) != name:
         raise JobConflict(f"Nothing was sent: the job is no longer in that wait for {name!r}.")
     try:
@@ -61,7 +61,7 @@ async def signal(
     except (JobFinished, DurableError) as error:
         raise JobConflict(str(error)) from None
     sent = [each for each in await handle.ahistory() if (each.kind, each.name, each.key) == ("signal", name, key)]
-    if sent and views.plain(sent[0].value) != given:
+    if sent and views.as_plain_value(sent[0].value) != given:
         raise JobConflict(f"Nothing was sent: someone has just sent {name!r}, with another value.")
     return {"id": job.id, "queue": job.queue, "name": name}
 
@@ -89,10 +89,10 @@ async def _shape_of(site: Site, name: str) -> dict[str, Any]:
 def _entry_views(
     job: JobInfo, shown: Sequence[HistoryEntry], every: Sequence[HistoryEntry], masker: Masker
 ) -> list[dict[str, Any]]:
-    """A value goes by the name of its step or signal, and may repeat a secret from any other entry."""
+    """A value is masked by the name of its step or signal. It may also repeat a secret from any other entry."""
     if not shown:
         return []
-    named = [[{entry.name: views.plain(entry.value)} for entry in some] for some in (shown, every)]
+    named = [[{entry.name: views.as_plain_value(entry.value)} for entry in some] for some in (shown, every)]
     mask = masker.for_data({"data": job.data, "headers": job.headers, "history": named})
     return [_entry_view(entry, mask) for entry in shown]
 
@@ -103,7 +103,7 @@ def _entry_view(entry: HistoryEntry, mask: Mask) -> dict[str, Any]:
     # The secrets in a child's value or error are known only from the child's own arguments.
     if entry.kind == "child":
         return view | {"value": None}
-    [view["value"]] = mask.value({entry.name: views.plain(entry.value)}, _VALUE).values()
+    [view["value"]] = mask.value({entry.name: views.as_plain_value(entry.value)}, _VALUE).values()
     if error := entry.error:
         view["error"] |= {
             "message": mask.text(error.message, _MESSAGE),

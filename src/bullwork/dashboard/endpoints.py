@@ -23,7 +23,7 @@ log = logging.getLogger("bullwork.dashboard")
 
 Call = Callable[..., Awaitable[object]]
 
-#: Shorter than the brokers' own patience, so that a page soon says that the broker is down.
+#: This is shorter than the brokers' own timeouts, so that a page soon says that the broker is down.
 READ_TIMEOUT = 4.0
 _MOST_BODY = codec.MAX_BYTES + 64 * 1024
 

@@ -15,7 +15,7 @@ from bullwork.dashboard.site import Site
 from bullwork.model import history
 from bullwork.model.plain import plain
 
-# About a second's work, in bytes. Decoding an entry costs as much as `_COST_OF_AN_ENTRY` of them.
+# Work is counted in bytes read, and each entry counts as some more. The limit comes to about a second.
 _MOST_WORK, _COST_OF_AN_ENTRY = 64 * 1024 * 1024, 600
 
 
@@ -51,7 +51,7 @@ class JobMasks:
             self._secrets[key] |= self._masker.secrets_in(list(self._named_values(entries)))
 
     def _named_values(self, entries: list[bytes]) -> Iterator[dict[str, Any]]:
-        """Those that may be or hold a secret. A value goes by the name of its step or signal."""
+        """Yields each value that may be a secret or contain one, under the name of its step or signal."""
         for stored in entries:
             with suppress(DurableError):
                 entry = history.decode(stored)

@@ -87,14 +87,14 @@ class Mask:
         self.shortened = False
 
     def text(self, text: str, limit: int) -> str:
-        # A secret that the cut would split is still whole within the margin.
+        # Read a margin past the limit, so that a secret that crosses the limit is still recognised.
         seen = text[: limit + self._margin]
         was_cut = len(seen) < len(text)
         for secret in self._secrets:
             seen = seen.replace(secret, MASK)
         seen = self._mask_labelled(_SECRET_SHAPES.sub(lambda it: (it["user"] or it["scheme"] or "") + MASK, seen))
         if was_cut:
-            # Masking shortens the text, which must not bring the margin's own split end into view.
+            # Masking can shorten the text. The margin must stay hidden, since it may end in half of a secret.
             limit = max(min(limit, len(seen) - self._margin), 0)
         if was_cut or len(seen) > limit:
             self.shortened = True

@@ -16,7 +16,7 @@ from bullwork.dashboard.job_masks import JobMasks
 from bullwork.dashboard.site import Site
 from bullwork.model.options import TaskOptions
 
-# Those that say how a job runs. Its queue and its keys are stored with it.
+# The options of a task that a job's page shows. The queue and the keys are left out, because the job has its own.
 _RUN_OPTIONS = (
     *("retries", "retry_on", "backoff", "time_limit", "soft_time_limit", "executor", "durable", "store_result"),
     *("rate_limit", "max_concurrency", "limit_key", "limit_group"),
@@ -80,7 +80,7 @@ async def job(site: Site, *, id: str, queue: str | None = None) -> dict[str, Any
 
 
 def _task_options(site: Site, job: JobInfo) -> dict[str, Any]:
-    """Those that the task sets in this process's code, and that the job has no value of its own for."""
+    """The options that the task sets in this process's code, except those that the job overrides."""
     if (task := site.app.tasks.get(job.task)) is None:
         return {}
     defaults, found = TaskOptions(), {}

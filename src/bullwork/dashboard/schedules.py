@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from bullwork import Job, ScheduleNotFound
+from bullwork import Job, JobConflict, ScheduleNotFound
 from bullwork.dashboard import views
-from bullwork.dashboard.replies import Refusal
 from bullwork.dashboard.site import Site
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ async def resume(site: Site, *, name: str, version: str) -> dict[str, Any]:
 async def run(site: Site, *, name: str, version: str, last_id: str | None) -> dict[str, Any]:
     with _conflict_if_deleted():
         if (await _as_shown(site, name, version)).last_id != last_id:
-            raise Refusal(409, "conflict", "The schedule has run since it was shown, so it was not run again.")
+            raise JobConflict("The schedule has run since it was shown, so it was not run again.")
         started = await site.app.arun_schedule(name)
     return {"name": name, "id": started.id, "queue": started.queue if isinstance(started, Job) else None}
 
@@ -57,13 +56,13 @@ def _conflict_if_deleted() -> Iterator[None]:
     try:
         yield
     except ScheduleNotFound:
-        raise Refusal(409, "conflict", "There is no such schedule. It may have been deleted just now.") from None
+        raise JobConflict("There is no such schedule. It may have been deleted just now.") from None
 
 
 async def _as_shown(site: Site, name: str, version: str) -> ScheduleInfo:
     if _view(site, schedule := await site.app.aschedule_info(name))["version"] != version:
         change = "is paused" if schedule.paused else "is not paused"
-        raise Refusal(409, "conflict", f"Nothing was done: the schedule has changed since it was shown, and {change}.")
+        raise JobConflict(f"Nothing was done: the schedule has changed since it was shown, and {change}.")
     return schedule
 
 

@@ -17,7 +17,7 @@ from bullwork.support import checks
 from bullwork.support.bridge import on_io_loop, run_blocking
 
 _MOST_LISTED = 200
-# A count and not a time, so that where a reply ends says nothing of what the jobs hold.
+# This limit is a count and not a time, so that the point where a reply ends reveals nothing about secrets.
 _SCANNED_IN_A_CALL = 5000
 
 
@@ -34,7 +34,7 @@ async def jobs(
     limit: int = 50,
     cursor: str | None = None,
 ) -> dict[str, Any]:
-    # A star would match both the mask and a secret that has one.
+    # Stars are dropped. They would match the mask only for a secret that also has a star, and so reveal that it does.
     text = q.replace("*", " ")
     page = await site.app.afind_jobs(
         text,

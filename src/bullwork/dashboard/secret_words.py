@@ -21,7 +21,8 @@ _OTHER_WORDS = re.compile(
     r"secretar(?:y|ies|ial|iat)|secret(?:ion|ive|ory)|tokeni[sz]|tokenomics|passwordless|credentiall?(?:ed|ing)"
     r"|cookiecutter|(?:boarding|first|second|day|season)_pass(?=$|_)"
 )
-# A name that ends so holds a fact about a secret. "passwords_by_name" still holds the secrets.
+# A name with one of these endings, such as "token_count", holds a fact about a secret and not the secret itself.
+# That is not so if it has a linking word, as "passwords_by_name" does.
 _FACT = re.compile(
     r"_(?:count|total|length|len|size|limit|budget|usage|cost|rate|type|kind|name|policy|method|provider|scheme|scopes?"
     r"|status|version|enabled|required|ttl|age|lifetime|timeout|expiry|expiration|expires|expires_in|consent|domain"

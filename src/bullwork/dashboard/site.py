@@ -15,11 +15,8 @@ from bullwork.support import checks
 
 log = logging.getLogger("bullwork.dashboard")
 
-#: A listing stops reading after this long, and says where to carry on.
-TIME_BUDGET = 0.06
-
-_FIRST_SEARCH_WAIT = 0.05
-_BETWEEN_SEARCHES = 10.0
+_FIRST_DISCOVERY_WAIT = 0.05
+_BETWEEN_DISCOVERIES = 10.0
 
 
 class Site:
@@ -29,10 +26,11 @@ class Site:
         self.masker = masker
         self.read_only = read_only
         self.closing = False
-        #: As of the latest search for queues that only Node has used. Each reads a bounded part of the store.
+        #: The queues that the latest discovery found. Discovery searches a part of the store at a time, to find the
+        #: queues that only Node has used.
         self.discovered: list[str] = []
-        self._search: asyncio.Task[None] | None = None
-        self._next_search = 0.0
+        self._discovery: asyncio.Task[None] | None = None
+        self._next_discovery = 0.0
         self._has_tasks = False
 
     async def queue_names(self) -> list[str]:
@@ -43,11 +41,11 @@ class Site:
         return [name for name in self.discovered if not _is_usable(name)]
 
     async def keep_discovering(self) -> None:
-        # Requests start the search, because a mounted app gets no lifespan in which to run a loop.
-        if time.monotonic() >= self._next_search and (self._search is None or self._search.done()):
-            is_first, self._search = self._search is None, asyncio.create_task(self._discover())
+        # Requests start each discovery, because a mounted app gets no lifespan in which to run a loop.
+        if time.monotonic() >= self._next_discovery and (self._discovery is None or self._discovery.done()):
+            is_first, self._discovery = self._discovery is None, asyncio.create_task(self._discover())
             if is_first:
-                await asyncio.wait([self._search], timeout=_FIRST_SEARCH_WAIT)
+                await asyncio.wait([self._discovery], timeout=_FIRST_DISCOVERY_WAIT)
 
     async def find_job(self, id: str, queue: str | None) -> JobInfo:
         if not id.strip():
@@ -79,15 +77,15 @@ class Site:
 
     def close(self) -> None:
         self.closing = True
-        if self._search is not None:
-            self._search.cancel()
+        if self._discovery is not None:
+            self._discovery.cancel()
 
     async def _discover(self) -> None:
         try:
             self.discovered = await self.admin.queue_names(discover=True)
         except BullworkError as error:
             log.debug("Could not search for queues: %s", error)
-        self._next_search = time.monotonic() + _BETWEEN_SEARCHES
+        self._next_discovery = time.monotonic() + _BETWEEN_DISCOVERIES
 
 
 def _is_usable(queue: str) -> bool:

@@ -35,7 +35,7 @@ def job_summary(job: JobInfo, masks: JobMasks) -> dict[str, Any]:
 
 
 def job_detail(job: JobInfo, logs: list[str], masks: JobMasks) -> dict[str, Any]:
-    result = plain(job.value)
+    result = as_plain_value(job.value)
     mask = mask_of(job, masks, result)
     detail, shortened = _summary(job, mask), []
     for name, value in (("data", job.data), ("value", result), ("progress", job.progress)):
@@ -93,7 +93,7 @@ def snapshot(struct: msgspec.Struct) -> dict[str, Any]:
 def mask_of(job: JobInfo, masks: JobMasks, result: Any = None) -> Mask:
     # Only progress could repeat the result in a summary, so most listings need not convert it.
     if result is None and job.progress is not None:
-        result = plain(job.value)
+        result = as_plain_value(job.value)
     return masks.of((job.queue, job.id), data=job.data, headers=job.headers, progress=job.progress, result=result)
 
 
@@ -139,12 +139,12 @@ def _summary(job: JobInfo, mask: Mask) -> dict[str, Any]:
     }
 
 
-def plain(value: Any) -> Any:
+def as_plain_value(value: Any) -> Any:
     """A result comes in its task's return type, and the mask reads only plain values."""
     try:
         return value if isinstance(value, bytes) else codec.decode(codec.encode(value))
     except codec.CodecError:
-        # Past our limits, so Node wrote it, and it is plain already.
+        # Only Node can have stored a value that is past our limits, and what Node stores is plain already.
         return value
 
 

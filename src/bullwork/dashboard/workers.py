@@ -7,10 +7,11 @@ from typing import Any
 
 from bullwork import JobInfo, State
 from bullwork.dashboard import views
-from bullwork.dashboard.site import TIME_BUDGET, Site
+from bullwork.dashboard.site import Site
 
 _OF_EACH_QUEUE = 100
-# Once the time budget is spent. No queue is left out, since the stuck job may be in any of them.
+# After this many seconds, fewer jobs are read from each queue. No queue is left out, since any may hold the stuck job.
+_TIME_BUDGET = 0.06
 _OF_EACH_QUEUE_IN_A_HURRY = 4
 
 
@@ -28,7 +29,7 @@ async def workers(site: Site, *, jobs: bool = False) -> dict[str, Any]:
 async def _longest_running(site: Site) -> tuple[list[JobInfo], bool]:
     running, partial = list[JobInfo](), False
     statuses = await site.admin.statuses(await site.queue_names())
-    deadline = time.monotonic() + TIME_BUDGET
+    deadline = time.monotonic() + _TIME_BUDGET
     for status in statuses:
         if started := status.counts.get(State.STARTED):
             limit = _OF_EACH_QUEUE if time.monotonic() < deadline else _OF_EACH_QUEUE_IN_A_HURRY

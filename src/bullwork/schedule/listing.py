@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -11,6 +11,7 @@ import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, Ledger
 from bullwork.brokers.slicing import slices
+from bullwork.client.page import ListPage
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import ErrorInfo, State
 from bullwork.model.plain import as_datetime, plain
@@ -53,12 +54,8 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
     last_error: ErrorInfo | None
 
 
-class SchedulePage(list[ScheduleInfo]):
+class SchedulePage(ListPage[ScheduleInfo]):
     """Schedules in order of name. Pass `cursor` back for the next page; it is None after the last."""
-
-    def __init__(self, schedules: Iterable[ScheduleInfo], cursor: str | None) -> None:
-        super().__init__(schedules)
-        self.cursor = cursor
 
 
 class View:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH
 from bullwork.brokers.slicing import slices
+from bullwork.client.page import ListPage
 from bullwork.client.queue import parse_state
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidOption
@@ -27,12 +28,8 @@ SEARCH_TIME = 1.0
 _UNREADABLE = (msgspec.DecodeError, ValueError)
 
 
-class WorkflowPage(list[WorkflowInfo]):
+class WorkflowPage(ListPage[WorkflowInfo]):
     """Workflows, newest first. Pass `cursor` back for the next page; it is None after the last."""
-
-    def __init__(self, workflows: Iterable[WorkflowInfo], cursor: str | None) -> None:
-        super().__init__(workflows)
-        self.cursor = cursor
 
 
 async def page(app: Runtime, state: State | str | None, match: str, limit: int, cursor: str | None) -> WorkflowPage:

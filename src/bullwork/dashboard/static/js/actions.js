@@ -29,7 +29,7 @@ function settle() {
 }
 
 // `ask` is what to confirm, or an async function that gives it. `run` gets that, and returns what the toast says.
-// Both are those of the moment of the click, so a refresh behind the dialog does not change what is acted on.
+// Both are captured at the click, so a refresh behind the dialog does not change what is acted on.
 export function action(label, about, { ask, run, tone }) {
   if (shared.meta.read_only) return null;
   const name = `${label} ${about}`;

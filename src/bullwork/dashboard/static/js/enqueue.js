@@ -3,20 +3,13 @@
 import { link, postWithJson } from "./api.js";
 import { firstClick, openDialog, toast } from "./dialogs.js";
 import { h } from "./dom.js";
-import { button } from "./parts.js";
-import { go, shared } from "./state.js";
+import { button, suggestions } from "./parts.js";
+import { go, knownTasks, shared } from "./state.js";
 
 export function openEnqueue() {
-  const { meta, workers, queues } = shared;
-  const names = new Set([...meta.tasks.map((task) => task.name), ...workers.flatMap((worker) => worker.tasks)]);
+  const { meta, queues } = shared;
   const field = (label, tag, attributes) =>
     h("label", label, h(tag, { autocomplete: "off", spellcheck: "false", ...attributes }));
-  const suggestions = (id, values) =>
-    h(
-      "datalist",
-      { id },
-      [...values].sort().map((value) => h("option", { value })),
-    );
   const problem = h("p.problem", { role: "alert" });
   const submit = h("button.primary", { onclick: firstClick() }, "Enqueue");
   const cancel = button("Cancel", () => dialog.close());
@@ -53,8 +46,8 @@ export function openEnqueue() {
     const send = (more) => postWithJson("enqueue", { ...request, ...more }, "data", data.trim() || "{}");
     submit.disabled = true;
     try {
-      // A request that has been sent cannot be called back. So the waiting is done by one that changes nothing, and
-      // Cancel works until that has been answered.
+      // A request cannot be cancelled once it is sent. A dry run therefore goes first, and does any waiting for a slow
+      // broker. Cancel works until that has been answered.
       await send({ dry_run: true });
       if (!dialog.open) return;
       cancel.disabled = true;
@@ -90,7 +83,7 @@ export function openEnqueue() {
       field("Delay in seconds", "input", { name: "countdown", type: "number", min: 0, step: "any", placeholder: "0" }),
       field("Priority", "input", { name: "priority", type: "number", min: 1, placeholder: "1 is first" }),
     ),
-    suggestions("task-names", names),
+    suggestions("task-names", knownTasks()),
     suggestions(
       "queue-names",
       queues.map((queue) => queue.name),

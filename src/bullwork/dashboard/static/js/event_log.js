@@ -8,7 +8,7 @@ import { now } from "./format.js";
 
 export const KEPT = 200;
 const STREAM_SECONDS = 20;
-// More than two streams can both bring while they overlap.
+// How many events are remembered in order to drop repeats. It is more than can arrive while two streams overlap.
 const REMEMBERED = 5000;
 
 export class EventLog {

@@ -7,7 +7,7 @@ import { stateName } from "./parts.js";
 
 const [HEIGHT, JOIN, GAP_X, GAP_Y, MARGIN] = [50, 10, 44, 12, 20];
 const [LETTER, PADDING, NARROWEST, MOST_LETTERS] = [8, 24, 112, 28];
-// A tall column is not centred on, or its neighbours would be out of sight.
+// Columns are centred within at most this height. Centred on a very tall column, its neighbours would be out of sight.
 const CENTRE_WITHIN = 8 * (HEIGHT + GAP_Y);
 
 function linkedNodes({ steps, joins, edges, gaps }) {

@@ -7,6 +7,7 @@
 //   isCostly         optional: true while it reads so much that it should be refreshed rarely
 //   showsAlerts      optional: true if `shared.alerts` should be kept fresh
 //   failed()         optional: told when a refresh has failed
+//   notFound()       optional: what to show when the API answers "not_found"
 //   drawn(), close() optional, for what lives outside those elements
 
 import { get } from "./api.js";

@@ -56,6 +56,25 @@ export function select(label, value, choices, onchange) {
   return h("select", { "aria-label": label, value, onchange: (event) => onchange(event.target.value) }, options);
 }
 
+// `onchange` gets the text without the spaces around it.
+export const filterBox = (label, value, onchange, attributes = {}) =>
+  h("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    value,
+    onchange: ({ target }) => onchange(target.value.trim()),
+    ...attributes,
+  });
+
+// What the browser offers for an input whose `list` is this id.
+export const suggestions = (id, values) =>
+  h(
+    "datalist",
+    { id },
+    [...values].sort().map((value) => h("option", { value })),
+  );
+
 export function queueSelect(queues, value, onchange, all = "All queues") {
   const names = [...new Set([...queues.map((queue) => queue.name), value].filter(Boolean))];
   const choices = [...(all ? [["", all]] : []), ...names.map((name) => [name, name])];
@@ -78,7 +97,7 @@ export function table(columns, rows, keyOf) {
 export const isPointingAtRows = () =>
   matchMedia("(hover: hover)").matches && Boolean(document.querySelector("tbody:hover"));
 
-// Otherwise rows that are held still would pass for live ones.
+// Without this note, rows that are held still would look up to date.
 export const heldNote = (isHeld) => isHeld && " · not refreshed while you point at the rows";
 
 export const meter = (value, max, label, tone) => h("progress", { value, max, class: tone, "aria-label": label });

@@ -35,7 +35,7 @@ export class Search {
     this.isLong = true;
   }
 
-  async goOn() {
+  async resume() {
     const run = (this.#run = Symbol());
     [this.isRunning, this.error] = [true, null];
     while (!this.isComplete && !this.error) {

@@ -10,4 +10,8 @@ export const shared = {
   refresh: async () => {},
 };
 
+// The names of the tasks that the app or any live worker knows.
+export const knownTasks = () =>
+  new Set([...shared.meta.tasks.map((task) => task.name), ...shared.workers.flatMap((worker) => worker.tasks)]);
+
 export const go = (hash) => (location.hash = hash);

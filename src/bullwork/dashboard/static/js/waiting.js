@@ -5,7 +5,7 @@ import { now, relative } from "./format.js";
 import { badge, notice, stateBadge } from "./parts.js";
 import { shared } from "./state.js";
 
-// The workers were read before the job, so that of a job this new may be missing from them.
+// The list of workers is read before the job. If the job started this recently, its worker may not be listed yet.
 const JUST_STARTED = 5;
 const TONES = {
   no_worker: "failure",

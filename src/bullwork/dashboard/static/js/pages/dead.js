@@ -5,8 +5,11 @@ import { WORKFLOW_LOSS, action } from "../actions.js";
 import { ApiError, address, link, parseExactly, post } from "../api.js";
 import { h } from "../dom.js";
 import { counted, inline, number, sum, when } from "../format.js";
-import { button, empty, header, jobLink, meter, notice, queueSelect, table } from "../parts.js";
+import { button, empty, filterBox, header, jobLink, meter, notice, queueSelect, table } from "../parts.js";
 import { go, shared } from "../state.js";
+
+// The search for jobs takes a phrase in quotes, so people quote one here too.
+const unquoted = (text) => text.replace(/^["“]([^"”]+)["”]$/, "$1").trim();
 
 export function open({ queue, error }, repaint) {
   const total = () => sum(shared.queues, (each) => (!queue || each.name === queue ? each.dead_letters : 0));
@@ -115,14 +118,7 @@ export function open({ queue, error }, repaint) {
           "Dead letters",
           count ? `${summary}, grouped by task, error type and where it was raised` : "Jobs that failed for good",
           queueSelect(shared.queues, queue, (name) => go(here({ queue: name }))),
-          h("input", {
-            type: "search",
-            placeholder: "Text in the error",
-            "aria-label": "Text in the error",
-            value: error,
-            // The search for jobs has taught people to quote a phrase.
-            onchange: ({ target }) => go(here({ error: target.value.trim().replace(/^["“]([^"”]+)["”]$/, "$1").trim() })),
-          }),
+          filterBox("Text in the error", error, (text) => go(here({ error: unquoted(text) }))),
           count > 0 && bulkActions(" all", "dead letters", `the ${counted(count, "dead letter")} ${where}`, listing),
         ),
         groups &&

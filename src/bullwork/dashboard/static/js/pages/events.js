@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { EventLog, KEPT } from "../event_log.js";
 import { clock, counted, duration, inline, words } from "../format.js";
 import { badge, button, empty, header, jobLink, queueSelect, select, table } from "../parts.js";
-import { go, shared } from "../state.js";
+import { go, knownTasks, shared } from "../state.js";
 
 const TONES = {
   task_started: "started",
@@ -93,11 +93,7 @@ export function open(params, repaint) {
 }
 
 function taskChoices(chosen, rows) {
-  const known = [
-    ...shared.meta.tasks.map((task) => task.name),
-    ...shared.workers.flatMap((worker) => worker.tasks),
-    ...rows.map((row) => row.task),
-  ];
+  const known = [...knownTasks(), ...rows.map((row) => row.task)];
   const names = [...new Set([...known, chosen].filter(Boolean))].sort();
   return [["", "All tasks"], ...names.map((name) => [name, name])];
 }

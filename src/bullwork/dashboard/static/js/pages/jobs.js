@@ -9,6 +9,7 @@ import {
   badge,
   button,
   empty,
+  filterBox,
   header,
   heldNote,
   isPointingAtRows,
@@ -18,10 +19,11 @@ import {
   progress,
   queueSelect,
   stateName,
+  suggestions,
   table,
 } from "../parts.js";
 import { Search, keyOf } from "../search.js";
-import { go, shared } from "../state.js";
+import { go, knownTasks, shared } from "../state.js";
 import { awaited, jobBadges } from "../waiting.js";
 
 const label = (state) => stateName(state).replace(/./, (first) => first.toUpperCase());
@@ -49,7 +51,7 @@ export function open({ q, queue, state, task, workflow, since, retried, cursor }
       if (fresh !== latest && search) return;
       search?.stop();
       search = fresh;
-      if (search === latest && search.isLong) search.goOn();
+      if (search === latest && search.isLong) search.resume();
       this.isCostly = search.isLarge;
     },
 
@@ -61,7 +63,7 @@ export function open({ q, queue, state, task, workflow, since, retried, cursor }
           "a",
           { href: here({ state: each }), "aria-current": each === state && "true", class: count ? each : null },
           each ? label(each) : "All",
-          // They count every job, and would pass for the number of matches.
+          // The tallies count every job, so beside a search they would look like the number of matches.
           !isNarrowed && h("span.tally", { title: number(count) }, compact(count)),
         );
       };
@@ -131,13 +133,13 @@ export function open({ q, queue, state, task, workflow, since, retried, cursor }
     };
     // A later page does not know how many jobs lie before it.
     const seen = cursor ? counted(search.scanned, "more job") : `${number(search.scanned)} of ${counted(total, "job")}`;
-    const [stop, goOn] = [act(() => search.stop()), act(() => search.goOn())];
+    const [stop, resume] = [act(() => search.stop()), act(() => search.resume())];
     return h(
       "div.searching",
       { "data-key": "searching" },
       !cursor && meter(search.scanned, total, "Searched so far"),
       h("span", `${search.isRunning || search.isComplete ? "Searched" : "Stopped after"} ${seen}. `, search.error?.message),
-      search.isRunning ? button("Stop", stop) : !search.isComplete && button("Search on", goOn),
+      search.isRunning ? button("Stop", stop) : !search.isComplete && button("Search on", resume),
     );
   }
 
@@ -158,24 +160,15 @@ export function open({ q, queue, state, task, workflow, since, retried, cursor }
 }
 
 function taskFilter(task, onChoice) {
-  const names = new Set([
-    ...shared.meta.tasks.map((each) => each.name),
-    ...shared.workers.flatMap((each) => each.tasks),
-  ]);
-  const onchange = ({ target }) => {
-    const typed = target.value.trim();
+  const names = knownTasks();
+  const onchange = (typed) => {
     // People leave out the module.
     const meant = [...names].filter((name) => `.${name}`.toLowerCase().endsWith(`.${typed}`.toLowerCase()));
     onChoice(names.has(typed) || meant.length !== 1 ? typed : meant[0]);
   };
-  const attributes = { type: "search", list: "known-tasks", placeholder: "Any task", "aria-label": "Task" };
   return [
-    h("input", { ...attributes, value: task, onchange }),
-    h(
-      "datalist",
-      { id: "known-tasks" },
-      [...names].sort().map((value) => h("option", { value })),
-    ),
+    filterBox("Task", task, onchange, { list: "known-tasks", placeholder: "Any task" }),
+    suggestions("known-tasks", names),
   ];
 }
 

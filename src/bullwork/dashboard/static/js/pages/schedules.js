@@ -3,7 +3,7 @@ import { get, link, post } from "../api.js";
 import { h } from "../dom.js";
 import { counted, exact, inZone, inline, relative, when } from "../format.js";
 import { pager } from "../pager.js";
-import { badge, empty, header, heldNote, isPointingAtRows, stateBadge, table } from "../parts.js";
+import { badge, empty, filterBox, header, heldNote, isPointingAtRows, stateBadge, table } from "../parts.js";
 import { go } from "../state.js";
 
 const MISSED = { skip: "skips missed runs", all: "makes up every missed run" };
@@ -107,13 +107,7 @@ export function open({ prefix, cursor }) {
       const advice = prefix
         ? [`No name starts with “${prefix}”. Letter case counts.`]
         : ["Declare one with ", example, " and start a worker."];
-      const search = h("input", {
-        type: "search",
-        placeholder: "Name starts with",
-        "aria-label": "Name starts with",
-        value: prefix,
-        onchange: ({ target }) => go(here({ prefix: target.value.trim() })),
-      });
+      const search = filterBox("Name starts with", prefix, (text) => go(here({ prefix: text })));
       return [
         header("Schedules", ["Periodic jobs, which the workers fire", heldNote(isHeld)], search),
         h(

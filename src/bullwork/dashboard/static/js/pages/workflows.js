@@ -2,7 +2,7 @@ import { get, link } from "../api.js";
 import { h } from "../dom.js";
 import { counted, number, when } from "../format.js";
 import { pager } from "../pager.js";
-import { empty, header, heldNote, isPointingAtRows, progress, stateBadge, table } from "../parts.js";
+import { empty, filterBox, header, heldNote, isPointingAtRows, progress, stateBadge, table } from "../parts.js";
 import { go } from "../state.js";
 
 const TABS = [
@@ -51,13 +51,7 @@ export function open({ state, match, cursor }) {
     draw() {
       const tab = ([each, label]) =>
         h("a", { href: here({ state: each }), "aria-current": each === state && "true" }, label);
-      const search = h("input", {
-        type: "search",
-        placeholder: "Task or id",
-        "aria-label": "Task or id",
-        value: match,
-        onchange: ({ target }) => go(here({ match: target.value.trim() })),
-      });
+      const search = filterBox("Task or id", match, (text) => go(here({ match: text })));
       return [
         header("Workflows", ["Those that are running, or that failed and can resume", heldNote(isHeld)], search),
         h(

@@ -6,11 +6,10 @@ import asyncio
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from bullwork import JobInfo, JobNotFound, State
+from bullwork import JobConflict, JobInfo, JobNotFound, State
 from bullwork.admin.workflows import Members, Source, overview
 from bullwork.dashboard import views
 from bullwork.dashboard.job_masks import JobMasks
-from bullwork.dashboard.replies import Refusal
 from bullwork.dashboard.site import Site
 from bullwork.support import checks
 
@@ -23,7 +22,7 @@ _MOST_FAILED = 20
 _MOST_RESULTS, _RESULT_ROOM = 100, 50_000
 
 
-async def workflows(
+async def listing(
     site: Site, *, state: str | None = None, match: str = "", limit: int = 50, cursor: str | None = None
 ) -> dict[str, Any]:
     limit = checks.count("limit", limit, least=1, most=_MOST_LISTED)
@@ -46,21 +45,22 @@ async def workflow(site: Site, *, id: str) -> dict[str, Any]:
     }  # fmt: skip
 
 
-async def retry_workflow(site: Site, *, id: str, count: int, until: float) -> dict[str, Any]:
-    """The `count` steps that had failed by `until`. One that has run again since has ended later, or not at all."""
+async def retry(site: Site, *, id: str, count: int, until: float) -> dict[str, Any]:
+    """Retries the `count` steps that had failed by the time `until`. If one of them has run again since, it has ended
+    later or not at all, so the count differs and nothing is retried."""
     handle = site.app.workflow(id)
     seen = [step for step in await handle.afailed_steps() if (ended := _dead_since(step)) and ended <= until]
     if len(seen) != count or not (retried := await handle.aretry(seen)):
-        raise Refusal(409, "conflict", "The workflow has changed since it was shown, so nothing was retried.")
+        raise JobConflict("The workflow has changed since it was shown, so nothing was retried.")
     return {"id": id, "count": retried}
 
 
-async def revoke_workflow(site: Site, *, id: str, state: State | None = None) -> dict[str, Any]:
+async def revoke(site: Site, *, id: str, state: State | None = None) -> dict[str, Any]:
     handle = site.app.workflow(id)
     if state is not None and (now := (await handle.ainfo()).state) is not state:
-        raise Refusal(409, "conflict", f"The workflow was not revoked: its state has changed from {state} to {now}.")
+        raise JobConflict(f"The workflow was not revoked: its state has changed from {state} to {now}.")
     if not await handle.arevoke():
-        raise Refusal(409, "conflict", "The workflow had already ended.")
+        raise JobConflict("The workflow had already ended.")
     return {"id": id}
 
 
@@ -96,6 +96,6 @@ def _masked_result(source: Source, masks: JobMasks, room: int) -> tuple[Any, boo
         return {"task": source.task, "state": source.state, "error": source.error and source.error.type[:200]}, False
     if (source.queue, source.id) in masks.unread:
         return "…", True
-    value = views.plain(source.value)
+    value = views.as_plain_value(source.value)
     mask = views.mask_of(source, masks, value)
     return mask.value(value, room), mask.shortened
