@@ -28,7 +28,7 @@ def test_listings_searches_and_events(app, charge):
     old, new, other = app.send("bill"), charge.delay(), app.send("other")
     for task in (charge, "charge", " charge "):
         assert ids(app.queue().jobs("pending", task=task)) == {old.id, new.id}
-    for task in (charge, "CHAR", ["charge"]):
+    for task in (charge, "CHAR", [charge]):
         assert ids(app.find_jobs(task=task)) == {old.id, new.id}
     assert ids(app.queue().jobs("pending", task="bill")) == ids(app.find_jobs(task=["bill"])) == {old.id}
     with app.events(task="charge") as stream:

@@ -190,7 +190,8 @@ def _task_test(task: object, known: Mapping[str, TaskDefinition]) -> Callable[[s
         aliases = {name for name, each in known.items() if part in each.name.lower()}
         return lambda name: part in name.lower() or name in aliases
     tasks = list(task) if isinstance(task, Iterable) else [task]
-    return {name for each in tasks for name in stored_names(each, known)}.__contains__
+    # A name in a list means exactly that name. Only a task object brings its aliases.
+    return {name for each in tasks for name in stored_names(each, {})}.__contains__
 
 
 def _wanted_values(data: Any) -> list[_Value]:

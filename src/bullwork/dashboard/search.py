@@ -13,6 +13,7 @@ from bullwork.admin.matching import Criteria
 from bullwork.dashboard import views
 from bullwork.dashboard.job_masks import JobMasks
 from bullwork.dashboard.site import Site
+from bullwork.model.definition import stored_names
 from bullwork.support import checks
 from bullwork.support.bridge import on_io_loop, run_blocking
 
@@ -40,7 +41,7 @@ async def jobs(
         text,
         queue=queue or await site.queue_names(),
         state=state,
-        task=[task] if task else None,
+        task=stored_names(task, site.app.tasks) if task else None,
         workflow=workflow,
         since=since,
         retried=retried,
