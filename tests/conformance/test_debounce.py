@@ -152,3 +152,12 @@ async def test_a_rekeyed_job_is_like_the_calls_that_have_its_new_key(app, bench,
     await app.backend.keys.rekey([replace(message, options=replace(message.options, order_key="new"))])
     assert await call("b", wait=HOUR, order_key=order_key) == ("a" if is_merged else "b")
     assert (await bench.record("a")).message.options.order_key == "new"
+
+
+async def test_rekeying_keeps_a_call_that_was_merged_after_the_job_was_read(app, bench, call):
+    await call("a", wait=HOUR, order_key="old", headers={"n": "1"})
+    message = (await bench.record("a")).message
+    assert await call("b", wait=HOUR, order_key="old", headers={"n": "2"}) == "a"
+    await app.backend.keys.rekey([replace(message, options=replace(message.options, order_key="new"))])
+    message = (await bench.record("a")).message
+    assert (message.data, message.options.headers, message.options.order_key) == (b'"b"', {"n": "2"}, "new")

@@ -188,6 +188,25 @@ async def test_waiting_jobs_follow_a_deploy_that_removes_or_changes_their_key(
     assert (info.state, info.fair_key, info.order_key) == ("scheduled", None, key and "0")
 
 
+async def test_a_call_that_is_merged_during_a_change_of_keys_decides_the_new_key(make_app, tmp_path, monkeypatch):
+    old, new = (make_app(f"sqlite:///{tmp_path / 'jobs.db'}") for _ in range(2))
+
+    async def post(account: str, user: int) -> None: ...
+
+    debounced = old.task(name="post", order_key="account")(post).using(dedupe_key="k", debounce=HOUR)
+    new.task(name="post", order_key="user")(post)
+    job, rekey = await debounced.adelay("a", 1), new.backend.keys.rekey
+
+    async def rekey_after_a_merge(messages):
+        monkeypatch.setattr(new.backend.keys, "rekey", rekey)
+        assert (await debounced.adelay("a", 2)).id == job.id
+        await rekey(messages)
+
+    monkeypatch.setattr(new.backend.keys, "rekey", rekey_after_a_merge)
+    await new.worker(burst=True).run()
+    assert (await job.ainfo()).order_key == "2"
+
+
 def test_operators_see_the_largest_and_the_oldest_keys(app, url, namespace, monkeypatch):
     assert app.queue().keys() == []
     app.send("work", order_key="old\x1b[2J")

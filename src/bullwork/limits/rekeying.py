@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -80,6 +80,7 @@ class Rekeying(Service):
                     if not await self._take_lock(queue):
                         return False
                     await self._keys.rekey(some)
+                    await self._rekey_merged_calls(queue, some)
             for text in outdated:
                 await self._keys.forget_rule(queue, text)
         finally:
@@ -89,6 +90,20 @@ class Rekeying(Service):
             log.info("Gave %d jobs of queue %r the keys that their tasks have now.", len(seen), queue)
         self._controls.pump.look_for_work()
         return True
+
+    async def _rekey_merged_calls(self, queue: str, rekeyed: Sequence[Message]) -> None:
+        """A debounced job may have been given other arguments after it was listed, and those may have other keys.
+        Now that the job has the new rule, only calls with its keys can be merged into it, so one more look is enough.
+        """
+        for ids in slices([each.id for each in rekeyed if each.options.debounce and each.options.key_rule]):
+            changed = []
+            for message in [record.message for record in await self._jobs.get(queue, ids) if record]:
+                if message.options.key_rule:
+                    latest = self._rekeyed(message, KeyRule.parse(message.options.key_rule))
+                    if latest.options != message.options:
+                        changed.append(latest)
+            if changed:
+                await self._keys.rekey(changed)
 
     async def _take_lock(self, queue: str) -> bool:
         request = Request(self._token, self._token, "", has_turn=True, is_last=True)

@@ -20,10 +20,11 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from bullwork.brokers.contracts.batches import MAX_BATCH
 from bullwork.brokers.contracts.jobs import Jobs
-from bullwork.model.message import Message, Record, State
+from bullwork.model.message import Message, Options, Record, State
 
 
 class KeyBacklog(msgspec.Struct):
@@ -34,6 +35,11 @@ class KeyBacklog(msgspec.Struct):
     waiting: int
     #: When the oldest of them was enqueued, in seconds since the epoch.
     waiting_since: float
+
+
+def with_keys_of(given: Options, stored: Options) -> Options:
+    """A job's options after `Keys.rekey`."""
+    return replace(stored, fair_key=given.fair_key, order_key=given.order_key, key_rule=given.key_rule)
 
 
 class Keys(ABC):
@@ -62,8 +68,9 @@ class Keys(ABC):
 
     @abstractmethod
     async def rekey(self, messages: Sequence[Message]) -> None:
-        """Gives unfinished jobs of one queue these options, which differ from their own only in their keys. A started
-        job that has no order key is left as it is.
+        """Gives unfinished jobs of one queue the keys and the key rule of these messages. Their other options stay,
+        including those of a debounced call that was merged after the messages were read. A started job that has no
+        order key is left as it is.
 
         One that is blocked, or ready with a round, goes to the back of any key that is new to it, in the order given.
         Any other stays where it is, and is ahead of its new order key's blocked jobs. Those behind it under its old

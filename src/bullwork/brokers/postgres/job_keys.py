@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import msgspec
 
 from bullwork.brokers.contracts import KeyBacklog, Keys
+from bullwork.brokers.contracts.keys import with_keys_of
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.slicing import grouped
+from bullwork.brokers.sql.rows import read_options
 from bullwork.model.debounce import likeness
-from bullwork.model.message import Message
+from bullwork.model.message import Message, Options
 
 
 class PostgresKeys(Keys):
@@ -31,13 +33,21 @@ class PostgresKeys(Keys):
 
     async def rekey(self, messages: Sequence[Message]) -> None:
         queue = self._client.queue(messages[0].queue)
+        latest = await self._stop_merging([queue.prefix + each.id for each in messages if each.options.debounce])
         changes = [
             (
                 queue.own(each.id),
-                msgspec.json.encode(new := each.options),
+                msgspec.json.encode(
+                    new := with_keys_of(each.options, latest.get(queue.prefix + each.id, each.options))
+                ),
                 *map(queue.own, (new.fair_key, new.order_key)),
                 likeness(each.task, new) if new.debounce else None,
             )
             for each in messages
         ]
         await self._client.call("rekey", queue.number, changes, {each.options.key_rule for each in messages} - {None})
+
+    async def _stop_merging(self, keys: Sequence[str]) -> dict[str, Options]:
+        """Returns the jobs' options. SQL cannot edit these, so no call may be merged until they are rewritten."""
+        rows = await self._client.call("stop_merging", keys) if keys else []
+        return {key: read_options(options) for key, options in rows}

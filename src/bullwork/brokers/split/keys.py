@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Jobs, KeyBacklog, Keys, Write
+from bullwork.brokers.contracts.keys import with_keys_of
 from bullwork.brokers.slicing import slices
 from bullwork.brokers.split.entries import Change, Groups, entries_in, read_call
 from bullwork.brokers.split.order_lists import FIRST, Member
@@ -73,7 +74,8 @@ async def _rekey(messages: Sequence[Message], change: Change) -> None:
         id, old, new = message.id, entry.order_key, message.options.order_key
         if entry.state in FINAL_STATES or (entry.state is State.STARTED and old is None):
             continue
-        change.set_call(replace(message, data=read_call(change.value(f"m:{id}") or b"")[2]))
+        _, options, data = read_call(change.value(f"m:{id}") or b"")
+        change.set_call(replace(message, data=data, options=with_keys_of(message.options, options)))
         change.touch(id).order_key = new
         if new == old:
             continue

@@ -8,7 +8,9 @@ from sqlite3 import Connection
 import msgspec
 
 from bullwork.brokers.contracts import KeyBacklog, Keys
+from bullwork.brokers.contracts.keys import with_keys_of
 from bullwork.brokers.sql.ranks import BLOCKED, FAIR
+from bullwork.brokers.sql.rows import read_options
 from bullwork.brokers.sqlite import lines, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.model.message import Message
@@ -61,12 +63,12 @@ class SqliteKeys(Keys):
 def _rekey(db: Connection, queue: int, messages: Sequence[Message]) -> None:
     order_keys: list[str | None] = []
     for message in messages:
-        new = message.options
         sql = (
-            "SELECT key, rank, eta, fair_key, order_key FROM bullwork_jobs "
+            "SELECT key, rank, eta, fair_key, order_key, options FROM bullwork_jobs "
             f"WHERE queue = ? AND id = ? AND {_CHANGEABLE}"
         )
-        for job, rank, eta, fair_key, order_key in db.execute(sql, (queue, message.id)).fetchall():
+        for job, rank, eta, fair_key, order_key, stored in db.execute(sql, (queue, message.id)).fetchall():
+            new = with_keys_of(message.options, read_options(stored))
             if order_key != new.order_key:
                 order_keys.append(new.order_key)
             if has_moved := rank > FAIR and (

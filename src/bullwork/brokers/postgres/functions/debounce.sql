@@ -28,7 +28,11 @@ BEGIN
         RAISE no_data_found;
     END IF;
     UPDATE bullwork.jobs SET data = new_data, options = decode(new_job ->> 4, 'base64'), traits = given
-    WHERE key = into_key;
+    WHERE key = into_key AND traits ->> 'likeness' = given ->> 'likeness';
+    -- Rekeying has changed the likeness since it was read above.
+    IF NOT FOUND THEN
+        RAISE no_data_found;
+    END IF;
     IF job.rank = bullwork._blocked() THEN
         job.eta := due;
     ELSIF (job.state = 'scheduled' AND job.rank = 0) OR (due > bullwork._now() AND job.turn_line IS NULL) THEN
@@ -43,6 +47,16 @@ BEGIN
     RETURN true;
 EXCEPTION WHEN no_data_found OR serialization_failure THEN
     RETURN false;
+END $$;
+
+-- Keeps further calls from being merged into these jobs, until `rekey` gives them a likeness again.
+CREATE OR REPLACE FUNCTION bullwork.stop_merging(wanted jsonb) RETURNS TABLE (job_key text, job_options bytea)
+LANGUAGE plpgsql AS $$
+DECLARE
+    keys text[] := ARRAY(SELECT jsonb_array_elements_text(wanted));
+BEGIN
+    PERFORM FROM bullwork.active WHERE key = ANY (keys) ORDER BY key FOR UPDATE;
+    RETURN QUERY UPDATE bullwork.jobs SET traits = traits - 'likeness' WHERE key = ANY (keys) RETURNING key, options;
 END $$;
 
 -- Returns the job that is to run this call. If that is its own, the caller stores it.
