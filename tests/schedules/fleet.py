@@ -42,12 +42,12 @@ class Fleet:
         monkeypatch.setattr(backend.ledger, "read", read_at_our_time)
         monkeypatch.setattr(backend.broker, "enqueue", noted)
 
-    def worker(self, version=1, workflow=False, **options):
+    def worker(self, version=1, workflow=False, queue=None, **options):
         """With options, it declares the schedule "tidy"."""
         app = self._make()
         app.backend = self.app.backend
 
-        @app.task(name="tidy")
+        @app.task(name="tidy", queue=queue)
         async def tidy(version: int) -> None: ...
 
         if options:

@@ -1,8 +1,10 @@
 """Firing declared schedules."""
 
+from unittest import mock
+
 import pytest
 
-from bullwork import BrokerUnavailable
+from bullwork import BrokerUnavailable, chain
 from bullwork.brokers.contracts import Feature
 from bullwork.schedule import state
 from bullwork.schedule.firing import Firing
@@ -85,6 +87,32 @@ async def test_a_tick_whose_worker_dies_around_the_enqueue_runs_once(fleet, stor
     await worker.run()
     assert len(ran) == (2 if workflow else 1)
     assert (await fleet.app.aschedules())[0].last_run.timestamp() == START + 10
+
+
+@pytest.mark.parametrize("setup", ["memory", "redis"], indirect=True)
+@pytest.mark.parametrize("saved", [False, True], ids=["declared", "saved"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({}, {"queue": "other"}), ({}, {"workflow": True}), ({"workflow": True}, {})],
+    ids=["queue", "to-workflow", "to-job"],
+)
+async def test_a_tick_whose_worker_dies_in_a_deploy_that_moves_it_runs_once(fleet, saved, before, after):
+    async def deploy(workflow=False, queue=None):
+        if not saved:
+            return fleet.worker(workflow=workflow, queue=queue, every=10)
+        worker = fleet.worker(queue=queue)
+        await worker.app.asave_schedule("tidy", chain(worker.tidy.s(1)) if workflow else worker.tidy.s(1), every=10)
+        return worker
+
+    await fleet.look(1, dead := await deploy(**before))
+    with mock.patch.object(state, "update", side_effect=BrokerUnavailable("gone")), pytest.raises(BrokerUnavailable):
+        await fleet.look(10, dead)
+    await fleet.look([11, 14, 15], new := await deploy(**after))
+    assert fleet.fired == [10]
+    [info] = await fleet.app.aschedules()
+    assert (info.last_id, info.last_state.is_final) == (fleet.sent[0].id.partition(".")[0], False)
+    await fleet.look(20, new)
+    assert (fleet.fired, fleet.sent[1].queue) == ([10, 20], after.get("queue", "default"))
 
 
 @in_memory

@@ -83,3 +83,11 @@ async def test_a_large_graph_shows_its_failed_steps(local, define):
     assert gaps(graph) == [("4", "20", 15), ("20", "38", 17)]
     assert gaps(await wide.agraph(limit=8)) == [("j0", "25", 20), ("25", "43", 17)]
     assert [step.state for step in (await long.agraph(limit=1)).steps] == [State.FAILURE]
+
+
+async def test_a_large_graph_shows_the_failures_that_its_group_allows(local, define):
+    t = define(local)
+    flow = await group([t.flaky.s(n) if n == 20 else t.echo.s(n) for n in range(40)], allow_failures=True).adelay()
+    await local.worker(burst=True).run()
+    failed = [step.id for step in (await flow.agraph(limit=8)).steps if step.state is State.FAILURE]
+    assert numbers(failed) == ["20"]

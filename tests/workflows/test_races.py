@@ -1,5 +1,6 @@
 """Two processes at one workflow, and replies that are lost."""
 
+import asyncio
 import random
 from collections import Counter
 from contextlib import nullcontext, suppress
@@ -127,3 +128,33 @@ async def test_a_renamed_task_is_given_a_result_with_its_time_zone(app, make_app
     workflow = await chain(old.s(moment), old.s(), group(old.s())).adelay()
     await app.worker(burst=True).run()
     assert [(each, each.tzinfo) for each in await app.workflow(workflow.id).aget(0)] == [(moment, moment.tzinfo)]
+
+
+@pytest.mark.parametrize("setup", ["memory", "redis"], indirect=True)
+async def test_of_two_revokes_one_succeeds_even_if_its_reply_is_lost(app, t, monkeypatch):
+    flow, ledger = await chain(t.add.s(1, 1), t.add.s(1)).adelay(), app.backend.ledger
+    write, both_have_read = ledger.write, asyncio.Barrier(2)
+
+    async def sent_twice(writes):
+        if store.REVOKED in writes[-1].changes:
+            await both_have_read.wait()
+            await write(writes)
+        return await write(writes)
+
+    monkeypatch.setattr(ledger, "write", sent_twice)
+    assert sorted(await asyncio.gather(flow.arevoke(), flow.arevoke())) == [False, True]
+    assert (await app.job(f"{flow.id}.0").ainfo()).state == "revoked"
+
+
+@pytest.mark.parametrize("setup", ["memory"], indirect=True)
+async def test_a_retry_that_a_revoke_overtakes_leaves_no_job_to_run(app, t, monkeypatch):
+    flow, replay = await chain(t.flaky.s(1), t.add.s(1)).adelay(), app.backend.broker.replay
+    await app.worker(burst=True).run()
+
+    async def late(*args):
+        assert await flow.arevoke()
+        return await replay(*args)
+
+    monkeypatch.setattr(app.backend.broker, "replay", late)
+    await flow.aretry()
+    assert (await app.queue().acounts())["pending"] == 0

@@ -1,20 +1,25 @@
-"""What any process may do to schedules. Workers read each entry as they fire it, so none has to be told."""
+"""What any process may do to schedules. Workers read each entry as they fire it, so none has to be told.
+
+An action that is given the snapshot `seen` raises JobConflict if the schedule has changed since. It compares the
+snapshot with the very entry that its compare-and-set replaces, so no other change can come in between.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from msgspec.structs import replace
 
 from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
-from bullwork.errors import InvalidArguments, InvalidOption, ScheduleNotFound, did_you_mean
+from bullwork.errors import InvalidArguments, InvalidOption, JobConflict, ScheduleNotFound, did_you_mean
 from bullwork.model.message import new_id
 from bullwork.schedule import calls, listing, runs, state
 from bullwork.schedule.definition import Schedule
 from bullwork.schedule.listing import ScheduleInfo, SchedulePage, View
-from bullwork.schedule.state import Entry, Slot
+from bullwork.schedule.state import Entry, LastRun, Slot
 from bullwork.support import checks
 from bullwork.workflow.handle import Workflow
 
@@ -56,7 +61,7 @@ class Schedules:
 
         await state.update(self._ledger, saved, change)
 
-    async def delete(self, name: str) -> bool:
+    async def delete(self, name: str, seen: ScheduleInfo | None = None) -> bool:
         view, [declared], [saved] = await self._load([name := _checked_name(name)])
         if saved.stored is None and (name in self._own or view.is_active(declared)):
             raise InvalidOption(
@@ -65,14 +70,18 @@ class Schedules:
             )
         slot = saved if saved.stored is not None else declared
         found = slot.stored is not None
-        while slot.stored is not None and not await state.swap(self._ledger, [(slot, None)]):
+        while slot.stored is not None:
+            _require_unchanged(view, slot, seen)
+            if await state.swap(self._ledger, [(slot, None)]):
+                break
             [slot], _ = await state.load(self._ledger, [slot])
         return found
 
-    async def set_paused(self, name: str, paused: bool) -> None:
+    async def set_paused(self, name: str, paused: bool, seen: ScheduleInfo | None = None) -> None:
         view, found = await self._find(name)
 
         def change(slot: Slot) -> Entry | None:
+            _require_unchanged(view, slot, seen)
             if (slot.entry is None and (found.entry or not paused)) or view.entry_of(slot).paused == paused:
                 return slot.entry
             # Ticks that fell during a pause do not count as missed, so they are not made up later.
@@ -81,11 +90,13 @@ class Schedules:
 
         await state.update(self._ledger, [found], change)
 
-    async def run(self, name: str) -> Job[Any] | Workflow[Any]:
+    async def run(self, name: str, seen: ScheduleInfo | None = None) -> Job[Any] | Workflow[Any]:
+        """With `seen`, it also refuses if the schedule has run since."""
         view, slot = await self._find(name)
         due = runs.Due(slot, self._call_of(view, slot), [view.now], salt=new_id())
-        if isinstance(run := (await runs.enqueue(self._app, [due]))[slot.name], Exception):
-            raise run
+        async with self._reserving(view, due, seen) if seen else nullcontext():
+            if isinstance(run := (await runs.enqueue(self._app, [due]))[slot.name], Exception):
+                raise run
         await state.update(
             self._ledger,
             [slot],
@@ -95,6 +106,33 @@ class Schedules:
         endings = await runs.look_up(self._app, [run])
         await runs.record_endings(self._app, {Slot(slot.name, slot.is_saved): list(endings.values())})
         return Workflow(self._app, run.id) if run.queue is None else Job(self._app, run.id, run.queue)
+
+    @asynccontextmanager
+    async def _reserving(self, view: View, due: runs.Due, seen: ScheduleInfo) -> AsyncIterator[None]:
+        """Records the run as the last one before it is enqueued, so that only one of two like requests goes on."""
+        before = view.entry_of(due.slot)
+        queue = before.definition.queue
+        run = LastRun(
+            view.now, runs.run_id(self._app, due.slot.name + due.salt, view.now, is_workflow=not queue), queue
+        )
+
+        def reserve(slot: Slot) -> Entry:
+            _require_unchanged(view, slot, seen)
+            entry = view.entry_of(slot)
+            # It finds its own run if the reply to its write was lost.
+            if (entry.last and entry.last.id) not in (seen.last_id, run.id):
+                raise JobConflict("The schedule has run since it was shown, so it was not run again.")
+            return replace(entry, last=run)
+
+        def release(slot: Slot) -> Entry | None:
+            return replace(slot.entry, last=before.last) if slot.entry and slot.entry.last == run else slot.entry
+
+        await state.update(self._ledger, [due.slot], reserve)
+        try:
+            yield
+        except Exception:
+            await state.update(self._ledger, (await state.load(self._ledger, [due.slot]))[0], release)
+            raise
 
     def _call_of(self, view: View, slot: Slot) -> calls.Call:
         stored, own = view.entry_of(slot).call, None if slot.is_saved else self._own.get(slot.name)
@@ -123,6 +161,11 @@ class Schedules:
             hint = did_you_mean(name, self._own)
             raise ScheduleNotFound(f"There is no schedule {name!r} in namespace {self._app.namespace!r}.{hint}")
         return view, slot
+
+
+def _require_unchanged(view: View, slot: Slot, seen: ScheduleInfo | None) -> None:
+    if seen is not None and view.has_changed(slot, seen):
+        raise JobConflict("Nothing was done: the schedule has changed since it was shown.")
 
 
 def _checked_name(name: object) -> str:

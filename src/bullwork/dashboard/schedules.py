@@ -7,16 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from bullwork import Job, JobConflict, ScheduleNotFound
+from bullwork.admin.schedules import Schedules
 from bullwork.dashboard import views
 from bullwork.dashboard.site import Site
+from bullwork.schedule.listing import SETTINGS
 
 if TYPE_CHECKING:
     from bullwork import ScheduleInfo
 
 _MOST_LISTED = 100
 _PREVIEW = 200
-_DEFINING = ("task", "data", "cron", "tz", "every", "missed", "max_lateness", "overlap", "saved", "paused")
 
 
 async def listing(site: Site, *, prefix: str = "", cursor: str | None = None) -> dict[str, Any]:
@@ -26,29 +29,32 @@ async def listing(site: Site, *, prefix: str = "", cursor: str | None = None) ->
 
 async def pause(site: Site, *, name: str, version: str) -> dict[str, Any]:
     with _conflict_if_deleted():
-        await site.app.apause_schedule((await _as_shown(site, name, version)).name)
+        await _schedules(site).set_paused(name, True, await _as_shown(site, name, version))
     return {"name": name, "paused": True}
 
 
 async def resume(site: Site, *, name: str, version: str) -> dict[str, Any]:
     with _conflict_if_deleted():
-        await site.app.aresume_schedule((await _as_shown(site, name, version)).name)
+        await _schedules(site).set_paused(name, False, await _as_shown(site, name, version))
     return {"name": name, "paused": False}
 
 
 async def run(site: Site, *, name: str, version: str, last_id: str | None) -> dict[str, Any]:
     with _conflict_if_deleted():
-        if (await _as_shown(site, name, version)).last_id != last_id:
-            raise JobConflict("The schedule has run since it was shown, so it was not run again.")
-        started = await site.app.arun_schedule(name)
+        seen = replace(await _as_shown(site, name, version), last_id=last_id)
+        started = await _schedules(site).run(name, seen)
     return {"name": name, "id": started.id, "queue": started.queue if isinstance(started, Job) else None}
 
 
 async def delete(site: Site, *, name: str, version: str) -> dict[str, Any]:
     with _conflict_if_deleted():
-        if not await site.app.adelete_schedule((await _as_shown(site, name, version)).name):
+        if not await _schedules(site).delete(name, await _as_shown(site, name, version)):
             raise ScheduleNotFound
     return {"name": name, "deleted": True}
+
+
+def _schedules(site: Site) -> Schedules:
+    return Schedules(site.app, site.app.declared_schedules)
 
 
 @contextmanager
@@ -69,5 +75,5 @@ async def _as_shown(site: Site, name: str, version: str) -> ScheduleInfo:
 def _view(site: Site, schedule: ScheduleInfo) -> dict[str, Any]:
     view = views.snapshot(schedule) | {"data": site.masker.for_data(schedule.data).value(schedule.data, _PREVIEW)}
     # Of the masked data, since a digest of a short secret would give it away.
-    digest = hashlib.sha256(ascii([view[name] for name in _DEFINING]).encode())
+    digest = hashlib.sha256(ascii([view[name] for name in SETTINGS]).encode())
     return view | {"version": digest.hexdigest()[:16]}

@@ -191,12 +191,17 @@ class Firing:
         self.has_claims = any(entry.owed for _, entry in changes)
         try:
             written = await state.swap(self._ledger, changes)
-            return written, await self._enqueue_owed([slot for slot in written if _was_claimed(slot, now)], now)
+            claimed = [slot for slot in written if _was_claimed(slot, now)]
+            taken_over = {slot.name for slot, _ in changes if slot.entry and slot.entry.owed}
+            return written, await self._enqueue_owed(claimed, taken_over, now)
         finally:
             self.has_claims = False
 
-    async def _enqueue_owed(self, claimed: Sequence[Slot], now: int) -> set[str]:
-        """Returns the names of those whose ticks it could not enqueue."""
+    async def _enqueue_owed(self, claimed: Sequence[Slot], taken_over: set[str], now: int) -> set[str]:
+        """Returns the names of the schedules whose ticks it could not enqueue.
+
+        `taken_over` names those whose ticks had been claimed before, and so may have been enqueued already.
+        """
         dues, owed, still_owed = [], {}, set()
         for slot in claimed:
             assert slot.entry is not None
@@ -209,6 +214,8 @@ class Firing:
                 continue
             ticks = [tick for tick in slot.entry.owed if lateness is None or now - tick <= lateness * 1000]
             dues.append(runs.Due(slot, call, ticks))
+        existing = await runs.find_enqueued(self._app, [due for due in dues if due.slot.name in taken_over])
+        dues = [due.without(existing.get(due.slot.name, ())) for due in dues]
         results = await runs.enqueue(self._app, dues) if dues else {}
         for name, result in results.items():
             if isinstance(result, Exception):
@@ -218,8 +225,9 @@ class Firing:
         def mark_enqueued(slot: Slot) -> Entry | None:
             if (entry := slot.entry) is None or entry.owed != owed[slot.name]:
                 return entry
-            if isinstance(run := results.get(slot.name), LastRun):
-                entry = runs.with_run(entry, run)
+            for run in (*existing.get(slot.name, ()), results.get(slot.name)):
+                if isinstance(run, LastRun):
+                    entry = runs.with_run(entry, run)
             entry = replace(entry, owed=())
             return entry.indexed() if slot.is_saved else entry
 

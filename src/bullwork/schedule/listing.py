@@ -54,6 +54,10 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
     last_error: ErrorInfo | None
 
 
+#: The fields of a `ScheduleInfo` that only an edit, a pause or a resume changes.
+SETTINGS = ("task", "data", "cron", "tz", "every", "missed", "max_lateness", "overlap", "saved", "paused")
+
+
 class SchedulePage(ListPage[ScheduleInfo]):
     """Schedules in order of name. Pass `cursor` back for the next page; it is None after the last."""
 
@@ -85,6 +89,13 @@ class View:
         for some in slices(going):
             states |= await runs.look_up(self._app, some)
         return [self._info(slot, states) for slot in slots]
+
+    def has_changed(self, slot: Slot, seen: ScheduleInfo) -> bool:
+        """Whether the schedule has been edited, paused, resumed or deleted since the snapshot."""
+        if slot.entry is None and (slot.is_saved or slot.name not in self._own):
+            return True
+        info = self._info(slot, {})
+        return any(getattr(info, name) != getattr(seen, name) for name in SETTINGS)
 
     def _info(self, slot: Slot, states: Mapping[str, Ending]) -> ScheduleInfo:
         entry, active, own = self.entry_of(slot), self.is_active(slot), self._own.get(slot.name)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from bullwork.brokers.slicing import grouped, slices_by_size
+from bullwork.brokers.slicing import grouped, slices, slices_by_size
 from bullwork.client import producer
 from bullwork.client.producer import Route
 from bullwork.client.runtime import Runtime
@@ -20,10 +20,10 @@ from bullwork.model.message import WAITER, ErrorInfo, Message, Record, State
 from bullwork.schedule import calls, state
 from bullwork.schedule.calls import Call, FlowCall, JobCall
 from bullwork.schedule.state import Ending, Entry, LastRun, Slot
+from bullwork.workflow import store
 from bullwork.workflow.handle import Workflow
 from bullwork.workflow.starting import start
 from bullwork.workflow.step_owner import StepOwner
-from bullwork.workflow.store import new_id
 
 #: A run's `follow_up`, or its workflow's waiter, is this, then "saved" or "declared", a colon and the name.
 _WAITER = WAITER + "schedule:"
@@ -37,10 +37,35 @@ class Due(NamedTuple):
     #: Tells a run that was asked for from the one of a tick.
     salt: str = ""
 
+    def without(self, runs: Sequence[LastRun]) -> Due:
+        enqueued = {run.tick for run in runs}
+        return self._replace(ticks=[tick for tick in self.ticks if tick not in enqueued]) if runs else self
+
 
 def run_id(app: Runtime, name: str, tick: int, *, is_workflow: bool) -> str:
     digest = hashlib.sha256(name.encode()).hexdigest()[:18]
-    return new_id(app, f"{tick:011x}{digest}") if is_workflow else f"tick-{digest}-{tick}"
+    return store.new_id(app, f"{tick:011x}{digest}") if is_workflow else f"tick-{digest}-{tick}"
+
+
+async def find_enqueued(app: Runtime, dues: Sequence[Due]) -> dict[str, list[LastRun]]:
+    """Returns the runs that already exist for these ticks, by the schedule's name.
+
+    An id prevents a second job only within one queue. Since the first attempt, a deploy may have moved the schedule to
+    another queue, or have changed its call between a job and a workflow.
+    """
+    backend, found = app.backend, defaultdict[str, list[LastRun]](list)
+    for ticks in slices([(due.slot.name, tick) for due in dues for tick in due.ticks]):
+        by_id = {run_id(app, name, tick, is_workflow=False): (name, tick) for name, tick in ticks}
+        for queue in await backend.broker.queues_holding(await backend.broker.queues(), list(by_id)):
+            for record in filter(None, await backend.need_jobs("A schedule").get(queue, list(by_id))):
+                name, tick = by_id[record.message.id]
+                found[name].append(LastRun(tick, record.message.id, queue))
+        by_id = {run_id(app, name, tick, is_workflow=True): (name, tick) for name, tick in ticks}
+        workflows = [store.StoredWorkflow(app, id) for id in by_id]
+        for workflow in await store.load(backend.need_ledger("A schedule"), workflows):
+            name, tick = by_id[workflow.id]
+            found[name].append(LastRun(tick, workflow.id, None))
+    return found
 
 
 async def enqueue(app: Runtime, dues: Sequence[Due]) -> dict[str, LastRun | Exception]:

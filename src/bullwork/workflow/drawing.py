@@ -37,8 +37,9 @@ class Graph(msgspec.Struct, frozen=True):
 
 
 async def graph(stored: StoredWorkflow, found: list[Blocker], limit: int) -> Graph:
-    """`found` are its blockers, the allowed among them."""
-    steps = await stored.nodes([str(number) for number in _chosen(stored.header.steps, found, limit)])
+    """`found` holds the workflow's blockers, including those that a group allows."""
+    steps = await stored.nodes([str(number) for number in await _steps_to_draw(stored, found, limit)])
+    # Follow the edges to find the joins, which may lead to further joins.
     nodes, reached = dict(steps), steps
     while reached and len(nodes) < 3 * limit:
         keys = {key: None for node in reached.values() for key in _successors(node) if not key.isdigit()}
@@ -54,12 +55,17 @@ async def graph(stored: StoredWorkflow, found: list[Blocker], limit: int) -> Gra
     )
 
 
-def _chosen(total: int, found: list[Blocker], limit: int) -> list[int]:
-    """Of a larger workflow: the failed steps, and then the last and the first, since that is where its shape shows."""
-    if total <= limit:
+async def _steps_to_draw(stored: StoredWorkflow, blockers: list[Blocker], limit: int) -> list[int]:
+    """If not all fit, it prefers the failed steps, and then those at both ends, where the workflow's shape shows."""
+    if (total := stored.header.steps) <= limit:
         return list(range(total))
-    failed = [int(each.key) for each in sorted(found, key=lambda each: each.failure.is_allowed)[: (limit + 1) // 2]]
-    wanted = dict.fromkeys(chain(failed, range(total - limit // 4, total), range(limit)))
+    failed = [int(each.key) for each in sorted(blockers, key=lambda each: each.failure.is_allowed)]
+    if stored.header.allows_failures:
+        async for page in stored.ledger.pages(stored.failed, limit):
+            failed += sorted(int(key) for key, _ in page)
+            if len(failed) >= limit:
+                break
+    wanted = dict.fromkeys(chain(failed[: (limit + 1) // 2], range(total - limit // 4, total), range(limit)))
     return sorted(islice(wanted, limit))
 
 

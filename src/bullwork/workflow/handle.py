@@ -128,7 +128,11 @@ class Workflow(Generic[R]):
             raise InvalidOption(f"retry() takes steps of workflow {self.id!r}, as its failed_steps() gives them.")
         seen = {step.id: step.finished_at.timestamp() if step.finished_at else 0 for step in chosen}
         by_queue = grouped((step.queue, step.id) for step in chosen if step.dead_letter_queue)
-        return sum([await self._app.backend.broker.replay(queue, ids, seen) for queue, ids in by_queue.items()])
+        count = sum([await self._app.backend.broker.replay(queue, ids, seen) for queue, ids in by_queue.items()])
+        # A revoke that came meanwhile may have looked for unfinished jobs before these were replayed.
+        if count and await stored.load() and stored.revoked_at is not None:
+            await ending.revoke_all_jobs(stored)
+        return count
 
     def revoke(self) -> bool:
         """Revokes the unfinished jobs and skips the steps still to come. Returns False if it had already ended."""
@@ -138,10 +142,13 @@ class Workflow(Generic[R]):
         stored = await self._load()
         if not stored.is_open:
             return False
-        mark = Write(stored.group, {store.REVOKED: repr(stored.now).encode()}, {store.ENDED: None}, keep_existing=True)
+        now = stored.now
+        mark = Write(stored.group, {store.REVOKED: repr(now).encode()}, {store.ENDED: None, store.REVOKED: None})
         # The review ends the workflow, and finishes the revoke if this process dies.
         review = timers.Watchdog(self._app, [timers.OVERDUE], even_if_full=True)
-        if await review.renew([timers.Work.REVIEW.of(stored.id)], [mark]) == [None]:
+        is_refused = await review.renew([timers.Work.REVIEW.of(stored.id)], [mark]) == [None]
+        # After a lost reply the write is sent again, and is then refused because of its own mark.
+        if is_refused and not (await stored.load() and stored.revoked_at == now):
             return False
         await store.tell_waiters([stored])
         await ending.revoke_all_jobs(stored)

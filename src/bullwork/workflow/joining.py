@@ -12,7 +12,6 @@ from typing import Any
 
 from bullwork.brokers.contracts import Transaction, Write
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import new_ids
 from bullwork.workflow import names, starting, store, timers
 from bullwork.workflow.handle import Workflow
 from bullwork.workflow.nodes import START
@@ -22,7 +21,7 @@ from bullwork.workflow.store import StoredWorkflow
 
 async def start_in(transaction: Transaction, app: Runtime, plan: Plan, name: str | None) -> Workflow[Any]:
     if name is None:
-        stored = StoredWorkflow(app, store.new_id(app, new_ids(1)[0]))
+        stored = StoredWorkflow(app, store.new_id(app))
         await _store(transaction, stored, plan, None, [])
         return Workflow(app, stored.id)
     if (id := await names.find(app, name)) is None:

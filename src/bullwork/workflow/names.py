@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from bullwork.brokers.contracts import Write
 from bullwork.client.runtime import Runtime
-from bullwork.model.message import new_ids
 from bullwork.workflow import store
 
 
 def new_id(app: Runtime, name: str) -> str:
     """Its last digit puts the workflow in the partition of its name."""
-    return store.new_id(app, new_ids(1)[0][:-1] + store.digest_of(name)[-1])
+    return store.new_id(app)[:-1] + store.digest_of(name)[-1]
 
 
 def claim_write(app: Runtime, name: str, id: str, ttl: float | None = None) -> Write:

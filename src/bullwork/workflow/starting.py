@@ -12,7 +12,7 @@ from bullwork.brokers.contracts import Feature, Write
 from bullwork.client import enqueue_middleware
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BrokerUnavailable
-from bullwork.model.message import Message, new_ids
+from bullwork.model.message import Message
 from bullwork.support.wrapping import entered
 from bullwork.workflow import names, pages, progress, store, timers
 from bullwork.workflow.handle import Workflow
@@ -68,7 +68,7 @@ async def start(
 
 async def _unnamed(app: Runtime, id: str | None) -> tuple[StoredWorkflow, bool]:
     """The workflow with this id or a new one, and whether it is stored."""
-    stored = StoredWorkflow(app, id or store.new_id(app, new_ids(1)[0]))
+    stored = StoredWorkflow(app, id or store.new_id(app))
     if id is None and Feature.EFFECTS in app.backend.features:
         # A read could only tell the ledger's time, which is then the broker's.
         stored.now = await app.backend.broker.clock.now()

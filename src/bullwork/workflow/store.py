@@ -31,6 +31,7 @@ from bullwork.brokers.contracts.batches import next_count
 from bullwork.brokers.slicing import slices_by_size
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import REVOKED_ERROR, ErrorInfo, Message, Reason, Record, State
+from bullwork.model.message import new_id as new_job_id
 from bullwork.workflow.nodes import Node, Ranges
 
 T = TypeVar("T")
@@ -251,8 +252,10 @@ async def find_step(app: Runtime, job_id: str) -> PlacedNode | None:
     return next(iter(await all_nodes([(stored, step[1])])), None)
 
 
-def new_id(app: Runtime, digits: str) -> str:
-    return (PARTITIONED_PREFIX if app.backend.need_ledger("A workflow").is_partitioned else PREFIX) + digits
+def new_id(app: Runtime, digits: str | None = None) -> str:
+    """A workflow id that is made of these hex digits, or else of new ones."""
+    prefix = PARTITIONED_PREFIX if app.backend.need_ledger("A workflow").is_partitioned else PREFIX
+    return prefix + (digits or new_job_id())
 
 
 def group_of(id: str) -> str:

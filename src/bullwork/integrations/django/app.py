@@ -209,7 +209,7 @@ class ProjectApp(App):
         if configuration.mode is not Mode.STORED:
             backend.broker.join = _ignore_connection  # type: ignore[method-assign]
         if configuration.mode is Mode.IMMEDIATE:
-            immediate.run_jobs_at_once(self, backend)
+            return immediate.run_jobs_at_once(self, backend)
         return backend
 
 

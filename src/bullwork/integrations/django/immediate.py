@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from asgiref.sync import async_to_sync, sync_to_async
 
 from bullwork.app import App
-from bullwork.brokers.contracts import Backend, Write
+from bullwork.brokers.contracts import Backend, Feature
 from bullwork.errors import Unsupported
 from bullwork.integrations.django.configuration import BACKEND, require_setting
 from bullwork.integrations.django.under_test import is_testing
@@ -24,7 +25,8 @@ _MOST_RUNS = 100_000
 _is_running = contextvars.ContextVar("bullwork.django_immediate", default=False)
 
 
-def run_jobs_at_once(app: App, backend: Backend) -> None:
+def run_jobs_at_once(app: App, backend: Backend) -> Backend:
+    """Returns the backend, changed so that each enqueue also runs its jobs."""
     store = backend.broker.enqueue
     # Otherwise one thread could run another's job, and in the wrong transaction.
     one_caller = threading.Lock()
@@ -61,9 +63,6 @@ def run_jobs_at_once(app: App, backend: Backend) -> None:
                 return thread.submit(in_callers_thread, messages).result()
         return in_callers_thread(messages)
 
-    async def enqueue_with(writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
-        """Declines, so that a workflow's first steps pass through `enqueue`."""
-        return False
-
     backend.broker.enqueue = enqueue  # type: ignore[method-assign]
-    backend.broker.enqueue_with = enqueue_with  # type: ignore[method-assign]
+    # With effects, a workflow's jobs would be stored without passing through `enqueue`.
+    return dataclasses.replace(backend, features=backend.features - {Feature.EFFECTS})
