@@ -76,28 +76,34 @@ class SqliteLedger(Ledger):
 
     def apply(self, db: Connection, write: Write, now: float) -> int:
         """Applies the write without checking its `expect`. Returns the group's size after it."""
-        group, size = self.find(db, write.group, now)
+        group, before = self.find(db, write.group, now)
+        puts = [(key, value) for key, value in write.changes.items() if value is not None]
+        expires_at = None if write.ttl in (None, math.inf) else now + (write.ttl or 0)
         if not group:
-            self._drop(db, write.group)
-            sql = "INSERT INTO bullwork_groups (namespace, name) VALUES (?, ?)"
-            group = db.execute(sql, (self._namespace, write.group)).lastrowid or 0
-        puts = [(group, key, value) for key, value in write.changes.items() if value is not None]
-        added = db.executemany("INSERT OR IGNORE INTO bullwork_entries VALUES (?, ?, ?)", puts).rowcount
-        if added < len(puts) and not write.keep_existing:
-            db.executemany("UPDATE bullwork_entries SET value = ?3 WHERE grp = ?1 AND key = ?2", puts)
-        size += added
+            return self._create(db, write.group, puts, expires_at) if puts else 0
+        size = before
+        if rows := [(group, *put) for put in puts]:
+            size += db.executemany("INSERT OR IGNORE INTO bullwork_entries VALUES (?, ?, ?)", rows).rowcount
+            if size - before < len(rows) and not write.keep_existing:
+                db.executemany("UPDATE bullwork_entries SET value = ?3 WHERE grp = ?1 AND key = ?2", rows)
         if len(puts) < len(write.changes):
             deletes = [(group, key) for key, value in write.changes.items() if value is None]
             size -= db.executemany("DELETE FROM bullwork_entries WHERE grp = ? AND key = ?", deletes).rowcount
         if not size:
             self._drop(db, write.group)
-        elif write.ttl is None:
+        elif write.ttl is not None:
+            db.execute("UPDATE bullwork_groups SET size = ?, expires_at = ? WHERE key = ?", (size, expires_at, group))
+        elif size != before:
             db.execute("UPDATE bullwork_groups SET size = ? WHERE key = ?", (size, group))
-        else:
-            expires_at = None if write.ttl == math.inf else now + write.ttl
-            sql = "UPDATE bullwork_groups SET size = ?, expires_at = ? WHERE key = ?"
-            db.execute(sql, (size, expires_at, group))
         return size
+
+    def _create(self, db: Connection, name: str, puts: list[tuple[str, bytes]], expires_at: float | None) -> int:
+        # An expired group may still have the name.
+        self._drop(db, name)
+        sql = "INSERT INTO bullwork_groups (namespace, name, size, expires_at) VALUES (?, ?, ?, ?)"
+        group = db.execute(sql, (self._namespace, name, len(puts), expires_at)).lastrowid
+        db.executemany("INSERT INTO bullwork_entries VALUES (?, ?, ?)", [(group, *put) for put in puts])
+        return len(puts)
 
 
 def _values(db: Connection, group: int, keys: Iterable[str]) -> list[bytes | None]:

@@ -87,7 +87,8 @@ class Settler:
         if not all(self._ledger.is_as_expected(db, write, now) for write in effects.writes):
             return False
         for write in effects.writes:
-            self._ledger.apply(db, write, now)
+            if write.changes or write.ttl is not None:
+                self._ledger.apply(db, write, now)
         for name, jobs in itertools.groupby(effects.jobs, key=lambda job: job.queue):
             rows.insert(db, self._queues.make(db, name), list(jobs), now)
         return True
