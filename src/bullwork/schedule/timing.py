@@ -30,12 +30,29 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
         if (cron is None) == (every is None):
             raise InvalidOption("Give either cron= or every=, as in cron='0 3 * * *' or every=60.")
         if every is None:
-            return cls(_checked_cron(cron), _checked_zone(tz))
+            return cls._checked_cron(cron, tz)
         if tz is not None:
             raise InvalidOption("tz has no effect on every=, which counts real time. For a local time use cron=.")
         if (seconds := checks.seconds("every", every, positive=True)) < _SHORTEST_INTERVAL:
             raise InvalidOption(f"every must be at least {_SHORTEST_INTERVAL} seconds, not {every!r}.")
         return cls(every=round(seconds * 1000))
+
+    @classmethod
+    def _checked_cron(cls, cron: object, tz: object) -> Timing:
+        text = checks.name("cron", " ".join(cron.split()) if isinstance(cron, str) else cron)
+        zone = _checked_zone(tz)
+        try:
+            timing = cls(_normalized(text), zone)
+            # The search is cached, so saving the schedule does not make it again.
+            first = timing.next_after(int(time.time() * 1000))
+        except ValueError as error:
+            raise InvalidOption(
+                f"cron={cron!r} is not valid: {error}. The fields are minute (0-59), hour (0-23), "
+                "day-of-month (1-31), month (1-12) and day-of-week (0-7), as in '30 3 * * mon-fri'."
+            ) from None
+        if first is None:
+            raise InvalidOption(f"cron={cron!r} never matches: check its day-of-month, month and day-of-week.")
+        return timing
 
     def after(self, moment: int) -> Iterator[int]:
         """The ticks later than the moment, in order."""
@@ -72,19 +89,11 @@ def _zone(name: str) -> tzinfo:
     return UTC if name == "UTC" else ZoneInfo(name)
 
 
-def _checked_cron(cron: object) -> str:
-    text = checks.name("cron", " ".join(cron.split()) if isinstance(cron, str) else cron)
+@functools.lru_cache(maxsize=1024)
+def _normalized(text: str) -> str:
+    """The expression as it is stored. Raises ValueError for a wrong number of fields or a step that is too long."""
     text = expression.tidied(ALIASES.get(text.lower(), text))
-    try:
-        expression.check_steps(text)
-        first = next(expression.read(text).after(int(time.time() * 1000), UTC), None)
-    except ValueError as error:
-        raise InvalidOption(
-            f"cron={cron!r} is not valid: {error}. The fields are minute (0-59), hour (0-23), "
-            "day-of-month (1-31), month (1-12) and day-of-week (0-7), as in '30 3 * * mon-fri'."
-        ) from None
-    if first is None:
-        raise InvalidOption(f"cron={cron!r} never matches: check its day-of-month, month and day-of-week.")
+    expression.check_steps(text)
     return text
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from bullwork.client.task import BoundTask
 from bullwork.errors import InvalidArguments
 from bullwork.serialization import codec, notes
 from bullwork.serialization.notes import Note
+from bullwork.serialization.parameters import Parameters
 from bullwork.serialization.readers import BY_NAME
 
 
@@ -48,17 +50,31 @@ def after_previous(
     task: BoundTask[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[bytes, ResultSlot]:
     """Checks and encodes the arguments that follow the previous result."""
-    interface = task.parameters.interface
+    if args or kwargs:
+        return _encode(task.name, task.parameters, task.options.raw, args, kwargs)
+    return _encode_no_arguments(task.name, task.parameters, task.options.raw)
+
+
+@lru_cache(maxsize=1024)
+def _encode_no_arguments(task: str, parameters: Parameters, is_raw: bool) -> tuple[bytes, ResultSlot]:
+    """Most later steps of a chain take only the previous result, and so always get the same answer."""
+    return _encode(task, parameters, is_raw, (), {})
+
+
+def _encode(
+    task: str, parameters: Parameters, is_raw: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[bytes, ResultSlot]:
+    interface = parameters.interface
     first = interface.positional[0] if interface.positional else interface.rest
     if first is None:
         raise InvalidArguments(
-            f"{task.name} has no positional parameter to take the previous result. Use .si(...) to ignore it."
+            f"{task} has no positional parameter to take the previous result. Use .si(...) to ignore it."
         )
     advice = f"With .s(...), {first!r} takes the previous result; .si(...) ignores that result."
     if first in kwargs:
-        raise InvalidArguments(f"{task.name} was given {first!r} twice. {advice}")
+        raise InvalidArguments(f"{task} was given {first!r} twice. {advice}")
     try:
-        data, name = task.parameters.encode_after_previous(args, kwargs)
+        data, name = parameters.encode_after_previous(args, kwargs)
     except InvalidArguments as error:
         raise InvalidArguments(f"{error} {advice}") from None
-    return data, ResultSlot(None if task.options.raw else name, name == interface.rest)
+    return data, ResultSlot(None if is_raw else name, name == interface.rest)

@@ -69,15 +69,17 @@ class Signature(Part[R]):
         self._args, self._kwargs = args, kwargs
         self._complete: bytes | None = None
         self._follower: tuple[bytes, ResultSlot] | None = None
-        # Whether a result will come first is not known yet, so either reading of the arguments will do. Both
-        # are encoded now, so that changing an argument afterwards does not change the call.
-        problems = []
-        try:
-            self._complete = self.data()
-        except InvalidArguments as error:
-            problems.append(error)
-        has_room = len(args) + len(kwargs) < len(task.parameters.names)
-        if takes_previous and (problems or has_room or task.parameters.interface.rest):
+        # It is not known yet whether a previous result will come first, so the arguments may fit either way. Both
+        # forms are encoded now, so that changing an argument afterwards does not change the call.
+        parameters, given = task.parameters, len(args) + len(kwargs)
+        has_room, problems = given < len(parameters.names), []
+        # Building the error for a call that plainly lacks an argument would cost more than all the rest.
+        if not (takes_previous and given < len(parameters.interface.required)):
+            try:
+                self._complete = self.data()
+            except InvalidArguments as error:
+                problems.append(error)
+        if takes_previous and (problems or has_room or parameters.interface.rest):
             try:
                 self._follower = self.data_after_previous()
             except InvalidArguments as error:
