@@ -8,10 +8,12 @@ import gzip
 import json
 import shutil
 import sqlite3
+import subprocess
 import time
 from pathlib import Path
 
 import aio_pika
+import psycopg
 
 STORES = Path(__file__).with_name("stores")
 
@@ -76,6 +78,20 @@ def restore_sqlite(name, path, written_at):
     shutil.copyfile(STORES / f"{name}.sqlite3", path)
     with contextlib.closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE bullwork_groups SET expires_at = expires_at + ?", [time.time() - written_at])
+
+
+def dump_postgres(server):
+    """As SQL, which has that release's own tables and functions."""
+    options = ("--inserts", "--no-owner", "--no-privileges", "--dbname", server.url)
+    script = subprocess.check_output([server.programs / "pg_dump", *options], text=True)
+    # These lines are commands of psql.
+    return [line for line in script.split("\n") if not line.startswith(("\\restrict", "\\unrestrict"))]
+
+
+def restore_postgres(url, lines, written_at):
+    with psycopg.connect(url) as connection:
+        connection.execute("\n".join(lines))
+        connection.execute("UPDATE bullwork.ledger_groups SET expires_at = expires_at + %s", [time.time() - written_at])
 
 
 async def dump_rabbitmq(url, queues):

@@ -7,6 +7,19 @@ def plain(value):
     return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))
 
 
+def as_far_as(known, found):
+    """`found` without the fields that were added after `known` was written."""
+    if isinstance(known, dict) and isinstance(found, dict):
+        return {key: as_far_as(known[key], found[key]) for key in known if key in found}
+    if isinstance(known, list) and isinstance(found, list) and len(known) == len(found):
+        return list(map(as_far_as, known, found))
+    return found
+
+
+def assert_same(found, wanted):
+    assert (found, type(found)) == (wanted, type(wanted))
+
+
 def observe(app, jobs, workflows):
     """`jobs` maps names to (id, queue), and `workflows` maps names to ids."""
     handles = {name: app.job(*place) for name, place in jobs.items()}
@@ -31,6 +44,20 @@ def observe(app, jobs, workflows):
                     if field not in ("active", "next_run")
                 }
                 for info in app.schedules()
+            },
+        }
+    )
+
+
+def observe_extension(app, jobs, workflows):
+    """The same, and what cbe4747 could not be asked."""
+    durable = {name: app.job(*place) for name, place in jobs.items() if name.startswith("durable")}
+    return observe(app, jobs, workflows) | plain(
+        {
+            "histories": {name: job.history() for name, job in durable.items()},
+            "keys": {
+                queue.name: sorted((each.kind, each.key, each.waiting) for each in queue.keys(limit=100))
+                for queue in app.queues()
             },
         }
     )

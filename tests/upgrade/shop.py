@@ -132,6 +132,7 @@ def build(url, results=None, *, namespace="shop", upgraded=True):
         echo.__annotations__ = {"value": annotation, "return": annotation}
         return app.task(name=f"shop.echo {name}")(echo)
 
+    shop.task, shop.note, shop.hold, shop.echo_task, shop.upgraded = task, note, hold, echo_task, upgraded
     shop.echo = {name: echo_task(name, annotation) for name, (annotation, _) in KINDS.items()}
 
     @task

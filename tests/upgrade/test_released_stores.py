@@ -11,9 +11,10 @@ import pytest
 from bullwork import JobFailed, JobRevoked, stats
 from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
-from tests.upgrade import dumps, growing
-from tests.upgrade.observing import observe, plain
+from tests.upgrade import dumps, extension_checks, growing
+from tests.upgrade.observing import as_far_as, assert_same, observe, plain
 from tests.upgrade.shop import KINDS, MOMENT, ORDER, Size, Visit, build
+from tests.upgrade.shop_extension import extend
 
 TIMEOUT = 45
 
@@ -40,25 +41,21 @@ async def shop(request, tmp_path):
             server = stack.enter_context(RedisServer())
             dumps.restore_redis(stack.enter_context(server.client()), frozen["redis"])
             urls["redis"] = server.url
+        if "cluster" in frozen:
+            cluster = request.getfixturevalue("redis_cluster")
+            dumps.restore_redis(stack.enter_context(cluster.client()), frozen["cluster"])
+            urls["cluster"] = cluster.url
+        if "postgres" in frozen:
+            urls["postgres"] = request.getfixturevalue("postgres_url")
+            dumps.restore_postgres(urls["postgres"], frozen["postgres"], frozen["written_at"])
         shop = build(*(urls.get(kind, kind) for kind in frozen["setup"]), namespace=name)
         stack.callback(shop.app.close)
+        if "extension" in frozen:
+            extend(shop)
         shop.frozen = frozen
         shop.jobs = {name: shop.app.job(*place) for name, place in frozen["jobs"].items()}
         shop.workflows = {name: shop.app.workflow(id) for name, id in frozen["workflows"].items()}
         yield shop
-
-
-def as_far_as(known, found):
-    """`found` without the fields that were added after `known` was written."""
-    if isinstance(known, dict) and isinstance(found, dict):
-        return {key: as_far_as(known[key], found[key]) for key in known if key in found}
-    if isinstance(known, list) and isinstance(found, list) and len(known) == len(found):
-        return list(map(as_far_as, known, found))
-    return found
-
-
-def assert_same(found, wanted):
-    assert (found, type(found)) == (wanted, type(wanted))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +64,20 @@ def assert_same(found, wanted):
 async def test_a_released_store_opens_whole_and_its_work_is_finished(shop, start_worker):
     await asyncio.to_thread(check_that_it_reads_the_same, shop)
     await check_statistics(shop)
+    await finish_the_work(shop, start_worker)
+
+
+@pytest.mark.parametrize(
+    "shop", [f"{name}-8b0cb6f" for name in ("sqlite", "redis", "cluster", "postgres", "rabbitmq")], indirect=True
+)
+async def test_a_store_with_the_formats_of_8b0cb6f_opens_whole_and_its_work_is_finished(shop, start_worker):
+    await asyncio.to_thread(check_that_it_reads_the_same, shop)
+    await asyncio.to_thread(extension_checks.check_that_it_reads_the_same, shop)
+    await check_statistics(shop)
+    await asyncio.gather(finish_the_work(shop, start_worker), extension_checks.finish_the_work(shop, start_worker))
+
+
+async def finish_the_work(shop, start_worker):
     await check_that_keys_and_ids_are_taken(shop)
     await start_worker(shop.app, queues=["default", "waiting", "crashy", "paused"], concurrency=10)
     await start_worker(shop.app, queues=["ordered"], concurrency=1)
@@ -85,6 +96,10 @@ def check_that_it_reads_the_same(shop):
     seen, found = shop.frozen["seen"], observe(shop.app, shop.frozen["jobs"], shop.frozen["workflows"])
     states = {job["state"] for job in seen["jobs"].values()}
     assert states == {"pending", "scheduled", "started", "retry", "success", "failure", "revoked"}
+    # The ETA of a job that waits under a rate limit is an estimate, which counts from the present.
+    for name in seen["jobs"]:
+        if name.startswith("metered") and shop.frozen["release"] != "cbe4747":
+            del seen["jobs"][name]["eta"]
     for part in seen:
         assert as_far_as(seen[part], found[part]) == seen[part], part
     for kind, (_, value) in KINDS.items():
@@ -179,7 +194,8 @@ async def is_in(job, state):
 
 async def check_workflows(shop):
     results = {"succeeded": 6, "chain": 13, "group": [2, 5, 7], "chord": 14, "nested": 134, "typed": ORDER}
-    for name, result in (results | {"ignoring": 8, "unfollowed": 7, "unstarted": 9}).items():
+    interrupted = {name: result for name, result in [("unfollowed", 7), ("unstarted", 9)] if name in shop.workflows}
+    for name, result in (results | {"ignoring": 8} | interrupted).items():
         assert_same(await shop.workflows[name].aget(TIMEOUT), result)
     for name in ("revoked", "rejected"):
         with pytest.raises(JobRevoked):
@@ -222,7 +238,7 @@ async def check_dead_letters(shop):
     assert await shop.app.areplay_dead_letters(task="shop.flaky") == 5
     assert [await shop.jobs[name].aget(TIMEOUT) for name in ("dead", "dead after retries")] == [1, 2]
     assert {name: await shop.workflows[name].aget(TIMEOUT) for name in resumed} == resumed
-    assert await shop.app.adelete_dead_letters() == 2
+    assert await shop.app.adelete_dead_letters(queue="default") == 2
 
 
 async def check_that_each_job_ran_once_or_was_over(shop):

@@ -1,4 +1,4 @@
-"""Writes stores/ with the released code: `python -m tests.upgrade.write_stores [--source FOLDER] [SETUP ...]`.
+"""Writes stores/ with released code: `python -m tests.upgrade.write_stores [--source FOLDER] RELEASE [SETUP ...]`.
 
 The stores stand for what users have. Never write them again to make a test pass. They hold no lifetime or delay
 that matters and is shorter than twenty years, other than those that `dumps` starts again on each restore.
@@ -22,12 +22,12 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support.processes import ROOT, Process
-from tests.support.servers import RabbitServer, RedisServer
+from tests.support.servers import PostgresServer, RabbitServer, RedisCluster, RedisServer
 from tests.support.waiting import until
 from tests.upgrade import dumps
-from tests.upgrade.observing import observe, plain
+from tests.upgrade.observing import observe, observe_extension, plain
 
-RELEASE = "cbe4747"
+FIRST_RELEASE = "cbe4747"
 #: The broker and the separate store of each. False is no store.
 SETUPS = {
     "sqlite": ("sqlite", None),
@@ -35,24 +35,40 @@ SETUPS = {
     "rabbitmq": ("rabbitmq", "redis"),
     "split": ("redis", "sqlite"),
     "rabbitmq-alone": ("rabbitmq", False),
+    "postgres": ("postgres", None),
+    "cluster": ("cluster", None),
 }
+RELEASES = {
+    FIRST_RELEASE: ["sqlite", "redis", "rabbitmq", "split", "rabbitmq-alone"],
+    "8b0cb6f": ["sqlite", "redis", "rabbitmq", "postgres", "cluster"],
+}
+
+
+def build_shop(release, name, url, results):
+    from tests.upgrade.shop import build
+
+    shop = build(url, results, namespace=name, upgraded=False)
+    if release != FIRST_RELEASE:
+        from tests.upgrade.shop_extension import extend
+
+        extend(shop)
+    return shop
 
 
 class Scenario:
     """Brings a store into every state. No worker ever serves the queues `waiting`, `ordered` and `paused`."""
 
-    def __init__(self, name, url, results):
-        from tests.upgrade.shop import build
-
-        self.shop = build(url, results, namespace=name, upgraded=False)
-        self.app, self.arguments = self.shop.app, [name, url, results]
+    def __init__(self, release, name, url, results):
+        self.shop = build_shop(release, name, url, results)
+        self.app, self.url, self.results = self.shop.app, url, results
+        self.release, self.arguments = release, [release, name, url, results]
         self.is_rabbitmq = url.startswith("amqp")
         self.jobs, self.workflows = {}, {}
 
     def worker(self, queue):
         """It is killed when its block ends."""
         arguments = json.dumps([*self.arguments, queue])
-        return Process(sys.executable, "-m", __spec__.name, "--work", arguments, cwd=ROOT)
+        return Process(sys.executable, "-m", __spec__.name, self.release, "--work", arguments, cwd=ROOT)
 
     def add(self, name, job, state=None):
         self.jobs[name] = job
@@ -65,7 +81,8 @@ class Scenario:
         until(lambda: (workflow.info().done, workflow.info().failed) == (done, failed), message=name)
         return workflow
 
-    def play(self):
+    def play(self, extension=None):
+        """`extension` is another scenario on the same store."""
         self.crash_suspects()
         with self.worker("default"):
             self.finished_jobs()
@@ -73,6 +90,10 @@ class Scenario:
             self.flows()
             self.await_statistics()
             self.waiting_jobs()
+            if extension:
+                from tests.upgrade import extended_scenario
+
+                extended_scenario.play(extension)
             self.throttled_jobs()
         self.after_the_crash()
 
@@ -99,7 +120,7 @@ class Scenario:
         add("rejected", shop.rejected.delay(), "revoked")
         add("expired", shop.add.using(expires=0.0001).delay(0, 0), "revoked")
         add("revoked", shop.add.using(countdown=DECADES).delay(0, 0)).revoke()
-        other = type(self.app)(self.arguments[1], results=self.arguments[2], namespace=self.app.namespace)
+        other = type(self.app)(self.url, results=self.results, namespace=self.app.namespace)
         add("dead invalid", self.app.job(other.send("shop.add", {"x": "one"}).id, "default"), "failure")
         other.close()
 
@@ -179,23 +200,35 @@ class Scenario:
             for page in range(4):
                 job = shop.one_at_a_time.delay(customer, page)
                 add(f"one at a time {customer} {page}", job, "scheduled" if page else "started")
-        workflow = self.workflows["unfollowed"] = (shop.unfollowed.s(6) | shop.add.s(1)).delay()
-        until(lambda: workflow.steps()[0].state == "success")
+        if self.release == FIRST_RELEASE:
+            workflow = self.workflows["unfollowed"] = (shop.unfollowed.s(6) | shop.add.s(1)).delay()
+            until(lambda: workflow.steps()[0].state == "success")
         for customer in ("acme", "zenith"):
             for page in range(5):
                 job = shop.metered.delay(customer, page)
                 add(f"metered {customer} {page}", job, "scheduled" if page > 1 else "success")
 
     def after_the_crash(self):
+        self.jobs["started and revoked"].revoke()
+        # Later releases start a workflow in one atomic operation, except in a cluster or with a separate store.
+        if self.release == FIRST_RELEASE or self.is_rabbitmq or "cluster" in self.url:
+            self.unstarted_workflow()
+        self.add("due", self.shop.add.using(countdown=4).delay(3, 3))
+
+    def unstarted_workflow(self):
         from bullwork import BrokerUnavailable
 
-        self.jobs["started and revoked"].revoke()
         with mock.patch.object(type(self.app.backend.broker), "enqueue", side_effect=BrokerUnavailable("gone")):
             try:
                 (self.shop.add.s(4, 4) | self.shop.add.s(1)).delay()
             except BrokerUnavailable as error:
                 [self.workflows["unstarted"]] = error.enqueued
-        self.add("due", self.shop.add.using(countdown=4).delay(3, 3))
+
+    def handles(self):
+        return {
+            "jobs": {name: (job.id, job.queue) for name, job in self.jobs.items()},
+            "workflows": {name: workflow.id for name, workflow in self.workflows.items()},
+        }
 
     def play_without_a_store(self):
         from tests.upgrade.shop import DECADES, ORDER
@@ -222,23 +255,26 @@ def rabbitmq_queues(server, namespace):
     }
 
 
-def write(name, stack):
+def write(release, setup, stack):
     from bullwork import stats
 
-    kinds, file = SETUPS[name], Path(stack.enter_context(tempfile.TemporaryDirectory())) / "bullwork.db"
+    name = setup if release == FIRST_RELEASE else f"{setup}-{release}"
+    kinds, file = SETUPS[setup], Path(stack.enter_context(tempfile.TemporaryDirectory())) / "bullwork.db"
     redis = stack.enter_context(RedisServer()) if "redis" in kinds else None
     rabbit = stack.enter_context(RabbitServer()) if "rabbitmq" in kinds else None
     urls = {"sqlite": f"sqlite:///{file}", "redis": redis and redis.url, "rabbitmq": rabbit and rabbit.url}
-    scenario = Scenario(name, *(urls.get(kind, kind) for kind in kinds))
+    postgres = stack.enter_context(PostgresServer()) if "postgres" in kinds else None
+    cluster = stack.enter_context(RedisCluster()) if "cluster" in kinds else None
+    urls |= {"postgres": postgres and postgres.url, "cluster": cluster and cluster.url}
+    arguments = [release, name, *(urls.get(kind, kind) for kind in kinds)]
+    scenario, extension = Scenario(*arguments), None if release == FIRST_RELEASE else Scenario(*arguments)
     app, has_store = scenario.app, kinds[1] is not False
-    scenario.play() if has_store else scenario.play_without_a_store()
-    content = {
-        "release": RELEASE,
-        "setup": kinds,
-        "written_at": time.time(),
-        "jobs": {name: (job.id, job.queue) for name, job in scenario.jobs.items()},
-        "workflows": {name: workflow.id for name, workflow in scenario.workflows.items()},
-    }
+    scenario.play(extension) if has_store else scenario.play_without_a_store()
+    content = {"release": release, "setup": kinds, "written_at": time.time(), **scenario.handles()}
+    if postgres:
+        content["postgres"] = dumps.dump_postgres(postgres)
+    if cluster:
+        content["cluster"] = [key for node in cluster.nodes for key in dumps.dump_redis(node.client())]
     if redis:
         content["redis"] = dumps.dump_redis(redis.client())
     if "sqlite" in kinds:
@@ -248,15 +284,17 @@ def write(name, stack):
         content["statistics"] = plain({"tasks": stats.tasks(app, "day"), "series": stats.series(app, "day")})
     else:
         content["dead letters"] = plain(app.dead_letters())
+    if extension:
+        content["extension"] = {**extension.handles(), "seen": observe_extension(app, **extension.handles())}
+        extension.app.close()
     app.close()
     if rabbit:
         content["rabbitmq"] = asyncio.run(dumps.dump_rabbitmq(rabbit.url, rabbitmq_queues(rabbit, name)))
     dumps.save(name, content)
 
 
-def work(name, url, results, queue):
+def stall_after_the_unfollowed_step():
     from bullwork.workflow.progress import Progress
-    from tests.upgrade.shop import build
 
     ended = Progress.ended
 
@@ -265,11 +303,17 @@ def work(name, url, results, queue):
             await asyncio.Event().wait()
         await ended(self, records)
 
-    Progress.ended, socket.gethostname = stall_after_unfollowed, lambda: "old-host"
+    Progress.ended = stall_after_unfollowed
+
+
+def work(release, name, url, results, queue):
+    if release == FIRST_RELEASE:
+        stall_after_the_unfollowed_step()
+    socket.gethostname = lambda: "old-host"
     # Stored tracebacks must not name this machine's folders.
     frame = traceback.StackSummary.format_frame_summary
     traceback.StackSummary.format_frame_summary = lambda *args: re.sub(r'"/.*/(?=bullwork/)', '"', frame(*args))
-    app = build(url, results, namespace=name, upgraded=False).app
+    app = build_shop(release, name, url, results).app
     if queue != "default":
         app.declared_schedules.clear()
     asyncio.run(app.worker(queues=[queue], concurrency=30, id="old-worker").run())
@@ -277,24 +321,25 @@ def work(name, url, results, queue):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("setups", nargs="*", default=list(SETUPS))
-    parser.add_argument("--source", help=f"the src folder of {RELEASE}; by default it is taken from git")
+    parser.add_argument("release", choices=RELEASES)
+    parser.add_argument("setups", nargs="*")
+    parser.add_argument("--source", help="the src folder of the release; by default it is taken from git")
     parser.add_argument("--work", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work:
         return work(*json.loads(arguments.work))
     with tempfile.TemporaryDirectory() as folder:
         if not arguments.source:
-            archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+            archive = subprocess.check_output(["git", "archive", arguments.release, "src"], cwd=ROOT)
             subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         # This is why bullwork is imported only inside functions.
         source = os.environ["PYTHONPATH"] = os.path.abspath(arguments.source or f"{folder}/src")
         sys.path.insert(0, source)
         assert __import__("bullwork").__file__.startswith(source)
         dumps.STORES.mkdir(exist_ok=True)
-        for name in arguments.setups:
+        for setup in arguments.setups or RELEASES[arguments.release]:
             with contextlib.ExitStack() as stack:
-                write(name, stack)
+                write(arguments.release, setup, stack)
 
 
 if __name__ == "__main__":
