@@ -106,3 +106,23 @@ def test_calls_with_the_same_notes_share_no_values():
     first.email = "a@b"
     assert observe(parameters.decode(datas[1])[0][0]) == observe(Patch(name="b"))
     assert json.loads(datas[1]) == {"value": {"name": "b"}}
+
+
+def test_a_long_list_of_objects_is_judged_as_each_of_them_is():
+    odd = [Folder("a", ()), Get(0), Box(1, ["a"]), *nearly_common()]
+    odd.append(nameless := Animal("Rex"))
+    nameless.other = vars(nameless).pop("name")
+    for usual in (Folder("a", []), Animal("Rex"), Get(), Box(1.5, ["a"])):
+        one, many = Kept.under(type(usual)), Kept.under(list[type(usual)])
+        for value in (usual, *odd):
+            assert many.has([usual] * 9 + [value]) == one.has(value), value
+
+
+@pytest.mark.parametrize("leaf", ["", "[[{", "\\", '"]]', '\\"', {"": ""}])
+def test_only_brackets_outside_strings_count_towards_the_depth(leaf):
+    value = leaf
+    for level in range(json_text.MAX_DEPTH - isinstance(leaf, dict)):
+        value = [leaf if level else "", value, ""] if level % 2 else {"": value, "]": "["}
+    json_text.encode(value)
+    with pytest.raises(json_text.CodecError, match="too deeply"):
+        json_text.encode([[], value])

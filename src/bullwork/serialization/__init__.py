@@ -13,5 +13,6 @@ applies them. `misfits` words a refusal. `objects`, `scalars` and `whole_numbers
 For one call, `interface` and `decorators` say which arguments a function takes, `passing` whether each goes by position
 or by keyword, `hints` which annotations can be used, and `readers` makes decoders of those.
 
-`kept` skips the proof for common values, and `shortcut` skips the binding for a call that is like an earlier one.
+Three modules only save time. `kept` skips the proof for common values, `simple_models` skips it for common pydantic
+models, and `shortcut` skips the binding for a call that is like an earlier one.
 """

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import marshal
 import math
+import operator
 import os
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import date, datetime, time, timezone
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Final
@@ -23,11 +24,11 @@ from bullwork.serialization.json_text import CodecError
 from bullwork.serialization.notes import NOTHING, Note, by_position
 from bullwork.serialization.restore import COLLECTIONS, FACTORIES, MAPPINGS, NUMBERS, TEXT_TYPES
 
-_EQUAL_IS_SAME = frozenset({str, int, bool, type(None), bytes, UUID, date})
 _JSON_TYPES: frozenset[type] = frozenset({*NUMBERS, str, type(None), list, dict})
 #: No note on this value's parts can make up the difference.
 _DIFFERENT: Final = Note()
 _MISSING: Final = NODEFAULT
+_WAS_INT: Final = Note(cast="int")
 
 
 class Difference(CodecError):
@@ -50,6 +51,16 @@ def is_same_plain_data(sent: Any, arrived: Any) -> bool:
         return marshal.dumps(sent, 2) == marshal.dumps(arrived, 2)
     except ValueError:
         return False
+
+
+#: Quick tests that two values of one type are the same. After a no, the values are compared in full.
+_IS_SAME: dict[type, Callable[[Any, Any], object]] = {
+    **dict.fromkeys((str, int, bytes, UUID, date, timedelta), operator.eq),
+    **dict.fromkeys((list, dict), is_same_plain_data),
+    # Equal floats are the same, except that a zero has a sign. Equal decimals can differ in their trailing zeros.
+    float: lambda sent, arrived: sent == arrived and (sent or str(sent) == str(arrived)),
+    Decimal: lambda sent, arrived: str(sent) == str(arrived),
+}
 
 
 class Comparison:
@@ -85,13 +96,13 @@ class Comparison:
             return None
         kind = type(sent)
         if kind is type(arrived):
-            if sent == arrived if kind in _EQUAL_IS_SAME else kind in _JSON_TYPES and is_same_plain_data(sent, arrived):
+            if kind in _IS_SAME and _IS_SAME[kind](sent, arrived):
                 return None
             may_replace = may_replace or kind is str  # Only a validator, such as EmailStr's, changes text.
         elif kind is int and type(arrived) is float and sent == arrived:
-            return Note(cast="int")
-        is_object = objects.field_names(kind) is not None
-        note = self._object(sent, arrived) if is_object else self._refinement(sent, arrived, may_replace)
+            return _WAS_INT
+        names = objects.field_names(kind)
+        note = self._refinement(sent, arrived, may_replace) if names is None else self._object(sent, arrived, names)
         if note is _DIFFERENT:
             if may_replace or self._lenient:
                 note = self._replacement(sent)
@@ -106,8 +117,13 @@ class Comparison:
             raise difference.inside(key) from None
 
     def _refinement(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
-        if type(sent) is type(arrived) and type(sent) in TEXT_TYPES:
-            return _scalar(sent, arrived)
+        if (kind := type(sent)) is type(arrived):
+            if kind is list:
+                return self._collection(sent, arrived, may_replace)
+            if kind is datetime:
+                return _time(sent, arrived)
+            if kind in TEXT_TYPES:
+                return _scalar(sent, arrived)
         if isinstance(sent, Raw):  # It is JSON already, and decoding it was the proof.
             self.has_raw = True
             return NOTHING
@@ -155,7 +171,7 @@ class Comparison:
     def _collection(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
         if len(sent) != len(arrived):
             return _DIFFERENT
-        note, items, new_items = Note(), list(sent), restore.in_order(arrived)
+        note, items, new_items = Note(), sent, restore.in_order(arrived)
         if isinstance(arrived, (set, frozenset)):
             if not (isinstance(sent, set | frozenset) or self._lenient):
                 return _DIFFERENT
@@ -165,8 +181,15 @@ class Comparison:
             items = [by_value.get(new, by_json.get(json_text.encode(new, self._write), _MISSING)) for new in new_items]
             if any(item is _MISSING for item in items):
                 return _DIFFERENT
-        pairs = enumerate(zip(items, new_items, strict=True))
-        note.items = by_position([self._part(index, item, new, may_replace) for index, (item, new) in pairs])
+        item_notes: list[Note | None] = []
+        try:
+            for item, new in zip(items, new_items):  # noqa: B905
+                item_notes.append(self.note(item, new, may_replace))
+        except Difference as difference:
+            raise difference.inside(len(item_notes)) from None
+        note.items = by_position(item_notes)
+        if type(sent) is type(arrived):
+            return note
         base = next(kind for kind in COLLECTIONS if isinstance(sent, kind))
         if self._lenient and base in (list, tuple) and not (may_replace or isinstance(arrived, base)):
             return note
@@ -178,7 +201,7 @@ class Comparison:
             note.cast = base.__name__
         return note
 
-    def _object(self, sent: Any, arrived: Any) -> Note:
+    def _object(self, sent: Any, arrived: Any, names: tuple[str, ...]) -> Note:
         kind = type(sent)
         if kind is not type(arrived) and objects.unparameterized(kind) is not objects.unparameterized(type(arrived)):
             if self._lenient and type(arrived) in _JSON_TYPES:
@@ -188,19 +211,16 @@ class Comparison:
                 return _DIFFERENT
             self.has_replaced = True
             start = Note(json_text.encode(sent, self._write).decode(), subclass=kind.__qualname__)
-            return _after(start, self._object(sent, restore.replacement(arrived, start)))
-        state, new_state = objects.state(sent), objects.state(arrived)
-        if not new_state.keys() <= state.keys():
-            return _DIFFERENT
+            return _after(start, self._object(sent, restore.replacement(arrived, start), names))
+        state, new_state = objects.state(sent, names), objects.state(arrived, names)
         note, unlike = Note(), {}
         for name, part in state.items():
-            new = new_state.get(name, _MISSING)
-            if part is new:
-                continue
-            # Equal floats are the same, but for the sign of a zero.
-            is_simple = (part_kind := type(part)) in _EQUAL_IS_SAME or (part_kind is float and part)
-            if not (is_simple and part_kind is type(new) and part == new):
-                unlike[name] = part
+            if (new := new_state.get(name, _MISSING)) is not part:
+                is_same = _IS_SAME.get(type(part))
+                if not (is_same and type(part) is type(new) and is_same(part, new)):
+                    unlike[name] = part
+        if len(new_state) > len(state) or (unlike and not new_state.keys() <= state.keys()):
+            return _DIFFERENT
         if unlike:
             if (pair := (id(sent), id(arrived))) in self._met:
                 return NOTHING  # An attribute has led back to it, as from a child to its parent.
@@ -227,7 +247,9 @@ class Comparison:
     def _attributes(self, sent: Any, arrived: Any, state: dict[str, Any], new_state: dict[str, Any]) -> dict[str, Note]:
         notes: dict[str, Note] = {}
         was_from_json = self._is_from_json
-        in_json = arrived.model_fields_set if objects.is_model(arrived) else objects.field_names(type(sent)) or ()
+        in_json: Any = getattr(arrived, "__pydantic_fields_set__", None)
+        if in_json is None:
+            in_json = objects.field_names(type(sent))
         for name, part in state.items():
             self._is_from_json = was_from_json and name in in_json
             try:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from bullwork.serialization import json_text, misfits, notes, restore, unvalidated, whole_numbers
+from bullwork.serialization import json_text, misfits, notes, restore, simple_models, unvalidated, whole_numbers
 from bullwork.serialization.compare import Comparison, require_storable
 from bullwork.serialization.json_text import CodecError, UnknownField, Writer
 from bullwork.serialization.kept import Kept
@@ -24,6 +25,10 @@ class Reader:
         self.decoder = json_text.decoder(annotation)
         self.kept = Kept.under(annotation)
         self._is_unusable = is_unusable
+
+    @cached_property
+    def convert_result(self) -> simple_models.Convert | None:
+        return simple_models.converter(self.decoder.type, is_result=True)
 
     def is_unusable(self, argument: str | None) -> bool:
         """Whether this argument, or with None the whole value, has an annotation that could not be used."""
@@ -86,6 +91,11 @@ def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, 
     try:
         if reader.kept.has(value):
             return json_text.encode(value), None
+        if lenient and reader.convert_result is not None:
+            plain, note = reader.convert_result(value)
+            return json_text.encode(plain), note
+    except simple_models.Declined:
+        pass
     except RecursionError:
         raise CodecError(json_text.TOO_DEEP) from None
     tried: list[bytes] = []

@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import accumulate
 from typing import Any, get_args, get_origin
 
 import msgspec
@@ -20,7 +19,7 @@ TOO_DEEP = f"it is nested too deeply, or contains itself; the limit is {MAX_DEPT
 SECRET = "a secret, which would be stored in clear. Pass a name or an id with which the task can look it up"
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _BAD_TIME = re.compile(r"(?:RFC3339 encoded |ISO8601 |Expected `|should be a valid )(datetime|date|time|duration)\b")
 _GOOD_TIMES = {"datetime": "2030-01-31T09:00:00Z", "date": "2030-01-31", "time": "09:00:00", "duration": "PT1H30M"}
 
@@ -63,7 +62,9 @@ def _encode_other(value: Any) -> Any:
 def _encode_other_without_unset(value: Any) -> Any:
     if not objects.is_model(value):
         return _encode_other(value)
-    return model_input.without_unset(value, PLAIN.decode(value.model_dump_json(by_alias=True, round_trip=True)))
+    dumped = PLAIN.decode(value.model_dump_json(by_alias=True, round_trip=True))
+    model_input.drop_unset(value, dumped)
+    return dumped
 
 
 def _encode_other_as_input(value: Any) -> Any:
@@ -146,9 +147,19 @@ def check_limits(data: bytes) -> None:
         raise CodecError(
             f"it takes {len(data):,} bytes as JSON; the limit is 16 MiB. Store it elsewhere and pass a reference"
         )
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return
-    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    outside_strings = b"".join(structure.split(b'"')[::2])
-    if max(accumulate(map(_DEPTH_STEP.__getitem__, outside_strings)), default=0) > MAX_DEPTH:
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _is_too_deep(data):
         raise CodecError(TOO_DEEP)
+
+
+def _is_too_deep(data: bytes) -> bool:
+    """Uses only methods of `bytes`, which are many times faster than a loop over the JSON."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Few strings contain a bracket, so most are now empty. Dropping those first leaves little to split.
+    structure = data.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(structure.split(b'"')[::2])
+    for _ in range(MAX_DEPTH):
+        brackets = brackets.replace(b"[]", b"")  # Each pass removes the innermost level.
+        if not brackets:
+            return False
+    return True

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from math import isfinite
+from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 from uuid import UUID
@@ -32,6 +33,7 @@ _COLLECTIONS = {types.ListType: list, types.VarTupleType: tuple, types.SetType: 
 _KEYS = {types.AnyType: frozenset({str}), types.StrType: frozenset({str}), types.IntType: frozenset({int})}
 _CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "tz")
 _HOOKS = ("__post_init__", "__attrs_pre_init__", "__attrs_post_init__")
+_MANY = 5
 
 
 class Kept:
@@ -42,6 +44,8 @@ class Kept:
         #: Every value of these types is kept, and one of the other types if it passes that type's test.
         self.types: set[type] = set()
         self.tests: dict[type, Test] = {}
+        #: Faster tests for a long list of objects of one class.
+        self._tests_of_many: dict[type, Test] = {}
         #: The types in which any JSON may be nested.
         self._open: set[type] = set()
         made[id(expected)] = self
@@ -61,7 +65,11 @@ class Kept:
         kinds = set(map(type, values))
         if kinds <= self._open:  # A round trip in C is quicker than a walk in Python.
             return _is_plain_json(list(values))
-        return all(map(self.tests.get(kinds.pop(), self.has) if len(kinds) == 1 else self.has, values))
+        if len(kinds) > 1:
+            return all(map(self.has, values))
+        if (kind := kinds.pop()) in self._tests_of_many and len(values) >= _MANY:
+            return self._tests_of_many[kind](values)
+        return kind in self.tests and all(map(self.tests[kind], values))
 
     def _add(self, expected: Any, kept: Callable[[types.Type], Kept]) -> None:
         if any(getattr(expected, name, None) is not None for name in _CONSTRAINTS):
@@ -100,6 +108,7 @@ class Kept:
             case types.DataclassType() | types.StructType() if _is_only_fields(expected):
                 fields = {field.name: kept(field.type) for field in expected.fields}
                 self.tests[expected.cls] = _fields_test(fields, expected.cls)
+                self._tests_of_many[expected.cls] = _columns_test(fields, expected.cls)
             case _ if type(expected) in _SCALARS:
                 self.types.add(_SCALARS[type(expected)])
 
@@ -136,11 +145,33 @@ def _fields_test(fields: dict[str, Kept], kind: type) -> Test:
     def test(value: Any) -> bool:
         if has_dict:
             value = value.__dict__
-        elif kind is not dict:
-            value = {name: getattr(value, name, ...) for name in fields}
         for name, kept in fields.items():
             if type(part := value.get(name, ...)) not in kept.types and not kept.has(part):
                 return False
         return len(value) == len(fields)
+
+    def test_slots(value: Any) -> bool:
+        for name, kept in fields.items():
+            if type(part := getattr(value, name, ...)) not in kept.types and not kept.has(part):
+                return False
+        return True
+
+    return test if has_dict or kind is dict else test_slots
+
+
+def _columns_test(fields: dict[str, Kept], kind: type) -> Test:
+    """Like `_fields_test` for each of many objects, but takes one field of them all at a time, which loops in C."""
+    has_dict = kind.__dictoffset__ != 0
+    columns = [(itemgetter(name) if has_dict else attrgetter(name), kept) for name, kept in fields.items()]
+
+    def test(values: Collection[Any]) -> bool:
+        if has_dict:
+            values = list(map(vars, values))
+            if set(map(len, values)) != {len(fields)}:
+                return False
+        try:
+            return all(kept.has_all(list(map(get, values))) for get, kept in columns)
+        except (KeyError, AttributeError):
+            return False
 
     return test

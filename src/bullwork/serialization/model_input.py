@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, reduce
 from operator import getitem
 from typing import Any, Literal, get_origin
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_NO_DEFAULT = object()
+_SCALAR_ANNOTATIONS = tuple(_SCALARS)  # An annotation need not be hashable.
+NO_DEFAULT = object()
 
 
-def without_unset(value: Any, dumped: Any) -> Any:
-    """Takes out of a value's dump the unset fields that a reader would fill in the same, so that they stay unset."""
-    if (fields := _fields(type(value))) and fields[0][0] == "root" and is_root(type(value)):
-        without_unset(value.root, dumped)
-    elif fields and type(dumped) is dict:
-        state, given = value.__dict__, value.__pydantic_fields_set__
-        for name, key, default in fields:
-            if name not in given and _is_default(state.get(name), default):
-                dumped.pop(key, None)
-            elif type(dumped.get(key)) not in _SCALARS:
-                without_unset(state.get(name), dumped[key])
+def drop_unset(value: Any, dumped: Any) -> None:
+    """Removes from a value's dump the unset fields that a reader would fill in the same, so that they stay unset."""
+    kind: Any = type(value)
+    if (fields := _fields_to_visit(kind)) is not None:
+        if fields and fields[0][0] == "root" and is_root(kind):
+            drop_unset(value.root, dumped)
+        elif fields and type(dumped) is dict:
+            state, given = value.__dict__, value.__pydantic_fields_set__
+            for name, key, default in fields:
+                if name not in given and _is_default(state.get(name), default):
+                    dumped.pop(key, None)
+                elif type(dumped.get(key)) not in _SCALARS:
+                    drop_unset(state.get(name), dumped[key])
     elif type(dumped) is list and isinstance(value, (list, tuple)):
-        for item, dumped_item in zip(value, dumped, strict=False):
+        for item, dumped_item in zip(value, dumped):  # noqa: B905
             if type(dumped_item) not in _SCALARS:
-                without_unset(item, dumped_item)
+                drop_unset(item, dumped_item)
     elif type(dumped) is dict and isinstance(value, dict):
-        without_unset(list(value.values()), list(dumped.values()))
-    return dumped
+        drop_unset(list(value.values()), list(dumped.values()))
 
 
 def as_input(model: Any) -> Any:
@@ -37,9 +38,10 @@ def as_input(model: Any) -> Any:
     if is_root(type(model)):
         return model.root
     data: dict[str, Any] = {}
-    for name, _, default in _fields(type(model)):
-        if name in vars(model) and (name in model.model_fields_set or not _is_default(vars(model)[name], default)):
-            _put(data, _path(type(model), name), vars(model)[name])
+    state, given = vars(model), model.model_fields_set
+    for name, field in type(model).model_fields.items():
+        if name in state and (name in given or not _is_default(state[name], constant_default(field))):
+            _put(data, _path(type(model), name), state[name])
     return data | (model.model_extra or {})
 
 
@@ -72,21 +74,27 @@ def is_root(kind: type) -> bool:
     return issubclass(kind, RootModel)
 
 
-def _find_fields(kind: Any) -> list[tuple[str, str, Any]]:
-    """Each field's name, its key in a dump, and its default. None at all for a class that is not a model."""
-    fields = kind.model_fields if hasattr(kind, "model_construct") else {}
-    return [(name, field.serialization_alias or name, _constant_default(field)) for name, field in fields.items()]
+@lru_cache(maxsize=1024)
+def _fields_to_visit(kind: Any) -> list[tuple[str, str, Any]] | None:
+    """The name, the key in a dump and the default of each field that may be dropped, or may hold another model.
+
+    Returns None for a class that is not a model.
+    """
+    if not hasattr(kind, "model_construct"):
+        return None
+    return [
+        (name, field.serialization_alias or name, constant_default(field))
+        for name, field in kind.model_fields.items()
+        if not (field.is_required() and field.annotation in _SCALAR_ANNOTATIONS)
+    ]
 
 
-_fields: Callable[[Any], list[tuple[str, str, Any]]] = lru_cache(maxsize=1024)(_find_fields)
-
-
-def _constant_default(field: Any) -> Any:
+def constant_default(field: Any) -> Any:
     """Most factories make a new value each time, and a literal may be the tag that says which class this is."""
     if field.default_factory in (list, dict, set):
         return field.default_factory()
     is_constant = not (field.is_required() or field.default_factory or get_origin(field.annotation) is Literal)
-    return field.default if is_constant else _NO_DEFAULT
+    return field.default if is_constant else NO_DEFAULT
 
 
 def _is_default(value: Any, default: Any) -> bool:

@@ -44,15 +44,16 @@ def _field_names(kind: Any) -> tuple[str, ...] | None:
 field_names: Callable[[Any], tuple[str, ...] | None] = lru_cache(maxsize=1024)(_field_names)
 
 
-def state(value: Any) -> dict[str, Any]:
-    """Its fields, extras, private attributes and other attributes. Not what it has cached, and can work out again."""
-    kind = type(value)
-    names = field_names(kind) or ()
+def state(value: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """The object's fields, which have these names, and its extras, private attributes and other attributes.
+
+    Cached properties are left out, since the object can work them out again.
+    """
     found: dict[str, Any] = getattr(value, "__dict__", {})
     if tuple(found) != names:
-        found = {name: each for name, each in found.items() if not _is_cached(getattr(kind, name, None))}
+        found = {name: each for name, each in found.items() if not _is_cached(getattr(type(value), name, None))}
         found |= {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if hasattr(value, "__pydantic_extra__") and (value.__pydantic_extra__ or value.__pydantic_private__):
+    if getattr(value, "__pydantic_extra__", None) or getattr(value, "__pydantic_private__", None):
         return found | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
     return found
 
@@ -65,11 +66,12 @@ def can_gain(value: Any, name: str) -> bool:
 
 def set_attribute(value: Any, name: str, new: Any) -> None:
     """Works on frozen classes too, and runs no validator."""
-    if isinstance(value, msgspec.Struct) and name in value.__struct_fields__:
+    is_field = name in (field_names(type(value)) or ())
+    if is_field and isinstance(value, msgspec.Struct):
         msgspec.structs.force_setattr(value, name, new)
-    elif is_model(value) and name in value.__private_attributes__:
+    elif not is_field and is_model(value) and name in value.__private_attributes__:
         value.__pydantic_private__[name] = new
-    elif is_model(value) and value.model_extra is not None and name not in (field_names(type(value)) or ()):
+    elif not is_field and is_model(value) and value.model_extra is not None:
         value.model_extra[name] = new
     else:
         object.__setattr__(value, name, new)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta, timezone
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
@@ -37,8 +37,8 @@ def restored(value: Any, note: Note | None) -> Any:
         return value
     if note.value is not None:
         value = replacement(value, note)
-    if objects.field_names(type(value)) is not None:
-        _object(value, note.if_object or note)
+    if (names := objects.field_names(type(value))) is not None:
+        _object(value, note.if_object or note, names)
     elif isinstance(value, dict):
         value = _mapping(value, note)
     elif isinstance(value, COLLECTIONS):
@@ -103,6 +103,8 @@ def _mapping(value: dict[Any, Any], note: Note) -> Any:
 
 
 def _collection(value: Any, note: Note) -> Any:
+    if note.cast is None and type(value) is list:
+        return _each(value, note.items)
     cast = _BY_NAME.get(note.cast)
     if cast not in COLLECTIONS and not note.items:
         return value
@@ -114,17 +116,28 @@ def _time(value: datetime | time, note: Note) -> datetime | time:
     value, offset = value.replace(fold=note.fold) if note.fold else value, value.utcoffset()
     if note.zone is None or offset is None:
         return value
-    if note.zone:
-        from zoneinfo import ZoneInfo
-
-        # This machine may lack the zone, or have other rules for it. The instant matters most.
-        with suppress(LookupError, ValueError, OSError):
-            if (zoned := value.replace(tzinfo=ZoneInfo(note.zone))).utcoffset() == offset:
-                return zoned
-    return value.replace(tzinfo=timezone(offset))
+    # This machine may lack the zone, or have other rules for it. The instant matters most.
+    if note.zone and (zone := _zone_named(note.zone)) and (zoned := _in_zone(value, zone)).utcoffset() == offset:
+        return zoned
+    return _in_zone(value, timezone(offset))
 
 
-def _object(value: Any, note: Note) -> None:
+def _in_zone(value: datetime | time, zone: tzinfo) -> datetime | time:
+    # For a datetime, `combine` takes a quarter of the time that `replace` does.
+    return datetime.combine(value, value.time(), zone) if type(value) is datetime else value.replace(tzinfo=zone)
+
+
+@lru_cache(maxsize=1024)
+def _zone_named(name: str) -> tzinfo | None:
+    from zoneinfo import ZoneInfo
+
+    try:
+        return ZoneInfo(name)
+    except (LookupError, ValueError, OSError):
+        return None
+
+
+def _object(value: Any, note: Note, fields: tuple[str, ...]) -> None:
     given: Any = getattr(value, "__pydantic_fields_set__", None)
     if not (note.fields or note.set or note.unset) and (given is None or given.issuperset(note.read or ())):
         return
@@ -133,14 +146,16 @@ def _object(value: Any, note: Note) -> None:
     if given is not None and (note.set or not given.issuperset(_mentioned(note))):
         names = _names_in_model(value, note)
     if note.fields:
-        state = objects.state(value)
+        state = objects.state(value, fields)
         for old_name, inner in note.fields.items():
             name = names.get(old_name) or old_name
             if name in state or (inner.value is not None and objects.can_gain(value, name)):
                 part = restored(state.get(name), inner)
                 if part is not state.get(name, state):
-                    with suppress(AttributeError):
+                    try:  # noqa: SIM105  It is faster than suppress().
                         objects.set_attribute(value, name, part)
+                    except AttributeError:
+                        pass
     if given is not None and note.unset:
         given.difference_update(map(names.get, note.unset) if names else note.unset)
     if given is not None and note.set:
