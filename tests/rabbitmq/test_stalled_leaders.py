@@ -1,13 +1,15 @@
 """RabbitMQ reports a count of 0 for a queue whose leader does not answer. Nothing may take that for a fact."""
 
 import asyncio
+from contextlib import suppress
 
 import aio_pika
 import pytest
 
-from bullwork import BrokerUnavailable
+from bullwork import BrokerUnavailable, Retry, current
 from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.rabbitmq.connection import Channel
+from bullwork.brokers.rabbitmq.layout import Layout
 from tests.support.waiting import auntil
 
 # RabbitMQ gives up on a leader after 0.25 s.
@@ -121,3 +123,40 @@ async def test_queues_without_a_leader_are_not_read_as_running_or_empty(app, rab
         with pytest.raises(BrokerUnavailable):
             await call
     await consumer.close()
+
+
+async def test_retries_go_around_a_delay_queue_that_a_crash_left_without_a_leader(
+    app, rabbit_server, namespace, start_worker, monkeypatch
+):
+    ran = []
+
+    @app.task(retries=2)
+    async def flaky():
+        ran.append(current().retries)
+        if current().retries < 2:
+            raise Retry(countdown=0.4)
+
+    await flaky.adelay()
+    async with await aio_pika.connect(rabbit_server.url) as connection:
+        spec = Layout(namespace).delay("default", -2)
+        await (await connection.channel()).declare_queue(spec.name, durable=True, arguments=spec.arguments)
+    rabbit_server.recover_without_leader(spec.name)
+    monkeypatch.setattr("bullwork.brokers.rabbitmq.link.Link.call.__defaults__", (1.5,))
+    await start_worker(app)
+    await auntil(lambda: 2 in ran)
+
+
+async def test_enqueues_go_around_a_delay_queue_that_has_failed_until_its_substitute_fails_too(app, monkeypatch):
+    used, publish = [], Channel.publish
+
+    async def publish_unless_broken(channel, messages):
+        used.extend(name.rpartition(".")[2] for each in messages if "@delay" in (name := each.spec.name))
+        if messages[0].spec.name.endswith(f"@delay.{broken}"):
+            raise ConnectionResetError
+        return await publish(channel, messages)
+
+    monkeypatch.setattr(Channel, "publish", publish_unless_broken)
+    for broken in (512000, 512000, 512000, 256000, 256000):  # noqa: B007
+        with suppress(BrokerUnavailable):
+            await app.asend("t", countdown=1000)
+    assert used == ["512000", "256000", "256000", "256000", "512000"]

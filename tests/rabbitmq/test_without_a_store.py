@@ -103,10 +103,10 @@ async def test_a_short_delay_passes_a_long_one_and_waits_in_the_broker(app, note
 
 
 @pytest.mark.parametrize("delay", [0.001, 0.04, 0.3, 1, 59.9, 3600, 86_400 * 3])
-def test_the_rungs_of_a_delay_add_up_to_it(delay):
+def test_the_delay_queues_of_a_delay_add_up_to_it(delay):
     left, hops = delay, 0
     while left > 0:
-        left, hops = left - 2.0 ** layout.rung_for(left), hops + 1
+        left, hops = left - 2.0 ** layout.delay_level(left), hops + 1
     assert -1 / 32 <= left <= 0 and hops <= 22
 
 

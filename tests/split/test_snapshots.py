@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from redis import Redis
 
-from bullwork import Backoff, JobFailed, chain, current
+from bullwork import Backoff, BrokerUnavailable, JobFailed, chain, current
 from bullwork.brokers.contracts import Wake
 from bullwork.brokers.rabbitmq.broker import RabbitBroker
-from bullwork.brokers.rabbitmq.client import Client
+from bullwork.brokers.rabbitmq.connection import Channel
 from bullwork.brokers.split import audit, entries, line_release, outbox
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
@@ -58,6 +59,10 @@ def snapshot(store_url, namespace):
 @pytest.fixture
 def app(make_app, rabbit_server, store_url):
     return make_app(rabbit_server.url, results=store_url, visibility_timeout=1.2)
+
+
+async def is_repaired(taker):
+    return not await taker.recover()
 
 
 @pytest.mark.parametrize("restarted", [False, True])
@@ -124,7 +129,7 @@ async def test_jobs_that_are_due_later_are_read_once_and_one_that_is_delayed_aft
     bench, snapshot, monkeypatch
 ):
     scans, search = set(), audit.Audit._search
-    monkeypatch.setattr(audit, "_REST", 0)
+    monkeypatch.setattr(audit, "_PAUSE_FACTOR", 0)
     monkeypatch.setattr(audit.Audit, "_search", lambda self, scan: scans.add(scan) or search(self, scan))
     await bench.add("later", delay=600)
     taker = await bench.taker()
@@ -155,19 +160,73 @@ async def test_a_stall_during_an_audit_does_not_put_off_the_next(bench, snapshot
     assert (await taker.take_over()).id == "lost"
 
 
-async def test_an_audit_does_not_wait_for_a_delay_queue_that_never_answers(bench, snapshot, monkeypatch):
-    count = Client.certain_count
+@pytest.mark.parametrize("silent", ["@delay", "@queues"])
+async def test_an_audit_waits_for_no_queue_but_those_of_ready_jobs(bench, snapshot, monkeypatch, silent):
+    declare = Channel.declare
 
-    async def count_unless_delayed(self, spec, *others):
-        return await (asyncio.Event().wait() if "@delay" in spec.name else count(self, spec, *others))
+    async def declare_unless_silent(self, name, **options):
+        return await (asyncio.Event().wait() if silent in name else declare(self, name, **options))
 
     await bench.add("lost", delay=0.2)
     restore, taker = snapshot(), await bench.taker()
     await taker.succeed(*await taker.claim(1))
     await bench.add("later", delay=600)
-    monkeypatch.setattr(Client, "certain_count", count_unless_delayed)
+    monkeypatch.setattr(Channel, "declare", declare_unless_silent)
     restore()
     assert (await taker.take_over()).id == "lost"
+
+
+async def test_a_scan_that_misses_a_delayed_job_does_not_put_off_the_next(bench, snapshot, monkeypatch):
+    """A scan may miss keys if Redis restarts in the middle of it."""
+    await bench.add("lost", delay=0.05)
+    await bench.add("later", delay=600)
+    restore, taker = snapshot(), await bench.taker()
+    await taker.succeed(*await taker.claim(1))
+    restore()
+    assert await taker.finds_nothing()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            audit, "entries_in", lambda page: entries.entries_in(each for each in page if each[0] != "s:lost")
+        )
+        await taker.recover()
+    assert (await taker.take_over()).id == "lost"
+
+
+async def test_a_backlog_in_a_later_queue_does_not_put_off_the_audit_of_an_earlier_one(bench, snapshot):
+    await bench.add("lost", queue="high")
+    await bench.add("first", "second", queue="low")
+    restore, taker = snapshot(), await bench.taker("high", "low")
+    await taker.succeed(*await taker.claim(1))
+    restore()
+    assert await taker.ids(1) == ["first"]
+    await auntil(taker.recover)
+    await auntil(lambda: is_repaired(taker))
+    assert await taker.ids(1) == ["lost"]
+
+
+async def test_a_queue_that_takes_no_messages_does_not_put_off_the_repair_of_another(bench, snapshot, monkeypatch):
+    send = RabbitBroker.send
+
+    async def send_unless_broken(self, messages, *, front):
+        if messages[0].queue == "broken":
+            raise BrokerUnavailable("It has no leader.")
+        await send(self, messages, front=front)
+
+    async def bring_back():
+        with suppress(BrokerUnavailable):
+            await taker.recover()
+        return (await taker.consumer.exchange([], 1)).deliveries
+
+    await bench.add("lost")
+    restore, taker = snapshot(), await bench.taker("broken", "q")
+    await taker.succeed(*await taker.claim(1))
+    restore()
+    monkeypatch.setattr(outbox, "RESEND_AFTER", 0)
+    monkeypatch.setattr(RabbitBroker, "send", send_unless_broken)
+    with pytest.raises(BrokerUnavailable):
+        await bench.add("unsent", queue="broken")
+    assert await taker.finds_nothing()
+    assert [each.id for each in await auntil(bring_back)] == ["lost"]
 
 
 async def test_a_queue_that_is_never_empty_gets_its_jobs_back_too(bench, snapshot):
@@ -177,11 +236,7 @@ async def test_a_queue_that_is_never_empty_gets_its_jobs_back_too(bench, snapsho
     await bench.add("newer", "newest")
     restore()
     assert await taker.ids(1) == ["newer"]
-
-    async def is_sent():
-        return not await taker.recover()
-
-    await auntil(is_sent)
+    await auntil(lambda: is_repaired(taker))
     assert await taker.ids(2) == ["newest", "lost"]
 
 

@@ -111,6 +111,18 @@ class RabbitServer(SingleServer):
         """Leaves these quorum queues without a leader for good."""
         self.ctl("eval", f"[ok = ra:stop_server(quorum_queues, L) || L <- {_leaders(queues)}].")
 
+    def recover_without_leader(self, queue):
+        """Does what RabbitMQ does at its start with a quorum queue that it was creating when it was killed.
+
+        It creates the queue's member again, but holds no election, so the queue exists and never answers.
+        """
+        self.ctl(
+            "eval",
+            f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>)), '
+            "ok = ra:force_delete_server(quorum_queues, amqqueue:get_pid(Q)), "
+            'rabbit_quorum_queue:recover(<<"/">>, [Q]).',
+        )
+
     @contextmanager
     def stalled(self, *queues):
         """The leaders of these quorum queues answer nothing meanwhile, as behind a slow disk.

@@ -15,7 +15,7 @@ from bullwork.brokers.rabbitmq import layout, pauses
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.consumer import RabbitConsumer
 from bullwork.brokers.rabbitmq.heartbeat_proxy import HeartbeatProxy
-from bullwork.brokers.rabbitmq.layout import Entry, Outgoing, Spec
+from bullwork.brokers.rabbitmq.layout import Outgoing, RegistryEntry, Spec
 from bullwork.brokers.rabbitmq.queue_reader import Delivery
 from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.model.message import Message, Record, State
@@ -63,7 +63,7 @@ class RabbitBroker(Transport):
 
     async def send(self, messages: Sequence[Message], *, front: bool) -> None:
         async def work() -> None:
-            # A rung leads to the main queue, which must be there by the time the delay ends.
+            # A delay queue leads to the main queue, which must be there by the time the delay ends.
             await self._client.declare(self._client.publishing, self._layout.main(messages[0].queue))
             await self._client.publish(outgoing)
 
@@ -95,10 +95,10 @@ class RabbitBroker(Transport):
 
     async def status(self, queue: str) -> QueueStatus:
         async def work() -> QueueStatus:
-            if not (found := await self._waiting_places(queue)):
+            if (delay_queues := await self._delay_queues(queue)) is None:
                 return QueueStatus(queue, {State.PENDING: 0, State.SCHEDULED: 0})
-            dead, pending = self._layout.dead(queue), await self._count_ready(queue, found)
-            scheduled = sum([await client.certain_count(spec) for spec in found[State.SCHEDULED]])
+            dead, pending = self._layout.dead(queue), await self._count_ready(queue)
+            scheduled = sum([await client.certain_count(spec) for spec in delay_queues])
             # Dead letters that another process is reading are not counted.
             async with client.sole_reader(dead):
                 dead_letters = await client.certain_count(dead)
@@ -109,10 +109,7 @@ class RabbitBroker(Transport):
         return await client.ask(work(), browsing=True)
 
     async def has_ready(self, queue: str) -> bool:
-        async def work() -> int:
-            return await self._count_ready(queue, await self._waiting_places(queue))
-
-        return await self._client.ask(work(), browsing=True) > 0
+        return await self._client.ask(self._count_ready(queue)) > 0
 
     async def set_paused(self, queue: str, paused: bool) -> None:
         async def pause() -> None:
@@ -124,8 +121,10 @@ class RabbitBroker(Transport):
 
     async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
         async def work() -> int:
-            places = await self._waiting_places(queue)
-            specs = [*places.get(State.SCHEDULED, ()), *places.get(State.PENDING, ())]
+            if (delay_queues := await self._delay_queues(queue)) is None:
+                return 0
+            # The delay queues go first, so that no message escapes by falling due meanwhile.
+            specs = [*delay_queues, self._layout.front(queue), self._layout.main(queue)]
             return sum([await self._client.empty(spec) for spec in specs])
 
         if enqueued_by is not None:
@@ -156,12 +155,12 @@ class RabbitBroker(Transport):
         await self._client.check_unblocked()
         await self._client.declare(self._client.publishing, self._layout.main(queue))
 
-    async def _registered(self) -> set[Entry]:
+    async def _registered(self) -> set[RegistryEntry]:
         entries = set()
         async with self._client.browse(self._layout.registry) as reader:
             for delivery in reader.arrived:
                 with suppress(msgspec.DecodeError):
-                    entries.add(msgspec.json.decode(delivery.body, type=Entry))
+                    entries.add(msgspec.json.decode(delivery.body, type=RegistryEntry))
             # A quorum queue keeps its log from its oldest message on, and each reading adds to that log.
             if any(delivery.returns >= _REWRITE_AFTER for delivery in reader.arrived):
                 with suppress(BrokerUnavailable):
@@ -172,20 +171,14 @@ class RabbitBroker(Transport):
                     reader.arrived.clear()
         return entries
 
-    async def _waiting_places(self, queue: str) -> dict[State, list[Spec]]:
-        """Empty if the queue was never used."""
-        rungs = [entry.rung for entry in await self._registered() if entry.queue == queue]
-        if not rungs:
-            return {}
-        await self._client.declare(self._client.asking, front := self._layout.front(queue))
-        return {
-            State.PENDING: [front, self._layout.main(queue)],
-            State.SCHEDULED: [self._layout.rung(queue, rung) for rung in rungs if rung is not None],
-        }
+    async def _delay_queues(self, queue: str) -> list[Spec] | None:
+        """Returns None if the queue has never been used."""
+        levels = [entry.delay_level for entry in await self._registered() if entry.queue == queue]
+        return [self._layout.delay(queue, level) for level in levels if level is not None] if levels else None
 
-    async def _count_ready(self, queue: str, places: dict[State, list[Spec]]) -> int:
+    async def _count_ready(self, queue: str) -> int:
         front = self._layout.front(queue)
-        return sum([await self._client.certain_count(spec, front) for spec in places.get(State.PENDING, ())])
+        return sum([await self._client.certain_count(spec, front) for spec in (front, self._layout.main(queue))])
 
     async def _remove_dead(self, queue: str, ids: Sequence[str], seen: Endings | None, *, replay: bool) -> int:
         async with self._client.browse(self._layout.dead(queue)) as reader:

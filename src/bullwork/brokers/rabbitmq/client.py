@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -66,6 +67,8 @@ class Client:
         self.layout = Layout(namespace)
         self.clock = StoreClock()
         self._links = PerLoop(lambda: _Links(address), _Links.close)
+        #: For each delay queue to which a publish has failed, when that last happened.
+        self._failed_at: dict[str, float] = {}
 
     @property
     def asking(self) -> Link:
@@ -163,20 +166,39 @@ class Client:
         now, specs, outgoing = self.clock.estimate(), dict[tuple[str, int | None], Spec](), []
         for message in messages:
             queue = message.queue
-            rung = layout.rung_for(message.eta - now) if message.eta and message.eta > now else None
-            if (spec := specs.get((queue, rung))) is None:
+            level = layout.delay_level(message.eta - now) if message.eta and message.eta > now else None
+            if (spec := specs.get((queue, level))) is None:
                 ready = self.layout.front if front else self.layout.main
-                spec = specs[queue, rung] = ready(queue) if rung is None else self.layout.rung(queue, rung)
+                spec = specs[queue, level] = ready(queue) if level is None else self._delay_queue(queue, level)
             outgoing.append(Outgoing(spec, layout.encode(message)))
         return outgoing
 
-    async def publish(self, outgoing: Sequence[Outgoing]) -> None:
-        """In order. Only what RabbitMQ has turned down is sent again: after a lost reply that would make two jobs.
+    def _delay_queue(self, queue: str, level: int) -> Spec:
+        """A queue that RabbitMQ was creating when it was killed can be left without a leader for good, and delay queues
+        are created at any time. So after a failure this process uses a substitute, until that fails in its turn."""
+        usual = self.layout.delay(queue, level)
+        if (failed_at := self._failed_at.get(usual.name)) is None:
+            return usual
+        substitute = self.layout.delay(queue, layout.substitute_level(level))
+        return substitute if self._failed_at.get(substitute.name, failed_at) <= failed_at else usual
 
-        It returns a message whose queue was deleted, and refuses one whose queue another client is still creating.
+    async def publish(self, outgoing: Sequence[Outgoing]) -> None:
+        """Publishes the messages in order, and waits for RabbitMQ to confirm them."""
+        await self.check_unblocked()
+        try:
+            await self._publish(outgoing)
+        except BaseException:
+            # A queue without a leader blocks the whole channel, so any of these may have been the cause.
+            names = {each.spec.name for each in outgoing if each.spec.is_delay_queue}
+            self._failed_at.update(dict.fromkeys(names, time.monotonic()))
+            raise
+
+    async def _publish(self, outgoing: Sequence[Outgoing]) -> None:
+        """Sends a message again only if RabbitMQ has turned it down, since after a lost reply that would make two jobs.
+
+        RabbitMQ returns a message whose queue was deleted, and refuses one whose queue another client is creating.
         """
         link = self.publishing
-        await self.check_unblocked()
         for attempt in range(_PUBLISH_TRIES):
             for spec in {each.spec.name: each.spec for each in outgoing}.values():
                 await self.declare(link, spec, again=attempt > 0)

@@ -33,7 +33,7 @@ Taken = tuple[Delivery, Message]
 _PAUSED_POLL = 0.25
 # A message that ended a wait goes back if the worker has not asked for it within this time.
 _KEEP_UNCLAIMED = 0.5
-# One claim moves at most this many batches of messages that are not due yet to their next rung.
+# One claim moves at most this many batches of messages that are not due yet to their next delay queue.
 _MOST_HOPS = 5
 # If a queue is deleted and declared again under a subscription, RabbitMQ 3.10 can assign that subscription a
 # message and never deliver it. Closing the channel frees the message.
@@ -250,7 +250,7 @@ class RabbitConsumer(Consumer):
         return time.monotonic() - began < SLOW_COUNT or not await self._pauses.is_paused(queue)
 
     async def _send_back(self, unwanted: Sequence[Taken]) -> None:
-        """To the front, or to its next rung if it is not due. A plain requeue would count as a redelivery."""
+        """To the front, or to its next delay queue if it is not due. A plain requeue would count as a redelivery."""
         if unwanted:
             onward = self._client.addressed([message for _, message in unwanted], front=True)
             pairs = zip(unwanted, onward, strict=True)

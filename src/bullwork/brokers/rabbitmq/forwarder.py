@@ -11,6 +11,7 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from bullwork.brokers.contracts import MAX_BATCH, TooLarge
+from bullwork.brokers.rabbitmq import layout
 from bullwork.brokers.rabbitmq.client import Client
 from bullwork.brokers.rabbitmq.layout import Outgoing
 from bullwork.brokers.rabbitmq.queue_reader import Delivery
@@ -83,7 +84,15 @@ class Forwarder:
             except BrokerUnavailable as error:
                 self._error = error
                 await asyncio.sleep(0.5)
+                self._waiting[: len(batch)] = map(self._readdressed, batch)
             else:
                 self._error = None
                 del self._waiting[: len(batch)]
                 self.acknowledge([delivery for delivery, _, _ in batch])
+
+    def _readdressed(self, move: Move) -> Move:
+        """A delayed message has less time left by now, and its delay queue may be the one that does not answer."""
+        delivery, queue, onward = move
+        if onward.spec.is_delay_queue:
+            [onward] = self._client.addressed([layout.decode(queue, onward.body)], front=True)
+        return delivery, queue, onward

@@ -33,10 +33,10 @@ _QUORUM: dict[str, Any] = {
 # Heeded from RabbitMQ 3.12 on. The default of 30 minutes would take long jobs from their workers.
 _PATIENT = {"x-consumer-timeout": 2**32 - 1}
 
-# A delay waits on rungs of 1/32 s, 1/16 s and so on up to 36 hours. All the messages of a rung have one TTL,
-# so none waits behind a longer one.
-_LOWEST_RUNG, _HIGHEST_RUNG = -5, 17
-_OVERSHOOT = 2.0**_LOWEST_RUNG
+# The delay queue of level n holds each message for 2**n seconds, from 1/32 s up to 36 hours. All the messages of a
+# delay queue have the same TTL, so none waits behind a longer one.
+_LOWEST_LEVEL, _HIGHEST_LEVEL = -5, 17
+_OVERSHOOT = 2.0**_LOWEST_LEVEL
 
 
 class Spec(NamedTuple):
@@ -44,8 +44,9 @@ class Spec(NamedTuple):
 
     name: str
     arguments: dict[str, Any]
-    #: Its line in the registry, if it has one.
+    #: Its `RegistryEntry` as JSON, if it has one.
     entry: bytes | None = None
+    is_delay_queue: bool = False
 
 
 class Outgoing(NamedTuple):
@@ -56,12 +57,12 @@ class Outgoing(NamedTuple):
     headers: Headers = None
 
 
-class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Says that a queue, or one rung of it, exists. AMQP cannot list queues."""
+class RegistryEntry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Records that a queue, or one of its delay queues, exists. AMQP cannot list queues."""
 
     v: int
     queue: str
-    rung: int | None = None
+    delay_level: int | None = msgspec.field(default=None, name="rung")
 
 
 class Layout:
@@ -71,7 +72,7 @@ class Layout:
         self.registry = Spec(f"{self._prefix}.@queues", _QUORUM)
 
     def main(self, queue: str) -> Spec:
-        return Spec(self._name(queue), _QUORUM | _PATIENT, msgspec.json.encode(Entry(VERSION, queue)))
+        return Spec(self._name(queue), _QUORUM | _PATIENT, msgspec.json.encode(RegistryEntry(VERSION, queue)))
 
     def front(self, queue: str) -> Spec:
         return Spec(f"{self._name(queue)}@front", _QUORUM | _PATIENT)
@@ -83,10 +84,11 @@ class Layout:
     def dead(self, queue: str) -> Spec:
         return Spec(f"{self._name(queue)}@dead", self._leading_to(queue))
 
-    def rung(self, queue: str, rung: int) -> Spec:
-        ttl = math.ceil(2.0**rung * 1000)
-        entry = msgspec.json.encode(Entry(VERSION, queue, rung))
-        return Spec(f"{self._name(queue)}@delay.{ttl}", self._leading_to(queue) | {"x-message-ttl": ttl}, entry)
+    def delay(self, queue: str, level: int) -> Spec:
+        ttl = math.ceil(2.0**level * 1000)
+        arguments = self._leading_to(queue) | {"x-message-ttl": ttl}
+        entry = msgspec.json.encode(RegistryEntry(VERSION, queue, level))
+        return Spec(f"{self._name(queue)}@delay.{ttl}", arguments, entry, is_delay_queue=True)
 
     def scratch(self) -> Spec:
         return Spec(f"{self._prefix}.@scratch.{os.urandom(6).hex()}", _QUORUM | {"x-expires": 60_000})
@@ -130,9 +132,14 @@ def _escaped(name: str, longest: int) -> str:
     return text
 
 
-def rung_for(wait: float) -> int:
-    """The longest rung that overshoots by next to nothing. The rest of the wait takes further rungs."""
-    return min(max(math.floor(math.log2(wait + _OVERSHOOT)), _LOWEST_RUNG), _HIGHEST_RUNG)
+def delay_level(wait: float) -> int:
+    """The longest delay queue that exceeds the wait by at most 1/32 s. Shorter ones make up the rest of the wait."""
+    return min(max(math.floor(math.log2(wait + _OVERSHOOT)), _LOWEST_LEVEL), _HIGHEST_LEVEL)
+
+
+def substitute_level(level: int) -> int:
+    """The delay queue to use if that one has failed. It is the next shorter one, if there is any."""
+    return level - 1 if level > _LOWEST_LEVEL else level + 1
 
 
 class _Ending(msgspec.Struct, omit_defaults=True):

@@ -62,8 +62,10 @@ class SplitConsumer(Consumer):
         #: Messages that came while the store could not be reached, under the token that was tried.
         self._unclaimed: list[tuple[str, list[Message]]] = []
         self._leases = Leases(outbox, subscriber)
-        self._audits = [Audit(outbox, queue) for queue in subscriber.queues]
-        self._has_backlog = False
+        self._audits = {queue: Audit(outbox, queue) for queue in subscriber.queues}
+        self._positions = {queue: position for position, queue in enumerate(self._audits)}
+        #: The position of the first queue in which the latest claim may have left ready jobs.
+        self._backlog_from = len(self._audits)
         self._lines = LineRelease(outbox, subscriber, store.clock)
         self._waiting: asyncio.Task[None] | None = None
 
@@ -98,8 +100,11 @@ class SplitConsumer(Consumer):
             # An outage of the broker must not make stored outcomes look unsaved. The next wait reports it.
             if not (outcomes or deliveries):
                 raise
-        if want:
-            self._has_backlog = more or len(deliveries) == want
+        if want and (more or len(deliveries) == want):
+            # A claim reaches a queue only after it has emptied the earlier ones.
+            self._backlog_from = self._positions[deliveries[-1].queue] if deliveries else 0
+        elif want:
+            self._backlog_from = len(self._audits)
         return Exchange(deliveries, refused, more or more_lines, revoked, owed(outcomes, refused), self._lines.rules)
 
     async def wait(self, timeout: float) -> None:
@@ -128,8 +133,17 @@ class SplitConsumer(Consumer):
     async def recover(self, grace: float) -> int:
         watched = await self._leases.recover(grace)
         await self._transport.recover(grace)
-        watched += sum([await self._outbox.resend(queue) for queue in self._subscriber.queues])
-        return watched + sum([await audit.step(has_backlog=self._has_backlog) for audit in self._audits])
+        failure = None
+        for position, (queue, audit) in enumerate(self._audits.items()):
+            try:
+                watched += await self._outbox.resend(queue)
+                watched += await audit.step(has_backlog=position >= self._backlog_from)
+            except BrokerUnavailable as error:
+                # One queue that takes no messages must not keep the others from being repaired.
+                failure = error
+        if failure is not None:
+            raise failure
+        return watched
 
     async def close(self) -> None:
         await self._lines.close()

@@ -66,7 +66,7 @@ RECORD_PARTS = "smhrp"
 #: RabbitMQ waits out a power of two in one step.
 SPARE_DELAY = 2048.0
 _TIME_TO_SEND = 60.0
-_DELAYED = (State.SCHEDULED, State.RETRY)
+DELAYED_STATES = (State.SCHEDULED, State.RETRY)
 # A message may reach a worker long after it is due.
 _TOMBSTONE_MARGIN = 86_400
 
@@ -326,7 +326,7 @@ class Change(Transaction):
 
     def _count(self, state: State) -> None:
         self._counts[state] += 1
-        if state in _DELAYED:
+        if state in DELAYED_STATES:
             self._counts[DELAYS] += 1
 
     def line_up(self, id: str, state: State = State.PENDING) -> Entry:
