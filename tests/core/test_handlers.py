@@ -404,7 +404,7 @@ async def test_a_handlers_forked_child_can_log_without_hanging(app, start_worker
 
 
 async def test_a_call_that_is_interrupted_before_it_has_a_thread_does_not_start():
-    call = ThreadCall(lambda: pytest.fail("It ran."), asyncio.get_running_loop().create_future())
+    call = ThreadCall(lambda: pytest.fail("It ran."), contextvars.copy_context(), lambda: None)
     call.interrupt()
     call.run()
     with pytest.raises(ThreadInterrupted):

@@ -24,7 +24,6 @@ from bullwork.model.retry import Backoff, Reject, Retry
 from bullwork.serialization.interface import WrongCall
 from bullwork.support import bridge, checks
 from bullwork.support.wrapping import Unswallowing
-from bullwork.worker.executors.calling import runs_on_loop
 from bullwork.worker.observers.hooks import in_hook
 from bullwork.worker.policy import describe, is_retryable, unwrapped
 
@@ -158,7 +157,7 @@ def declare(app: Runtime, function: Callable[..., Any], options: Mapping[str, An
         definition = TaskDefinition(function, TaskOptions.checked(options))
     except InvalidOption as error:
         raise InvalidOption(str(error).replace("@app.task", "@app.step")) from None
-    if not runs_on_loop(definition):
+    if not definition.runs_on_loop:
         return SyncStep(app, definition)
     step: Step[..., Any] = AsyncStep(app, definition)
     if sys.version_info >= (3, 12):

@@ -29,6 +29,8 @@ class TaskDefinition:
         self.options = options
         self.name = options.name or checks.name("A task name", _default_name(function))
         self.is_async = inspect.iscoroutinefunction(function)
+        #: True for an `async def`, even if a plain decorator wraps it.
+        self.runs_on_loop = self.is_async or inspect.iscoroutinefunction(inner)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidOption(f"Task {self.name!r} is a generator, which no worker would iterate.")
         if options.executor == ("thread" if self.is_async else "async"):

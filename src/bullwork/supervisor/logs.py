@@ -15,6 +15,8 @@ from typing import TextIO
 # C0 and C1 controls, and the characters that reorder or break a line of text.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _STANDARD_FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", None, None))) | {"message", "asctime"}
+# `getLogger` takes a lock, and a name always gives the same logger.
+_logger_named = functools.lru_cache(maxsize=1024)(logging.getLogger)
 _COLOURS = {logging.DEBUG: "2", logging.WARNING: "33", logging.ERROR: "31", logging.CRITICAL: "1;31"}
 
 
@@ -37,7 +39,8 @@ class TextFormatter(logging.Formatter):
         self._colour = colour
 
     def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
+        has_details = record.exc_info or record.exc_text or record.stack_info
+        text = super().format(record) if has_details else record.getMessage()
         # The worker's own lines name their job already.
         if not record.name.startswith("bullwork."):
             job_id = getattr(record, "job_id", None)
@@ -114,7 +117,7 @@ class DefaultLog(logging.StreamHandler[TextIO]):
                 logger.disabled = False
 
     def _is_unhandled(self, record: logging.LogRecord) -> bool:
-        logger: logging.Logger | None = logging.getLogger(record.name)
+        logger: logging.Logger | None = _logger_named(record.name)
         while logger is not None:
             for handler in logger.handlers:
                 # Django adds filtered handlers by itself, which print nothing unless DEBUG is on.

@@ -6,18 +6,17 @@ import asyncio
 import inspect
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, MutableSequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, MutableSequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any, cast
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
-from django.db import close_old_connections, connections, reset_queries
+from django.db import close_old_connections, connections
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
 from bullwork.model.context import Current
-from bullwork.worker.executors.calling import runs_on_loop
 
 #: The connections of the async job or hook that is running. None in other code.
 opened_by_job: ContextVar[MutableSequence[object] | None] = ContextVar("bullwork.django_connections", default=None)
@@ -32,16 +31,19 @@ def _note_connection(connection: object, **_: object) -> None:
 
 
 def fresh_connections(job: Current) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
-    return _like_an_async_request() if runs_on_loop(job.definition) else like_a_request()
+    return _like_an_async_request() if job.definition.runs_on_loop else _LikeARequest()
 
 
-@contextmanager
-def like_a_request() -> Iterator[None]:
-    reset_queries()
-    close_old_connections()
-    try:
-        yield
-    finally:
+class _LikeARequest:
+    """Does what Django does to the thread's connections at the start and the end of a request."""
+
+    def __enter__(self) -> None:
+        # This is `reset_queries` and `close_old_connections` in one pass, since listing the connections is slow.
+        for connection in connections.all(initialized_only=True):
+            connection.queries_log.clear()
+            connection.close_if_unusable_or_obsolete()
+
+    def __exit__(self, *_: object) -> None:
         close_old_connections()
 
 
@@ -90,5 +92,5 @@ async def call_hook_in_turn(turn: asyncio.Lock, hook: Callable[[], object]) -> N
 
 
 def _call_in_thread(hook: Callable[[], object]) -> object:
-    with like_a_request():
+    with _LikeARequest():
         return hook()

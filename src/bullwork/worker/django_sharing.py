@@ -17,7 +17,6 @@ from django.db import DatabaseError, connections
 
 from bullwork.model.context import Current, recording_journal
 from bullwork.worker.django_transactions import after_inner_blocks, blocks_of_test, in_transaction
-from bullwork.worker.executors.calling import runs_on_loop
 
 shared: ContextVar[SharedConnections | None] = ContextVar("bullwork.django_shared", default=None)
 
@@ -51,7 +50,7 @@ class SharedConnections:
                 await sync_to_async(stack.close)()
 
     def lend_to_thread(self, job: Current) -> AbstractContextManager[None]:
-        return nullcontext() if runs_on_loop(job.definition) else self._borrowed()
+        return nullcontext() if job.definition.runs_on_loop else self._borrowed()
 
     async def call_hook(self, hook: Callable[[], object]) -> None:
         async with self.take_turn():

@@ -23,9 +23,11 @@ async def _call_on_loop(hook: Callable[[], object]) -> None:
 
 
 class Framework(NamedTuple):
-    #: These go outside the app's own.
+    #: These wrap the app's own middleware.
     middlewares: tuple[Middleware, ...] = ()
     call_hook: Callable[[Callable[[], object]], Awaitable[None]] = _call_on_loop
+    #: True if a middleware may give an async context manager for a `def` handler.
+    needs_loop: bool = False
 
     def managers_for(self, job: Current, middlewares: Sequence[Middleware]) -> list[Any]:
         return [middleware(job) for middleware in (*self.middlewares, *middlewares)]
@@ -41,7 +43,8 @@ def framework_in_use() -> Framework:
     from bullwork.worker import django_orm, django_sharing
 
     if shared := django_sharing.shared.get():
-        return Framework((shared.take_turn, shared.lend_to_thread), shared.call_hook)
+        return Framework((shared.take_turn, shared.lend_to_thread), shared.call_hook, needs_loop=True)
     if (turn := sandbox_turn.get()) and django_orm.has_database_in_memory():
-        return Framework((lambda _: turn, django_orm.fresh_connections), partial(django_orm.call_hook_in_turn, turn))
+        call_hook = partial(django_orm.call_hook_in_turn, turn)
+        return Framework((lambda _: turn, django_orm.fresh_connections), call_hook, needs_loop=True)
     return Framework((django_orm.fresh_connections,), django_orm.call_hook)

@@ -26,7 +26,7 @@ from bullwork.worker.burst import Burst
 from bullwork.worker.controls import Controls, Extension
 from bullwork.worker.crash_isolation import CrashIsolation
 from bullwork.worker.drain import Drain
-from bullwork.worker.executors.executor import Executor
+from bullwork.worker.executors.executor import Executor, has_process_tasks
 from bullwork.worker.observers.event_publisher import EventPublisher
 from bullwork.worker.observers.hooks import HookList, HookRunner
 from bullwork.worker.observers.job_log import JobLog
@@ -72,7 +72,7 @@ class Session:
         self._consumer = consumer = backend.broker.consumer(subscriber)
 
         policy = Policy(settings, app.tasks, backend.broker.clock)
-        self.pump = pump = Pump(consumer, settings)
+        self.pump = pump = Pump(consumer, settings, has_process_tasks=has_process_tasks(app))
         self.stop = stop = Stop(on_request=pump.pause_claims)
         self.executor = executor = Executor(app, settings.concurrency, policy, pump)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 
 from bullwork.client.runtime import Runtime
+from bullwork.worker.executors.executor import has_process_tasks
 
 _MODULES = (
     "concurrent.futures.thread",  # asyncio looks up hosts in it.
@@ -23,5 +24,5 @@ _MODULES = (
 def preload(app: Runtime) -> None:
     for name in _MODULES:
         importlib.import_module(name)
-    if any(task.options.executor == "process" for task in app.tasks.values()):
+    if has_process_tasks(app):
         importlib.import_module("psutil")  # Finds the programs to kill with a job's process.

@@ -28,10 +28,12 @@ class Receiver(Protocol):
 
 
 class Pump:
-    def __init__(self, consumer: Consumer, settings: Settings) -> None:
+    def __init__(self, consumer: Consumer, settings: Settings, *, has_process_tasks: bool) -> None:
         self._consumer = consumer
         self._settings = settings
-        self._lanes = consumer.depth if settings.concurrency >= _OVERLAP_FROM else 1
+        # Jobs in other processes end one at a time, so overlapping their exchanges splits no batch and always pays.
+        overlaps = has_process_tasks or settings.concurrency >= _OVERLAP_FROM
+        self._lanes = min(consumer.depth, settings.concurrency) if overlaps else 1
         self._share = min(-(-settings.concurrency // self._lanes), _LARGEST_SHARE)
         #: Every run whose outcome is not stored yet. Another thread may take a copy.
         self.held: set[Run] = set()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from types import CoroutineType
 from typing import Any, TypeAlias
 
 from bullwork.client.runtime import Runtime
@@ -15,8 +15,10 @@ from bullwork.support.wrapping import Unswallowing
 
 #: A handler's value, and the JSON that is stored for it.
 Result: TypeAlias = tuple[Any, bytes]
+#: Any handler may return a coroutine to await, since a plain decorator can hide an `async def`.
+SyncResult: TypeAlias = "Result | CoroutineType[Any, Any, Any]"
 InThread: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
-#: Given what ended a call, if anything did. It raises if the attempt fails for another reason than that.
+#: Takes the error that ended a call, or None. It raises if the attempt has failed for some other reason.
 Check: TypeAlias = Callable[[BaseException | None], None]
 
 
@@ -26,17 +28,12 @@ def encoded(task: TaskDefinition, value: Any) -> Result:
 
 
 def handler_of(app: Runtime, job: Current, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:
-    """Once it has been called, the job's journal must be closed, if it has one."""
+    """The handler with its arguments bound. If the job has a journal after the call, the caller must close it."""
     handler = partial(job.definition.function, *args, **kwargs)
     if not job.definition.options.durable:
         return handler
     job.journal = app.journal(job)
     return partial(job.journal.guard, handler)
-
-
-def runs_on_loop(task: TaskDefinition) -> bool:
-    """The body of an `async def` does, also under a plain decorator."""
-    return task.is_async or inspect.iscoroutinefunction(inspect.unwrap(task.function))
 
 
 async def call_handler(
@@ -47,28 +44,31 @@ async def call_handler(
     check: Check = lambda error: None,
 ) -> Result:
     """Whatever fails the attempt is raised inside the managers, so that a transaction there rolls back."""
-    if not managers:
-        value = handler() if task.is_async else await in_thread(handler)
-        # A plain decorator around an `async def` hides what it is until it is called.
-        return encoded(task, await value if inspect.iscoroutine(value) else value)
     # Sync middleware goes to the handler's thread, since what it opens may belong there.
-    threaded = [] if runs_on_loop(task) else [manager for manager in managers if hasattr(manager, "__enter__")]
+    threaded = [] if task.runs_on_loop else [manager for manager in managers if hasattr(manager, "__enter__")]
 
-    def begin() -> Any:
-        value = handler()
-        return value if inspect.iscoroutine(value) else encoded(task, value)
+    async def call() -> Result:
+        function = partial(call_sync, task, threaded, handler, check)
+        result = function() if task.is_async else await in_thread(function)
+        return result if isinstance(result, tuple) else encoded(task, await result)
 
-    async def finish() -> Result:
-        begun: Any = begin() if task.is_async else await in_thread(partial(_within, threaded, begin, check))
-        return encoded(task, await begun) if inspect.iscoroutine(begun) else begun
-
-    return await _awithin([manager for manager in managers if manager not in threaded], finish, check)
-
-
-# These two check at every level, because a time limit can also run out inside a middleware.
+    if not managers:
+        return await call()
+    return await _awithin([manager for manager in managers if manager not in threaded], call, check)
 
 
-def _within(managers: Sequence[Any], body: Callable[[], Any], check: Check) -> Any:
+def call_sync(task: TaskDefinition, managers: Sequence[Any], handler: Callable[[], Any], check: Check) -> SyncResult:
+    """Calls the handler in this thread, inside sync context managers."""
+    if managers:
+        return _within(managers, partial(call_sync, task, (), handler, check), check)
+    value = handler()
+    return value if isinstance(value, CoroutineType) else encoded(task, value)
+
+
+# The next two call `check` at every level, because a time limit can also run out inside a middleware.
+
+
+def _within(managers: Sequence[Any], body: Callable[[], SyncResult], check: Check) -> SyncResult:
     try:
         if managers:
             with Unswallowing(managers[0]):

@@ -1,12 +1,12 @@
-"""Threads for `def` handlers. Unlike the standard pool, one that is stuck can be left behind."""
+"""Threads for `def` handlers. Unlike the standard library's pool, this one can abandon a thread that is stuck."""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextvars import Context
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,15 +19,17 @@ class ThreadInterrupted(BaseException):
 
 
 class ThreadCall:
-    _value: Any = None
-    _error: BaseException | None = None
-    _is_interrupted = False
+    """One call of a function in another thread. `on_done` is called on the event loop afterwards."""
 
-    def __init__(self, function: Callable[[], Any], done: asyncio.Future[None]) -> None:
-        self.done = done
+    value: Any = None
+    error: BaseException | None = None
+    _is_interrupted = False
+    _thread: int | None = None
+
+    def __init__(self, function: Callable[[], Any], context: Context, on_done: Callable[[], object]) -> None:
+        self.on_done = on_done
         self._function = function
-        self._context = contextvars.copy_context()
-        self._thread: int | None = None
+        self._context = context
         self._lock = threading.Lock()
 
     def interrupt(self) -> None:
@@ -42,13 +44,18 @@ class ThreadCall:
                 self._thread = None
 
     def result(self) -> Any:
-        """Once only: the error's traceback leads back here, so it cannot stay."""
-        if self._error is None:
-            return self._value
+        """Returns the value or raises the error, and then clears the call."""
         try:
-            raise self._error
+            if self.error is not None:
+                raise self.error
+            return self.value
         finally:
-            del self._function, self._context, self._error
+            self.clear()
+
+    def clear(self) -> None:
+        """The error's traceback refers to this object, so keeping the error would form a reference cycle."""
+        self.value = self.error = None
+        del self._function, self._context, self.on_done
 
     def run(self) -> None:
         forks = fork_count()
@@ -57,15 +64,21 @@ class ThreadCall:
                 self._thread = threading.get_ident()
                 if self._is_interrupted:
                     raise ThreadInterrupted  # Its time ran out before it had a thread.
-                self._value = self._context.run(self._function)
+                self.value = self._context.run(self._function)
             finally:
                 # Under the lock, so that an interruption lands inside the outer try or not at all.
                 with self._lock:
                     self._thread = None
         except BaseException as error:
-            self._error = error
+            self.error = error
         if fork_count() != forks:
-            end_forked_child(self._error)
+            end_forked_child(self.error)
+
+
+def set_done(future: asyncio.Future[None]) -> None:
+    """An `on_done` for a caller that awaits a future, which may have been cancelled meanwhile."""
+    if not future.done():
+        future.set_result(None)
 
 
 class Threads:
@@ -82,15 +95,13 @@ class Threads:
         self._threads = 0
         self._busy = 0
 
-    def submit(self, function: Callable[[], Any]) -> ThreadCall:
+    def submit(self, call: ThreadCall) -> None:
         if self._busy == self._threads:
             threading.Thread(target=self._work, name=f"bullwork-job-{self._threads}", daemon=True).start()
             self._threads += 1
         self._busy += 1
-        call = ThreadCall(function, self._loop.create_future())
         self._calls.append(call)
         self._wake_one()
-        return call
 
     def close(self) -> None:
         for _ in range(self._threads):
@@ -106,7 +117,7 @@ class Threads:
     def _work(self) -> None:
         while self._wake_ups.get():
             self._waking = False
-            # Once the loop is woken, it waits for the GIL until this thread sleeps, so little may come in between.
+            # Once woken, the event loop waits for the GIL until this thread sleeps. So do little between calls.
             while self._calls:
                 try:  # noqa: SIM105
                     self._run(self._calls.popleft())
@@ -124,8 +135,11 @@ class Threads:
 
     def _collect(self) -> None:
         self._collecting = False
-        while self._ended:
-            self._busy -= 1
-            done = self._ended.popleft().done
-            if not done.done():
-                done.set_result(None)
+        try:
+            while self._ended:
+                self._busy -= 1
+                self._ended.popleft().on_done()
+        except BaseException:
+            # An error in one callback must not strand the other calls.
+            self._loop.call_soon(self._collect)
+            raise

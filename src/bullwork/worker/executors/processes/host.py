@@ -30,7 +30,7 @@ from bullwork.support.forks import end_forked_child
 from bullwork.support.importing import users_traceback
 from bullwork.support.messages import Inbox, framed
 from bullwork.support.subprocesses import Parent, on_stop_signals
-from bullwork.worker.executors.calling import call_handler, handler_of, runs_on_loop
+from bullwork.worker.executors.calling import call_handler, handler_of
 from bullwork.worker.executors.frames import clear_locals
 from bullwork.worker.executors.job_context import own_decimal_context
 from bullwork.worker.executors.processes import protocol
@@ -160,7 +160,7 @@ class Host:
         self._app = app
         self._parent = parent
         self._sender = sender
-        has_async = any(runs_on_loop(task) and task.options.executor == "process" for task in app.tasks.values())
+        has_async = any(task.runs_on_loop and task.options.executor == "process" for task in app.tasks.values())
         self._main_thread = MainThread(loop_has_work=bool(has_async or app.lifespan))
 
     def run(self, on_entered: Callable[[], None]) -> None:
@@ -227,7 +227,7 @@ class Host:
 
     async def _call(self, job: HostedJob) -> bytes:
         task, in_thread = job.definition, _call_here
-        if self._main_thread.loop_has_work or self._app.middlewares or task.options.durable or runs_on_loop(task):
+        if self._main_thread.loop_has_work or self._app.middlewares or task.options.durable or task.runs_on_loop:
             await _move_to_loop()
             in_thread = self._main_thread.call
         args, kwargs = task.parameters.decode(job.message.data)

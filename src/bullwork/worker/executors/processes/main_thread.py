@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -37,19 +39,20 @@ class MainThread:
                 self._next = loop.create_future()
                 with self._loop_elsewhere() if self.loop_has_work else nullcontext():
                     call.run()
-                call.done.set_result(None)
+                call.on_done()
                 del call
             task.result()
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        call = ThreadCall(function, self._loop.create_future())
+        done: asyncio.Future[None] = self._loop.create_future()
+        call = ThreadCall(function, contextvars.copy_context(), partial(done.set_result, None))
         self._next.set_result(call)
         try:
-            await asyncio.shield(call.done)
+            await asyncio.shield(done)
         finally:
             # Middleware may cancel this, but the process is not free until the handler has returned.
-            while not call.done.done():
-                await asyncio.wait([call.done])
+            while not done.done():
+                await asyncio.wait([done])
         return call.result()
 
     @contextmanager
