@@ -58,7 +58,7 @@ async def test_middleware_and_unusual_errors(start_worker):
 async def test_starts_under_a_rate_do_not_pile_up_while_processes_start(start_worker):
     """Each permit is granted to a job that has a process ready, so that the start is counted when it is real."""
     worker = await start_worker(tasks.app, concurrency=4)
-    processes, ready = await worker._session.executor._pool(), []
+    processes, ready = await worker._session.executor._open_pool(), []
     take = processes._take
 
     async def take_and_note():

@@ -18,7 +18,8 @@ log = logging.getLogger("bullwork.worker")
 
 # A log line costs more than a quick job does, so past this rate successes are counted instead.
 _SUCCESS_LINES_A_SECOND = 20
-_SUCCESS, _FAILURE = State.SUCCESS, State.FAILURE
+# Looking up a member of an enum costs as much as a call.
+_SUCCESS, _FAILURE, _RETRY = State.SUCCESS, State.FAILURE, State.RETRY
 _NO_JOB: dict[str, object] = dict.fromkeys(("job_id", "job_task", "job_queue"))
 
 
@@ -68,7 +69,7 @@ class JobLog(Observer):
             # The id of an undecodable job may not be valid text.
             id = storable(message.id, 1000)
             record = log.makeRecord(log.name, level, path, line, "%s %s %s", (message.task, id, text), None, function)
-            vars(record).update(job_id=id, job_task=message.task, job_queue=message.queue)
+            record.job_id, record.job_task, record.job_queue = id, message.task, message.queue
             if outcome.state is _FAILURE and outcome.reason is not None:
                 record.job_reason = str(outcome.reason)
             log.handle(record)
@@ -84,10 +85,10 @@ class JobLog(Observer):
 
 def _level_and_text(outcome: Outcome) -> tuple[int, str]:
     error = outcome.error
-    if isinstance(outcome, Finish) and outcome.state is _FAILURE and error is not None:
+    if outcome.state is _FAILURE and isinstance(outcome, Finish) and error is not None:
         kept = f", and is in {outcome.dead_letter}" if outcome.dead_letter else ""
         return logging.ERROR, f"failed{kept}: {error}\n{error.traceback}".rstrip()
-    if outcome.state is State.RETRY:
+    if outcome.state is _RETRY:
         return logging.WARNING, f"gets retry {outcome.message.retries} in {delay_of(outcome):.1f} s: {error}"
     if outcome.state is State.REVOKED and error is not None:
         return logging.INFO, f"ended: {error.message}"
@@ -113,7 +114,9 @@ class _LabellingFactory:
 
     def __call__(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
         record, job = self._make_record(*args, **kwargs), running_job.get()
-        record.__dict__ = _RecordFields((_fields(job) if job else _NO_JOB) | record.__dict__)
+        fields = _RecordFields(_fields(job) if job else _NO_JOB)
+        fields.update(record.__dict__)
+        record.__dict__ = fields
         return record
 
 
