@@ -409,3 +409,34 @@ async def test_a_call_that_is_interrupted_before_it_has_a_thread_does_not_start(
     call.run()
     with pytest.raises(ThreadInterrupted):
         call.result()
+
+
+async def test_a_def_handler_that_returns_a_coroutine_has_it_awaited_under_its_time_limit(app, start_worker):
+    async def inner(seconds):
+        await asyncio.sleep(seconds)
+        return current().task
+
+    @app.task(name="hidden")
+    def hidden(seconds):
+        return inner(seconds)
+
+    await start_worker(app)
+    assert await (await hidden.adelay(0)).aget(30) == "hidden"
+    with pytest.raises(JobFailed, match="TimeLimitExceeded"):
+        await (await hidden.using(time_limit=0.2).adelay(3600)).aget(30)
+
+
+async def test_a_job_that_gets_no_thread_fails_and_gives_its_slot_back(app, start_worker, monkeypatch):
+    start = threading.Thread.start
+
+    def refuse_job_threads(thread):
+        if thread.name.startswith("bullwork-job"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    task = app.task(name="one")(lambda: 1)
+    await start_worker(app)
+    with monkeypatch.context() as patch, pytest.raises(JobFailed, match="can't start new thread"):
+        patch.setattr(threading.Thread, "start", refuse_job_threads)
+        await (await task.adelay()).aget(30)
+    assert await (await task.adelay()).aget(30) == 1
