@@ -426,6 +426,28 @@ async def test_a_def_handler_that_returns_a_coroutine_has_it_awaited_under_its_t
         await (await hidden.using(time_limit=0.2).adelay(3600)).aget(30)
 
 
+@pytest.mark.parametrize("wraps", [False, True])
+async def test_a_revoke_during_a_plain_decorator_cancels_the_coroutine_inside_it(app, start_worker, wraps):
+    entered, proceed = threading.Event(), threading.Event()
+
+    async def inner():
+        await asyncio.Event().wait()
+
+    def decorated():
+        entered.set()
+        proceed.wait(30)
+        return inner()
+
+    task = app.task(name="decorated")(functools.wraps(inner)(decorated) if wraps else decorated)
+    worker = await start_worker(app)
+    job = await task.adelay()
+    await auntil(entered.is_set)
+    await job.arevoke()
+    await auntil(lambda: any(run.interruption for run in worker._session.pump.held))
+    proceed.set()
+    await reaches(job, "revoked")
+
+
 async def test_a_job_that_gets_no_thread_fails_and_gives_its_slot_back(app, start_worker, monkeypatch):
     start = threading.Thread.start
 

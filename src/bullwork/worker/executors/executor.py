@@ -129,8 +129,7 @@ class Executor:
         task, value, error = run.definition, b"", None
         try:
             if run.thread_call is not None:
-                call, run.thread_call = run.thread_call, None
-                result = call.result()
+                result = _take_thread_result(run)
                 run.value, value = result if isinstance(result, tuple) else encoded(task, await result)
             elif run.interruption is None:
                 self._begin(run)
@@ -189,8 +188,7 @@ class Executor:
         self._threads.submit(call := ThreadCall(function, contextvars.copy_context(), partial(set_done, done)))
         run.thread_call = call
         await done
-        run.thread_call = None
-        return call.result()
+        return _take_thread_result(run)
 
     def _begin(self, run: Run) -> None:
         """Call it in the job's own context, just before the handler."""
@@ -262,3 +260,14 @@ class Executor:
         if outcome.state.is_final:
             run.finished_at = time.time()
             self._pump.finish(run, outcome)
+
+
+def _take_thread_result(run: Run) -> Any:
+    """Call it in the job's task, once the call in its thread has ended."""
+    assert run.thread_call is not None and run.future is not None
+    call, run.thread_call = run.thread_call, None
+    result = call.result()
+    # An interruption that arrived while the job was in the thread has not cancelled this task.
+    if run.interruption is not None and isinstance(result, CoroutineType):
+        run.future.cancel()
+    return result
