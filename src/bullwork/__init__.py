@@ -5,16 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from bullwork.admin.dead_groups import DeadLetterGroup
-from bullwork.app import App
-from bullwork.client.enqueue_middleware import NewJob
-from bullwork.client.events import Event
-from bullwork.client.history import HistoryEntry
-from bullwork.client.info import JobInfo
-from bullwork.client.job import Job
-from bullwork.client.presence import WorkerInfo
-from bullwork.client.queue import Queue
-from bullwork.client.waiting import WaitReason
 from bullwork.errors import (
     BrokerRefused,
     BrokerUnavailable,
@@ -37,18 +27,28 @@ from bullwork.errors import (
     TimeLimitExceeded,
     Unsupported,
 )
-from bullwork.model.context import Current, current
-from bullwork.model.failure import Failure
-from bullwork.model.history import WaitingFor
-from bullwork.model.message import ErrorInfo, Reason, State
-from bullwork.model.retry import Backoff, Reject, Retry
-from bullwork.model.signals import Signal
-from bullwork.task import Task
 
 if TYPE_CHECKING:
     from bullwork.admin.alerts import Alert
+    from bullwork.admin.dead_groups import DeadLetterGroup
+    from bullwork.app import App
+    from bullwork.client.enqueue_middleware import NewJob
+    from bullwork.client.events import Event
+    from bullwork.client.history import HistoryEntry
+    from bullwork.client.info import JobInfo
+    from bullwork.client.job import Job
+    from bullwork.client.presence import WorkerInfo
+    from bullwork.client.queue import Queue
+    from bullwork.client.waiting import WaitReason
     from bullwork.durable import Step
+    from bullwork.model.context import Current, current
+    from bullwork.model.failure import Failure
+    from bullwork.model.history import WaitingFor
+    from bullwork.model.message import ErrorInfo, Reason, State
+    from bullwork.model.retry import Backoff, Reject, Retry
+    from bullwork.model.signals import Signal
     from bullwork.schedule import ScheduleInfo
+    from bullwork.task import Task
     from bullwork.worker.worker import Worker
     from bullwork.workflow import Signature, Workflow, WorkflowInfo, chain, chord, group
 
@@ -62,18 +62,41 @@ __all__ = [
     "chain", "chord", "current", "group",
 ]  # fmt: skip
 
-# A process that only enqueues does not pay for importing these.
-_LAZY = {
-    "Alert": "admin.alerts",
-    "ScheduleInfo": "schedule",
-    "Step": "durable",
-    "Worker": "worker.worker",
-    **dict.fromkeys(("Signature", "Workflow", "WorkflowInfo", "chain", "chord", "group"), "workflow"),
+# Each name is imported when it is first used, so that a process pays only for the parts that it needs.
+_NAMES_BY_MODULE = {
+    "admin.alerts": ["Alert"],
+    "admin.dead_groups": ["DeadLetterGroup"],
+    "app": ["App"],
+    "client.enqueue_middleware": ["NewJob"],
+    "client.events": ["Event"],
+    "client.history": ["HistoryEntry"],
+    "client.info": ["JobInfo"],
+    "client.job": ["Job"],
+    "client.presence": ["WorkerInfo"],
+    "client.queue": ["Queue"],
+    "client.waiting": ["WaitReason"],
+    "durable": ["Step"],
+    "model.context": ["Current", "current"],
+    "model.failure": ["Failure"],
+    "model.history": ["WaitingFor"],
+    "model.message": ["ErrorInfo", "Reason", "State"],
+    "model.retry": ["Backoff", "Reject", "Retry"],
+    "model.signals": ["Signal"],
+    "schedule": ["ScheduleInfo"],
+    "task": ["Task"],
+    "worker.worker": ["Worker"],
+    "workflow": ["Signature", "Workflow", "WorkflowInfo", "chain", "chord", "group"],
 }
 
+# Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module 'bullwork' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"bullwork.{_LAZY[name]}"), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = value = getattr(importlib.import_module(f"bullwork.{module}"), name)
+                return value
+        raise AttributeError(f"module 'bullwork' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

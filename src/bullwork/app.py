@@ -1,4 +1,8 @@
-"""The application: its settings, its tasks, and the way in to everything stored."""
+"""The application: its settings, its tasks, and the way in to everything stored.
+
+Methods import what they need themselves. So a program can declare its tasks without loading asyncio, a broker or any
+feature that it does not use, which would nearly double the time that it takes to start.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +20,8 @@ from typing import (
     overload,
 )
 
-from bullwork.admin.dead_groups import DeadLetterGroup
-from bullwork.admin.dead_letters import Selection, Which
-from bullwork.admin.run_again import run_again
-from bullwork.client import events, presence, results
 from bullwork.client.enqueue_middleware import EnqueueMiddleware
-from bullwork.client.events import EventStream
-from bullwork.client.info import JobInfo, job_info
-from bullwork.client.job import Job
 from bullwork.client.job_owner import JobOwner
-from bullwork.client.producer import Route
-from bullwork.client.queue import Queue
 from bullwork.client.runtime import Middleware, Runtime
 from bullwork.client.task import with_options
 from bullwork.errors import InvalidArguments, InvalidOption
@@ -37,14 +32,22 @@ from bullwork.model.message import State
 from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
 from bullwork.serialization import codec
 from bullwork.support import checks
-from bullwork.support.bridge import run_blocking
+from bullwork.support.blocking import run_blocking
 from bullwork.support.checks import Duration
 from bullwork.task import AsyncTask, SyncTask, Task
 
 if TYPE_CHECKING:
     from bullwork.admin.alerts import Alert
+    from bullwork.admin.dead_groups import DeadLetterGroup
+    from bullwork.admin.dead_letters import Selection, Which
     from bullwork.admin.schedules import Schedules
     from bullwork.admin.search import FoundJobs, SearchKeywords
+    from bullwork.client.events import EventStream
+    from bullwork.client.info import JobInfo
+    from bullwork.client.job import Job
+    from bullwork.client.presence import WorkerInfo
+    from bullwork.client.producer import Route
+    from bullwork.client.queue import Queue
     from bullwork.durable import AsyncStep, Step, StepKeywords, SyncStep
     from bullwork.durable.recorder import HistoryStore
     from bullwork.schedule import Schedule, ScheduleInfo, ScheduleKeywords, SchedulePage
@@ -247,6 +250,8 @@ class App(Runtime):
             raise InvalidArguments(f"Invalid data for {name}: {error}.") from None
 
     def _route_for(self, name: str, options: Mapping[str, Any]) -> Route:
+        from bullwork.client.producer import Route
+
         name = checks.name("A task name", name)
         return Route(self, name, self.tasks.get(name), with_options(CallOptions(), "send()", options))
 
@@ -309,6 +314,8 @@ class App(Runtime):
 
     def job(self, id: str, queue: str | None = None) -> Job[Any]:
         """Returns a handle on a job. You need `queue` only if several queues have a job with this id."""
+        from bullwork.client.job import Job
+
         return Job(self, checks.wanted_id(id), None if queue is None else checks.queue_name(queue))
 
     def find_jobs(self, text: str | None = None, **options: Unpack[SearchKeywords]) -> FoundJobs:
@@ -339,7 +346,7 @@ class App(Runtime):
         It raises what `Job.get` would, for the first job that it finds to have no value. With `return_exceptions`
         it waits for every job, and each such error takes its job's place in the list.
         """
-        return run_blocking(results.get_many(self, jobs, timeout, return_exceptions))
+        return run_blocking(self.aget_many(jobs, timeout, return_exceptions=return_exceptions))
 
     @overload
     async def aget_many(
@@ -352,6 +359,8 @@ class App(Runtime):
     async def aget_many(
         self, jobs: Iterable[Job[Any]], timeout: Duration | None = None, *, return_exceptions: bool = False
     ) -> list[Any]:
+        from bullwork.client import results
+
         return await results.get_many(self, jobs, timeout, return_exceptions)
 
     def workflow(self, id: str) -> Workflow[Any]:
@@ -378,6 +387,8 @@ class App(Runtime):
 
     def queue(self, name: str | None = None) -> Queue:
         """Returns a handle on a queue, which is the default queue unless you name another."""
+        from bullwork.client.queue import Queue
+
         return Queue(self, self.default_queue if name is None else checks.queue_name(name))
 
     def queues(self, *, discover: bool = True) -> list[Queue]:
@@ -385,6 +396,8 @@ class App(Runtime):
         return run_blocking(self.aqueues(discover=discover))
 
     async def aqueues(self, *, discover: bool = True) -> list[Queue]:
+        from bullwork.client.queue import Queue
+
         if discover:
             await self.backend.broker.search_queues()
         return [Queue(self, name) for name in sorted(await self.backend.broker.queues(discover=discover))]
@@ -395,6 +408,9 @@ class App(Runtime):
         return run_blocking(self.arun_again(job))
 
     async def arun_again(self, job: str | JobInfo) -> Job[Any]:
+        from bullwork.admin.run_again import run_again
+        from bullwork.client.info import JobInfo
+
         return await run_again(self, job if isinstance(job, JobInfo) else await self.job(job).ainfo())
 
     def dead_letters(
@@ -409,11 +425,10 @@ class App(Runtime):
     async def adead_letters(
         self, *, task: str | None = None, queue: str | None = None, error: str | None = None, limit: int | None = None
     ) -> list[JobInfo]:
+        from bullwork.client.info import job_info
+
         limit = None if limit is None else checks.count("limit", limit, least=1)
-        return [
-            job_info(self, record)
-            for record in await Selection(self, task=task, queue=queue, error=error).records(limit)
-        ]
+        return [job_info(self, record) for record in await self._select_dead(None, task, queue, error).records(limit)]
 
     def dead_letter_groups(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
@@ -424,7 +439,7 @@ class App(Runtime):
     async def adead_letter_groups(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> list[DeadLetterGroup]:
-        return await Selection(self, id, task=task, queue=queue, error=error).groups()
+        return await self._select_dead(id, task, queue, error).groups()
 
     def replay_dead_letters(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
@@ -438,7 +453,7 @@ class App(Runtime):
     async def areplay_dead_letters(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        return await Selection(self, id, task=task, queue=queue, error=error).replay()
+        return await self._select_dead(id, task, queue, error).replay()
 
     def delete_dead_letters(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
@@ -449,19 +464,28 @@ class App(Runtime):
     async def adelete_dead_letters(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        return await Selection(self, id, task=task, queue=queue, error=error).delete()
+        return await self._select_dead(id, task, queue, error).delete()
+
+    def _select_dead(self, which: Which, task: str | None, queue: str | None, error: str | None) -> Selection:
+        from bullwork.admin.dead_letters import Selection
+
+        return Selection(self, which, task=task, queue=queue, error=error)
 
     def events(
         self, *, type: str | Iterable[str] | None = None, queue: str | None = None, task: str | None = None
     ) -> EventStream:
         """Events from every process, or only those of these types, about this queue, or about this task."""
+        from bullwork.client.events import EventStream
+
         return EventStream(self.backend, type=type, queue=queue, tasks=stored_names(task, self.tasks))
 
-    def workers(self) -> list[presence.WorkerInfo]:
+    def workers(self) -> list[WorkerInfo]:
         """Lists the live workers of all processes, as of their last heartbeats."""
         return run_blocking(self.aworkers())
 
-    async def aworkers(self) -> list[presence.WorkerInfo]:
+    async def aworkers(self) -> list[WorkerInfo]:
+        from bullwork.client import presence
+
         return await presence.live_workers(self.backend)
 
     def alerts(self) -> list[Alert]:
@@ -481,6 +505,8 @@ class App(Runtime):
         run_blocking(self.adrain_worker(id))
 
     async def adrain_worker(self, id: str) -> None:
+        from bullwork.client import events
+
         await events.command(self.backend, events.Command("drain", id=id))
 
     def close(self) -> None:

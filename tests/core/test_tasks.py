@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+import bullwork
 from bullwork import InvalidArguments, InvalidOption, JobNotFound, JobTimeout, Unsupported
 from tests.support.waiting import auntil
 
@@ -213,10 +214,22 @@ def test_events_can_be_read_without_a_loop(app):
     assert abs(seen[0].time - time.time()) < 60
 
 
-def test_importing_loads_no_client_library():
-    program = "import sys, bullwork; print(*sys.modules)"
+def test_declaring_a_task_loads_no_client_library():
+    program = "import sys, bullwork; bullwork.App().task(name='t')(lambda: 1); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True, env=os.environ).split()
-    assert not {"redis", "sqlite3", "rich", "click", "pika", "cronsim", "bullwork.worker"} & set(loaded)
+    assert not {"asyncio", "redis", "sqlite3", "rich", "click", "pika", "cronsim", "bullwork.worker"} & set(loaded)
+
+
+def test_every_public_name_can_be_imported():
+    assert all(getattr(bullwork, name).__name__ == name for name in bullwork.__all__)
+    assert set(bullwork.__all__) <= set(dir(bullwork))
+
+
+def test_the_first_enqueue_can_come_while_the_program_exits(tmp_path, make_app):
+    url = f"sqlite:///{tmp_path}/jobs.db"
+    program = f"import atexit, bullwork; atexit.register(bullwork.App({url!r}, namespace='n').send, 't')"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert make_app(url, namespace="n").queue().counts()["pending"] == 1
 
 
 def test_jobs_can_be_listed_by_the_task_itself(app):

@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import pkgutil
 from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from bullwork.brokers.contracts import Backend, Feature, Transport
 from bullwork.brokers.registry import kind_of
 from bullwork.errors import InvalidOption
+
+if TYPE_CHECKING:
+    from bullwork.brokers.contracts import Backend
 
 
 def open_backend(url: str, namespace: str, results: str | Literal[False] | None = None) -> Backend:
     """Builds the set-up for normalised URLs. Nothing connects until it is used."""
+    from bullwork.brokers.contracts import Feature, Transport
+
     backend = _open(url, namespace)
     if results is False:
         return dataclasses.replace(backend, features=backend.features - {Feature.RESULTS})

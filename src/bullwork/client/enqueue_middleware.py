@@ -13,7 +13,7 @@ from bullwork.errors import InvalidOption
 from bullwork.model.message import Message
 from bullwork.model.options import CallOptions
 from bullwork.model.plain import as_datetime, plain
-from bullwork.support.bridge import is_blocking
+from bullwork.support.blocking import is_blocking
 from bullwork.support.wrapping import Unswallowing, is_async
 
 

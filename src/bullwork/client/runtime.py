@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+# This module cannot be imported for the first time once the main thread has ended. Brokers need it, and the first
+# enqueue may come that late, as from an `atexit` handler.
+import concurrent.futures.thread  # noqa: F401
 import fnmatch
 import importlib
 import os
@@ -10,16 +13,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property
-from typing import (
-    Any,
-    Literal,
-    Never,
-    TypeAlias,
-)
+from typing import TYPE_CHECKING, Any, Literal, Never, TypeAlias
 
 from bullwork.brokers import open_backend, urls
-from bullwork.brokers.contracts import Backend
-from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
 from bullwork.client.enqueue_middleware import EnqueueMiddleware
 from bullwork.client.job_owner import JobOwner
 from bullwork.client.serving import is_serving
@@ -27,10 +23,13 @@ from bullwork.errors import InvalidOption
 from bullwork.model.context import Current
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.journal import Journal, StepSettings
-from bullwork.model.message import Message
+from bullwork.model.message import DEFAULT_RESULT_TTL, Message
 from bullwork.model.options import TaskKeywords, checked_task_defaults
 from bullwork.support import checks
 from bullwork.support.checks import Duration
+
+if TYPE_CHECKING:
+    from bullwork.brokers.contracts import Backend
 
 Lifespan: TypeAlias = Callable[..., AbstractAsyncContextManager[Any]] | AbstractAsyncContextManager[Any]
 Middleware: TypeAlias = Callable[[Current], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]

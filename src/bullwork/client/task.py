@@ -6,18 +6,20 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from bullwork.brokers.registry import check_job_id
 from bullwork.client.direct_call import call_directly
-from bullwork.client.job import Job
-from bullwork.client.producer import Route
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidArguments
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.options import CallKeywords, CallOptions, TaskOptions
 from bullwork.support import checks
-from bullwork.support.bridge import run_blocking
+from bullwork.support.blocking import run_blocking
+
+if TYPE_CHECKING:
+    from bullwork.client.job import Job
+    from bullwork.client.producer import Route
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,6 +51,8 @@ class BoundTask(TaskDefinition, Generic[P, R]):
     @property
     def route(self) -> Route:
         if self._route is None or self._routed_to is not self.app.backend:
+            from bullwork.client.producer import Route
+
             self._routed_to: object = self.app.backend
             self._route = Route(self.app, self.name, self, self.call_options)
         return self._route

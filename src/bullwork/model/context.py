@@ -16,7 +16,7 @@ from bullwork.model.message import Message
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
 from bullwork.support import checks
-from bullwork.support.bridge import run_blocking
+from bullwork.support.blocking import run_blocking
 from bullwork.support.checks import Duration
 
 T = TypeVar("T")

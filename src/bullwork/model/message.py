@@ -12,6 +12,9 @@ import msgspec
 
 from bullwork.model.retry import Backoff
 
+#: How many seconds a finished job is kept, unless the app has another `result_ttl`.
+DEFAULT_RESULT_TTL = 86_400
+
 
 class State(enum.StrEnum):
     """Where a job is in its life. Each member equals its name in lower case."""

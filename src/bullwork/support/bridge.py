@@ -17,17 +17,14 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from concurrent.futures import Executor
 from contextlib import suppress
-from contextvars import ContextVar
-from threading import get_ident
 from typing import Any, Generic, TypeVar
 
 from bullwork.support import clock, native
+from bullwork.support.blocking import is_blocking as is_blocking
+from bullwork.support.blocking import run_blocking as run_blocking
 
 T = TypeVar("T")
 
-# Not a thread-local, which greenlets would share. Tasks and other threads may get a copy of a context, so the
-# list names the thread that is in `run_blocking`, and is emptied when that call ends.
-_blocking: ContextVar[list[int] | None] = ContextVar("bullwork_blocking", default=None)
 _io_loop: asyncio.AbstractEventLoop | None = None
 _io_lock = native.lock()
 # A forked child shares its parent's sockets and selectors. Their finalisers must never run here.
@@ -55,26 +52,6 @@ def is_on_a_loop() -> bool:
         return asyncio.get_running_loop().is_running()
     except RuntimeError:
         return False
-
-
-def is_blocking() -> bool:
-    caller = _blocking.get()
-    return caller is not None and get_ident() in caller
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    caller = [get_ident()]
-    token = _blocking.set(caller)
-    try:
-        coroutine.send(None)
-    except StopIteration as done:
-        value: T = done.value
-        return value
-    finally:
-        caller.clear()
-        _blocking.reset(token)
-    coroutine.close()
-    raise RuntimeError(f"{coroutine!r} suspended in a sync call; it must go through on_some_loop()")
 
 
 class _IoLoop(asyncio.SelectorEventLoop):

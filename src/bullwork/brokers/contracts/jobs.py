@@ -15,8 +15,6 @@ from bullwork.model.message import Message, Record, State
 
 #: A job keeps its newest log lines.
 MAX_LOG_LINES = 1000
-#: How long a finished job is kept, unless its app says otherwise.
-DEFAULT_RESULT_TTL = 86_400
 
 
 class Report(msgspec.Struct):

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
 from bullwork.brokers.redis.bull.layout import milliseconds
 from bullwork.brokers.redis.calls import run_on_queue
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.registry import Registry
 from bullwork.errors import BrokerUnavailable
+from bullwork.model.message import DEFAULT_RESULT_TTL
 
 _LONGEST_BETWEEN_SWEEPS = 60.0
 

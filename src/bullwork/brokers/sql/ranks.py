@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
+from bullwork.model.message import DEFAULT_RESULT_TTL
 
 #: Of a pending job without a priority, which runs after all others.
 NO_PRIORITY = 2**31

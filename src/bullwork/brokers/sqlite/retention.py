@@ -5,10 +5,9 @@ from __future__ import annotations
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES
-from bullwork.brokers.contracts.jobs import DEFAULT_RESULT_TTL
 from bullwork.brokers.sql import ranks
 from bullwork.brokers.sqlite import rows
-from bullwork.model.message import FINAL_STATES
+from bullwork.model.message import DEFAULT_RESULT_TTL, FINAL_STATES
 
 
 class Retention:
