@@ -96,7 +96,7 @@ class App(Runtime):
     @cached_property
     def job_owner(self) -> JobOwner:
         from bullwork.durable.owner import ParentOwner
-        from bullwork.schedule.runs import ScheduleOwner
+        from bullwork.schedule.endings import ScheduleOwner
 
         class Owner(ScheduleOwner, ParentOwner): ...
 

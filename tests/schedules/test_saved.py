@@ -307,7 +307,7 @@ async def test_running_workers_follow_and_an_ending_outlives_its_job(make_app, s
         await job.aget(60)
 
     async def are_recorded():
-        slots, _ = await state.load(app.backend.ledger, [state.Slot("flow", True), state.Slot("job", True)])
+        slots, _ = await state.load(app.backend.ledger, [state.Row("flow", True), state.Row("job", True)])
         return all(slot.entry.last_ending() for slot in slots)
 
     await auntil(are_recorded, 60)

@@ -17,7 +17,7 @@ with_effects = pytest.mark.parametrize("setup", ["sqlite", "postgres", "redis"],
 
 
 @pytest.fixture
-def owed(monkeypatch):
+def deferred(monkeypatch):
     """The keys of the steps that workers followed up after their ending."""
     keys, follow_up = [], service.follow_up
 
@@ -67,22 +67,22 @@ async def test_a_claim_of_many_workflows_takes_one_read(app, t, count_calls):
 
 
 @with_effects
-async def test_only_what_cannot_commit_with_a_step_is_owed(app, t, owed):
+async def test_only_what_cannot_commit_with_a_step_is_deferred(app, t, deferred):
     flows = {
         "3": (t.add.s(0, 1) | chord([t.add.s(1)] * 3, t.total.s()), 6),
         "0": (t.add.s(0, 1) | group([t.add.s(1)] * 17) | t.echo.si(1), 1),
         "1": (t.echo.s(1) | t.echo.si("x") | t.echo.si("x" * 5000) | t.echo.si(2), 2),
     }
     for key, (flow, result) in flows.items():
-        owed.clear()
+        deferred.clear()
         workflow = await flow.adelay()
         await app.worker(burst=True, concurrency=1).run()
         assert await workflow.aget(0) == result
-        assert owed == (["0", "17"] if key == "0" else [key])
+        assert deferred == (["0", "17"] if key == "0" else [key])
 
 
 @pytest.mark.parametrize("setup", ["split"], indirect=True)
-async def test_what_is_owed_is_done_for_many_workflows_at_once(app, t, count_calls):
+async def test_deferred_follow_ups_are_done_for_many_workflows_at_once(app, t, count_calls):
     workflows = [await chord([t.add.s(n, 1)] * 2, t.total.s()).adelay() for n in range(100)]
     calls = count_calls()
     await app.worker(burst=True, concurrency=400).run()

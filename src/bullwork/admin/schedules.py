@@ -16,10 +16,10 @@ from bullwork.client.job import Job
 from bullwork.client.runtime import Runtime
 from bullwork.errors import InvalidArguments, InvalidOption, JobConflict, ScheduleNotFound, did_you_mean
 from bullwork.model.message import new_id
-from bullwork.schedule import calls, listing, runs, state
+from bullwork.schedule import calls, endings, listing, runs, state
 from bullwork.schedule.definition import Schedule
 from bullwork.schedule.listing import ScheduleInfo, SchedulePage, View
-from bullwork.schedule.state import Entry, LastRun, Slot
+from bullwork.schedule.state import Entry, LastRun, Row
 from bullwork.support import checks
 from bullwork.workflow.handle import Workflow
 
@@ -40,23 +40,23 @@ class Schedules:
         return await listing.page(self._app, self._own, (prefix or "").lstrip(), cursor, limit)
 
     async def info(self, name: str) -> ScheduleInfo:
-        view, slot = await self._find(name)
-        return (await view.infos([slot]))[0]
+        view, row = await self._find(name)
+        return (await view.infos([row]))[0]
 
     async def save(self, schedules: Sequence[Schedule]) -> None:
         """Stores the schedules, of which there may be at most `MAX_BATCH`."""
         new = {each.name: (each.definition, _stored_call(each)) for each in schedules}
         view, declared, saved = await self._load(list(new))
-        for slot in declared:
-            if slot.name in self._own or view.is_active(slot):
+        for row in declared:
+            if row.name in self._own or view.is_active(row):
                 raise InvalidOption(
-                    f"The schedule {slot.name!r} is declared in code, which a saved one cannot replace. "
+                    f"The schedule {row.name!r} is declared in code, which a saved one cannot replace. "
                     "Choose another name, or remove its app.schedule() and deploy that first."
                 )
 
-        def change(slot: Slot) -> Entry:
-            definition, call = new[slot.name]
-            entry = slot.entry.with_definition(definition, view.now) if slot.entry else Entry(definition, view.now, 0)
+        def change(row: Row) -> Entry:
+            definition, call = new[row.name]
+            entry = row.entry.with_definition(definition, view.now) if row.entry else Entry(definition, view.now, 0)
             return replace(entry, call=call).indexed()
 
         await state.update(self._ledger, saved, change)
@@ -68,103 +68,101 @@ class Schedules:
                 f"The schedule {name!r} is declared in code, so workers would bring it back. "
                 "Pause it, or remove its app.schedule()."
             )
-        slot = saved if saved.stored is not None else declared
-        found = slot.stored is not None
-        while slot.stored is not None:
-            _require_unchanged(view, slot, seen)
-            if await state.swap(self._ledger, [(slot, None)]):
+        row = saved if saved.stored is not None else declared
+        found = row.stored is not None
+        while row.stored is not None:
+            _require_unchanged(view, row, seen)
+            if await state.swap(self._ledger, [(row, None)]):
                 break
-            [slot], _ = await state.load(self._ledger, [slot])
+            [row], _ = await state.load(self._ledger, [row])
         return found
 
     async def set_paused(self, name: str, paused: bool, seen: ScheduleInfo | None = None) -> None:
         view, found = await self._find(name)
 
-        def change(slot: Slot) -> Entry | None:
-            _require_unchanged(view, slot, seen)
-            if (slot.entry is None and (found.entry or not paused)) or view.entry_of(slot).paused == paused:
-                return slot.entry
+        def change(row: Row) -> Entry | None:
+            _require_unchanged(view, row, seen)
+            if (row.entry is None and (found.entry or not paused)) or view.entry_of(row).paused == paused:
+                return row.entry
             # Ticks that fell during a pause do not count as missed, so they are not made up later.
-            entry = replace(entry := view.entry_of(slot), paused=paused, through=max(entry.through, view.now))
-            return entry.indexed() if slot.is_saved else entry
+            entry = replace(entry := view.entry_of(row), paused=paused, through=max(entry.through, view.now))
+            return entry.indexed() if row.is_saved else entry
 
         await state.update(self._ledger, [found], change)
 
     async def run(self, name: str, seen: ScheduleInfo | None = None) -> Job[Any] | Workflow[Any]:
         """With `seen`, it also refuses if the schedule has run since."""
-        view, slot = await self._find(name)
-        due = runs.Due(slot, self._call_of(view, slot), [view.now], salt=new_id())
+        view, row = await self._find(name)
+        due = runs.Due(row, self._call_of(view, row), [view.now], salt=new_id())
         async with self._reserving(view, due, seen) if seen else nullcontext():
-            if isinstance(run := (await runs.enqueue(self._app, [due]))[slot.name], Exception):
+            if isinstance(run := (await runs.enqueue(self._app, [due]))[row.name], Exception):
                 raise run
         await state.update(
             self._ledger,
-            [slot],
-            lambda now: None if slot.entry and not now.entry else runs.with_run(view.entry_of(now), run),
+            [row],
+            lambda now: None if row.entry and not now.entry else runs.with_run(view.entry_of(now), run),
         )
         # If the run ended before it was recorded as the last run, its worker could not record how it ended.
-        endings = await runs.look_up(self._app, [run])
-        await runs.record_endings(self._app, {Slot(slot.name, slot.is_saved): list(endings.values())})
+        found = await endings.look_up(self._app, [run])
+        await endings.record_endings(self._app, {Row(row.name, row.is_saved): list(found.values())})
         return Workflow(self._app, run.id) if run.queue is None else Job(self._app, run.id, run.queue)
 
     @asynccontextmanager
     async def _reserving(self, view: View, due: runs.Due, seen: ScheduleInfo) -> AsyncIterator[None]:
         """Records the run as the last one before it is enqueued, so that only one of two like requests goes on."""
-        before = view.entry_of(due.slot)
+        before = view.entry_of(due.row)
         queue = before.definition.queue
-        run = LastRun(
-            view.now, runs.run_id(self._app, due.slot.name + due.salt, view.now, is_workflow=not queue), queue
-        )
+        run = LastRun(view.now, runs.run_id(self._app, due.row.name + due.salt, view.now, is_workflow=not queue), queue)
 
-        def reserve(slot: Slot) -> Entry:
-            _require_unchanged(view, slot, seen)
-            entry = view.entry_of(slot)
+        def reserve(row: Row) -> Entry:
+            _require_unchanged(view, row, seen)
+            entry = view.entry_of(row)
             # It finds its own run if the reply to its write was lost.
             if (entry.last and entry.last.id) not in (seen.last_id, run.id):
                 raise JobConflict("The schedule has run since it was shown, so it was not run again.")
             return replace(entry, last=run)
 
-        def release(slot: Slot) -> Entry | None:
-            return replace(slot.entry, last=before.last) if slot.entry and slot.entry.last == run else slot.entry
+        def release(row: Row) -> Entry | None:
+            return replace(row.entry, last=before.last) if row.entry and row.entry.last == run else row.entry
 
-        await state.update(self._ledger, [due.slot], reserve)
+        await state.update(self._ledger, [due.row], reserve)
         try:
             yield
         except Exception:
-            await state.update(self._ledger, (await state.load(self._ledger, [due.slot]))[0], release)
+            await state.update(self._ledger, (await state.load(self._ledger, [due.row]))[0], release)
             raise
 
-    def _call_of(self, view: View, slot: Slot) -> calls.Call:
-        stored, own = view.entry_of(slot).call, None if slot.is_saved else self._own.get(slot.name)
-        if own and not (stored and view.is_active(slot)):
+    def _call_of(self, view: View, row: Row) -> calls.Call:
+        stored, own = view.entry_of(row).call, None if row.is_saved else self._own.get(row.name)
+        if own and not (stored and view.is_active(row)):
             return calls.call_of(own.call)
         if stored is None:
             raise InvalidOption(
-                f"The call of the schedule {slot.name!r} is not in the store, because it is large or its workers "
+                f"The call of the schedule {row.name!r} is not in the store, because it is large or its workers "
                 "are of an earlier release. Run it through the app that declares it."
             )
         call: calls.Call = calls.decode(stored)
         return call
 
-    async def _load(self, names: Sequence[str]) -> tuple[View, list[Slot], list[Slot]]:
-        """Returns a view, and for each name the slot of a declared schedule and the slot of a saved one."""
-        slots, now = await state.load(self._ledger, [Slot(name, kind) for kind in (False, True) for name in names])
-        declared = slots[: len(names)]
-        declarers = await state.declarers(self._ledger) if any(slot.entry for slot in declared) else {}
-        return View(self._app, self._own, declarers, now), declared, slots[len(names) :]
+    async def _load(self, names: Sequence[str]) -> tuple[View, list[Row], list[Row]]:
+        """Returns a view, and for each name the row of a declared schedule and the row of a saved one."""
+        rows, now = await state.load(self._ledger, [Row(name, kind) for kind in (False, True) for name in names])
+        declared = rows[: len(names)]
+        declarers = await state.declarers(self._ledger) if any(row.entry for row in declared) else {}
+        return View(self._app, self._own, declarers, now), declared, rows[len(names) :]
 
-    async def _find(self, name: str) -> tuple[View, Slot]:
+    async def _find(self, name: str) -> tuple[View, Row]:
         view, [declared], [saved] = await self._load([name := _checked_name(name)])
         if saved.entry is None:
             self._app.import_tasks()
-        if (slot := view.chosen(declared, saved)) is None:
+        if (row := view.chosen(declared, saved)) is None:
             hint = did_you_mean(name, self._own)
             raise ScheduleNotFound(f"There is no schedule {name!r} in namespace {self._app.namespace!r}.{hint}")
-        return view, slot
+        return view, row
 
 
-def _require_unchanged(view: View, slot: Slot, seen: ScheduleInfo | None) -> None:
-    if seen is not None and view.has_changed(slot, seen):
+def _require_unchanged(view: View, row: Row, seen: ScheduleInfo | None) -> None:
+    if seen is not None and view.has_changed(row, seen):
         raise JobConflict("Nothing was done: the schedule has changed since it was shown.")
 
 

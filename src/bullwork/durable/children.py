@@ -55,14 +55,16 @@ class Parent(NamedTuple):
 
 
 class Planned(NamedTuple):
-    #: Of its first task.
+    """A child that has been checked and is ready to start."""
+
+    #: The name of its task, or of a workflow's first task.
     name: str
     digest: int
-    #: Of a job. A workflow has none.
+    #: A job's queue. It is empty for a workflow.
     queue: str
     #: Makes its id from hex digits.
     id_from: Callable[[str], str]
-    #: Doing it again with the same id changes nothing.
+    #: Starts the child. Calling it again with the same id changes nothing.
     start: Callable[[str, Parent], Awaitable[object]]
     #: The queue and order key of each of its jobs that has one.
     order_keys: set[tuple[str, str]]
@@ -92,7 +94,7 @@ def _order_keys(jobs: Iterable[Message | Call]) -> set[tuple[str, str]]:
 
 
 async def holder_of(app: Runtime, order_keys: set[tuple[str, str]], job: Message | None) -> Message | None:
-    """The job, or the nearest of those that wait for it, if it has one of these keys."""
+    """Returns the job if it has one of these order keys, or else its nearest waiting ancestor that has one."""
     while job is not None and order_keys:
         if (job.queue, job.options.order_key) in order_keys:
             return job
@@ -124,7 +126,7 @@ async def _start_workflow(app: Runtime, graph: Plan, id: str, parent: Parent) ->
 
 
 async def ending_of(app: Runtime, began: Entry) -> Entry | Absent:
-    """How the child that this entry names stands now."""
+    """Returns the ending of the child that this entry names, or the reason that it has none."""
     id, queue = began.child or "", began.value.decode()
     if queue:
         [record] = await app.backend.need_jobs("A child").get(queue, [id])
@@ -162,7 +164,7 @@ def _job_ending(app: Runtime, call: Identity, record: Record, began_at: float | 
 
 
 def error_of(ending: Entry) -> BullworkError:
-    """A failure has the id of the job that failed as its value, and a revoke has none."""
+    """The error to raise in the parent. A failure's value is the id of the job that failed, and a revoke has none."""
     error = ending.error or REVOKED_ERROR
     if not ending.value:
         return JobRevoked(error.message)
@@ -170,7 +172,7 @@ def error_of(ending: Entry) -> BullworkError:
 
 
 async def resume(app: Runtime, began: Entry) -> bool:
-    """Runs again what has failed of a child, and only that. False if that cannot make it succeed."""
+    """Replays the failed jobs of a child. Returns False, and revokes the child, if that cannot make it succeed."""
     id, queue, broker = began.child or "", began.value.decode(), app.backend.broker
     if queue:
         await broker.replay(queue, [id])
@@ -226,7 +228,7 @@ async def _deliver(app: Runtime, endings: Sequence[tuple[Parent, Entry]]) -> Non
         for some in slices_by_size(own, lambda each: len(each[1].value)):
             appends = [_append_of(*each) for each in some]
             for (parent, ending), append, answer in zip(some, appends, await jobs.append(queue, appends), strict=True):
-                if answer == Refusal.FINISHED and ending.error is None and await _revive(app, parent, ending):
+                if answer == Refusal.FINISHED and ending.error is None and await _replay_parent(app, parent, ending):
                     await jobs.append(queue, [append])
 
 
@@ -235,8 +237,8 @@ def _append_of(parent: Parent, ending: Entry) -> Append:
     return Append(parent.id, key, encode(ending), wakes=wait_name(CHILD, ending.child or ""))
 
 
-async def _revive(app: Runtime, parent: Parent, success: Entry) -> bool:
-    """A parent that died of a child's failure goes on when that child has been replayed and has succeeded."""
+async def _replay_parent(app: Runtime, parent: Parent, success: Entry) -> bool:
+    """Replays a parent that failed because of this child, now that the child has been replayed and has succeeded."""
     [past] = await history.read(app, parent.queue, [parent.id], is_lenient=True)
     call = past.calls.get(parent.call)
     if call is None or call.escaped is None or call.child != success.child:
@@ -245,7 +247,7 @@ async def _revive(app: Runtime, parent: Parent, success: Entry) -> bool:
 
 
 async def revoke_children(app: Runtime, parents: Sequence[Message]) -> None:
-    """Each child's own children follow, as its revoke comes back here."""
+    """Revokes the unfinished children of these jobs. Each of those revokes calls this again, for the grandchildren."""
     for queue, ids in grouped((parent.queue, parent.id) for parent in parents).items():
         for past in await history.read(app, queue, ids, is_lenient=True):
             for identity, call in past.calls.items():

@@ -1,4 +1,4 @@
-"""Checksums that tell whether a call has the same arguments as in an earlier run. They are alike in every process.
+"""Checksums that tell whether a call has the same arguments as in an earlier run, in any process.
 
 The arguments themselves are not stored, so a step may take a connection, a client or a secret. A parameter or a field
 that has its default is left out, so a deploy can add one while jobs wait.
@@ -23,20 +23,21 @@ from bullwork.serialization import objects, scalars
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _EMPTY = frozenset({list, dict, set, frozenset, tuple})
-#: Stands for a default that is made by a factory, of which only an empty one is recognised.
-_MADE = object()
+#: Marks a default that a factory makes. Only an empty collection is recognised as equal to it.
+_FROM_FACTORY = object()
 
 
-def _stand_in(value: Any) -> Any:
+def _substitute(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if (simple := scalars.simplified(value)) is not value:
         return simple
-    # Django's row is told by its primary key, as SQLAlchemy's is in `_comparable`. Any other object may differ freely.
+    # A Django model instance is identified by its primary key, as SQLAlchemy's is in `_comparable`. Any other object is
+    # left out of the checksum.
     return key if isinstance(key := getattr(value, "pk", None), int | str | UUID) else None
 
 
-_encode = msgspec.json.Encoder(enc_hook=_stand_in, order="deterministic").encode
+_encode = msgspec.json.Encoder(enc_hook=_substitute, order="deterministic").encode
 
 
 def of_arguments(task: TaskDefinition, named: Mapping[str, Any]) -> int:
@@ -89,7 +90,7 @@ def _comparable(value: Any) -> Any:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    if default is _MADE:
+    if default is _FROM_FACTORY:
         return type(value) in _EMPTY and not value
     return value is default or (type(value) is type(default) and value == default)
 
@@ -112,7 +113,7 @@ def _field_defaults(kind: Any) -> dict[str, Any] | None:
         fields = kind.model_fields.items()
     else:
         return None
-    return {name: _MADE if callable(each.default_factory) else each.default for name, each in fields}
+    return {name: _FROM_FACTORY if callable(each.default_factory) else each.default for name, each in fields}
 
 
 def _unordered(value: Any) -> bytes:

@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 
 class _Enqueuing(NamedTuple):
-    """Counts as a step, since a later run skips whatever the enqueue's middleware does."""
+    """Takes the place of a running step during an enqueue, since a later run skips whatever its middleware does."""
 
     id: str
 
@@ -52,7 +52,8 @@ class RunJournal(Recorder, Journal):
     _received: dict[str, int] | None = None
     #: The task or thread that runs the handler.
     _handler: object = None
-    #: Those of earlier runs that this one has yet to come to, by name and digest, and the first last.
+    #: The enqueues of earlier runs that this run has not reached yet, by name and digest. Each list is in reverse
+    #: order.
     _enqueues: defaultdict[str, dict[int, list[Call]]] | None = None
 
     @property
@@ -88,7 +89,7 @@ class RunJournal(Recorder, Journal):
         return value
 
     async def close(self, raised: BaseException | None) -> BaseException | None:
-        # Whatever leaves a guarded handler after a stop comes from its middleware, and is a failure of its own.
+        # The guard swallows what a stopped handler raises, so an error here is a failure of the middleware.
         is_middlewares = raised is not None and self.job.definition.options.durable
         ending = raised if is_middlewares else self.stop or raised
         try:
@@ -113,7 +114,7 @@ class RunJournal(Recorder, Journal):
             received = self._received = self._received or {}
             await self._load_once()
             call = self.history.calls.get(identity)
-            # Taking a signal needs no entry: which one a `receive` gets follows from those that are stored.
+            # Taking a signal needs no entry, since the stored signals determine which one each `receive` gets.
             look = partial(self.history.signal_for, identity, received.get(name, 0))
             if look() is None:
                 if call is None or call.wait is None:
@@ -153,13 +154,16 @@ class RunJournal(Recorder, Journal):
         return value
 
     async def _start(self, identity: Identity, planned: children.Planned, call: Call | None) -> Call:
-        """Sees to it that the child has ended or will report. Its id is stored first, so that a revoke finds it."""
+        """Makes sure that the child has ended or will report its ending.
+
+        The child's id is stored before it starts, so that a revoke of the parent finds it.
+        """
         parent, is_new = children.Parent(self.job.queue, self.job.id, identity), False
         if call is None or call.wait is None:
             self.check_may_start()
             await self._refuse_a_deadlock(planned)
             began = call.began if call else None
-            if began is not None and await self.persist(partial(children.resume, self.app, began)):
+            if began is not None and await self.retrying(partial(children.resume, self.app, began)):
                 id, queue = began.child, began.value
             else:
                 id = planned.id_from(self.unique_id(identity, call.entries if call else 0))
@@ -168,18 +172,18 @@ class RunJournal(Recorder, Journal):
             call = await self.record(Entry(FORMAT_VERSION, identity, Event.BEGAN, now, planned.digest, queue, child=id))
         assert call.wait is not None
         if not is_new and call.outcome is None:
-            ending = await self.persist(partial(children.ending_of, self.app, call.wait))
+            ending = await self.retrying(partial(children.ending_of, self.app, call.wait))
             if isinstance(ending, Entry):
                 return await self.record(ending)
             if is_new := ending is children.Absent.MISSING:
                 # The run that stored its id died before starting it, unless it has reported and expired since.
                 await self.load()
         if is_new and call.outcome is None:
-            await self.persist(partial(planned.start, call.child or "", parent))
+            await self.retrying(partial(planned.start, call.child or "", parent))
         return call
 
     async def _refuse_a_deadlock(self, planned: children.Planned) -> None:
-        if holder := await self.persist(partial(children.holder_of, self.app, planned.order_keys, self.job.message)):
+        if holder := await self.retrying(partial(children.holder_of, self.app, planned.order_keys, self.job.message)):
             self.fail(
                 DurableError(
                     f"The child {planned.name} has the order key {holder.options.order_key!r} of {holder.task}, which "
@@ -188,7 +192,11 @@ class RunJournal(Recorder, Journal):
             )
 
     async def enqueue_once(self, name: str, calls: Iterable[tuple[str, bytes]], enqueue: Enqueue) -> list[str]:
-        """It is known by its arguments, since concurrent tasks can give it no key and may come in any order."""
+        """Enqueues unless an earlier run has. Returns the ids of the jobs.
+
+        An enqueue is identified by its arguments, since it has no key and concurrent tasks may make theirs in any
+        order.
+        """
         digest = digests.of_calls(self.app.tasks, calls)
         alike = self.begin(Kind.ENQUEUE, f"{name} {digest}")
         try:
@@ -275,7 +283,7 @@ class RunJournal(Recorder, Journal):
 
 
 def _caller() -> object:
-    """The task or thread."""
+    """The asyncio task or the thread that is calling."""
     try:
         return asyncio.current_task()
     except RuntimeError:

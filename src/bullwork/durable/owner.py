@@ -22,7 +22,7 @@ class ParentOwner(StepOwner):
         await children.report(self._app, children.Parent.of(waiter), id)
 
     async def before_ending(self, queue: str, record: Record | None = None) -> None:
-        """If this process dies between a parent's revoke and its child's, a worker does the second."""
+        """Sets a timer, so that a worker revokes the child if this process dies just after revoking its parent."""
         await super().before_ending(queue, record)
         if record is not None and waits_for_child(record.message.wait):
             name = timers.Work.REVOKED_JOB.of(msgspec.json.encode((queue, record.message.id)).decode())

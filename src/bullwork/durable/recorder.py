@@ -55,7 +55,7 @@ class HistoryStore:
         self.reaching = RetryLoop("reach the histories of jobs")
 
     def _shared(self, send: Callable[[str, Sequence[T]], Awaitable[Sequence[R]]]) -> SharedCalls[str, T, R]:
-        # No coroutine makes its own call, so a step that has finished is stored even if its handler is then cancelled.
+        # A coroutine never sends its own batch, so a finished step is stored even if its handler is then cancelled.
         return SharedCalls(
             send, MAX_BATCH, MAX_BATCH_BYTES, few_coroutines=0, few_threads=1, sends_abandoned=True, depth=self._depth
         )
@@ -68,7 +68,7 @@ class HistoryStore:
         return [each for some in slices_by_size(appends, _size) for each in await jobs.append(queue, some)]
 
     async def _read(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
-        # The histories' times go by the store's clock, which a pool's process has no other reason to read.
+        # Histories use the store's clock, which a process of the pool has no other reason to measure.
         await self._app.backend.broker.clock.now()
         # Each of a job's concurrent steps asks for the same.
         each_once = list(dict.fromkeys(wanted))
@@ -88,7 +88,7 @@ class _Pause(NamedTuple):
 
 
 class Recorder:
-    """`history` is always the start of what the store has, in the store's order. Any thread may call this."""
+    """`history` is always a prefix of the stored history, in the same order. Any thread may call this class."""
 
     def __init__(self, app: Runtime, job: Current, store: HistoryStore) -> None:
         self.app, self.job = app, job
@@ -121,7 +121,7 @@ class Recorder:
         return Identity(kind, name, count)
 
     def begin(self, kind: Kind, name: str, key: str | None = None) -> Identity:
-        """Names work that the job must not be suspended in the middle of. Follow it with `end`."""
+        """Names a call during which the job must not be suspended. Call `end` when it is over."""
         if self.stop is not None:
             raise self.stop
         with self._lock:
@@ -139,7 +139,7 @@ class Recorder:
         self._busy.discard(identity)
 
     def unique_id(self, identity: Identity, attempt: int = 0) -> str:
-        """Like one of `new_ids`, but the same in every run."""
+        """An id in the form that `new_id` gives, but the same in every run."""
         digest = hashlib.sha256(f"{self._seed}{identity.entry_key(attempt)}".encode(errors="replace")).hexdigest()
         return f"{int(self.job.message.enqueued_at * 1000):011x}{digest[:18]}"
 
@@ -152,7 +152,7 @@ class Recorder:
         """The identity that the call is stored under, and what it has there. The history must be loaded."""
         identity, number = called, 1
         while (call := self.history.calls.get(identity)) is not None:
-            # Nothing tells one sleep from another, so an abandoned one stands for none.
+            # Sleeps have no arguments to tell them apart, so an abandoned sleep never matches a later one.
             if call.first.digest == digest and not (call.is_abandoned and called.kind is Kind.SLEEP):
                 break
             if not call.is_abandoned:
@@ -180,10 +180,11 @@ class Recorder:
         job = self.job
         if self.stop is not None:
             raise self.stop
-        # A step in a `finally` block would be stored, and then be skipped when the job really leaves that block.
+        # The job will go on in another worker, but the handler's `finally` blocks still run here. A step in one would
+        # be stored, and then be skipped when the job really leaves that block.
         if job.is_given_up:
             self.fail(Suspended())
-        # Nothing cancels a `def` handler. One that is being cancelled may clean up.
+        # A revoke cannot cancel a `def` handler, so it stops here. A handler that is being cancelled may clean up.
         if job.revoked and job.definition.options.durable and sys.exception() is None:
             self.fail(Suspended())
         if self.history.length >= MAX_ENTRIES:
@@ -194,7 +195,7 @@ class Recorder:
         """Reads the entries that this run does not have yet."""
         start = self.history.length
         try:
-            stored = await self.persist(partial(self._store.reads.call, self.job.queue, (self.job.id, start)))
+            stored = await self.retrying(partial(self._store.reads.call, self.job.queue, (self.job.id, start)))
             with self._lock:
                 self.history.extend(start, stored)
         except (DurableError, Unsupported) as error:
@@ -209,9 +210,9 @@ class Recorder:
         try:
             length = await self._store.appends.call(message.queue, append)
         except BrokerUnavailable:
-            length = await self.persist(partial(self._store.appends.call, message.queue, append))
+            length = await self.retrying(partial(self._store.appends.call, message.queue, append))
         with self._lock:
-            # After a lost reply it may have been loaded already, and the one further entry is then someone else's.
+            # After a lost reply this entry may have been loaded already, and the one new entry is then someone else's.
             if length == history.length + 1 and count == (call.entries if (call := history.calls.get(identity)) else 0):
                 history.add(entry)
         if length > history.length:
@@ -223,8 +224,8 @@ class Recorder:
         # The job is another worker's now, or the store has lost it. Storing the outcome will tell which.
         self.fail(Suspended())
 
-    async def persist(self, action: Callable[[], Awaitable[T]]) -> T:
-        """Waits out an outage, as the worker does for an outcome. Giving up would have finished work done again."""
+    async def retrying(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Retries through an outage, as the worker does for an outcome. Giving up would repeat finished work."""
         reaching = self._store.reaching
         while True:
             try:
@@ -252,9 +253,9 @@ class Recorder:
                 seen = self.history.length
                 if is_over():
                     return
-                # They are asked after `seen` is read, so an entry that they missed brings the job back at once.
+                # The pauses are checked after `seen` is read, so an entry that they miss resumes the job at once.
                 pauses = self._pauses.copy()
-                if not (self._is_working() or any(each.is_over() for each in pauses)) or _holds_up_a_loop():
+                if not (self._is_working() or any(each.is_over() for each in pauses)) or _blocks_a_loop():
                     self.fail(self._suspension(pauses, seen))
                 await bridge.sleep(min(_LOOK_INTERVAL * len(pauses), 1.0))
         finally:
@@ -279,7 +280,7 @@ class Recorder:
         return error
 
     async def finish(self, raised: BaseException | None) -> None:
-        """After the handler: lets the steps that it left running be stored, and notes the failures that escaped."""
+        """After the handler, waits for the steps that are still running, and records the failures that escaped."""
         # Keeps new steps from starting. Only a stop from before now decides how the handler ended.
         stop, self.stop = self.stop, self.stop or Suspended()
         is_interrupted = isinstance(raised, TimeLimitExceeded | asyncio.CancelledError | ThreadInterrupted)
@@ -294,13 +295,16 @@ class Recorder:
                 await self.record(Entry(FORMAT_VERSION, identity, Event.ABANDONED, now))
         marks = [vars(error).get("_failure", (None, 0)) for error in causes.values()]
         if escaped := [place for owner, place in marks if owner == id(self)]:
-            # Later failures go too: they came about beside the first or because of it, as in a `gather`.
+            # Later failures count as escaped too, since they came beside the first or because of it, as in a `gather`.
             for identity in dict.fromkeys(self._failures[min(escaped) :]):
                 await self.record(Entry(FORMAT_VERSION, identity, Event.ESCAPED, now))
 
 
 def _causes(raised: BaseException) -> dict[int, BaseException]:
-    """By id, with the error itself. Not through `__context__`: other steps may have made up for a handled failure."""
+    """The error and its causes, by `id()`.
+
+    It does not follow `__context__`, since other steps may have made up for a failure that the handler caught.
+    """
     found: dict[int, BaseException] = {}
     left: list[BaseException | None] = [raised]
     while left:
@@ -311,6 +315,6 @@ def _causes(raised: BaseException) -> dict[int, BaseException]:
     return found
 
 
-def _holds_up_a_loop() -> bool:
-    """A sync wait in an `async def` handler, whose other tasks cannot go on until it returns."""
+def _blocks_a_loop() -> bool:
+    """Whether this is a sync wait in an `async def` handler, whose other tasks cannot go on until it returns."""
     return bridge.is_on_a_loop() and bridge.is_blocking()

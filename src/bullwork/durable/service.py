@@ -15,7 +15,7 @@ _REVOKED = State.REVOKED
 
 
 class RevokeChildren(Service):
-    """Whoever revokes a job revokes the children that it has by then. A running job may still start one more."""
+    """Whoever revokes a job also revokes its children, but a running job may start one more after that."""
 
     def __init__(self, app: Runtime) -> None:
         self._app = app

@@ -72,7 +72,10 @@ class Step(Generic[P, R]):
         return step
 
     def _begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _StepCall | None:
-        """None where it is a plain function. A step within a step is, since a stored outer one would skip it."""
+        """Returns None if the step is to run as a plain function, which is outside a job or inside another step.
+
+        Once the outer step is stored, later runs never reach the inner one, so storing that would be of no use.
+        """
         if (job := running_job.get()) is None:
             self._refuse_a_handlers_thread()
             return None
@@ -83,7 +86,7 @@ class Step(Generic[P, R]):
             digest = digests.of_arguments(self.definition, parameters.interface.bind(args, kwargs))
         except WrongCall as error:
             raise parameters.wrong_call(error) from None
-        # The history is with the job, whose app need not be this step's.
+        # The history belongs to the job, whose app may differ from this step's.
         journal = job.journal or vars(job).setdefault("journal", getattr(job.definition, "app", self.app).journal(job))
         assert isinstance(journal, RunJournal)
         return _StepCall(journal, self.definition, self._key, digest)
@@ -256,7 +259,7 @@ class _StepCall:
         return True
 
     def result(self) -> Any:
-        """From what is stored, also the first time, so that every run of the job gets the same."""
+        """Decodes the stored outcome, even in the first run, so that every run of the job gets the same value."""
         call, journal = self._call, self._journal
         assert call is not None
         assert call.outcome is not None

@@ -78,13 +78,13 @@ class _Tracing:
         worker.extensions.append(lambda controls: LostAttempts(self._record_loss))
 
     def _record_loss(self, job: Current, error: BaseException) -> None:
-        """The attempt's own span ended with its process, unsent."""
+        """Records an attempt whose process died, and whose own span was therefore never sent."""
         with self.processing(job) as span:
             _record(span, error)
 
     @contextmanager
     def processing(self, job: Current) -> Iterator[trace.Span]:
-        # Not on top of the worker's own context: a job that carries no trace starts one.
+        # Start from an empty context and not the worker's, so that a job that carries no trace starts a new one.
         parent = propagate.extract(job.headers, context.Context())
         sender = trace.get_current_span(parent).get_span_context()
         links = [trace.Link(sender)] if sender.is_valid else []
@@ -139,7 +139,7 @@ def _record(span: trace.Span, error: BaseException) -> None:
     if isinstance(error, Suspended):
         return
     if isinstance(error, Retry | Reject):
-        # These are decisions. Only an error that led to one is an error.
+        # A retry or a rejection is a decision. The span has an error only if one led to that decision.
         span.add_event(type(error).__name__.lower())
         if (cause := error.__cause__ or error.__context__) is None:
             return

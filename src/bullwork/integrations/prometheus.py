@@ -1,7 +1,7 @@
 """Prometheus metrics.
 
-`AppCollector` reads the store and speaks for all workers. `WorkerCollector` and `SupervisorCollector` speak
-for their own processes, under other names, so that scraping both kinds counts no job twice.
+`AppCollector` reads the store and reports on all workers. `WorkerCollector` and `SupervisorCollector` report on their
+own processes, under other metric names, so that scraping both kinds counts no job twice.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ __all__ = ["CONTENT_TYPE", "AppCollector", "SupervisorCollector", "WorkerCollect
 
 log = logging.getLogger("bullwork.prometheus")
 
-#: Of what `render` returns.
+#: The content type of what `render` returns.
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Each is one of the tallies' own bounds, so the counts are exact.
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 600, 3000, math.inf)
@@ -110,7 +110,7 @@ class SupervisorCollector(Collector):
             self._living[child] = snapshot
 
     def retire(self, child: Hashable) -> None:
-        """The child will send no more. What it did stays in the counters."""
+        """Notes that the child has exited. What it did stays in the counters."""
         with self._lock:
             if (last := self._living.pop(child, None)) is not None:
                 add_all(self._retired, read_snapshot(last))
@@ -137,7 +137,7 @@ def _statuses(queues: Iterable[tuple[str, Backend]]) -> list[QueueStatus] | None
 
 
 def _queue_metrics(statuses: Sequence[QueueStatus] | None) -> list[Metric]:
-    """None means that the broker did not answer. Its gauges are then absent, since a zero would be a lie."""
+    """None means that the broker did not answer. Its gauges are then left out, since a zero would mislead."""
     up = GaugeMetricFamily("bullwork_broker_up", "1 if the broker answered this scrape.", int(statuses is not None))
     jobs = GaugeMetricFamily("bullwork_queue_jobs", "Stored jobs, by state.", labels=["queue", "state"])
     age, dead, paused = (

@@ -1,6 +1,9 @@
-"""Periodic jobs. `timing` finds the ticks, `state` is what the workers share, and `firing` acts on both.
+"""Periodic jobs. A schedule is *declared* in the workers' code, or *saved* in the store by any process.
 
-A schedule is *declared* in the workers' code, or *saved* in the store by any process.
+`definition` checks what the user gives, `timing` and `expression` find its ticks, and `calls` is the stored form of its
+call. `state` is what the workers share. In each worker, `service` runs `firing`, which claims the ticks that are due
+(with `declaring` and `overlap`), and `runs` enqueues them. `endings` records how the runs end, and `listing` shows the
+schedules to users.
 """
 
 from bullwork.schedule.definition import Schedule, ScheduleKeywords

@@ -12,20 +12,20 @@ from bullwork.workflow import nodes
 from bullwork.workflow.parts import Flow, Signature
 from bullwork.workflow.plan import Ends, Plan
 
-#: An encoded call is part of an entry that each tick rewrites.
+#: The limit is low because the encoded call is part of an entry that each tick rewrites.
 MAX_BYTES = 64 * 1024
 
 
 class JobCall(msgspec.Struct, tag="job"):
     data: bytes
-    #: From `using`. A process that knows the task lays them over the options that the task has now.
+    #: The options from `using`. A process that knows the task applies them over the task's current options.
     given: CallOptions
-    #: For any other process: the job as the code that stored it would have made it.
+    #: For a process that does not know the task, this is the job as the code that stored it would have made it.
     as_stored: nodes.Call
 
 
 class FlowCall(msgspec.Struct, tag="flow"):
-    """What a start needs of a `Plan`."""
+    """The parts of a `Plan` that a start needs. It adds itself to a new `Plan` as a single part."""
 
     nodes: dict[str, nodes.Node]
     steps: int

@@ -1,4 +1,4 @@
-"""One worker's declared schedules: it keeps them alive in the store, and knows when each needs a look."""
+"""One worker's declared schedules. It keeps them alive in the store, and knows when to check each one next."""
 
 from __future__ import annotations
 
@@ -31,14 +31,15 @@ class Declaring:
         self._declarers: Declarers = {}
         self._running: set[str] = set()
         self._renew_at = 0
-        #: Those whose definition has had its one chance to take over.
+        #: The schedules for which this worker's definition has had its one chance to take over.
         self.offered: set[str] = set()
         self.calls: dict[str, calls.Call] = {}
-        #: When this worker first looked at each schedule, and when it must again.
+        #: When this worker first checked each schedule, and when it must check it next.
         self.since: dict[str, int] = {}
         self.look_at: dict[str, int] = {}
 
     async def due(self, now: int) -> list[str]:
+        """Returns the names of the schedules to check now, and renews this worker's declaration when it is time."""
         if len(self._schedules) != len(self.look_at):
             own = dict(self._schedules)
             self.calls = {name: self.calls.get(name) or calls.call_of(each.call) for name, each in own.items()}
@@ -56,7 +57,8 @@ class Declaring:
         await self._ledger.write([Write(state.DECLARERS, {self._digest: b"%d" % (now + DECLARED_FOR)})])
         running = {digest for digest, until in self._declarers.items() if until > now}
         if running != self._running:
-            # Other code has come or gone, or this worker was cut off. Any schedule may have changed hands.
+            # Workers with other code have started or stopped, or this worker lost its connection. Any schedule may now
+            # have another definition.
             self.look_at = dict.fromkeys(self.look_at, 0)
         self._running, self._renew_at = running | {self._digest}, now + RENEW_EVERY
 
@@ -67,10 +69,10 @@ class Declaring:
         return entry is not None and entry.definition != self._schedules[name].definition
 
     def adopted(self, name: str, entry: Entry | None, now: int) -> Entry | None:
-        """The entry under this worker's definition, or None if another's holds.
+        """Returns the entry with this worker's definition in it, or None if another worker's definition holds.
 
-        A starting worker takes over with a definition that the schedule has not had before. Any other must wait
-        until no worker declares the present one. So old code never takes it back in mid-deploy, but a rollback does.
+        A starting worker takes over if the schedule has never had its definition. Any other worker must wait until no
+        worker declares the current one. So old code never takes a schedule back during a deploy, but a rollback does.
         """
         definition = self._schedules[name].definition
         if entry is None:

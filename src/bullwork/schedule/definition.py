@@ -45,11 +45,11 @@ class Definition(msgspec.Struct, frozen=True):
     missed: str
     max_lateness: float | None
     overlap: bool
-    #: Of a workflow, its first.
+    #: For a workflow, this is its first task.
     task: str
     #: None for a workflow.
     queue: str | None
-    #: Stands for the arguments and options.
+    #: A digest of the call's arguments and options.
     digest: str
 
 
@@ -120,7 +120,7 @@ def _checked(app: Runtime, name: str, call: object, options: Mapping[str, Any]) 
 
 
 def _in_fixed_order(data: bytes) -> bytes:
-    """A set is written in another order by each process, and that must not look like an edit."""
+    """Sorts the JSON's lists and keys. Each process writes a set in its own order, which must not count as an edit."""
     if data.startswith(b"["):
         items = msgspec.json.decode(data, type=list[Raw])
         return b"[%s]" % b",".join(sorted(_in_fixed_order(bytes(item)) for item in items))

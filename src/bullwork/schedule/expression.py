@@ -15,7 +15,7 @@ _FULL_NAMES = re.compile(
     r"|sunday|monday|tuesday|wednesday|thursday|friday|saturday)\b",
     re.IGNORECASE,
 )
-#: For each field: the values that it goes round, and their names.
+#: For each field, the values that it cycles through and their names.
 _CYCLES = (
     (range(60), ()),
     (range(60), ()),
@@ -27,7 +27,7 @@ _CYCLES = (
 
 
 def tidied(expression: str) -> str:
-    """With names in three letters, and with no space around a comma, where it would split a field in two."""
+    """Shortens names to three letters, and removes spaces around commas, which would split a field in two."""
     return _FULL_NAMES.sub(lambda name: name[0][:3], re.sub(r" ?, ?", ",", expression))
 
 
@@ -54,7 +54,7 @@ def read(expression: str) -> Cron:
 
 
 def _unwrapped(term: str, values: range, names: tuple[str, ...]) -> str:
-    """A range that wraps, such as `23-6`, as a list. Anything else is left for cronsim to judge."""
+    """Turns a range that wraps around, such as `23-6`, into a list. Anything else is left for cronsim to judge."""
     if (match := _RANGE.fullmatch(term.lower())) is None:
         return term
     numbers = dict(zip(names, values, strict=False))

@@ -15,9 +15,9 @@ from bullwork.client.page import ListPage
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import ErrorInfo, State
 from bullwork.model.plain import as_datetime, plain
-from bullwork.schedule import calls, runs, state
+from bullwork.schedule import calls, endings, state
 from bullwork.schedule.definition import Schedule
-from bullwork.schedule.state import Declarers, Ending, Entry, Slot
+from bullwork.schedule.state import Declarers, Ending, Entry, Row
 from bullwork.schedule.timing import Timing
 from bullwork.support.stored import readable
 
@@ -26,7 +26,7 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
     """A schedule, with its options and its last and next run."""
 
     name: str
-    #: Of a workflow, its first.
+    #: For a workflow, this is its first task.
     task: str
     #: None for a workflow.
     queue: str | None
@@ -48,9 +48,9 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
     paused: bool
     #: The arguments of a saved job, as plain JSON values.
     data: Any
-    #: Of the last run, also after its job has expired.
+    #: The state of the last run, which is kept after its job has expired.
     last_state: State | None
-    #: Without its traceback.
+    #: The error of the last run, without its traceback.
     last_error: ErrorInfo | None
 
 
@@ -63,7 +63,7 @@ class SchedulePage(ListPage[ScheduleInfo]):
 
 
 class View:
-    """Says which schedule a name stands for, at one moment."""
+    """The schedules at one moment. It decides whether a name means the declared schedule or the saved one."""
 
     def __init__(self, app: Runtime, own: Mapping[str, Schedule], declarers: Declarers, now: int) -> None:
         self._app = app
@@ -71,44 +71,44 @@ class View:
         self._declarers = declarers
         self.now = now
 
-    def is_active(self, slot: Slot) -> bool:
-        return slot.entry is not None and (slot.is_saved or slot.entry.held_until(self._declarers) > self.now)
+    def is_active(self, row: Row) -> bool:
+        return row.entry is not None and (row.is_saved or row.entry.held_until(self._declarers) > self.now)
 
-    def chosen(self, declared: Slot, saved: Slot) -> Slot | None:
+    def chosen(self, declared: Row, saved: Row) -> Row | None:
         if saved.entry and not self.is_active(declared):
             return saved
         return declared if declared.entry or declared.name in self._own else None
 
-    def entry_of(self, slot: Slot) -> Entry:
+    def entry_of(self, row: Row) -> Entry:
         """The stored entry, or a new one for a declared schedule that no worker has seen yet."""
-        return slot.entry or Entry(self._own[slot.name].definition, self.now, declared_until=self.now)
+        return row.entry or Entry(self._own[row.name].definition, self.now, declared_until=self.now)
 
-    async def infos(self, slots: Sequence[Slot]) -> list[ScheduleInfo]:
-        going = [entry.last for slot in slots if (entry := slot.entry) and entry.last and not entry.last_ending()]
+    async def infos(self, rows: Sequence[Row]) -> list[ScheduleInfo]:
+        unfinished = [entry.last for row in rows if (entry := row.entry) and entry.last and not entry.last_ending()]
         states: dict[str, Ending] = {}
-        for some in slices(going):
-            states |= await runs.look_up(self._app, some)
-        return [self._info(slot, states) for slot in slots]
+        for some in slices(unfinished):
+            states |= await endings.look_up(self._app, some)
+        return [self._info(row, states) for row in rows]
 
-    def has_changed(self, slot: Slot, seen: ScheduleInfo) -> bool:
+    def has_changed(self, row: Row, seen: ScheduleInfo) -> bool:
         """Whether the schedule has been edited, paused, resumed or deleted since the snapshot."""
-        if slot.entry is None and (slot.is_saved or slot.name not in self._own):
+        if row.entry is None and (row.is_saved or row.name not in self._own):
             return True
-        info = self._info(slot, {})
+        info = self._info(row, {})
         return any(getattr(info, name) != getattr(seen, name) for name in SETTINGS)
 
-    def _info(self, slot: Slot, states: Mapping[str, Ending]) -> ScheduleInfo:
-        entry, active, own = self.entry_of(slot), self.is_active(slot), self._own.get(slot.name)
+    def _info(self, row: Row, states: Mapping[str, Ending]) -> ScheduleInfo:
+        entry, active, own = self.entry_of(row), self.is_active(row), self._own.get(row.name)
         definition = own.definition if own and not active else entry.definition
         timing, last = definition.timing, entry.last
         upcoming = _next_tick(timing, self.now) if (active or own) and not entry.paused else None
         ending = entry.last_ending() or (states.get(last.id) if last else None)
-        call = readable(calls.decode, entry.call) if slot.is_saved else None
+        call = readable(calls.decode, entry.call) if row.is_saved else None
         return ScheduleInfo(
-            name=slot.name,
+            name=row.name,
             task=definition.task,
             # The task may have moved to another queue since the schedule was saved.
-            queue=last.queue if slot.is_saved and last and last.queue and definition.queue else definition.queue,
+            queue=last.queue if row.is_saved and last and last.queue and definition.queue else definition.queue,
             cron=timing.cron,
             tz=timing.tz,
             every=timing.every / 1000 if timing.every else None,
@@ -119,7 +119,7 @@ class View:
             last_run=as_datetime(last.tick / 1000) if last else None,
             last_id=last.id if last else None,
             next_run=as_datetime(upcoming / 1000) if upcoming else None,
-            saved=slot.is_saved,
+            saved=row.is_saved,
             paused=entry.paused,
             data=plain(call.data) if isinstance(call, calls.JobCall) else None,
             last_state=ending.state if ending else None,
@@ -142,14 +142,12 @@ async def page(
     )
     if limit is not None and len(names) > limit:
         names, following = names[:limit], names[limit]
-    pairs = (
-        (Slot(name, False).holding(declared.get(name)), Slot(name, True).holding(saved.get(name))) for name in names
-    )
-    return SchedulePage(await view.infos([slot for pair in pairs if (slot := view.chosen(*pair))]), following)
+    pairs = ((Row(name, False).holding(declared.get(name)), Row(name, True).holding(saved.get(name))) for name in names)
+    return SchedulePage(await view.infos([row for pair in pairs if (row := view.chosen(*pair))]), following)
 
 
 async def _saved(ledger: Ledger, prefix: str, start: str, limit: int | None) -> tuple[dict[str, bytes], str | None]:
-    """By name, and then the name that comes next."""
+    """Returns the stored entries of saved schedules by name, and the first name of the next page."""
     found: dict[str, bytes] = {}
     wanted = state.NAMES + prefix
     cursor: str | None = state.NAMES + start

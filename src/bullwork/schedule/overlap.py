@@ -1,4 +1,4 @@
-"""For `overlap=False`: whether a schedule's last run is still going."""
+"""For `overlap=False`, finds out whether a schedule's last run is still unfinished."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from bullwork.workflow.snapshots import StepInfo
 
 log = logging.getLogger("bullwork.worker")
 
-#: A run that holds up later ticks, and is waiting for a worker this many milliseconds after its own, gets a warning.
+#: A run that holds up later ticks gets a warning if no worker has started it this many milliseconds after its tick.
 _WARN_AFTER = 60_000
 
 
@@ -26,7 +26,7 @@ class Overlaps:
         #: By schedule: the run that this worker last warned of.
         self._warned: dict[str, str] = {}
 
-    async def is_going(self, name: str, entry: Entry, now: int) -> bool:
+    async def is_running(self, name: str, entry: Entry, now: int) -> bool:
         run, ending = entry.last, entry.last_ending()
         # After any other ending, a replay or a workflow's other steps may be running.
         if run is None or (ending and ending.state is State.SUCCESS):
@@ -38,11 +38,11 @@ class Overlaps:
         try:
             if run.queue is not None:
                 steps = [await Job(self._app, run.id, run.queue).ainfo()]
-                is_going = not steps[0].state.is_final
+                is_running = not steps[0].state.is_final
             else:
                 info = await workflow.ainfo()
-                is_going = info.done + info.failed + info.skipped < info.total
-                steps = await workflow.asteps(offset=max(info.done - 50, 0)) if is_going and may_warn else []
+                is_running = info.done + info.failed + info.skipped < info.total
+                steps = await workflow.asteps(offset=max(info.done - 50, 0)) if is_running and may_warn else []
         except JobNotFound:
             return False
         pending = next((each for each in steps if each.state is State.PENDING), None)
@@ -53,4 +53,4 @@ class Overlaps:
                 "Start a worker for that queue, or revoke the job.",
                 *(name, pending.id, pending.queue),
             )
-        return is_going
+        return is_running

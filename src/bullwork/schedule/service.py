@@ -38,7 +38,7 @@ class Scheduler(Service):
 
     async def _look(self) -> None:
         began, wait = time.monotonic(), 1.0
-        # A worker that is draining may be old code on its way out, so it lets go of its schedules.
+        # A worker that is stopping may have the old code of a deploy, so it stops declaring its schedules.
         if not self._is_stopping():
             wait = await self._firing.look()
         await asyncio.sleep(max(wait - (time.monotonic() - began), 0.002))

@@ -27,9 +27,9 @@ SAVED = "saved-schedules1" + ORDERED
 NAMES, TIMES = "n:", "t:"
 
 # All in milliseconds.
-#: Claimed ticks that are still owed after this long are taken to have lost their worker.
+#: If ticks are still claimed after this long, their worker is presumed dead and another takes them over.
 CLAIM_OVERDUE = 3000
-# A schedule that no worker declares may have been removed, or its workers may be down and owe it a run.
+# A schedule that no worker declares is kept this long, since its workers may only be down and have missed ticks.
 _KEEP_UNDECLARED = 30 * 86_400_000
 
 #: The values of `DECLARERS`.
@@ -53,14 +53,14 @@ class Ending(msgspec.Struct, frozen=True):
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Moments are milliseconds by the store's clock."""
+    """The stored state of one schedule. Times are in milliseconds by the store's clock."""
 
     definition: Definition
     #: Every tick up to here has been claimed or passed over.
     through: int
     #: The definition holds until then, and for as long as one of `declared_by` is running.
     declared_until: int
-    #: Claimed, and not yet known to be enqueued.
+    #: The ticks that a worker has claimed, and that are not yet known to be enqueued.
     owed: tuple[int, ...] = ()
     claimed_at: int = 0
     last: LastRun | None = None
@@ -71,7 +71,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     call: bytes | None = None
     paused: bool = False
     ended: Ending | None = None
-    #: Of a saved schedule: its time in the index.
+    #: For a saved schedule, the time under which it is listed in the index.
     look_at: int | None = None
 
     def held_until(self, declarers: Declarers) -> int:
@@ -81,7 +81,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.ended if self.ended and self.last and self.ended.id == self.last.id else None
 
     def with_definition(self, definition: Definition, now: int) -> Entry:
-        # New times apply from now on: they were not missed before they were given.
+        # New times apply from now on, so their earlier ticks do not count as missed.
         through = self.through if self.definition.timing == definition.timing else max(self.through, now)
         return replace(self, definition=definition, through=through)
 
@@ -101,8 +101,8 @@ def read(stored: bytes | None) -> Entry | None:
     return readable(_decode, stored)
 
 
-class Slot(NamedTuple):
-    """The place of one schedule's entry, and what it held when it was read."""
+class Row(NamedTuple):
+    """Where one schedule's entry is stored, and what was there when it was read."""
 
     name: str
     is_saved: bool
@@ -117,8 +117,8 @@ class Slot(NamedTuple):
     def key(self) -> str:
         return NAMES + self.name if self.is_saved else self.name
 
-    def holding(self, stored: bytes | None) -> Slot:
-        return Slot(self.name, self.is_saved, stored, read(stored))
+    def holding(self, stored: bytes | None) -> Row:
+        return Row(self.name, self.is_saved, stored, read(stored))
 
 
 def time_key(at: int, name: str) -> str:
@@ -130,43 +130,43 @@ def read_time_key(key: str) -> tuple[int, str]:
     return readable(int, at) or 0, name
 
 
-async def load(ledger: Ledger, slots: Sequence[Slot]) -> tuple[list[Slot], int]:
-    """The slots as they are now, and the store's time."""
-    keys = grouped((slot.group, slot.key) for slot in slots)
+async def load(ledger: Ledger, rows: Sequence[Row]) -> tuple[list[Row], int]:
+    """The rows as they are now, and the store's time."""
+    keys = grouped((row.group, row.key) for row in rows)
     reading = await ledger.read(list(keys.items()))
     values = dict(zip(keys, map(iter, reading.values), strict=True))
-    return [slot.holding(next(values[slot.group])) for slot in slots], int(reading.now * 1000)
+    return [row.holding(next(values[row.group])) for row in rows], int(reading.now * 1000)
 
 
-async def swap(ledger: Ledger, changes: Sequence[tuple[Slot, Entry | None]]) -> list[Slot]:
-    """Writes each entry whose slot still holds what was read, and returns those slots. None deletes."""
-    written: list[Slot] = []
-    for some in grouped((slot.group, (slot, _over(slot, entry))) for slot, entry in changes).values():
+async def swap(ledger: Ledger, changes: Sequence[tuple[Row, Entry | None]]) -> list[Row]:
+    """Writes each entry whose row still holds what was read, and returns those rows. None deletes."""
+    written: list[Row] = []
+    for some in grouped((row.group, (row, _rewritten(row, entry))) for row, entry in changes).values():
         # One write costs far less than one for each, but fails as a whole.
         while some and await ledger.write([_write_of(some)]) == [None]:
             found, _ = await load(ledger, [old for old, _ in some])
-            some = [pair for pair, slot in zip(some, found, strict=True) if slot.stored == pair[0].stored]
+            some = [pair for pair, row in zip(some, found, strict=True) if row.stored == pair[0].stored]
         written += [new for _, new in some]
     return written
 
 
-async def update(ledger: Ledger, slots: Sequence[Slot], change: Callable[[Slot], Entry | None]) -> None:
-    """Gives each slot the entry that `change` makes of it, whoever else is writing."""
-    while changes := [(slot, entry) for slot in slots if (entry := change(slot)) != slot.entry]:
-        written = {(slot.name, slot.is_saved) for slot in await swap(ledger, changes)}
-        if not (left := [slot for slot, _ in changes if (slot.name, slot.is_saved) not in written]):
+async def update(ledger: Ledger, rows: Sequence[Row], change: Callable[[Row], Entry | None]) -> None:
+    """Gives each row the entry that `change` makes of it, whoever else is writing."""
+    while changes := [(row, entry) for row in rows if (entry := change(row)) != row.entry]:
+        written = {(row.name, row.is_saved) for row in await swap(ledger, changes)}
+        if not (left := [row for row, _ in changes if (row.name, row.is_saved) not in written]):
             return
-        slots, _ = await load(ledger, left)
+        rows, _ = await load(ledger, left)
 
 
-def _over(slot: Slot, new: Entry | None) -> Slot:
+def _rewritten(row: Row, new: Entry | None) -> Row:
     if new is None:
-        return Slot(slot.name, slot.is_saved)
-    stored = json_over(slot.stored, slot.entry, new) if slot.stored and slot.entry else msgspec.json.encode(new)
-    return Slot(slot.name, slot.is_saved, stored, new)
+        return Row(row.name, row.is_saved)
+    stored = json_over(row.stored, row.entry, new) if row.stored and row.entry else msgspec.json.encode(new)
+    return Row(row.name, row.is_saved, stored, new)
 
 
-def _write_of(pairs: Sequence[tuple[Slot, Slot]]) -> Write:
+def _write_of(pairs: Sequence[tuple[Row, Row]]) -> Write:
     changes: dict[str, bytes | None] = {}
     for old, new in pairs:
         changes[new.key] = new.stored
@@ -181,18 +181,21 @@ async def declarers(ledger: Ledger) -> Declarers:
 
 
 async def forget_removed(ledger: Ledger, declared: Container[str] = ()) -> None:
-    """`declared` are this worker's own, which it owes their missed ticks however long the workers were down."""
-    slots = [Slot(name, False).holding(stored) for name, stored in (await ledger.items(GROUP)).items()]
-    if not slots:
+    """Deletes the schedules that no worker has declared for a long time.
+
+    `declared` names this worker's own, which must keep their missed ticks however long the workers were down.
+    """
+    rows = [Row(name, False).holding(stored) for name, stored in (await ledger.items(GROUP)).items()]
+    if not rows:
         return
     known, now = await declarers(ledger), await ledger.now() * 1000
     in_use: set[str] = set()
-    for slot in slots:
-        if (entry := slot.entry) is not None:
+    for row in rows:
+        if (entry := row.entry) is not None:
             keep = max(_KEEP_UNDECLARED, (entry.definition.max_lateness or 0) * 1000)
-            if slot.name in declared or entry.held_until(known) + keep >= now:
+            if row.name in declared or entry.held_until(known) + keep >= now:
                 in_use.update(entry.declared_by)
             else:
-                await swap(ledger, [(slot, None)])
+                await swap(ledger, [(row, None)])
     if unused := {digest: b"%d" % until for digest, until in known.items() if until < now and digest not in in_use}:
         await ledger.write([Write(DECLARERS, {digest: None}, {digest: was}) for digest, was in unused.items()])

@@ -80,7 +80,7 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @functools.lru_cache(maxsize=4096)
 def _next_match(timing: Timing, second: int) -> int | None:
-    """Schedules that are due together mostly have one timing, and a search is most of what a tick costs."""
+    """Cached, since the search is most of a tick's cost, and schedules that are due together often share a timing."""
     return next(timing.after(second * 1000), None)
 
 

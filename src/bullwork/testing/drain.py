@@ -57,13 +57,13 @@ class Drain:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        with _in_real_time(loop, since=loop.time()), _in_real_time(io_loop(), since=monotonic()), self._taking_part():
+        with _in_real_time(loop, since=loop.time()), _in_real_time(io_loop(), since=monotonic()), self._test_settings():
             await self._run_rounds()
         if self.horizon is not None:
             self._timeline.now = max(self._timeline.now, self.horizon)
 
     @contextmanager
-    def _taking_part(self) -> Iterator[None]:
+    def _test_settings(self) -> Iterator[None]:
         app, steps = self._app, self._app.step_settings
         before = steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs
         steps.resume_after_each, steps.waits_in_place, steps.has_only_jobs = self._replay_steps, False, True
@@ -124,7 +124,8 @@ class Drain:
         if isinstance(outcome, Finish):
             self.finished.append(info := job_info(self._app, run.record()))
             if outcome.state is State.FAILURE:
-                # For good, so that a debugger finds the handler's variables in the error that the test gets.
+                # It is never released, so that a debugger finds the handler's variables in the error that the test
+                # gets.
                 run.retain()
                 self._failures.append((info, run.exception))
 
@@ -163,6 +164,8 @@ class Drain:
 
 
 class _FastForward(Service):
+    """Ends the next wait whenever the worker is idle, and stops the worker when there is none."""
+
     def __init__(self, drain: Drain, timeline: Timeline, controls: Controls) -> None:
         self._drain = drain
         self._timeline = timeline
@@ -196,7 +199,8 @@ class _FastForward(Service):
                     self._controls.stop.request()
                 elif await self._timeline.end_next(queues, self._drain.horizon):
                     self._may_be_delayed.set()
-                # Only the burst can tell when held jobs are done, but it would stay for a retry beyond the horizon.
+                # Only the burst worker can tell when held jobs are done, so it is left to stop by itself if there are
+                # limits. But it would wait for a retry that lies beyond the horizon.
                 elif self._timeline.has_delays or not pump.rules:
                     self._drain.is_done = not pump.rules
                     self._controls.stop.request()

@@ -58,8 +58,8 @@ class Sandbox:
         memory.broker.enqueue = enqueue  # type: ignore[method-assign]
         memory.broker.join = join  # type: ignore[method-assign]
         self._real, self._messages, self._timeline = real, {}, Timeline(self.app)
-        # What the real broker refuses, such as a priority on RabbitMQ, is refused here too.
-        # Jobs that are made as effects would not pass through `enqueue`.
+        # The real broker's features apply, so that what it refuses, such as a priority on RabbitMQ, is refused here
+        # too. Effects are off, since the jobs that they make would not pass through `enqueue`.
         self.app.backend = dataclasses.replace(memory, features=real.features - {Feature.EFFECTS} | {Feature.STORE})
         return self
 

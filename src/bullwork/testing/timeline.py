@@ -1,7 +1,8 @@
 """The sandbox's clock. It orders the waits of delayed jobs, and ends each as the clock is moved past it.
 
-The store keeps real time. A wait is given its place when it is first seen, which is always before the clock next moves.
-That place goes by the wait's whole length, so that the order of waits does not depend on how fast the test runs.
+The store keeps real time. Each wait gets a due time on this clock when it is first seen, which is always before the
+clock next moves. That time is based on the wait's whole length, so that the order of waits does not depend on how fast
+the test runs.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Timeline:
         self.now = 0.0
         self._known: set[_Wait] = set()
         self._order = itertools.count()
-        #: Two heaps. The timeouts of `receive` are apart, since only a drain that is told to advance fires them.
+        #: These are two heaps. The timeouts of `receive` have their own, since only a drain with `advance` fires them.
         self._delays: list[tuple[float, int, _Wait]] = []
         self._timeouts: list[tuple[float, int, _Wait]] = []
         self._noted: dict[tuple[str, str], float | None] = {}
@@ -49,11 +50,11 @@ class Timeline:
         self._first_calls: dict[tuple[str, str], float] = {}
 
     def note(self, jobs: Iterable[tuple[str, str]], delay: float | None = None) -> None:
-        """The queue and id of jobs that may have begun to wait. A retry's record does not say for how long."""
+        """Takes the queue and id of jobs that may have begun to wait, and `delay`, which a retry's record lacks."""
         self._noted.update(dict.fromkeys(jobs, delay))
 
     async def look_at(self, queues: Sequence[str]) -> None:
-        """Finds the waits that it was not told of."""
+        """Finds the waits that `note` was not told of, by listing the delayed jobs."""
         jobs = self._app.backend.need_jobs("Draining")
         for queue, state in itertools.product(queues, _DELAYED):
             page = await jobs.page(queue, state, None, MAX_BATCH)
@@ -112,7 +113,7 @@ class Timeline:
                     heapq.heappush(heap, (due, next(self._order), wait))
 
     async def _waits_of(self, record: Record) -> dict[_Wait, tuple[float, Call | None]]:
-        """A durable job may have several: one of its own, and the backoffs of steps beside it."""
+        """The job's waits, each with its end. A durable job may have one of its own, and the backoffs of its steps."""
         message = record.message
         if record.state not in _DELAYED or message.eta is None:
             return {}
@@ -120,7 +121,7 @@ class Timeline:
         if (waiting := waiting_for(record)) is None:
             return {whole: (message.eta, None)}
         if not (calls := await history.timed_waits(self._app, record)) and waiting.until is not None:
-            # A short wait has run out in real time, and the job is owed a run at once.
+            # A short wait has run out in real time, so the job is due at once.
             return {whole: (message.enqueued_at, None)}
         return {
             _Wait(message.queue, message.id, (call.first.identity, call.entries)): (call.wait.until or 0, call)
@@ -129,7 +130,7 @@ class Timeline:
         }
 
     async def _end(self, wait: _Wait) -> bool:
-        """False if it is over already."""
+        """Ends the wait. Returns False if it was over already."""
         self._known.discard(wait)
         jobs = self._app.backend.need_jobs("Draining")
         [record] = await jobs.get(wait.queue, [wait.id])

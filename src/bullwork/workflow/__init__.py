@@ -4,11 +4,12 @@
    `result_types`) and compiles them to a graph of steps and joins (`nodes`).
 2. Starting. `starting` writes the graph to the ledger, in the layout that `store` describes, and enqueues the first
    steps, in one operation where it can. Any other step becomes a job only once its input is ready, so a skipped one has
-   no job to clean up. `names` has the ids that users give.
-3. Moving on. `service` is the worker's part, and `sequel` says what follows a step's success. Where it can, that
-   commits with the step's ending as *effects*, for which the worker reads the graph ahead (`pages`). Otherwise it is
-   *owed*: the job joins its queue's follow-up list, `progress` records how it ended, and `release` enqueues the next
-   steps with their input (`results`). Failures, and the member that completes a join, always go this second way.
+   no job to clean up. `in_transaction` starts in a user's transaction, and `names` has the ids that users give.
+3. Moving on. `service` is the worker's part, and `after_success` says what follows a step's success. Where it can, that
+   commits with the step's ending as *effects*, for which the worker reads the graph ahead (`pages`). Otherwise the
+   follow-up is *deferred*: the job joins its queue's follow-up list, `progress` records how it ended, and `release`
+   enqueues the next steps with their input (`results`). A failure, or a member that completes a join, is always
+   deferred.
 4. Ending. `ending` marks the end, sets the expiry, and revokes or deletes. `step_owner` tells a workflow when one of
    its jobs is revoked, purged or deleted.
 5. Failing. `handlers` is the stored form of `on_error`, for steps and for plain jobs, and `on_error` enqueues them.
@@ -18,10 +19,10 @@
 
 Three rules make crashes and races safe:
 
-- Whatever is owed can be repeated. A step's job has a fixed id, its first result is kept, and a join is a set.
+- A follow-up can be repeated. A step's job has a fixed id, its first result is kept, and a join is a set.
 - Work that takes several calls has a timer (`timers`) until it is complete. If that fires, `recovery` does it.
-- A revoke marks the ledger and then looks for jobs. A release enqueues and then looks for marks, or as effects does
-  both in one step. So one of the two always sees the other.
+- A revoke marks the ledger and then looks for jobs. A release or a retry enqueues and then looks for that mark, and
+  effects do both in one step. So one of the two sides always sees the other.
 """
 
 from bullwork.workflow.drawing import Graph

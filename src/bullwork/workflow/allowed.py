@@ -32,7 +32,7 @@ async def split_by_outcome(
     failed: Sequence[tuple[PlacedNode, Record]],
     results: Mapping[Place, tuple[str, bytes]],
 ) -> tuple[list[PlacedNode], list[tuple[StoredWorkflow, Allowance]]]:
-    """Returns the nodes that give a result, and the members that give a failure and have yet to arrive with it."""
+    """Returns the nodes that give a result, and the failed members, which the caller must add to their joins."""
     succeeded = [each for each in finished if not each.node.allowance]
     if not (inside := [*(each for each in finished if each.node.allowance), *(step for step, _ in failed)]):
         return succeeded, []
@@ -42,25 +42,28 @@ async def split_by_outcome(
         if node.allowance and node.call
     ]
     await _add(ledger, chain(endings, ((step.stored.done, step.key, _packed(step, record)) for step, record in failed)))
-    # What another process wrote first counts, and this one finishes that work.
+    # Read back what is stored. If another process wrote an ending first, that one counts and is completed here.
     entries = [
         (stored.done, key) if node.call else (stored.group, store.FAILURE_OF + key) for stored, key, node in inside
     ]
-    given_up, marks = [], list[Iterable[_Entry]]()
+    failed_members, marks = [], list[Iterable[_Entry]]()
     for each, value in zip(inside, await store.read_all(ledger, entries), strict=True):
         stored, _, node = each
         assert node.allowance is not None
         if node.call and value and not isinstance(failure := store.unpack_outcome(value), bytes):
-            marks += _ended(each, failure, node.allowance), _giving(stored, node.allowance, failure.result)
+            marks += (
+                _failure_marks(each, failure, node.allowance),
+                _result_marks(stored, node.allowance, failure.result),
+            )
         elif value and not node.call:
-            marks.append(_giving(stored, node.allowance, value))
+            marks.append(_result_marks(stored, node.allowance, value))
         else:
             if not node.call or (stored, each.key) in results:
                 succeeded.append(each)
             continue
-        given_up.append((stored, node.allowance))
+        failed_members.append((stored, node.allowance))
     await _add(ledger, chain.from_iterable(marks))
-    return succeeded, given_up
+    return succeeded, failed_members
 
 
 def _packed(step: PlacedNode, record: Record) -> bytes:
@@ -69,7 +72,7 @@ def _packed(step: PlacedNode, record: Record) -> bytes:
     return store.pack_failure(replace(failure, is_allowed=True, result=encode_failure(record), was_refused=was_refused))
 
 
-def _ended(step: PlacedNode, failure: StepFailure, allowance: Allowance) -> Iterator[_Entry]:
+def _failure_marks(step: PlacedNode, failure: StepFailure, allowance: Allowance) -> Iterator[_Entry]:
     stored, key, node = step
     yield stored.failed, key, b"1"
     why = ErrorInfo("JobRevoked", f"it was skipped because {failure.task} (job {stored.job_id(key)}) did not succeed")
@@ -79,7 +82,7 @@ def _ended(step: PlacedNode, failure: StepFailure, allowance: Allowance) -> Iter
             yield from ((group, str(number), value) for number in range(start, end))
 
 
-def _giving(stored: StoredWorkflow, allowance: Allowance, failure: bytes) -> list[_Entry]:
+def _result_marks(stored: StoredWorkflow, allowance: Allowance, failure: bytes) -> list[_Entry]:
     node = allowance.member if allowance.is_allowed_there else allowance.join
     return [(stored.group, store.FAILURE_OF + node, failure)]
 

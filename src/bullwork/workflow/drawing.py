@@ -70,7 +70,7 @@ async def _steps_to_draw(stored: StoredWorkflow, blockers: list[Blocker], limit:
 
 
 def _gaps(stored: StoredWorkflow, steps: Mapping[str, Node], nodes: Mapping[str, Node]) -> list[Gap]:
-    """Ties each step that has lost what comes before it to the nearest one that it waits for."""
+    """Links each drawn step whose predecessor was left out to the nearest drawn node that it waits for."""
     led_to = {key for node in nodes.values() for key in _successors(node)}
     targets: dict[str, list[str]] = defaultdict(list)
     omitted: dict[str, int] = defaultdict(int)

@@ -1,4 +1,8 @@
-"""How a workflow ends, and how its entries go afterwards."""
+"""Ends workflows, and deletes their entries afterwards.
+
+The success of its last node ends most workflows. Any other gets a *review*, which works out from the ledger and the
+jobs whether it is over.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from bullwork.workflow.nodes import Node
 from bullwork.workflow.store import End, Header, StoredWorkflow
 from bullwork.workflow.timers import Work
 
-# A batch shares a commit, and the batches of a slice share the wait for the network.
+# The jobs of a batch are revoked in one commit, and the batches of a slice are sent together.
 _REVOKE_BATCH = 25
 # Redis frees an expired hash while every client waits, so a worker deletes larger workflows instead.
 _LARGE = 5000
@@ -27,7 +31,7 @@ _REVIEW_AT_ONCE = 100
 
 
 def is_large(header: Header) -> bool:
-    """Its groups are then too large to expire unaided, or too many to be given their expiry in one write."""
+    """A large workflow has groups that a worker must delete, or too many groups to give an expiry in one write."""
     return header.steps + header.joins > _LARGE or header.joins > store.SLICE
 
 
@@ -48,7 +52,9 @@ def end_writes(stored: StoredWorkflow, end: End, expect: Mapping[str, bytes | No
 async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False) -> None:
     """Ends the workflows as they were last loaded. For one that has ended, it sets the expiry again."""
     batch: list[list[Write]] = []
-    workflows = [stored for stored in workflows if stored.header.waiter is None or await _told(stored, has_result)]
+    workflows = [
+        stored for stored in workflows if stored.header.waiter is None or await _end_and_tell_waiter(stored, has_result)
+    ]
     shared: list[Write] = []
     for stored in workflows:
         end, expect = _end_of(stored, has_result)
@@ -56,7 +62,7 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
         batch.append(own)
         shared.append(unlisting)
         if is_large(stored.header):
-            # A far timer is coarse, so it is set early, and then set again.
+            # A distant timer may fire late, so this one is set early, and its review sets it again.
             left = stored.expires_at(end) - stored.now
             delay = left if left < _TIME_TO_DELETE_LARGE else 0.7 * left
             await timers.set_timers(stored.app, [Work.REVIEW.of(stored.id)], [delay])
@@ -65,7 +71,8 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
     writes, ledger, sizes = [*(write for own in batch for write in own), *shared], workflows[0].ledger, []
     for some in slices(writes):
         sizes += await ledger.write(some)
-    # Another process has just revoked these, or has ended them and may have promised a longer time.
+    # A refused write means that another process has just revoked the workflow, or has ended it and may have promised to
+    # keep it for longer.
     firsts = accumulate(map(len, batch), initial=0)
     overtaken = [stored for stored, at in zip(workflows, firsts, strict=False) if sizes[at] is None]
     await close(await store.load(ledger, overtaken), has_result=has_result)
@@ -73,13 +80,13 @@ async def close(workflows: Sequence[StoredWorkflow], *, has_result: bool = False
 
 
 def _end_of(stored: StoredWorkflow, has_result: bool) -> tuple[End, dict[str, None] | None]:
-    """Its end and, unless that is marked already, the condition for marking it."""
+    """Returns the workflow's `End`, and the condition for storing it. That is None if it is stored already."""
     end = stored.end or End(stored.now, has_result and stored.revoked_at is None, stored.app.result_ttl)
     return end, None if stored.end else dict.fromkeys([store.ENDED, *([store.REVOKED] if end.succeeded else [])])
 
 
-async def _told(stored: StoredWorkflow, has_result: bool) -> bool:
-    """Marks the end and tells the job that waits for it, while the results cannot expire. False if it is gone."""
+async def _end_and_tell_waiter(stored: StoredWorkflow, has_result: bool) -> bool:
+    """Marks the end and tells the waiter, before the results are given an expiry. False if the workflow is gone."""
     while stored.end is None:
         end, expect = _end_of(stored, has_result)
         await stored.ledger.write([Write(stored.group, {store.ENDED: store.encode(end)}, expect or {})])
@@ -91,7 +98,7 @@ async def _told(stored: StoredWorkflow, has_result: bool) -> bool:
 
 
 async def _review_within(stored: StoredWorkflow, period: float) -> None:
-    """However often this is asked for, there is one review in each period."""
+    """Sets a timer for a review. However often this is called, there is one review in each period."""
     at = timers.next_multiple(await stored.app.backend.broker.clock.now(), period)
     await stored.ledger.write(timers.setting([Work.REVIEW.of(stored.id)], at))
 
@@ -104,11 +111,11 @@ async def review_soon(stored: StoredWorkflow) -> None:
 
 
 async def review(stored: StoredWorkflow) -> None:
-    """Ends or deletes a workflow if its time has come, which the success of its last step may not show."""
+    """Ends a workflow that is revoked or can make no more progress, and deletes one that has expired."""
     if not await stored.load():
         await delete(stored)
     elif stored.end is not None:
-        has_expired = stored.now >= stored.expires_at(stored.end) and await _told(stored, False)
+        has_expired = stored.now >= stored.expires_at(stored.end) and await _end_and_tell_waiter(stored, False)
         await (delete(stored) if has_expired else close([stored]))
     elif stored.revoked_at is None:
         await _end_if_stuck(stored)
@@ -129,7 +136,7 @@ async def _end_if_stuck(stored: StoredWorkflow) -> None:
     if not found:
         return
     if can_resume or await stored.count_done() + len(found) + status.count_skipped(found) < stored.header.steps:
-        # Other tools, such as Bull's, delete dead letters without a word to the workflow.
+        # Look again later, since other tools, such as Bull's, delete dead letters without telling the workflow.
         await _review_within(stored, stored.header.ttl)
     elif any(blocker.deleted for blocker in found):
         await delete(stored)
@@ -150,8 +157,8 @@ async def delete(stored: StoredWorkflow) -> None:
 
 
 async def revoke_all_jobs(stored: StoredWorkflow) -> int:
-    """Returns how many were unfinished."""
-    # In order, so that each is near an end of the queue, where Redis starts its search.
+    """Revokes the workflow's unfinished jobs, and returns how many there were."""
+    # Go in reverse order, so that each job is near an end of the queue, where Redis starts its search.
     found = store.read_nodes([(stored, str(number)) for number in reversed(range(stored.header.steps))])
     return sum([await revoke_jobs(stored, {each.key: each.node for each in some}) async for some in found])
 

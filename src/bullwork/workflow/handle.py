@@ -38,11 +38,11 @@ from bullwork.workflow.store import StoredWorkflow
 
 R = TypeVar("R", covariant=True)
 
-# Notifications are hints, so a waiter also looks for itself this often.
+# Notifications can be lost, so a waiter also reads the store this often.
 _RECHECK_INTERVAL = 5.0
 # Even a timeout of 0 leaves this long for one look at the store.
 _READ_ALLOWANCE = 2.0
-# A hint must not make a timeout much later.
+# The longest time spent on finding out why a wait timed out, which delays the error.
 _LONGEST_HINT = 1.0
 _FAILURE = msgspec.json.Decoder(Failure)
 
@@ -158,7 +158,7 @@ class Workflow(Generic[R]):
         return await load(self._app, self.id)
 
     async def outcome(self, loaded: StoredWorkflow | None = None) -> StoredWorkflow | None:
-        """Not a stable API. None while it runs, and raises if it has ended in any way but success."""
+        """Not a stable API. Returns the stored workflow if it has succeeded, or None while it runs, and else raises."""
         stored = loaded or await self._load()
         if stored.end is not None and stored.end.succeeded:
             return stored
@@ -167,7 +167,7 @@ class Workflow(Generic[R]):
         async with aclosing(status.blockers(stored)) as pages:
             if not (page := await anext(pages, None)):
                 return None
-        blocker = status.in_order_of_blame(page)[0]
+        blocker = status.failures_first(page)[0]
         if blocker.failure.state is State.REVOKED:
             raise JobRevoked(f"Workflow {self.id!r} has no result: {status.describe(stored, blocker)}.")
         error = blocker.failure.error
@@ -214,7 +214,7 @@ class Workflow(Generic[R]):
 
 
 class EmptyWorkflow(Workflow[Any]):
-    """Groups without members. With no task there is no app to store it in, and nothing to wait for."""
+    """A workflow made only of empty groups. With no task, it has no app to be stored in and nothing to wait for."""
 
     def __init__(self, result: list[Any]) -> None:
         self.id = store.PREFIX + "0"
@@ -243,7 +243,7 @@ class EmptyWorkflow(Workflow[Any]):
 
 
 async def load(app: Runtime, id: str) -> StoredWorkflow:
-    """By its id, or by the one that its user gave it."""
+    """Loads a workflow by its generated id, or by the id that its user gave it."""
     stored = StoredWorkflow(app, id if id.startswith(store.PREFIXES) else await names.find(app, id) or "")
     if not await stored.load():
         raise JobNotFound(

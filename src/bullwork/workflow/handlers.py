@@ -20,7 +20,7 @@ from bullwork.workflow.arguments import ResultSlot, after_previous
 from bullwork.workflow.nodes import Node
 from bullwork.workflow.plan import Step, call_of, with_keys
 
-# Every job carries them, and RabbitMQ has them in a message's header.
+# The limit is low because each job carries its handlers, and on RabbitMQ they go in a message's header.
 _MOST_BYTES = 32 * 1024
 
 
@@ -28,7 +28,7 @@ class Handlers(msgspec.Struct, frozen=True, omit_defaults=True):
     v: int
     #: From `part.on_error()`.
     given: tuple[Node, ...] = ()
-    #: From the task's option. None if whoever sent the job knew of none, which leaves it to whoever ends the job.
+    #: From the task's `on_error` option. None if the sender knew of none, and whoever ends the job then adds it.
     own: tuple[Node, ...] | None = None
 
 
@@ -47,7 +47,7 @@ def with_given(text: str | None, app: Runtime | None, handler: object) -> str:
 
 
 def with_own(text: str | None, task: BoundTask[..., Any], handled: Sequence[str] = ()) -> str | None:
-    """Adds the task's own handler. `handled` has the tasks whose failures lead here, since a circle must be cut."""
+    """Adds the task's own handler. `handled` names the tasks whose failures lead here, so that a cycle can be cut."""
     if task.options.on_error is None or (before := read(text)).own is not None:
         return text
     handled = (*handled, task.name)

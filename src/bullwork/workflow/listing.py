@@ -85,7 +85,7 @@ async def _load(app: Runtime, ids: Sequence[str]) -> dict[str, StoredWorkflow]:
 
 
 def _may_match(stored: StoredWorkflow, state: State | None, match: str) -> bool:
-    """From the header and the marks alone, which spares most workflows the reading of their steps."""
+    """Filters by the header and the marks alone, so that the steps of most workflows need not be read."""
     if stored.is_intact and state not in (None, State.STARTED):
         return False
     header = stored.header

@@ -12,7 +12,7 @@ from bullwork.workflow import store
 
 
 def new_id(app: Runtime, name: str) -> str:
-    """Its last digit puts the workflow in the partition of its name."""
+    """A new workflow id. Its last digit puts the workflow in the same partition as its name."""
     return store.new_id(app)[:-1] + store.digest_of(name)[-1]
 
 
@@ -26,7 +26,10 @@ async def find(app: Runtime, name: str) -> str | None:
 
 
 async def claim(app: Runtime, name: str, ttl: float) -> str:
-    """The id that the name stands for. A new one lapses after `ttl`, unless a workflow is stored under it."""
+    """Returns the id that the name points to, and reserves a new one if there is none.
+
+    The reservation expires after `ttl`, unless a workflow is stored under it by then.
+    """
     while (id := await find(app, name)) is None:
         id = new_id(app, name)
         if await app.backend.need_ledger("A workflow").write([claim_write(app, name, id, ttl)]) != [None]:

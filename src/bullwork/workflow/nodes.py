@@ -34,7 +34,7 @@ class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return replace(
             self.options,
             follow_up=workflow or self.options.follow_up,
-            # The job must outlast its run: its id is what stops a second release.
+            # The job must be kept after it has run, since its id is what stops the step from being released twice.
             discard=False,
             headers={**inherited, **(self.options.headers or {})} if inherited else self.options.headers or None,
             expires_at=self.options.expires_at if self.expires_in is None else now + self.expires_in,
@@ -48,7 +48,7 @@ class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Allowance(msgspec.Struct, array_like=True, gc=False):
     """Where a node's failure goes, at any depth inside a group that allows failures."""
 
-    #: Of the group that is nearest around the node: its join, its size, and whether it is one that allows failures.
+    #: These describe the innermost group around the node: its join, its size, and whether it allows failures itself.
     join: str
     size: int
     is_allowed_there: bool
@@ -67,9 +67,9 @@ class Node(msgspec.Struct, array_like=True, gc=False):
     result_slot: ResultSlot | None = None
     #: The steps that cannot run unless this one succeeds.
     blocks: Ranges = ()
-    #: Of a join.
+    #: For a join, the last node of each member.
     members: list[str] | None = None
-    #: What starts with this node's result.
+    #: The nodes that start with this node's result.
     next: list[str] | None = None
     #: The join that this node is a member of, and how many members that has.
     into: tuple[str, int] | None = None
@@ -82,6 +82,6 @@ class Node(msgspec.Struct, array_like=True, gc=False):
         return self.result_slot.fill(self.data, previous) if self.result_slot else self.data
 
     def passed_on(self, message: Message) -> dict[str, str]:
-        """The headers of this step's job that are not the step's own."""
+        """The headers that this step's job inherited or got from middleware, which later steps carry too."""
         own = (self.call.options.headers if self.call else None) or {}
         return {name: value for name, value in (message.options.headers or {}).items() if name not in own}

@@ -84,7 +84,7 @@ async def enqueue(app: Runtime, due: Iterable[Due]) -> None:
 
 
 def timer_for(message: Message, text: str) -> str:
-    """A job that does not carry its handlers may not join the follow-up list. So this timer carries them instead."""
+    """The name of a timer that holds the job's handlers. A job that lacks them may never join the follow-up list."""
     return Work.ON_ERROR.of(msgspec.json.encode((message.queue, message.id, text)).decode())
 
 
@@ -94,7 +94,10 @@ async def handle_timer(app: Runtime, subject: str) -> None:
 
 
 async def for_parts_around(app: Runtime, steps: Iterable[tuple[PlacedNode, Record]]) -> None:
-    """For steps that did not succeed. A failure that a group allows does not reach the parts around that group."""
+    """Enqueues the handlers of the chains and groups around these steps, which did not succeed.
+
+    A failure that a group allows does not reach the parts around that group.
+    """
     failed: dict[Place, list[Record]] = defaultdict(list)
     for (stored, _, node), record in steps:
         outside = node.allowance.outer_handlers if node.allowance and stored.revoked_at is None else 0
@@ -109,7 +112,10 @@ async def for_steps_without_job(app: Runtime, steps: Sequence[tuple[PlacedNode, 
 
 
 async def for_revoked_step(app: Runtime, id: str) -> None:
-    """For one that was revoked before its turn. If it has a job after all, that job's ending is what counts."""
+    """Enqueues the handlers of a step that was revoked before its turn.
+
+    If the step has a job after all, that job's follow-up does this instead.
+    """
     if step := await store.find_step(app, id):
         nodes = {step.key: step.node}
         record, _ = (await status.step_records(step.stored, nodes))[step.key]
@@ -118,7 +124,10 @@ async def for_revoked_step(app: Runtime, id: str) -> None:
 
 
 async def for_revoked(stored: StoredWorkflow) -> None:
-    """A revoke can come between two steps. It then ends the workflow, and the parts under way, but no job."""
+    """Enqueues the handlers of a revoked workflow, and of its parts that were under way.
+
+    A revoke that comes between two steps ends no job, so no job's follow-up would do this.
+    """
     if not stored.header.handlers:
         return
     done = set(map(int, await stored.done_keys()))
@@ -130,7 +139,7 @@ async def for_revoked(stored: StoredWorkflow) -> None:
             if len(steps) == stored.header.steps or 0 < len(left) < len(steps):
                 first_left[key] = str(left[0] if left else steps[-1])
         records = {
-            key: Record(stored.stand_in(key, node), State.REVOKED, None, status.WORKFLOW_REVOKED, Reason.REVOKED)
+            key: Record(stored.placeholder(key, node), State.REVOKED, None, status.WORKFLOW_REVOKED, Reason.REVOKED)
             for key, node in (await stored.nodes(set(first_left.values()))).items()
         }
         failed = {(stored, part): [records[key]] for part, key in first_left.items() if key in records}
@@ -138,7 +147,10 @@ async def for_revoked(stored: StoredWorkflow) -> None:
 
 
 async def _for_parts(app: Runtime, failed: Mapping[Place, Sequence[Record]]) -> None:
-    """Of a part's failures, the first to be marked gets its handlers. Another can follow only after a replay."""
+    """Enqueues each part's handlers for one of its failures, which is the first to be marked in the ledger.
+
+    They run for a later failure only if the marked step has been replayed.
+    """
     if not failed:
         return
     ledger, writes = app.backend.need_ledger("A workflow"), []
@@ -151,7 +163,7 @@ async def _for_parts(app: Runtime, failed: Mapping[Place, Sequence[Record]]) -> 
             writes.append(Write(stored.group, {store.HANDLED + key: new}, {store.HANDLED + key: mark}))
     if writes:
         await ledger.write(writes)
-    # Read back, since whoever wrote a mark may have died, and then left its ending to this process.
+    # Read the marks back, since a process may have written one for the same ending and died before it enqueued.
     chosen = {
         place: record
         for place, mark in zip(failed, await store.read_all(ledger, marks), strict=True)

@@ -24,7 +24,7 @@ from bullwork.support.bridge import run_blocking
 from bullwork.workflow import handlers, store
 from bullwork.workflow.arguments import ResultSlot, after_previous
 from bullwork.workflow.handle import EmptyWorkflow, Workflow
-from bullwork.workflow.joining import start_in
+from bullwork.workflow.in_transaction import start_in
 from bullwork.workflow.nodes import Ranges
 from bullwork.workflow.plan import Ends, Plan
 from bullwork.workflow.starting import start
@@ -40,7 +40,7 @@ class Part(Generic[R]):
     """A call, a chain or a group, whose result is an R."""
 
     __slots__ = ()
-    #: None if there is no step in it.
+    #: None if the part has no steps.
     app: Runtime | None
     size = 1
     depth = 0
@@ -59,7 +59,7 @@ class Part(Generic[R]):
 class Signature(Part[R]):
     """A call of a task to run later, as `task.s(...)` and `task.si(...)` return it."""
 
-    __slots__ = ("_args", "_complete", "_follower", "_kwargs", "app", "takes_previous", "task")
+    __slots__ = ("_after_previous", "_args", "_complete", "_kwargs", "app", "takes_previous", "task")
     app: Runtime
 
     def __init__(
@@ -68,7 +68,7 @@ class Signature(Part[R]):
         self.task, self.app, self.takes_previous = task, task.app, takes_previous
         self._args, self._kwargs = args, kwargs
         self._complete: bytes | None = None
-        self._follower: tuple[bytes, ResultSlot] | None = None
+        self._after_previous: tuple[bytes, ResultSlot] | None = None
         # It is not known yet whether a previous result will come first, so the arguments may fit either way. Both
         # forms are encoded now, so that changing an argument afterwards does not change the call.
         parameters, given = task.parameters, len(args) + len(kwargs)
@@ -81,10 +81,10 @@ class Signature(Part[R]):
                 problems.append(error)
         if takes_previous and (problems or has_room or parameters.interface.rest):
             try:
-                self._follower = self.data_after_previous()
+                self._after_previous = self.data_after_previous()
             except InvalidArguments as error:
                 problems.append(error)
-        if not (self._complete or self._follower):
+        if not (self._complete or self._after_previous):
             raise problems[-1 if has_room else 0]
 
     def __repr__(self) -> str:
@@ -118,7 +118,7 @@ class Signature(Part[R]):
         return self._complete or self.task.parameters.encode(self._args, self._kwargs)
 
     def data_after_previous(self) -> tuple[bytes, ResultSlot]:
-        return self._follower or after_previous(self.task, self._args, self._kwargs)
+        return self._after_previous or after_previous(self.task, self._args, self._kwargs)
 
     def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
         return self._args, self._kwargs
@@ -134,7 +134,7 @@ class FlowKeywords(TypedDict, total=False):
 class Flow(Part[R]):
     """A chain or a group, ready to be started or to be part of another."""
 
-    #: From `using`.
+    #: These two are set by `using`.
     id: str | None = None
     connection: object = None
     _handlers: str | None = None
@@ -214,7 +214,7 @@ class Chain(Flow[R]):
         return plan.add_chain(self.parts, previous, blocks)
 
     def _add(self, part: Part[Any]) -> None:
-        # Flat, so that a chain that is grown in a loop is not a deep one.
+        # Nested chains are flattened, so that a chain that is grown in a loop does not pass the limit on nesting.
         if isinstance(part, Chain) and not part._handlers:
             self.parts += part.parts
             self.depth = max(self.depth, part.depth)

@@ -21,7 +21,7 @@ class Ends(NamedTuple):
 
     heads: list[str]
     tail: str
-    #: A task whose result is part of the tail's, but is not stored.
+    #: The name of a task with store_result=False whose result is part of the tail's, if there is one.
     unstored: str | None
     sources: frozenset[result_types.Source]
 
@@ -44,11 +44,16 @@ class Step(Protocol):
 
 
 class Plan:
+    """The nodes of one workflow. Each part adds itself, by calling `add_step`, `add_chain` or `add_group`.
+
+    Those take the part before, as `previous`, and the steps that cannot run unless this part succeeds, as `blocks`.
+    """
+
     def __init__(self, flow: Plannable) -> None:
         self.nodes: dict[str, Node] = {}
         self.steps = self.joins = self.handlers = 0
         self.allows_failures = False
-        # What surrounds the part that is being added.
+        # The handlers and the failure-allowing group around the part that is being added.
         self._on_error: tuple[str, ...] = ()
         self._allowance: Allowance | None = None
         self.calls: dict[BoundTask[..., Any], Call] = {}
@@ -142,6 +147,7 @@ class Plan:
 
 
 def call_of(task: BoundTask[..., Any], route: Route, role: str) -> Call:
+    """`role` names the call in error messages."""
     given = task.call_options
     for option in ("id", "numbered", "dedupe_key"):
         if getattr(given, option):
@@ -160,7 +166,7 @@ def call_of(task: BoundTask[..., Any], route: Route, role: str) -> Call:
 
 
 def with_keys(call: Call, route: Route, step: Step | None, node: Node) -> Call:
-    """Keys are found now, since the process that enqueues the job may not know its task."""
+    """Adds the fair key and the order key to a call now, since the process that enqueues it may not know its task."""
     if (task := route.keyed) is None or not call.options.key_rule:
         return call
     if node.result_slot is None:

@@ -1,4 +1,4 @@
-"""Does what is owed for steps that have ended, for many workflows at once.
+"""Does the deferred follow-ups of steps that have ended, for many workflows at once.
 
 Any number of processes may do this for the same step, at any time.
 """
@@ -15,9 +15,9 @@ from bullwork.brokers.contracts import Write
 from bullwork.client.runtime import Runtime
 from bullwork.model.message import ON_ERROR, WAITER, Reason, Record, State
 from bullwork.workflow import allowed, ending, on_error, store, timers
+from bullwork.workflow.after_success import after_success
 from bullwork.workflow.nodes import START
 from bullwork.workflow.release import Release
-from bullwork.workflow.sequel import sequel_of
 from bullwork.workflow.store import Place, PlacedNode, StepFailure, StoredWorkflow
 
 log = logging.getLogger("bullwork")
@@ -48,13 +48,13 @@ async def follow_up(app: Runtime, records: Iterable[Record]) -> None:
 
 
 async def pass_on_revokes(app: Runtime, records: Iterable[Record | None]) -> None:
-    """Whoever revoked these jobs has done this too, unless it died first or was a purge."""
+    """Revokes the children of revoked jobs. This repeats the revoker's work, in case it died first or was a purge."""
     if revoked := [record.message for record in records if record and record.state is State.REVOKED]:
         await app.job_owner.were_revoked(revoked)
 
 
 def is_known(record: Record) -> bool:
-    """Any other follow-up is a newer release's."""
+    """Whether this version can do the job's follow-up. It leaves any other kind to workers of a newer version."""
     if (name := record.message.options.follow_up) is None:
         return record.reason is Reason.PURGED  # It waited for a child.
     return is_step(record) or name.startswith((ON_ERROR, WAITER))
@@ -78,6 +78,7 @@ async def _advance_or_postpone(app: Runtime, endings: Endings) -> None:
 
 
 async def _postpone(stored: StoredWorkflow, records: Mapping[str, Record], error: Exception) -> None:
+    """Stores the endings in the ledger, with a timer that tries them again."""
     entries = {
         key: store.encode(replace(record, message=replace(record.message, data=_data_to_keep(record), history=())))
         for key, record in records.items()
@@ -92,6 +93,7 @@ def _data_to_keep(record: Record) -> bytes:
 
 
 async def advance(app: Runtime, endings: Endings) -> None:
+    """Records how these steps ended, and releases the steps that waited for them."""
     ledger = app.backend.need_ledger("A workflow")
     workflows = await store.load(ledger, [StoredWorkflow(app, id) for id in endings])
     release = Release(app)
@@ -108,7 +110,7 @@ async def advance(app: Runtime, endings: Endings) -> None:
                 release.results[stored, key] = record.message.task, record.value or b"null"
                 succeeded.append(step)
     await on_error.for_parts_around(app, failed)
-    closed, _ = await _pass_on(app, release, succeeded, failed)
+    closed, _ = await _move_on(app, release, succeeded, failed)
     # Another process may have revoked, ended or deleted a workflow without seeing what was just written.
     unfinished = [stored for stored in workflows if stored not in closed]
     existing = set(await store.load(ledger, unfinished))
@@ -125,58 +127,58 @@ async def begin(
 ) -> None:
     """Releases the first steps, other than those that are `enqueued`. It calls `between` after each slice."""
     if stored.end is not None:
-        # A start that was overtaken has listed it as open again.
+        # A second start may have listed it as open again after it ended.
         return await ending.close([stored])
     release = Release(stored.app, {stored.job_id(key) for key in enqueued}, between)
-    _, blocked = await _pass_on(stored.app, release, await store.all_nodes([(stored, START)]))
+    _, blocked = await _move_on(stored.app, release, await store.all_nodes([(stored, START)]))
     if blocked:
         await ending.review_soon(stored)
 
 
-async def _pass_on(
+async def _move_on(
     app: Runtime, release: Release, finished: Sequence[PlacedNode], failed: Sequence[tuple[PlacedNode, Record]] = ()
 ) -> tuple[set[StoredWorkflow], Collection[StoredWorkflow]]:
-    """Carries out the sequels of nodes that have ended, and then of the joins that those complete.
+    """Moves workflows on from the nodes that have ended, and then from the joins that those complete.
 
     Returns the workflows that this has ended, and those in which a failure blocks the way.
     """
     ledger, closed = app.backend.need_ledger("A workflow"), set()
     blocking: dict[StoredWorkflow, dict[str, StepFailure]] = defaultdict(dict)
     while finished or failed:
-        tolerated = []
+        allowed_failures = []
         for (stored, key, node), record in failed:
             if stored.end is None and node.allowance and stored.revoked_at is None:
-                tolerated.append((PlacedNode(stored, key, node), record))
+                allowed_failures.append((PlacedNode(stored, key, node), record))
             elif stored.end is None:
                 blocking[stored][key] = StepFailure.of(record, node, stored.now)
-        finished, given_up = await allowed.split_by_outcome(ledger, finished, tolerated, release.results)
+        finished, failed_members = await allowed.split_by_outcome(ledger, finished, allowed_failures, release.results)
         writes: dict[str, Write] = {}
         joins: dict[str, tuple[Place, int]] = {}
         starts: dict[Place, str] = {}
         ended = []
-        for stored, allowance in given_up:
+        for stored, allowance in failed_members:
             _merge(writes, [Write(stored.join(allowance.join), {allowance.member: b"1"})])
             joins[stored.join(allowance.join)] = (stored, allowance.join), allowance.size
         for stored, key, node in finished:
             result = release.results.get((stored, key))
-            sequel = sequel_of(stored, key, node, result)
+            after = after_success(stored, key, node, result)
             # A step that has been replayed no longer counts as failed.
-            _merge(writes, [*sequel.writes, Write(stored.failures, {key: None})] if result else sequel.writes)
-            if sequel.join and node.into:
-                joins[sequel.join[0]] = (stored, node.into[0]), sequel.join[1]
-            starts.update(((stored, following), key) for following in sequel.starts)
-            if sequel.ends_workflow:
+            _merge(writes, [*after.writes, Write(stored.failures, {key: None})] if result else after.writes)
+            if after.join and node.into:
+                joins[after.join[0]] = (stored, node.into[0]), after.join[1]
+            starts.update(((stored, following), key) for following in after.starts)
+            if after.ends_workflow:
                 ended.append(stored)
         sizes = dict(zip(writes, await ledger.write([*writes.values()]), strict=True)) if writes else {}
         complete = [place for group, (place, count) in joins.items() if sizes[group] == count]
-        # A join that is started, and not arrived at, is that of an empty group.
+        # If a join is among the nodes that start, it belongs to an empty group and is complete at once.
         complete += [place for place in starts if not place[1].isdigit()]
         await release.release({place: source for place, source in starts.items() if place[1].isdigit()})
         await ending.close(ended, has_result=True)
         closed.update(ended)
         finished = await store.all_nodes(complete)
         failed, release.without_job = release.without_job, []
-        # The others were revoked while they waited, and had their handlers then.
+        # Only the failed ones need their handlers. The revoked ones had theirs when they were revoked.
         await on_error.for_steps_without_job(app, [each for each in failed if each[1].state is State.FAILURE])
     await record_failures(app, blocking)
     return closed, blocking

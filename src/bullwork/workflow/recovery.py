@@ -1,4 +1,4 @@
-"""Finishes the work whose timer has fired: what a dead process began, and what had to wait."""
+"""Does the work of a timer that has fired, which a process began before it died or which had to wait."""
 
 from __future__ import annotations
 

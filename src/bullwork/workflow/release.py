@@ -1,7 +1,7 @@
-"""Turns steps whose input is ready into jobs, many at a time.
+"""Releases steps, which means enqueuing their jobs once their input is ready, many at a time.
 
-A step's job has a fixed id, so it is enqueued once while the job exists. The job does not expire before its
-end is in the ledger, which stops a release that comes later still.
+A step's job has a fixed id, so it cannot be enqueued twice while it exists. The job does not expire before its ending
+is in the ledger, and from then on that entry stops any further release.
 """
 
 from __future__ import annotations
@@ -25,26 +25,26 @@ class Release:
     def __init__(
         self, app: Runtime, enqueued: Container[str] = (), between: Callable[[], Awaitable[None]] | None = None
     ) -> None:
-        """`enqueued` has the ids of jobs that this process has stored already."""
+        """`enqueued` has the ids of jobs that this process has stored already. `between` is called after each slice."""
         self._app = app
         self._ledger = app.backend.need_ledger("A workflow")
         self._enqueued = enqueued
         self._between = between
-        #: Steps' task names and results, which need not be read back.
+        #: The task name and result of each step that has just succeeded, so that they need not be read back.
         self.results: dict[Place, tuple[str, bytes]] = {}
-        #: Steps whose turn has come, and that end without a job. The caller takes them from here.
+        #: Steps whose turn has come but that end without a job. The caller must follow them up.
         self.without_job: list[tuple[PlacedNode, Record]] = []
         self._last_read: Mapping[Place, bytes | CodecError] = {}
 
     async def release(self, sources: Mapping[Place, str]) -> None:
         """`sources` maps each step to the node whose result it has waited for."""
         async for steps in store.read_nodes(list(sources)):
-            is_open, unwanted = await self._check(steps)
+            is_open, revoked_steps = await self._check(steps)
             if due := [each for each in is_open if each.stored.job_id(each.key) not in self._enqueued]:
                 await self._with_results(due, sources)
                 # A revoke that came meanwhile may have looked for these jobs too early.
-                _, unwanted = await self._check(steps)
-            for stored, nodes in unwanted.items():
+                _, revoked_steps = await self._check(steps)
+            for stored, nodes in revoked_steps.items():
                 await ending.revoke_jobs(stored, nodes)
             if self._between:
                 await self._between()
@@ -52,7 +52,7 @@ class Release:
     async def _check(
         self, steps: Sequence[PlacedNode]
     ) -> tuple[list[PlacedNode], dict[StoredWorkflow, dict[str, Node]]]:
-        """The steps that have not ended, and those that have been revoked."""
+        """Returns the steps that still need a job, and those that have been revoked."""
         by_workflow: dict[StoredWorkflow, list[PlacedNode]] = defaultdict(list)
         for step in steps:
             by_workflow[step.stored].append(step)
@@ -62,22 +62,23 @@ class Release:
             requests += [(stored.group, [store.REVOKED]), (stored.failures, keys), (stored.done, keys)]
         values = iter((await self._ledger.read(requests)).values)
         is_open = []
-        unwanted: dict[StoredWorkflow, dict[str, Node]] = defaultdict(dict)
+        revoked_steps: dict[StoredWorkflow, dict[str, Node]] = defaultdict(dict)
         for stored, some in by_workflow.items():
             [revoked] = next(values)
             for step, failure, done in zip(some, next(values), next(values), strict=True):
                 ended = store.decode_failure(failure) if failure else None
                 if revoked or (ended and ended.state is State.REVOKED):
-                    unwanted[stored][step.key] = step.node
+                    revoked_steps[stored][step.key] = step.node
                     if ended and ended.is_allowed and not revoked:
                         record = Record(
-                            stored.stand_in(step.key, step.node), ended.state, None, ended.error, ended.reason
+                            stored.placeholder(step.key, step.node), ended.state, None, ended.error, ended.reason
                         )
                         self.without_job.append((step, record))
-                # A step that was refused has no job whose follow-up could finish what a dead process began.
+                # A step that could not be given its input has no job, and so no follow-up that would finish the work of
+                # a process that died. It is therefore released again.
                 elif not (failure or done) or (done and _was_refused(done)):
                     is_open.append(step)
-        return is_open, unwanted
+        return is_open, revoked_steps
 
     async def _with_results(self, steps: Sequence[PlacedNode], sources: Mapping[Place, str]) -> None:
         ready: list[_Input] = []
@@ -120,7 +121,7 @@ class Release:
                 data = node.data_with(previous)
             except CodecError as problem:
                 error = ErrorInfo("InvalidArguments", f"{call.task} cannot be given the results before it: {problem}.")
-                record = Record(stored.stand_in(key, node), State.FAILURE, None, error, Reason.INVALID_DATA)
+                record = Record(stored.placeholder(key, node), State.FAILURE, None, error, Reason.INVALID_DATA)
                 self.without_job.append((step, record))
                 continue
             if shared is None or shared[0] != (stored, call):

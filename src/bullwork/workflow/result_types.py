@@ -1,7 +1,7 @@
-"""Refuses a hand-over in which a result would arrive changed, and nothing would say so.
+"""Refuses a workflow in which a result would silently reach the next step as another type.
 
-A result travels as JSON, and only the annotation of the parameter that takes it can restore its type. Any
-mismatch but a missing annotation is either what the user asked for or fails the step with its own message.
+A result travels as JSON, and only the annotation of the parameter that takes it can restore its type. So only a missing
+annotation is refused. Any other mismatch is what the user asked for, or fails the step with its own message.
 """
 
 from __future__ import annotations
@@ -69,7 +69,8 @@ def check(sources: Iterable[Source], task: BoundTask[..., Any]) -> None:
                     else ""
                 )
             )
-        # An annotation may name something that is defined later. The taker then gets new `Hints`.
+        # An annotation may name something that is not defined yet, and the answer can then change. If that is so for
+        # the receiving task, it gets new `Hints` and therefore a new key.
         if its_hints.is_final:
             if len(_fitting) >= _MOST_KEPT:
                 _fitting.clear()
@@ -122,7 +123,7 @@ def _is_changed(sent: types.Type, taken: types.Type) -> bool:
 
 
 def _is_plain(sent: types.Type, seen: frozenset[int] = frozenset()) -> bool:
-    """Its values equal what their JSON decodes to."""
+    """Whether the values of this type equal what their JSON decodes to."""
     if isinstance(sent, types.UnionType):
         return all(_is_plain(each, seen) for each in sent.types)
     if isinstance(sent, types.ListType):

@@ -20,7 +20,7 @@ async def result_of(stored: StoredWorkflow, key: str, read: Callable[[str, bytes
 
 
 async def as_json(places: list[Place]) -> AsyncIterator[dict[Place, bytes | codec.CodecError]]:
-    """The nodes' results, up to 16 MiB of them at a time. An error stands for one that no job's data could hold."""
+    """Yields the nodes' results, up to 16 MiB at a time. A result too large for a job's data comes as an error."""
     total = 0
 
     def read(task: str, value: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""A worker's part: it gives the steps that it finishes their effects, does what is owed for them, and fires timers."""
+"""The worker's part in workflows. It gives steps their effects, does their deferred follow-ups, and fires timers."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from bullwork.worker.background import RetryLoop
 from bullwork.worker.contracts import FollowUpHandler
 from bullwork.worker.run import Run
 from bullwork.workflow import handlers, on_error, recovery, store, timers
+from bullwork.workflow.after_success import effects_of
 from bullwork.workflow.pages import PageCache, PageId, page_of
 from bullwork.workflow.progress import follow_up
-from bullwork.workflow.sequel import effects_of
 
 #: Less than `timers.OVERDUE`, so that a timer is seen before it is due.
 LOOK_INTERVAL = 2.0
-# Where the broker and the ledger are not one server, either can lose writes, and a timer with them.
+# Where the broker and the ledger are separate servers, either can lose its latest writes, and a timer with them.
 _RECHECK_INTERVAL = 60.0
-# So that a large fan-out does not hold up other workflows.
+# Several batches run at once, so that a large fan-out does not hold up other workflows.
 _BATCHES_AT_ONCE = 3
-# The broker lists what is owed too, so what is past this many can be read back later.
+# The broker also lists the deferred follow-ups, so those beyond this many can be read back later.
 _MAX_BACKLOG = 20_000
 
 
@@ -44,17 +44,17 @@ class FollowUps(FollowUpHandler):
         self._has_effects = Feature.EFFECTS in app.backend.features
         self._cache = PageCache(app.backend.need_ledger("A workflow"))
         self._reads: list[asyncio.Task[None]] = []
-        #: The page, the workflow and the key of each step that has been claimed, where there are effects.
+        #: The page, the workflow and the key of each claimed step. It stays empty on a set-up without effects.
         self._steps: dict[Run, tuple[PageId, tuple[str, str]]] = {}
         self._settling: set[Run] = set()
-        self._owed: Batcher[Record] = Batcher(self._follow_up)
+        self._deferred: Batcher[Record] = Batcher(self._follow_up)
         self._ended: Batcher[str] = Batcher(partial(store.wake_waiters, app))
-        #: Runs that are failing and do not carry their task's handler, each with that and with its timer.
+        #: Failing runs whose job lacks its task's `on_error` handler, each with that handler and with its timer.
         self._unhandled: dict[Run, tuple[str, timers.Watchdog]] = {}
         self._to_handle: Batcher[tuple[timers.Watchdog, on_error.Due | None]] = Batcher(self._handle)
         #: Queues whose follow-up list must be read.
-        self._behind: Batcher[str] = Batcher(self._catch_up)
-        # It has the queues on whose lists this worker may leave follow-ups, in case it dies before it has done them.
+        self._to_catch_up: Batcher[str] = Batcher(self._catch_up)
+        # Its timers name the queues on which this worker has follow-ups to do, in case it dies before it does them.
         self._watchdog = timers.Watchdog(app, timers.long_delays(), even_if_full=True)
         self._watchdog_lock = asyncio.Lock()
         self._mark = os.urandom(8).hex()
@@ -86,9 +86,9 @@ class FollowUps(FollowUpHandler):
                     await self._watchdog.renew(self._recent.union(names, self._watchdog.names))
         steps, pages = self._steps, self._cache.pages
         if self._reads:
-            # The read for the latest claim goes out first. Behind this exchange, it would hold up the next one.
+            # Let the page read for the latest claim go out first. Behind this exchange, it would delay the next one.
             await asyncio.sleep(0)
-        # Oldest first, and no more than is needed: a later read may be waiting behind a whole exchange.
+        # Wait for as few reads as possible, oldest first, since a later one may be queued behind a whole exchange.
         for read in self._reads.copy():
             if all(steps[run][0] in pages for run in runs if run in steps):
                 break
@@ -99,17 +99,18 @@ class FollowUps(FollowUpHandler):
                 try:
                     outcome.effects = self._effects_of(outcome, steps.get(run), now)
                 except Exception:
-                    # The follow-up is then owed, which deals with a lasting error without holding up the exchange.
+                    # Defer the follow-up, since that path can deal with a lasting error without holding up the
+                    # exchange.
                     outcome.effects = None
 
     def stored(self, runs: list[Run], owed: Sequence[Finish], refused: list[Run]) -> None:
-        unmet, records, ended = set(map(id, owed)), [], []
+        not_applied, records, ended = set(map(id, owed)), [], []
         if self._unhandled:
             self._queue_unhandled(runs, refused)
         for run in runs:
             if type(outcome := run.outcome) is Finish and run.message.options.follow_up:
                 effects, outcome.effects = outcome.effects, None
-                if effects is None or id(outcome) in unmet:
+                if effects is None or id(outcome) in not_applied:
                     records.append(outcome.record())
                 elif run in self._steps and not (effects.jobs or effects.unless_last):
                     ended.append(self._steps[run][0][0])
@@ -117,21 +118,21 @@ class FollowUps(FollowUpHandler):
             self._steps.pop(run, None)
             self._settling.discard(run)
         self._ended.add(*ended)
-        if self._owed.waiting < _MAX_BACKLOG:
-            self._owed.add(*records)
+        if self._deferred.waiting < _MAX_BACKLOG:
+            self._deferred.add(*records)
         else:
-            self._behind.add(*{record.message.queue for record in records})
+            self._to_catch_up.add(*{record.message.queue for record in records})
 
     def is_busy(self) -> bool:
-        is_behind = self._behind.is_busy() or not self._has_started
-        has_work = self._owed.is_busy() or self._ended.is_busy() or self._to_handle.is_busy()
+        is_behind = self._to_catch_up.is_busy() or not self._has_started
+        has_work = self._deferred.is_busy() or self._ended.is_busy() or self._to_handle.is_busy()
         return has_work or (is_behind and not self._is_stopping())
 
     async def run(self) -> None:
         moving_on = RetryLoop("move workflows on")
         await asyncio.gather(
-            *(moving_on.repeat(self._owed.handle_next) for _ in range(_BATCHES_AT_ONCE)),
-            RetryLoop("catch up with workflows").repeat(self._behind.handle_next),
+            *(moving_on.repeat(self._deferred.handle_next) for _ in range(_BATCHES_AT_ONCE)),
+            RetryLoop("catch up with workflows").repeat(self._to_catch_up.handle_next),
             RetryLoop("wake those who wait for workflows").repeat(self._ended.handle_next),
             RetryLoop("enqueue on_error handlers").repeat(self._to_handle.handle_next),
             RetryLoop("renew the timers of workflows").repeat(self._renew_watchdog, timers.OVERDUE / 3),
@@ -141,7 +142,7 @@ class FollowUps(FollowUpHandler):
 
     async def close(self) -> None:
         await cancel_and_wait(*self._reads)
-        if self._watchdog.names and not self._owes_any():
+        if self._watchdog.names and not self._has_follow_ups():
             with suppress(BrokerUnavailable):
                 await self._watchdog.renew(())
 
@@ -149,13 +150,14 @@ class FollowUps(FollowUpHandler):
         options, has_succeeded = ending.message.options, ending.state is State.SUCCESS
         if place is not None:
             page, step = place
-            found = self._cache.link(page, step[1]) if has_succeeded else None
+            found = self._cache.edges(page, step[1]) if has_succeeded else None
             return found and effects_of(self._app, ending, step, *found, now)
         if options.follow_up == ON_ERROR and (has_succeeded or not self._app.enqueue_wrappers):
             return Effects(jobs=() if has_succeeded else on_error.jobs_for(ending.record(), options.on_error, now))
         return None
 
     async def _watch_unhandled(self, runs: list[Run]) -> None:
+        """Sets a timer for each failing job that lacks its task's handler, before the failure is stored."""
         failing = [run for run in runs if type(run.outcome) is Finish and run.outcome.state is not State.SUCCESS]
         if texts := {run: text for run in failing if (text := handlers.not_carried(self._app, run.message))}:
             watchdog = timers.Watchdog(self._app, timers.long_delays(), even_if_full=True)
@@ -176,7 +178,7 @@ class FollowUps(FollowUpHandler):
             await watchdog.renew(())
 
     async def _read_ahead(self, pages: list[PageId]) -> None:
-        # Without their pages, the steps are owed.
+        # If the pages cannot be read, the follow-ups of their steps are deferred.
         with suppress(BrokerUnavailable):
             await self._cache.read(pages)
 
@@ -184,7 +186,7 @@ class FollowUps(FollowUpHandler):
         try:
             await follow_up(self._app, records)
         except BaseException:
-            self._behind.add(*{record.message.queue for record in records})
+            self._to_catch_up.add(*{record.message.queue for record in records})
             raise
 
     async def _catch_up(self, queues: list[str]) -> None:
@@ -192,18 +194,18 @@ class FollowUps(FollowUpHandler):
             for queue in set(queues):
                 await recovery.follow_up_listed(self._app, queue)
         except BaseException:
-            self._behind.put_back(set(queues))
+            self._to_catch_up.put_back(set(queues))
             raise
 
-    def _owes_any(self) -> bool:
-        return bool(self._settling) or self._owed.is_busy() or self._behind.is_busy()
+    def _has_follow_ups(self) -> bool:
+        return bool(self._settling) or self._deferred.is_busy() or self._to_catch_up.is_busy()
 
     def _is_watched(self, names: set[str]) -> bool:
         return names.issubset(self._watchdog.names) and self._watchdog.age < timers.OVERDUE * 2 / 3
 
     async def _renew_watchdog(self) -> None:
         async with self._watchdog_lock:
-            names, self._recent = self._recent.union(self._watchdog.names if self._owes_any() else ()), set()
+            names, self._recent = self._recent.union(self._watchdog.names if self._has_follow_ups() else ()), set()
             if names or self._watchdog.names:
                 await self._watchdog.renew(names)
 
@@ -212,7 +214,7 @@ class FollowUps(FollowUpHandler):
         if not self._has_started:
             await recovery.migrate(self._app)
             await self._check_own_queues()
-            # A burst may be over before a timer is due, and must not leave work behind.
+            # A burst worker may stop before a timer is due, and must not leave that work behind.
             ahead = 2 * timers.OVERDUE if self._burst else 0.0
         try:
             wait = await timers.fire(self._app, partial(recovery.handle_timer, self._app), ahead)

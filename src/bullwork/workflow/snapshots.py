@@ -57,7 +57,7 @@ class StepInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 
 async def workflow_info(stored: StoredWorkflow, found: list[Blocker] | None = None) -> WorkflowInfo:
-    """`found` are its blockers, if they have been read already."""
+    """`found` holds the workflow's blockers, if they have been read already."""
     header, end = stored.header, stored.end
     succeeded = end is not None and end.succeeded
     if succeeded or found is None:

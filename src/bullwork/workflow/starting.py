@@ -1,4 +1,4 @@
-"""Starts a workflow: all of it or none, wherever the producer dies."""
+"""Starts a workflow, so that either all of it is stored or none, at whatever point the process dies."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ async def start(
     waiter: str | None = None,
     is_users_call: bool = False,
 ) -> Workflow[Any]:
-    """Starting again changes nothing under a user's `name`, or under an `id`, which must never be used for another."""
+    """Stores the workflow and enqueues its first steps.
+
+    A second start with the same `name` or `id` changes nothing. An `id` must never be used for another workflow.
+    """
     stored, is_stored = await (_unnamed(app, id) if name is None else _named(app, name))
     watchdog = timers.Watchdog(app, [timers.OVERDUE])
     workflow: Workflow[Any] = Workflow(app, name or stored.id)
@@ -50,7 +53,7 @@ async def start(
                 is_first = await _write_header(stored, last, watchdog)
                 is_stored = True
                 if not is_first:
-                    # It may be far along by now, so each first step has to be checked before it is enqueued.
+                    # Another process started it and it may be far along, so check each first step before enqueuing it.
                     first = {}
                     await stored.load()
                 elif first:
@@ -70,7 +73,7 @@ async def _unnamed(app: Runtime, id: str | None) -> tuple[StoredWorkflow, bool]:
     """The workflow with this id or a new one, and whether it is stored."""
     stored = StoredWorkflow(app, id or store.new_id(app))
     if id is None and Feature.EFFECTS in app.backend.features:
-        # A read could only tell the ledger's time, which is then the broker's.
+        # A new id needs no read, except to learn the ledger's time. Here the ledger has the broker's clock.
         stored.now = await app.backend.broker.clock.now()
         return stored, False
     return stored, await stored.load()
@@ -90,8 +93,11 @@ async def _named(app: Runtime, name: str) -> tuple[StoredWorkflow, bool]:
 async def in_middleware(
     app: Runtime, plan: Plan, first: Mapping[str, Message], headers: Mapping[str, str], *, is_users_call: bool
 ) -> AsyncIterator[dict[str, str]]:
-    """Gives the headers for every step to carry. The workflow is stored inside this, so that those which middleware
-    adds to the first jobs also reach steps that another process releases."""
+    """Enters the enqueue middleware and wrappers, and yields the headers that every step must carry.
+
+    The workflow is stored inside this block, so that headers which middleware adds to the first jobs also reach the
+    steps that another process releases.
+    """
     batch = list(first.values())
     middlewares = app.enqueue_middlewares if batch and is_users_call else ()
     async with enqueue_middleware.around(middlewares, batch) if middlewares else nullcontext():
@@ -100,7 +106,7 @@ async def in_middleware(
 
 
 async def first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str, str]) -> dict[str, Message]:
-    """The first steps, by key, for as long as they share their task and options."""
+    """The jobs of the first steps, by key. It stops at the first one whose task or options differ."""
     heads = [key for key in (plan.nodes[START].next or ())[: store.SLICE] if key.isdigit()]
     if not heads or (call := plan.nodes[heads[0]].call) is None:
         return {}
@@ -112,7 +118,7 @@ async def first_batch(stored: StoredWorkflow, plan: Plan, headers: Mapping[str, 
 
 
 def first_jobs(stored: StoredWorkflow, plan: Plan, first: Mapping[str, Message]) -> list[Message]:
-    """The `first_batch` and then the other first steps, as many as one call carries. The header must be made."""
+    """The `first_batch` and then the other first jobs, as many as one call carries. `stored.header` must be set."""
     steps = [key for key in plan.nodes[START].next or () if key.isdigit()]
     jobs = list(first.values())
     for key in next(store.sliced((key, len(plan.nodes[key].data)) for key in steps), [])[len(first) :]:
@@ -152,13 +158,13 @@ async def _start_at_once(stored: StoredWorkflow, plan: Plan, first: Mapping[str,
         return False
     # The wrappers that have been entered know only of the first batch.
     jobs = list(first.values()) if app.enqueue_wrappers else first_jobs(stored, plan, first)
-    # The header leads, because a full Redis refuses a script only at its first write.
+    # The header comes first, because a full Redis refuses a script only at its first write.
     writes = [last, Write(store.OPEN, {stored.id: b"1"}, keep_existing=True), *stored.name_writes(ttl=math.inf)]
     return len(jobs) == count and await app.backend.broker.enqueue_with(writes, jobs)
 
 
 async def _write_header(stored: StoredWorkflow, last: Write, watchdog: timers.Watchdog) -> bool:
-    """The workflow exists from this write on, which also tells workers to see its start through.
+    """Stores the header, which makes the workflow exist, and a timer that lets workers finish the start.
 
     Returns False if it existed already.
     """
@@ -167,7 +173,7 @@ async def _write_header(stored: StoredWorkflow, last: Write, watchdog: timers.Wa
 
 
 async def write_nodes(stored: StoredWorkflow, plan: Plan, write: Callable[[list[Write]], Awaitable[object]]) -> Write:
-    """Writes all but the last slice of them. Returns the write that adds that slice and the header."""
+    """Writes all but the last slice of the nodes. Returns the write that adds that slice and the header."""
     group, absent = stored.group, {store.HEADER: None}
     encoded: Iterable[tuple[str, bytes]] = ((key, store.encode(node)) for key, node in plan.nodes.items())
     if Feature.EFFECTS in stored.app.backend.features:

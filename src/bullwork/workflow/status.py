@@ -14,22 +14,22 @@ from bullwork.workflow.nodes import Node
 from bullwork.workflow.store import StepFailure, StoredWorkflow
 
 WORKFLOW_REVOKED = ErrorInfo("JobRevoked", "its workflow was revoked")
-_NEAR_THE_FRONT = 50
+_STEPS_AROUND = 50
 
 
 class Blocker(NamedTuple):
-    """A failure that still holds."""
+    """A step that has failed or been revoked, and has not been replayed since."""
 
     key: str
     failure: StepFailure
     #: It was a dead letter, and that has been deleted.
     deleted: bool
-    #: By its job, which may have failed again since `failure` was stored.
+    #: When its job ended. The job may have failed again since `failure` was stored.
     ended_at: float
 
 
 async def jobs_of(stored: StoredWorkflow, queues: Mapping[str, str]) -> dict[str, Record]:
-    """The jobs that exist, for steps given with their queue."""
+    """Takes the queue of each step by the step's key, and returns the jobs of those that have one."""
     by_queue = defaultdict(list)
     for key, queue in queues.items():
         by_queue[queue].append(key)
@@ -45,15 +45,18 @@ def queues_of(nodes: Mapping[str, Node]) -> dict[str, str]:
 
 
 async def awaited_queues(stored: StoredWorkflow) -> list[str]:
-    """Those with a step that waits for a worker. Steps end roughly in order, so only those near the front are read."""
+    """The queues in which a step waits for a worker.
+
+    Steps end roughly in order, so it reads only those whose number is near the count of finished steps.
+    """
     done = await stored.count_done()
-    numbers = range(max(done - _NEAR_THE_FRONT, 0), min(done + _NEAR_THE_FRONT, stored.header.steps))
+    numbers = range(max(done - _STEPS_AROUND, 0), min(done + _STEPS_AROUND, stored.header.steps))
     jobs = await jobs_of(stored, queues_of(await stored.nodes([str(number) for number in numbers])))
     return sorted({job.message.queue for job in jobs.values() if not job.state.is_final})
 
 
 async def blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> AsyncGenerator[list[Blocker]]:
-    """The failures that still hold, in pages. A replay changes only the job, so each is checked against its job."""
+    """Yields the blockers in pages. A replay changes only the job, so each failure is checked against its job."""
     seen = set[str]()
     async for page in stored.ledger.pages(stored.failures, 100):
         failures = {key: store.decode_failure(value) for key, value in page if key not in seen}
@@ -78,15 +81,15 @@ async def blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> Asyn
 
 
 async def all_blockers(stored: StoredWorkflow, *, allowed_too: bool = False) -> list[Blocker]:
-    return in_order_of_blame([blocker async for page in blockers(stored, allowed_too=allowed_too) for blocker in page])
+    return failures_first([blocker async for page in blockers(stored, allowed_too=allowed_too) for blocker in page])
 
 
-def in_order_of_blame(found: list[Blocker]) -> list[Blocker]:
+def failures_first(found: list[Blocker]) -> list[Blocker]:
     return sorted(found, key=lambda each: (each.failure.state is not State.FAILURE, each.failure.at, int(each.key)))
 
 
 def count_skipped(found: Sequence[Blocker]) -> int:
-    """Steps that wait for a blocker, and are not one themselves."""
+    """Counts the steps that wait for a blocker, and are not blockers themselves."""
     own = {int(blocker.key) for blocker in found}
     count = reached = 0
     for start, end in sorted({blocked for blocker in found for blocked in blocker.failure.blocks}):
@@ -105,9 +108,9 @@ def describe(stored: StoredWorkflow, blocker: Blocker) -> str:
 async def step_records(
     stored: StoredWorkflow, nodes: Mapping[str, Node], found: list[Blocker] | None = None
 ) -> dict[str, tuple[Record, bool]]:
-    """Each step's job, or a stand-in if it has none, and whether it is waiting for earlier steps.
+    """Returns each step's job, or a placeholder if it has none, and whether the step is waiting for earlier ones.
 
-    `found` spares it reading all the blockers again, the allowed among them.
+    `found` holds the blockers, including those that a group allows, if they have been read already.
     """
     jobs = await jobs_of(stored, queues_of(nodes))
     missing = [key for key in queues_of(nodes) if key not in jobs]
@@ -118,7 +121,7 @@ async def step_records(
     causes = {blocked: blocker for blocker in reversed(found) for blocked in blocker.failure.blocks}
     records = {key: (job, False) for key, job in jobs.items()}
     for key in missing:
-        message = stored.stand_in(key, nodes[key])
+        message = stored.placeholder(key, nodes[key])
         record = Record(message, State.REVOKED, reason=Reason.SKIPPED)
         if isinstance(outcome := done.get(key), bytes):
             record = Record(message, State.SUCCESS, outcome)

@@ -19,7 +19,7 @@ from bullwork.workflow.store import StepFailure, StoredWorkflow
 class StepOwner(JobOwner):
     def __init__(self, app: Runtime) -> None:
         self._app = app
-        #: By queue, one for each purge that is under way. Any of them covers any purge of its queue.
+        #: For each queue, a watchdog for each purge that is under way. They are interchangeable within a queue.
         self._purging: dict[str, list[timers.Watchdog]] = {}
 
     async def placeholder(self, id: str) -> Record | None:
@@ -30,7 +30,7 @@ class StepOwner(JobOwner):
         return None
 
     async def before_ending(self, queue: str, record: Record | None = None) -> None:
-        """If this process dies before it has followed the endings up, workers do."""
+        """Sets timers, so that workers do the follow-ups if this process dies before it has done them."""
         if record is not None:
             names = [timers.follow_ups_of(queue)] if record.message.options.follow_up else []
             if not record.state.is_final and (text := handlers.not_carried(self._app, record.message)):
@@ -50,7 +50,7 @@ class StepOwner(JobOwner):
             await self._revoke_waiting(message.id)
         text = handlers.not_carried(self._app, message)
         if before is not None and not before.is_final and (message.options.follow_up or text):
-            # At once, since no worker will see this job end.
+            # Follow it up now, since no worker will see this job end.
             [ended] = await self._app.backend.need_jobs("A workflow").get(message.queue, [message.id])
             if ended and ended.state.is_final:
                 await on_error.enqueue(self._app, [(ended, text)])
@@ -64,12 +64,12 @@ class StepOwner(JobOwner):
             await watchdogs.pop().renew(())
 
     async def before_deleting(self, queue: str) -> None:
-        """A follow-up that a dead worker left would go with its job, and with it the job's handlers."""
+        """Does the follow-ups that a dead worker left, or they and their handlers would be deleted with the jobs."""
         if self._app.backend.ledger is not None:
             await follow_up_listed(self._app, queue)
 
     async def deleted(self, ids: Sequence[str]) -> None:
-        """A failed workflow goes with its last dead letter."""
+        """A failed workflow is deleted together with its last dead letter."""
         for workflow in {step[0] for step in map(store.step_of, ids) if step}:
             await ending.review(StoredWorkflow(self._app, workflow))
 
@@ -77,10 +77,10 @@ class StepOwner(JobOwner):
         """Revokes a step that had no job a moment ago."""
         if found := await store.find_step(self._app, id):
             stored, key, node = found
-            record = Record(stored.stand_in(key, node), State.REVOKED, None, REVOKED_ERROR, Reason.REVOKED)
+            record = Record(stored.placeholder(key, node), State.REVOKED, None, REVOKED_ERROR, Reason.REVOKED)
             failure = StepFailure.of(record, node, stored.now)
             if node.allowance:
-                # Its member gives the failure only when its turn comes, or the group could end before it begins.
+                # The member fails only when this step's turn comes. Otherwise the group could end before it began.
                 failure = replace(failure, blocks=(), is_allowed=True)
             has_handlers = node.on_error or record.message.options.on_error
             names = [timers.Work.REVIEW.of(stored.id), *([timers.Work.REVOKED_STEP.of(id)] if has_handlers else [])]

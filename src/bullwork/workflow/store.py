@@ -8,7 +8,7 @@
     <id>:postponed  by step: an ending that could not be acted on yet
     <id>:j<n>       the members that have reached a join; its size is the count
     <digest>:name   the id of the workflow that has the name, if a user gave one
-    wf1:open        workflows that may still move
+    wf1:open        the workflows that are running or can be resumed
 
 An id is `wf1-<hex>`, and a step's job has the id `<id>.<number>`. In a ledger with partitions a new id is `wf2-<hex>`,
 and its groups' names start with one of 16 tags. Workers that know only `wf1-` leave its steps on the follow-up list.
@@ -39,7 +39,8 @@ T = TypeVar("T")
 PREFIX, PARTITIONED_PREFIX = PREFIXES = "wf1-", "wf2-"
 OPEN = "wf1:open"
 HEADER, REVOKED, ENDED = "header", "revoked", "ended"
-#: There from the start until a step does not succeed. While it is, no step's ending calls for a review.
+#: This mark is there from the start until a step does not succeed. While it is there, the workflow cannot be stuck, so
+#: it needs no review when a step ends.
 INTACT = "intact"
 FAILURE_OF, HANDLED, NAMED = "f", "h", "id"
 
@@ -61,11 +62,11 @@ class Header(msgspec.Struct, gc=False, omit_defaults=True):
     started_at: float
     #: The `result_ttl` of the process that started it.
     ttl: float
-    #: Those of its start, such as a trace. Every step carries them.
+    #: The headers that it was started with, such as a trace. Every step carries them.
     headers: dict[str, str]
     #: The id that the user gave it.
     name: str | None = None
-    #: For `JobOwner.workflow_changed`.
+    #: Names the parent job or the schedule that waits for it. It is passed to `JobOwner.workflow_changed`.
     waiter: str | None = None
     #: How many of its chains and groups have `on_error`.
     handlers: int = 0
@@ -80,7 +81,7 @@ class End(msgspec.Struct):
 
 
 class StepFailure(msgspec.Struct, omit_defaults=True):
-    """How a step ended, other than in success. Its job, while there is one, has the last word."""
+    """How a step failed or was revoked. While the step's job exists, that job's state takes precedence."""
 
     task: str
     queue: str
@@ -109,7 +110,7 @@ decode_failure = msgspec.msgpack.Decoder(StepFailure).decode
 
 
 class StoredWorkflow:
-    """One workflow's entries. The attributes are as of the last `load`."""
+    """One workflow's entries in the ledger. The attributes hold what the last `load` read."""
 
     header: Header
     now = 0.0
@@ -171,8 +172,8 @@ class StoredWorkflow:
         changes = {NAMED: None} if ttl is None else {}
         return [Write(name_group(self.app, self.header.name), changes, {NAMED: self.id.encode()}, ttl=ttl)]
 
-    def stand_in(self, key: str, node: Node) -> Message:
-        """For a step that has no job."""
+    def placeholder(self, key: str, node: Node) -> Message:
+        """A message that represents a step which has no job."""
         call = node.call
         assert call is not None
         options = call.options_at(self.now, self.id, self.header.headers)
@@ -194,7 +195,7 @@ class StoredWorkflow:
         return await self.ledger.size(self.done)
 
 
-#: Names a node.
+#: Identifies a node, by its workflow and its key.
 Place = tuple[StoredWorkflow, str]
 
 
@@ -205,7 +206,7 @@ class PlacedNode(NamedTuple):
 
 
 async def load(ledger: Ledger, workflows: Sequence[StoredWorkflow]) -> list[StoredWorkflow]:
-    """Returns those that exist."""
+    """Reads the header and the marks of each workflow, and returns the workflows that exist."""
     if not workflows:
         return []
     reading, found = await ledger.read([(each.group, (HEADER, REVOKED, ENDED, INTACT)) for each in workflows]), []
@@ -221,7 +222,7 @@ async def load(ledger: Ledger, workflows: Sequence[StoredWorkflow]) -> list[Stor
 
 
 async def read(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> AsyncIterator[list[bytes | None]]:
-    """The value of each (group, key), in slices, each sized by the values of the one before."""
+    """Yields the value of each (group, key), in slices. The sizes of one slice's values decide how long the next is."""
     at, size = 0, 8
     while some := entries[at : at + size]:
         requests = [(group, [key for _, key in alike]) for group, alike in groupby(some, itemgetter(0))]
@@ -235,7 +236,7 @@ async def read_all(ledger: Ledger, entries: Sequence[tuple[str, str]]) -> list[b
 
 
 async def read_nodes(places: Sequence[Place]) -> AsyncIterator[list[PlacedNode]]:
-    """In slices. Leaves out those of a workflow that has been deleted."""
+    """Yields the nodes in slices, and leaves out those of a workflow that has been deleted."""
     if places:
         left = iter(places)
         async for values in read(places[0][0].ledger, [(stored.group, key) for stored, key in places]):
@@ -259,7 +260,10 @@ def new_id(app: Runtime, digits: str | None = None) -> str:
 
 
 def group_of(id: str) -> str:
-    """Batches are sorted by this, since a partitioned ledger makes a call for each run of one tag."""
+    """The workflow's main group in the ledger.
+
+    Batches are sorted by it, since a partitioned ledger makes one call for each run of groups that share a tag.
+    """
     return f"{{wf{id[-1]}}}{id}" if id.startswith(PARTITIONED_PREFIX) else id
 
 
@@ -281,7 +285,7 @@ async def wake_waiters(app: Runtime, ids: Iterable[str]) -> None:
 
 
 async def tell_waiters(workflows: Collection[StoredWorkflow]) -> None:
-    """Those that wait in a process, and the jobs that wait in the store."""
+    """Wakes the callers that wait for these workflows, and tells the parent jobs and schedules that started them."""
     if workflows:
         app = next(iter(workflows)).app
         await wake_waiters(app, [stored.id for stored in workflows])

@@ -1,9 +1,9 @@
 """Work that falls due, kept in the ledger so that finding it costs the same however much is not due.
 
-    wf2:due         the times that have timers, in milliseconds; each with the time until which a worker has taken it
+    wf2:due         the times that have timers, in milliseconds, each with the time until which a worker has claimed it
     wf2:due:<time>  the names of the timers that fire then
 
-Times are rounded up, the further off the more coarsely, so there are few of them. A timer may fire twice.
+Times are rounded up, and distant ones more coarsely, so that there are few of them. A timer may fire twice.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _PAGE = 100
 
 
 class Work(enum.StrEnum):
-    """The first word of a timer's name. The rest is a workflow's id, or for the last four a queue or a job."""
+    """The kinds of timer. A timer's name is its kind and then its subject, which is a workflow, a queue or a job."""
 
     START = "start"
     REVIEW = "review"
@@ -42,12 +42,12 @@ class Work(enum.StrEnum):
 
 
 def follow_ups_of(queue: str, mark: str = "-") -> str:
-    """A process that will cancel the timer gives it a mark of its own."""
+    """A process that means to cancel the timer gives it a unique `mark`, so that it cancels no other process's."""
     return Work.FOLLOW_UPS.of(f"{mark} {queue}")
 
 
 def after(now: float, delay: float) -> int:
-    """A time that is late by a third of the delay at most."""
+    """The time for a timer with this delay. It is rounded up by at most a third of the delay."""
     return next_multiple(now + delay, 2 ** math.floor(math.log2(max(delay, 0.03) / 3)))
 
 
@@ -63,13 +63,13 @@ def setting(names: Collection[str], at: int) -> list[Write]:
 
 
 def setting_apart(name: str, now: float) -> list[Write]:
-    """A timer that is due at once. No other has its time, so a transaction that sets it shares no entry."""
+    """The writes for a timer that is due at once. Its time is unique, so a user's transaction locks no shared entry."""
     at = f"{int(now * 1000)}.{int.from_bytes(os.urandom(8))}"
     return [Write(f"{TIMES}:{at}", {name: b"1"}), Write(TIMES, {at: b"0"}, keep_existing=True)]
 
 
 def long_delays() -> list[float]:
-    """For work that may go on after the first timer has fired, as in a process that was frozen."""
+    """Delays for work that may still be going on when its first timer fires, as in a process that was frozen."""
     return [OVERDUE * 10**power for power in range(4)]
 
 
@@ -94,7 +94,10 @@ class Watchdog:
         return time.monotonic() - self._renewed_at
 
     async def renew(self, names: Collection[str], together_with: Sequence[Write] = ()) -> list[int | None]:
-        """With no names, it cancels them. Returns what the ledger answered to the other writes, which come last."""
+        """Replaces the timers with those named, so that no names cancels them all.
+
+        The writes `together_with` follow in the same call, and it returns the ledger's answers to them.
+        """
         began, now = time.monotonic(), await self._backend.broker.clock.now()
         times = [after(now, delay) for delay in self._delays if names]
         writes = [*self._first, *self._cancelling, *(write for at in times for write in setting(names, at))]

@@ -61,7 +61,7 @@ _lock = threading.RLock()
 
 @dataclass(eq=False)
 class _Setup:
-    """One value of the setting. It is kept, so that its jobs or its sandbox are back after `override_settings`."""
+    """One value of `TASKS`. It is kept, so that its jobs or its sandbox come back after `override_settings`."""
 
     entry: Mapping[str, Any]
     configuration: Configuration
@@ -80,7 +80,7 @@ class ProjectApp(App):
     def __init__(self, alias: str) -> None:
         super().__init__("memory://")
         self.alias = alias
-        #: Those that `django.tasks` declared, by name.
+        #: The tasks that `django.tasks` declared, by name.
         self.django_tasks: dict[str, Any] = {}
         self._declared: dict[str, Mapping[str, Any]] = {}
         self._setups: list[_Setup] = []
@@ -131,7 +131,7 @@ class ProjectApp(App):
         return (lambda later: self.declare(later, options)) if function is None else self.declare(function, options)
 
     def follow_settings(self) -> None:
-        """Reads the settings if they are loaded and sound. Whatever needs them reports those that are not."""
+        """Reads the settings if they are loaded and valid. An invalid setting is reported when it is first needed."""
         if self._setup is None and settings.configured:
             with suppress(ImproperlyConfigured):
                 self._read_settings()
@@ -174,7 +174,7 @@ class ProjectApp(App):
             return self._setup
 
     def _apply_task_options(self, task: Task[..., Any], configuration: Configuration) -> None:
-        """The project's word on one task comes before the decorator's, which may be in somebody else's app."""
+        """The project's `task_options` for one task override its decorator, which may be in somebody else's app."""
         by_path = configuration.task_options
         defaults, own = by_path.get("*", {}), {**by_path.get(_path_of(task), {}), **by_path.get(task.name, {})}
         if task.name in self.django_tasks:
@@ -196,7 +196,7 @@ class ProjectApp(App):
                 raise InvalidOption(f"{where}, but django.tasks has no {others[0]}. Use bullwork's own @task for it.")
 
     def _place(self, configuration: Configuration) -> object:
-        """Changes when the jobs must go somewhere else. Never None."""
+        """A value that changes when the jobs must go somewhere else, as at the start of each test. It is never None."""
         if configuration.database:
             return under_test.current_test() or connections.settings[configuration.database]["NAME"] or ()
         return () if configuration.mode is Mode.STORED else under_test.current_test() or ()

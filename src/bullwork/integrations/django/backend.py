@@ -53,7 +53,7 @@ class Backend(BaseTaskBackend):
 
     def validate_task(self, task: Task[..., Any]) -> None:
         super().validate_task(task)
-        # Django validates each task as it is defined, which is the only word of it that a backend gets.
+        # Django validates each task as it is defined, and a backend has no other way to learn of it.
         self.registry.register(task)
 
     def enqueue(self, task: Task[P, R], args: Sequence[Any], kwargs: dict[str, Any]) -> TaskResult[P, R]:

@@ -23,7 +23,7 @@ HAS_DJANGO_TASKS = django.VERSION >= (6, 0)
 
 _STORAGE_OPTIONS = ("url", "database", "results")
 _APP_OPTIONS = ("namespace", "lifespan", "visibility_timeout", "result_ttl", "include", "routes", "default_queue")
-# The others say what a task is, which a setting must not change under its stored jobs.
+# The options that are left out define the task, and a setting must not change those while it has stored jobs.
 _TASK_OPTIONS = [name for name in TaskKeywords.__annotations__ if name not in ("name", "aliases", "raw")]
 
 
@@ -54,7 +54,7 @@ def entry_of(alias: str) -> Mapping[str, Any]:
 
 
 def require_setting() -> None:
-    """A project that has only forgotten it would run jobs inside its requests, and keep none of those that fail."""
+    """A project that forgot `TASKS` would run jobs inside its requests, and keep none of those that fail."""
     if not entries():
         raise ImproperlyConfigured(
             "The project has no TASKS setting, so its jobs have nowhere to go. To keep them in its database, set "

@@ -90,7 +90,7 @@ class _Exchange:
     def __init__(self, dashboard: Dashboard, request: HttpRequest, path: str) -> None:
         self._is_asgi = isinstance(request, ASGIRequest)
         self._unread: list[_Message] = [{"type": "http.request", "body": request.body}]
-        # It is short, so that a slow client holds the stream back.
+        # The queue is short, so that a slow client slows the stream down.
         self._sent: asyncio.Queue[_Message] = asyncio.Queue(4)
         query = request.GET.copy()
         if path == "api/events":
@@ -162,5 +162,5 @@ class _Stream(StreamingHttpResponse):
 
 
 def _submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-    """In an empty context. In the request's, `sync_to_async` would wait for the thread that is waiting here."""
+    """Runs it in an empty context. In the request's, `sync_to_async` would wait for the thread that is waiting here."""
     return contextvars.Context().run(asyncio.run_coroutine_threadsafe, coroutine, io_loop())

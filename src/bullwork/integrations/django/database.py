@@ -20,7 +20,7 @@ from bullwork.worker.django_transactions import will_commit
 
 T = TypeVar("T")
 
-# How Django's own client behaves, which is no part of the address.
+# These set how Django's own client behaves, and are not part of the address.
 _DRIVERS_OWN = ("prepare_threshold", "autocommit", "client_encoding")
 
 
@@ -59,10 +59,10 @@ def url_of(alias: str) -> str:
 
 
 def require_djangos_thread() -> None:
-    """From a loop's thread, a sync call cannot reach the caller's transaction, so its job would outlive a rollback."""
+    """Refuses a sync call on an event loop, which cannot join the caller's transaction and would outlive a rollback."""
     if not is_on_a_loop():
         return
-    # Only of a worker's jobs and hooks do we know the connections.
+    # The connections are known only in a worker's jobs and hooks.
     known = sharing.lent if (sharing := shared.get()) else opened_by_job.get()
     is_safe = os.environ.get("DJANGO_ALLOW_ASYNC_UNSAFE") if known is None else not any(map(will_commit, known))
     if not is_safe:
@@ -73,7 +73,7 @@ def require_djangos_thread() -> None:
 
 
 async def in_djangos_thread(function: Callable[[], T]) -> T:
-    """Where the caller's own queries run."""
+    """Calls the function in the thread where the caller's own queries run."""
     return function() if is_blocking() else await sync_to_async(function)()
 
 

@@ -34,12 +34,12 @@ def import_tasks() -> None:
 
 
 def register_django_tasks(alias: str) -> None:
-    """Also those declared for another backend, which `using(backend=...)` can send to this one."""
+    """Registers every imported Django task, even another backend's, since `using(backend=...)` can send it here."""
     from django.tasks import Task, task_backends
 
     backend: Any = task_backends[alias]
     namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-    # Not isinstance(), which would wake lazy objects.
+    # isinstance() would evaluate Django's lazy objects.
     for task in [value for names in namespaces for value in list(names.values()) if issubclass(type(value), Task)]:
         backend.registry.register(task)
 

@@ -1,7 +1,7 @@
-"""Makes a queue in memory follow Django's transactions, as the queue in the database that it stands in for does.
+"""Makes a queue in memory follow Django's transactions, like the queue in the database that it replaces in tests.
 
-Jobs are stored when their `atomic()` block commits. Inside a `TestCase` nothing ever does, so there the end of the
-test's outermost own block counts as the commit.
+Jobs are stored when their `atomic()` block commits. Inside a `TestCase` nothing ever commits, so there the end of the
+outermost block that the test itself opened counts as the commit.
 """
 
 from __future__ import annotations

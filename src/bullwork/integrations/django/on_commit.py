@@ -36,7 +36,10 @@ class AsyncDjangoTask(DjangoTask[P, R], AsyncTask[P, R]):
 
 
 def _transactions() -> list[Any]:
-    """A `TestCase` opens blocks on all of its databases, but `captureOnCommitCallbacks` stands in for one commit."""
+    """The connections whose commits the enqueue must wait for.
+
+    A `TestCase` opens blocks on all of its databases, but `captureOnCommitCallbacks` simulates the commit of only one.
+    """
     if own := list(filter(will_commit, connections.all(initialized_only=True))):
         return own
     of_test = in_transaction()
@@ -44,7 +47,7 @@ def _transactions() -> list[Any]:
 
 
 def _after_commits(transactions: list[Any], action: Callable[[], object]) -> None:
-    """A rollback of any of them drops its callback, so that the count is never reached."""
+    """Runs the action once all have committed. A rollback of one drops its callback, so the action never runs."""
     waiting = {each.alias for each in transactions}
 
     def committed(alias: str) -> None:

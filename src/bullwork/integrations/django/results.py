@@ -53,7 +53,10 @@ class Call(msgspec.Struct):
         return (self.args, self.kwargs, self.run_after) if self.run_after else (self.args, self.kwargs)
 
     def positional(self, task: Task[..., Any]) -> list[Any]:
-        """By name, since data written by hand has any order. In order if a parameter has been renamed since."""
+        """The positional arguments. It matches them by name, since data written by hand may have any order.
+
+        If a parameter has been renamed since the enqueue, it uses the stored order instead.
+        """
         names = list(islice(_positional_names(task), len(self.args)))
         return [self.args[name] for name in (names if self.args.keys() == set(names) else self.args)]
 
@@ -73,14 +76,14 @@ def _simplified(value: Any) -> Any:
 
 
 def _positional_names(task: Task[..., Any]) -> Iterator[str]:
-    """Without end: those past the named parameters are numbered."""
+    """Yields names without end. Those after the named parameters are numbered."""
     takes = _interface_of(task.func).without_first(int(task.takes_context))
     yield from takes.positional
     yield from (f"{takes.rest or 'args'}[{number}]" for number in count())
 
 
 def to_bullwork_priority(priority: int) -> int:
-    """Even Django's default needs one, since a job with none would run after the negative ones."""
+    """Even Django's default gets a priority, since a job with none would run after those with a negative one."""
     return TASK_MAX_PRIORITY + 1 - int(priority)
 
 

@@ -1,8 +1,8 @@
 """Starts a workflow in a user's transaction.
 
-An ordinary start may read back what it wrote, and set timers that other processes share. Neither will do in a
-transaction that only the user's connection can see and that may stay open, so this always stores the workflow and its
-first jobs at once.
+An ordinary start may read back what it wrote, and may set timers that other processes share. Neither works in a
+transaction, which only the user's connection can see and which may stay open for long. So this always stores the
+workflow together with its first jobs.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ async def start_in(transaction: Transaction, app: Runtime, plan: Plan, name: str
         id = names.new_id(app, name)
         if await _store(transaction, StoredWorkflow(app, id), plan, name, [names.claim_write(app, name, id, math.inf)]):
             return Workflow(app, name)
-        # Still None if it was this transaction that took the name.
+        # This finds nothing if it was this same transaction that took the name.
         id = await names.find(app, name)
     # An ordinary start takes the name first, and may die before it has stored the workflow.
     if id and not await (stored := StoredWorkflow(app, id)).load():
