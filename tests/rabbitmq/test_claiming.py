@@ -41,7 +41,9 @@ async def blocked(request, make_app, rabbit_server, client):
     else:
         # As when they come from one delay queue and need another.
         early = messages("early", RUN, eta=time.time() + 600)
-        await client.tell(client.publish([Outgoing(client.layout.main("q"), layout.encode(each)) for each in early]))
+        await client.run_publish(
+            client.publish([Outgoing(client.layout.main("q"), layout.encode(each)) for each in early])
+        )
     await backend.broker.enqueue(messages("job", 5))
     return backend.broker
 
@@ -90,7 +92,7 @@ def test_the_prefetch_grows_little_over_large_messages():
 async def test_acknowledgements_out_of_order_do_not_close_the_channel(client):
     async def work():
         await client.publish([Outgoing(spec := client.layout.main("q"), b"")] * 200)
-        reader = QueueReader(await client.asking.channel(), spec.name)
+        reader = QueueReader(await client.querying.channel(), spec.name)
         while len(reader.arrived) < 200:
             await reader.fetch(200 - len(reader.arrived))
         first, *middle, last = (delivery.tag for delivery in reader.arrived)
@@ -98,7 +100,7 @@ async def test_acknowledgements_out_of_order_do_not_close_the_channel(client):
         reader.acknowledge([first, last])
         return await reader.count()
 
-    assert await client.ask(work()) == 0
+    assert await client.run_query(work()) == 0
 
 
 def publish_with_header(url, queue, message, field):

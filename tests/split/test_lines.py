@@ -8,7 +8,7 @@ from redis import Redis
 
 from bullwork.brokers.contracts import Wake
 from bullwork.brokers.split import line_release
-from bullwork.brokers.split.entries import Change
+from bullwork.brokers.split.change import Change
 from bullwork.brokers.split.lines import keys_of
 from bullwork.model.message import Line
 from bullwork.model.transitions import Hold
@@ -85,7 +85,7 @@ async def test_adding_jobs_taking_them_out_and_moving_the_deadline_do_not_confli
         change._shard = f"n:{number}"
         await change.load(["a", "new"], keys_of([LINE]))
     adding.hold("new", LINE)
-    taking.line_up("a")
+    taking.move_and_resend("a")
     timing.line(LINE).set_deadline(60)
     assert [await change.commit() for change in changes] == [True] * 3
 

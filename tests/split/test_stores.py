@@ -182,7 +182,7 @@ async def test_a_tombstone_goes_once_its_message_is_long_past(make_app, stores, 
     app = make_app(stores["rabbitmq"], results=stores["redis"], result_ttl=0.001)
     await (await app.asend("t", countdown=7200)).arevoke()
     assert len(await auntil(tombstones)) == 1
-    monkeypatch.setattr("bullwork.brokers.split.entries._TOMBSTONE_MARGIN", -7200)
+    monkeypatch.setattr("bullwork.brokers.split.change._TOMBSTONE_MARGIN", -7200)
     await (await app.asend("t", countdown=60)).arevoke()
 
     async def second_came_and_went():

@@ -1,4 +1,4 @@
-"""Makes the lines that other code has left follow the limits of this code."""
+"""After a deploy that changes a limit, makes the lines that were formed under the old limit follow the new one."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from bullwork.worker.run import SUSPECTS_LINE
 
 # While two versions of the code run, each reopens the other's lines, but no more often than this.
 _REOPEN_INTERVAL = 2.0
-# Twice, since a worker with the other code may take a job that the first time lets out, and then stop.
+# Lines are reopened twice, since a worker with the other code may take the job that is let out first, and then stop.
 _TIMES = 2
-# A task counts as gone when no worker knows it at two looks this far apart, so that a restart disturbs no line.
+# A task counts as removed if no worker knows it at two checks this far apart, so that a restart disturbs no line.
 _UNKNOWN_INTERVAL = 10.0
 _NO_TASK = "no task"
 
 
 class Reopener:
-    """A reopened line lets out its first job, and what becomes of that job sets the line's new course."""
+    """A reopened line lets out its first job. That job starts or is held again, which applies the new limit."""
 
     def __init__(self, backend: Backend, tasks: Container[str], pump: Pump) -> None:
         self._backend = backend
@@ -49,7 +49,7 @@ class Reopener:
         )
 
     async def _reopen_unknown(self) -> None:
-        """Their jobs then go the way of any job whose task is unknown."""
+        """Reopens the lines of removed tasks, so that their jobs are treated like any job whose task is unknown."""
         unknown = {
             (queue, group)
             for (queue, group), version in self._pump.rules.items()

@@ -1,8 +1,9 @@
 """Starts the jobs of tasks with a `rate_limit` or `max_concurrency`, or holds them in line.
 
 A job asks the store for a permit just before it starts. If it is refused, it is held in a line of its queue. Whoever
-learns that there is room wakes the lines, and the jobs that they let out ask again, this time with a turn.
-A job that is only behind a few quick ones in this worker asks a moment later instead: see standby.py.
+learns that there is room wakes the lines. The jobs that are let out ask again, this time with a turn, which puts them
+ahead of jobs that have not waited. A job that is only behind a few quick ones in this worker is not held, but asks a
+moment later: see standby.py.
 """
 
 from __future__ import annotations
@@ -30,9 +31,9 @@ from bullwork.worker.contracts import Limiter
 from bullwork.worker.controls import Controls
 from bullwork.worker.run import Run
 
-# How long a hold may take to reach the broker. A later one waits for its own deadline.
+# How long a hold may take to reach the broker. A job whose hold takes longer waits for its line's deadline.
 _LATE_HOLD = 2.0
-# Two answers that put the next room this close together differ only by their time in transit.
+# If two answers say that there will be room at times this close together, they differ only by their time in transit.
 _SAME_TIME = 0.1
 _NO_GROUP = "no group"
 
@@ -45,7 +46,7 @@ class Limits(Limiter):
         self._pump = controls.pump
         settings = controls.settings
         self._lease = settings.visibility_timeout
-        # A dead worker's permit outlasts the recovery of its job, which then takes it over ahead of the line.
+        # A dead worker's permit lasts until its job has been recovered, so that the job gets it back ahead of the line.
         self._permit_lease = self._lease + 3 * settings.recovery_interval
         self._permits = backend.need_permits("A limit")
         self._counting_permits = migration.WithEarlierStarts(self._permits, backend.need_ledger("A limit"))
@@ -57,13 +58,15 @@ class Limits(Limiter):
         self._stored_holds = Batcher(self._check_holds)
         self._reopener = Reopener(backend, tasks, controls.pump)
         self._has_process_rates = any(map(_is_paced_process, tasks.values()))
+        #: How many runs are waiting for the answer to their request.
         self._asking = 0
-        #: The background loop takes copies.
+        #: The background loop reads this too, and so copies it first.
         self._running: dict[Run, Permit] = {}
-        #: Runs whose turn is accounted for here, until they are settled.
+        #: The unsettled runs that came to `admit` with a turn. Any other run's turn is passed on when it is settled.
         self._turns: set[Run] = set()
-        #: Runs whose holds are not stored yet, and the lines to which they take a turn back.
+        #: The runs whose holds are not stored yet.
         self._holding: dict[Run, Permit] = {}
+        #: The lines to whose head such a run is returning, because it had a turn and was refused all the same.
         self._returning_to: set[tuple[str, Line]] = set()
         self._is_pausing = False
 
@@ -134,7 +137,7 @@ class Limits(Limiter):
         self._changes.put_back(permits[MAX_BATCH:])
         del permits[MAX_BATCH:]
         if self._has_process_rates and (count := _processes_needed(permits)) and not self._controls.is_stopping():
-            # Otherwise starts that were counted apart would come together, once their processes are up.
+            # Otherwise jobs that were granted at different times would start together, once their processes are up.
             await self._controls.executor.warm_up(count)
         self._withdraw_unwanted(permits)
         changes: dict[tuple[Limit, str], tuple[list[Return], list[Permit]]] = {}
@@ -164,7 +167,7 @@ class Limits(Limiter):
                     granted.add(permit)
                 else:
                     self._hold(permit, None if answer.room else answer.wait)
-            # Without room or a rate, the next return does the waking.
+            # If there is no room and no rate limit, the lines are woken when the next permit is returned.
             if answer.waiting and (answer.room or limit.rule.starts):
                 has_freed = returns and (limit.rule.concurrency or any(each.is_unused for each in returns))
                 if has_freed or any(each.request.has_turn and each in granted for each in asking):
@@ -260,7 +263,7 @@ class Limits(Limiter):
         self.settled(runs)
 
     async def _renew(self) -> None:
-        """On the background loop, since a handler may block the worker's."""
+        """Runs on the background loop, since a handler may block the worker's loop."""
         running = [permit for permit in self._running.copy().values() if permit.limit.rule.concurrency]
         for permits in slices(running):
             try:
@@ -277,8 +280,11 @@ class Limits(Limiter):
             self._wakes.add(Wake(queue, line, count, self._lease))
 
     async def _check_holds(self, permits: list[Permit]) -> None:
-        """A permit that is returned while the rate is full leaves no credit, only an earlier deadline. A hold that was
-        on its way then overwrites that, so its worker asks again."""
+        """Asks again when there will be room, now that these holds are stored, and corrects their lines' deadlines.
+
+        A permit that is returned while the rate is used up gives the line no credit, only an earlier deadline. A hold
+        that was on its way at that moment overwrites this deadline with its own later one.
+        """
         latest = list({(permit.run.queue, permit.line): permit for permit in permits}.values())
         try:
             changes = [Change(each.limit.task.limit_name, each.key, each.limit.rule) for each in latest]
@@ -306,7 +312,8 @@ class Limits(Limiter):
             if (task := self._tasks.get(group) or self._groups.get(group)) is not None:
                 own = self._limit_of(task).version
             else:
-                # A task that this worker lacks may be another's. A group leaves no such trace when it is removed.
+                # Another worker may have a task that this one lacks, and `Reopener` checks that. Workers do not
+                # announce their limit groups, so an unknown group is taken to have been removed.
                 own = _NO_GROUP if group.startswith(GROUP) else version
             if version != own:
                 self._reopener.add(queue, group, own)

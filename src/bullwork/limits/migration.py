@@ -38,11 +38,11 @@ class _Gate(msgspec.Struct):
     starts: list[tuple[float, int]] = []
 
 
+_decode_gate = msgspec.json.Decoder(_Gate).decode
+
+
 def _read_gate(stored: bytes | None) -> _Gate:
     return readable(_decode_gate, stored) or _Gate()
-
-
-_decode_gate = msgspec.json.Decoder(_Gate).decode
 
 
 async def release_backlogs(backend: Backend, tasks: Mapping[str, TaskDefinition]) -> None:
@@ -102,15 +102,15 @@ def _lines(stored: Mapping[str, bytes]) -> list[tuple[str, list[str]]]:
 class WithEarlierStarts:
     """Changes permits with the starts of format 1 taken off each rate, until they are older than its period.
 
-    They are read where they are, once for each key, because only the keys with a backlog can be listed. Workers of that
-    format stop before this one starts, so it looks for none once it has run for a rate's period.
+    The old starts are not migrated but read in place, once for each key, because only keys with a backlog can be
+    listed. Workers of that format stop before this one starts, so it stops looking once it has run for a rate's period.
     """
 
     def __init__(self, permits: Permits, ledger: Ledger) -> None:
         self._permits = permits
         self._ledger = ledger
         self._began = time.monotonic()
-        #: By group and key: (time on the monotonic clock, count).
+        #: The old starts of each group and key, as a time on the monotonic clock and a count.
         self._starts: dict[tuple[str, str], list[tuple[float, int]]] = {}
 
     async def change(self, changes: Sequence[Change], lease: float) -> list[Answer]:

@@ -18,8 +18,9 @@ class Permit(msgspec.Struct, eq=False, gc=False):
     key: str
     line: Line
     request: Request
-    #: On the monotonic clock. After this the job may have gone to another worker, whose permit a request would take.
+    #: After this time on the monotonic clock, the job may belong to another worker, whose permit a request would take.
     ask_until: float
+    #: The run has ended or will not start, so the permit is to be returned.
     is_over: bool = False
     #: Names the permit instead of `request.job`, once the handler has outlived its delivery.
     own_name: str | None = None

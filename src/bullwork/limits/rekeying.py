@@ -1,4 +1,4 @@
-"""Makes the waiting jobs that other code has keyed follow this code's `fair_key` and `order_key`.
+"""After a deploy that changes a `fair_key` or an `order_key`, gives the waiting jobs their new keys.
 
 A worker does this once, as it starts. So the code that was started last decides, and two versions that run side by side
 do not undo each other's work.
@@ -60,7 +60,7 @@ class Rekeying(Service):
         await asyncio.sleep(0 if is_done else 0.25)
 
     def _own_rule(self, text: str) -> KeyRule | None:
-        """None unless this code would find other keys."""
+        """Returns this code's rule for jobs that were stored with that rule, or None if it gives the same keys."""
         rule = KeyRule.parse(text)
         if (task := self._tasks.get(rule.task)) is None:
             return None
@@ -68,7 +68,7 @@ class Rekeying(Service):
         return None if own[:2] == rule[:2] else own
 
     async def _follow(self, queue: str, outdated: Mapping[str, KeyRule]) -> bool:
-        """False if another worker is at it. Two at once would mix up the order."""
+        """Returns False if another worker is rekeying the queue. Two at once would mix up the order."""
         if not await self._take_lock(queue):
             return False
         try:
@@ -111,7 +111,7 @@ class Rekeying(Service):
         return answer.granted[0]
 
     async def _list(self, queue: str, outdated: Mapping[str, KeyRule]) -> list[Message]:
-        """With their new keys and without their data. Each order key's jobs are in order."""
+        """Returns the jobs with their new keys and without their data. Each order key's jobs are in order."""
         scheduled: dict[str, Message] = {}
         others: dict[str, Message] = {}
         async for records in self._keys.unfinished(self._jobs, queue):

@@ -11,7 +11,7 @@ from bullwork.model.definition import TaskDefinition
 from bullwork.model.message import Line, Message
 from bullwork.model.transitions import Hold
 
-# Of the lines of one limit, each is due this much later than the next more urgent one.
+# The lines of one limit are due this far apart, the most urgent first.
 _HEAD_START = 0.002
 _LONG_WAIT = 5.0
 
@@ -20,7 +20,7 @@ class Limit:
     """The limits of one task or one `limit_group`, as this code declares them."""
 
     def __init__(self, task: TaskDefinition, *group: TaskDefinition) -> None:
-        #: The others of its group agree with it in all that is asked of it.
+        #: For a group this is any one of its tasks, since they all declare the same limits.
         self.task = task
         options, rate = task.options, task.options.rate_limit
         starts, period = (rate.starts, rate.period) if rate else (0, 0.0)
@@ -34,8 +34,10 @@ class Limit:
         return Hold(message, line, delay, self.version, self._spacing)
 
     def wakes(self, key: str, answer: Answer, lease: float) -> Iterator[Wake]:
-        """Offers the room to each waiting line, since any may be empty or paused. Without room, each is due when
-        there may be some."""
+        """Offers all the room to each waiting line, since any of them may be empty or paused.
+
+        If there is no room, each line's deadline is set to the time when there may be some.
+        """
         lines = sorted(map(_parse_line_name, answer.waiting))
         count, delay = answer.room, lease if answer.room else answer.wait
         if not count and delay > _LONG_WAIT:

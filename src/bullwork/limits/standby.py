@@ -1,8 +1,8 @@
-"""Keeps a job in hand for a moment, if quick jobs in this worker have all the permits of its key.
+"""Keeps a job in the worker for a moment, if quick jobs in this worker have all the permits of its key.
 
-The store would refuse it, and the way through a line takes longer than those jobs do. So it asks when one of them ends,
-in the change that returns that job's permit. This only puts requests off, and never changes their order within a key.
-The store still decides each start.
+The store would refuse the job, and going through a line takes longer than those jobs do. So the job *stands by*: it
+asks when one of them ends, in the same call that returns that job's permit. This only delays requests, and never
+changes their order within a key. The store still decides each start.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ from bullwork.limits.rules import Limit
 
 # Jobs stand by only if the latest job of their task took less than this.
 _QUICK = 0.005
-# A job that stands by takes up a slot. So a key gets this long, and this many such jobs for each of its permits, until
-# it has no job left in this worker. A longer backlog goes to its line, where other keys can pass it.
+# A job that stands by takes up a slot. So a key's jobs may stand by only for this long, and only this many for each of
+# its permits. Both limits start anew when the key has no job left in this worker. A longer backlog goes to its line,
+# where other keys can pass it.
 _LONGEST = 0.02
 _MOST = 8
 
@@ -27,12 +28,12 @@ _MOST = 8
 class _Key(msgspec.Struct, gc=False):
     """This worker's jobs under one limit and key."""
 
-    #: That of the first job. One from another line may be more urgent, which the lines must decide.
+    #: The first job's line. A job of another line does not stand by, since it may be more urgent.
     line: str
     #: How many more may stand by.
     allowance: int
     standing_by: list[Permit]
-    #: How many are asking or running. While any stand by, this is the limit.
+    #: How many are asking or running. While any stand by, this equals `max_concurrency`.
     ahead: int = 0
 
     def close(self) -> list[Permit]:
@@ -48,7 +49,7 @@ class Standby:
         self._is_quick: dict[Limit, bool] = {}
 
     def admit(self, permits: list[Permit]) -> None:
-        """Each goes to `ask`, now or soon, and must `leave` afterwards."""
+        """Passes each permit to `ask`, now or soon. The caller must call `leave` for each afterwards."""
         asking, kept = [], []
         for permit in permits:
             limit, request = permit.limit, permit.request
@@ -85,7 +86,7 @@ class Standby:
             del self._keys[limit, permit.key]
 
     def close(self, limit: Limit, key: str) -> list[Permit]:
-        """Returns those that stand by, for the caller to ask for. No more will."""
+        """Returns the permits that are standing by, for the caller to request, and lets no others stand by."""
         found = self._keys.get((limit, key))
         return found.close() if found else []
 

@@ -36,7 +36,7 @@ class Address:
     def parse(cls, url: str) -> Address:
         scheme, _, rest = url.partition("://")
         server, parameters = _split_off_query(rest)
-        # Up to the last "@", because people paste passwords with "@", "/" and "#" unescaped.
+        # The credentials reach up to the last "@", because people paste passwords with "@", "/" and "#" unescaped.
         credentials, _, place = server.rpartition("@")
         user, _, password = (credentials or "guest:guest").partition(":")
         if "/" in user:
@@ -45,7 +45,7 @@ class Address:
             parts = urlsplit(f"//{place}", allow_fragments=False)
             host, port = parts.hostname or "localhost", parts.port or (5671 if scheme == "amqps" else 5672)
             vhost = unquote(parts.path[1:]) or "/"
-            host.encode("idna")  # As a look-up does, which refuses an empty or overlong label.
+            host.encode("idna")  # A DNS look-up does this too, and so refuses an empty or overlong label.
         except ValueError:
             raise InvalidOption(_NO_HOST) from None
         if not _HOST.fullmatch(host):
@@ -78,13 +78,13 @@ class Address:
             client_properties={"product": "bullwork"} | ({"connection_name": self.name} if self.name else {}),
             socket_timeout=None,
             stack_timeout=None,
-            # pika ends the connection on a larger message, which would then block its queue.
+            # pika ends the connection if a message is over its limit, and that message would then block its queue.
             max_inbound_message_body_size=pika.ConnectionParameters.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT,
         )
 
 
 def _split_off_query(rest: str) -> tuple[str, str]:
-    """A parameter may hold an "@", and a password a "?". The query starts at the first "?name=" that follows a host."""
+    """The query starts at the first "?name=" after a host, since a parameter may hold an "@" and a password a "?"."""
     for mark in _QUERY_START.finditer(rest):
         if _PLACE.fullmatch(rest[: mark.start()].rpartition("@")[2]):
             return rest[: mark.start()], rest[mark.end() :]

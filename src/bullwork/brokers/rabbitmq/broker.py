@@ -21,8 +21,9 @@ from bullwork.errors import BrokerUnavailable, Unsupported
 from bullwork.model.message import Message, Record, State
 from bullwork.support import bridge
 
+# The registry's messages are replaced with copies after they have been read this often.
 _REWRITE_AFTER = 100
-# No server is asked about a message of up to this many bytes.
+# A message of up to this many bytes is assumed to fit any server's `max_message_size`.
 _SURELY_FITS = 16 * 1024
 
 
@@ -47,10 +48,10 @@ class RabbitBroker(Transport):
         return {}
 
     async def prepare(self, queue: str) -> None:
-        await self._client.tell(self._prepare(queue))
+        await self._client.run_publish(self._prepare(queue))
 
     async def check_size(self, message: Message) -> None:
-        """AMQP does not reveal the limit. But RabbitMQ checks a message's size before it looks for its queue."""
+        """AMQP does not reveal the limit, so this sends as many bytes to no queue. RabbitMQ checks the size first."""
 
         async def send_nowhere() -> None:
             await self._client.check_unblocked()
@@ -58,7 +59,7 @@ class RabbitBroker(Transport):
                 await channel.publish([Outgoing(self._layout.scratch(), bytes(size))])
 
         if (size := len(layout.encode(message))) > self._largest_taken:
-            await self._client.tell(send_nowhere())
+            await self._client.run_publish(send_nowhere())
             self._largest_taken = max(self._largest_taken, size)
 
     async def send(self, messages: Sequence[Message], *, front: bool) -> None:
@@ -70,7 +71,7 @@ class RabbitBroker(Transport):
         if any(message.eta for message in messages):
             await self.clock.now()
         outgoing = self._client.addressed(messages, front=front)
-        await self._client.tell(work())
+        await self._client.run_publish(work())
 
     async def take_numbers(self, queue: str, count: int) -> int:
         raise Unsupported("{} is not possible on RabbitMQ alone. {}".format(*Feature.NUMBERED.value))
@@ -83,12 +84,12 @@ class RabbitBroker(Transport):
         return await bridge.on_io_loop(self._proxy.start())
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
-        """RabbitMQ counts a return when a connection ends, planned or not. So the worker puts its jobs back first."""
+        """Ignores `planned`. RabbitMQ counts a redelivery whenever a connection ends, so a worker requeues first."""
         if self._proxy is not None:
             await bridge.on_io_loop(self._proxy.hold(holder, lease))
 
     async def queues(self, *, discover: bool = False) -> list[str]:
-        return list({entry.queue for entry in await self._client.ask(self._registered(), browsing=True)})
+        return list({entry.queue for entry in await self._client.run_query(self._registered(), browsing=True)})
 
     async def is_paused(self, queue: str) -> bool:
         return await bridge.on_io_loop(pauses.is_paused(self._client, queue))
@@ -106,17 +107,19 @@ class RabbitBroker(Transport):
             return QueueStatus(queue, counts, dead_letters, await pauses.is_paused(client, queue))
 
         client = self._client
-        return await client.ask(work(), browsing=True)
+        return await client.run_query(work(), browsing=True)
 
     async def has_ready(self, queue: str) -> bool:
-        return await self._client.ask(self._count_ready(queue)) > 0
+        return await self._client.run_query(self._count_ready(queue)) > 0
 
     async def set_paused(self, queue: str, paused: bool) -> None:
         async def pause() -> None:
             await self._prepare(queue)
             await self._client.publish([Outgoing(self._layout.pause(queue), b"paused")])
 
-        await (self._client.tell(pause()) if paused else self._client.ask(pauses.resume(self._client, queue)))
+        await (
+            self._client.run_publish(pause()) if paused else self._client.run_query(pauses.resume(self._client, queue))
+        )
         await bridge.sleep(pauses.PAUSE_CACHE)
 
     async def purge(self, queue: str, enqueued_by: float | None = None) -> int:
@@ -129,7 +132,7 @@ class RabbitBroker(Transport):
 
         if enqueued_by is not None:
             raise Unsupported(f"Purging only older jobs is not possible on RabbitMQ alone. {Feature.STORE.value[1]}")
-        return await self._client.ask(work(), browsing=True)
+        return await self._client.run_query(work(), browsing=True)
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
         async def read() -> list[Dated[Record]]:
@@ -137,13 +140,19 @@ class RabbitBroker(Transport):
                 records = [layout.decode_dead(queue, each.body, each.headers) for each in reader.arrived]
             return list({each.message.id: (each.finished_at or 0, each.message.id, each) for each in records}.values())
 
-        return await self._dead_letters.page(queue, lambda: self._client.ask(read(), browsing=True), cursor, limit)
+        return await self._dead_letters.page(
+            queue, lambda: self._client.run_query(read(), browsing=True), cursor, limit
+        )
 
     async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
-        return await self._client.ask(self._remove_dead(queue, ids, seen, replay=True), browsing=True) if ids else 0
+        return (
+            await self._client.run_query(self._remove_dead(queue, ids, seen, replay=True), browsing=True) if ids else 0
+        )
 
     async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
-        return await self._client.ask(self._remove_dead(queue, ids, seen, replay=False), browsing=True) if ids else 0
+        return (
+            await self._client.run_query(self._remove_dead(queue, ids, seen, replay=False), browsing=True) if ids else 0
+        )
 
     async def close(self) -> None:
         proxy, self._proxy = self._proxy, None
@@ -166,7 +175,7 @@ class RabbitBroker(Transport):
                 with suppress(BrokerUnavailable):
                     bodies = {delivery.body for delivery in reader.arrived}
                     copies = [Outgoing(self._layout.registry, body) for body in bodies]
-                    await self._client.tell(self._client.publish(copies))
+                    await self._client.run_publish(self._client.publish(copies))
                     reader.acknowledge([delivery.tag for delivery in reader.arrived])
                     reader.arrived.clear()
         return entries
@@ -200,7 +209,7 @@ class RabbitBroker(Transport):
             moved = [deliveries.pop() for deliveries in found] if replay else []
             reader.acknowledge([delivery.tag for deliveries in found for delivery in deliveries])
             for delivery in moved:
-                # The queue's dead-letter route leads home: RabbitMQ moves it, so no crash of ours can copy it.
+                # RabbitMQ moves a rejected dead letter to the main queue by itself, so our crash cannot duplicate it.
                 reader.reject(delivery.tag)
             await reader.count()
         return len(found)

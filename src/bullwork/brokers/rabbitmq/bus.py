@@ -16,7 +16,7 @@ from bullwork.brokers.rabbitmq.layout import Outgoing, Spec
 from bullwork.errors import BrokerUnavailable
 from bullwork.support.bridge import PerLoop, call_soon_on, on_io_loop
 
-# A listener that is frozen or slow loses the oldest, rather than fill the server.
+# A listener that is frozen or slow loses its oldest messages, so that it cannot fill the server.
 _LISTENER: dict[str, Any] = {"x-queue-type": "classic", "x-max-length": 10_000, "x-message-ttl": 60_000}
 _RECONNECT_PAUSE = 0.5
 # A fanout exchange ignores the name of the queue.
@@ -30,11 +30,11 @@ class RabbitBus(Bus):
         self._listeners = PerLoop[dict[str, _Listener]](dict, _close_all)
 
     async def publish(self, channel: str, payload: bytes) -> None:
-        await self._client.tell(self._publish(self._client.layout.exchange(channel), payload))
+        await self._client.run_publish(self._publish(self._client.layout.exchange(channel), payload))
 
     async def has_listeners(self, channel: str) -> bool:
         """RabbitMQ returns a message that no queue takes. Listeners ignore an empty one."""
-        return await self._client.tell(self._publish(self._client.layout.exchange(channel), b""))
+        return await self._client.run_publish(self._publish(self._client.layout.exchange(channel), b""))
 
     @asynccontextmanager
     async def subscribe(self, channel: str) -> AsyncIterator[Inbox]:
@@ -79,7 +79,7 @@ class _Listener:
         self._client = client
         self._exchange = exchange
         self.inboxes: dict[Inbox, asyncio.AbstractEventLoop] = {}
-        self.first_try = asyncio.create_task(client.ask(self._listen()))
+        self.first_try = asyncio.create_task(client.run_query(self._listen()))
         # It is told to stop, since cancelling it could leave a channel that is being opened without an owner.
         self._stop = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._keep_listening())
@@ -95,13 +95,13 @@ class _Listener:
                 channel = await opening
                 await asyncio.wait([channel.closed, self._stop], return_when=asyncio.FIRST_COMPLETED)
                 if not channel.is_closed:
-                    await self._client.ask(channel.close())
+                    await self._client.run_query(channel.close())
             if (await asyncio.wait([self._stop], timeout=_RECONNECT_PAUSE))[0]:
                 return
-            opening = self._client.ask(self._listen())
+            opening = self._client.run_query(self._listen())
 
     async def _listen(self) -> Channel:
-        channel = await self._client.asking.channel()
+        channel = await self._client.querying.channel()
         await _declare(channel, self._exchange)
         queue = (await channel.declare("", exclusive=True, auto_delete=True, arguments=_LISTENER)).queue
         await channel.request(channel.pika.basic_consume, queue, self._receive, auto_ack=True)

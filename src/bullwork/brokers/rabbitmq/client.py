@@ -32,13 +32,13 @@ _PUBLISH_TRIES = 7
 class _Links:
     def __init__(self, address: Address) -> None:
         # Under a memory or disk alarm RabbitMQ stops reading from any connection that publishes.
-        self.publishing, self.asking = Link(address, heartbeat=30), Link(address)
+        self.publishing, self.querying = Link(address, heartbeat=30), Link(address)
         self.declared: set[str] = set()
         self.declaring = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self.browsing, self.reading_clock = asyncio.Lock(), asyncio.Lock()
 
     async def close(self) -> None:
-        await asyncio.gather(self.publishing.close(), self.asking.close())
+        await asyncio.gather(self.publishing.close(), self.querying.close())
 
 
 async def _on_link(link: Callable[[], Link], work: Coroutine[Any, Any, T], timeout: float) -> T:
@@ -60,7 +60,7 @@ async def _on_link(link: Callable[[], Link], work: Coroutine[Any, Any, T], timeo
 
 
 class Client:
-    """Only `ask`, `tell` and `close` may be called from outside the background loop."""
+    """Of its coroutines, only `run_query`, `run_publish` and `close` may be called outside the background loop."""
 
     def __init__(self, address: Address, namespace: str) -> None:
         self.address = address
@@ -71,8 +71,8 @@ class Client:
         self._failed_at: dict[str, float] = {}
 
     @property
-    def asking(self) -> Link:
-        return self._links.get().asking
+    def querying(self) -> Link:
+        return self._links.get().querying
 
     @property
     def publishing(self) -> Link:
@@ -82,11 +82,11 @@ class Client:
     def reading_clock(self) -> asyncio.Lock:
         return self._links.get().reading_clock
 
-    async def ask(self, work: Coroutine[Any, Any, T], *, browsing: bool = False) -> T:
+    async def run_query(self, work: Coroutine[Any, Any, T], *, browsing: bool = False) -> T:
         """Runs work that publishes nothing, on the connection that an alarm does not block."""
-        return await _on_link(lambda: self.asking, work, _BROWSE_TIMEOUT if browsing else TIMEOUT)
+        return await _on_link(lambda: self.querying, work, _BROWSE_TIMEOUT if browsing else TIMEOUT)
 
-    async def tell(self, work: Coroutine[Any, Any, T]) -> T:
+    async def run_publish(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs work that publishes, on the connection that is kept for that."""
         return await _on_link(lambda: self.publishing, work, TIMEOUT)
 
@@ -103,7 +103,7 @@ class Client:
         if again:
             links.declared.discard(spec.name)
         if spec.name not in links.declared:
-            async with link.turn(links.declaring[spec.name]):
+            async with link.locked(links.declaring[spec.name]):
                 if spec.name not in links.declared:
                     await self._declare(link, spec)
                     links.declared.add(spec.name)
@@ -111,13 +111,13 @@ class Client:
     async def _declare(self, link: Link, spec: Spec) -> None:
         is_new = await self.count(link, spec) is None
         if is_new and spec.entry is not None:
-            # First, so that no crash leaves a queue that nobody can find.
+            # The queue is registered first, so that a crash cannot leave a queue that nobody can find.
             await self.publish([Outgoing(self.layout.registry, spec.entry)])
         async with link.borrowed() as channel:
             await channel.declare(spec.name, durable=True, arguments=spec.arguments)
             if is_new:
-                # RabbitMQ 3.10 keeps its note of the newest quorum queue in memory for a moment. Killed then, it
-                # comes back with that queue empty, confirmed messages and all. Making another writes the note out.
+                # RabbitMQ 3.10 keeps its record of the newest quorum queue only in memory for a moment. If it is killed
+                # then, the queue loses even its confirmed messages. Creating another queue writes that record out.
                 scratch = self.layout.scratch()
                 await channel.declare(scratch.name, durable=True, arguments=scratch.arguments)
                 await channel.request(channel.pika.queue_delete, scratch.name)
@@ -138,27 +138,33 @@ class Client:
             return None
 
     async def certain_count(self, spec: Spec, put_back_in: Spec | None = None) -> int:
-        """Tests a count of 0 by asking for a message. If one comes after all, it is returned, or else moved to
-        `put_back_in`, since a return costs a job a redelivery."""
-        if (found := await self._look_up(self.asking, spec)) is None:
+        """Counts the ready messages, and verifies a count of 0 by asking for a message.
+
+        If one comes after all, it is given back. That would count as a redelivery of a job, so for ready jobs
+        the caller names `put_back_in`, and the message is moved there instead.
+        """
+        if (found := await self._look_up(self.querying, spec)) is None:
             return 0
-        # Only the leader knows of consumers. Asking beside one would also take a new message out of its order.
+        # Only the leader knows of consumers, so their count shows that it has answered. Asking for a message while
+        # there are consumers could also put a new message out of order.
         if found.message_count or found.consumer_count:
             return int(found.message_count)
-        async with self.asking.borrowed() as channel:
+        async with self.querying.borrowed() as channel:
             if (message := await channel.get(spec.name)) is None:
                 return 0
             got, properties, body = message
             if put_back_in is not None:
                 with suppress(BrokerUnavailable):
-                    await self.tell(self.publish([Outgoing(put_back_in, body, layout.own_headers(properties.headers))]))
+                    await self.run_publish(
+                        self.publish([Outgoing(put_back_in, body, layout.own_headers(properties.headers))])
+                    )
                     channel.pika.basic_ack(got.delivery_tag)
             await channel.close()
         return int(got.message_count) + 1
 
     async def empty(self, spec: Spec) -> int:
-        await self.declare(self.asking, spec)
-        async with self.asking.borrowed() as channel:
+        await self.declare(self.querying, spec)
+        async with self.querying.borrowed() as channel:
             return int((await channel.request(channel.pika.queue_purge, spec.name)).message_count)
 
     def addressed(self, messages: Sequence[Message], *, front: bool) -> list[Outgoing]:
@@ -215,7 +221,7 @@ class Client:
     @asynccontextmanager
     async def browse(self, spec: Spec) -> AsyncIterator[QueueReader]:
         """A reader that holds all of a queue's messages. Those that are not settled go back afterwards."""
-        link = self.asking
+        link = self.querying
         async with self.sole_reader(spec):
             reader = QueueReader(await link.channel(), spec.name)
             try:
@@ -234,10 +240,13 @@ class Client:
 
     @asynccontextmanager
     async def sole_reader(self, spec: Spec) -> AsyncIterator[None]:
-        """Two readers would each see a part. An exclusive queue is a lock that ends with its connection."""
-        link, lock = self.asking, f"{spec.name}.lock"
+        """Keeps other readers out, since each would see only a part.
+
+        The lock is an exclusive queue, so it is released if its connection ends.
+        """
+        link, lock = self.querying, f"{spec.name}.lock"
         await self.declare(link, spec)
-        async with link.turn(self._links.get().browsing):
+        async with link.locked(self._links.get().browsing):
             channel = await self._lock(link, lock)
             try:
                 yield

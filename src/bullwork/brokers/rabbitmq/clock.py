@@ -26,7 +26,7 @@ _POLL = 0.02
 class ServerClock:
     def __init__(self, client: Client) -> None:
         self._client = client
-        #: The server's clock less this machine's.
+        #: How far the server's clock is ahead of this machine's.
         self._offset = 0.0
         self._validity = Validity(_READ_EVERY)
 
@@ -37,7 +37,7 @@ class ServerClock:
 
     async def _refresh(self) -> None:
         try:
-            await self._client.tell(self._measure())
+            await self._client.run_publish(self._measure())
         except BrokerUnavailable:
             # Workers must drain a server that blocks publishers, so they go by the last reading then.
             if not self._client.publishing.is_blocked:
@@ -46,14 +46,14 @@ class ServerClock:
     async def _measure(self) -> None:
         await self._client.check_unblocked()
         link, spec = self._client.publishing, self._client.layout.clock()
-        async with link.turn(self._client.reading_clock):
+        async with link.locked(self._client.reading_clock):
             if not self._validity.has_lapsed():
                 return
             async with link.borrowed() as channel:
                 await channel.declare(spec.name, exclusive=True, arguments=spec.arguments)
                 second, least, most = await _stamp(channel, spec)
                 if not least <= self._offset <= most:
-                    # The start of the next second tells the offset to within two readings.
+                    # Waiting for the server's next second to begin gives the offset to within two readings.
                     first = second
                     while second == first:
                         await asyncio.sleep(_POLL)

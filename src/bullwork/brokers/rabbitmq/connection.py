@@ -51,7 +51,7 @@ class Connection:
         #: Whether the server is blocking publishers.
         self.is_blocked = False
         self._transport = StreamTransport(streams)
-        #: Their results are the error, or None for a connection that opened.
+        #: The result of each is the error. That of `_opened` is None if the connection opened.
         self._opened, self._closed = loop.create_future(), loop.create_future()
         self._pika = AsyncioConnection(
             parameters,
@@ -94,7 +94,7 @@ class Connection:
 
 
 class Channel:
-    """Methods that have no reply are called on `pika` itself."""
+    """One AMQP channel. For requests that have no reply, use its `pika` attribute directly."""
 
     def __init__(self, connection: AsyncioConnection) -> None:
         loop = asyncio.get_running_loop()

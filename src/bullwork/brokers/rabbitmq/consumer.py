@@ -31,7 +31,7 @@ log = logging.getLogger("bullwork.worker")
 Taken = tuple[Delivery, Message]
 
 _PAUSED_POLL = 0.25
-# A message that ended a wait goes back if the worker has not asked for it within this time.
+# A message that arrived during a wait is given back if the worker has not claimed it within this time.
 _KEEP_UNCLAIMED = 0.5
 # One claim moves at most this many batches of messages that are not due yet to their next delay queue.
 _MOST_HOPS = 5
@@ -50,23 +50,23 @@ class RabbitConsumer(Consumer):
         self._heartbeat = min(max(round(0.4 * subscriber.lease), 1), 3600)
         self._link = Link(client.address, self._heartbeat, heartbeat_proxy.route(client.address, subscriber.holder))
         self._forwarder = Forwarder(client)
-        #: In the order they are drained.
+        #: The AMQP queues in the order in which they are drained.
         self._sources = [
             (queue, spec)
             for queue in subscriber.queues
             for spec in (client.layout.front(queue), client.layout.main(queue))
         ]
         self._readers: dict[str, QueueReader] = {}
-        #: By token: the delivery, its job's id, and when it was claimed.
+        #: For each token, the delivery, its job's id, and when it was claimed.
         self._held: dict[str, tuple[Delivery, str, float]] = {}
         self._tokens = itertools.count()
         self._prefetch = PrefetchGrowth()
         self._pauses = Pauses(client)
-        #: Jobs that RabbitMQ took back for running too long, with its timeout.
+        #: The jobs that RabbitMQ took back for running too long, each with the timeout that it exceeded.
         self._overran: dict[str, float] = {}
         self._claiming = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._tidying: asyncio.Task[None] | None = None
+        self._giving_back: asyncio.Task[None] | None = None
 
     async def open(self) -> list[str]:
         async def work() -> None:
@@ -75,7 +75,7 @@ class RabbitConsumer(Consumer):
             for queue in self._subscriber.queues:
                 await self._client.declare(self._link, self._client.layout.pause(queue))
             # Claiming and settling use these too, and must work once handlers have used up the file descriptors.
-            await self._client.asking.connection()
+            await self._client.querying.connection()
             await self._client.publishing.connection()
 
         await on_io_loop(self._link.call(work(), 30))
@@ -108,7 +108,7 @@ class RabbitConsumer(Consumer):
         except BrokerUnavailable:
             if not outcomes:
                 raise
-            # The outcomes count, so they must not come again. The next wait reports the error.
+            # The outcomes are settled, so the worker must not send them again. The next wait reports the error.
             return Exchange([], refused)
 
     async def _settle(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
@@ -121,7 +121,7 @@ class RabbitConsumer(Consumer):
             if self._is_lost(*hold) or hold[0].reader in dead:
                 refused.append(outcome)
             elif not isinstance(outcome, Finish):
-                # A store tells by a message's due time whether its job can have been deleted.
+                # A store needs the message's due time, to tell whether its job can have been deleted.
                 eta = message.eta if self._has_store else None
                 if isinstance(outcome, Delay):
                     eta = now + outcome.delay
@@ -139,8 +139,11 @@ class RabbitConsumer(Consumer):
         return refused
 
     async def _dead_readers(self, outcomes: Sequence[Outcome]) -> set[QueueReader]:
-        """A worker that was frozen or cut off may not know yet that RabbitMQ has given its jobs to another, and an
-        acknowledgement has no reply that would tell it."""
+        """Checks those of the outcomes' channels that have been silent for a while, and returns the closed ones.
+
+        A worker that was frozen or cut off may not know yet that RabbitMQ has given its jobs to another worker, and an
+        acknowledgement has no reply that would tell it.
+        """
         dead = set()
         for reader in {hold[0].reader for outcome in outcomes if (hold := self._held.get(outcome.message.token))}:
             if not 0 <= time.time() - reader.open_at < self._heartbeat:
@@ -169,7 +172,7 @@ class RabbitConsumer(Consumer):
                 self._readers[spec.name] = QueueReader(await self._link.channel(), spec.name, self._on_change)
 
     async def _deliveries(self, want: int) -> tuple[list[Message], bool]:
-        """Also says whether it stopped in a run of messages that are not due, or at a batch of bytes."""
+        """Also returns whether it stopped short, among messages that are not due or at `MAX_BATCH_BYTES`."""
         taken: list[Taken] = []
         for _ in range(_MOST_HOPS):
             early: list[Taken] = []
@@ -206,7 +209,7 @@ class RabbitConsumer(Consumer):
                 await self._unsubscribe()
 
     async def _unsubscribe(self) -> None:
-        """A subscription left by a wait would refill on each acknowledgement, whatever the free slots."""
+        """A subscription left by a wait would bring a message for each acknowledgement, even with no free slot."""
         await asyncio.gather(*(reader.unsubscribe() for reader in self._readers.values() if reader.is_subscribed))
 
     async def _take(self, want: int, taken: list[Taken], early: list[Taken], *, certain: bool) -> None:
@@ -227,15 +230,18 @@ class RabbitConsumer(Consumer):
                 self._on_change()
 
     async def _fetch(self, queue: str, reader: QueueReader, room: int, *, certain: bool) -> bool:
-        """True if jobs may be taken from the reader. A quick count of 0 passes over a queue that is empty or has no
-        leader, and a wait subscribes to it all the same."""
+        """Brings messages into the reader, and returns True if jobs may be taken from it.
+
+        A quick count of 0 means that the queue is empty or has no leader. Unless the answer must be `certain`, such a
+        queue is skipped. That loses nothing, because the next wait subscribes to it.
+        """
         ready = await reader.count() if len(reader.arrived) < room else 0
         in_doubt = not (ready or reader.arrived) and (certain or reader.count_was_slow)
         if not (ready or reader.arrived or in_doubt):
             return False
         checking = self._pauses.is_paused(queue)
         if reader.arrived:
-            # This job has ended a wait. Each of these makes RabbitMQ write to disk, so neither waits for the other.
+            # A job has arrived during a wait. Both requests make RabbitMQ write to disk, so they run concurrently.
             paused, _ = await asyncio.gather(checking, self._unsubscribe())
         else:
             paused = await checking
@@ -250,7 +256,7 @@ class RabbitConsumer(Consumer):
         return time.monotonic() - began < SLOW_COUNT or not await self._pauses.is_paused(queue)
 
     async def _send_back(self, unwanted: Sequence[Taken]) -> None:
-        """To the front, or to its next delay queue if it is not due. A plain requeue would count as a redelivery."""
+        """Sends each to the front, or to a delay queue if it is not due. A requeue would count as a redelivery."""
         if unwanted:
             onward = self._client.addressed([message for _, message in unwanted], front=True)
             pairs = zip(unwanted, onward, strict=True)
@@ -283,10 +289,10 @@ class RabbitConsumer(Consumer):
 
     def _on_change(self) -> None:
         self._changed.set()
-        if self._readers and (self._tidying is None or self._tidying.done()):
-            self._tidying = asyncio.create_task(self._tidy())
+        if self._readers and (self._giving_back is None or self._giving_back.done()):
+            self._giving_back = asyncio.create_task(self._give_back_unclaimed())
 
-    async def _tidy(self) -> None:
+    async def _give_back_unclaimed(self) -> None:
         """Messages that the worker has no slot for must not wait here while another worker is idle."""
         while waiting := {(reader, delivery.tag) for reader in self._readers.values() for delivery in reader.arrived}:
             await asyncio.sleep(_KEEP_UNCLAIMED)
@@ -312,8 +318,8 @@ class RabbitConsumer(Consumer):
         finally:
             self._readers = {}
             self._forwarder.close()
-            if self._tidying is not None:
-                self._tidying.cancel()
+            if self._giving_back is not None:
+                self._giving_back.cancel()
             await self._link.close()
 
 

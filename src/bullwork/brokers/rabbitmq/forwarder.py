@@ -1,4 +1,4 @@
-"""Moves a worker's messages to other queues: publishes, and acknowledges only after the confirm.
+"""Moves a worker's messages to other queues. It acknowledges each only after its copy has been confirmed.
 
 It never makes the worker wait for a server that is blocking publishers, since only workers can end such an alarm.
 Until then the messages stay unacknowledged, so a crash loses none.

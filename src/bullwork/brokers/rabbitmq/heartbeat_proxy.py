@@ -25,7 +25,7 @@ _BEAT_INTERVAL = 0.4
 
 
 def route(address: Address, holder: str) -> Dial | None:
-    """The way through this process's supervisor, if it has one with a proxy to this server."""
+    """Returns a function that connects through this process's supervisor, if that has a proxy to this server."""
     label, _, path = os.environ.get(_VARIABLE, "").rpartition("\n")
     if label != address.label:
         return None
@@ -110,7 +110,7 @@ async def _beat(tunnel: _Tunnel) -> None:
 
 
 async def _pass_frames(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Whole frames only, so that a heartbeat can go in at any time."""
+    """Writes only whole frames, so that a heartbeat can be inserted at any time."""
     with suppress(OSError, EOFError):
         writer.write(await reader.readexactly(_PROTOCOL_HEADER_SIZE))
         while True:

@@ -20,8 +20,8 @@ VERSION = 1
 _STAMP = "copy"
 
 Headers = dict[Any, Any] | None
-#: Marks a message that has gone on as it came, because what was added to it made it too large. In a dead letter it
-#: holds the ending. RabbitMQ's limit is on the body alone.
+#: Marks a message that was forwarded with its old body, because the new one was too large. In a dead letter it holds
+#: the ending, which fits there because RabbitMQ limits only the body.
 _OUTGROWN_HEADER = "bullwork-outgrown-1"
 
 _QUORUM: dict[str, Any] = {
@@ -30,8 +30,8 @@ _QUORUM: dict[str, Any] = {
     # after 20 deliveries, and 3.10 returns messages to the back of the queue.
     "x-delivery-limit": 2**31 - 1,
 }
-# Heeded from RabbitMQ 3.12 on. The default of 30 minutes would take long jobs from their workers.
-_PATIENT = {"x-consumer-timeout": 2**32 - 1}
+# RabbitMQ applies this from 3.12 on. The default of 30 minutes would take long jobs from their workers.
+_LONG_ACK_TIMEOUT = {"x-consumer-timeout": 2**32 - 1}
 
 # The delay queue of level n holds each message for 2**n seconds, from 1/32 s up to 36 hours. All the messages of a
 # delay queue have the same TTL, so none waits behind a longer one.
@@ -72,13 +72,13 @@ class Layout:
         self.registry = Spec(f"{self._prefix}.@queues", _QUORUM)
 
     def main(self, queue: str) -> Spec:
-        return Spec(self._name(queue), _QUORUM | _PATIENT, msgspec.json.encode(RegistryEntry(VERSION, queue)))
+        return Spec(self._name(queue), _QUORUM | _LONG_ACK_TIMEOUT, msgspec.json.encode(RegistryEntry(VERSION, queue)))
 
     def front(self, queue: str) -> Spec:
-        return Spec(f"{self._name(queue)}@front", _QUORUM | _PATIENT)
+        return Spec(f"{self._name(queue)}@front", _QUORUM | _LONG_ACK_TIMEOUT)
 
     def pause(self, queue: str) -> Spec:
-        """Not empty while the queue is paused."""
+        """It holds a message while the queue is paused."""
         return Spec(f"{self._name(queue)}@paused", _QUORUM)
 
     def dead(self, queue: str) -> Spec:
@@ -94,7 +94,7 @@ class Layout:
         return Spec(f"{self._prefix}.@scratch.{os.urandom(6).hex()}", _QUORUM | {"x-expires": 60_000})
 
     def clock(self) -> Spec:
-        """Leads to itself. It is exclusive, and lasts for one reading of the server's clock."""
+        """It dead-letters to itself. It is exclusive, and lasts for one reading of the server's clock."""
         arguments = {"x-queue-type": "classic", "x-dead-letter-exchange": ""}
         return Spec(f"{self._prefix}.@clock.{os.urandom(6).hex()}", arguments)
 
@@ -117,7 +117,7 @@ class Layout:
         return _QUORUM | {
             "x-dead-letter-exchange": "",
             "x-dead-letter-routing-key": self._name(queue),
-            # Without both, RabbitMQ forgets a message before the next queue has confirmed it.
+            # Without both of these, RabbitMQ forgets a message before the next queue has confirmed it.
             "x-dead-letter-strategy": "at-least-once",
             "x-overflow": "reject-publish",
         }
@@ -125,7 +125,7 @@ class Layout:
 
 @functools.lru_cache(maxsize=1024)
 def _escaped(name: str, longest: int) -> str:
-    """In the characters and length that AMQP allows."""
+    """Returns the name in the characters and length that AMQP allows."""
     text = quote(name, safe=":").replace("~", "%7E").replace("%", "#")
     if len(text) > longest or len(text) + 2 * text.count(".") > longest:
         return f"{text[:16]}#{hashlib.sha256(name.encode()).hexdigest()[:24]}"
@@ -186,7 +186,7 @@ def encode(message: Message, death: Finish | None = None, now: float = 0.0) -> b
 
 
 def decode(queue: str, body: bytes, headers: Headers = None) -> Message:
-    """A message of a work queue. Never raises."""
+    """Decodes a message of a main or front queue. It never raises: an unreadable message gets a fault."""
     message, dead = _read(queue, body)
     if headers and _OUTGROWN_HEADER in headers and (dead := _ending_in(headers)) is None:
         return replace(message, eta=None, options=replace(message.options, fault=_OUTGROWN))

@@ -37,9 +37,9 @@ class Link:
         self._spare: list[Channel] = []
         self._lendable = asyncio.Semaphore(SHARED_CHANNELS)
         self._calls: set[asyncio.Task[Any]] = set()
-        #: The calls that are waiting for other calls, not for the server.
+        #: The calls that are waiting for a lock, and so for other calls rather than for the server.
         self._queued: set[asyncio.Task[Any] | None] = set()
-        self._turns_ended = 0
+        self._locks_released = 0
 
     @property
     def is_blocked(self) -> bool:
@@ -52,12 +52,15 @@ class Link:
         )
 
     async def call(self, work: Coroutine[Any, Any, T], timeout: float = TIMEOUT, *, outlast_alarm: bool = False) -> T:
-        """Bounds the work and translates its errors. Cancelling the caller leaves the work to finish, since a
-        request that is given up could leave a message or a subscription without an owner."""
+        """Runs the work with a time limit, and translates its errors.
+
+        If the caller is cancelled, the work still finishes, because an abandoned request could leave a message or a
+        subscription without an owner.
+        """
         self._calls.add(task := asyncio.create_task(work))
         task.add_done_callback(self._forget)
-        # Counted in ticks, so that time in which this process could not run is not blamed on the server.
-        ticks, turns = round(timeout / _TICK), self._turns_ended
+        # The limit is counted in ticks, so that time in which this process could not run is not blamed on the server.
+        ticks, released = round(timeout / _TICK), self._locks_released
         while not (await asyncio.wait([task], timeout=_TICK))[0]:
             if self.is_blocked:
                 # The connection stays, so that later calls know of the alarm before they send anything.
@@ -65,8 +68,8 @@ class Link:
                     if task in self._queued:
                         task.cancel()
                     raise self.blocked_error()
-            elif task in self._queued and turns != self._turns_ended:
-                turns = self._turns_ended  # The line is moving, however long it is.
+            elif task in self._queued and released != self._locks_released:
+                released = self._locks_released  # The calls ahead of this one are succeeding.
             elif (ticks := ticks - 1) <= 0:
                 task.cancel()
                 self.cut()
@@ -93,7 +96,7 @@ class Link:
         return await (await self.connection()).channel(confirms=confirms)
 
     @asynccontextmanager
-    async def turn(self, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
+    async def locked(self, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
         """Holds the lock. Waiting for it does not count against a call's time while the calls ahead succeed."""
         self._queued.add(task := asyncio.current_task())
         try:
@@ -102,14 +105,14 @@ class Link:
             self._queued.discard(task)
         try:
             yield
-            self._turns_ended += 1
+            self._locks_released += 1
         finally:
             lock.release()
 
     @asynccontextmanager
     async def borrowed(self) -> AsyncIterator[Channel]:
         """A channel with confirms that nobody else is using, so that an error on it harms no other call."""
-        async with self.turn(self._lendable):
+        async with self.locked(self._lendable):
             await self.connection()
             self._spare = [each for each in self._spare if not each.is_closed]
             channel = self._spare.pop() if self._spare else await self.channel(confirms=True)

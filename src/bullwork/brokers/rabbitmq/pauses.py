@@ -18,8 +18,8 @@ _TIMEOUT = 5.0
 
 
 async def is_paused(client: Client, queue: str) -> bool:
-    """Waits for the leader, or raises, rather than take a count of 0 for an answer."""
-    link, spec = client.asking, client.layout.pause(queue)
+    """A count of 0 proves nothing, so this waits for an answer from the queue's leader, or raises."""
+    link, spec = client.querying, client.layout.pause(queue)
 
     async def look() -> bool:
         await client.declare(link, spec)
@@ -54,7 +54,7 @@ async def _has_marker(channel: Channel, name: str) -> bool:
 
     if await is_counted():
         return True
-    # On a slow network every count is slow, so this cannot go on until one is quick.
+    # A slow count may be a false 0, so it is repeated. But only once, since on a slow network every count is slow.
     for _ in range(2):
         if await channel.get(name):
             await channel.close()  # That returns the marker.
@@ -80,10 +80,10 @@ class Pauses:
         return paused
 
     async def seems_paused(self, queue: str) -> bool:
-        """Costs RabbitMQ no write to disk, and may wrongly say False. No job may start on its word."""
+        """This costs RabbitMQ no write to disk, but may wrongly return False. So it must not let a job start."""
         if (paused := self._recalled(queue)) is not None:
             return paused
-        link, spec = self._client.asking, self._client.layout.pause(queue)
+        link, spec = self._client.querying, self._client.layout.pause(queue)
         return bool(await link.call(self._client.count(link, spec), _TIMEOUT))
 
     def _recalled(self, queue: str) -> bool | None:

@@ -18,7 +18,7 @@ from bullwork.brokers.rabbitmq.layout import Headers
 from bullwork.support.bridge import wait_for_event
 
 # How long a message that was counted may take to come, before asking whether another consumer got it.
-_PATIENCE = 0.02
+_ARRIVAL_TIMEOUT = 0.02
 #: RabbitMQ reports a count of 0 if a queue's leader has not answered within 0.25 s, and at once if there is no leader.
 #: Only a request for a message, which the leader must answer, proves that a queue is empty.
 SLOW_COUNT = 0.24
@@ -40,14 +40,17 @@ class Delivery(NamedTuple):
 
 
 class QueueReader:
-    """A standing subscription would take jobs that the worker has no slot for, and from the wrong queue, since a
-    quorum queue's prefetch can be neither shared nor changed. So each subscription is for one batch."""
+    """Subscribes for one batch at a time.
+
+    A quorum queue's prefetch count can be neither changed nor shared with other queues. So a lasting subscription would
+    take jobs that the worker has no slot for, and would ignore the order of the worker's queues.
+    """
 
     def __init__(self, channel: Channel, name: str, on_change: Callable[[], None] = lambda: None) -> None:
         self.channel = channel
         self.name = name
         self.arrived: deque[Delivery] = deque()
-        #: When the server last proved that it had the channel open, on a clock that a suspend does not stop.
+        #: When the server last proved that it had the channel open, by the wall clock, which runs during a suspend.
         self.open_at = 0.0
         #: Whether the latest count took so long that RabbitMQ may have given up on the queue's leader.
         self.count_was_slow = False
@@ -75,8 +78,10 @@ class QueueReader:
         return reply.message_count or 0
 
     async def fetch_one(self) -> int | None:
-        """Returns how many more are ready, or None if the queue is certainly empty. Only for after a count of 0: pika
-        ends the connection if a message that it gets this way has headers that it cannot decode."""
+        """Asks for one message. Returns how many more are ready, or None if the queue is certainly empty.
+
+        Use it only after a count of 0, because pika ends the connection if it cannot decode such a message's headers.
+        """
         await self.unsubscribe()
         if (message := await self.channel.get(self.name)) is None:
             return None
@@ -103,7 +108,7 @@ class QueueReader:
         self._complete.clear()
         await self.subscribe(count)
         seen = -1
-        while not await wait_for_event(self._complete, _PATIENCE):
+        while not await wait_for_event(self._complete, _ARRIVAL_TIMEOUT):
             if len(self.arrived) == seen and not await self.count():
                 break
             seen = len(self.arrived)
@@ -131,7 +136,7 @@ class QueueReader:
                 await self.channel.close()
 
     def acknowledge(self, tags: Collection[int]) -> None:
-        """One frame covers all that no unfinished delivery is older than."""
+        """Those that are older than every unfinished delivery are acknowledged with a single frame."""
         done = set(tags)
         oldest = list(takewhile(done.__contains__, self._unacknowledged))
         if oldest:

@@ -56,7 +56,7 @@ class StreamTransport(AbstractStreamTransport):
         return self._writer.transport.get_write_buffer_size()
 
     def cut(self) -> None:
-        """Ends the connection as a network fault would. `abort` is for pika, which then has a reason of its own."""
+        """Ends the connection as a network fault would. Only pika may call `abort`, which reports no error to it."""
         self._reader.set_exception(ConnectionAbortedError("the connection was closed"))
         self._writer.transport.abort()
 

@@ -1,7 +1,8 @@
-"""A broker with a separate store, written once on the store's ledger and bus.
+"""Joins a broker to a separate store, using only the store's ledger and bus.
 
-A broker that keeps jobs by id stays in charge of them, and only their values move (`values`). For a transport, the
-store keeps each job's state, and a message is only a call to look at it (`outbox`).
+A broker that keeps jobs by id stays in charge of them, and only their return values move to the store. `values.py`
+describes that. With a transport, the store keeps each job's state, and a message only tells a worker to look at that
+state. `outbox.py` is the place to start for that.
 """
 
 from __future__ import annotations

@@ -18,7 +18,8 @@ from contextlib import suppress
 from bullwork.brokers.contracts import EVEN_IF_FULL, MAX_BATCH, Write
 from bullwork.brokers.contracts.ledger import Pages
 from bullwork.brokers.slicing import slices
-from bullwork.brokers.split.entries import DELAYED_STATES, DELAYS, Change, Groups, entries_in
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import DELAYED_STATES, DELAYS, Groups, entries_in
 from bullwork.brokers.split.outbox import Outbox
 from bullwork.model.message import WAITING_STATES, State
 

@@ -21,8 +21,9 @@ from bullwork.brokers.contracts.endings import Endings, is_as_seen
 from bullwork.brokers.listing import Dated, Listing
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split import debounce
+from bullwork.brokers.split.change import Change
 from bullwork.brokers.split.consumer import SplitConsumer
-from bullwork.brokers.split.entries import DEAD, QUEUES, Change, Ending, Groups
+from bullwork.brokers.split.entries import DEAD, QUEUES, Ending, Groups
 from bullwork.brokers.split.jobs import SplitJobs
 from bullwork.brokers.split.line_index import Hint, LineIndex
 from bullwork.brokers.split.lines import keys_of
@@ -58,12 +59,12 @@ class SplitBroker(Broker):
         self._transport.check(options)
 
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
-        # First, so that an enqueue during an outage of the broker leaves no job behind.
+        # This comes first, so that an enqueue that fails in an outage of the transport leaves no job in the store.
         await self._transport.prepare(queue := messages[0].queue)
         if ordered := [message for message in messages if message.options.order_key is not None]:
             # A job that is blocked is not sent until its turn, when it would be too late to refuse it.
             await self._outbox.check_size(ordered)
-        # While others use the same order keys, only a short change gets through.
+        # While others use the same order keys, a large change keeps conflicting with theirs, so it is split.
         can_halve = len(messages) > 1 and bool(ordered)
         try:
             tries = _TRIES_BEFORE_HALVING if can_halve else MOST_TRIES
@@ -81,9 +82,9 @@ class SplitBroker(Broker):
         if merged:
             # These were accepted earlier, so they must reach a worker at any size.
             change.needs_room = False
-            await self._outbox.dispatch_at_hand(change, merged)
+            await self._outbox.dispatch_messages(change, merged)
         else:
-            await self._outbox.sent(change)
+            await self._outbox.mark_sent(change)
         return existing
 
     async def take_numbers(self, queue: str, count: int) -> int:
@@ -165,7 +166,7 @@ class SplitBroker(Broker):
             plain = [id for id in waiting if not change.entries[id].has_follow_up]
             for id in set(waiting).difference(plain):
                 change.finish(id, State.REVOKED, encode(Ending(PURGED_ERROR, Reason.PURGED)))
-            await change.forget(plain, mark="gone")
+            await change.delete(plain, mark="gone")
             change.ended += plain
             return len(waiting)
 
@@ -176,14 +177,14 @@ class SplitBroker(Broker):
         if enqueued_by is not None:
             # The broker cannot drop only some messages. Workers drop those whose jobs are gone.
             return await purge_store()
-        # The broker goes first: a job whose message it drops is already in the store, where the scan finds it.
-        # If this process dies in between, the note makes a worker send all waiting jobs again.
-        unsent, note = Groups(queue).unsent, os.urandom(8).hex()
+        # The transport is purged first, because a job whose message it drops is already in the store, where the scan
+        # finds it. If this process dies in between, this outbox entry makes a worker send all waiting jobs again.
+        unsent, key = Groups(queue).unsent, os.urandom(8).hex()
         everything = encode((await self._ledger.now() + _PURGE_TIME, None))
-        await self._ledger.write([EVEN_IF_FULL, Write(unsent, {note: everything})])
+        await self._ledger.write([EVEN_IF_FULL, Write(unsent, {key: everything})])
         await self._transport.purge(queue)
         total = await purge_store()
-        await self._ledger.write([Write(unsent, {note: None})])
+        await self._ledger.write([Write(unsent, {key: None})])
         return total
 
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
@@ -206,7 +207,7 @@ class SplitBroker(Broker):
             for id in dead:
                 if id in keys and _key_holder(change, keys[id]) is None:
                     change.changes[keys[id]] = id.encode()
-                entry = change.line_up(id)
+                entry = change.move_and_resend(id)
                 change.set_dead(entry, False)
                 entry.token, entry.eta, entry.started_at, entry.finished_at = "", change.now, None, None
                 entry.retries = entry.redeliveries = entry.requeues = 0
@@ -227,7 +228,7 @@ class SplitBroker(Broker):
 
     async def delete(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
         async def work(some: Sequence[str], change: Change) -> int:
-            await change.forget(dead := await _dead_among(some, seen, change))
+            await change.delete(dead := await _dead_among(some, seen, change))
             return len(dead)
 
         total = 0
@@ -249,7 +250,7 @@ class SplitBroker(Broker):
         }
 
     async def _unlist(self, group: str, listed: Mapping[str, bytes], keep: set[str] | None = None) -> None:
-        """A job that has died again since is listed with another time, and stays."""
+        """Takes jobs off the list of dead letters. One that has failed again meanwhile has a new time, and stays."""
         if writes := [Write(group, {id: None}, {id: at}) for id, at in listed.items() if id not in (keep or ())]:
             await self._ledger.write(writes)
 
@@ -268,7 +269,7 @@ async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Messag
         id, key = message.id, message.options.dedupe_key
         holder = None if key is None else _key_holder(change, f"d:{key}")
         if (entry := change.entries.get(id)) is not None:
-            # The same enqueue, whose first try was stored though its reply was lost.
+            # This is the same enqueue again. Its first try was stored, but the reply was lost.
             if (entry.enqueued_at, entry.generation, entry.token) == (message.enqueued_at, 1, ""):
                 new.setdefault(id, message)
         elif holder is not None and not message.options.debounce:
@@ -288,7 +289,7 @@ async def _add(messages: Sequence[Message], change: Change) -> tuple[list[Messag
 
 async def _withdraw(ids: Sequence[str], change: Change) -> None:
     await change.load(ids)
-    await change.forget([id for id, entry in change.entries.items() if entry.started_at is None])
+    await change.delete([id for id, entry in change.entries.items() if entry.started_at is None])
 
 
 async def _load_key_holders(change: Change, keys: Sequence[str]) -> None:

@@ -1,5 +1,8 @@
-"""A worker's side of a transport and a store. The store decides who owns a job, so a job outlives the connection
-that brought it: its message may come again, and is then dropped."""
+"""A worker's side of a transport and a store.
+
+The store decides who owns a job, so a job keeps running if the connection that brought it closes. Its message may then
+come again, and is dropped.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,8 @@ from bullwork.brokers.contracts import (
 from bullwork.brokers.prefetch_growth import PrefetchGrowth
 from bullwork.brokers.slicing import grouped
 from bullwork.brokers.split.audit import Audit
-from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Change, Groups
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import LONGEST_TTLS, QUEUES, Groups
 from bullwork.brokers.split.leases import Leases
 from bullwork.brokers.split.line_index import Hint
 from bullwork.brokers.split.line_release import LineRelease
@@ -55,9 +59,9 @@ class SplitConsumer(Consumer):
         self.depth = self._transport.depth
         self._claims = itertools.count()
         self._prefetch = PrefetchGrowth()
-        #: By token, which one batch of one queue shares: each unsettled job's message as it came, by id.
+        #: The messages of unsettled jobs as they came, by token and id. A batch from one queue shares a token.
         self._held: dict[str, dict[str, Message]] = {}
-        #: By token: when the batch was claimed, and all its ids.
+        #: For each token, when its batch was claimed and all the ids that it had.
         self._batches: dict[str, tuple[float, list[str]]] = {}
         #: Messages that came while the store could not be reached, under the token that was tried.
         self._unclaimed: list[tuple[str, list[Message]]] = []
@@ -111,7 +115,7 @@ class SplitConsumer(Consumer):
         if self._unclaimed:
             return
         deadline, changed = time.monotonic() + timeout, self._lines.changed
-        # When a line ends this wait, the transport's goes on for the next: cancelling it could cost a channel.
+        # If a line ends this wait, the transport's wait is kept for the next call. Cancelling it could close a channel.
         if self._waiting is None or self._waiting.done():
             self._waiting = asyncio.create_task(self._transport.wait(timeout))
             self._waiting.add_done_callback(self._on_wait_over)
@@ -166,8 +170,8 @@ class SplitConsumer(Consumer):
             await self._ledger.write([EVEN_IF_FULL, *shorter])
 
     async def _claim(self, want: int, deliveries: list[Message]) -> bool:
-        """Adds to `deliveries`. True if it is worth asking for more."""
-        # Taken at once, since another exchange may run while this one waits for the store.
+        """Adds to `deliveries`. Returns True if it is worth asking for more."""
+        # These are taken before any await, since another exchange may run while this one waits for the store.
         batches, self._unclaimed = self._unclaimed, []
         more, had = bool(batches), len(deliveries)
         dropped: list[Message] = []
@@ -228,7 +232,7 @@ class SplitConsumer(Consumer):
                 for each in messages
                 if (entry := change.entries.get(each.id)) and entry.enqueued_at == each.enqueued_at
             ]
-            await self._outbox.dispatch_at_hand(change, own)
+            await self._outbox.dispatch_messages(change, own)
 
     def _new_token(self) -> str:
         return f"{self._subscriber.holder}:{next(self._claims):x}"
@@ -240,11 +244,14 @@ class SplitConsumer(Consumer):
             self._lines.expect(Hint(queue, True, change.hint.due_at if change.hint else None))
         if change.unsent:
             front = {each.message.id for each in outcomes if isinstance(each, Requeue) and each.front}
-            await self._outbox.dispatch_at_hand(change, [outcome.message for outcome in outcomes], front)
+            await self._outbox.dispatch_messages(change, [outcome.message for outcome in outcomes], front)
         return unstored
 
     async def _acknowledge(self, outcomes: Sequence[Outcome]) -> None:
-        """Only after the store has the outcomes. Whatever fails here, a later look mends."""
+        """Acknowledges the messages of stored outcomes, and deletes the leases and jobs that are no longer needed.
+
+        A failure here does no harm. The messages come again and are dropped, and the leases and jobs expire.
+        """
         messages: list[Outcome] = []
         leases: list[Write] = []
         discarded: list[Message] = []
@@ -264,7 +271,8 @@ class SplitConsumer(Consumer):
         with suppress(BrokerUnavailable):
             if messages:
                 await self._transport.exchange(messages, 0)
-            # If the store went back while a batch ran, some of its jobs are started again, and are losing their lease.
+            # If the store went back to a snapshot while a batch ran, it may show settled jobs of that batch as started.
+            # Nobody would recover them once the batch's lease is deleted.
             for queue, token, ids in earlier:
                 await self._outbox.redeliver(queue, token, ids, counted=False)
             if leases:

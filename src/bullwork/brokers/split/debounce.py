@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from bullwork.brokers.split.entries import Change, read_call
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import read_call
 from bullwork.model import debounce
 from bullwork.model.message import Message, State
 
 
 async def merge(change: Change, message: Message, id: str) -> Message | None:
-    """The job as it is with this call merged into it, or None if it has run or is unlike the call."""
+    """Merges the call into the job and returns the result, or None if the job has run or is unlike the call."""
     entry = change.entries[id]
     has_past = entry.retries or entry.redeliveries or entry.requeues or entry.history_length or entry.wait is not None
     if has_past or entry.state not in (State.PENDING, State.SCHEDULED) or (entry.started_at and not entry.is_held):
@@ -29,7 +30,7 @@ async def merge(change: Change, message: Message, id: str) -> Message | None:
     if entry.blocked:
         change.touch(id).eta = eta
     elif eta != entry.eta and (is_delayed or (eta > change.now and not has_turn)):
-        change.line_up(id, State.SCHEDULED)
+        change.move_and_resend(id, State.SCHEDULED)
         entry.eta, entry.started_at = eta, None
     return merged
 

@@ -1,4 +1,4 @@
-"""Finds what is due to be deleted, on a ledger that has no order: one group for each minute."""
+"""Finds what is due to be deleted. The ledger has no order, so an index has one group for each minute."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from bullwork.brokers.split.reading import read_texts, read_time
 _SPAN = 60
 
 
-def noted(index: str, keys: Sequence[str], at: float) -> list[Write]:
-    """The writes that list the keys in the index under this time. Commit them with the change that they are about."""
+def index_writes(index: str, keys: Sequence[str], at: float) -> list[Write]:
+    """Returns the writes that list the keys under this time. Commit them with the change that they are about."""
     minute, unique = int(at // _SPAN), os.urandom(6).hex()
     return [
         Write(index, {str(minute): unique.encode()}),
@@ -23,24 +23,24 @@ def noted(index: str, keys: Sequence[str], at: float) -> list[Write]:
 
 
 async def sweep(ledger: Ledger, index: str, before: float, expire: Callable[[list[str]], Awaitable[object]]) -> bool:
-    """Passes one slice of the keys noted before that time to `expire`, then forgets them. True if more may be due."""
+    """Passes a slice of the keys listed before that time to `expire`, and unlists them. True if more may be due."""
     minutes = await ledger.items(index)
     for minute in sorted(minutes, key=int):
         if int(minute) * _SPAN > before:
             break
-        group, keys, notes = f"{index}@{minute}", list[str](), list[str]()
+        group, keys, batches = f"{index}@{minute}", list[str](), list[str]()
         async for page in ledger.pages(group, 200):
-            for note, noted_keys in page:
-                if len(keys) < MAX_BATCH and read_time(note.partition("@")[0]) < before:
-                    keys += read_texts(noted_keys)
-                    notes.append(note)
+            for batch, stored in page:
+                if len(keys) < MAX_BATCH and read_time(batch.partition("@")[0]) < before:
+                    keys += read_texts(stored)
+                    batches.append(batch)
             if len(keys) >= MAX_BATCH:
                 break
         if keys:
             await expire(list(dict.fromkeys(keys)))
-        [left] = await ledger.write([Write(group, dict.fromkeys(notes))])
+        [left] = await ledger.write([Write(group, dict.fromkeys(batches))])
         if not left:
-            # Each note rewrites the minute's value, so this cannot drop a minute that has a new one.
+            # Each addition rewrites the minute's value, so this cannot drop a minute that has just had one.
             await ledger.write([Write(index, {minute: None}, {minute: minutes[minute]})])
         if len(keys) >= MAX_BATCH:
             return True

@@ -1,4 +1,4 @@
-"""The contracts of a broker whose jobs point to their values in a separate store. All else is passed through."""
+"""Wraps a broker so that its jobs point to their values in a separate store. Other calls are passed through."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Jobs' histories, in the group that `entries` describes. The job's `Entry` has the history's length."""
+"""Jobs' histories, in the group that `entries.py` describes. The job's `Entry` has the history's length."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Append, Ledger, Refusal
 from bullwork.brokers.contracts.batches import next_count
-from bullwork.brokers.split.entries import Change, history_key
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import history_key
 from bullwork.model.message import FINAL_STATES, State
 
 _FIRST_COUNT = 16
@@ -26,7 +27,7 @@ def _append(each: Append, change: Change) -> int:
         return Refusal.MISSING
     if each.token and (entry.state, entry.token) != (State.STARTED, each.token):
         return Refusal.NOT_OWNER
-    # The entry changes with these, so they need no comparing of their own.
+    # The job's entry changes whenever these keys do, so comparing the entry is enough.
     keys = change.changes.get(f"k:{id}") or change.read[f"k:{id}"] or b""
     if (digest := hashlib.sha256(each.key.encode()).digest()[:12]) in keys:
         return entry.history_length
@@ -39,7 +40,7 @@ def _append(each: Append, change: Change) -> int:
     if each.token:
         entry.redeliveries = 0
     if each.wakes and entry.state is State.SCHEDULED and (entry.wait or "").startswith(each.wakes):
-        change.line_up(id).eta = change.now
+        change.move_and_resend(id).eta = change.now
     return entry.history_length
 
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from bullwork.brokers.contracts import (
     MAX_LOG_LINES,
     Append,
     Brief,
-    Bus,
     Feature,
     Jobs,
     Page,
@@ -23,30 +20,23 @@ from bullwork.brokers.contracts import (
 )
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.brokers.split import expiry, histories
-from bullwork.brokers.split.entries import (
-    LONGEST_TTLS,
-    Change,
-    Ending,
-    Entry,
-    Groups,
-    entries_in,
-    read_call,
-    read_entry,
-)
-from bullwork.brokers.split.outbox import Outbox, ended_channel
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import LONGEST_TTLS, Ending, Entry, Groups, entries_in, read_call, read_entry
+from bullwork.brokers.split.outbox import Outbox
 from bullwork.brokers.split.reading import read_each, read_texts, read_time
 from bullwork.brokers.split.transaction import encode
+from bullwork.brokers.split.watcher import Watcher
 from bullwork.brokers.unordered import scan_unordered
-from bullwork.errors import BrokerUnavailable, Unsupported
+from bullwork.errors import Unsupported
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
-from bullwork.support.bridge import PerLoop, cancel_and_wait
+from bullwork.support.bridge import PerLoop
 
 
 class SplitJobs(Jobs):
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
         self._ledger = outbox.ledger
-        self._watchers = PerLoop(partial(_Watcher, outbox.bus), _Watcher.close)
+        self._watchers = PerLoop(partial(Watcher, outbox.bus), Watcher.close)
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         return await self._outbox.records(queue, ids)
@@ -108,7 +98,7 @@ class SplitJobs(Jobs):
             for id in some:
                 entry = change.entries.get(id)
                 if entry and entry.state in (State.SCHEDULED, State.RETRY) and not entry.blocked:
-                    change.line_up(id).eta = change.now
+                    change.move_and_resend(id).eta = change.now
 
         total = 0
         for some in slices(ids):
@@ -205,7 +195,7 @@ class SplitJobs(Jobs):
                     change.expire_later(id)
                 else:
                     expired.append(id)
-            await change.forget(expired, mark="expired")
+            await change.delete(expired, mark="expired")
 
         async def sweep(index: str, before: float, work: Callable[[Sequence[str], Change], Awaitable[None]]) -> bool:
             return await expiry.sweep(
@@ -222,7 +212,10 @@ class SplitJobs(Jobs):
         await self._watchers.close()
 
     async def _unlist_cleared(self, queue: str, listed: dict[str, bytes]) -> list[str]:
-        """Returns those that still owe their follow-up. One that ends again is listed with a new time, and stays."""
+        """Takes the jobs that owe no follow-up off the list, and returns the others.
+
+        A job that ends again meanwhile is listed with a new time, and so stays on the list.
+        """
         await (change := Change(self._ledger, queue)).load(listed)
         owed = {id: None for id, entry in change.entries.items() if entry.owes_follow_up}
         group = change.groups.follow_ups
@@ -235,52 +228,3 @@ def _brief(record: Record) -> Brief:
     message = record.message
     error = record.error or (message.history[-1].error if message.history else "")
     return Brief(message.id, message.task, message.data, str(error))
-
-
-class _Watcher:
-    """Serves all of one loop's watches with one subscription for each queue."""
-
-    _LINGER = 5.0
-
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
-        self._watches = defaultdict[str, dict[str, set[Watch]]](dict)
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-
-    @contextmanager
-    def watching(self, queue: str, id: str) -> Iterator[Watch]:
-        watches = self._watches[queue]
-        watches.setdefault(id, set()).add(watch := Watch())
-        if queue not in self._tasks:
-            self._tasks[queue] = asyncio.create_task(self._listen(queue, watches))
-        try:
-            yield watch
-        finally:
-            watches[id].discard(watch)
-            if not watches[id]:
-                del watches[id]
-
-    async def close(self) -> None:
-        await cancel_and_wait(*self._tasks.values())
-
-    async def _listen(self, queue: str, watches: dict[str, set[Watch]]) -> None:
-        def wake(ids: Sequence[str]) -> None:
-            for id in ids:
-                for watch in watches.get(id, ()):
-                    watch.set()
-
-        try:
-            while watches:
-                try:
-                    async with self._bus.subscribe(ended_channel(queue)) as inbox:
-                        # Any of them may have finished before the subscription began.
-                        wake(list(watches))
-                        while watches:
-                            with suppress(TimeoutError):
-                                async with asyncio.timeout(self._LINGER):
-                                    while True:
-                                        wake(read_texts(await inbox.get()))
-                except BrokerUnavailable:
-                    await asyncio.sleep(1)
-        finally:
-            del self._tasks[queue]

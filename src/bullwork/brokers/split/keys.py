@@ -1,4 +1,4 @@
-"""The contract for keys on a transport and a store. It has only order keys, whose rule `entries.Change` keeps."""
+"""The contract for keys on a transport and a store. It has only order keys, and `change.py` applies their rule."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from bullwork.brokers.contracts import Jobs, KeyBacklog, Keys, Write
 from bullwork.brokers.contracts.keys import with_keys_of
 from bullwork.brokers.slicing import slices
-from bullwork.brokers.split.entries import Change, Groups, entries_in, read_call
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import Groups, entries_in, read_call
 from bullwork.brokers.split.order_lists import FIRST, Member
 from bullwork.brokers.split.outbox import Outbox
 from bullwork.model.message import FINAL_STATES, WAITING_STATES, Message, Record, State
 
-# Jobs are read and written with their data, and a change of many would keep meeting the workers'.
+# Jobs are read and written with their data, and a larger change would keep conflicting with the workers' changes.
 _AT_ONCE = 50
 
 

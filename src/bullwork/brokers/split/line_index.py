@@ -6,8 +6,8 @@
   lines-1:<queue>:<group>            the lines of one group
   line-rules-1:<queue>               `r:<group>` is the group's rule, and `w:<group>` changes with each hold
 
-These may list too much, never too little. Each write has a value of its own, and a key is deleted only if it still
-has the value that was read before the work was done. So nothing is dropped that was listed again meanwhile.
+These indexes may list too much, but never too little. Each write stores a random value, and a key is deleted only if it
+still has the value that was read before the work was done. So a line that was listed again meanwhile stays listed.
 """
 
 from __future__ import annotations
@@ -36,12 +36,12 @@ _MOST_LEAVES = 20
 _read_line = msgspec.json.Decoder(Line).decode
 
 
-#: For each group: the writes that unlist some of its lines, and the one that deletes its rule.
+#: For each group, the writes that unlist some of its lines, and the one that deletes its rule.
 Removals = list[tuple[list[Write], Write]]
 
 
-class Note(NamedTuple):
-    """One listing of a line."""
+class IndexEntry(NamedTuple):
+    """One entry of an index, which names a line."""
 
     group: str
     name: str
@@ -117,7 +117,8 @@ class Additions:
     def writes(self) -> list[Write]:
         writes, rules = [Write(group, changes) for group, changes in self._groups.items()], _rules(self._queue)
         for group, rule in self._rules:
-            # A rule that differs from the recorded one records "". A write can only expect equality, hence the flag.
+            # If the rule differs from the recorded one, "" is recorded. A write can only test for equality, so the
+            # second write sets a flag if the rules are equal, and the third tests that flag.
             own = {f"r:{group}": rule.encode()}
             writes += [
                 Write(rules, own, keep_existing=True),
@@ -137,17 +138,17 @@ class LineIndex:
         # Each search goes on where the last one stopped, so that no line is passed over for ever.
         self._cursor: str | None = None
 
-    async def ready(self, limit: int) -> tuple[list[Note], bool]:
+    async def ready(self, limit: int) -> tuple[list[IndexEntry], bool]:
         """Some lines that have credit, and whether there may be others."""
         group, began_at = _ready(self._queue), self._cursor
         page = await self._some_of(group, began_at, limit)
         self._cursor = page.cursor
-        notes = [Note(group, name, value) for name, value in page.items]
-        return notes, began_at is not None or page.cursor is not None
+        found = [IndexEntry(group, name, value) for name, value in page.items]
+        return found, began_at is not None or page.cursor is not None
 
-    async def due(self, now: float, limit: int) -> tuple[list[Note], float]:
-        """The earliest lines whose time has come, and a time before which there is no other."""
-        notes: list[Note] = []
+    async def due(self, now: float, limit: int) -> tuple[list[IndexEntry], float]:
+        """Returns the earliest lines that are due, and a time before which no other line is due."""
+        found: list[IndexEntry] = []
         next_at, leaves = math.inf, 0
 
         async def search(path: tuple[int, ...]) -> bool:
@@ -156,23 +157,23 @@ class LineIndex:
             group = _span(self._queue, path)
             if len(path) == len(_LEVELS):
                 page = await self._some_of(group, None, limit)
-                notes.extend([Note(group, name, value, path[-1] * TICK) for name, value in page.items])
+                found.extend([IndexEntry(group, name, value, path[-1] * TICK) for name, value in page.items])
                 next_at, leaves = next_at if page.cursor is None else now, leaves + 1
                 return not page.items
             parts, emptied = await self._ledger.items(group), []
             for part in sorted(map(int, parts)):
                 begins = (part << _LEVELS[len(path)]) * TICK
-                if begins > now or len(notes) >= limit or leaves >= _MOST_LEAVES:
+                if begins > now or len(found) >= limit or leaves >= _MOST_LEAVES:
                     next_at = min(next_at, begins)
                     break
                 if await search((*path, part)):
-                    emptied.append(Note(group, str(part), parts[str(part)]).deletion())
+                    emptied.append(IndexEntry(group, str(part), parts[str(part)]).deletion())
             return (await self._ledger.write(emptied))[-1] == 0 if emptied else not parts
 
         [listed] = await self._ledger.get(QUEUES_WITH_LINES, self._queue)
         if listed is not None and await search(()):
-            await self._ledger.write([Note(QUEUES_WITH_LINES, self._queue, listed).deletion()])
-        return notes, next_at
+            await self._ledger.write([IndexEntry(QUEUES_WITH_LINES, self._queue, listed).deletion()])
+        return found, next_at
 
     async def members(self, group: str, cursor: str | None, limit: int) -> Page[Line]:
         page = await self._ledger.scan(_members(self._queue, group), cursor, limit)
@@ -183,7 +184,7 @@ class LineIndex:
         return {key[2:]: rule.decode(errors="replace") for key, rule in stored.items() if key.startswith("r:")}
 
     async def rule_change(self, group: str, rule: str) -> list[Write]:
-        """Nothing for a group without lines, since nobody would delete its rule."""
+        """Returns no writes for a group without lines, since nobody would ever delete its rule."""
         [written] = await self._ledger.get(rules := _rules(self._queue), f"w:{group}")
         return [Write(rules, {f"r:{group}": rule.encode()}, {f"w:{group}": written})] if written else []
 
@@ -199,7 +200,7 @@ class LineIndex:
         return removals
 
     async def remove(self, removals: Removals) -> None:
-        """A group's rule goes with its last line."""
+        """Unlists the lines. A group's rule is deleted together with its last line."""
         for members, rule in removals:
             if 0 in await self._ledger.write(members):
                 await self._ledger.write([rule])

@@ -1,7 +1,7 @@
 """One consumer's part in letting jobs out of their lines.
 
-It asks the store only when it has reason to: a hint on the store's bus, a deadline that it knows of, or, since hints
-can be lost, one read for all of its queues every few seconds.
+It asks the store only after a hint on the store's bus, or at a deadline that it knows of. Hints can be lost, so while
+it is claiming or knows of any lines, it also makes one read for all of its queues every few seconds.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from collections.abc import Sequence
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, StoreClock, Subscriber
-from bullwork.brokers.split.entries import Change
-from bullwork.brokers.split.line_index import QUEUES_WITH_LINES, Hint, LineIndex, Note, Removals
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.line_index import QUEUES_WITH_LINES, Hint, IndexEntry, LineIndex, Removals
 from bullwork.brokers.split.lines import keys_of, place_key
 from bullwork.brokers.split.outbox import LINES_CHANNEL, Outbox
 from bullwork.errors import BrokerUnavailable
@@ -26,7 +26,7 @@ from bullwork.support.stored import readable
 POLL_INTERVAL = 2.0
 # Many listed lines have nothing to let out, so even a claim of one job looks at this many.
 _FEWEST_LINES = 50
-# Asking the transport costs it a write to disk.
+# A queue that was not paused is not checked again for this long, because each check makes the transport write to disk.
 _TRUST_UNPAUSED = 0.1
 
 _read_hint = msgspec.json.Decoder(Hint).decode
@@ -41,8 +41,9 @@ class LineRelease:
         self.rules: dict[tuple[str, str], str] = {}
         #: Set when `idle_time` may have become shorter.
         self.changed = asyncio.Event()
-        #: The queues that may have lines with credit, and by queue when a deadline may pass, on the store's clock.
+        #: The queues that may have lines with credit.
         self._ready: set[str] = set()
+        #: For each queue, when the next deadline of a line may pass, on the store's clock.
         self._due_at: dict[str, float] = {}
         self._poll_at = 0.0
         self._unpaused_until: dict[str, float] = {}
@@ -57,7 +58,7 @@ class LineRelease:
             await cancel_and_wait(listening)
 
     def expect(self, hint: Hint) -> None:
-        """Wakes nobody, since a worker that is stopping settles from another thread."""
+        """Records the hint. It does not set `changed`, since a worker that is stopping settles from another thread."""
         if hint.has_credit:
             self._ready.add(hint.queue)
         self._due_at[hint.queue] = min(self._due_at.get(hint.queue, math.inf), hint.due_at or math.inf)
@@ -97,32 +98,32 @@ class LineRelease:
         self.rules = {key: rule for key, rule in self.rules.items() if key[0] in self._due_at}
 
     async def _visit(self, queue: str, want: int, now: float) -> int:
-        index, limit, notes, count = self._indexes[queue], max(want, _FEWEST_LINES), list[Note](), 0
+        index, limit, found, count = self._indexes[queue], max(want, _FEWEST_LINES), list[IndexEntry](), 0
         # Each is reset before its search, so that a hint which comes meanwhile is kept.
         if queue in self._ready:
             self._ready.discard(queue)
-            notes, has_more = await index.ready(limit)
+            found, has_more = await index.ready(limit)
             if has_more:
                 self._ready.add(queue)
         if self._due_at.get(queue, math.inf) <= now:
             self._due_at[queue] = math.inf
             due, next_at = await index.due(now, limit)
-            notes += due
+            found += due
             self.expect(Hint(queue, due_at=next_at))
-        if notes and await self._is_paused(queue):
+        if found and await self._is_paused(queue):
             # Resuming sends a hint.
             self._ready.discard(queue)
             self._due_at[queue] = math.inf
-        elif notes:
-            count = await self._serve(queue, notes, want)
+        elif found:
+            count = await self._serve(queue, found, want)
         others = {key: rule for key, rule in self.rules.items() if key[0] != queue}
         self.rules = others | {(queue, group): rule for group, rule in (await index.rules()).items()}
         return count
 
-    async def _serve(self, queue: str, notes: Sequence[Note], want: int) -> int:
-        index, named = self._indexes[queue], [note.line for note in notes]
+    async def _serve(self, queue: str, found: Sequence[IndexEntry], want: int) -> int:
+        index, named = self._indexes[queue], [listed.line for listed in found]
         lines = list(dict.fromkeys(filter(None, named)))
-        timed = {line for note, line in zip(notes, named, strict=True) if line and note.due_at}
+        timed = {line for listed, line in zip(found, named, strict=True) if line and listed.due_at}
 
         async def work(change: Change) -> Removals:
             await _let_out(change, lines, want, self._subscriber.lease)
@@ -137,11 +138,11 @@ class LineRelease:
         if change.hint:
             self.expect(change.hint)
         done = []
-        for note, line in zip(notes, named, strict=True):
+        for listed, line in zip(found, named, strict=True):
             if line is not None and change.line(line).due_count:
-                self.expect(Hint(queue, note.due_at is None, note.due_at))
+                self.expect(Hint(queue, listed.due_at is None, listed.due_at))
             else:
-                done.append(note.deletion())
+                done.append(listed.deletion())
         if done:
             await self._outbox.ledger.write(done)
         return len(change.unsent)
@@ -157,7 +158,7 @@ class LineRelease:
         while True:
             try:
                 async with self._outbox.bus.subscribe(LINES_CHANNEL) as inbox:
-                    self._poll_at = 0.0  # For the hints from before the subscription.
+                    self._poll_at = 0.0  # Hints may have been missed before the subscription.
                     self.changed.set()
                     while True:
                         if (hint := readable(_read_hint, await inbox.get())) and hint.queue in self._indexes:
@@ -189,7 +190,7 @@ async def _let_out(change: Change, lines: Sequence[Line], want: int, lease: floa
                 stored.vacate(place)  # An older release has moved or deleted the job.
             elif share:
                 share -= 1
-                change.line_up(id).eta = change.now
+                change.move_and_resend(id).eta = change.now
                 stored.spend_credit()
                 stored.set_deadline(lease)
             else:

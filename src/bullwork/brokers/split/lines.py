@@ -5,7 +5,7 @@
   f:<line>          the `_Front`, which those who take jobs out or add credit compare and set
   w:<line>          the `_Timer`. The latest deadline wins, so setting one compares nothing.
 
-A busy line has all three kinds of writer at once, and they do not meet. Only a change that finds or leaves a line
+A busy line has all three kinds of writer at once, and they do not conflict. Only a change that finds or leaves a line
 empty depends on both of its ends.
 """
 
@@ -34,7 +34,7 @@ class _Front(msgspec.Struct, array_like=True):
 class _Timer(msgspec.Struct, array_like=True):
     deadline: float = 0.0
     spacing: float = 0.0
-    #: When the index has the line looked at. A later deadline leaves this, so a busy line is not listed ever anew.
+    #: The tick under which the index lists the line. A later deadline keeps it, so a busy line is seldom relisted.
     tick: int = 0
 
 
@@ -43,7 +43,7 @@ _read_timer = msgspec.json.Decoder(_Timer).decode
 
 
 def keys_of(lines: Iterable[Line | None]) -> list[str]:
-    """What must have been read for a `StoredLine`."""
+    """Returns the keys that must have been read before a `StoredLine` is made."""
     return [f"{part}:{name}" for name in map(name_of, filter(None, set(lines))) for part in "bfw"]
 
 
@@ -77,6 +77,7 @@ class StoredLine:
 
     @property
     def has_lapsed(self) -> bool:
+        """Whether the line is empty and past its deadline, and so may be deleted."""
         return not self.size and self._timer.deadline <= self._transaction.now
 
     @property
@@ -131,7 +132,7 @@ class StoredLine:
         self._front.credit = max(self._front.credit - 1, 0)
 
     def list_again(self) -> None:
-        """For one who is about to take the line off an index. A line that has lapsed is deleted instead."""
+        """Lists the line anew, because its present index entry is about to be deleted. A lapsed line is deleted."""
         self._must_list = True
 
     def save(self, additions: Additions) -> None:
@@ -145,7 +146,8 @@ class StoredLine:
                 transaction.changes[key] = None
             return
         if not (self.size or self._was_empty):
-            # Skipping a place fails whoever is adding a job because the line had others. Nobody might wake that job.
+            # The line has just become empty. Another worker may be adding a job only because the line had others, and
+            # then nobody might wake that job. Skipping a place makes that worker's change conflict and start again.
             front.first = front.vacated = self._back = self._back + 1
         for key, new, old in ((back_key, self._back, self._stored_back), (front_key, front, self._stored_front)):
             if new != old:
@@ -171,5 +173,5 @@ class StoredLine:
         additions.due(self._line, timer.tick, is_new=timer.tick != stored.tick or timer.tick <= current + 1)
         if timer != stored:
             if timer.deadline == stored.deadline:
-                transaction.value(key)  # It must not undo another's deadline.
+                transaction.value(key)  # This must not undo a deadline that another writer has set.
             transaction.changes[key] = encode(timer)

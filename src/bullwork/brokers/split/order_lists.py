@@ -3,9 +3,10 @@
   oa:<id>, ob:<id>    the ids ahead of a job and behind it, if there are any
   of:<key>, ol:<key>  the key's first id and its last
 
-The links are beside their queue's entries, so that both change in one step. They are not in the entries, so one who
-adds a job meets a worker only if that worker is ending the key's last job. Each change compares the links that it
-follows. It need not compare those that it only sets, since whoever else changes one of them changes its opposite too.
+The links are in the same group as their queue's entries, so that both change in one step. They are not inside the
+entries, so a producer conflicts with a worker only if that worker is ending the key's last job. Each change compares
+the links that it follows. It need not compare those that it only sets, because any other writer that changes one of
+those also changes the link in the opposite direction.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class OrderLists:
         return self._follow(_behind(member.key, None)) == member.id
 
     def add(self, member: Member, *, front: bool = False) -> bool:
-        """True if the job is then first. One that is listed already, as when its entry was lost, keeps its place."""
+        """Returns True if the job is then first. One that is still listed after losing its entry keeps its place."""
         key, id = member
         if self._follow(_ahead_of(key, id)) is not None:
             return False

@@ -1,8 +1,8 @@
-"""What the store and the transport do together.
+"""Changes jobs in the store, and then sends their messages through the transport.
 
-The store always goes first. A job that needs a message is listed as unsent in the same step as its new state, and
-taken off that list once the broker has confirmed. Whatever a crash leaves on the list, a worker sends. So a job may
-have several messages, and that is harmless: only one of them can move it from waiting to started.
+The store is always written first. A job that needs a message is listed as unsent in the same step as its new state, and
+is taken off that list once the transport has confirmed the message. A worker sends whatever a crash leaves on the list.
+A job may therefore have several messages, which is harmless because only one of them can start it.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from bullwork.brokers.contracts import EVEN_IF_FULL, Bus, Ledger, TooLarge, Tran
 from bullwork.brokers.contracts.batches import MAX_BATCH, MAX_BATCH_BYTES, next_count
 from bullwork.brokers.slicing import slices
 from bullwork.brokers.split import entries
+from bullwork.brokers.split.change import Change
 from bullwork.brokers.split.entries import (
     RECORD_PARTS,
     SHARDS,
-    Change,
     Entry,
     Groups,
     entries_in,
@@ -44,12 +44,12 @@ from bullwork.support.stored import readable
 
 T = TypeVar("T")
 
-#: A sender that is alive has usually finished by then.
+#: A worker sends jobs that have been listed as unsent for this long. A live sender has usually finished by then.
 RESEND_AFTER = 3.0
 LINES_CHANNEL = "lines-1"
 MOST_TRIES = 200
 # The same loop recovers dead workers' jobs, which a long backlog of lists must not hold up.
-_RESEND_TURN = 1.0
+_LONGEST_RESEND = 1.0
 # These take as much room in a message as any that `send` adds to it.
 _WIDEST_ETA, _WIDEST_STAMP = 1_999_999_999.1234567, ("f" * 8, 999)
 
@@ -69,7 +69,7 @@ def _read_unsent(stored: bytes) -> _Unsent:
 
 
 class Contended(BrokerUnavailable):
-    """A change has met another writer at every try."""
+    """A change has conflicted with another writer at every try."""
 
 
 def ended_channel(queue: str) -> str:
@@ -86,7 +86,10 @@ class Outbox:
     async def change(
         self, queue: str, work: Callable[[Change], Awaitable[T]], tries: int = MOST_TRIES
     ) -> tuple[Change, T]:
-        """Does the work again until it meets no other writer. It may find that its own first try was stored."""
+        """Does the work and commits it, and starts again if that conflicts with another writer.
+
+        After a lost reply, the work may find that its own earlier try was stored.
+        """
         for attempt in range(tries):
             change = Change(self.ledger, queue, self.result_ttl)
             value = await work(change)
@@ -127,7 +130,7 @@ class Outbox:
         return counts
 
     async def send(self, change: Change, messages: Sequence[Message], *, front: bool = False) -> None:
-        """Sends messages of jobs that the change lined up. Follow it with `sent`."""
+        """Sends these messages of the change's jobs. The caller must call `mark_sent` afterwards."""
         stamped = []
         for message in messages:
             entry = change.entries[message.id]
@@ -146,30 +149,30 @@ class Outbox:
                 stamped[largest] = _shrunk(stamped[largest], error)
 
     async def check_size(self, messages: Sequence[Message]) -> None:
-        """For jobs that may be sent only later. It raises what `send` would raise then."""
+        """Raises `TooLarge` now for a job that `send` would refuse later."""
         largest = max(messages, key=_size)
         await self.transport.check_size(replace(largest, eta=_WIDEST_ETA, stamp=_WIDEST_STAMP))
 
-    async def sent(self, change: Change) -> None:
+    async def mark_sent(self, change: Change) -> None:
         if change.unsent:
             # If this fails, they are sent once more.
             with suppress(BrokerUnavailable):
                 await self.ledger.write([Write(change.groups.unsent, {change.unsent_key: None})])
 
-    async def dispatch_at_hand(self, change: Change, messages: Sequence[Message], front: Container[str] = ()) -> None:
-        """As `dispatch`, for a caller who has the jobs' messages. Those with an id in `front` go there."""
+    async def dispatch_messages(self, change: Change, messages: Sequence[Message], front: Container[str] = ()) -> None:
+        """As `dispatch`, for a caller that has the messages already. Those whose ids are in `front` go first."""
         unsent = set(change.unsent)
         own = {message.id: message for message in messages if message.id in unsent}.values()
         with suppress(BrokerUnavailable):
             await self.send(change, [message for message in own if message.id in front], front=True)
             await self.send(change, [message for message in own if message.id not in front])
-            await self.sent(change)
+            await self.mark_sent(change)
 
     async def dispatch(self, change: Change, *, front: bool) -> None:
-        """Sends the jobs that the change lined up. They are stored, so a failure only delays them."""
+        """Sends the jobs that the change has listed as unsent. A failure only delays them, since they stay listed."""
         with suppress(BrokerUnavailable):
             await self.send_stored(change, change.unsent, front=front)
-            await self.sent(change)
+            await self.mark_sent(change)
 
     async def resend(self, queue: str) -> int:
         """Sends what has been left unsent. Returns how many lists it is leaving for later."""
@@ -180,9 +183,9 @@ class Outbox:
         for key, stored in sorted(lists.items(), key=lambda item: _read_unsent(item[1]).since):
             since, ids = msgspec.structs.astuple(_read_unsent(stored))
             spent = time.monotonic() - began
-            # Dated anew, so that the other workers leave this list alone.
+            # The list gets a new time, so that the other workers leave it alone.
             taken = encode((now + spent, ids))
-            is_due = now >= since + RESEND_AFTER and spent < _RESEND_TURN
+            is_due = now >= since + RESEND_AFTER and spent < _LONGEST_RESEND
             if not is_due or None in await self.ledger.write([EVEN_IF_FULL, Write(group, {key: taken}, {key: stored})]):
                 left += 1
                 continue
@@ -196,15 +199,17 @@ class Outbox:
         return await self._search(queue, lambda entry: entry.state in WAITING_STATES)
 
     async def lease(self, queue: str, token: str, stored: bytes) -> dict[str, float]:
-        """When the lease of each of the token's jobs ends. One that cannot be read has ended."""
+        """Returns when the lease of each of the token's jobs ends. A lease that cannot be read counts as ended."""
         if (ends := read_lease(stored)) is not None:
             return ends
         owned = await self._search(queue, lambda entry: (entry.state, entry.token) == (State.STARTED, token))
         return dict.fromkeys(owned, 0.0)
 
     async def _search(self, queue: str, is_wanted: Callable[[Entry], bool]) -> list[str]:
-        """Reads all of the queue's jobs. Returns ids, oldest first, but the blocked ones before all others. So a purge
-        does not unblock a job that it has yet to delete."""
+        """Reads all of the queue's jobs, and returns the ids of those that are wanted, oldest first.
+
+        Blocked jobs come before all others, so that a purge does not unblock a job that it has yet to delete.
+        """
         found: dict[str, tuple[bool, float]] = {}
         async for page in self.ledger.pages(Groups(queue).jobs):
             for id, entry in entries_in(page).items():
@@ -219,13 +224,14 @@ class Outbox:
             await change.load(ids)
             for id in ids:
                 if (entry := change.entries.get(id)) and entry.state is State.STARTED and entry.token == token:
-                    change.line_up(id)
+                    change.move_and_resend(id)
                     entry.token, entry.redeliveries = "", entry.redeliveries + counted
 
         change, _ = await self.change(queue, work)
         await self.dispatch(change, front=True)
 
     async def send_stored(self, change: Change, ids: Sequence[str], *, front: bool) -> None:
+        """Reads from the store those of the jobs that should have a message, and sends them."""
         waiting = [id for id in ids if (entry := change.entries.get(id)) and entry.has_message]
         done, count, batch, size = 0, 1, list[Message](), 0
         while some := waiting[done : done + count]:
@@ -244,7 +250,10 @@ def _size(message: Message) -> int:
 
 
 def _shrunk(message: Message, error: TooLarge) -> Message:
-    """First without its history, which a worker then reads from the store. If that is not enough, as a fault."""
+    """Leaves out the message's history, which a worker then reads from the store.
+
+    If it has none, this leaves out its data instead, and adds a fault so that the worker fails the job.
+    """
     if message.history:
         return replace(message, history=())
     return replace(message, data=b"", options=replace(message.options, headers=None, fault=str(error).rstrip(".")))

@@ -1,4 +1,4 @@
-"""Reads values of the ledger: many in calls of a bounded size, and plain ones whatever they hold."""
+"""Reads many values of the ledger in calls of a bounded size, and decodes simple values without ever raising."""
 
 from __future__ import annotations
 

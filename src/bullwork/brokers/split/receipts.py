@@ -1,4 +1,4 @@
-"""Lists follow-ups again when the separate store, which holds what came of them, has gone back to a snapshot.
+"""Has follow-ups repeated if the separate store, which holds their results, has gone back to a snapshot.
 
 Clearing follow-ups leaves a receipt in the store, and then a copy with the jobs' ids in the broker. A copy without
 its receipt stands for work that the store has lost. Both sides have one group for each minute, so comparing their
@@ -17,7 +17,7 @@ from bullwork.brokers.split.transaction import encode
 _MINUTE = 60
 #: How old a snapshot may be. A receipt lasts twice as long, so that it never expires before its copy.
 _KEPT = 86_400
-#: By queue: the first minute that has yet to be compared. It goes back with the store.
+#: For each queue, the first minute that has yet to be compared. A restored snapshot sets this back too.
 _COMPARED = "cleared-compared-1"
 
 
@@ -38,7 +38,7 @@ class Receipts:
         current = int(now // _MINUTE)
         first = max(int(read_time(compared)), current - _KEPT // _MINUTE)
         groups = [_cleared(queue, minute) for minute in range(first, current + 1)]
-        # The copies first, since each is written after its receipt.
+        # A write of nothing returns the group's size. The copies are counted first, since they are written last.
         copies = await self._broker.write([Write(group) for group in groups])
         receipts = await self._store.write([Write(group) for group in groups])
         for group, copy_count, receipt_count in zip(groups, copies, receipts, strict=True):

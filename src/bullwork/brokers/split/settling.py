@@ -1,11 +1,12 @@
-"""What the outcomes of deliveries do to the store's entries."""
+"""Applies the outcomes of deliveries to the store's entries."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bullwork.brokers.split.entries import Change, Ending
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import Ending
 from bullwork.brokers.split.lines import keys_of, place_key
 from bullwork.brokers.split.stamps import load_jobs_of
 from bullwork.brokers.split.transaction import encode
@@ -14,6 +15,8 @@ from bullwork.model.transitions import FOREVER, Delay, Finish, Hold, Outcome, Re
 
 
 class Unstored(NamedTuple):
+    """The outcomes that were not stored. The fields mean the same as in `Exchange`."""
+
     refused: list[Outcome]
     revoked: list[Outcome]
 
@@ -52,20 +55,20 @@ async def store_outcomes(outcomes: Sequence[Outcome], change: Change) -> Unstore
                 ending = Ending(outcome.error, outcome.reason, outcome.dead_letter)
                 change.finish(id, state, encode(ending), dead=outcome.dead_letter is not None)
             case Delay(seen=int(seen)) if entry.history_length > seen:
-                change.line_up(id)
+                change.move_and_resend(id)
             case Delay(seen=int()) if outcome.delay >= FOREVER:
                 # It gets no message, which would stay in the transport long after the job was woken.
                 entry = change.move(id, state)
                 entry.generation, entry.eta = entry.generation + 1, None
             case Delay():
-                change.line_up(id, state).eta = change.now + outcome.delay
+                change.move_and_resend(id, state).eta = change.now + outcome.delay
             case Hold(line=line):
                 change.hold(id, line, outcome.old_place)
                 change.line(line).set_rule(outcome.rule, outcome.spacing)
                 if outcome.delay is not None:
                     change.line(line).set_deadline(outcome.delay)
             case Requeue():
-                change.line_up(id)
+                change.move_and_resend(id)
     return unstored
 
 
@@ -76,8 +79,10 @@ def owed(outcomes: Sequence[Outcome], refused: Sequence[Outcome]) -> list[Finish
 
 
 def is_claim_lost(change: Change, message: Message) -> bool:
-    """Whether the store has lost a running job, or gone back to before the job was first claimed. If the job was
-    blocked then, it must run again, after those that were ahead of it."""
+    """Whether the store has lost this running job, or has gone back to before the job was first claimed.
+
+    It is False if the job was blocked at that time, because it must then run again after the jobs ahead of it.
+    """
     if (entry := change.entries.get(message.id)) is None:
         return not change.has_deleted(message)
     is_untouched = entry.generation == 1 and entry.state in WAITING_STATES and not entry.blocked
@@ -87,4 +92,4 @@ def is_claim_lost(change: Change, message: Message) -> bool:
 async def discard(ids: Sequence[str], change: Change) -> None:
     await change.load(ids)
     done = [id for id, entry in change.entries.items() if entry.state is State.SUCCESS and not entry.has_follow_up]
-    await change.forget([id for id in done if not change.entries[id].holds_key(change.now)])
+    await change.delete([id for id in done if not change.entries[id].holds_key(change.now)])

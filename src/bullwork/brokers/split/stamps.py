@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bullwork.brokers.split.entries import Change
+from bullwork.brokers.split.change import Change
 from bullwork.model.message import FINAL_STATES, Message
 
 
 def stamp_of(message: Message) -> tuple[str, int]:
-    """The store that sent the message, if one did, and its generation."""
+    """Returns the name of the store that sent the message, which is empty if none did, and its generation."""
     return message.stamp or ("", 1)
 
 

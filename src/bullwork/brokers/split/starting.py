@@ -1,4 +1,4 @@
-"""What the messages that reach a worker do to the store's entries."""
+"""Applies the messages that reach a worker to the store's entries, which starts or holds their jobs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from bullwork.brokers.contracts import Write
 from bullwork.brokers.split import debounce
-from bullwork.brokers.split.entries import Change, read_history
+from bullwork.brokers.split.change import Change
+from bullwork.brokers.split.entries import read_history
 from bullwork.brokers.split.lines import keys_of
 from bullwork.brokers.split.stamps import is_outdated, load_jobs_of, stamp_of
 from bullwork.brokers.split.transaction import encode
@@ -29,14 +30,14 @@ async def start_jobs(token: str, lease: float, messages: Sequence[Message], chan
             # The id has passed to a newer job. If this store let that happen, the older one had ended.
             await change.load_tombstones([message])
             if entry.state in FINAL_STATES or (store == change.store and not change.has_deleted(message)):
-                await change.forget([id])
+                await change.delete([id])
                 entry = None
         if is_outdated(change, message):
             continue
         if store == change.store and (entry is None or generation > entry.generation):
             change.resend_all(message)
         if entry is None:
-            # Its producer has no store or another one, or this one has lost it. It is a job all the same.
+            # Its producer uses another store or none, or this store has lost the job. It must run all the same.
             entry = change.add(message, State.PENDING, generation)
             await change.join_orders([id])
         if entry.enqueued_at != message.enqueued_at or id in started or entry.blocked:
@@ -55,8 +56,11 @@ async def start_jobs(token: str, lease: float, messages: Sequence[Message], chan
 
 
 async def join_lines(messages: Sequence[Message], change: Change) -> None:
-    """Loads the messages' jobs. It holds the new ones whose line has jobs, and renews the spare messages of those
-    that are still held. Both outdate the message at hand. The spare message of an expired job starts it instead."""
+    """Loads the messages' jobs, and deals with those that belong in a line.
+
+    A new job is held if its line already has jobs, and a job that is still held gets a new spare message. Either makes
+    the present message outdated. But if a held job has expired, its spare message starts it, so that a worker ends it.
+    """
     await load_jobs_of(change, messages, keys_of([message.options.line for message in messages]))
     for message in messages:
         entry, line = change.entries.get(message.id), message.options.line

@@ -12,7 +12,7 @@ encode = msgspec.json.Encoder().encode
 
 
 class Transaction:
-    """Reads keys of a group, and then stores `changes`: all, or none if a key that they depend on has changed."""
+    """Reads keys of a group, and then stores all of `changes`, unless a key that they depend on has changed."""
 
     def __init__(self, ledger: Ledger, group: str) -> None:
         self._ledger = ledger
@@ -21,9 +21,9 @@ class Transaction:
         self.now = 0.0
         self.read: dict[str, bytes | None] = {}
         self.changes: dict[str, bytes | None] = {}
-        #: Writes to other groups. They are made in the same step, and also when the changes are not.
+        #: Writes to other groups. They are made in the same step, even if `changes` are refused.
         self.indexes: list[Write] = []
-        #: Only new jobs may be refused by a full store.
+        #: Whether a full store may refuse the write, which it may only do to new jobs.
         self.needs_room = False
         self._expect: dict[str, bytes | None] = {}
 
@@ -35,7 +35,7 @@ class Transaction:
             self.now = reading.now
 
     def value(self, key: str) -> bytes | None:
-        """The changes will count only if this still holds."""
+        """Returns the key's value, and makes the write depend on no other writer having changed it."""
         self._expect[key] = self.read[key]
         return self.changes.get(key, self.read[key])
 

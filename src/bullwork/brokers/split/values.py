@@ -48,7 +48,7 @@ def _pointed_to(record: Record | Result | None) -> str | None:
 
 
 class Values:
-    """The group `values-1:<queue>`: the token that wrote each value, a newline, and the value."""
+    """Keeps the group `values-1:<queue>`. Each entry is the token that wrote it, a newline, and the value."""
 
     def __init__(self, ledger: Ledger, broker: Broker) -> None:
         self._ledger = ledger
@@ -57,8 +57,9 @@ class Values:
     async def put(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Returns the outcomes as the broker should have them.
 
-        The usual key is one that the next delivery can find. Two deliveries may share it, since not every hand-over
-        counts as a redelivery and a step clears the count. Whoever comes second adds its token.
+        A value's usual key is made from the job's count of redeliveries, so that the next delivery can find it. Two
+        deliveries may have the same count, since a planned stop does not raise it and a durable step resets it. The
+        delivery that finds its key taken adds its token to the key.
         """
         if (for_broker := await self._put(outcomes, with_token=False)) is None:
             for_broker = await self._put(outcomes, with_token=True)
@@ -66,7 +67,7 @@ class Values:
         return for_broker
 
     async def _put(self, outcomes: Sequence[Outcome], *, with_token: bool) -> list[Outcome] | None:
-        """None if a usual key was taken."""
+        """Returns None if one of the usual keys was already taken."""
         values: dict[str, dict[str, bytes | None]] = {}
         for_broker = []
         for outcome in outcomes:
@@ -85,7 +86,7 @@ class Values:
         ]
         for queue, own in values.items():
             due = self._broker.clock.estimate() + (self._broker.result_ttl or 0)
-            writes += expiry.noted(f"values-expiring-1:{queue}", list(own), due)
+            writes += expiry.index_writes(f"values-expiring-1:{queue}", list(own), due)
         return None if writes and None in await self._ledger.write([EVEN_IF_FULL, *writes]) else for_broker
 
     async def take_back(self, refused: Sequence[Outcome]) -> None:
@@ -95,7 +96,7 @@ class Values:
         )
 
     async def adopt(self, messages: Sequence[Message]) -> list[Outcome]:
-        """The successes that earlier deliveries of these jobs stored, and did not live to tell the broker."""
+        """Returns the successes whose values earlier deliveries stored, but whose workers died before settling them."""
         earlier = [range(max(each.redeliveries - _LOOK_BACK, 0), each.redeliveries) for each in messages]
         reading = await self._ledger.read(
             [(f"values-1:{m.queue}", [_key(m, n) for n in ns]) for m, ns in zip(messages, earlier, strict=True)]
@@ -105,7 +106,7 @@ class Values:
         return [Finish(message, State.SUCCESS, stored.partition(b"\n")[2]) for message, stored in pairs if stored]
 
     async def filled(self, queue: str, records: Sequence[Record | None]) -> list[Record | None]:
-        """A job whose value the store no longer has is not found."""
+        """Replaces each pointer with its value. A job whose value the store no longer has becomes None."""
         filled = list(records)
         if keys := {index: key for index, record in enumerate(records) if (key := _pointed_to(record))}:
             found = await read_each(self._ledger, f"values-1:{queue}", list(keys.values()), lambda key: [key])
@@ -133,7 +134,7 @@ class Values:
         ]
 
     async def sweep(self, jobs: Jobs, queue: str, ttl: float) -> bool:
-        """The broker keeps the promise about a job, so a value goes only when its job has."""
+        """The broker decides how long a job is kept, so a value is deleted only after its job has been."""
         index, now = f"values-expiring-1:{queue}", await self._broker.clock.now()
 
         async def expire(keys: list[str]) -> None:
@@ -145,9 +146,11 @@ class Values:
                 if record is not None and (_pointed_to(record) == key or not record.state.is_final)
             }
             deletion = Write(f"values-1:{queue}", {key: None for key in keys if key not in kept})
-            await self._ledger.write([deletion, *(expiry.noted(index, list(kept), now + ttl / 4) if kept else ())])
+            await self._ledger.write(
+                [deletion, *(expiry.index_writes(index, list(kept), now + ttl / 4) if kept else ())]
+            )
 
-        # The second index has the values that were stored without a time to go, by when they were stored.
+        # The second index has the values that were stored without an expiry time, by when they were stored.
         return await expiry.sweep(self._ledger, index, now, expire) or await expiry.sweep(
             self._ledger, f"values-ended-1:{queue}", now - ttl, expire
         )
