@@ -93,9 +93,9 @@ def test_it_is_the_text_that_python_gives(fail):
 
 
 def test_what_is_kept_is_bounded():
-    for number in range(tracebacks._MOST_KEPT + 1):
+    for number in range(tracebacks._MOST_CACHED + 1):
         format_traceback(type(f"Error{number}", (Exception,), {})(), None)
-    assert 0 < len(tracebacks._openings) <= tracebacks._MOST_KEPT
+    assert 0 < len(tracebacks._prefixes) <= tracebacks._MOST_CACHED
 
 
 def test_nothing_of_a_message_that_changes_is_kept():

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from bullwork import JobFailed, JobRevoked
-from bullwork.worker.executors.processes import pool
+from bullwork.worker.executors.processes import pool, pool_process
 from tests.supervisor import loopless_tasks
 from tests.supervisor import pooled_tasks as tasks
 from tests.supervisor.helpers import is_gone
@@ -20,14 +20,14 @@ def one_core(monkeypatch):
 
 async def test_a_spawn_that_fails_costs_no_job_and_hides_no_cause(start_worker, monkeypatch, tmp_path, caplog):
     await start_worker(tasks.app)
-    real, refusals = pool.Subprocess, [OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) for _ in range(3)]
+    real, refusals = pool_process.Subprocess, [OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) for _ in range(3)]
 
     def spawn(*args, **kwargs):
         if refusals:
             raise refusals.pop()
         return real(*args, **kwargs)
 
-    monkeypatch.setattr(pool, "Subprocess", spawn)
+    monkeypatch.setattr(pool_process, "Subprocess", spawn)
     with pytest.raises(JobFailed, match="exited with code 7"):
         await tasks.die.delay().aget(30)
     job = tasks.meet.delay(str(tmp_path), 0)

@@ -76,7 +76,7 @@ def test_a_second_signal_stops_at_once(site, task, data):
 
 
 async def test_a_release_that_the_exit_cuts_short_is_reported(monkeypatch, caplog):
-    monkeypatch.setattr(LeaseKeeper, "_hold", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(LeaseKeeper, "_set_leases", lambda *_: asyncio.Event().wait())
     worker = Loaded("box", "holder", ("memory://", "shop", None), "memory", ("default",), (), 1, 600)
     release = asyncio.create_task(LeaseKeeper().release(worker, planned=False))
     await asyncio.sleep(0)

@@ -26,7 +26,7 @@ STORE_INTERVAL = 3.0
 _MOST_SAMPLES = 4096
 _TRIES = 8
 
-# Totals belong to the worker and not to one run of it, so that they never go down.
+# The totals are kept for each `Worker` and not for each of its runs, so that they never go down.
 _totals: WeakKeyDictionary[Worker, Tallies] = WeakKeyDictionary()
 _totals_lock = threading.Lock()
 
@@ -120,7 +120,7 @@ class Stats(Observer):
 
     async def _store(self) -> None:
         self._sum_up()
-        # A deposit that may have been counted must be settled as it is, before anything joins it.
+        # An earlier deposit may have been stored already, so it must be retried unchanged before new tallies are sent.
         if await self._store_deposit() and self._unstored:
             self._deposit, self._unstored = Deposit(self._unstored), {}
             await self._store_deposit()

@@ -1,8 +1,8 @@
 """Statistics in the ledger: one group with a fixed set of keys, which every worker adds to.
 
-Time buckets live in rings, where a new bucket overwrites the oldest, so nothing needs deleting. Each write
-is a compare-and-set on the `head` key, which keeps receipts for the latest writes: a writer that lost its
-reply looks there to learn whether it was counted.
+The time buckets form rings, in which a new bucket overwrites the oldest, so nothing needs deleting. Each write is a
+compare-and-set on the `head` key. That key keeps a receipt, which is a random id, for each of the latest writes. A
+writer that lost its reply looks for its receipt there, to learn whether it was counted.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ GROUP = "stats:v1"
 #: The row of a queue bucket that sums up all queues.
 ALL_QUEUES = ""
 MOST_ROWS = 500
-#: A task leaves the totals after this long without a job, and an unused namespace loses the whole group.
+#: A task is dropped from the totals after this long without a job. So is the whole group, if nothing writes to it.
 RETENTION = 7 * 86_400.0
 
 _HEAD, _TOTALS = "head", "totals"
@@ -85,7 +85,7 @@ def read_tally(stored: Raw | None) -> Tally:
 
 
 class Deposit:
-    """Tallies on their way into the ledger. However often it is tried, it counts at most once."""
+    """One write of tallies to the ledger. However often it is tried, they are counted at most once."""
 
     def __init__(self, tallies: Tallies) -> None:
         self._by_task = {_task_row(*key): tally for key, tally in tallies.items()}
@@ -123,7 +123,7 @@ class Deposit:
     def _is_counted(self, head: _Head) -> bool:
         if self._tried_at is None:
             return False
-        # If its receipt may have been pushed out, nobody can tell. Counting too few is the lesser evil.
+        # After many other writes its receipt would be gone in any case. It is then better to count too few than twice.
         return self._receipt in head.receipts or head.writes - self._tried_at > _RECEIPTS
 
     def _totals(self, stored: bytes | None, now: float) -> bytes:
@@ -165,6 +165,6 @@ _OTHER_TASKS = _task_row(OTHER, OTHER)
 
 
 def _bucket(stored: bytes | None, number: int) -> Bucket:
-    """What is left in a slot from an earlier turn of the ring counts as empty."""
+    """Decodes the bucket with this number. An older bucket that is still under the same key counts as empty."""
     bucket = readable(_decode_bucket, stored)
     return bucket if bucket is not None and bucket.number == number else Bucket(number)

@@ -20,7 +20,17 @@ from bullwork.loading import load_app
 from bullwork.model.context import storable
 from bullwork.stats.recorder import snapshot
 from bullwork.supervisor.logs import DefaultLog
-from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan, Pulse, Start, Stop, pulse_interval
+from bullwork.supervisor.protocol import (
+    ExitReason,
+    ExitReport,
+    Loaded,
+    Metrics,
+    Plan,
+    Start,
+    Status,
+    Stop,
+    status_interval,
+)
 from bullwork.support.importing import users_traceback
 from bullwork.support.subprocesses import Parent, collect_garbage_less_often, on_stop_signals, run_steadily
 from bullwork.worker.contracts import Service
@@ -41,7 +51,7 @@ class Supervised(Service):
         self._default_log = default_log
         self._plan = plan
         self._worker = worker
-        self._interval = pulse_interval(worker.settings.visibility_timeout)
+        self._interval = status_interval(worker.settings.visibility_timeout)
         self._run_stop: WorkerStop | None = None
         self._was_online = False
         self._stops: list[float | None] = []
@@ -50,32 +60,32 @@ class Supervised(Service):
         worker.is_supervised = worker.app.step_settings.has_only_jobs = True
         worker.extensions.append(self._join)
 
-    async def work(self) -> Farewell:
+    async def work(self) -> ExitReport:
         worker = self._worker
         on_stop_signals(lambda: self._stop(self._plan.shutdown_timeout))
-        threading.Thread(target=self._converse, name="bullwork-supervisor", daemon=True).start()
+        threading.Thread(target=self._talk_to_supervisor, name="bullwork-supervisor", daemon=True).start()
         ticking = asyncio.create_task(self._tick())
         try:
             await worker.run()
         except (Exception, SystemExit) as error:
-            farewell = _failure(error, was_online=self._was_online)
+            report = _failure(error, was_online=self._was_online)
         else:
             is_finished = worker.was_drained or (worker.settings.burst and not self._stops)
-            farewell = Farewell(Ending.FINISHED if is_finished else Ending.STOPPED)
+            report = ExitReport(ExitReason.FINISHED if is_finished else ExitReason.STOPPED)
         ticking.cancel()
         self._send_metrics()
-        farewell.holds_jobs = worker.left_jobs
-        # Said now, because closing the loop and the interpreter waits for whatever threads handlers left.
-        self._parent.send(farewell)
-        return farewell
+        report.holds_jobs = worker.left_jobs
+        # It is sent now, because closing the loop and the interpreter waits for whatever threads handlers left.
+        self._parent.send(report)
+        return report
 
     def prepare(self) -> None:
         self._default_log.install()
 
     async def run(self) -> None:
-        # Before any handler can take the GIL.
+        # Report at once, before any handler can hold the GIL.
         self._was_online = True
-        self._send_pulse()
+        self._send_status()
         log.info("Worker %s is ready.", self._worker.id)
 
     def settled(self, runs: Sequence[Run]) -> None:
@@ -86,7 +96,7 @@ class Supervised(Service):
         if self._jobs >= most and self._run_stop is not None and not self._run_stop.is_requested:
             log.info("Recycling this process after %d jobs.", self._jobs)
             self._stops.append(None)
-            # At once, so that jobs claimed in this same exchange are handed back unstarted.
+            # Stop at once, so that jobs claimed in this same exchange are handed back unstarted.
             self._run_stop.request()
 
     def _join(self, controls: Controls) -> Service:
@@ -96,7 +106,7 @@ class Supervised(Service):
         return self
 
     def _stop(self, timeout: float | None) -> None:
-        """Repeating it changes nothing: Ctrl-C arrives both directly and by way of the supervisor."""
+        """It is safe to repeat, which matters because Ctrl-C arrives both directly and from the supervisor."""
         self._stops.append(timeout)
         if self._run_stop is not None:
             self._run_stop.request_threadsafe(timeout)
@@ -106,7 +116,7 @@ class Supervised(Service):
             self._looped_at = time.monotonic()
             await asyncio.sleep(0.25)
 
-    def _converse(self) -> None:
+    def _talk_to_supervisor(self) -> None:
         stops = msgspec.msgpack.Decoder(Stop)
         while True:
             if select.select([self._parent.socket], [], [], self._interval)[0]:
@@ -115,7 +125,7 @@ class Supervised(Service):
                 self._stop(stop.timeout)
                 if stop.timeout is not None:
                     self._worker.expect_kill(stop.timeout)
-            self._send_pulse()
+            self._send_status()
             if time.monotonic() > self._measured_at + 1:
                 self._send_metrics()
 
@@ -124,26 +134,27 @@ class Supervised(Service):
         if self._plan.health_port is not None:
             self._parent.send(Metrics(snapshot(self._worker)))
 
-    def _send_pulse(self) -> None:
+    def _send_status(self) -> None:
         if self._was_online:
             worker = self._worker
             self._renewed_at = renewed_at = worker.renewed_at or self._renewed_at
-            self._parent.send(Pulse(worker.is_ready, self._looped_at, renewed_at, self._jobs > 0, worker.was_drained))
+            self._parent.send(Status(worker.is_ready, self._looped_at, renewed_at, self._jobs > 0, worker.was_drained))
 
 
-def _failure(error: BaseException, *, was_online: bool) -> Farewell:
+def _failure(error: BaseException, *, was_online: bool) -> ExitReport:
     if was_online:
         log.error("The worker failed.", exc_info=error)
-        return Farewell(Ending.CRASHED, "The worker ended with an error.")
-    # The worker waits an outage out, so that one comes from a lifespan, and may mend.
+        return ExitReport(ExitReason.CRASHED, "The worker ended with an error.")
+    # The worker itself waits until an outage is over. So a plain BrokerUnavailable comes from the app's lifespan, and a
+    # restart may succeed.
     if isinstance(error, BullworkError) and type(error) is not BrokerUnavailable:
-        # As for every other command.
+        # These are the exit codes that every other command uses.
         code = 2 if isinstance(error, InvalidOption) else 3 if isinstance(error, BrokerUnavailable) else 1
-        return Farewell(Ending.REFUSED, storable(str(error), 16_000), exit_code=code)
-    return Farewell(Ending.CRASHED, storable(f"The worker could not start:\n{users_traceback(error)}", 16_000))
+        return ExitReport(ExitReason.REFUSED, storable(str(error), 16_000), exit_code=code)
+    return ExitReport(ExitReason.CRASHED, storable(f"The worker could not start:\n{users_traceback(error)}", 16_000))
 
 
-def _introduction(worker: Worker) -> Loaded:
+def _describe(worker: Worker) -> Loaded:
     app, settings = worker.app, worker.settings
     return Loaded(
         id=worker.id,
@@ -160,7 +171,7 @@ def _introduction(worker: Worker) -> Loaded:
 
 def main() -> int:
     parent = Parent()
-    # Until there is a worker there is nothing to drain.
+    # Until there is a worker there is nothing to drain, so a stop signal just ends the process.
     on_stop_signals(None)
     if (plan := parent.receive(msgspec.msgpack.Decoder(Plan))) is None:
         return 1
@@ -173,7 +184,7 @@ def main() -> int:
         app = load_app(plan.target)
         default_log.apply_flags()
         worker = app.worker(**plan.options)
-        parent.send(_introduction(worker))
+        parent.send(_describe(worker))
     except Exception as error:
         parent.send(_failure(error, was_online=False))
         return 1
@@ -181,8 +192,8 @@ def main() -> int:
         return 0
     os.environ.update(start.environment)
     collect_garbage_less_often()
-    farewell = run_steadily(Supervised(parent, plan, worker, default_log).work())
-    return int(farewell.ending in (Ending.CRASHED, Ending.REFUSED))
+    report = run_steadily(Supervised(parent, plan, worker, default_log).work())
+    return int(report.reason in (ExitReason.CRASHED, ExitReason.REFUSED))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Speaks to the broker for a worker process that cannot. It connects only when that first happens."""
+"""Renews the leases of a worker process that cannot do so itself, and releases those of one that has died.
+
+It connects to the broker only when it is first needed.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class LeaseKeeper:
 
     async def renew(self, worker: Loaded) -> None:
         try:
-            await self._hold(worker, worker.lease)
+            await self._set_leases(worker, worker.lease)
         except BrokerUnavailable as error:
             # In an outage the worker says so itself.
             log.debug("Could not renew the leases of %s: %s", worker.id, error)
@@ -42,12 +45,12 @@ class LeaseKeeper:
 
     async def release(self, worker: Loaded, *, planned: bool) -> None:
         """Gives up a dead worker's jobs, permits and presence. Tries for as long as its leases would last."""
-        # Cancelled when the supervisor exits, which must not keep this quiet.
+        # The supervisor cancels this when it exits. The warning below must be logged in that case too.
         with suppress(TimeoutError, asyncio.CancelledError):
             async with asyncio.timeout(max(worker.lease, 5)):
                 while True:
                     try:
-                        await self._hold(worker, 0, planned)
+                        await self._set_leases(worker, 0, planned)
                         return await presence.check_out(self.backend(worker), worker.holder)
                     except BrokerUnavailable as error:
                         log.debug("Could not release the jobs of %s: %s", worker.id, error)
@@ -63,7 +66,7 @@ class LeaseKeeper:
                 for backend in self._backends.values():
                     await backend.broker.close()
 
-    async def _hold(self, worker: Loaded, lease: float, planned: bool = False) -> None:
+    async def _set_leases(self, worker: Loaded, lease: float, planned: bool = False) -> None:
         backend = self.backend(worker)
         await backend.broker.hold(worker.queues, worker.holder, lease, planned=planned)
         # A dead worker's permits stay with its jobs, whose next deliveries take them over.

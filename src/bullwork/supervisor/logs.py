@@ -1,4 +1,4 @@
-"""The log of `bullwork worker`, for people or as JSON. It gives way to the app's own logging set-up."""
+"""The log of `bullwork worker`, for people or as JSON. The app's own logging set-up takes precedence over it."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _COLOURS = {logging.DEBUG: "2", logging.WARNING: "33", logging.ERROR: "31", logg
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal. Its later lines are indented, so none can pass for a record."""
-    # Much quicker than the search, and true of nearly all text.
+    """Escapes what could control a terminal, and indents later lines so that none looks like a record."""
+    # Nearly all text is printable, and this test is much quicker than the search.
     if not text.replace("\n", " ").isprintable():
         text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
     return text.replace("\n", "\n    ")
@@ -88,7 +88,8 @@ class DefaultLog(logging.StreamHandler[TextIO]):
         self.addFilter(self._is_unhandled)
 
     def stand_by(self) -> None:
-        """For as long as the app may set logging up: basicConfig() does nothing once the root logger has a handler."""
+        """Logs as the last resort while the app may still set logging up. A handler on the root logger would make the
+        app's basicConfig() do nothing."""
         logging.lastResort = self
         if not logging.root.handlers:  # manage.py has applied the project's settings already.
             logging.root.setLevel((self._given_level or "info").upper())
@@ -97,7 +98,8 @@ class DefaultLog(logging.StreamHandler[TextIO]):
         logging.getLogger("py.warnings").addHandler(self)
 
     def install(self) -> None:
-        """Once the app has had its chance. From here on, `logging.info()` cannot call basicConfig() by itself."""
+        """Call it once the app has had its chance to set logging up. From then on the root logger has a handler, so
+        `logging.info()` does not call basicConfig() by itself."""
         self.apply_flags()
         logging.getLogger("py.warnings").removeHandler(self)
         logging.root.addHandler(self)

@@ -22,7 +22,7 @@ log = logging.getLogger("bullwork.supervisor")
 _STDOUT, _STDERR = 1, 2
 _CHUNK = 64 * 1024
 _MOST_UNWRITTEN = 2 * 1024 * 1024
-# A reader that takes no chunk in this time has stalled. One that does is waited for, and so misses nothing.
+# A reader that takes nothing for this long has stalled, and output is dropped. One that is only slow misses nothing.
 _STALLED_AFTER = 0.5
 _LONGEST_FLUSH = 3.0
 
@@ -46,7 +46,7 @@ def guarded() -> Iterator[None]:
 
 
 def _open_missing_streams() -> None:
-    """Otherwise the next socket would take the number of one, and receive what is printed."""
+    """Opens /dev/null for each closed standard stream. Otherwise a socket could get its number, and what is printed."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
-# Not imported from there, which would bring the pool along.
+# This repeats `PROGRAM` of the pool's protocol, because importing that would load the whole pool.
 _POOL_PROGRAM = "bullwork.worker.executors.processes.host"
-# A process whose loop is blocked still spends a little on renewing its leases.
+# The share of a core above which a process is busy. A stuck one still uses a little to renew its leases.
 _BUSY_SHARE = 0.1
 _SAMPLE_TIME = 1.0
 

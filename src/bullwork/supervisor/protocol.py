@@ -9,7 +9,7 @@ import msgspec
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    """The command line. It is each child's first message."""
+    """The options of the command line. They are the first message that each child gets."""
 
     target: str
     #: Keywords for `app.worker()`.
@@ -52,7 +52,7 @@ class Loaded(msgspec.Struct, tag=True):
     tasks: tuple[str, ...]
     concurrency: int
     lease: float
-    #: About tasks on queues that it does not serve. The supervisor says it once for all processes.
+    #: A warning about tasks on queues that it does not serve. The supervisor logs it once for all processes.
     notice: str | None = None
 
     def __repr__(self) -> str:
@@ -64,11 +64,11 @@ class Loaded(msgspec.Struct, tag=True):
         return False if isinstance(results, bool) else results
 
 
-class Pulse(msgspec.Struct, tag=True):
-    """Sent by a thread of the child, from when it is online. None comes while a handler holds the GIL."""
+class Status(msgspec.Struct, tag=True):
+    """A thread of the child sends this regularly once it is online. None is sent while a handler holds the GIL."""
 
     is_ready: bool
-    #: When its event loop last turned.
+    #: When its event loop last ran a timer, which shows that it was not blocked.
     looped_at: float
     #: When it last renewed its leases.
     renewed_at: float
@@ -77,8 +77,8 @@ class Pulse(msgspec.Struct, tag=True):
     was_drained: bool = False
 
 
-class Ending(enum.Enum):
-    #: By a signal, by the supervisor, or at `--max-jobs`.
+class ExitReason(enum.Enum):
+    #: It was stopped by a signal, by the supervisor, or at `--max-jobs`.
     STOPPED = enum.auto()
     #: Its burst is over, or it was drained by command. It is not replaced.
     FINISHED = enum.auto()
@@ -87,11 +87,13 @@ class Ending(enum.Enum):
     REFUSED = enum.auto()
 
 
-class Farewell(msgspec.Struct, tag=True):
-    ending: Ending
+class ExitReport(msgspec.Struct, tag=True):
+    """The child's last message. A child that is killed sends none."""
+
+    reason: ExitReason
     error: str = ""
     holds_jobs: bool = False
-    #: For the command, if this ends it.
+    #: The exit code of `bullwork worker`, if this failure ends the command.
     exit_code: int = 1
 
 
@@ -99,8 +101,8 @@ class Metrics(msgspec.Struct, tag=True):
     snapshot: bytes
 
 
-News: TypeAlias = Loaded | Pulse | Metrics | Farewell
+ChildMessage: TypeAlias = Loaded | Status | Metrics | ExitReport
 
 
-def pulse_interval(lease: float) -> float:
+def status_interval(lease: float) -> float:
     return min(max(lease / 12, 0.02), 0.5)

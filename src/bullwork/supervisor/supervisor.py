@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from bullwork.supervisor.lease_keeper import LeaseKeeper
 from bullwork.supervisor.logs import printable
-from bullwork.supervisor.protocol import Ending, Farewell, Loaded, Metrics, Plan
+from bullwork.supervisor.protocol import ExitReason, ExitReport, Loaded, Metrics, Plan
 from bullwork.supervisor.worker_process import WorkerProcess
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 from bullwork.support.subprocesses import STOP_SIGNALS, describe_exit
@@ -27,10 +27,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("bullwork.supervisor")
 
 _FIRST_DELAY = 0.1
-# A process that dies at work is most likely killed by one job, and the other jobs are waiting.
+# A process that dies after it came online was most likely killed by one job. The other jobs are waiting, so its
+# replacement is not delayed for long.
 _LONGEST_DELAY, _LONGEST_DELAY_AT_WORK = 30.0, 2.0
-_STEADY_AFTER = 10.0
-_RELEASE_PATIENCE = 3.0
+_STABLE_AFTER = 10.0
+_RELEASE_TIMEOUT = 3.0
 # Wrappers such as `uv run` and `timeout` pass on a signal that has reached us directly as well.
 _SAME_SIGNAL_WITHIN = 0.05
 _HURRIED_CLEANUP_TIME = 1.0
@@ -47,7 +48,7 @@ class Supervisor:
         #: Set, and replaced, when the source changes or a stop begins.
         self._wake = asyncio.Event()
         self._signalled_at: float | None = None
-        self._has_greeted = False
+        self._has_logged_banner = False
         self._was_online = False
         self._metrics: SupervisorCollector | None = None
         #: Why no worker could start, if that ended the run.
@@ -65,10 +66,10 @@ class Supervisor:
         plan = self._plan
         loop = asyncio.get_running_loop()
         for number in STOP_SIGNALS:
-            # Not the loop's own handlers: as it closes it restores the defaults, and one more Ctrl-C would
-            # end the exit with a traceback and another code.
+            # `loop.add_signal_handler` would restore the defaults when the loop closes. One more Ctrl-C would then end
+            # the command with a traceback and another exit code.
             signal.signal(number, lambda number, _: loop.call_soon_threadsafe(self._signalled, number))
-        loop.add_signal_handler(signal.SIGCHLD, self._reap_strays)
+        loop.add_signal_handler(signal.SIGCHLD, self._reap_orphans)
         async with AsyncExitStack() as stack:
             for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.SIG_IGN)
@@ -83,45 +84,47 @@ class Supervisor:
                 from bullwork.supervisor.reload import watching
 
                 await stack.enter_async_context(watching(plan.target, self._reload))
-            await asyncio.gather(*map(self._keep_filled, range(plan.processes)))
+            await asyncio.gather(*map(self._keep_process_running, range(plan.processes)))
             await cancel_and_wait(*self._releases)
         if self.error is None:
             log.info("Stopped.")
         return self._exit_code
 
-    async def _keep_filled(self, slot: int) -> None:
+    async def _keep_process_running(self, slot: int) -> None:
         plan, deaths = self._plan, 0
         if plan.processes > 1 and plan.options.get("id"):
             plan = replace(plan, options={**plan.options, "id": f"{plan.options['id']}-{slot + 1}"})
         while not self._stopping.is_set():
             wake, began = self._wake, time.monotonic()
             try:
-                process = WorkerProcess(plan, self._lease_keeper, self._hear)
+                process = WorkerProcess(plan, self._lease_keeper, self._handle)
             except OSError as error:
                 log.error("Could not start a worker process, and will keep trying: %s", error)
                 await wait_for_event(wake, _LONGEST_DELAY_AT_WORK)
                 continue
             code = await self._watch(process)
-            farewell = process.farewell or Farewell(Ending.STOPPED if process.was_told_to_stop else Ending.CRASHED)
-            if farewell.ending is Ending.FINISHED or (farewell.ending is Ending.STOPPED and process.was_drained):
+            report = process.exit_report or ExitReport(
+                ExitReason.STOPPED if process.was_told_to_stop else ExitReason.CRASHED
+            )
+            if report.reason is ExitReason.FINISHED or (report.reason is ExitReason.STOPPED and process.was_drained):
                 return
-            if farewell.ending is Ending.STOPPED:
+            if report.reason is ExitReason.STOPPED:
                 deaths = 0
-                if process.pulse and not (process.farewell or process.was_killed):
+                if process.status and not (process.exit_report or process.was_killed):
                     log.warning("Worker process %d %s.", process.pid, describe_exit(code))
             elif self._stopping.is_set():
-                if self.error is None and farewell.error:
-                    log.error("%s", farewell.error)
+                if self.error is None and report.error:
+                    log.error("%s", report.error)
                     self._exit_code = self._exit_code or 1
-            elif self._cannot_start(process, farewell, code):
-                reason = farewell.error or f"The worker process {describe_exit(code)} before it was ready."
-                self._give_up(reason, farewell.exit_code)
+            elif self._cannot_start(process, report, code):
+                reason = report.error or f"The worker process {describe_exit(code)} before it was ready."
+                self._give_up(reason, report.exit_code)
                 await wake.wait()
             else:
-                deaths = 1 if process.pulse and time.monotonic() > began + _STEADY_AFTER else deaths + 1
-                longest = _LONGEST_DELAY_AT_WORK if process.pulse else _LONGEST_DELAY
+                deaths = 1 if process.status and time.monotonic() > began + _STABLE_AFTER else deaths + 1
+                longest = _LONGEST_DELAY_AT_WORK if process.status else _LONGEST_DELAY
                 delay = min(_FIRST_DELAY * 2 ** min(deaths - 1, 20), longest)
-                cause = farewell.error and f"\n{farewell.error}"
+                cause = report.error and f"\n{report.error}"
                 log.error(
                     "Worker process %d %s. Restarting in %.1f s.%s", process.pid, describe_exit(code), delay, cause
                 )
@@ -135,18 +138,18 @@ class Supervisor:
             self.processes.remove(process)
             if self._metrics is not None:
                 self._metrics.retire(process)
-        self._reap_strays()
-        self._was_online |= process.pulse is not None
+        self._reap_orphans()
+        self._was_online |= process.status is not None
         if process.loaded and process.may_hold_jobs:
             release = asyncio.create_task(self._lease_keeper.release(process.loaded, planned=process.ended_as_planned))
             self._releases.add(release)
             release.add_done_callback(self._releases.discard)
-            # Before a replacement starts, so that one in burst mode finds those jobs.
-            await asyncio.wait([release], timeout=_RELEASE_PATIENCE)
+            # Release them before a replacement starts, so that a replacement in burst mode finds them.
+            await asyncio.wait([release], timeout=_RELEASE_TIMEOUT)
         return code
 
-    def _reap_strays(self) -> None:
-        """As a container's first process, this one inherits whatever its descendants leave behind."""
+    def _reap_orphans(self) -> None:
+        """As a container's first process, the supervisor inherits every orphaned process and must reap it."""
         if sys.platform == "linux":
             with suppress(ChildProcessError):
                 while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -154,12 +157,12 @@ class Supervisor:
                         break
                     os.waitpid(ended.si_pid, 0)
 
-    def _cannot_start(self, process: WorkerProcess, farewell: Farewell, code: int) -> bool:
-        if farewell.ending is Ending.REFUSED:
+    def _cannot_start(self, process: WorkerProcess, report: ExitReport, code: int) -> bool:
+        if report.reason is ExitReason.REFUSED:
             return True
         # What worked before may work again, and a kill from outside says nothing about the app.
-        has_worked = self._was_online or any(other.pulse for other in self.processes)
-        was_killed = process.farewell is None and -code in (signal.SIGKILL, *STOP_SIGNALS)
+        has_worked = self._was_online or any(other.status for other in self.processes)
+        was_killed = process.exit_report is None and -code in (signal.SIGKILL, *STOP_SIGNALS)
         return not (has_worked or was_killed)
 
     def _give_up(self, error: str, exit_code: int) -> None:
@@ -190,7 +193,7 @@ class Supervisor:
     def _reload(self, path: str) -> None:
         if not self._stopping.is_set():
             log.info("Reloading, since %s changed.", os.path.relpath(path))
-            self._has_greeted = self._was_online = False
+            self._has_logged_banner = self._was_online = False
             self._replace_all()
 
     def _replace_all(self) -> None:
@@ -199,17 +202,17 @@ class Supervisor:
         for process in self.processes:
             process.stop(self._plan.shutdown_timeout)
 
-    def _hear(self, process: WorkerProcess, news: Loaded | Metrics) -> None:
-        if isinstance(news, Metrics):
+    def _handle(self, process: WorkerProcess, message: Loaded | Metrics) -> None:
+        if isinstance(message, Metrics):
             if self._metrics is not None:
-                self._metrics.update(process, news.snapshot)
-        elif not self._has_greeted:
-            self._has_greeted = True
-            self._greet(news)
+                self._metrics.update(process, message.snapshot)
+        elif not self._has_logged_banner:
+            self._has_logged_banner = True
+            self._log_banner(message)
             if self._metrics is not None:
-                self._metrics.watch(self._lease_keeper.backend(news), news.queues)
+                self._metrics.watch(self._lease_keeper.backend(message), message.queues)
 
-    def _greet(self, worker: Loaded) -> None:
+    def _log_banner(self, worker: Loaded) -> None:
         plan, tasks = self._plan, list(worker.tasks)
         facts: dict[str, object] = {
             "store": worker.store,

@@ -1,4 +1,4 @@
-"""Loops that outlive errors, and running work on the background loop."""
+"""Loops that keep going after errors, and helpers for running work in the background."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class RetryLoop:
             log.info("Can %s again.", self._activity)
 
     async def repeat(self, step: Callable[[], Awaitable[object]], interval: float = 0.0) -> None:
-        """Runs the step for ever, `interval` apart. After an error it waits a second, or less if due."""
+        """Runs the step for ever, `interval` apart. After an error it waits a second, or `interval` if shorter."""
         while True:
             try:
                 await step()
@@ -51,12 +51,12 @@ class RetryLoop:
 
 
 async def in_background(part: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """On the background loop. The coroutine is made only once this runs, so an early stop leaves none unawaited."""
+    """Runs `part` on the background loop. It takes a function, so that an early stop leaves no coroutine unawaited."""
     await on_io_loop(part())
 
 
 async def within(seconds: float, waiting: Awaitable[object]) -> bool:
-    """Whether the wait ended in time. It is cancelled otherwise."""
+    """Returns True if the wait ends in time. Otherwise it cancels the wait and returns False."""
     try:
         async with asyncio.timeout(seconds):
             await waiting

@@ -22,14 +22,13 @@ from bullwork.worker.services.leases import Leases
 from bullwork.worker.stop import Stop
 
 _DELAYED = (State.SCHEDULED, State.RETRY)
-# How long the scheduled jobs stay the same before lines are checked for being empty.
-_STANDSTILL = 1.0
+# If the counts of scheduled jobs stay the same for this long, the lines are checked for being empty.
+_CHECK_LINES_AFTER = 1.0
 
 
 class Burst(Service):
-    """Drained means that nothing is ready or running, and that nothing this worker delayed is still to come:
-    it waits for its own retries and for held jobs, but not for jobs that are scheduled for later, that sleep, or that
-    wait for a signal."""
+    """The queues are drained when no job is ready or running, none is held in a line, and none is waiting for a retry
+    that this worker stored. Jobs that are scheduled for later, that sleep or that wait for a signal do not count."""
 
     def __init__(
         self, backend: Backend, tasks: Mapping[str, object], pump: Pump, leases: Leases, parts: Parts, stop: Stop
@@ -59,7 +58,7 @@ class Burst(Service):
         pump = self._pump
         await pump.until(lambda: pump.is_idle and self._leases.expired == 0 and not self._parts.is_busy())
         batches, rules = self._settled_batches, pump.rules
-        waiting = await self._has_held_jobs() or await self._awaits_any()
+        waiting = await self._has_held_jobs() or await self._has_retries_to_come()
         # Hooks and workflows may have added jobs since the last claim found none.
         pump.look_for_work()
         await pump.until(lambda: pump.is_idle)
@@ -68,15 +67,17 @@ class Burst(Service):
         await asyncio.sleep(0.1 if waiting else 0)
 
     async def _has_held_jobs(self) -> bool:
-        """The store puts jobs in line without delivering them, and keeps a line for a while after it is empty."""
+        """It asks the store for its counts. The worker cannot tell by itself, because the store puts jobs in a line
+        without delivering them, and keeps a line for a while after it is empty."""
         broker, rules = self._backend.broker, self._pump.rules
         queues = {queue for queue, group in rules if self._is_own(group) or group == SUSPECTS_LINE.group}
         statuses = await broker.statuses(sorted(queues)) if queues else ()
         scheduled = {each.name: n for each in statuses if not each.paused and (n := each.counts.get(State.SCHEDULED))}
         if scheduled != self._scheduled:
-            self._scheduled, self._reopen_at = scheduled, time.monotonic() + _STANDSTILL
+            self._scheduled, self._reopen_at = scheduled, time.monotonic() + _CHECK_LINES_AFTER
         elif time.monotonic() > self._reopen_at:
-            # These may all be scheduled for later. An empty line goes at its deadline, which can be a day away.
+            # The counted jobs may all be scheduled for later, and the lines empty. An empty line is deleted only at its
+            # deadline, which can be a day away, so bring that forward.
             for (queue, group), rule in rules.items():
                 if queue in scheduled and self._is_own(group):
                     await broker.reopen_lines(queue, group, rule)
@@ -86,8 +87,8 @@ class Burst(Service):
     def _is_own(self, group: str) -> bool:
         return group in self._tasks or group.startswith(GROUP)
 
-    async def _awaits_any(self) -> bool:
-        """Another worker, a revoke or a purge may have dealt with a job that this one delayed."""
+    async def _has_retries_to_come(self) -> bool:
+        """It asks the store, since another worker, a revoke or a purge may have dealt with a delayed job."""
         jobs = self._backend.jobs
         while self._delayed:
             for (queue, id), due in list(islice(self._delayed.items(), 100)):

@@ -10,7 +10,7 @@ from bullwork.worker.run import Run
 
 
 class Part:
-    """The life that services and observers have in common."""
+    """The methods that services and observers have in common."""
 
     def prepare(self) -> None:
         """Called once the app's lifespan is entered, before the worker connects."""
@@ -19,24 +19,24 @@ class Part:
         """Runs beside the jobs until it is cancelled, after the last outcome is stored."""
 
     def settled(self, runs: Sequence[Run]) -> None:
-        """These runs' outcomes were just stored. This is the hot path: do next to nothing for each.
+        """Called once these runs' outcomes are stored. Every job comes through here, so do very little for each.
 
-        A run's call, value and exception are freed afterwards, unless it is retained."""
+        A run's arguments, value and exception are freed afterwards, unless `Run.retain` is called."""
 
     def is_busy(self) -> bool:
-        """True holds back the end of a burst, and of a stop until its timeout."""
+        """While this is true, a burst does not end, and a stop waits until its timeout."""
         return False
 
     async def close(self) -> None:
-        """A last, best-effort flush. It is cut short after two seconds at most."""
+        """The last chance to send anything that is buffered. It is cancelled after two seconds at most."""
 
 
 class Observer(Part):
-    """No job depends on it, so an error that escapes from it is only logged."""
+    """A part that no job depends on, so an error that escapes from it is only logged."""
 
 
 class Service(Part):
-    """Correctness depends on it. It retries its own I/O, and an error that escapes from it stops the worker."""
+    """A part that correctness depends on. It retries its own I/O, and an error that escapes stops the worker."""
 
 
 class Limiter(Service, ABC):
@@ -45,22 +45,23 @@ class Limiter(Service, ABC):
 
     @abstractmethod
     def admit(self, runs: list[Run]) -> None:
-        """Each run's task has a limit, or the run has a `limit_turn`. Each must be started or finished."""
+        """Takes runs whose task has a limit, or that have a `limit_turn`. It must start or finish each of them."""
 
     @abstractmethod
     def ended(self, run: Run) -> None:
-        """Once for each run that this limiter started: its handler has really ended, which may be long after its
-        outcome was stored. If `run.started_at` is 0, the handler was never called and never will be."""
+        """Called once for each run that this limiter started, when its handler has really ended. That may be long after
+        its outcome was stored. If `run.started_at` is 0, the handler was never called and never will be."""
 
     def refused(self, runs: Sequence[Run]) -> None:
         """These runs' outcomes were not stored, because their jobs are no longer this worker's."""
 
     def saw_rules(self, rules: Mapping[tuple[str, str], str]) -> None:
-        """`Exchange.rules`, after each claim that found any, and before its jobs are admitted."""
+        """Called with `Exchange.rules` after each claim that returned any, before its jobs are admitted."""
 
 
 class FollowUpHandler(Service, ABC):
-    """Carries out what waits for a job. It is told only of jobs that have `Options.follow_up`, or one of `tasks`."""
+    """Does what must happen when a job ends. It is told only of the jobs that have `Options.follow_up`, and of those
+    whose task is in `tasks`."""
 
     tasks: frozenset[str] = frozenset()
 
@@ -73,4 +74,4 @@ class FollowUpHandler(Service, ABC):
 
     @abstractmethod
     def stored(self, runs: list[Run], owed: Sequence[Finish], refused: list[Run]) -> None:
-        """The answer to `settling`: the runs whose outcomes were stored, `Exchange.owed`, and those that were not."""
+        """Called after the exchange, with the runs that it stored, `Exchange.owed`, and the runs that it refused."""

@@ -1,4 +1,4 @@
-"""What a run of a worker offers to the features that join it."""
+"""The parts of a running worker that a feature's own part may use."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Controls:
     executor: Executor
     stop: Stop
     parts: Parts
-    #: For the limiter: starts runs that it has permitted.
+    #: The limiter calls this to start the runs that it has permitted.
     start: Callable[[list[Run]], None]
 
     def is_stopping(self) -> bool:

@@ -1,10 +1,12 @@
-"""Runs apart the jobs that were in progress at several worker deaths.
+"""Keeps a job that crashes its worker from taking other jobs down with it.
 
-One of them may be the cause. If they kept running together, its neighbours would use up their redeliveries
-with it. So a worker holds one suspect at a time, and on its last chance a suspect runs entirely alone.
+A job that was running at several worker deaths is a *suspect*. Only one of the suspects may be the cause, but if they
+kept running together, they would all use up their redeliveries. So a worker runs one suspect at a time. A suspect with
+no redelivery left is at its *last chance*, and runs with no other job beside it.
 
-The others wait in a line in the store, where they share no blame and lose no place to a backlog. The worker wakes that
-line when it is free. If it dies first, as it is likely to, the line's deadline lets the next one out.
+The other suspects wait in a line in the store. A death does not count against them there, and they do not go to the
+back of the queue. The worker wakes that line when it is ready for the next suspect. If the worker dies first, which is
+likely, the line's deadline lets the next one out.
 """
 
 from __future__ import annotations
@@ -36,7 +38,7 @@ _SUSPECT_FROM = 3
 _TURN_TIME = 2.0
 # A line of its own, so that a job which waits for an empty worker does not hold up the other suspects.
 _LAST_CHANCE_LINE = Line(SUSPECTS_LINE.group, "last chance")
-# How long a job at its last chance is left to the worker that is clearing the way for it.
+# How long a job at its last chance is reserved for the worker that is waiting to be empty for it.
 _CLEARING_TIME = 10.0
 # How long that worker at first leaves its free slots idle, waiting for its running jobs to end.
 _FIRST_WAIT = 5.0
@@ -45,7 +47,7 @@ _FIRST_WAIT = 5.0
 class CrashIsolation(Service):
     def __init__(self, settings: Settings, pump: Pump, backend: Backend) -> None:
         self._last_chance = settings.max_redeliveries
-        #: Redeliveries that make a job a suspect.
+        #: The number of redeliveries that makes a job a suspect.
         self._threshold: float = max(min(_SUSPECT_FROM, settings.max_redeliveries - 1), 1)
         if settings.concurrency == 1:
             self._threshold = math.inf
@@ -56,11 +58,14 @@ class CrashIsolation(Service):
         self._arrivals = asyncio.Queue[tuple[Run, Proceed]]()
         #: The lines that are known to hold jobs, and that this worker will wake.
         self._waiting: set[QueueLine] = set()
+        #: The lines that let out a job which this worker did not treat as a suspect. Each is woken again.
         self._unused_turns = Batcher[QueueLine](self._wake)
         self._waking = RetryLoop("wake suspect jobs")
+        #: The runs that outlasted the latest wait for an empty worker.
         self._in_the_way = WeakSet[Run]()
-        #: By queue and id: since when a suspect has been kept from running alone, on the monotonic clock.
+        #: When each suspect first tried to run alone, on the monotonic clock. The key is its queue and id.
         self._first_tries: dict[tuple[str, str], float] = {}
+        #: Without lines, when the latest delayed suspect comes back, on the monotonic clock.
         self._last_return = 0.0
 
     def divert_suspects(self, runs: list[Run], claimed: list[Run], proceed: Proceed) -> list[Run]:
@@ -68,7 +73,7 @@ class CrashIsolation(Service):
         threshold = self._threshold
         if suspects := [run for run in runs if run.message.redeliveries >= threshold]:
             runs = [run for run in runs if run.message.redeliveries < threshold]
-            # One at its last chance goes first, since the way may just have been cleared for it.
+            # One at its last chance goes first, since the worker may just have been emptied for it.
             for run in sorted(suspects, key=self._is_last_chance, reverse=True):
                 if self._current is None:
                     self._current = run
@@ -79,7 +84,7 @@ class CrashIsolation(Service):
             self._unused_turns.add(*[line for run in claimed if run not in suspects for line in _line_behind(run)])
         if self._current is None or not any(map(self._is_last_chance, (self._current, *claimed))):
             return runs
-        # A job at its last chance must not share the blame for one of these.
+        # One of these could kill the worker, and that would count against the job that is at its last chance.
         for run in runs:
             self._pump.finish(run, handed_back(run.message))
         return []
@@ -97,8 +102,9 @@ class CrashIsolation(Service):
         pump, alone = self._pump, self._is_last_chance(run)
         pump.pause_claims()
         try:
-            if not alone or await self._clear_the_way(run):
-                # Letting this job out has put its line's deadline a whole lease away.
+            if not alone or await self._wait_until_alone(run):
+                # Letting this job out has put its line's deadline a whole lease away. A wake for no jobs brings the
+                # deadline forward, so that the line moves on soon if this job kills the worker.
                 self._waiting.update(behind := _line_behind(run))
                 await self._wake(behind, count=0)
                 await pump.until(lambda: not (pump.in_flight or pump.unsaved))
@@ -108,32 +114,33 @@ class CrashIsolation(Service):
         finally:
             pump.resume_claims()
         if run in pump.held:
-            # A long job must not keep all the others waiting. Each further death buys it more time by itself.
+            # A long job must not keep all the other suspects waiting. With each further death, it is the only suspect
+            # for longer.
             allowed = _TURN_TIME * 5 ** min(run.redeliveries - self._threshold, 3)
             await within(allowed, pump.until(lambda: run not in pump.held))
         self._current = None
         lines, self._waiting = self._waiting, set()
         await self._wake(lines)
 
-    async def _clear_the_way(self, run: Run) -> bool:
+    async def _wait_until_alone(self, run: Run) -> bool:
         """Waits, while claims are paused, for the running jobs to end. False if the suspect went back to the broker."""
         pump, key, now = self._pump, (run.queue, run.id), time.monotonic()
         first_try = self._first_tries.pop(key, now)
         if all(other is run or other.outcome is not None for other in pump.held):
             return True
-        # Any of them may kill this worker, so it waits in the broker, if it can be called back from there.
+        # Any running job may kill this worker. So the suspect waits in a line, if the store has lines to wake.
         if self._has_lines:
             self._waiting.update(_line_behind(run))
             self._hold(run, _LAST_CHANCE_LINE, _CLEARING_TIME)
         # While a job that outlasted the previous wait still runs, another wait would only leave slots idle.
         if self._in_the_way.isdisjoint(pump.held):
-            # The wait grows, so that a worker that always has a long job running gets clear in the end.
+            # The wait grows, so that a worker that always has a long job running is empty in the end.
             is_clear = pump.until(lambda: run.interruption or not (pump.held - {run} or pump.in_flight))
             if await within(max(_FIRST_WAIT, now - first_try), is_clear):
                 if not self._has_lines:
                     return True
                 await pump.until(lambda: run not in pump.held)
-                # Before claims resume, or they would fill the worker again.
+                # Wake it before claims resume, or they would fill the worker with other jobs again.
                 await self._wake([(run.queue, _LAST_CHANCE_LINE)])
                 self._waiting.discard((run.queue, _LAST_CHANCE_LINE))
                 return False
@@ -149,7 +156,7 @@ class CrashIsolation(Service):
             self._waiting.add((run.queue, line))
             self._pump.finish(run, Hold(run.message, line, delay))
         else:
-            # Nobody can wake them, so they come back by themselves, one after the other.
+            # Without lines nothing can wake the suspects, so each is delayed a little longer than the one before.
             self._last_return = max(self._last_return + 0.05, time.monotonic() + 1)
             self._pump.finish(run, Delay(run.message, State.SCHEDULED, self._last_return - time.monotonic()))
 
@@ -172,6 +179,6 @@ def _line_of(run: Run) -> Line | None:
 
 
 def _line_behind(run: Run) -> list[QueueLine]:
-    """That line, if other jobs still wait in it."""
+    """The line of suspects that the job was let out of, if other jobs still wait in it."""
     turn, line = run.message.turn, _line_of(run)
     return [(run.queue, line)] if turn and line and not turn.is_last else []

@@ -1,4 +1,7 @@
-"""Sound database connections around jobs and hooks, for any app in a Django project. It needs no `django.tasks`."""
+"""Closes old and broken database connections around jobs and hooks, as Django does around requests.
+
+It applies to any app in a Django project, with or without `django.tasks`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,8 @@ from bullwork.model.context import Current
 
 #: The connections of the async job or hook that is running. None in other code.
 opened_by_job: ContextVar[MutableSequence[object] | None] = ContextVar("bullwork.django_connections", default=None)
-# For async hooks. Any more share the thread of the `def` hooks, so that a pile of them opens no pile of connections.
+# This many async hooks at once get connections of their own. Any more share the thread of the `def` hooks, so that a
+# backlog of hooks cannot use up the database's connections.
 _own_connections = threading.Semaphore(8)
 
 
@@ -56,15 +60,15 @@ async def _like_an_async_request() -> AsyncIterator[None]:
         try:
             yield
         finally:
-            # The thread ends with the job, so even a young connection would never be used again. A job that
-            # opened none is spared the thread, which costs several times as much as the rest of a short job.
+            # The thread ends with the job, so even a new connection would never be used again. If the job opened
+            # none, the thread is not started at all, since it costs several times as much as the rest of a short job.
             if opened:
                 await sync_to_async(connections.close_all)()
 
 
 async def call_hook(hook: Callable[[], object]) -> None:
-    """`def` hooks share one thread, so that they keep their order. Async hooks overlap, so on a shared connection one
-    could close it, or find it dropped, in the middle of another."""
+    """`def` hooks share one thread, so that they keep their order. Async hooks overlap, so each gets its own
+    connections if possible. Otherwise one hook could close a connection while another is using it."""
     if not inspect.isawaitable(returned := await sync_to_async(_call_in_thread)(hook)):
         return
     if _own_connections.acquire(blocking=False):
@@ -82,7 +86,7 @@ async def call_hook(hook: Callable[[], object]) -> None:
 
 
 def has_database_in_memory() -> bool:
-    """As Django's tests have on SQLite. Its connections do not wait for each other's locks, but fail at once."""
+    """True in Django's tests on SQLite. Connections to such a database fail at once on each other's locks."""
     return any(each.vendor == "sqlite" and cast(Any, each).is_in_memory_db() for each in connections.all())
 
 

@@ -22,7 +22,7 @@ shared: ContextVar[SharedConnections | None] = ContextVar("bullwork.django_share
 
 
 async def run_sharing(run: Callable[[], Awaitable[None]]) -> None:
-    """The transactions are those of the thread that `sync_to_async` uses, which is an async test's own."""
+    """Runs a worker that shares the open transactions of `sync_to_async`'s thread. An async test opens them there."""
     found = await sync_to_async(in_transaction)()
     token = shared.set(SharedConnections(found) if found else None)
     try:
@@ -69,8 +69,11 @@ class SharedConnections:
 
 
 def _with_prompt_callbacks(connection: Any) -> AbstractContextManager[object]:
-    """`on_commit` must not wait for a test's blocks. Nor may a durable handler's wait for its caller's, since its
-    history keeps an enqueue from repeating only during the run."""
+    """Patches `on_commit` so that callbacks do not wait for a test's `atomic()` blocks, which never commit.
+
+    In a durable handler they do not wait for any of the caller's blocks, because the job's history can keep an enqueue
+    from being repeated only while the handler runs.
+    """
     from unittest.mock import patch
 
     djangos_own, callers_blocks = connection.on_commit, len(connection.atomic_blocks)
@@ -91,7 +94,7 @@ def _with_prompt_callbacks(connection: Any) -> AbstractContextManager[object]:
 
 @contextmanager
 def _like_autocommit(connection: Any) -> Iterator[None]:
-    """A failed query must not break the transaction for what follows."""
+    """Wraps a job in a savepoint, so that a failed query does not break the test's transaction."""
     savepoint = connection.savepoint()
     try:
         yield

@@ -30,7 +30,8 @@ def will_commit(connection: Any) -> bool:
 
 
 def at_commit(connection: Any, action: Callable[[], object]) -> bool:
-    """False if there is no block to wait for. In a `TestCase`, the end of the outermost other block is the commit."""
+    """Calls `action` at the commit, or returns False if no block is open. In a `TestCase`, the commit is the end of
+    the outermost block that the test case did not open itself."""
     if of_test := blocks_of_test(connection):
         return after_inner_blocks(connection, of_test, action)
     if connection.in_atomic_block:
@@ -47,7 +48,7 @@ def after_inner_blocks(connection: Any, outer: int, action: Callable[[], object]
         return False
     watch = next((each for each in connection.execute_wrappers if isinstance(each, _SavepointWatch)), None)
     if watch is None:
-        # At the front, because a block of `execute_wrapper()` takes the last one with it as it ends.
+        # It goes at the front, because an `execute_wrapper()` block removes the last wrapper when it ends.
         connection.execute_wrappers.insert(0, watch := _SavepointWatch())
     watch.waiting.append(_Waiting(action, depth))
     return True
@@ -58,12 +59,12 @@ class _Waiting:
     action: Callable[[], object]
     #: It is due when only this many blocks are left.
     depth: int
-    #: A rollback to any other savepoint drops it.
+    #: The savepoints made since it began to wait. A rollback to any other one drops the action.
     later_savepoints: set[str] = field(default_factory=set)
 
 
 class _SavepointWatch:
-    """Not `on_commit`, whose callbacks a test may count, or may never run."""
+    """Watches the SQL for savepoints. `on_commit` would not do, since a test may count its callbacks or skip them."""
 
     def __init__(self) -> None:
         self.waiting: list[_Waiting] = []

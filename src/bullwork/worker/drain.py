@@ -1,4 +1,5 @@
-"""What becomes of a worker's jobs once it is told to stop. They finish, or go back with nothing counted."""
+"""What becomes of a worker's jobs once it is told to stop. Each finishes, or goes back to its queue without using up a
+retry or a redelivery."""
 
 from __future__ import annotations
 
@@ -29,8 +30,9 @@ log = logging.getLogger("bullwork.worker")
 _SAVE_TIMEOUT = 30.0
 # How long an idle worker's stop waits for a claim. Giving up on one can delay its jobs by a lease.
 _CLAIM_TIMEOUT = 1.0
-# A supervisor has killed the process by this long after the timeout, and does so after a second at the earliest.
+# A supervisor kills the process between one second and this long after the timeout.
 _KILLED_WITHIN = 4.0
+# So the background loop settles the remaining jobs this long after the timeout, before the earliest kill.
 _SETTLE_AFTER = 0.3
 
 
@@ -51,16 +53,16 @@ class Drain:
         self._consumer, self._pump, self._executor = consumer, pump, executor
         self._leases, self._parts, self._stop = leases, parts, stop
         self._gave_up_on_claim = False
-        # A supervisor puts back the jobs of handlers that cannot be stopped, once it has ended their process. That
-        # takes a store: without one, the broker counts a redelivery as soon as the process is gone.
+        # If a handler cannot be stopped, a supervisor puts its job back after killing the process. That needs a store.
+        # Without one, the broker counts a redelivery as soon as the process is gone.
         self._leaves_jobs_to_supervisor = is_supervised and backend.jobs is not None
-        # Otherwise the worker puts them back, with a delay since their handlers run on: until the process ends, or
-        # for as long as a dead worker's jobs would wait.
+        # Otherwise the worker puts the job back itself, with a delay because the handler is still running. The delay
+        # lasts until the supervisor's kill or, without a supervisor, as long as a dead worker's jobs would wait.
         self._delay = _KILLED_WITHIN if is_supervised else settings.visibility_timeout + settings.recovery_interval
 
     @property
     def is_cut_off(self) -> bool:
-        """The broker is not answering, so there is no use in waiting for it."""
+        """True while the broker is not answering, so that there is no use in waiting for it."""
         return self._gave_up_on_claim or self._pump.exchanging.failing or self._leases.recovery.failing
 
     async def run(self) -> None:
@@ -73,25 +75,28 @@ class Drain:
             # A claim in flight may bring jobs to hand back, unless the broker is not answering anyway.
             return not pump.unsaved and (self.is_cut_off or not (pump.in_flight or self._parts.is_busy()))
 
+        # An idle worker waits only briefly for a claim that is in flight.
         give_up_at = time.monotonic() + _CLAIM_TIMEOUT
         await pump.until(lambda: overdue() or pump.held or not pump.in_flight or time.monotonic() > give_up_at, 0.02)
         if time.monotonic() > give_up_at and pump.in_flight and not (pump.held or self._parts.is_busy()):
             log.warning("Stopping without an answer to the last claim. Any jobs that it took will be delivered again.")
             self._gave_up_on_claim = True
             return
+        # Wait for the handlers to end, and then for their outcomes to be stored.
         await pump.until(lambda: overdue() or all(run.outcome for run in pump.held), 0.02)
         if self._stop.deadline == math.inf:
             self._stop.request(_SAVE_TIMEOUT)
         await pump.until(lambda: overdue() or (saved() and all(run.outcome for run in pump.held)), 0.02)
         if pump.held or (self._is_calling_store() and not self.is_cut_off):
-            await self._cut_short()
+            await self._interrupt_and_hand_back()
 
     def expect_kill(self, timeout: float) -> None:
-        """From any thread: the supervisor ends this process soon after `timeout`, even if its loop is blocked."""
+        """Prepares for the supervisor's kill soon after `timeout`. It works from any thread, even if a handler has
+        blocked the worker's loop."""
         if not self._leaves_jobs_to_supervisor:
             asyncio.run_coroutine_threadsafe(self._settle_in_background(timeout + _SETTLE_AFTER), io_loop())
 
-    async def _cut_short(self) -> None:
+    async def _interrupt_and_hand_back(self) -> None:
         pump = self._pump
         stoppable = [run for run in pump.held if run.thread_call is None]
         for run in stoppable:
@@ -112,7 +117,7 @@ class Drain:
         return bool(self._pump.in_flight or (self._parts.limiter and self._parts.limiter.is_busy()))
 
     async def _settle_in_background(self, after: float) -> None:
-        """On the background loop. If the worker's own loop settles these jobs too, that changes nothing."""
+        """Runs on the background loop. If the worker's own loop settles these jobs too, that changes nothing."""
         await asyncio.sleep(after)
         if outcomes := [run.outcome or self._outcome_for_later(run) for run in self._pump.held.copy()]:
             with suppress(BrokerUnavailable):

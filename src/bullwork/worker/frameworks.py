@@ -1,4 +1,4 @@
-"""What a framework in this process expects around jobs and hooks. Ask inside the lifespan, which may set one up."""
+"""What a framework in this process, which today means Django, needs done around each job and hook."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ def is_django_set_up() -> bool:
 
 
 def framework_in_use() -> Framework:
+    """Call it inside the app's lifespan, since that may be what sets the framework up."""
     if not is_django_set_up():
         return Framework()
     from bullwork.worker import django_orm, django_sharing

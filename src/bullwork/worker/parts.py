@@ -53,7 +53,7 @@ class Parts:
                 self._failed(part, error)
 
     def tell(self, method: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
-        """Calls a method of a service. Whatever it does, the caller goes on with the rest of its batch."""
+        """Calls a service's method. An error stops the worker but is not raised, so the caller finishes its batch."""
         try:
             method(*args, **kwargs)
         except Exception as error:

@@ -34,11 +34,11 @@ class Pipeline:
     job_log: JobLog
     parts: Parts
     stop: Stop
-    #: The held runs that have a follow-up. While there are none, plain jobs are spared the search for them.
+    #: The held runs that have a follow-up. While it is empty, no batch has to be searched for such runs.
     _followed: set[Run] = field(default_factory=set, init=False)
 
     def receive(self, claim: Exchange) -> None:
-        """Step 1: take the jobs of a claim, and say so."""
+        """Step 1: makes a run for each claimed job, and takes the runs through the other steps."""
         runs = [Run(message, self.reporter) for message in claim.deliveries]
         self.pump.take(runs)
         self.events.emit_for("task_received", runs)
@@ -49,7 +49,8 @@ class Pipeline:
             self.parts.tell(follow_ups.claimed, followed)
         passed, is_stopping = [], self.stop.is_requested
         for run in runs:
-            # Only the limiter can give a job its place in line back.
+            # A stopping worker hands its jobs back. One that came from a limit's line goes on to the limiter, which
+            # alone can return it to its place in that line.
             goes_back = is_stopping and not run.limit_turn
             if (outcome := handed_back(run.message) if goes_back else self.check(run)) is None:
                 passed.append(run)
@@ -58,7 +59,8 @@ class Pipeline:
         self.limit(self.isolation.divert_suspects(passed, runs, self._limit_suspects))
 
     def check(self, run: Run) -> Outcome | None:
-        """Steps 2 to 5. None if the job may run, in which case the run has its task and arguments."""
+        """Steps 2 to 5: returns the outcome of a job that must not run. Otherwise it sets the run's task and
+        arguments, and returns None."""
         message, policy = run.message, self.policy
         if message.wait is not None:
             resume(message)
@@ -79,7 +81,7 @@ class Pipeline:
         return None
 
     def limit(self, runs: list[Run]) -> None:
-        """Step 6: the limiter holds a limited job in the broker, or else starts it."""
+        """Step 6: gives limited jobs to the limiter, which starts or holds each one. The others start at once."""
         limiter = self.parts.limiter
         if limiter and (limited := _limited(runs)):
             runs = [run for run in runs if run not in limited]
@@ -87,7 +89,7 @@ class Pipeline:
         self.start(runs)
 
     def start(self, runs: list[Run], on_end: Callable[[Run], None] | None = None) -> None:
-        """Step 7: run the handlers. The executor gives each outcome to the pump."""
+        """Step 7: runs the handlers. The executor gives each outcome to the pump."""
         if runs:
             self.events.emit_for("task_started", runs)
             self.executor.start(runs, on_end)
@@ -125,8 +127,8 @@ class Pipeline:
         self.limit(self._still_wanted(runs))
 
     def _still_wanted(self, runs: list[Run], on_end: Callable[[Run], None] | None = None) -> list[Run]:
-        """Checks runs again after a wait, since the worker may be stopping or a job may have expired. It settles those,
-        and returns the others."""
+        """Returns the runs that may still start after a wait. If the worker has begun to stop or a job has expired
+        meanwhile, the run is finished instead."""
         for run in runs:
             if outcome := handed_back(run.message) if self.stop.is_requested else self.policy.expired(run.message):
                 if on_end:
@@ -147,7 +149,7 @@ def _followed(runs: list[Run], tasks: frozenset[str]) -> list[Run]:
 
 
 def _limited(runs: list[Run]) -> dict[Run, None]:
-    """The runs that the limiter must admit, as an ordered set. A plain job costs no function call here."""
+    """The runs that the limiter must admit, as an ordered set. The test is inline, since every job goes through it."""
     return {
         run: None
         for run in runs

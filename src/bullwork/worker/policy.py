@@ -1,4 +1,4 @@
-"""Every decision about what becomes of a delivery. No I/O: each returns an outcome as data."""
+"""Every decision about what becomes of a delivery. Each one returns an outcome as data, and does no I/O."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _OWN_FOLDERS = tuple(str(Path(__file__).parent.with_name(name)) for name in ("wo
 
 
 class DescribedError(Exception):
-    """Stands for an error that was raised in another process, and was judged against `retry_on` there."""
+    """Represents an error that was raised in a pool process. That process has compared it with `retry_on`."""
 
     def __init__(self, info: ErrorInfo, *, retryable: bool) -> None:
         super().__init__(str(info))
@@ -51,10 +51,10 @@ class Policy:
         return self._failure(message, ErrorInfo("TooManyRedeliveries", text), Reason.TOO_MANY_REDELIVERIES)
 
     def expired(self, message: Message) -> Outcome | None:
-        """None while there is still time."""
+        """The outcome of a job that has expired, or None if it has not."""
         if message.options.expires_at is None or message.options.expires_at > self._clock.estimate():
             return None
-        # Not "before it started": an attempt that a stop cut short leaves no trace on the job.
+        # The text does not say "before it started", since a stop may have interrupted an earlier attempt.
         error = ErrorInfo("JobRevoked", "the job expired before this attempt could start")
         return Finish(message, State.REVOKED, error=error, reason=Reason.EXPIRED)
 
@@ -73,7 +73,7 @@ class Policy:
                 return self.requeued(message, "rejected")
             error = ErrorInfo("JobRevoked", str(exception))
             return Finish(message, State.REVOKED, error=error, reason=Reason.REJECTED)
-        # `raise Retry()` in an except block says nothing itself: the error that it handled does.
+        # For `raise Retry()` in an except block, the error worth recording is the one that was caught.
         cause = isinstance(exception, Retry) and (exception.__cause__ or exception.__context__)
         error = describe(cause or exception)
         allowed = run.allowed_retries
@@ -111,7 +111,8 @@ class Policy:
         return self._failure(message, ErrorInfo("UnknownTask", storable(text, 1000)), Reason.UNKNOWN_TASK)
 
     def _offered_again(self, message: Message, why: ErrorInfo) -> Outcome | None:
-        """In a rolling deploy, a worker with newer code may know what this one does not. None after too many tries."""
+        """Puts the job back, since in a rolling deploy a worker with newer code may be able to run it. Returns None
+        once the job has been put back too often."""
         settings = self._settings
         if message.requeues >= settings.max_requeues:
             return None
@@ -138,7 +139,7 @@ def handed_back(message: Message) -> Outcome:
 def suspended(message: Message, suspension: Suspended) -> Outcome:
     if not suspension.wait:
         return handed_back(message)
-    # Each deploy of a long life may cost a few requeues, and they must not add up.
+    # A durable job may live through many deploys, each of which can requeue it. So each wait resets the count.
     waiting = replace(message, wait=suspension.wait, requeues=0)
     return Delay(waiting, State.SCHEDULED, suspension.delay, seen=suspension.seen)
 
@@ -155,7 +156,7 @@ def revoked(message: Message) -> Outcome:
 
 
 def unwrapped(exception: BaseException) -> BaseException:
-    """A task group wraps whatever is raised inside it, and that must not hide a `Retry` or `Reject`."""
+    """Takes a `Retry` or `Reject` out of the exception group that a task group has put around it."""
     if isinstance(exception, BaseExceptionGroup):
         inner = [unwrapped(each) for each in exception.exceptions]
         if all(isinstance(each, Retry | Reject) for each in inner):
@@ -169,19 +170,19 @@ def is_retryable(exception: BaseException, task: TaskDefinition) -> bool:
     if isinstance(exception, BaseExceptionGroup) and all(is_retryable(each, task) for each in exception.exceptions):
         return True
     if isinstance(exception, StepFailed) and not isinstance(exception, task.options.retry_on):
-        return any(_has_kind_named(kind, exception.type) for kind in task.options.retry_on)
+        return any(_has_class_named(each, exception.type) for each in task.options.retry_on)
     # A handler whose result cannot be stored has done its work, and would fail the same way again.
-    is_lasting = isinstance(exception, InvalidResult | DurableError)
-    return isinstance(exception, (Retry, *task.options.retry_on)) and not is_lasting
+    is_permanent = isinstance(exception, InvalidResult | DurableError)
+    return isinstance(exception, (Retry, *task.options.retry_on)) and not is_permanent
 
 
-def _has_kind_named(kind: type[BaseException], name: str) -> bool:
+def _has_class_named(base: type[BaseException], name: str) -> bool:
     """A step's error is stored as text, so it is known only by the name of its class."""
-    return kind.__name__ == name or any(_has_kind_named(each, name) for each in kind.__subclasses__())
+    return base.__name__ == name or any(_has_class_named(each, name) for each in base.__subclasses__())
 
 
 def describe(exception: BaseException) -> ErrorInfo:
-    """Never raises, whatever the exception's own methods do."""
+    """The exception as text that can be stored. It never raises, whatever the exception's own methods do."""
     if isinstance(exception, DescribedError):
         return exception.info
     name = type(exception).__name__

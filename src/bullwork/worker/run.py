@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 _NO_CALL: Call = ((), {})
-#: Where jobs that were in progress at several worker deaths wait. Every other group belongs to a task's limit.
+#: The line for suspects, which `crash_isolation` explains. Every line of another group belongs to a task's limit.
 SUSPECTS_LINE = Line("bullwork:suspects", "all")
 
 
@@ -35,31 +35,32 @@ _GIVEN_UP = (Interruption.LOST_LEASE, Interruption.SHUTDOWN)
 
 
 class Run(Current):
-    """Defaults live on the class, so that the usual job sets few attributes."""
+    """The defaults are class attributes, so that a typical job has to set only a few."""
 
-    #: Set once the job is admitted, as `definition` is.
+    #: This and `definition` are set once the job has passed the pipeline's checks.
     arguments: Call
 
     outcome: Outcome | None = None
     #: The handler's own value or exception, for hooks.
     value: Any = None
     exception: BaseException | None = None
-    #: What left the handler and its middleware, which may be a cancellation or a group around `exception`.
+    #: What the handler or its middleware actually raised. It may be a cancellation, or a group around `exception`.
     raised: BaseException | None = None
     #: Seconds since the epoch; 0 if the handler was never called.
     started_at = 0.0
     finished_at = 0.0
-    #: Counts against `concurrency`. A handler that outlives its time limit gives its slot up.
+    #: True if it counts against `concurrency`. A handler that is stuck past its time limit gives its slot up.
     has_slot = True
+    #: True once the handler has reported progress or a log line.
     has_reported = False
     interruption: Interruption | None = None
-    #: Why another thread set `revoked`.
+    #: The reason that was given to `flag`. It becomes the `interruption` once the worker's loop learns of it.
     flagged_for: Interruption | None = None
-    #: While the handler runs.
+    #: These three are set only while the handler runs. A `def` job may have no asyncio task.
     future: asyncio.Task[None] | None = None
     thread_call: ThreadCall | None = None
     timer: asyncio.TimerHandle | None = None
-    _holders = 1
+    _retained = 1
 
     def __init__(self, message: Message, reporter: Reporter) -> None:
         self.message = message
@@ -80,14 +81,14 @@ class Run(Current):
         return (self.interruption or self.flagged_for) in _GIVEN_UP
 
     def time_limit_error(self, stopped_by: BaseException | None = None) -> TimeLimitExceeded:
-        """Its traceback shows where the handler was when it was stopped."""
+        """The error for a time limit. Its traceback shows where the handler was when it was stopped."""
         if isinstance(stopped_by, TimeLimitExceeded):
             return stopped_by
         error = TimeLimitExceeded(f"{self.task} ran past its time limit of {self.time_limit:g} s")
         return error.with_traceback(None if stopped_by is None else stopped_by.__traceback__)
 
     def check_time_limit(self, stopped_by: BaseException | None) -> None:
-        """Past the limit the attempt has failed, however the handler ended. This tells its middleware so."""
+        """Raises if the time limit has passed, so that middleware sees a failure however the handler ended."""
         if self.interruption is Interruption.TIME_LIMIT and not isinstance(stopped_by, TimeLimitExceeded):
             if self.thread_call is None and self.future is not None:
                 self.future.uncancel()
@@ -101,7 +102,7 @@ class Run(Current):
         return record
 
     def flag(self, why: Interruption) -> None:
-        """From any thread: lets the handler see that it should stop. The first reason stands."""
+        """Lets the handler see that it should stop. Any thread may call it, and the first reason is kept."""
         self.flagged_for, self.revoked = self.flagged_for or why, True
 
     def stop_clock(self) -> None:
@@ -111,12 +112,13 @@ class Run(Current):
 
     def retain(self) -> None:
         """Keeps the value and the exception past `Part.settled`, until a matching `release`."""
-        self._holders += 1
+        self._retained += 1
 
     def release(self) -> None:
-        """Frees what the handler left. The exception leads back to this run, so it would not go by itself."""
-        self._holders -= 1
-        if self._holders > 0:
+        """Frees the arguments, the value and the exception. The exception's traceback refers to this run, and that
+        cycle would otherwise keep them all until the garbage collector ran."""
+        self._retained -= 1
+        if self._retained > 0:
             return
         self.arguments, self.value = _NO_CALL, None
         if self.exception is not None or self.raised is not None:

@@ -16,7 +16,7 @@ class Stop:
         self._requested = asyncio.Event()
         self.loop = asyncio.get_running_loop()
         self.is_requested = False
-        #: When running jobs are cut short, on the monotonic clock.
+        #: When running jobs are interrupted, on the monotonic clock.
         self.deadline = math.inf
         #: What stopped the worker, if it was an error.
         self.error: BaseException | None = None
@@ -34,7 +34,7 @@ class Stop:
         call_soon_on(self.loop, self.request, timeout)
 
     def fail(self, error: BaseException) -> None:
-        """Something that correctness depends on is broken, so the worker must not carry on."""
+        """Stops the worker at once, because a part that correctness depends on is broken."""
         self.error = self.error or error
         self.request(0)
 

@@ -12,7 +12,7 @@ _MOST_NAMED = 5
 
 
 def unserved_notice(app: Runtime, served: Sequence[str], *, as_flag: bool) -> str | None:
-    """One line, which ends with the fix: a flag of the command, or else a keyword of `app.worker()`."""
+    """A one-line warning, or None. It gives the fix as a flag of the command, or as a keyword of `app.worker()`."""
     unserved = defaultdict[str, list[str]](list)
     for name, task in sorted(app.tasks.items()):
         queue = app.queue_of(task)

@@ -1,4 +1,4 @@
-"""The worker as users hold it."""
+"""The public `Worker` class."""
 
 from __future__ import annotations
 
@@ -35,12 +35,12 @@ class Worker:
         #: The `App` that it was given. That class is a layer above this one, so it cannot be named here.
         self.app: Any = app
         self.settings = Settings.checked(app, options)
-        #: Starts every lease token of the current or next run.
+        #: The prefix of every lease token in the current or next run.
         self.holder = _new_holder()
         self.hooks = {state: HookList() for state in (State.SUCCESS, State.FAILURE, State.RETRY)}
         #: Each is called at the start of a run. Not a stable API.
         self.extensions: list[Extension] = []
-        #: A supervisor speaks for it at the start, and ends its process after a stop. Not a stable API.
+        #: True if a supervisor logs the start-up notices, and ends this process after a stop. Not a stable API.
         self.is_supervised = False
         self._session: Session | None = None
         self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -73,7 +73,7 @@ class Worker:
 
     @property
     def left_jobs(self) -> bool:
-        """The latest run stopped before all of its claims were answered and all of its outcomes stored."""
+        """True if the latest run stopped before all of its claims were answered and all of its outcomes stored."""
         return self._latest.left_jobs
 
     @property
@@ -113,7 +113,7 @@ class Worker:
             session.stop.request_threadsafe(seconds)
 
     def expect_kill(self, timeout: float) -> None:
-        """From any thread: a supervisor ends this process soon after `timeout`. Not a stable API."""
+        """Says, from any thread, that a supervisor will end this process soon after `timeout`. Not a stable API."""
         if (session := self._session) is not None:
             session.drain.expect_kill(timeout)
 
@@ -127,7 +127,7 @@ class Worker:
         if session.stop.loop is asyncio.get_running_loop():
             session.stop.request()
         self.request_stop(timeout)
-        # The stop waits for its own handlers and hooks, so they cannot wait for it.
+        # A stop waits for this worker's handlers and hooks, so one of them that waited for the stop would deadlock.
         if running_job.get() not in session.pump.held and not in_hook.get():
             await asyncio.wrap_future(stopped)
 

@@ -34,6 +34,7 @@ OnEnd: TypeAlias = Callable[[Run], None] | None
 
 #: How long an interrupted handler has to return before the worker treats it as stuck.
 UNWIND_TIME = 0.5
+# Once this many more handlers than `concurrency` are stuck, the next ones keep their slots.
 _MOST_STUCK = 100
 # Looking up a member of an enum costs as much as a call.
 _SUCCESS = State.SUCCESS
@@ -238,7 +239,7 @@ class Executor:
 
     def _start_clock(self, run: Run) -> None:
         if limit := run.time_limit:
-            # A loop keeps a cancelled timer for a while, and with it the variables of its context.
+            # A loop keeps a cancelled timer for a while. With the job's context, that would keep the job's memory too.
             why, empty = Interruption.TIME_LIMIT, contextvars.Context()
             run.timer = self._loop.call_later(limit, self.interrupt, run, why, context=empty)
 

@@ -10,7 +10,7 @@ _settings = attrgetter("prec", "rounding", "Emin", "Emax", "capitals", "clamp", 
 
 
 def own_decimal_context() -> None:
-    """A copy of a context shares its values, and `decimal` changes its value in place."""
+    """Gives this job its own `decimal` settings. Copies of a context share that object, which is changed in place."""
     decimal.setcontext(decimal.getcontext().copy())
 
 
@@ -23,7 +23,8 @@ class AppContext:
         for variable, value in contextvars.copy_context().items():
             if value is not arithmetic:
                 self.variables.run(variable.set, value)
-        #: If so, each job must call `own_decimal_context`. If not, `decimal` makes one for a job that needs it.
+        #: True if the app has changed the `decimal` settings, and each job must therefore call `own_decimal_context`.
+        #: Otherwise `decimal` makes new default settings for any job that needs them.
         self.has_decimal = _settings(arithmetic) != _settings(decimal.DefaultContext)
         if self.has_decimal:
             self.variables.run(decimal.setcontext, arithmetic.copy())

@@ -33,7 +33,7 @@ class ThreadCall:
         self._lock = threading.Lock()
 
     def interrupt(self) -> None:
-        """Takes effect at the thread's next Python instruction, so not inside a blocking C call."""
+        """Raises `ThreadInterrupted` at the thread's next Python instruction, so not inside a blocking C call."""
         import ctypes
 
         with self._lock:
@@ -66,7 +66,7 @@ class ThreadCall:
                     raise ThreadInterrupted  # Its time ran out before it had a thread.
                 self.value = self._context.run(self._function)
             finally:
-                # Under the lock, so that an interruption lands inside the outer try or not at all.
+                # The lock ensures that an interruption is raised inside the outer `try`, or not at all.
                 with self._lock:
                     self._thread = None
         except BaseException as error:

@@ -1,1 +1,1 @@
-"""What is told of outcomes, and may fail without harm to any job."""
+"""The parts that are only told of outcomes, and that can fail without harm to any job."""

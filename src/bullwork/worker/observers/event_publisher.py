@@ -1,4 +1,4 @@
-"""The worker's events. They are built only if someone turns out to be listening."""
+"""Publishes the worker's events. They are built only if someone is listening."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class EventPublisher(Observer):
 
     async def _send(self, waiting: list[_Item]) -> None:
         with suppress(BrokerUnavailable):
-            # Asked after the events happened, so whoever was listening by then gets them.
+            # This is asked after the events happened, so whoever was listening at the time gets them.
             if await self._backend.bus.has_listeners(events.EVENTS):
                 built = [event for item in waiting for event in self._events(item)]
                 for batch in slices(built):

@@ -79,13 +79,13 @@ class HookPoint:
 
 
 class HookRunner(Observer):
-    """Hooks run in tasks of their own, so a slow one holds no slot. Only a great pile of them stops claims."""
+    """Hooks run in tasks of their own, so a slow one holds no slot. Claims pause only for a very large backlog."""
 
     def __init__(self, hooks: dict[State, HookList], pump: Pump) -> None:
         self._hooks = hooks
         self._pump = pump
         self._pending: set[asyncio.Task[None]] = set()
-        self._holding_back = False
+        self._has_paused_claims = False
 
     def prepare(self) -> None:
         self._call = framework_in_use().call_hook
@@ -102,14 +102,14 @@ class HookRunner(Observer):
                 if run.outcome and run.outcome.state is state and run.outcome.reason not in _NEVER_RAN:
                     value = run.value if state is State.SUCCESS else None
                     result = HookResult(state, value, run.outcome.error, run.exception)
-                    task = asyncio.create_task(self._fire(each.hooks, run.outcome.message, result))
+                    task = asyncio.create_task(self._call_hooks(each.hooks, run.outcome.message, result))
                     self._pending.add(task)
-                    task.add_done_callback(self._fired)
+                    task.add_done_callback(self._forget)
                     if keeps_locals and run.exception is not None:
                         run.retain()
                         task.add_done_callback(partial(_release, run))
-        if len(self._pending) > _MOST_PENDING and not self._holding_back:
-            self._holding_back = True
+        if len(self._pending) > _MOST_PENDING and not self._has_paused_claims:
+            self._has_paused_claims = True
             self._pump.pause_claims()
 
     def is_busy(self) -> bool:
@@ -119,13 +119,13 @@ class HookRunner(Observer):
         for task in self._pending:
             task.cancel()
 
-    def _fired(self, task: asyncio.Task[None]) -> None:
+    def _forget(self, task: asyncio.Task[None]) -> None:
         self._pending.discard(task)
-        if self._holding_back and len(self._pending) < _MOST_PENDING // 2:
-            self._holding_back = False
+        if self._has_paused_claims and len(self._pending) < _MOST_PENDING // 2:
+            self._has_paused_claims = False
             self._pump.resume_claims()
 
-    async def _fire(self, hooks: Sequence[Hook], stored: Message, result: HookResult) -> None:
+    async def _call_hooks(self, hooks: Sequence[Hook], stored: Message, result: HookResult) -> None:
         in_hook.set(True)
         own_decimal_context()
         message = HookMessage(stored.id, stored.task, stored.queue, plain(stored.data), stored.retries)

@@ -1,4 +1,4 @@
-"""What the worker logs about jobs, its counters, and the job's identity on handlers' log records."""
+"""Logs and counts the outcomes of jobs, and labels each log record with the job that made it."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class _LabellingFactory:
 
 
 class _RecordFields(dict[str, Any]):
-    """logging refuses a name in `extra=` that is already `in` the record's fields, and callers may use ours."""
+    """Hides our fields from `in`. Otherwise logging would refuse a caller's own `extra={"job_id": ...}`."""
 
     def __contains__(self, name: object) -> bool:
         return name not in _NO_JOB and super().__contains__(name)

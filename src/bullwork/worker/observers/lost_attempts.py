@@ -11,7 +11,7 @@ from bullwork.worker.run import Run
 
 
 class LostAttempts(Observer):
-    """A pool process that dies, or is killed at the time limit, takes its middleware with it."""
+    """A pool process that dies, or is killed at the time limit, never runs the end of its middleware."""
 
     def __init__(self, report: Callable[[Run, BaseException], None]) -> None:
         self._report = report
@@ -20,6 +20,6 @@ class LostAttempts(Observer):
         for run in runs:
             if (error := run.exception) is None or not run.started_at or run.definition.options.executor != "process":
                 continue
-            # These come from a process that lived to tell of them.
+            # These errors were sent by a process that was still alive, so its middleware has seen them.
             if not isinstance(error, DescribedError | Retry | Reject):
                 self._report(run, error)

@@ -1,1 +1,1 @@
-"""What runs beside the jobs, and correctness depends on."""
+"""The work that runs beside the jobs, and that correctness depends on."""

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from bullwork.brokers.contracts import Backend, Write
 from bullwork.client import presence
 
-# Exists while it is one worker's turn at the unserved queues, so that their cost does not grow with the fleet.
+# This ledger group is a lock that expires. Only the worker that creates it sweeps the unserved queues, so their cost
+# does not grow with the number of workers.
 _TURN = "sweeping-1"
 _LONGEST_INTERVAL = 60.0
 
@@ -26,7 +27,7 @@ class Expiry:
             await self._sweep(await self._unserved())
 
     async def _unserved(self) -> list[str]:
-        """Empty unless it is this worker's turn."""
+        """The queues that no live worker serves, or none if another worker has the turn to sweep them."""
         if not (others := set(await self._backend.broker.queues()).difference(self._queues)):
             return []
         turn = Write(_TURN, {"taken": b"1"}, expect={"taken": None}, ttl=0.9 * self.interval)

@@ -11,7 +11,7 @@ from bullwork.worker.background import RetryLoop
 from bullwork.worker.run import Interruption, Run
 from bullwork.worker.settings import Settings
 
-# After an outage, owners need this long to reconnect and renew before their jobs are fair game.
+# After an outage, owners need this long to reconnect and renew before other workers may take their jobs.
 _SHORTEST_GRACE = 0.5
 
 
@@ -30,7 +30,7 @@ class Leases:
         #: When the latest successful renewal began, on the monotonic clock.
         self.renewed_at = time.monotonic()
         self.recovery = RetryLoop("look for jobs of dead workers")
-        #: Expired leases under watch; None before the first look.
+        #: How many expired leases are still in their grace period. It is None before the first check.
         self.expired: int | None = None
 
     async def run(self) -> None:
@@ -51,7 +51,7 @@ class Leases:
 
     async def _recover(self) -> None:
         settings = self._settings
-        # Back from an outage or a freeze, a worker must not take its own jobs for a dead one's.
+        # After an outage or a freeze, renew first. Otherwise this worker would recover its own jobs as if it had died.
         if time.monotonic() - self.renewed_at > settings.visibility_timeout:
             await self._renew()
         self.expired = await self._consumer.recover(max(0.9 * settings.recovery_interval, _SHORTEST_GRACE))

@@ -1,4 +1,4 @@
-"""The worker's chores on the background loop: heartbeats, commands, and expiring results."""
+"""The worker's periodic work on the background loop: heartbeats, commands, and expiring results."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Maintenance:
         )
 
     async def check_in(self) -> None:
-        # Admitting a job cannot wait for I/O, so the clock that it reads is kept fresh from here.
+        # The pipeline reads the store's clock without I/O, so the estimate is refreshed from here.
         await self._backend.broker.clock.now()
         valid_for = max(_MISSED_HEARTBEATS * self._settings.heartbeat_interval, 3.0)
         await presence.check_in(self._backend, self._describe(), valid_for)

@@ -13,6 +13,8 @@ from bullwork.support.bridge import fork_count, io_loop, on_io_loop
 from bullwork.worker.background import RetryLoop
 
 _GATHER_TIME = 0.05
+# During an outage, only the reports of this many jobs are kept.
+_MOST_UNSTORED = 10_000
 
 
 class Reporter:
@@ -28,8 +30,8 @@ class Reporter:
         self._storing = RetryLoop("store progress and logs")
 
     def add(self, message: Message, progress: bytes | None = None, line: str | None = None) -> None:
-        """From any thread."""
-        # A handler's forked child has no loop to carry this, and may have inherited the lock while it was held.
+        """Any thread may call it."""
+        # A process that a handler forked has no background loop, and may have inherited the lock while it was held.
         if fork_count() != self._forks:
             return
         self.was_used = True
@@ -79,5 +81,5 @@ class Reporter:
                 if older is not newer:
                     older.progress = newer.progress or older.progress
                     older.lines = (older.lines + newer.lines)[-MAX_LOG_LINES:]
-            self._pending = dict(list(reports.items())[-10_000:])
+            self._pending = dict(list(reports.items())[-_MOST_UNSTORED:])
         self._waiting.set()

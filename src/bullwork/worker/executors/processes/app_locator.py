@@ -37,7 +37,7 @@ def locate(app: Runtime) -> AppLocation:
     modules = []
     for name in dict.fromkeys([home, *homes, *(name for name in wrappers if name not in _MAINS)]):
         if name in sys.modules:
-            if (place := _place(sys.modules[name])) is None:
+            if (place := _name_or_file(sys.modules[name])) is None:
                 raise not_importable(list(tasks), "it was not defined in a .py file")
             modules.append(place)
     return AppLocation(
@@ -99,13 +99,14 @@ def named_loggers() -> list[logging.Logger]:
 
 
 def _names_of(app: Runtime, likely: list[str]) -> Iterator[tuple[str, str]]:
-    """A script comes last, because importing it again runs whatever it does not guard."""
+    """Yields each module and attribute that holds the app. The main script comes last, because importing it again
+    runs all its code that is not under `if __name__ == "__main__":`."""
     for name in sorted([*likely, *sys.modules], key=_MAINS.__contains__):
         if issubclass(type(module := sys.modules.get(name)), ModuleType):
             yield from ((name, attribute) for attribute, value in list(vars(module).items()) if value is app)
 
 
-def _place(module: ModuleType) -> str | None:
+def _name_or_file(module: ModuleType) -> str | None:
     if module.__name__ not in _MAINS:
         return module.__name__
     if module.__spec__ is not None:

@@ -7,14 +7,10 @@ import contextvars
 import faulthandler
 import inspect
 import io
-import logging
 import os
-import select
-import socket
 import sys
-import threading
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
@@ -28,112 +24,22 @@ from bullwork.model.retry import Reject, Retry
 from bullwork.support.bridge import fork_count
 from bullwork.support.forks import end_forked_child
 from bullwork.support.importing import users_traceback
-from bullwork.support.messages import Inbox, framed
+from bullwork.support.messages import Inbox
 from bullwork.support.subprocesses import Parent, on_stop_signals
 from bullwork.worker.executors.calling import call_handler, handler_of
 from bullwork.worker.executors.frames import clear_locals
 from bullwork.worker.executors.job_context import own_decimal_context
 from bullwork.worker.executors.processes import protocol
-from bullwork.worker.executors.processes.app_locator import import_app, named_loggers
+from bullwork.worker.executors.processes.app_locator import import_app
 from bullwork.worker.executors.processes.main_thread import MainThread
-from bullwork.worker.executors.processes.protocol import AppLocation, Assignment, Ending, Report
+from bullwork.worker.executors.processes.protocol import AppLocation, Assignment, Ending
+from bullwork.worker.executors.processes.sender import LogForwarder, Sender
 from bullwork.worker.frameworks import framework_in_use
 from bullwork.worker.lifespan import enter_lifespan
 from bullwork.worker.observers.job_log import label_log_records
 from bullwork.worker.policy import describe, is_retryable, unwrapped
 
 _ASSIGNMENTS = msgspec.msgpack.Decoder(Assignment)
-_MOST_UNSENT = 32 * 1024 * 1024
-_LONGEST_RECORD = 100_000
-
-
-class Sender:
-    """Sends at once where it can, so that a crash loses nothing that came before it, and otherwise from a
-    thread, so that a handler does not wait for a worker whose loop is busy."""
-
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
-        self._unsent = bytearray()
-        self._changed = threading.Condition()
-        self._pid = os.getpid()
-        threading.Thread(target=self._send_rest, name="bullwork-sender", daemon=True).start()
-
-    @property
-    def is_inherited(self) -> bool:
-        """In a process that a handler forked, which has no channel."""
-        return os.getpid() != self._pid
-
-    def put(self, report: Report) -> None:
-        if self.is_inherited:
-            return
-        frame = framed(report)
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._unsent) < _MOST_UNSENT)
-            if not self._unsent:
-                with suppress(OSError):
-                    del frame[: self._channel.send(frame, socket.MSG_DONTWAIT)]
-            if frame:
-                self._unsent += frame
-                self._changed.notify_all()
-
-    def flush(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._unsent)
-
-    def _send_rest(self) -> None:
-        # The socket may be non-blocking, since an event loop reads it.
-        room = select.poll()
-        room.register(self._channel, select.POLLOUT)
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._unsent)
-                part = self._unsent[: 1 << 18]
-            room.poll()
-            try:
-                done = self._channel.send(part, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                done = 0
-            except OSError:  # The worker is gone.
-                done = len(part)
-            with self._changed:
-                del self._unsent[:done]
-                self._changed.notify_all()
-
-
-class LogForwarder(logging.Handler):
-    """Hands records to the worker, so that they go wherever its own logging goes."""
-
-    def __init__(self, sender: Sender) -> None:
-        super().__init__()
-        self._sender = sender
-
-    def take_over(self, levels: dict[str, int]) -> None:
-        # The worker has imported the same code, so it has these handlers too.
-        for logger in named_loggers():
-            logger.handlers.clear()
-            logger.propagate = True
-        logging.root.handlers[:] = [self]
-        for name, level in levels.items():
-            logging.getLogger(name).setLevel(level)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if self._sender.is_inherited:
-                print(self.format(record), file=sys.stderr)
-                return
-            fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
-            if record.exc_info:
-                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            self._sender.put(protocol.Logged({str(name): _plain(value) for name, value in fields.items()}))
-        except Exception:
-            self.handleError(record)
-
-
-def _plain(value: object) -> object:
-    if not isinstance(value, str):
-        with suppress(Exception):
-            return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=str))
-    return storable(str(value), _LONGEST_RECORD)
 
 
 class HostedJob(Current):
@@ -153,7 +59,7 @@ class HostedJob(Current):
 
 
 class Host:
-    """Runs handlers on the main thread: `async def` on the loop that entered the lifespan, `def` on no loop."""
+    """Runs handlers on the main thread. An `async def` runs on the lifespan's loop, and a `def` outside any loop."""
 
     def __init__(self, app: Runtime, parent: Parent, sender: Sender) -> None:
         app.step_settings.has_only_jobs = True
@@ -185,12 +91,12 @@ class Host:
             inbox = Inbox(self._parent.socket)
             stack.callback(inbox.stop_watching)
             while (assignment := await inbox.receive(_ASSIGNMENTS)) is not None:
-                # In a task, so that one job's context variables do not reach the next.
+                # Each job gets a task, so that its context variables do not reach the next job.
                 self._sender.put(await asyncio.create_task(self._perform(assignment)))
                 del assignment
 
     def _serve_without_loop(self) -> tuple[Coroutine[Any, Any, Ending], contextvars.Context] | None:
-        """Runs jobs until one asks for the loop, and returns the rest of that one. None if the worker hangs up.
+        """Runs jobs until one needs the loop, and returns its coroutine and context. It returns None at the hang-up.
 
         Starting and stopping the loop around a `def` handler costs more than all the rest of a quick job.
         """
@@ -239,7 +145,7 @@ class Host:
 
 
 async def _move_to_loop() -> None:
-    """A sleep of no time needs no loop. It only suspends the job, which `Host` then goes on with in a task."""
+    """Suspends the job's coroutine, which `Host` then continues in a task. `sleep(0)` works without a running loop."""
     await asyncio.sleep(0)
 
 

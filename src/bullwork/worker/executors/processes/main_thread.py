@@ -16,16 +16,17 @@ from bullwork.worker.executors.threads import ThreadCall
 
 
 class MainThread:
-    """Signal handlers need the main thread, and `asyncio.run` needs a thread with no running loop. So the loop
-    makes way for each `def` handler. If the app may have work on the loop, that carries on in another thread."""
+    """A `def` handler may set a signal handler, which needs the main thread, or call `asyncio.run`, which needs a
+    thread with no running loop. So the loop is stopped while such a handler runs on the main thread. If the app may
+    have work on the loop, a helper thread runs the loop meanwhile."""
 
     def __init__(self, *, loop_has_work: bool) -> None:
         self.loop_has_work = loop_has_work
         self._loop = new_event_loop()
-        #: The stand-in runs the loop until each of these is done. It is kept, since a new thread for each job is slow.
-        self._turns: SimpleQueue[asyncio.Future[None]] = SimpleQueue()
-        self._turn_ended: SimpleQueue[None] = SimpleQueue()
-        threading.Thread(target=self._stand_in, name="bullwork-loop", daemon=True).start()
+        #: The helper thread runs the loop until each of these is done. One thread serves all jobs, which is quicker.
+        self._loop_requests: SimpleQueue[asyncio.Future[None]] = SimpleQueue()
+        self._loop_stopped: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self._run_loop_when_asked, name="bullwork-loop", daemon=True).start()
         #: Gets the next call to make, or None when there will be no more.
         self._next: asyncio.Future[ThreadCall | None] = self._loop.create_future()
 
@@ -37,7 +38,7 @@ class MainThread:
             task.add_done_callback(lambda _: self._next.set_result(None))
             while (call := run_until(self._next)) is not None:
                 self._next = loop.create_future()
-                with self._loop_elsewhere() if self.loop_has_work else nullcontext():
+                with self._loop_in_helper_thread() if self.loop_has_work else nullcontext():
                     call.run()
                 call.on_done()
                 del call
@@ -56,13 +57,13 @@ class MainThread:
         return call.result()
 
     @contextmanager
-    def _loop_elsewhere(self) -> Iterator[None]:
+    def _loop_in_helper_thread(self) -> Iterator[None]:
         returned: asyncio.Future[None] = self._loop.create_future()
-        self._turns.put(returned)
+        self._loop_requests.put(returned)
         yield
         self._loop.call_soon_threadsafe(returned.set_result, None)
-        self._turn_ended.get()
+        self._loop_stopped.get()
 
-    def _stand_in(self) -> None:
+    def _run_loop_when_asked(self) -> None:
         while True:
-            self._turn_ended.put(run_until(self._turns.get()))
+            self._loop_stopped.put(run_until(self._loop_requests.get()))

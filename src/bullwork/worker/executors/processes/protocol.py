@@ -1,4 +1,4 @@
-"""What a worker and its pool's processes tell each other. Users' data crosses as the JSON that is stored."""
+"""What a worker and its pool's processes tell each other. Arguments and results are sent as their stored JSON."""
 
 from __future__ import annotations
 
