@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
 
-from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Feature, Transaction
+from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Backend, Feature, Transaction
 from bullwork.client import connections, enqueue_middleware
 from bullwork.client.batching import Batching
 from bullwork.client.job import Job, Origin
@@ -19,73 +20,45 @@ from bullwork.model.definition import TaskDefinition
 from bullwork.model.journal import Journal
 from bullwork.model.keys import GIVEN, KeyRule
 from bullwork.model.message import ON_ERROR, Message, Options, new_id, new_ids
-from bullwork.model.options import CallOptions
+from bullwork.model.options import CallOptions, TaskOptions
 from bullwork.serialization.parameters import Call, MissingKey
 from bullwork.support import clock
 from bullwork.support.wrapping import entered
 
 # A call's option becomes its jobs' option of the same name.
 _PASSED_ON = [name for name in CallOptions.__struct_fields__ if name in Options.__struct_fields__]
+_passed_on = attrgetter(*_PASSED_ON)
+_NO_KEYS = KeyRule("", "", "")
 
 
 class Route:
-    """Where one kind of call goes and with what options, worked out once for all its jobs."""
+    """Where one kind of call goes and with what options, worked out once for all its jobs.
+
+    A task keeps its route, but `using()` and `send()` make one for each call, so making one must be cheap.
+    """
 
     def __init__(self, app: Runtime, name: str, definition: TaskDefinition | None, call: CallOptions) -> None:
-        task = definition.options if definition else None
+        """`definition` is None for a task that this app does not know."""
+        task, backend = definition.options if definition else None, app.backend
         self._app = app
         self._name = name
         self._call = call
         self.queue = call.queue or app.route(name) or (task and task.queue) or app.default_queue
-        retries = task.retries if task and call.retries is None else call.retries
-        given = {name: value for name in _PASSED_ON if (value := getattr(call, name)) is not None}
-        if call.debounce:
-            given.setdefault("debounce_max", DEFAULT_MAX_FACTOR * call.debounce)
-        if task and retries:
-            given.setdefault("backoff", task.backoff)
-        # Bull's repeat copies no options of ours to later occurrences, so their workers supply the task's handler.
-        if definition and (call.on_error or (definition.options.on_error and "repeat" not in (call.bull or ()))):
-            app.backend.require(Feature.STORE, f"The on_error of {name}")
-            given.update(on_error=definition.error_handlers(call.on_error), follow_up=ON_ERROR)
-        self._options = Options(
-            # A job that says nothing follows its task, so the usual job stores no options at all.
-            max_retries=retries if call.retries is not None else retries or None,
-            discard=app.discards_results,
-            native=call.bull,
-            **given,
-        )
-        self._rule = rule = _key_rule(name, definition, call)
-        if rule.fair or rule.order:
-            self._options = replace(self._options, key_rule=str(rule))
-        #: Set if its jobs' options depend on their arguments.
+        self._rule = _key_rule(name, definition, call)
+        self._options = _job_options(app, definition, call, self._rule)
+        _require_features(backend, name, task, call, self._rule)
+        backend.broker.check(self._options)
+        #: The task, if its jobs' options depend on their arguments.
         self.keyed = definition if task and (task.limit_key or task.fair_key or task.order_key) else None
-        if definition and definition.options.is_limited and not definition.options.limit_key:
-            self._options = replace(self._options, line=definition.line_for("", self._options.priority))
-        self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
-        backend = app.backend
         self._clock = backend.broker.clock
-        # Only a store can recognise a job that is sent again. Memory has no round trip or commit to share.
+        self._countdown = call.countdown or call.debounce
+        #: Its jobs hold a time, so the store's clock must have been read recently.
+        self._is_timed = bool(self._countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
+        self._has_own_ids = not (call.id or call.numbered or call.dedupe_key or call.bull)
+        # A batch may be sent twice, which only a store can recognise. Memory has no round trip or commit to share.
         can_share = self._has_own_ids and Feature.STORE in backend.features and not backend.in_memory
         self._batching = Batching(backend.broker) if can_share else None
-        self._countdown = call.countdown or call.debounce
-        self._is_timed = bool(self._countdown or call.eta or call.expires_in or call.dedupe_window or call.bull)
         self._is_plain = can_share and not (self._is_timed or self.keyed or call.connection is not None)
-        for asked, feature, what in (
-            (call.lifo, Feature.LIFO, None),
-            (call.priority, Feature.PRIORITY, None),
-            (rule.fair, Feature.FAIR_KEYS, f"The fair_key of {name}"),
-            (rule.order, Feature.ORDER_KEYS, f"The order_key of {name}"),
-            (call.numbered, Feature.NUMBERED, None),
-            (call.bull, Feature.BULL, None),
-            (call.id, Feature.STORE, "Keeping a custom id unique"),
-            (call.debounce, Feature.STORE, "Debouncing"),
-            (call.dedupe_key, Feature.STORE, "Deduplication"),
-            (task and task.durable, Feature.STORE, f"The durable task {name}"),
-            (task and task.is_limited, Feature.STORE, f"The limit on {name}"),
-        ):
-            if asked:
-                backend.require(feature, what)
-        backend.broker.check(self._options)
 
     def messages(self, datas: Sequence[bytes], ids: Sequence[str]) -> list[Message]:
         call, options, now = self._call, self._options, self._clock.estimate()
@@ -168,7 +141,7 @@ class Route:
                 elif seed and not self._call.id:
                     ids = [f"{seed}{len(jobs) + index:x}" for index in range(len(batch))]
                 else:
-                    ids = [self._call.id] if self._call.id else new_ids(len(batch))
+                    ids = [self._call.id or new_id()] if len(batch) == 1 else new_ids(len(batch))
                 messages = self.messages(batch, ids)
                 existing = await submit_for_user(app, messages, transaction or (None if seed else self._batching))
                 origin = Origin(self._name, clock.monotonic()) if self._has_own_ids else None
@@ -186,18 +159,70 @@ class Route:
         return [Job(self._app, id, self.queue) for id in ids]
 
 
+def _job_options(app: Runtime, definition: TaskDefinition | None, call: CallOptions, rule: KeyRule) -> Options:
+    """The options that are stored with each job, apart from those that depend on its arguments or on the time."""
+    given = {name: value for name, value in zip(_PASSED_ON, _passed_on(call)) if value is not None}  # noqa: B905
+    if call.debounce:
+        given.setdefault("debounce_max", DEFAULT_MAX_FACTOR * call.debounce)
+    if rule is not _NO_KEYS:
+        given["key_rule"] = str(rule)
+    retries = call.retries
+    if definition is not None:
+        task = definition.options
+        if retries is None:
+            # A job that says nothing follows its task, so the usual job stores no options at all.
+            retries = task.retries or None
+        if retries:
+            given.setdefault("backoff", task.backoff)
+        # Bull's repeat copies no options of ours to later occurrences, so their workers supply the task's handler.
+        if call.on_error or (task.on_error and "repeat" not in (call.bull or ())):
+            app.backend.require(Feature.STORE, f"The on_error of {definition.name}")
+            given.update(on_error=definition.error_handlers(call.on_error), follow_up=ON_ERROR)
+        if task.is_limited and not task.limit_key:
+            given["line"] = definition.line_for("", call.priority or 0)
+    return Options(max_retries=retries, discard=app.discards_results, native=call.bull, **given)
+
+
 def _key_rule(name: str, task: TaskDefinition | None, call: CallOptions) -> KeyRule:
     is_fair_given, is_order_given = call.fair_key is not None, call.order_key is not None
-    rule = KeyRule(GIVEN * is_fair_given, GIVEN * is_order_given, name)
-    if task is not None:
+    if task is not None and (task.options.fair_key or task.options.order_key or is_fair_given or is_order_given):
         rule = task.key_rule(is_fair_given=is_fair_given, is_order_given=is_order_given)
-    if rule.fair or rule.order:
-        option = "an order_key" if rule.order else "a fair_key"
-        if call.lifo:
-            raise InvalidOption(f"{name} has {option}, so its jobs start in order and cannot use lifo.")
-        if "repeat" in (call.bull or ()):
-            raise InvalidOption(f"{name} has {option}, which Bull's repeat would lose. Use app.schedule.")
+    elif is_fair_given or is_order_given:
+        rule = KeyRule(GIVEN if is_fair_given else "", GIVEN if is_order_given else "", name)
+    else:
+        return _NO_KEYS
+    option = "an order_key" if rule.order else "a fair_key"
+    if call.lifo:
+        raise InvalidOption(f"{name} has {option}, so its jobs start in order and cannot use lifo.")
+    if "repeat" in (call.bull or ()):
+        raise InvalidOption(f"{name} has {option}, which Bull's repeat would lose. Use app.schedule.")
     return rule
+
+
+def _require_features(backend: Backend, name: str, task: TaskOptions | None, call: CallOptions, rule: KeyRule) -> None:
+    """Raises Unsupported if the call or its task asks for something that this set-up cannot do."""
+    if call.lifo:
+        backend.require(Feature.LIFO)
+    if call.priority:
+        backend.require(Feature.PRIORITY)
+    if rule.fair:
+        backend.require(Feature.FAIR_KEYS, f"The fair_key of {name}")
+    if rule.order:
+        backend.require(Feature.ORDER_KEYS, f"The order_key of {name}")
+    if call.numbered:
+        backend.require(Feature.NUMBERED)
+    if call.bull:
+        backend.require(Feature.BULL)
+    if Feature.STORE not in backend.features:
+        for is_asked, what in (
+            (call.id, "Keeping a custom id unique"),
+            (call.debounce, "Debouncing"),
+            (call.dedupe_key, "Deduplication"),
+            (task and task.durable, f"The durable task {name}"),
+            (task and task.is_limited, f"The limit on {name}"),
+        ):
+            if is_asked:
+                backend.require(Feature.STORE, what)
 
 
 async def submit(

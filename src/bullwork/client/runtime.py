@@ -129,7 +129,10 @@ class Runtime:
 
     def route(self, task_name: str) -> str | None:
         """The queue of the first route that matches."""
-        return next((queue for pattern, queue in self._routes if pattern.match(task_name)), None)
+        for pattern, queue in self._routes:
+            if pattern.match(task_name):
+                return queue
+        return None
 
     def queue_of(self, task: TaskDefinition) -> str:
         """Where the task's jobs go unless their call says otherwise."""

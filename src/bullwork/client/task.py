@@ -60,7 +60,7 @@ class BoundTask(TaskDefinition, Generic[P, R]):
     def using(self, **options: Unpack[CallKeywords]) -> Self:
         """Returns the same task, with these options for the calls that you make through it."""
         task = object.__new__(type(self))
-        vars(task).update(vars(self))
+        task.__dict__ = self.__dict__.copy()
         task.call_options = with_options(self.call_options, "using()", options)
         task._route = None
         return task

@@ -160,10 +160,13 @@ class CallKeywords(TypedDict, total=False):
     connection: Annotated[object, lambda _, value: value]
 
 
-def _checked(keywords: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """None stays None."""
-    hints = keywords.__annotations__
-    return {key: None if value is None else get_args(hints[key])[1](key, value) for key, value in given.items()}
+_TASK_CHECKS = {key: get_args(hint)[1] for key, hint in TaskKeywords.__annotations__.items()}
+_CALL_CHECKS = {key: get_args(hint)[1] for key, hint in CallKeywords.__annotations__.items()}
+
+
+def _checked(checks_by_key: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given options as their checks return them. None is not checked, since it clears an option."""
+    return {key: None if value is None else checks_by_key[key](key, value) for key, value in given.items()}
 
 
 _FOR_CALLS = {key: f" Give it for a call, as in task.using({key}=...)." for key in CallKeywords.__annotations__}
@@ -195,7 +198,7 @@ class TaskOptions(msgspec.Struct, frozen=True):
     def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """The given options over the app's defaults. None clears a default."""
         checks.keywords("@app.task", given, TaskKeywords.__annotations__, _FOR_CALLS)
-        merged = _checked(TaskKeywords, {**(defaults or {}), **given})
+        merged = _checked(_TASK_CHECKS, {**(defaults or {}), **given})
         options = cls(**{key: value for key, value in merged.items() if value is not None})
         if options.soft_time_limit and options.time_limit and options.soft_time_limit >= options.time_limit:
             if "soft_time_limit" not in given:
@@ -257,11 +260,13 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     def updated(self, where: str, given: Mapping[str, Any]) -> Self:
         """These options with the given ones laid over them. None clears an option."""
         checks.keywords(where, given, CallKeywords.__annotations__, _FOR_TASKS)
-        changes = _checked(CallKeywords, given)
+        changes = _checked(_CALL_CHECKS, given)
         if "expires" in changes:
             expires, absolute = changes.pop("expires"), isinstance(given["expires"], datetime)
             changes.update(expires_at=expires if absolute else None, expires_in=None if absolute else expires)
         for one, other in (("countdown", "eta"), ("id", "numbered")):
+            if one not in given and other not in given:
+                continue
             chosen = [key for key in (one, other) if given.get(key) is not None and given[key] is not False]
             if len(chosen) == 2:
                 raise InvalidOption(f"Give {one} or {other}, not both.")
