@@ -78,8 +78,17 @@ class _StepDecorator(Protocol):
 
 
 class App(Runtime):
-    """Your tasks, and the broker that holds their jobs. Nothing connects until the app is first used."""
+    """Your tasks, and the broker that holds their jobs. Nothing connects until the app is first used.
 
+    `url` names the broker. Without it, the app uses `$BULLWORK_URL`, or else the SQLite file `bullwork.db` in the
+    current folder.
+
+    Every call that does I/O has a sync form, and an async form with the prefix `a`. Any of them raises
+    BrokerUnavailable if the broker or store cannot be reached, Unsupported if they cannot do what was asked, and
+    InvalidOption for an option, name or id that cannot be used.
+    """
+
+    #: The registered tasks, by name and by alias.
     tasks: dict[str, Task[..., Any]]
     _sync_task: type[Task[..., Any]] = SyncTask
     _async_task: type[Task[..., Any]] = AsyncTask
@@ -130,7 +139,10 @@ class App(Runtime):
     @overload
     def task(self, /, **options: Unpack[TaskKeywords]) -> _TaskDecorator: ...
     def task(self, function: Any = None, /, **options: Any) -> Any:
-        """Registers a function as a task. Write `@app.task`, or `@app.task(...)` with options."""
+        """Registers a function as a task, and returns the `Task`. Write `@app.task`, or `@app.task(...)` with options.
+
+        Raises InvalidOption for a bad option, for a generator, or if another function already has the task's name.
+        """
         if isinstance(function, str):
             function, options = None, {**options, "name": function}
         checked = TaskOptions.checked(options, self._task_defaults)
@@ -166,7 +178,11 @@ class App(Runtime):
     @overload
     def step(self, /, **options: Unpack[StepKeywords]) -> _StepDecorator: ...
     def step(self, function: Any = None, /, **options: Any) -> Any:
-        """Makes a function a step: a job that calls it stores the result, and does not run it again."""
+        """Makes a function a step, and returns the `Step`. Write `@app.step`, or `@app.step(...)` with options.
+
+        A job that calls a step stores its result. If the job runs again, it gets that result and the function is not
+        called again. Raises InvalidOption for a bad option, or if another function already has the step's name.
+        """
         from bullwork.durable import steps
 
         if isinstance(function, str):
@@ -175,7 +191,8 @@ class App(Runtime):
         def register(function: Callable[..., Any]) -> Step[..., Any]:
             step = steps.declare(self, function, options)
             other = self.steps.get(step.name)
-            # One that is defined inside a function is made again at each call of that.
+            # A step that is defined inside a function is declared again, with the same code, at each call of that
+            # function.
             if other and not (_redefines(function, other.function) or _has_same_code(function, other.function)):
                 raise InvalidOption(
                     f"The step name {step.name!r} is taken by {other.function.__module__}."
@@ -187,29 +204,45 @@ class App(Runtime):
         return register if function is None else register(function)
 
     def schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> Schedule:
-        """Declares a periodic job or workflow, by `cron` or `every`. The workers that run this call fire it."""
+        """Declares a periodic job or workflow, and returns the schedule. Give it either `cron` or `every`.
+
+        `call` is what to run, such as `report.s()`. Only workers that have run this declaration fire the schedule, so
+        make it when the module is imported. Use `save_schedule` to add one while the program runs. Raises InvalidOption
+        for a bad option or a name that is taken, and InvalidArguments if the call does not fit its task.
+        """
         from bullwork.schedule.definition import checked, declare
 
         may_reach_worker = self._has_worker or self._was_made_on_demand
         return declare(checked(self, name, call, options), self.declared_schedules, may_reach_worker=may_reach_worker)
 
     def middleware(self, middleware: M) -> M:
-        """Wraps every handler in the context manager that `middleware(current())` returns."""
+        """Adds middleware around every handler, and returns it, so that this works as a decorator.
+
+        Before each attempt, the worker calls `middleware(current())` and runs the handler inside the context manager
+        that it returns. That context manager cannot suppress the handler's error.
+        """
         _add(self.middlewares, middleware)
         return middleware
 
     def enqueue_middleware(self, middleware: E) -> E:
-        """Wraps each batch that the application enqueues in the context manager that `middleware(jobs)` returns."""
+        """Adds middleware around the enqueues that your code makes, and returns it, so that this works as a decorator.
+
+        For each batch, `middleware(jobs)` gets a list of `NewJob` and returns a context manager, inside which the jobs
+        are stored. It can add headers to them, or raise to refuse them.
+        """
         _add(self.enqueue_middlewares, middleware)
         return middleware
 
     def on_worker(self, setup: W) -> W:
-        """Calls `setup(worker)` for each worker of this app as it is made, to add hooks."""
+        """Has `setup(worker)` called for each worker of this app as it is made, which is the place to add hooks.
+
+        Returns `setup`, so that this works as a decorator.
+        """
         _add(self.worker_setups, setup)
         return setup
 
     def worker(self, **options: Unpack[WorkerKeywords]) -> Worker:
-        """Creates a worker for this app. Await its `run()` to start it."""
+        """Returns a new `Worker` for this app, to run inside your own program. Await its `run()` to start it."""
         from bullwork.worker.worker import Worker
 
         return Worker(self, **options)
@@ -225,7 +258,11 @@ class App(Runtime):
     # Sending
 
     def send(self, name: str, data: Any = ..., **options: Unpack[CallKeywords]) -> Job[Any]:
-        """Enqueues a job by its task's name. The task may live in another service or language."""
+        """Enqueues a job by its task's name, and returns its handle. The task may be in another service or language.
+
+        `data` is a dict of the arguments by name, and the options are those of `Task.using`. Raises InvalidArguments if
+        the data cannot be stored as JSON, or if this app knows the task and the data does not fit it.
+        """
         return run_blocking(self.asend(name, data, **options))
 
     async def asend(self, name: str, data: Any = ..., **options: Unpack[CallKeywords]) -> Job[Any]:
@@ -233,7 +270,11 @@ class App(Runtime):
         return (await route.enqueue([self.encode_data(name, {} if data is ... else data)]))[0]
 
     def send_many(self, name: str, datas: Iterable[Any], **options: Unpack[CallKeywords]) -> list[Job[Any]]:
-        """Enqueues a job for each item of `datas`. It checks them all before it stores any."""
+        """Like `send`, but enqueues a job for each item of `datas`, and returns their handles in order.
+
+        It checks all the items before it stores any. If the broker fails partway, the `enqueued` attribute of the
+        BrokerUnavailable lists the jobs that were stored.
+        """
         return run_blocking(self.asend_many(name, datas, **options))
 
     async def asend_many(self, name: str, datas: Iterable[Any], **options: Unpack[CallKeywords]) -> list[Job[Any]]:
@@ -258,7 +299,11 @@ class App(Runtime):
     # Schedules
 
     def save_schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> None:
-        """Stores a schedule, or replaces the saved one with this name. You can call it from any process."""
+        """Stores a schedule, or replaces the saved one that has this name. You can call it from any process.
+
+        It takes the same arguments as `schedule`. Raises InvalidOption for a bad option or the name of a schedule that
+        is declared in code, and InvalidArguments if the call does not fit its task.
+        """
         run_blocking(self.asave_schedule(name, call, **options))
 
     async def asave_schedule(self, name: str, call: Part[Any], /, **options: Unpack[ScheduleKeywords]) -> None:
@@ -267,14 +312,17 @@ class App(Runtime):
         await self._schedules.save([checked(self, name, call, options)])
 
     def delete_schedule(self, name: str) -> bool:
-        """Deletes a saved schedule, but not the runs that it has enqueued. Returns False if there was none."""
+        """Deletes a saved schedule, but not the runs that it has enqueued. Returns False if there was none.
+
+        Raises InvalidOption for a schedule that is declared in code, since workers would bring that back.
+        """
         return run_blocking(self.adelete_schedule(name))
 
     async def adelete_schedule(self, name: str) -> bool:
         return await self._schedules.delete(name)
 
     def pause_schedule(self, name: str) -> None:
-        """Stops a saved or declared schedule from firing, until it is resumed. Raises ScheduleNotFound."""
+        """Stops a saved or declared schedule from firing until it is resumed. Raises ScheduleNotFound."""
         run_blocking(self.apause_schedule(name))
 
     async def apause_schedule(self, name: str) -> None:
@@ -288,21 +336,27 @@ class App(Runtime):
         await self._schedules.set_paused(name, False)
 
     def run_schedule(self, name: str) -> Job[Any] | Workflow[Any]:
-        """Enqueues one run now, even if the schedule is paused, and moves no tick. Raises ScheduleNotFound."""
+        """Enqueues one run of a schedule now, even if it is paused, and returns the handle of the job or workflow.
+
+        The times of the schedule's regular runs do not change. Raises ScheduleNotFound.
+        """
         return run_blocking(self.arun_schedule(name))
 
     async def arun_schedule(self, name: str) -> Job[Any] | Workflow[Any]:
         return await self._schedules.run(name)
 
     def schedule_info(self, name: str) -> ScheduleInfo:
-        """Describes one schedule, with its last and its next run. Raises ScheduleNotFound."""
+        """Returns a snapshot of one schedule, with its last and its next run. Raises ScheduleNotFound."""
         return run_blocking(self.aschedule_info(name))
 
     async def aschedule_info(self, name: str) -> ScheduleInfo:
         return await self._schedules.info(name)
 
     def schedules(self, *, prefix: str = "", limit: int | None = None, cursor: str | None = None) -> SchedulePage:
-        """Lists the schedules whose names start with `prefix`, in order of name. With `limit`, it gives one page."""
+        """Returns snapshots of the schedules whose names start with `prefix`, in order of name.
+
+        With `limit`, the list is one page. Pass its `cursor` back to get the next page, until that is None.
+        """
         return run_blocking(self.aschedules(prefix=prefix, limit=limit, cursor=cursor))
 
     async def aschedules(
@@ -313,15 +367,19 @@ class App(Runtime):
     # Looking and operating
 
     def job(self, id: str, queue: str | None = None) -> Job[Any]:
-        """Returns a handle on a job. You need `queue` only if several queues have a job with this id."""
+        """Returns a handle on the job with this id. You need `queue` only if several queues have such a job.
+
+        This does no I/O. If there is no such job, the handle's methods raise JobNotFound.
+        """
         from bullwork.client.job import Job
 
         return Job(self, checks.wanted_id(id), None if queue is None else checks.queue_name(queue))
 
     def find_jobs(self, text: str | None = None, **options: Unpack[SearchKeywords]) -> FoundJobs:
-        """One page of the jobs that match all that is given, over all queues and states unless narrowed.
+        """Searches all queues and states, and returns one page of snapshots of the jobs that match everything given.
 
-        Each word of `text` may be in a job's task, arguments, error or id. Pass `cursor` back until it is None.
+        Each word of `text` must be in a job's task name, arguments, error or id. A page can be short or empty without
+        being the last, so pass its `cursor` back until that is None.
         """
         return run_blocking(self.afind_jobs(text, **options))
 
@@ -343,8 +401,8 @@ class App(Runtime):
     ) -> list[Any]:
         """Waits for the jobs, and returns their values in order. `timeout` is for all of them together.
 
-        It raises what `Job.get` would, for the first job that it finds to have no value. With `return_exceptions`
-        it waits for every job, and each such error takes its job's place in the list.
+        As soon as it finds a job that ended without a value, it raises what that job's `get` would. With
+        `return_exceptions` it waits for every job instead, and puts each error in its job's place in the list.
         """
         return run_blocking(self.aget_many(jobs, timeout, return_exceptions=return_exceptions))
 
@@ -364,7 +422,10 @@ class App(Runtime):
         return await results.get_many(self, jobs, timeout, return_exceptions)
 
     def workflow(self, id: str) -> Workflow[Any]:
-        """Returns a handle on a workflow. Each of its jobs has the workflow's id as `JobInfo.follow_up`."""
+        """Returns a handle on the workflow with this id, without any I/O.
+
+        Each job of a workflow has that id as `JobInfo.follow_up`.
+        """
         from bullwork.workflow import Workflow
 
         return Workflow(self, checks.name("A workflow id", id))
@@ -374,7 +435,8 @@ class App(Runtime):
     ) -> WorkflowPage:
         """Returns a page of the workflows that are running or can be resumed, newest first.
 
-        `match` is part of the id of a workflow, or of the name of one of its tasks.
+        `match` is part of the id of a workflow, or of the name of one of its tasks. Pass the page's `cursor` back to
+        get the next page, until that is None.
         """
         return run_blocking(self.aworkflows(state=state, match=match, limit=limit, cursor=cursor))
 
@@ -392,7 +454,10 @@ class App(Runtime):
         return Queue(self, self.default_queue if name is None else checks.queue_name(name))
 
     def queues(self, *, discover: bool = True) -> list[Queue]:
-        """Lists the namespace's queues. With `discover`, it also searches for those that only Node has used."""
+        """Returns a handle on each queue of the namespace, in order of name.
+
+        With `discover`, it also searches for queues that only Node's Bull has used, which takes longer.
+        """
         return run_blocking(self.aqueues(discover=discover))
 
     async def aqueues(self, *, discover: bool = True) -> list[Queue]:
@@ -403,8 +468,12 @@ class App(Runtime):
         return [Queue(self, name) for name in sorted(await self.backend.broker.queues(discover=discover))]
 
     def run_again(self, job: str | JobInfo) -> Job[Any]:
-        """Enqueues a copy of a finished job, with its data and options. Raises JobConflict for a dead letter, a
-        workflow's step, or a job that has changed since the snapshot."""
+        """Enqueues a copy of a finished job, with the same data and options, and returns the copy's handle.
+
+        `job` is an id or a snapshot. Raises JobNotFound for an unknown id. Raises JobConflict if the job is unfinished,
+        is a dead letter or a step of a workflow, or has changed since the snapshot, and if an unfinished job has the
+        same dedupe key.
+        """
         return run_blocking(self.arun_again(job))
 
     async def arun_again(self, job: str | JobInfo) -> Job[Any]:
@@ -416,9 +485,10 @@ class App(Runtime):
     def dead_letters(
         self, *, task: str | None = None, queue: str | None = None, error: str | None = None, limit: int | None = None
     ) -> list[JobInfo]:
-        """Lists the jobs that failed and have no retry left, newest first, each with its `reason` and `queue`.
+        """Returns snapshots of the jobs that failed and have no retry left, newest first.
 
-        `error` is a part of "Type: message", in any letter case.
+        `task` is a task's name, and also finds the jobs that are stored under that task's aliases. `error` is any part
+        of the text "Type: message", in any letter case. Without `limit`, all the matching jobs are returned.
         """
         return run_blocking(self.adead_letters(task=task, queue=queue, error=error, limit=limit))
 
@@ -433,7 +503,10 @@ class App(Runtime):
     def dead_letter_groups(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> list[DeadLetterGroup]:
-        """Counts dead letters by queue, task, error type and where it was raised. The largest group comes first."""
+        """Groups dead letters by queue, task, error type and the line that raised the error.
+
+        Returns the groups, largest first. The arguments choose the jobs as they do for `replay_dead_letters`.
+        """
         return run_blocking(self.adead_letter_groups(id, task=task, queue=queue, error=error))
 
     async def adead_letter_groups(
@@ -444,9 +517,11 @@ class App(Runtime):
     def replay_dead_letters(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        """Runs dead letters again, as the same jobs: all, or those that match. Returns how many.
+        """Puts dead letters back in their queues to run again under the same ids, and returns how many.
 
-        In place of ids it takes snapshots or groups, and then leaves alone each job that has changed since.
+        With no arguments it replays all of them. `id` is one id or several, and the other filters are those of
+        `dead_letters`. In place of ids you can give snapshots or groups. A job that has changed since those were taken
+        is then left alone.
         """
         return run_blocking(self.areplay_dead_letters(id, task=task, queue=queue, error=error))
 
@@ -458,7 +533,10 @@ class App(Runtime):
     def delete_dead_letters(
         self, id: Which = None, *, task: str | None = None, queue: str | None = None, error: str | None = None
     ) -> int:
-        """Deletes dead letters for good, chosen as for `replay_dead_letters`. Returns how many."""
+        """Deletes dead letters for good, and returns how many.
+
+        The arguments choose the jobs as they do for `replay_dead_letters`, so with none it deletes all of them.
+        """
         return run_blocking(self.adelete_dead_letters(id, task=task, queue=queue, error=error))
 
     async def adelete_dead_letters(
@@ -474,13 +552,18 @@ class App(Runtime):
     def events(
         self, *, type: str | Iterable[str] | None = None, queue: str | None = None, task: str | None = None
     ) -> EventStream:
-        """Events from every process, or only those of these types, about this queue, or about this task."""
+        """Returns a stream of the `Event` objects from every process. Read it with `for` or `async for`.
+
+        The arguments narrow it to some types of event, one queue or one task. A type may have `*` as a wildcard. The
+        stream starts when you first read it, or earlier if you enter it with `with` or `async with`. Events are not
+        stored, so some can be lost.
+        """
         from bullwork.client.events import EventStream
 
         return EventStream(self.backend, type=type, queue=queue, tasks=stored_names(task, self.tasks))
 
     def workers(self) -> list[WorkerInfo]:
-        """Lists the live workers of all processes, as of their last heartbeats."""
+        """Returns a snapshot of each live worker in any process, as of its last heartbeat."""
         return run_blocking(self.aworkers())
 
     async def aworkers(self) -> list[WorkerInfo]:
@@ -489,7 +572,7 @@ class App(Runtime):
         return await presence.live_workers(self.backend)
 
     def alerts(self) -> list[Alert]:
-        """What needs attention in any queue, the gravest first."""
+        """Returns an `Alert` for each thing that needs attention in any queue, most serious first."""
         return run_blocking(self.aalerts())
 
     async def aalerts(self) -> list[Alert]:
@@ -498,9 +581,10 @@ class App(Runtime):
         return await alerts.of_all_queues(self)
 
     def drain_worker(self, id: str) -> None:
-        """Asks the worker with this id or holder to finish its running jobs and stop.
+        """Asks the worker with this `WorkerInfo.id` or `holder` to finish its running jobs and stop.
 
-        Under `bullwork worker` they have its `--shutdown-timeout`, and then go back to their queues.
+        This is a broadcast. It does not wait for the worker, and raises nothing if there is none. Under `bullwork
+        worker`, jobs that are still running after `--shutdown-timeout` go back to their queues.
         """
         run_blocking(self.adrain_worker(id))
 
@@ -510,7 +594,7 @@ class App(Runtime):
         await events.command(self.backend, events.Command("drain", id=id))
 
     def close(self) -> None:
-        """Drops the app's connections. It connects again if it is used again."""
+        """Closes the app's connections. It connects again if it is used again."""
         run_blocking(self.aclose())
 
     async def aclose(self) -> None:
@@ -519,12 +603,12 @@ class App(Runtime):
 
 
 def _add(functions: list[Any], new: Callable[..., Any]) -> None:
-    """When a notebook's cell is run again, its function takes the place of the one that it added before."""
+    """Appends a function, or replaces the earlier version of it if a notebook's cell has been run again."""
     for index, old in enumerate(functions):
         first, second = inspect.unwrap(old), inspect.unwrap(new)
         if inspect.isfunction(first) and inspect.isfunction(second) and _redefines(second, first):
             one, other = first.__code__, second.__code__
-            # Further down the same file it is another function, as with `def _`.
+            # A function with the same name on another line of the same file is a different one, as with `def _`.
             if one.co_filename != other.co_filename or one.co_firstlineno == other.co_firstlineno:
                 functions[index] = new
                 return

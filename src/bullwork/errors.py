@@ -1,4 +1,4 @@
-"""Every error the product raises."""
+"""The errors that bullwork raises."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class BullworkError(Exception):
 
 
 class InvalidOption(BullworkError, ValueError):
-    """A URL, name, id or option cannot be used as given."""
+    """A URL, name, id or option cannot be used as given. The message says why, and how to fix it."""
 
 
 class AmbiguousJob(InvalidOption):
@@ -41,14 +41,14 @@ class IncompatibleStore(BullworkError):
 
 
 class BrokerUnavailable(BullworkError, ConnectionError):
-    """The broker or store did not confirm the call in time."""
+    """The broker or store did not confirm the call in time. The call may still have taken effect."""
 
     #: The jobs that a bulk enqueue had stored before it failed.
     enqueued: Sequence[Any] = ()
 
 
 class BrokerRefused(BrokerUnavailable):
-    """The server or file is there but turns us away, so trying again will not help."""
+    """The server or file was reached but refused the call, as for a wrong password. Trying again will not help."""
 
 
 class JobNotFound(BullworkError, LookupError):
@@ -72,7 +72,11 @@ class JobRevoked(BullworkError):
 
 
 class JobFailed(BullworkError):
-    """The job failed for good. Carries the handler's error as text, since that crosses processes."""
+    """The job failed and has no retry left.
+
+    The handler's error was raised in another process, so it comes as text, in the attributes `type`, `message` and
+    `traceback`. `job_id` names the job.
+    """
 
     def __init__(self, type: str, message: str, traceback: str = "", job_id: str = "") -> None:
         super().__init__(type, message, traceback, job_id)
@@ -88,11 +92,15 @@ class JobFailed(BullworkError):
 
 
 class JobFinished(BullworkError):
-    """The job has finished, so it can take no signal."""
+    """A signal was sent to a job that has already finished."""
 
 
 class StepFailed(BullworkError):
-    """A step failed, and has no retry left. Carries its error as text, which is the same in every run of the job."""
+    """A step failed and has no retry left.
+
+    Its error comes as text, in the attributes `type`, `message` and `traceback`, so that every run of the job sees the
+    same. `step` is the step's name, and `attempts` says how often it ran.
+    """
 
     def __init__(self, step: str, type: str, message: str, traceback: str = "", attempts: int = 1) -> None:
         super().__init__(step, type, message, traceback, attempts)
@@ -113,7 +121,7 @@ class SignalTimeout(BullworkError, TimeoutError):
 
 
 class DurableError(BullworkError):
-    """A job cannot go on from its history, or has broken a rule of durable jobs. No retry would help."""
+    """A job cannot continue from its history, or has broken a rule of durable jobs. No retry would help."""
 
 
 class TimeLimitExceeded(BullworkError, TimeoutError):

@@ -19,6 +19,12 @@ from bullwork.workflow.service import FollowUps
 
 
 def add_features(worker: Worker, app: Runtime, schedules: Mapping[str, Schedule]) -> None:
+    """Adds a function for each feature. The worker calls these as it starts.
+
+    Each raises Unsupported if a task needs a feature that the set-up lacks. It returns the feature's part of the
+    worker, or None if there is nothing for the worker to run.
+    """
+
     def bull_limiter(controls: Controls) -> None:
         if "bull_limiter" in controls.settings.broker_options:
             app.backend.require(Feature.BULL, "Bull's limiter")

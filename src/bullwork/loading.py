@@ -49,7 +49,7 @@ def _import_dotted(name: str, attribute: str) -> tuple[ModuleType, str]:
         hint = did_you_mean(last, [each.name for each in pkgutil.iter_modules([os.getcwd()])])
         raise AppNotLoaded(f"There is no module {missing!r} in {os.getcwd()} or on Python's path.{hint}")
     parent = sys.modules[parent_name]
-    # 'tasks.app' for 'tasks:app'.
+    # The user wrote 'tasks.app' and meant 'tasks:app'.
     if missing == name and not attribute and (hasattr(parent, last) or not hasattr(parent, "__path__")):
         return parent, last
     siblings = pkgutil.iter_modules(getattr(parent, "__path__", []), f"{parent_name}.")

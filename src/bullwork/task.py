@@ -15,11 +15,14 @@ if TYPE_CHECKING:
 
 
 class Task(BoundTask[P, R]):
-    """A registered function. `P` stands for its parameters, and `R` for its return type."""
+    """A function that `@app.task` has registered. You can still call it as a plain function.
+
+    `P` stands for its parameters, and `R` for its return type.
+    """
 
     def __init__(self, app: Runtime, function: Callable[..., Any], options: TaskOptions) -> None:
         super().__init__(app, function, options)
-        # A name may be that of a task which is declared later.
+        # A handler that is given by name may be declared later, so it is checked only when it is needed.
         if not isinstance(options.on_error, str | None):
             from bullwork.workflow import handlers
 
@@ -31,13 +34,16 @@ class Task(BoundTask[P, R]):
         return handlers.with_own(given, self)
 
     def s(self, /, *args: Any, **kwargs: Any) -> Signature[R]:
-        """Describes a call to run later. In a workflow, the previous result becomes its first argument."""
+        """Returns a `Signature`, which describes a call to run later, in a workflow or a schedule.
+
+        In a workflow, the result of the previous step is passed ahead of these arguments.
+        """
         from bullwork.workflow import Signature
 
         return Signature(self, args, kwargs, takes_previous=True)
 
     def si(self, /, *args: P.args, **kwargs: P.kwargs) -> Signature[R]:
-        """Describes a call to run later, which ignores the previous result of a workflow."""
+        """Like `s`, but in a workflow the call does not get the result of the previous step."""
         from bullwork.workflow import Signature
 
         return Signature(self, args, kwargs, takes_previous=False)

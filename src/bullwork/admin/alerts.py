@@ -68,7 +68,7 @@ async def _stranded(
     backend: Backend, status: QueueStatus, workers: Sequence[WorkerInfo], age: float | None
 ) -> list[str]:
     """Describes the queue's jobs that need a worker, if it has none."""
-    if missing_workers.takers(status.name, workers):
+    if missing_workers.available_workers(status.name, workers):
         return []
     # A worker that is draining still finishes what it has started.
     has_draining_worker = any(status.name in worker.queues for worker in workers)

@@ -23,8 +23,11 @@ _enqueues = SharedCalls(_store, MAX_BATCH, MAX_BATCH_BYTES, few_coroutines=FEW_C
 
 
 class Batching:
-    """Stands in for a broker, for jobs with a new id and no dedupe key. Others could make a batch wait for a lock
-    that a user's transaction holds, and may not be safe to send again."""
+    """Has a broker's `enqueue`, but lets a lone job share a batch with those of other callers.
+
+    It is only for jobs with a new id and no dedupe key. Any other could make a batch wait for a lock that a user's
+    transaction holds, and may not be safe to send again.
+    """
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker

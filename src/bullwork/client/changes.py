@@ -1,4 +1,4 @@
-"""Whether a job is still as someone saw it, and if not, what to tell them."""
+"""Checks that a job is still as a snapshot shows it, and says what has changed if it is not."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def changed(how: State | str) -> JobConflict:
 
 
 def require_unchanged(job: JobInfo, seen: JobInfo | None, *, same_wait: bool = False) -> None:
-    """With `same_wait`, a job that has run since and now waits again counts as changed."""
+    """Raises JobConflict if the job differs from the snapshot `seen`.
+
+    With `same_wait`, a job that has run since and is now waiting again also counts as changed.
+    """
     if seen is None:
         return
     if job.state != seen.state:
@@ -33,6 +36,6 @@ def require_unchanged(job: JobInfo, seen: JobInfo | None, *, same_wait: bool = F
         raise changed("has been enqueued anew")
     if job.finished_at != seen.finished_at:
         raise changed(f"has run again, and failed with {job.error.type[:200]}" if job.error else "has run again")
-    # The time of a job that a limit holds is only an estimate, which moves.
+    # Only a durable job's ETA is compared. That of a job which a limit holds is an estimate, and moves by itself.
     if same_wait and (job.retries != seen.retries or (job.waiting_for and job.eta != seen.eta)):
         raise changed("has run, and is waiting again")

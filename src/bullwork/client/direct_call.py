@@ -16,7 +16,7 @@ from bullwork.model.message import Message, new_id
 
 
 class _DirectCall(Current):
-    """What `current()` gives in a task that was called as a function: an only attempt, which stores nothing."""
+    """What `current()` returns in a task that was called as a function. It is the only attempt, and stores nothing."""
 
     def __init__(self, app: Runtime, task: TaskDefinition) -> None:
         self._app, self.definition = app, task
@@ -48,7 +48,7 @@ class _DirectCall(Current):
 
 
 def call_directly(app: Runtime, task: TaskDefinition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Calls the task's function so that `current()` works in it. Inside a job, that remains the job."""
+    """Calls the task's function so that `current()` works in it. Inside a job, `current()` still returns that job."""
     call, outer = _DirectCall(app, task), direct_call.get()
     direct_call.set(call)
     try:
@@ -64,6 +64,6 @@ async def _await_directly(call: _DirectCall, body: Coroutine[Any, Any, Any]) -> 
     try:
         return await body
     finally:
-        # The collector may close an abandoned coroutine in some other context.
+        # The garbage collector may close an abandoned coroutine in another context, which must be left alone.
         if direct_call.get() is call:
             direct_call.set(outer)

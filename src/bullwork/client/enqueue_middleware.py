@@ -14,19 +14,19 @@ from bullwork.model.message import Message
 from bullwork.model.options import CallOptions
 from bullwork.model.plain import as_datetime, plain
 from bullwork.support.blocking import is_blocking
-from bullwork.support.wrapping import Unswallowing, is_async
+from bullwork.support.wrapping import NonSuppressing, is_async
 
 
 class NewJob:
-    """A job on its way to the broker."""
+    """A job that is about to be stored, as enqueue middleware sees it. It has the job's `task` and `queue`."""
 
     def __init__(self, message: Message) -> None:
         self._message = message
-        #: Once a duplicate has been turned away, this is the id of the job that holds its dedupe key.
+        #: The job's id. If the job turns out to be a duplicate, this becomes the id of the job that has its dedupe key.
         self.id = message.id
         self.task = message.task
         self.queue = message.queue
-        #: Changes that are made before the job is stored travel with it.
+        #: You can change these before the job is stored, and the handler then gets them.
         self.headers = dict(message.options.headers or {})
         #: Known only after the enqueue: the job's dedupe key was taken, so nothing was stored.
         self.is_duplicate = False
@@ -41,6 +41,7 @@ class NewJob:
 
     @property
     def eta(self) -> datetime | None:
+        """When the job becomes due, or None if it is due at once."""
         return as_datetime(self._message.eta)
 
 
@@ -51,12 +52,15 @@ EnqueueMiddleware: TypeAlias = Callable[[list[NewJob]], AbstractContextManager[A
 async def around(
     middlewares: Sequence[EnqueueMiddleware], messages: Sequence[Message]
 ) -> AsyncIterator[dict[str, str]]:
-    """Gives the messages, which must share their options, the headers that were set. The caller fills the dict with
-    what the broker deduplicated."""
+    """Enters the middleware, and copies the headers that it sets to the messages, which must share their options.
+
+    It yields an empty dict. The caller adds what `Broker.enqueue` returned, so that the middleware learns of
+    duplicates.
+    """
     jobs = [NewJob(message) for message in messages]
     existing: dict[str, str] = {}
     async with AsyncExitStack() as stack:
-        for manager in map(Unswallowing, _managers(middlewares, jobs)):
+        for manager in map(NonSuppressing, _managers(middlewares, jobs)):
             if is_blocking():
                 stack.enter_context(manager)
             else:
@@ -84,7 +88,7 @@ def _managers(middlewares: Sequence[EnqueueMiddleware], jobs: list[NewJob]) -> I
 
 
 def _apply_headers(jobs: Sequence[NewJob], messages: Sequence[Message]) -> None:
-    """Messages are stored faster for as long as they share one Options object."""
+    """Neighbours with equal headers keep sharing one Options object, since brokers store such messages faster."""
     options, headers = messages[0].options, messages[0].options.headers or {}
     for job, message in zip(jobs, messages, strict=True):
         if job.headers != headers:

@@ -34,19 +34,26 @@ log = logging.getLogger("bullwork")
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     """Something that happened to a job, a worker or a queue, as `app.events()` reports it."""
 
+    #: What happened, such as `task_failed` or `worker_online`.
     type: str
     #: Seconds since the epoch.
     time: float
+    #: The id of the worker that reported it, if one did.
     worker: str | None = None
+    #: The job's id, if the event is about a job.
     id: str | None = None
     task: str | None = None
     queue: str | None = None
-    #: What else this type of event has to say.
+    #: Further details, which depend on the type.
     data: dict[str, Any] = {}
 
 
 class Command(msgspec.Struct, frozen=True):
-    """`revoke` names a job by queue and id, `drain` a worker by id or holder; `ping` asks for heartbeats."""
+    """A request to all workers.
+
+    `revoke` names a job by its queue and id, `drain` names a worker by its id or holder, and `ping` asks for
+    heartbeats.
+    """
 
     action: Literal["revoke", "drain", "ping"]
     queue: str | None = None
@@ -73,7 +80,7 @@ async def _broadcast(backend: Backend, channel: str, content: object) -> None:
 
 
 def _types_named(given: str | Iterable[str]) -> set[str]:
-    """Names may have commas between them, and `*` as a wildcard."""
+    """The types that match. Several names may be given in one string, with commas, and `*` is a wildcard."""
     text = ",".join(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else str(given)
     types = set[str]()
     for pattern in filter(None, map(str.strip, text.split(","))):

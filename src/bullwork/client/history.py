@@ -1,4 +1,4 @@
-"""A job's history from outside the job: reading it, sending a signal, and ending a wait."""
+"""A job's history as seen from outside the job: reading and describing it, sending a signal, and ending a wait."""
 
 from __future__ import annotations
 
@@ -41,19 +41,20 @@ _WAITS = {SLEEP: Kind.SLEEP, SIGNAL: Kind.RECEIVE}
 
 
 class HistoryEntry(msgspec.Struct, frozen=True, kw_only=True):
-    """One step, sleep, wait for a signal, signal, child or enqueue of a job."""
+    """One item of `job.history()`: a step, a sleep, a wait for a signal, a signal, a child or an enqueue."""
 
     #: `step`, `sleep`, `receive`, `signal`, `child` or `enqueue`.
     kind: str
-    #: Of the step, signal or task.
+    #: The name of the step, signal or task.
     name: str
     #: The step's key or the signal's id, if it was given one.
     key: str | None = None
     #: `waiting`, `success` or `failure`.
     state: str
-    #: In its declared type if this process knows that, otherwise as plain JSON values. An enqueue has its jobs' ids.
+    #: The result, or the signal's value. It has its declared type if this process knows that type, and is otherwise
+    #: plain JSON values. For an enqueue, it is the ids of the jobs.
     value: Any = None
-    #: For a step that is waiting to be tried again, that of its latest attempt.
+    #: Why it failed. For a step that is waiting to be tried again, this is the error of its latest attempt.
     error: ErrorInfo | None = None
     #: How often a step has run.
     attempts: int = 0
@@ -66,7 +67,7 @@ class HistoryEntry(msgspec.Struct, frozen=True, kw_only=True):
 
 
 async def read_stored(jobs: Jobs, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
-    """As `Jobs.histories`, but to the end of each history."""
+    """Like `Jobs.histories`, but keeps reading until it has reached the end of each history."""
     found = more = await jobs.histories(queue, wanted)
     while sum([len(value) for values in more for value in values]) >= MAX_BATCH_BYTES:
         rest = [(id, start + len(values)) for (id, start), values in zip(wanted, found, strict=True)]
@@ -76,7 +77,7 @@ async def read_stored(jobs: Jobs, queue: str, wanted: Sequence[tuple[str, int]])
 
 
 async def read(app: Runtime, queue: str, ids: Sequence[str], *, is_lenient: bool = False) -> list[History]:
-    """A lenient reading stops at an entry that cannot be read, where any other raises."""
+    """Raises DurableError for an entry that cannot be read. With `is_lenient`, that history ends there instead."""
     histories = [History() for _ in ids]
     stored = await read_stored(app.backend.need_jobs("A job's history"), queue, [(id, 0) for id in ids])
     for history, values in zip(histories, stored, strict=True):
@@ -86,8 +87,9 @@ async def read(app: Runtime, queue: str, ids: Sequence[str], *, is_lenient: bool
 
 
 async def send_signal(app: Runtime, queue: str, job: str, name: str, value: bytes, id: str | None) -> bool:
-    """False if there is no such job."""
-    # A number, unlike an id, is never shown. It makes this call safe to repeat after a lost reply.
+    """Returns False if there is no such job. Raises JobFinished, or DurableError if the job's history is full."""
+    # A signal with no id gets a random number, which users never see. It makes this call safe to repeat after a lost
+    # reply.
     identity = Identity(Kind.SIGNAL, name, int.from_bytes(os.urandom(7)) if id is None else id)
     entry = Entry(FORMAT_VERSION, identity, Event.BEGAN, await app.backend.broker.clock.now(), value=value)
     # It ends the wait for a signal of any name, since a deploy may have changed which one the handler wants.
@@ -101,7 +103,10 @@ async def send_signal(app: Runtime, queue: str, job: str, name: str, value: byte
 
 
 async def timed_waits(app: Runtime, record: Record) -> list[Call]:
-    """A job has one wait of its own at a time, but any number of steps may be backing off beside it."""
+    """The calls for which the job is waiting until some time, soonest first.
+
+    The handler itself has one wait at a time, but any number of steps may be backing off beside it.
+    """
     if (waiting := waiting_for(record)) is None or waiting.until is None:
         return []
     [history] = await read(app, record.message.queue, [record.message.id])
@@ -115,7 +120,7 @@ async def timed_waits(app: Runtime, record: Record) -> list[Call]:
 
 
 async def end_wait(app: Runtime, record: Record, call: Call | None = None) -> bool:
-    """Makes the time be up for one of a job's `timed_waits`, by default the first. False if it has none."""
+    """Ends one of a job's `timed_waits` as if its time had come, by default the first. Returns False if it has none."""
     message, waiting = record.message, waiting_for(record)
     if waiting is None or waiting.until is None:
         return False
@@ -123,13 +128,13 @@ async def end_wait(app: Runtime, record: Record, call: Call | None = None) -> bo
     if call is None or (wait := call.wait) is None:
         return bool(await jobs.run_now(message.queue, [message.id]))
     entry = Entry(FORMAT_VERSION, wait.identity, Event.TIME_UP, await app.backend.broker.clock.now(), until=wait.until)
-    # By count and not by time, which a test may have frozen.
+    # The key is made unique by a count and not by the time, which a test may have frozen.
     key = wait.identity.entry_key(f"ended {call.entries}")
     return (await jobs.append(message.queue, [Append(message.id, key, encode(entry), wakes=message.wait or "")]))[0] > 0
 
 
 def describe(app: Runtime, history: History, now: float) -> list[HistoryEntry]:
-    """Oldest first."""
+    """The history as users see it, oldest entry first."""
     entries = [*_calls(app, history, now), *_signals(history)]
     return [entry for _, entry in sorted(entries, key=lambda each: each[0])]
 
@@ -203,7 +208,10 @@ def _typed(decode: Callable[[bytes], Any], stored: bytes) -> Any:
 
 
 def child_result(app: Runtime | None, stored: bytes) -> Any:
-    """A job's value is stored under its task's name, a `Failure` under none, and a group's as a list."""
+    """Decodes a child's stored result. Without `app`, it gives plain JSON values.
+
+    A job's value is stored as `{task name: value}`, a `Failure` under an empty name, and a group's results as a list.
+    """
 
     def decode(part: list[Any] | dict[str, bytes]) -> Any:
         if isinstance(part, list):

@@ -26,7 +26,7 @@ class Attempt(msgspec.Struct, frozen=True):
 
 
 class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """A snapshot of a job, as `job.info()` returns it."""
+    """A snapshot of a job, as `job.info()` returns it. It does not change when the job does. Its times are in UTC."""
 
     id: str
     task: str
@@ -34,13 +34,16 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     #: The arguments as plain JSON values, or the stored bytes if they are not JSON.
     data: Any
     state: State
-    #: In the task's return type if this app knows the task, otherwise as plain JSON values.
+    #: What the handler returned, once the job has succeeded. It has the task's return type if this app knows the task,
+    #: and is otherwise plain JSON values.
     value: Any = None
-    #: The final error, or while the job is unfinished, that of its latest failed attempt.
+    #: The error with which the job ended. While the job is unfinished, this is the error of its latest failed attempt.
     error: ErrorInfo | None = None
+    #: Why the job ended in `failure` or `revoked`.
     reason: Reason | None = None
     #: The dead-letter queue that keeps the job, if it is a dead letter.
     dead_letter_queue: str | None = None
+    #: The latest value that the handler gave to `current().progress`.
     progress: Any = None
     priority: int | None = None
     fair_key: str | None = None
@@ -48,11 +51,17 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     headers: dict[str, str] = {}
     #: The other options that are stored with the job, by the names that `using()` gives them.
     options: dict[str, Any] = {}
+    #: How many retries the job has used.
     retries: int = 0
+    #: How many times it was delivered again because its worker was lost.
     redeliveries: int = 0
+    #: How many times it was put back without using a retry.
     requeues: int = 0
+    #: The failed attempts, oldest first. Each has `type`, `message`, `traceback`, `worker`, `started_at` and
+    #: `finished_at`.
     attempts: tuple[Attempt, ...] = ()
     enqueued_at: datetime | None = None
+    #: When the job is due, or last became due, if it has been delayed.
     eta: datetime | None = None
     expires_at: datetime | None = None
     started_at: datetime | None = None
@@ -61,9 +70,9 @@ class JobInfo(msgspec.Struct, frozen=True, kw_only=True):
     holder: str | None = None
     #: The job has been revoked, but its handler has yet to stop.
     stop_requested: bool = False
-    #: Names the workflow step that this job is, if it is one.
+    #: The id of the workflow that this job is a step of, if it is one.
     follow_up: str | None = None
-    #: While a durable job is `scheduled` for a sleep, a step's backoff, a signal or a child.
+    #: What a durable job is waiting for, while it is `scheduled` for a sleep, a step's backoff, a signal or a child.
     waiting_for: WaitingFor | None = None
 
 

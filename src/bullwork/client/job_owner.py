@@ -1,4 +1,4 @@
-"""What a feature that makes jobs of its own is asked, and told, when users act on jobs."""
+"""The hooks by which workflows, schedules and durable jobs take part when users act on the jobs that they made."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ class JobOwner:
     not its own."""
 
     async def placeholder(self, id: str) -> Record | None:
-        """The record of a job that the broker does not have yet, or has no longer."""
+        """A record for a job that the broker does not have yet or has no longer, such as a later step of a workflow."""
         return None
 
     async def before_ending(self, queue: str, record: Record | None = None) -> None:
         """This process is about to revoke the job or, with no record, to purge the queue."""
 
     async def revoked(self, record: Record, before: State | None) -> State | None:
-        """`before` is the state that the job had in the broker, if it was there. Returns the state that it had."""
+        """Called after a user's revoke. Returns the state that the job had before it.
+
+        `before` is the state that the job had in the broker, or None if the broker did not have it.
+        """
         return before
 
     async def were_revoked(self, messages: Sequence[Message]) -> None:
@@ -32,7 +35,7 @@ class JobOwner:
         """This process is about to delete dead letters of the queue."""
 
     async def deleted(self, ids: Sequence[str]) -> None:
-        """Some of these were dead letters, and have been deleted."""
+        """Those of these jobs that were dead letters have been deleted."""
 
     async def jobs_ended(self, records: Sequence[Record]) -> None:
         """Called for ended jobs whose `follow_up` starts with `WAITER`: at least once for each, in any process."""

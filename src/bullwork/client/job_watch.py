@@ -15,7 +15,10 @@ IsWanted = Callable[[Record], bool]
 
 
 class JobWatch:
-    """Use `for` or `async for`. It holds nothing between two snapshots, so a loop may leave it at any time."""
+    """What `job.watch()` returns. Read it with `for` or `async for`.
+
+    It holds no resources between two snapshots, so a loop may leave it at any time.
+    """
 
     def __init__(
         self, app: Runtime, wait_until: Callable[[IsWanted], Coroutine[Any, Any, Record]], deadline: float

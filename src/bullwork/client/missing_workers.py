@@ -18,33 +18,38 @@ from bullwork.support import clock
 
 log = logging.getLogger("bullwork")
 
-#: A worker that was started at the same moment as the caller has checked in by then.
+#: Seconds before the warning. A worker that was started together with the caller has sent a heartbeat by then.
 WARN_AFTER = 3.0
-# A hint must not make a timeout much later.
+# The longest that a look for workers may take, since it delays the caller's TimeoutError.
 _LONGEST_LOOK = 1.0
 _RUNNING_JOBS_READ = 20
 _FIX = "Start one for that queue, and check that it has the same URL and namespace."
 
-# When each queue is next worth a look, so that a thousand waiters make one look and one warning.
+# When each queue may next be checked, so that a thousand waiters make only one check and one warning.
 _next_look: WeakKeyDictionary[Broker, dict[str, float]] = WeakKeyDictionary()
 
 
-def takers(queue: str, workers: Sequence[WorkerInfo]) -> list[WorkerInfo]:
+def available_workers(queue: str, workers: Sequence[WorkerInfo]) -> list[WorkerInfo]:
     return [worker for worker in workers if queue in worker.queues and not worker.draining]
 
 
 async def has_foreign_worker(backend: Backend, status: QueueStatus) -> bool:
-    """Node's workers do not check in, but they show in the jobs that they have started, which name no holder."""
+    """Whether one of Node's workers serves the queue.
+
+    They send no heartbeats, but the jobs that they have started name no holder, and so give them away.
+    """
     if Feature.BULL not in backend.features or not status.counts.get(State.STARTED):
         return False
     started = await running.longest_running(backend, status.name, _RUNNING_JOBS_READ)
-    # With none left, they have just finished, so someone is at work.
+    # If no started job is left, they have only just finished, so some worker is there.
     return not started or any(record.message.holder is None for record in started)
 
 
 async def hint(backend: Backend, queue: str) -> str:
-    """A text that says that the queue has no worker. It is empty if the queue has one, or if the store cannot tell.
-    Needs a loop."""
+    """Sentences which say that the queue has no worker. Needs a running event loop.
+
+    Returns an empty string if the queue has a worker, or if the store cannot tell.
+    """
     with suppress(TimeoutError, BrokerUnavailable):
         async with asyncio.timeout(_LONGEST_LOOK):
             if any(queue in worker.queues for worker in await presence.live_workers(backend)):
@@ -55,11 +60,11 @@ async def hint(backend: Backend, queue: str) -> str:
 
 
 async def warn_once(backend: Backend, queue: str) -> None:
-    """Needs a loop. Logs the hint, once in this process for each queue."""
+    """Logs the hint, at most once in this process for each queue. Needs a running event loop."""
     next_look = _next_look.setdefault(backend.broker, {})
     if clock.monotonic() >= next_look.get(queue, 0):
         next_look[queue] = clock.monotonic() + WARN_AFTER
-        # A slow look may have been overtaken by the next one.
+        # If this check was slow, a later one may have logged the warning already.
         if (text := await hint(backend, queue)) and next_look[queue] != math.inf:
             next_look[queue] = math.inf
             log.warning("Still waiting for a result. %s", text)

@@ -18,7 +18,7 @@ _PING_WAIT = 0.5
 
 
 class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """A worker as of its last heartbeat. Times are seconds since the epoch."""
+    """A snapshot of a worker at its last heartbeat, as `app.workers()` returns it. Times are seconds since the epoch."""
 
     id: str
     #: Unique to this run of the worker, unlike `id`. A started job's `holder` matches it.
@@ -26,19 +26,23 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     host: str
     pid: int
     queues: tuple[str, ...]
+    #: The names and aliases of the tasks that it knows.
     tasks: tuple[str, ...]
     concurrency: int
+    #: How many jobs it was running.
     running: int
-    #: Outcomes since it started, by state.
+    #: How many outcomes of each kind it has had since it started, such as `success` and `failure`.
     counters: dict[str, int]
+    #: It has been told to stop, and takes no new jobs.
     draining: bool
     started_at: float
+    #: When it sent the heartbeat.
     seen_at: float
 
 
 class _Entry(msgspec.Struct):
     worker: WorkerInfo
-    #: On the store's clock.
+    #: When the worker counts as lost, on the store's clock.
     until: float
 
 
@@ -80,6 +84,7 @@ async def forget_dead(backend: Backend) -> None:
 
 
 async def _ping(backend: Backend) -> list[WorkerInfo]:
+    """Without a store, workers can only be found by asking them all for a heartbeat and waiting a moment."""
     answers: dict[str, WorkerInfo] = {}
     async with events.EventStream(backend) as stream:
         await events.command(backend, events.Command("ping"))

@@ -61,6 +61,7 @@ class Route:
         self._is_plain = can_share and not (self._is_timed or self.keyed or call.connection is not None)
 
     def messages(self, datas: Sequence[bytes], ids: Sequence[str]) -> list[Message]:
+        """One message for each data, under the id in the same position. Nothing is stored."""
         call, options, now = self._call, self._options, self._clock.estimate()
         if call.expires_in is not None:
             options = replace(options, expires_at=now + call.expires_in)
@@ -74,7 +75,11 @@ class Route:
         return messages
 
     def _set_keys(self, task: TaskDefinition, messages: Sequence[Message]) -> None:
-        """Each key comes from the decoded data, as a worker's does. Empty data stands for a later call."""
+        """Gives each message the keys and the line that follow from its arguments.
+
+        The keys are read from the decoded data, so that they are the ones a worker would find. A message with empty
+        data stands for a call that is not known yet, and is skipped.
+        """
         by_keys: dict[object, Options] = {}
         for message in filter(lambda each: each.data, messages):
             options = message.options
@@ -91,8 +96,10 @@ class Route:
             message.options = by_keys[keys]
 
     def with_keys(self, options: Options, call: Call, awaited: str = "") -> Options:
-        """The options of a job that is enqueued later, with the keys of its call. `awaited` names an argument that
-        the call does not have yet."""
+        """The options for a job that will be enqueued later, with the fair key and order key of its call added.
+
+        `awaited` names an argument that the call does not have yet. Raises InvalidArguments if a key is in that one.
+        """
         assert self.keyed is not None
         for option, path in (("fair_key", self._rule.fair), ("order_key", self._rule.order)):
             if path and path.partition(".")[0] == awaited:
@@ -104,7 +111,10 @@ class Route:
         return replace(options, fair_key=fair, order_key=order)
 
     async def enqueue_one(self, data: bytes) -> Job[Any]:
-        """A shortcut past `enqueue` for one plain job. Its checks would cost as much as storing a job in a batch."""
+        """Like `enqueue` for one job, and skips that method's steps when none of them applies.
+
+        They would add a fifth to the cost of a job that shares its batch with other callers.
+        """
         app = self._app
         has_steps = app.enqueue_middlewares or app.enqueue_wrappers or app.default_connection is not None
         if has_steps or not self._is_plain or recording_journal():
@@ -121,7 +131,11 @@ class Route:
         return Job(app, id, queue, Origin(self._name, clock.monotonic()))
 
     async def enqueue(self, datas: Sequence[bytes], seed: str = "") -> list[Job[Any]]:
-        """With a seed, the jobs' ids follow from it."""
+        """Stores a job for each data, in batches, and returns their handles.
+
+        With a `seed`, the ids are derived from it, so that a durable handler which repeats the call stores nothing
+        twice.
+        """
         app, queue = self._app, self.queue
         if self._call.id is not None and len(datas) > 1:
             raise InvalidOption("id= names one job, so it cannot be used for several. Enqueue them singly.")
@@ -152,6 +166,8 @@ class Route:
         return jobs
 
     async def _enqueue_once(self, journal: Journal, datas: Sequence[bytes]) -> list[Job[Any]]:
+        """For a durable handler. The enqueue is recorded in its history, so a later run gets the same jobs."""
+
         async def enqueue(seed: str) -> list[str]:
             return [job.id for job in await self.enqueue(datas, seed)]
 

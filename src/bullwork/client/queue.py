@@ -25,7 +25,7 @@ class JobPage(ListPage[JobInfo]):
 
 
 class Queue:
-    """A handle on one queue, as `app.queue(name)` returns it."""
+    """A handle on one queue, as `app.queue(name)` returns it. A queue does not have to be created before it is used."""
 
     def __init__(self, app: Runtime, name: str) -> None:
         self._app = app
@@ -42,7 +42,10 @@ class Queue:
         return (await self.astatus()).counts
 
     def status(self) -> QueueStatus:
-        """Returns the counts, the number of dead letters, the pause and the time of the oldest ready job."""
+        """Returns a snapshot with the queue's `counts`, its number of `dead_letters` and whether it is `paused`.
+
+        Its `waiting_since` says when the longest-waiting job became ready, in seconds since the epoch.
+        """
         return run_blocking(self.astatus())
 
     async def astatus(self) -> QueueStatus:
@@ -51,9 +54,11 @@ class Queue:
     def jobs(
         self, state: State | str, *, task: str | None = None, limit: int = 100, cursor: str | None = None
     ) -> JobPage:
-        """Waiting jobs in the order they will run, others newest first.
+        """Returns one page of snapshots of the jobs in a state, or with `task`, of one task's jobs in that state.
 
-        Each call does a bounded amount of work, so a page can be short without being the last.
+        Waiting jobs come in the order in which they will run, and others newest first. Each call does a bounded amount
+        of work, so a page can be short or empty without being the last. Pass its `cursor` back until that is None.
+        Raises InvalidOption for an unknown state or cursor, and Unsupported on RabbitMQ.
         """
         return run_blocking(self.ajobs(state, task=task, limit=limit, cursor=cursor))
 
@@ -68,7 +73,10 @@ class Queue:
         return JobPage((job_info(self._app, record) for record in page.items), page.cursor)
 
     def longest_running(self, *, limit: int = 10) -> list[JobInfo]:
-        """The started jobs that have been running for longest, oldest first. Fewer if they are very large."""
+        """Returns snapshots of the jobs that have been running for longest, oldest first.
+
+        If the jobs are very large, there may be fewer than `limit` of them.
+        """
         return run_blocking(self.alongest_running(limit=limit))
 
     async def alongest_running(self, *, limit: int = 10) -> list[JobInfo]:
@@ -78,7 +86,10 @@ class Queue:
         ]
 
     def keys(self, *, by: Literal["size", "age"] = "size", limit: int = 10) -> list[KeyBacklog]:
-        """Lists the fair keys and order keys that have the most waiting jobs, or whose jobs have waited longest."""
+        """Returns the fair keys and order keys that have the most waiting jobs.
+
+        With `by="age"`, it returns those whose jobs have waited longest instead.
+        """
         return run_blocking(self.akeys(by=by, limit=limit))
 
     async def akeys(self, *, by: Literal["size", "age"] = "size", limit: int = 10) -> list[KeyBacklog]:
@@ -89,7 +100,7 @@ class Queue:
         return largest if by == "size" else oldest
 
     def dead_letters(self, *, limit: int = 100, cursor: str | None = None) -> JobPage:
-        """Returns one page of the dead letters that came from this queue."""
+        """Returns one page of snapshots of this queue's dead letters. Pass its `cursor` back until that is None."""
         return run_blocking(self.adead_letters(limit=limit, cursor=cursor))
 
     async def adead_letters(self, *, limit: int = 100, cursor: str | None = None) -> JobPage:
@@ -112,9 +123,9 @@ class Queue:
         await self._set_paused(False)
 
     def purge(self, *, enqueued_by: datetime | None = None) -> int:
-        """Deletes the jobs that are waiting (`pending`, `scheduled`, `retry`), and says how many.
+        """Deletes the jobs that are `pending`, `scheduled` or `retry`, and returns how many.
 
-        Those that were enqueued after `enqueued_by` stay.
+        With `enqueued_by`, the jobs that were enqueued after that time stay. Running jobs are not affected.
         """
         return run_blocking(self.apurge(enqueued_by=enqueued_by))
 
@@ -132,7 +143,10 @@ class Queue:
 
 
 async def top_keys(app: Runtime, queue: str, limit: int) -> tuple[list[KeyBacklog], list[KeyBacklog]]:
-    """The largest keys, and the oldest. A queue that has never had a key is not searched."""
+    """Returns the keys with the most waiting jobs, and those with the oldest.
+
+    A queue that has never had a key is not searched.
+    """
     if (keys := app.backend.keys) is None or await keys.rules([queue]) == [[]]:
         return [], []
     found = await keys.backlogs(queue, limit)
@@ -143,7 +157,7 @@ async def top_keys(app: Runtime, queue: str, limit: int) -> tuple[list[KeyBacklo
 
 
 def parse_state(state: State | str, offered: Collection[State] = tuple(State)) -> State:
-    """`offered` are those that the error suggests."""
+    """Raises InvalidOption for an unknown state. The message then lists the states in `offered`."""
     try:
         return State(str(state).strip().lower())
     except ValueError:

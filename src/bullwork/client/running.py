@@ -10,7 +10,7 @@ _MOST_BYTES = 2 * 1024 * 1024
 
 
 async def longest_running(backend: Backend, queue: str, limit: int) -> list[Record]:
-    """Oldest first. Large jobs make the list short."""
+    """Oldest first. It stops reading after about 2 MiB of data, so large jobs make the list short."""
     jobs = backend.need_jobs("Listing running jobs")
     ids, found = await jobs.longest_running(queue, limit), list[Record]()
     count, size = 4, 0

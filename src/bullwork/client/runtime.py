@@ -1,4 +1,4 @@
-"""The part of an app that everything below it stands on: its settings, its tasks and its storage."""
+"""The part of an app that the lower layers need: its settings, its tasks and its storage."""
 
 from __future__ import annotations
 
@@ -79,13 +79,14 @@ class Runtime:
         self.middlewares: list[Middleware] = []
         self.enqueue_middlewares: list[EnqueueMiddleware] = []
         self.enqueue_wrappers: list[EnqueueWrapper] = []
-        #: Gives the `connection=` of each call that names none, or None for the broker's own. It may be async.
+        #: Returns the connection for each call that has no `connection=`, or None to use the broker's own. It may be
+        #: async.
         self.default_connection: Callable[[], object] | None = None
         self.steps: dict[str, TaskDefinition] = {}
         self.step_settings = StepSettings()
         self._backend: Backend | None = None
         self._opening = threading.Lock()
-        #: A request or a job made it, by a function that workers may call too.
+        #: The app was made inside a web request or a job, by a factory function that workers may call too.
         self._was_made_on_demand = is_serving()
 
     def __repr__(self) -> str:
@@ -124,7 +125,7 @@ class Runtime:
         """Called with each `Worker` as it is made, so that the layers above can add to it."""
 
     def journal(self, job: Current) -> Journal:
-        """For one run of a job that has steps or is durable. The layers above know how to keep one."""
+        """Makes the journal for one run of a job that has steps or is durable. `App` implements this."""
         raise NotImplementedError
 
     def route(self, task_name: str) -> str | None:
@@ -144,7 +145,7 @@ class Runtime:
 
 
 def _anchored(url: str) -> str:
-    """Fixes a relative SQLite path now, so that a later chdir cannot split the app over two files."""
+    """Makes a relative SQLite path absolute, so that a later chdir cannot split the app over two files."""
     path = url.removeprefix("sqlite:///")
     if path == url or not path or path == ":memory:":
         return url

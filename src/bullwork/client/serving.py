@@ -1,4 +1,4 @@
-"""Tells whether the caller is serving a web request or a job, where what it declares reaches no other process."""
+"""Tells whether the caller is serving a web request or running a job. What it declares there reaches no other process."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from bullwork.model.context import running_job
 
 
 def is_serving() -> bool:
-    """A module that a request or a job imports does not count, since workers may import it too."""
+    """Looks through the call stack for the frames of a web server or a worker.
+
+    The top level of a module does not count, even if a request or a job imports it, since workers may import it too.
+    """
     frame, is_in_job = inspect.currentframe(), running_job.get() is not None
     while frame is not None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code.co_name == "<module>":
             return is_in_job and module == "__main__"
-        # What started the worker is beyond this frame, and is not the job's import.
+        # The search stops at the worker, since a module further up started the worker and was not imported by the job.
         if is_in_job and module.startswith("bullwork.worker."):
             return True
         arguments = code.co_varnames[: code.co_argcount]

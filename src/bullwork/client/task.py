@@ -28,6 +28,8 @@ _NO_KEYWORDS: dict[str, Any] = {}
 
 
 class BoundTask(TaskDefinition, Generic[P, R]):
+    """The part of `Task` that enqueues jobs. It is here because the layers below `task.py` need it too."""
+
     def __init__(self, app: Runtime, function: Callable[..., Any], options: TaskOptions) -> None:
         super().__init__(function, options)
         # Not the function's __dict__, whose entries could hide this class's methods.
@@ -45,7 +47,7 @@ class BoundTask(TaskDefinition, Generic[P, R]):
         return f"<Task {self.name}>"
 
     def __reduce__(self) -> str:
-        """By name, like the function that it replaced, so that a process pool can still be given it."""
+        """Pickles the task by name, like the function that it replaced, so that it can still go to a process pool."""
         return self.function.__qualname__
 
     @property
@@ -58,7 +60,10 @@ class BoundTask(TaskDefinition, Generic[P, R]):
         return self._route
 
     def using(self, **options: Unpack[CallKeywords]) -> Self:
-        """Returns the same task, with these options for the calls that you make through it."""
+        """Returns a copy of the task whose calls have these options, as in `add.using(countdown=60).delay(2, 3)`.
+
+        The task itself does not change. Raises InvalidOption for a bad option, or for two that conflict.
+        """
         task = object.__new__(type(self))
         task.__dict__ = self.__dict__.copy()
         task.call_options = with_options(self.call_options, "using()", options)
@@ -66,14 +71,22 @@ class BoundTask(TaskDefinition, Generic[P, R]):
         return task
 
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        """Enqueues a call. When this returns, the job is stored."""
+        """Enqueues a call with these arguments, and returns the job's handle once the job is stored.
+
+        Raises InvalidArguments if the arguments do not fit the task or cannot be stored, Unsupported if the broker
+        lacks a feature that the options need, and BrokerUnavailable if it did not confirm the job in time.
+        """
         return run_blocking(self.route.enqueue_one(self.parameters.encode(args, kwargs)))
 
     async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         return await self.route.enqueue_one(self.parameters.encode(args, kwargs))
 
     def delay_many(self, calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> list[Job[R]]:
-        """Enqueues a job for each tuple of arguments or dict of keywords. It checks them all before it stores any."""
+        """Enqueues a job for each tuple of arguments or dict of keywords, and returns their handles in order.
+
+        It raises what `delay` does, and checks all the calls before it stores any. If the broker fails partway, the
+        `enqueued` attribute of the BrokerUnavailable lists the jobs that were stored.
+        """
         return run_blocking(self.route.enqueue(self._encode_all(calls)))
 
     async def adelay_many(self, calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> list[Job[R]]:

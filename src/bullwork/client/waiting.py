@@ -24,11 +24,11 @@ _DURABLE_WAITS = {
 
 
 class WaitReason(msgspec.Struct, frozen=True):
-    """One thing that a job waits for."""
+    """One thing that a job is waiting for, as `job.why_waiting()` reports it."""
 
-    #: For programs, such as `paused`, `limit` or `no_worker`. Later releases may add kinds.
+    #: A fixed word for programs to test, such as `paused`, `limit` or `no_worker`. Later releases may add kinds.
     kind: str
-    #: For people. It completes "Waiting for".
+    #: Text to show to people after the words "Waiting for".
     text: str
     #: When this wait is expected to end, if that is known.
     until: datetime | None = None
@@ -45,12 +45,12 @@ async def why_waiting(app: Runtime, record: Record) -> list[WaitReason]:
     reasons = [] if record.state is State.PENDING else [await _while_delayed(app, record)]
     if status.paused:
         reasons.append(WaitReason("paused", "its queue to be resumed: it is paused"))
-    takers = missing_workers.takers(message.queue, workers)
-    if not (takers or await missing_workers.has_foreign_worker(backend, status)):
+    available = missing_workers.available_workers(message.queue, workers)
+    if not (available or await missing_workers.has_foreign_worker(backend, status)):
         reasons.append(WaitReason("no_worker", "a worker: none is known to take jobs from its queue"))
-    elif takers and not any(message.task in worker.tasks for worker in takers):
+    elif available and not any(message.task in worker.tasks for worker in available):
         reasons.append(WaitReason("unknown_task", "a worker that knows its task: none of those on its queue does"))
-    return reasons or [_in_queue(status, takers)]
+    return reasons or [_in_queue(status, available)]
 
 
 def _while_started(message: Message, workers: list[WorkerInfo]) -> Iterator[WaitReason]:
@@ -79,7 +79,7 @@ async def _while_delayed(app: Runtime, record: Record) -> WaitReason:
 
 
 def _in_line(app: Runtime, message: Message, due: datetime | None) -> WaitReason:
-    """Only limits and crash isolation hold jobs."""
+    """The reason for a job that is held in a line, which only limits and crash isolation do."""
     options = task.options if (task := app.tasks.get(message.task)) else None
     limits = [name for name in ("max_concurrency", "rate_limit") if options and getattr(options, name)]
     if message.redeliveries and not (limits or message.options.line):
@@ -87,7 +87,7 @@ def _in_line(app: Runtime, message: Message, due: datetime | None) -> WaitReason
     return WaitReason("limit", f"room under its task's {' or '.join(limits) or 'limit'}", due)
 
 
-def _in_queue(status: QueueStatus, takers: list[WorkerInfo]) -> WaitReason:
-    if takers and status.counts.get(State.STARTED, 0) >= sum(worker.concurrency for worker in takers):
+def _in_queue(status: QueueStatus, available: list[WorkerInfo]) -> WaitReason:
+    if available and status.counts.get(State.STARTED, 0) >= sum(worker.concurrency for worker in available):
         return WaitReason("busy", "a free slot: every worker on its queue is busy")
     return WaitReason("queued", "its turn in the queue")

@@ -23,7 +23,7 @@ from bullwork.model.options import TaskOptions
 from bullwork.model.retry import Backoff, Reject, Retry
 from bullwork.serialization.interface import WrongCall
 from bullwork.support import bridge, checks
-from bullwork.support.wrapping import Unswallowing
+from bullwork.support.wrapping import NonSuppressing
 from bullwork.worker.observers.hooks import in_hook
 from bullwork.worker.policy import describe, is_retryable, unwrapped
 
@@ -225,7 +225,7 @@ class _StepCall:
         if wrappers := journal.app.step_settings.wrappers:
             with ExitStack() as stack:
                 for wrapper in wrappers:
-                    stack.enter_context(Unswallowing(wrapper(journal.job, self._step.name, self.id)))
+                    stack.enter_context(NonSuppressing(wrapper(journal.job, self._step.name, self.id)))
                 self._wrappers = stack.pop_all()
         self._token = running_step.set(self)
 

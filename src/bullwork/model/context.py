@@ -25,17 +25,17 @@ MAX_LINE_LENGTH = 10_000
 
 
 class Current(ABC):
-    """The running job, as `current()` returns it."""
+    """The running job, as `current()` returns it. A handler uses it to learn about its job and to report on it."""
 
     message: Message
     definition: TaskDefinition
-    #: The job has been revoked. A `def` handler should look now and then, and return early.
+    #: True once the job has been revoked. A `def` handler cannot be interrupted, so it should check this now and then.
     revoked = False
     #: What the app's `lifespan` yielded.
     resources: Any = None
-    #: On the monotonic clock.
+    #: When the soft time limit passes, on the monotonic clock.
     soft_deadline = float("inf")
-    #: There from the start in a durable job, and from its first step in any other.
+    #: A durable job has this from the start. Any other job gets it when it first calls a step.
     journal: Journal | None = None
 
     @property
@@ -85,26 +85,33 @@ class Current(ABC):
 
     @property
     def is_given_up(self) -> bool:
-        """Not a stable API. Its worker is stopping or has lost the lease, so the job will go on elsewhere."""
+        """Not a stable API. True if the worker is stopping or has lost the lease, so the job will run elsewhere."""
         return False
 
     @property
     def step_id(self) -> str:
-        """An idempotency key: the same whenever this call of a step runs. Outside a step it is the job's id."""
+        """An id that is the same every time this call of a step runs, for use as an idempotency key.
+
+        Outside a step, it is the job's id.
+        """
         step = running_step.get()
         return self.id if step is None else step.id
 
     def sleep(self, duration: Duration | datetime) -> None:
-        """Waits for this long, or until this moment, without occupying a worker. Needs `durable=True`."""
+        """Waits for this long, or until this moment, without occupying a worker.
+
+        The job goes back to the store, and its handler later runs again from the top. Raises DurableError unless the
+        task has `durable=True`, and NoCurrentJob if the task was called directly.
+        """
         run_blocking(self.asleep(duration))
 
     async def asleep(self, duration: Duration | datetime) -> None:
         await self._journal_for("sleep").sleep(*_seconds_or_end("A sleep's duration", duration))
 
     def receive(self, signal: Signal[T], timeout: Duration | datetime | None = None) -> T:
-        """Waits for the next signal of this kind, and returns its value. Needs `durable=True`.
+        """Waits for the next signal of this kind without occupying a worker, and returns its value.
 
-        Raises SignalTimeout if the timeout passes first.
+        Raises SignalTimeout if the timeout passes first. Like `sleep`, it needs a job whose task has `durable=True`.
         """
         return run_blocking(self.areceive(signal, timeout))
 
@@ -115,7 +122,11 @@ class Current(ABC):
         return await self._journal_for("receive").receive(signal, seconds, until)
 
     def call(self, child: Child[T]) -> T:
-        """Starts a call, chain or group, and gives its result. Raises JobFailed or JobRevoked. Needs `durable=True`."""
+        """Starts a call such as `task.s(...)`, a chain or a group, waits for it, and returns its result.
+
+        Raises JobFailed or JobRevoked if it does not succeed. Like `sleep`, it does not occupy a worker while it waits,
+        and needs a job whose task has `durable=True`.
+        """
         return run_blocking(self.acall(child))
 
     async def acall(self, child: Child[T]) -> T:
@@ -135,14 +146,17 @@ class Current(ABC):
         return self.journal
 
     def progress(self, value: Any) -> None:
-        """Stores any JSON value as the job's progress. Never blocks; the latest value wins."""
+        """Stores any JSON value as the job's progress, in place of the previous one. It never blocks.
+
+        Raises InvalidArguments if the value cannot be stored as JSON.
+        """
         try:
             self.report_progress(codec.encode_faithfully(value))
         except codec.CodecError as error:
             raise InvalidArguments(f"The progress of {self.task} cannot be stored: {error}.") from None
 
     def log(self, line: str) -> None:
-        """Appends a line to the job's log. Never blocks."""
+        """Appends a line to the job's log, which `job.logs()` returns. It never blocks."""
         self.report_line(storable(str(line), MAX_LINE_LENGTH))
 
     @abstractmethod
@@ -182,14 +196,16 @@ def current() -> Current:
 
 
 def recording_journal() -> Journal | None:
-    """The journal of the calling durable handler, whose enqueues must happen only once. It is None in any other code,
-    and inside a step."""
+    """The journal of the durable handler that is calling, whose enqueues must happen only once.
+
+    It is None inside a step, and in any other code.
+    """
     job = running_job.get()
     return job.journal if job is not None and job.journal is not None and job.journal.is_recording else None
 
 
 def storable(text: str, limit: int) -> str:
-    """Valid Unicode of bounded length. The middle is cut, since a traceback matters at both ends."""
+    """The text as valid Unicode of bounded length. The middle is cut, since both ends of a traceback matter."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [{len(text) - limit:,} characters cut] {text[-(limit // 2) :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -13,8 +13,11 @@ DEFAULT_MAX_FACTOR = 10
 
 
 def likeness(task: str, options: Options) -> str:
-    """Equal for debounced calls that may be merged. A call of another task, or under another key, is other work, which
-    a merge would drop. The rest of this is what stores act on apart from the options that a merge replaces."""
+    """A digest that is equal for two debounced calls only if they may be merged.
+
+    A call of another task, or with another key, is different work, which a merge would drop. The digest also covers the
+    options that stores act on when they first store a job, and that a merge therefore cannot replace.
+    """
     work = (task, options.fair_key, options.order_key, options.key_rule)
     handling = (bool(options.debounce), options.follow_up, options.lifo, options.native)
     return hashlib.sha256(msgspec.json.encode((work, handling), order="sorted")).hexdigest()[:16]

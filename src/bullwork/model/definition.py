@@ -15,7 +15,7 @@ from bullwork.serialization.parameters import Call, Parameters
 from bullwork.support import checks
 from bullwork.support.modules import importable_name
 
-#: What the name of a `limit_group` starts with, where a task's name could also stand.
+#: The prefix that tells the name of a `limit_group` from the name of a task.
 GROUP = "limit_group:"
 
 
@@ -44,7 +44,7 @@ class TaskDefinition:
                 hint = did_you_mean(name, self.parameters.names)
                 problem = "is not" if name == path else "does not start with"
                 raise InvalidOption(f"{option}={path!r} {problem} a parameter of task {self.name!r}.{hint}")
-        #: Names the counts and the lines of its limits.
+        #: The name under which its limits keep their counts and their lines.
         self.limit_name = GROUP + options.limit_group if options.limit_group else self.name
 
     def error_handlers(self, given: str | None) -> str | None:

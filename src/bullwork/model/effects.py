@@ -13,7 +13,7 @@ class Write(msgspec.Struct, gc=False):
     """One atomic change to one group of the ledger."""
 
     group: str
-    #: None deletes the key.
+    #: The new value for each key. None deletes the key.
     changes: Mapping[str, bytes | None] = {}
     #: Change nothing unless these keys hold these values. None means absent.
     expect: Mapping[str, bytes | None] = {}
@@ -32,8 +32,8 @@ class Effects(msgspec.Struct, gc=False):
 
     #: Each `expect` is checked before any of them is applied.
     writes: Sequence[Write] = ()
-    #: To enqueue, on any queues. They have no dedupe key.
+    #: Jobs to enqueue, on any queues. They have no dedupe key.
     jobs: Sequence[Message] = ()
-    #: A group that the writes add one key to, and the size at which it is complete. None of it happens if that key
-    #: would complete the group.
+    #: A group to which the writes add one key, and the size at which that group is complete. If the new key would
+    #: complete it, none of the effects happen, and the follow-up is owed.
     unless_last: tuple[str, int] | None = None

@@ -10,13 +10,17 @@ from msgspec.structs import replace
 from bullwork.model.message import REVOKED_ERROR, ErrorInfo, Reason, Record, State
 from bullwork.serialization import codec, tagged
 
-# Leaves room in the data of the job that is given the failure, which may be given several.
+# A job may be given several failures, and all of them must fit in its data.
 _MOST_DATA = codec.MAX_BYTES // 16
 
 
 # Stored notes name this class by its module, so it cannot move.
 class Failure(tagged.Tagged, frozen=True):
-    """What an `on_error` handler is given, and what stands for a failed member of a group that allows failures."""
+    """Describes a job that did not succeed.
+
+    An `on_error` handler is given one. In a group that allows failures, one takes the place of a failed member's
+    result.
+    """
 
     job_id: str
     task: str

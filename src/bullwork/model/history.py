@@ -1,7 +1,7 @@
-"""The entries of a job's history, as they are stored, and what they add up to.
+"""The entries of a job's history as they are stored, and the state that follows from them.
 
-Each entry is an event in the life of one *call*: a step, a wait or an enqueue. What a handler gets from a call follows
-from the entries and their order alone, so every run of the job gets the same, whoever wrote them.
+Each entry is an event in the life of one *call*, which is a step, a wait or an enqueue. What a handler gets from a call
+depends only on the entries and their order. So every run of the job gets the same, whichever process wrote them.
 """
 
 from __future__ import annotations
@@ -42,17 +42,19 @@ class Event(enum.IntEnum):
     BACKED_OFF = 3
     #: The wait that was to last `until` is over. For a `receive`, this is its timeout.
     TIME_UP = 4
-    #: The call's failure ended the handler, so the job's next attempt makes the call afresh.
+    #: The call's error was not caught and ended the handler, so the job's next attempt makes the call afresh.
     ESCAPED = 5
     #: The call was made while an error was on its way out of the handler, so a later attempt may take another path.
     ABANDONED = 6
 
 
-# Each step comes past these, and looking up a member of an enum costs as much as a call.
+# Short names for the members that every step uses, since looking one up on its enum costs as much as a call.
 STEP, SUCCEEDED, _SIGNAL = Kind.STEP, Event.SUCCEEDED, Kind.SIGNAL
 
 
 class Identity(NamedTuple):
+    """Names one call, in the same way in every run of the job."""
+
     kind: Kind
     name: str
     #: Which call of this name it is in a run, from 1, or the key that it was given.
@@ -63,7 +65,7 @@ class Identity(NamedTuple):
         return f"{self.kind} {self.name} ({which})" if self.name else f"{self.kind} ({which})"
 
     def entry_key(self, suffix: object) -> str:
-        """No name has a control character in it."""
+        """The key of one of this call's entries. Tabs can separate its parts, as no name has a control character."""
         kind, name, key = self
         return f"{kind}\t{name}\t{'#' if isinstance(key, int) else '='}{key}\t{suffix}"
 
@@ -73,11 +75,11 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     identity: Identity
     event: Event
     at: float
-    #: Stands for the call's arguments.
+    #: A checksum of the call's arguments.
     digest: int = 0
-    #: A result or a signal's value. For a child, also its queue when it begins, and the id of a job that failed.
+    #: A result or a signal's value. For a child, it is the queue when the child begins, and the job's id when it fails.
     value: bytes = b""
-    #: Of a step's attempt, or of the wait that a child's failure ends.
+    #: When a step's attempt began. For a child's failure, it is when the wait for that child began.
     started_at: float | None = None
     until: float | None = None
     error: ErrorInfo | None = None
@@ -99,20 +101,21 @@ def decode(stored: bytes) -> Entry:
 
 
 class Call:
-    """Where one call stands. Defaults live on the class, so that the usual step sets few attributes."""
+    """The state of one call, built up from its entries. The defaults are on the class, so a usual step sets few."""
 
-    #: What the handler gets. Until it escapes, the first outcome stands.
+    #: The success or failure that the handler gets. The first one counts, unless it escapes from the handler.
     outcome: Entry | None = None
     success: Entry | None = None
-    #: The entry that began the latest wait, and the place in the history at which that wait's time was up.
+    #: The entry that began the latest wait.
     wait: Entry | None = None
+    #: The position in the history at which that wait's time was up.
     time_up_at: int | None = None
     #: Failed attempts since the call was last made afresh.
     failures = 0
     attempts = 0
     #: The failure that has ended the handler, until the call is made afresh.
     escaped: Entry | None = None
-    #: The same entry, which unlike `wait` is kept after an escape. It names a child.
+    #: Like `wait`, but it is kept after an escape, since it has the child's id.
     began: Entry | None = None
     is_abandoned = False
     entries = 0
@@ -133,7 +136,7 @@ class Call:
         self.attempts += entry.started_at is not None
         before, self.last, event = self.last, entry, entry.event
         if event is SUCCEEDED:
-            # Others report a child's ending, and may be late with that of an earlier child.
+            # Another process reports a child's ending, and its report on an earlier child may come late.
             if entry.child is None or entry.child == self.child:
                 self.success, self.outcome, self.escaped = entry, self.outcome or entry, None
         elif event is Event.FAILED:
@@ -172,7 +175,7 @@ class History:
         self.signals: dict[str, list[tuple[int, Entry]]] = {}
 
     def extend(self, start: int, stored: Sequence[bytes]) -> None:
-        """With the entries from place `start` on, some of which it may have already."""
+        """Adds the entries from position `start` on, and skips those that it has already."""
         for value in stored[self.length - start :]:
             self.add(decode(value))
 
@@ -188,7 +191,7 @@ class History:
         self.length += 1
 
     def signal_for(self, receive: Identity, received: int) -> Entry | None:
-        """The signal that a `receive` gets, when earlier ones have taken `received` of that name."""
+        """The signal that a `receive` gets, if earlier calls have already taken `received` signals of that name."""
         signals = self.signals.get(receive.name, ())
         if len(signals) <= received:
             return None
@@ -197,7 +200,7 @@ class History:
 
 
 class WaitingFor(msgspec.Struct, frozen=True):
-    """What a durable job waits for."""
+    """What a durable job is waiting for, as `JobInfo.waiting_for` shows it."""
 
     #: `sleep`, `backoff`, `signal` or `child`.
     kind: str
@@ -208,7 +211,7 @@ class WaitingFor(msgspec.Struct, frozen=True):
 
 
 def wait_name(kind: str, name: str = "") -> str:
-    """For `Message.wait`."""
+    """The text that `Message.wait` holds for this wait."""
     return f"{kind}:{name}"
 
 

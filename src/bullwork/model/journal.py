@@ -1,4 +1,4 @@
-"""What the layers below `durable/` know of it."""
+"""The interface of `durable/` for the layers below it, which cannot import it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ NO_RESULT = object()
 
 
 class Suspended(BaseException):
-    """Unwinds a handler whose job goes back to the store. Catching it changes nothing."""
+    """Unwinds a handler whose job is going back to the store to wait. The job waits even if this is caught."""
 
     def __init__(self, wait: str = "", delay: float = 0.0, seen: int = 0) -> None:
         super().__init__(wait, delay, seen)
@@ -36,7 +36,7 @@ class Child(Protocol[R]):
     def delay(self) -> _Started[R]: ...
 
 
-#: Enqueues under ids that follow from the seed. Returns what its caller's handles are to be made from.
+#: Enqueues jobs under ids that are derived from a seed. Returns the strings from which its caller makes handles.
 Enqueue: TypeAlias = Callable[[str], Awaitable[list[str]]]
 
 
@@ -46,15 +46,15 @@ class Journal(ABC):
     @property
     @abstractmethod
     def is_recording(self) -> bool:
-        """The caller is a durable handler, and no step of it. What it enqueues must go through `enqueue_once`."""
+        """True in a durable handler, outside its steps. Whatever it enqueues must then go through `enqueue_once`."""
 
     @abstractmethod
     def guard(self, handler: Callable[[], Any]) -> Any:
-        """Calls a durable handler, so that whatever is around it sees a suspension as the value `NO_RESULT`."""
+        """Calls a durable handler, and returns `NO_RESULT` if it suspends, so that middleware does not see an error."""
 
     @abstractmethod
     async def close(self, raised: BaseException | None) -> BaseException | None:
-        """Given what ended the handler, returns what counts as having ended it. Never raises."""
+        """Takes the error that ended the handler, if any, and returns the one that the job ends with. Never raises."""
 
     @abstractmethod
     async def sleep(self, seconds: float, until: float | None) -> None: ...
@@ -67,7 +67,10 @@ class Journal(ABC):
 
     @abstractmethod
     async def enqueue_once(self, name: str, calls: Iterable[tuple[str, bytes]], enqueue: Enqueue) -> list[str]:
-        """What `enqueue` returned, in this run or in an earlier one. A call is a task's name and a job's data."""
+        """Calls `enqueue` unless an earlier run has, and returns what it returned then or now.
+
+        Each of `calls` is a task's name and a job's data.
+        """
 
 
 @dataclass
@@ -78,7 +81,7 @@ class StepSettings:
     wrappers: list[Callable[[Any, str, str], AbstractContextManager[object]]] = field(default_factory=list)
     #: A durable job goes back to its queue after each step that it stores, and so runs again from its top.
     resume_after_each: bool = False
-    #: If not, the backoffs that would be waited out in the job's slot are skipped.
+    #: If False, a step's backoff is skipped where it would otherwise be waited out in the job's slot.
     waits_in_place: bool = True
-    #: The process is there to run jobs, so a thread that calls a step was started by one.
+    #: The process does nothing but run jobs, so any thread that calls a step was started by a job.
     has_only_jobs: bool = False

@@ -1,4 +1,4 @@
-"""The keys of jobs: where a task finds them in a call, and their text."""
+"""Fair keys and order keys: where a task finds them in a call, and how they are written as text."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from bullwork.serialization import keys
 
 _PATH = re.compile(r"\w+(\.[\w-]+)*")
 _LONGEST = 200
-#: In place of a path, for a key that the call gave.
+#: Stands in a `KeyRule` in place of a path, for a key that was given with `using()`.
 GIVEN = "="
 
 
 class KeyRule(NamedTuple):
-    """Each path is empty if there is no such key."""
+    """Where a job's keys came from: the paths into its arguments, and its task. A path is empty if there is no key."""
 
     fair: str
     order: str
@@ -48,7 +48,10 @@ def checked_key(option: str, value: object) -> str | None:
 
 
 def key_text(value: Any) -> str | None:
-    """The same in every process for equal values, and for a value and its text, such as 17 and "17"."""
+    """The text under which a key is stored. Long or unprintable text is replaced by its start and a digest.
+
+    It is the same in every process for equal values, and for a value and its text, such as 17 and "17".
+    """
     if isinstance(value, enum.Enum):
         value = value.value
     if value is None:

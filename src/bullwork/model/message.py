@@ -1,5 +1,4 @@
-"""A job as it passes between producers, brokers and workers. Times are seconds since the epoch,
-on the store's clock."""
+"""A job as it passes between producers, brokers and workers. Times are epoch seconds on the store's clock."""
 
 from __future__ import annotations
 
@@ -17,18 +16,26 @@ DEFAULT_RESULT_TTL = 86_400
 
 
 class State(enum.StrEnum):
-    """Where a job is in its life. Each member equals its name in lower case."""
+    """Where a job is in its life. Each member equals its name in lower case, such as `"pending"`."""
 
+    #: Ready to run, and waiting for a worker.
     PENDING = "pending"
+    #: Waiting for something else first, such as its ETA, a limit or a signal.
     SCHEDULED = "scheduled"
+    #: A worker is running it.
     STARTED = "started"
+    #: An attempt failed, and the job is waiting for its backoff to end.
     RETRY = "retry"
+    #: The handler returned.
     SUCCESS = "success"
+    #: The job failed and will not be tried again.
     FAILURE = "failure"
+    #: The job was cancelled, expired, or was rejected by its handler.
     REVOKED = "revoked"
 
     @property
     def is_final(self) -> bool:
+        """True for `success`, `failure` and `revoked`, in which the job has ended."""
         return self in FINAL_STATES
 
 
@@ -37,29 +44,41 @@ FINAL_STATES = frozenset({State.SUCCESS, State.FAILURE, State.REVOKED})
 
 
 class Reason(enum.StrEnum):
-    """Why a job ended in `failure` or `revoked`."""
+    """Why a job ended in `failure` or `revoked`. Each member equals its name in lower case."""
 
+    #: The handler raised an error, and the job has no retries or none for that error.
     ERROR = "error"
+    #: The handler raised an error, and the job has used all its retries.
     RETRIES_EXHAUSTED = "retries_exhausted"
+    #: The job's data does not fit its task.
     INVALID_DATA = "invalid_data"
+    #: No worker knew the job's task.
     UNKNOWN_TASK = "unknown_task"
+    #: The job was put back more often than the worker's `max_requeues` allows.
     TOO_MANY_REQUEUES = "too_many_requeues"
+    #: Too many workers were lost while they were running the job.
     TOO_MANY_REDELIVERIES = "too_many_redeliveries"
+    #: Someone cancelled the job.
     REVOKED = "revoked"
+    #: Its `expires` passed before an attempt could start.
     EXPIRED = "expired"
+    #: The handler raised `Reject`.
     REJECTED = "rejected"
+    #: Its queue was purged.
     PURGED = "purged"
+    #: It is a step of a workflow, and was not run because another step did not succeed.
     SKIPPED = "skipped"
 
     @classmethod
     def _missing_(cls, value: object) -> Reason:
-        """A reason that a newer release stored must not make the rest of the ending unreadable."""
+        """Reads a reason from a newer release as `error`, so that the rest of the job can still be read."""
         return cls.ERROR
 
 
 class ErrorInfo(msgspec.Struct, frozen=True):
-    """An error as text, so that any process can read it."""
+    """An error as text, so that any process can read it. `str()` gives "Type: message"."""
 
+    #: The name of the exception's class.
     type: str
     message: str
     traceback: str = ""
@@ -92,7 +111,7 @@ class Turn(msgspec.Struct, frozen=True):
     """Comes with a delivery that was let out of a line."""
 
     line: Line
-    #: Rises along the line, among the jobs of one fair key.
+    #: The job's position in the line. It increases along the line, among the jobs of one fair key.
     place: int
     #: The line held no other job when this one was claimed.
     is_last: bool
@@ -101,7 +120,7 @@ class Turn(msgspec.Struct, frozen=True):
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the producer decided about a job. Only a debounced call changes it afterwards."""
 
-    #: None leaves these three to the task, as the worker knows it.
+    #: If this or one of the next two is None, the worker uses its own task's value.
     max_retries: int | None = None
     backoff: Backoff | None = None
     time_limit: float | None = None
@@ -114,7 +133,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     dedupe_key: str | None = None
     #: The key stays taken for this long after the enqueue, even if the job finishes sooner.
     dedupe_window: float | None = None
-    #: With both, a call may be merged into the job that has its dedupe key, as `Broker.enqueue` says.
+    #: With this and `debounce_max`, a call may be merged into the job that has its dedupe key. See `Broker.enqueue`.
     debounce: float | None = None
     debounce_max: float | None = None
     #: Names what waits for this job. Any final state puts the job on its queue's follow-up list.
@@ -127,12 +146,13 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     native: dict[str, Any] | None = None
     #: Set by a broker that could not read the stored job. The worker dead-letters it with this text.
     fault: str | None = None
-    #: contracts/keys.py says what these two do.
+    #: `brokers/contracts/keys.py` says what the fair key and the order key do.
     fair_key: str | None = None
     order_key: str | None = None
-    #: Where those two came from, as a `KeyRule`, so that later code can tell if it would choose others.
+    #: Where the two keys came from, as a `KeyRule`, so that a later version of the task can tell if it would choose
+    #: others.
     key_rule: str | None = None
-    #: While this line holds jobs, the job joins it before its first delivery.
+    #: The line of the task's limit. If that line holds other jobs, this one joins it before its first delivery.
     line: Line | None = None
 
     @property
@@ -165,14 +185,15 @@ class Message(msgspec.Struct, gc=False):
     #: A revoke is stored for this job.
     revoked: bool = False
     turn: Turn | None = None
-    #: Only between a separate store and a transport: the store's name, and the job's generation in it.
+    #: The store's name, and the job's generation in that store. It is set only between a separate store and a
+    #: transport.
     stamp: tuple[str, int] | None = None
-    #: What a durable job waits for. It is stored with the counters, and is empty once the job has waited.
+    #: What a durable job is waiting for. It is stored with the counters, and is an empty string once the wait is over.
     wait: str | None = None
 
     @property
     def holder(self) -> str | None:
-        """Of the latest delivery. None if there has been none, or if it was to one of Node's workers."""
+        """The worker that got the latest delivery. None if there has been none, or if that was one of Node's."""
         return self.token.partition(":")[0] or None
 
 
@@ -198,5 +219,5 @@ def new_ids(count: int) -> list[str]:
 
 
 def new_id() -> str:
-    """As `new_ids`, in half the time."""
+    """One id like those of `new_ids`, in half the time."""
     return f"{time.time_ns() // 1_000_000:011x}{os.urandom(9).hex()}"

@@ -15,7 +15,7 @@ from bullwork.serialization import codec
 from bullwork.support import checks
 from bullwork.support.checks import Duration
 
-#: Bull's lowest priority that every one of its versions orders correctly.
+#: The least urgent priority that every version of Bull orders correctly.
 MAX_PRIORITY = 2**21
 
 _RATE = re.compile(r"\s*(\d{1,9})\s*(?:/|per\s)\s*(\d{1,6}(?:\.\d+)?)?\s*([a-z]+)\s*")
@@ -135,7 +135,10 @@ class TaskKeywords(TypedDict, total=False):
 
 
 class CallKeywords(TypedDict, total=False):
-    """A new option needs a line here and one in `CallOptions`. It travels with the job if `Options` has it too."""
+    """The keywords of `using()`. A new one needs a line here and a field in `CallOptions`.
+
+    If `Options` has a field of the same name, the value is stored with the job.
+    """
 
     queue: Annotated[str | None, lambda _, value: checks.queue_name(value)]
     countdown: Annotated[Duration | None, checks.seconds]
@@ -156,7 +159,7 @@ class CallKeywords(TypedDict, total=False):
     time_limit: Annotated[Duration | None, _positive_seconds]
     headers: Annotated[Mapping[str, str] | None, partial(_mapping, dict[str, str])]
     bull: Annotated[Mapping[str, Any] | None, partial(_mapping, dict[str, Any])]
-    #: Checked at each call, when its state and the kind of call are known.
+    #: It is checked at each call instead, when it is known whether it is open and whether the call is async.
     connection: Annotated[object, lambda _, value: value]
 
 
@@ -202,7 +205,7 @@ class TaskOptions(msgspec.Struct, frozen=True):
         options = cls(**{key: value for key, value in merged.items() if value is not None})
         if options.soft_time_limit and options.time_limit and options.soft_time_limit >= options.time_limit:
             if "soft_time_limit" not in given:
-                # The task's own, shorter time_limit comes first.
+                # The soft limit is only the app's default, and the task's own time_limit comes first, so it is dropped.
                 return cls.checked({**given, "soft_time_limit": None}, defaults)
             source = "" if "time_limit" in given else f" The app's task_defaults set that to {options.time_limit:g} s."
             raise InvalidOption(f"soft_time_limit must be shorter than time_limit, or it is never reached.{source}")
@@ -258,7 +261,10 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     on_error: str | None = None
 
     def updated(self, where: str, given: Mapping[str, Any]) -> Self:
-        """These options with the given ones laid over them. None clears an option."""
+        """These options, with the given ones checked and replacing them. None clears an option.
+
+        `where` names the call in error messages.
+        """
         checks.keywords(where, given, CallKeywords.__annotations__, _FOR_TASKS)
         changes = _checked(_CALL_CHECKS, given)
         if "expires" in changes:

@@ -19,4 +19,5 @@ def plain(data: bytes | None) -> Any:
 
 
 def as_datetime(seconds: float | None) -> datetime | None:
+    """An epoch time as a datetime in UTC. None if there is no time, or if it is out of range."""
     return datetime.fromtimestamp(seconds, UTC) if seconds and 0 < seconds < _LAST_MOMENT else None

@@ -1,4 +1,4 @@
-"""How long a failed job waits, and the exceptions with which a handler steers its job."""
+"""How long a failed job waits, and the exceptions with which a handler decides what becomes of its job."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from bullwork.support.checks import Duration
 
 
 class Retry(BullworkError):
-    """Raise in a handler to try the job again, spending one retry. `countdown` replaces the backoff."""
+    """Raise this in a handler to have the job tried again, which uses one of its retries.
+
+    `countdown` is how long to wait first, in place of the task's backoff. If no retry is left, the job fails.
+    """
 
     # On the class too, for subclasses with an `__init__` of their own.
     countdown: float | None = None
@@ -27,7 +30,10 @@ class Retry(BullworkError):
 
 
 class Reject(BullworkError):
-    """Raise in a handler to drop the job, or with `requeue=True` to put it back without spending a retry."""
+    """Raise this in a handler to drop the job, which then ends as `revoked`.
+
+    With `requeue=True`, the job goes back to its queue instead, without using a retry.
+    """
 
     requeue = False
 
@@ -40,7 +46,10 @@ class Reject(BullworkError):
 
 
 class Backoff(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The wait before each retry. Build one with `none`, `fixed` or `exponential`."""
+    """How long to wait before each retry. Make one with `none`, `fixed` or `exponential`.
+
+    Each of those raises InvalidOption for a duration that is negative or is not a number or a timedelta.
+    """
 
     kind: Literal["fixed", "exponential"]
     delay: float
@@ -49,17 +58,21 @@ class Backoff(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def none(cls) -> Backoff:
-        """Retries at once."""
+        """Returns a backoff that retries at once."""
         return cls("fixed", 0.0)
 
     @classmethod
     def fixed(cls, delay: Duration) -> Backoff:
-        """Waits for `delay` before each retry."""
+        """Returns a backoff that waits for `delay` before each retry."""
         return cls("fixed", checks.seconds("delay", delay))
 
     @classmethod
     def exponential(cls, delay: Duration, cap: Duration = 600, jitter: bool = True) -> Backoff:
-        """Waits `delay`, then twice as long each time, up to `cap`. Jitter takes up to half off."""
+        """Returns a backoff that waits for `delay` first, and then twice as long each time, up to `cap`.
+
+        With `jitter`, each wait is shortened at random by up to half, so that jobs which failed together do not all
+        retry together.
+        """
         first, longest = checks.seconds("delay", delay), checks.seconds("cap", cap)
         return cls("exponential", first, longest, checks.flag("jitter", jitter))
 

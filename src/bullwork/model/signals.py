@@ -16,7 +16,11 @@ _declared: weakref.WeakValueDictionary[int, Signal[Any]] = weakref.WeakValueDict
 
 
 class Signal(Generic[T]):
-    """A name, and the type of the value that comes with it. Without a type, the value is None."""
+    """A kind of message that a durable job can wait for, such as `Signal("approved", bool)`.
+
+    `type` is the type of the value that comes with the signal. Without it, the value is None. Send a signal with
+    `job.signal`, and wait for one with `current().receive`.
+    """
 
     @overload
     def __init__(self: Signal[None], name: str) -> None: ...
@@ -34,7 +38,7 @@ class Signal(Generic[T]):
 
     @cached_property
     def _reader(self) -> exact.Reader:
-        """Made late, since the type may name classes that are defined further down."""
+        """It is made on first use, since the type may name classes that are defined further down the module."""
         try:
             return exact.Reader(self.type)
         except (TypeError, NameError) as error:
@@ -44,16 +48,16 @@ class Signal(Generic[T]):
         try:
             return exact.encode(value, self._reader)
         except codec.CodecError as error:
-            raise self._misfit(error) from None
+            raise self._refusal(error) from None
 
     def decode(self, data: bytes) -> T:
         try:
             value: T = exact.decode(data, self._reader)
         except codec.CodecError as error:
-            raise self._misfit(error) from None
+            raise self._refusal(error) from None
         return value
 
-    def _misfit(self, error: codec.CodecError) -> InvalidArguments:
+    def _refusal(self, error: codec.CodecError) -> InvalidArguments:
         return InvalidArguments(f"The value does not fit signal {self.name!r}: {error}.")
 
 
@@ -63,7 +67,7 @@ def declared() -> list[Signal[Any]]:
 
 
 def encode_by_name(name: str, value: object) -> bytes:
-    """For a value that is given as plain JSON. It is checked if this process knows the signal's type."""
+    """Encodes a plain JSON value for the signal of this name, and checks it if this process knows that signal."""
     try:
         data = codec.encode_faithfully(value)
     except codec.CodecError as error:
@@ -73,11 +77,11 @@ def encode_by_name(name: str, value: object) -> bytes:
 
 
 def named(name: str) -> Signal[Any] | None:
-    """None unless this process has signals of that name, and they agree on its type."""
+    """The signal of this name. None unless this process has declared one, and all that it has agree on the type."""
     found = [signal for signal in declared() if signal.name == name]
     return found[0] if found and all(signal.type == found[0].type for signal in found) else None
 
 
 def decode_by_name(name: str, data: bytes) -> Any:
-    """As plain JSON values, unless this process knows the signal's type."""
+    """Decodes a signal's value in its type if this process knows the signal, and otherwise as plain JSON values."""
     return signal.decode(data) if (signal := named(name)) else codec.decode(data)

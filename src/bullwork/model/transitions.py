@@ -1,5 +1,8 @@
-"""What becomes of a delivery, as data. Policy chooses one, and a broker stores it with the message's counters and
-history, without deciding anything."""
+"""What becomes of a delivery, as data.
+
+The worker's policy chooses a transition. A broker stores it, together with the message's counters and failed attempts,
+and decides nothing itself.
+"""
 
 from __future__ import annotations
 
@@ -52,21 +55,26 @@ class Delay(msgspec.Struct, gc=False):
     delay: float
     error: ErrorInfo | None = None
     reason: Reason | None = None
-    #: For a durable job's wait: how long its history was. If that has grown since, it joins its queue at once.
+    #: For a durable job's wait: how many entries its history had. If more have been added since, the job is ready at
+    #: once.
     seen: int | None = None
 
 
 class Hold(msgspec.Struct, gc=False):
-    """The job waits in a line until it is woken: at the back, or at its old place if its turn was from that line."""
+    """The job waits in a line until it is woken. It joins at the back, unless it was just let out of that same line, in
+    which case it gets its old place again."""
 
     message: Message
     line: Line
-    #: The line's deadline becomes this many seconds from now. None leaves it, and makes a new line due at once.
+    #: The line's deadline becomes this many seconds from now. None keeps the deadline, and makes a new line due at
+    #: once.
     delay: float | None
-    #: Stands for the code that decided this. It is kept for the line's group, so that other code can tell.
-    #: If the group has another, it becomes empty, which no code takes for its own.
+    #: Identifies the limits under which the job was held. The store keeps it for the line's group, so that a worker
+    #: with other limits can tell. If the group already has a different rule, its rule becomes empty, which matches no
+    #: worker.
     rule: str = ""
-    #: The seconds between the line's starts, from its deadline on, for each job's ETA. With 0 they have none.
+    #: The expected seconds between starts from the line, after its deadline. Jobs' ETAs come from it. With 0 they have
+    #: none.
     spacing: float = 0.0
 
     state: ClassVar[State] = State.SCHEDULED

@@ -1,4 +1,4 @@
-"""Compares a value with what its JSON decodes to, in all that a handler could observe."""
+"""Compares a value with what its JSON decodes to, in every way that a handler could observe."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from bullwork.serialization.notes import NOTHING, Note, by_position
 from bullwork.serialization.restore import COLLECTIONS, FACTORIES, MAPPINGS, NUMBERS, TEXT_TYPES
 
 _JSON_TYPES: frozenset[type] = frozenset({*NUMBERS, str, type(None), list, dict})
-#: No note on this value's parts can make up the difference.
+#: In place of a note: the values differ, and no note on their parts can make them the same.
 _DIFFERENT: Final = Note()
 _MISSING: Final = NODEFAULT
 _WAS_INT: Final = Note(cast="int")
@@ -45,7 +45,10 @@ class Difference(CodecError):
 
 
 def is_same_plain_data(sent: Any, arrived: Any) -> bool:
-    """A quick test, which says no to anything but built-in types. Unlike `==`, it sees types and the order of keys."""
+    """A quick test for values of built-in types, which is False for any other.
+
+    Unlike `==`, it tells 1 from 1.0 and True, and compares the order of keys.
+    """
     try:
         # Version 2 is the last one whose output does not depend on which objects are shared.
         return marshal.dumps(sent, 2) == marshal.dumps(arrived, 2)
@@ -64,13 +67,16 @@ _IS_SAME: dict[type, Callable[[Any, Any], object]] = {
 
 
 class Comparison:
-    """With `lenient`, for results, a value may also come back in its JSON form or as its annotation converts it."""
+    """Works out the notes that turn a decoded value back into the one that was sent.
 
-    #: Some part is right only in the notes, and not in the JSON.
+    `lenient` is for results. A value may then also come back in its JSON form, or as its annotation converts it.
+    """
+
+    #: Some part is wrong or missing in the JSON, and a note holds its real value.
     has_replaced = False
-    #: Some part was given as JSON.
+    #: Some part was a `msgspec.Raw`, and so was JSON already.
     has_raw = False
-    #: False inside a part that an object makes for itself.
+    #: False while comparing a part that was not read from the JSON, such as a default.
     _is_from_json = True
     _whole: object = _MISSING
 
@@ -81,16 +87,16 @@ class Comparison:
         self._met: dict[tuple[int, int], object] = {}
 
     def note_on_whole(self, sent: Any, arrived: Any, is_unusable: Callable[[str | None], bool]) -> Note | None:
-        """`is_unusable` knows the arguments that have an annotation, but not one that could restore them."""
+        """The note for a whole call or result. `is_unusable` is `Reader.is_unusable`."""
         self._whole, self._is_unusable = sent, is_unusable
         return self.note(sent, arrived, is_unusable(None))
 
     def note(self, sent: Any, arrived: Any, may_replace: bool = False) -> Note | None:
-        """None if they are the same. Raises Difference if no note can make them so.
+        """Returns None if the values are the same. Raises Difference if no note can make them so.
 
-        An object's own code, such as a validator, can change its parts as it is decoded, so there a note may replace
-        a part. The same goes for an argument whose annotation is right but unusable. Anywhere else, a part that
-        changes lacks an annotation or has the wrong one, and is refused.
+        With `may_replace`, a note may hold the whole value. That is allowed inside an object, whose own code, such as a
+        validator, can change its parts as it is decoded. It is also allowed for an argument whose annotation is right
+        but unusable. Anywhere else, a value that changes has a missing or wrong annotation, and is refused.
         """
         if sent is arrived:
             return None
@@ -117,6 +123,7 @@ class Comparison:
             raise difference.inside(key) from None
 
     def _refinement(self, sent: Any, arrived: Any, may_replace: bool) -> Note:
+        """The note for anything but an object with fields, or `_DIFFERENT`."""
         if (kind := type(sent)) is type(arrived):
             if kind is list:
                 return self._collection(sent, arrived, may_replace)
@@ -175,7 +182,7 @@ class Comparison:
         if isinstance(arrived, (set, frozenset)):
             if not (isinstance(sent, set | frozenset) or self._lenient):
                 return _DIFFERENT
-            # By their JSON, which pairs them up also where they are not equal.
+            # A set has no order, so its items are paired by value, or by their JSON where decoding has changed them.
             by_json = {json_text.encode(item, self._write): item for item in sent}
             by_value = {item: item for item in sent}
             items = [by_value.get(new, by_json.get(json_text.encode(new, self._write), _MISSING)) for new in new_items]
@@ -232,13 +239,16 @@ class Comparison:
                 # model_copy() can set a name that is not a field, which no reader would know.
                 known = [name for name in given - read if model_input.field_now_named(arrived, name)]
                 note.unset, note.set = sorted(read - given) or None, sorted(known) or None
-            # Not for results, since a workflow's next step may well ask for fewer fields.
+            # Results do not list their fields, since a workflow's next step may well ask for fewer.
             if (read or note.set) and self._is_from_json and not self._lenient:
                 note.read = sorted(read)
         return note
 
     def _note_with_its_class(self, sent: Any) -> Note | None:
-        """The next step of a workflow may name the class that this result's annotation does not."""
+        """For an object in a result with no annotation, which is read as a dict.
+
+        The next step of a workflow may name the object's class, and then needs this note to get the same object.
+        """
         with suppress(Exception):  # Decoding runs users' code, and the result is fine without this.
             arrived = json_text.decode(json_text.encode(sent, self._write), restore.decoder_of(sent.__class__))
             return Comparison(self._write, lenient=True).note(sent, arrived)
@@ -265,7 +275,10 @@ class Comparison:
         return notes
 
     def _can_do_without(self, sent: Any, name: str, *, is_made_again: bool) -> bool:
-        """For an attribute that cannot be stored. Outside the fields it is a helper, such as a cache or a client."""
+        """Whether an attribute that cannot be stored may be left out.
+
+        One that is not a field is usually a helper, such as a cache or a client.
+        """
         if name in (objects.field_names(type(sent)) or ()):
             return False
         if self._lenient:  # Finished work is not failed for it.
@@ -275,6 +288,7 @@ class Comparison:
         return not is_part_of_model and (is_made_again or name.startswith("_"))
 
     def _replacement(self, sent: Any) -> Note:
+        """A note that holds the whole value, or `_DIFFERENT` if it is not of a standard type."""
         if isinstance(sent, Enum):
             note, path = self._replacement(sent.value), objects.class_path(type(sent))
             is_needed = not (self._lenient or sent == sent.value)
@@ -315,6 +329,7 @@ def require_storable(value: Any) -> None:
 
 
 def _scalar(sent: Any, arrived: Any) -> Note:
+    """The note for a value that has no parts, or `_DIFFERENT`."""
     if isinstance(sent, (datetime, time)) and type(sent) is type(arrived):
         return _time(sent, arrived)
     if isinstance(sent, (float, Decimal)) and type(sent) is type(arrived):
@@ -327,12 +342,12 @@ def _scalar(sent: Any, arrived: Any) -> Note:
 
 
 def _time(sent: Any, arrived: Any) -> Note:
-    # Between two zones, a wall time that happens twice equals nothing.
+    # A wall time that happens twice never equals a time in another zone, so the text is compared too.
     if sent.utcoffset() != arrived.utcoffset() or (sent != arrived and sent.isoformat() != arrived.isoformat()):
         return _DIFFERENT
     if type(sent.tzinfo) is timezone:
         return Note(zone=None if type(arrived.tzinfo) is timezone else "", fold=sent.fold)
-    # ZoneInfo's name for it, or pytz's.
+    # ZoneInfo calls the zone's name `key`, and pytz calls it `zone`.
     name = getattr(sent.tzinfo, "key", None) or getattr(sent.tzinfo, "zone", None)
     return Note(zone=name if isinstance(name, str) else None, fold=sent.fold)
 
@@ -342,6 +357,7 @@ def _has_equality(kind: type) -> bool:
 
 
 def _after(start: Note, then: Note) -> Note:
+    """One note that applies the replacement `start`, and then the note `then` to what that gives."""
     if then is _DIFFERENT:
         return then
     return start if then.value else replace(then, value=start.value, type=start.type, subclass=start.subclass)

@@ -1,10 +1,10 @@
 """Works out which calls a decorated function takes.
 
 `functools.wraps` reports the inner function's signature, but the wrapper may supply some of those arguments, or take
-others of its own. Signatures cannot tell: under one wrapper `close(17)` fills the first of two parameters, and under
-another, which passes a session ahead of it, the second. The names in a job's data, and so `limit_key`, depend on which.
-So this reads the wrapper's source. Where there is none, or it does not plainly show what is passed on, the wrapper may
-supply any parameter.
+others of its own. Signatures do not show this. Under one wrapper `close(17)` fills the first of two parameters, and
+under another, which passes a session ahead of it, the second. That decides the names in a job's data, on which
+`limit_key` relies. So this module reads the wrapper's source. If there is none, or it does not plainly show what is
+passed on, the wrapper is assumed to be able to supply any parameter.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _LOGS = ("debug", "info", "warning", "error", "exception", "format")
 
 
 def is_decorated(function: Callable[..., Any]) -> bool:
-    """True if something could see how arguments are passed, which a plain function cannot."""
+    """Whether a decorator wraps the function. Unlike a plain function, it could see how arguments are passed."""
     return hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
 
 
@@ -79,7 +79,7 @@ def _may_supply_any(inner: Interface) -> Interface:
 
 
 def _own_interface(function: FunctionType) -> Interface:
-    """From a bare copy, since the wrapper itself claims the inner function's signature."""
+    """The wrapper's own parameters. They are read from a bare copy, since it claims the inner function's signature."""
     bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
     bare.__kwdefaults__ = function.__kwdefaults__
     return Interface.of(inspect.signature(bare))
@@ -112,7 +112,7 @@ class _Wrapper:
             self.leading = self._calls[0]
 
     def _read(self, name: ast.Name) -> bool:
-        """False if this use of a variable hides which positional arguments the function will be given."""
+        """Records one use of a variable. Returns False if it hides which positional arguments the function gets."""
         parent = self._parents[name]
         if name.id in self._inner:
             if isinstance(parent, ast.Call) and parent.func is name:
@@ -133,6 +133,7 @@ class _Wrapper:
         return passes_keywords and not any(isinstance(each, ast.Starred) for each in leading)
 
     def _read_keywords(self, parent: ast.AST) -> bool:
+        """Records one use of `**kwargs`. Returns False if it hides which keywords the function gets."""
         match parent, self._parents.get(parent):
             case ast.Subscript(slice=key, ctx=ast.Store()), _:
                 return self._record(key, self.supplied)

@@ -1,4 +1,7 @@
-"""Encodes a value so that it comes back the same, or refuses it."""
+"""Encodes a value so that it comes back the same, or refuses it.
+
+To *prove* a value is to encode it, decode the JSON as a reader would, and compare the two.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from bullwork.serialization import json_text, misfits, notes, restore, simple_models, unvalidated, whole_numbers
+from bullwork.serialization import error_wording, json_text, notes, restore, simple_models, unvalidated, whole_numbers
 from bullwork.serialization.compare import Comparison, require_storable
 from bullwork.serialization.json_text import CodecError, UnknownField, Writer
 from bullwork.serialization.kept import Kept
@@ -18,7 +21,7 @@ from bullwork.serialization.notes import Note
 class Reader:
     """Decodes JSON by one annotation."""
 
-    #: The ways to write a value for it, the best first. Anyone may read a result or raw data, so those are whole.
+    #: The ways to write a value, best first. Other programs may read a result or raw data, so no field is left out.
     writers: tuple[Writer, ...] = (json_text.AS_OUTPUT, json_text.AS_INPUT)
 
     def __init__(self, annotation: Any, *, is_unusable: bool = False) -> None:
@@ -35,34 +38,38 @@ class Reader:
         return argument is None and self._is_unusable
 
     def read(self, data: bytes) -> Any:
-        """What the JSON alone gives."""
+        """The value as the JSON alone gives it, without notes."""
         return json_text.decode(data, self.decoder)
 
     def annotation_for(self, data: bytes) -> Any:
         return self.decoder.type
 
     def accept(self, data: bytes, note: Note | None = None) -> tuple[bytes, Any]:
-        """For JSON that anyone may have written. Gives it in the form that fits, and its value."""
+        """Reads JSON that another program may have written. Returns it as it should be stored, and its value."""
         if note is not None and note.unvalidated:
             with unvalidated.allowing(note.unvalidated):
                 return self.accept(data, msgspec.structs.replace(note, unvalidated=None))
         try:
-            return self.read_mending(data, float)
+            return self.read_coercing(data, float)
         except CodecError as error:
-            # Data with notes was proven by its sender, whose model therefore has that field.
+            # Data with notes was proven by its sender. So the sender's model has that field, and ours is another
+            # version.
             if note is not None and "[type=extra_forbidden" in str(error):
                 raise UnknownField(str(error)) from None
             raise
 
-    def read_mending(self, data: bytes, *sources: type) -> tuple[bytes, Any]:
-        """Lets values of the types `sources` stand for ints. Gives the JSON in the form that fits, and its value."""
+    def read_coercing(self, data: bytes, *sources: type) -> tuple[bytes, Any]:
+        """Reads JSON in which values of the types `sources` may stand for ints, as `1.0` or `true` does for 1.
+
+        Returns the JSON with those rewritten as ints, and its value.
+        """
         try:
             return data, self.read(data)
         except CodecError as error:
             if not (source := next((each for each in sources if f"got `{each.__name__}`" in str(error)), None)):
                 raise
-        data = whole_numbers.mended(data, self.annotation_for(data), source)
-        return self.read_mending(data, *(each for each in sources if each is not source))
+        data = whole_numbers.coerced(data, self.annotation_for(data), source)
+        return self.read_coercing(data, *(each for each in sources if each is not source))
 
 
 PLAIN = Reader(Any)
@@ -87,7 +94,10 @@ def with_note(value: Any, note: Note | None) -> Any:
 
 
 def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, Note | None]:
-    """The JSON and the note from which the reader gets this same value."""
+    """Returns the JSON and the note from which the reader gets this same value. Raises CodecError if there are none.
+
+    `lenient` is for results, as in `Comparison`.
+    """
     try:
         if reader.kept.has(value):
             return json_text.encode(value), None
@@ -116,16 +126,17 @@ def prove(value: Any, reader: Reader, *, lenient: bool = False) -> tuple[bytes, 
         proven.append((data, note))
     if found := (proven[0] if proven else _unvalidated(value, reader)):
         return found
-    # A complaint about a null or about asterisks may really be about a NaN or a secret.
+    # A NaN is written as null and a secret as asterisks, so one of those may be the real cause of the error.
     if str(errors[0]) != json_text.TOO_DEEP:
         with suppress(RecursionError):
             require_storable(value)
-    raise misfits.explained(errors[0], value)
+    raise error_wording.explained(errors[0], value)
 
 
 def _unvalidated(value: Any, reader: Reader) -> tuple[bytes, Note] | None:
     """For values with pydantic models in them whose validators refuse their own output."""
-    # Only an instance has been validated already. Leniency would let a dict pass for one, and so would raw JSON.
+    # Validation may be skipped only for an instance, which has had it already. A lenient comparison would let a dict
+    # pass for an instance, and so would raw JSON.
     with suppress(CodecError), unvalidated.allowing(None) as skipped:
         data = json_text.encode(value, json_text.AS_INPUT)
         data, note, comparison = _attempt(value, data, reader, json_text.AS_INPUT, lenient=False)
@@ -137,7 +148,7 @@ def _unvalidated(value: Any, reader: Reader) -> tuple[bytes, Note] | None:
 def _attempt(
     value: Any, data: bytes, reader: Reader, write: Writer, lenient: bool
 ) -> tuple[bytes, Note | None, Comparison]:
-    data, arrived = reader.read_mending(data, bool, float) if lenient else reader.read_mending(data, bool)
+    data, arrived = reader.read_coercing(data, bool, float) if lenient else reader.read_coercing(data, bool)
     comparison = Comparison(write, lenient=lenient)
     try:
         return data, comparison.note_on_whole(value, arrived, reader.is_unusable), comparison

@@ -1,4 +1,4 @@
-"""Finds the annotations that can drive decoding. Any other counts as no annotation."""
+"""Finds out which of a function's annotations can be used for decoding. Any other counts as no annotation."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 class Hints:
-    """A function's usable annotations, by parameter name and under RESULT. They are judged one by one."""
+    """A function's annotations, by parameter name and under RESULT. One that is unusable does not affect the others."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         signature, inner = signature_of(function), inspect.unwrap(function)
-        #: As they were written, and as the decoder takes them.
+        #: The usable annotations, as they were written and in the form that the decoder takes.
         self.declared: dict[str, Any] = {}
         self.usable: dict[str, Any] = {}
         #: Why each of the others cannot be used.
@@ -59,7 +59,7 @@ class Hints:
         except Exception as error:  # An annotation is any expression, and pydantic and msgspec run users' code too.
             self.problems[name] = "it refers to itself" if isinstance(error, RecursionError) else str(error)
             if isinstance(error, NameError | AttributeError):
-                # The latter is from a module that is still being imported.
+                # The name may be defined later. An AttributeError comes from a module that is still being imported.
                 modules = [getattr(error, "obj", None), *_modules_of(declared)]
                 self._awaited += [self._globals, *(vars(each) for each in modules if isinstance(each, ModuleType))]
         else:
@@ -100,7 +100,7 @@ def _is_unpack(annotation: Any) -> bool:
 
 
 def _require_concrete(annotation: Any, aliases: tuple[Any, ...]) -> None:
-    """Raises TypeError for what msgspec would accept, and then refuse every value of."""
+    """Raises TypeError for an annotation that msgspec would accept, but for which it would refuse every value."""
     origin, parts = get_origin(annotation), get_args(annotation)
     kind = origin or annotation
     if origin is Literal:

@@ -25,11 +25,11 @@ class Interface(NamedTuple):
     keywords: frozenset[str]
     takes_any_keyword: bool
     required: tuple[str, ...]
-    #: Required by the function, but a decorator that could not be read may supply them.
+    #: The function requires these, but a decorator whose source is unclear may supply them.
     perhaps_supplied: tuple[str, ...] = ()
-    #: False if there is such a decorator.
+    #: False if the function has such a decorator.
     is_certain: bool = True
-    #: A decorator may pass these by keyword unless the caller does, so it would not see them if they came by position.
+    #: A decorator may add these as keywords unless the caller has. It would not notice them if they came by position.
     supplied_by_keyword: frozenset[str] = frozenset()
 
     @classmethod

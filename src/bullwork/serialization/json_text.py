@@ -1,4 +1,4 @@
-"""Values to JSON and back, within the limits. Nothing here proves that a value comes back the same."""
+"""Turns values into JSON and back, within the limits on size and depth. It does not check that they come back the same."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _GOOD_TIMES = {"datetime": "2030-01-31T09:00:00Z", "date": "2030-01-31", "time":
 
 
 class CodecError(ValueError):
-    """Says what is wrong with a value. The caller adds whose value it is."""
+    """Says what is wrong with a value. The caller adds which task, signal or option the value is for."""
 
 
 class UnknownField(CodecError):
@@ -43,7 +43,7 @@ def _encode_other(value: Any) -> Any:
         return simple
     if scalars.standard_base(value.__class__) and value != value:
         raise TypeError(f"a {type(value).__name__} is a missing value, which JSON cannot store. Use None")
-    # The latter are the URLs of pydantic before 2.10.
+    # Before pydantic 2.10, its URL classes were in pydantic_core and had no schema of their own.
     if hasattr(value, "__get_pydantic_core_schema__") or type(value).__module__.startswith("pydantic_core"):
         from pydantic import TypeAdapter
 
@@ -105,7 +105,8 @@ def _convert(value: Any, annotation: Any) -> Any:
 
 Writer = Callable[[Any], bytes]
 
-#: The ways to write pydantic models: their own dump, that dump less its unset fields, and what validation reads.
+#: Three ways to write a pydantic model: as it dumps itself, the same without its unset fields, and as the input that
+#: its validation reads.
 AS_OUTPUT: Writer = msgspec.json.Encoder(enc_hook=_encode_other).encode
 WITHOUT_UNSET: Writer = msgspec.json.Encoder(enc_hook=_encode_other_without_unset).encode
 AS_INPUT: Writer = msgspec.json.Encoder(enc_hook=_encode_other_as_input).encode

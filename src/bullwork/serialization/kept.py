@@ -1,4 +1,7 @@
-"""Recognizes common values that need no notes. It only ever saves time: whatever it declines gets the full proof."""
+"""Recognizes common values that JSON keeps as they are, so that they need neither the proof nor notes.
+
+This only saves time. Whatever it declines gets the full proof.
+"""
 
 from __future__ import annotations
 
@@ -37,16 +40,16 @@ _MANY = 5
 
 
 class Kept:
-    """Knows, without decoding them, values that JSON gives back the same under one annotation."""
+    """The values that come back the same from JSON under one annotation. `has` tests a value without decoding it."""
 
     def __init__(self, expected: types.Type, made: dict[int, Kept]) -> None:
-        """`made` holds those made so far, by the id of their type, since a class may contain itself."""
-        #: Every value of these types is kept, and one of the other types if it passes that type's test.
+        """`made` holds the instances made so far, by the id of their type, since a class may contain itself."""
+        #: Every value of these types is kept. A value of another type is kept if it passes the test for its type.
         self.types: set[type] = set()
         self.tests: dict[type, Test] = {}
         #: Faster tests for a long list of objects of one class.
         self._tests_of_many: dict[type, Test] = {}
-        #: The types in which any JSON may be nested.
+        #: The types that may hold any plain JSON under this annotation.
         self._open: set[type] = set()
         made[id(expected)] = self
         self._add(expected, lambda part: made.get(id(part)) or Kept(part, made))
@@ -130,7 +133,7 @@ def _tuple_test(items: list[Kept]) -> Test:
 
 
 def _is_only_fields(expected: Any) -> bool:
-    """None of the class's own code runs as it is decoded, and JSON has all of its fields."""
+    """Whether JSON holds all the fields of the class, and none of its own code runs as it is decoded."""
     kind = expected.cls
     if not isinstance(kind, type) or any(hasattr(kind, name) for name in _HOOKS):
         return False

@@ -1,4 +1,4 @@
-"""Writes equal values as equal bytes, so that they share one limit."""
+"""Writes equal values as equal bytes, so that jobs with equal arguments get the same limit key, fair key or order key."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def encode(value: Any) -> bytes:
 
 
 def follow(value: Any, steps: Sequence[str]) -> Any:
-    """What these fields or items lead to, or None if one on the way is None. Raises LookupError."""
+    """The part of the value that these field names or keys lead to, or None if one on the way is None.
+
+    Raises LookupError if one of them is missing.
+    """
     for step in steps:
         if value is None:
             break
@@ -43,7 +46,7 @@ def _normalized(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _normalized(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        # msgspec leaves an omitted field to its class's default, and then does not write that field.
+        # msgspec does not write a field that still has its class's default, so every field is set on a copy.
         filled = copy.copy(value)
         for field in dataclasses.fields(value):
             if hasattr(value, field.name):

@@ -1,4 +1,4 @@
-"""Writes a pydantic model as the input that would make it, which its own output need not be."""
+"""Writes a pydantic model so that validation reads it back, which its own dump does not always allow."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def drop_unset(value: Any, dumped: Any) -> None:
 
 
 def as_input(model: Any) -> Any:
-    """Each field under the name that validation reads. Serializers, their aliases and exclusions play no part."""
+    """The model's fields, under the names that validation reads. Serializers and their aliases are not used."""
     if is_root(type(model)):
         return model.root
     data: dict[str, Any] = {}
@@ -46,7 +46,7 @@ def as_input(model: Any) -> Any:
 
 
 def from_input(kind: Any, data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields, by name, and the extras of what `as_input` wrote."""
+    """The reverse of `as_input`. Returns the fields by name, and the extras."""
     if is_root(kind):
         return {"root": data}, {}
     fields, paths = {}, {name: _path(kind, name) for name in kind.model_fields}
@@ -58,7 +58,10 @@ def from_input(kind: Any, data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def field_now_named(model: Any, name: str) -> str | None:
-    """The field or extra that the sender called `name`. A field that was renamed keeps its old name as an alias."""
+    """The present name of the field or extra that the sender called `name`, or None if it is gone.
+
+    A renamed field is found if it has kept its old name as an alias.
+    """
     fields = type(model).model_fields
     if name in fields or name in (model.model_extra or ()):
         return name
@@ -90,7 +93,10 @@ def _fields_to_visit(kind: Any) -> list[tuple[str, str, Any]] | None:
 
 
 def constant_default(field: Any) -> Any:
-    """Most factories make a new value each time, and a literal may be the tag that says which class this is."""
+    """The default that any reader would give the field, or NO_DEFAULT if the field must always be written.
+
+    Most factories make a new value each time, and a literal may be the tag that says which class this is.
+    """
     if field.default_factory in (list, dict, set):
         return field.default_factory()
     is_constant = not (field.is_required() or field.default_factory or get_origin(field.annotation) is Literal)
@@ -98,7 +104,7 @@ def constant_default(field: Any) -> Any:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    """An unset field can still have been changed in place."""
+    """Being unset is not enough to tell, since an unset field can have been changed in place."""
     return value is default or (value == default) is True
 
 

@@ -26,9 +26,9 @@ END = b"\t"
 _TO_SPACE = bytes.maketrans(b"01", b" \t")
 _TO_BITS = bytes.maketrans(b" \t", b"01")
 _MOST_UNPACKED = 4 * MAX_BYTES
-#: For the parts of a value that its JSON leaves out, such as private attributes.
+#: How many notes are allowed beyond one for each value in the JSON. They are for parts such as private attributes.
 _SPARE_NOTES = 200_000
-#: Most calls of one task have the same note, so this many of those that are this short are remembered.
+#: Most calls of one task have the same note, so up to 256 notes of under 1,000 bytes are cached.
 _MOST_REMEMBERED, _SHORT = 256, 1000
 
 
@@ -41,7 +41,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     subclass: str | None = None
     #: For a dict: the position that each entry has now, in the order that they should have.
     order: list[int] | None = None
-    #: Notes on its parts: attributes and text keys by name, and anything else by position. A list of one is for all.
+    #: Notes on its parts. `fields` is for attributes and text keys, by name. `keys` and `items` go by position, and a
+    #: list with only one note applies to every position.
     fields: dict[str, Note] | None = None
     keys: list[Note | None] | None = None
     items: list[Note | None] | None = None
@@ -50,7 +51,7 @@ class Note(msgspec.Struct, omit_defaults=True):
     factory: str | None = None
     #: The enum or named tuple that it is, as `module:name`.
     member_of: str | None = None
-    #: The plain value would not equal it, so a reader that lacks that class must refuse the data.
+    #: The plain value would not equal the member, so a reader that has not imported its class must refuse the data.
     needs_class: bool = False
     #: For a time: its zone's name, or "" for a fixed offset.
     zone: str | None = None
@@ -60,7 +61,7 @@ class Note(msgspec.Struct, omit_defaults=True):
     set: list[str] | None = None
     #: For a model in a call: the fields that its JSON gives. A reader that would lose one must not run the job.
     read: list[str] | None = None
-    #: For an object in a result with no annotation: the note for a reader that makes an object of it again.
+    #: For an object in a result that has no annotation: the note to use if the reader does decode it as an object.
     if_object: Note | None = None
     #: For a whole result: a decorator changed it, so the function's annotation does not apply.
     unannotated: bool = False
@@ -76,25 +77,26 @@ _parsed: dict[bytes, Note] = {}
 
 
 def by_position(notes: Sequence[Note | None]) -> list[Note | None] | None:
-    """For `keys` or `items`."""
+    """The notes of a value's parts in the form for `Note.keys` or `Note.items`, which is shorter if all are equal."""
     if not any(notes):
         return None
     return [notes[0]] if notes.count(notes[0]) == len(notes) else list(notes)
 
 
 def for_each(notes: list[Note | None] | None, count: int) -> list[Note | None]:
-    """The reverse of `by_position`. Notes on another number of parts are for some other value."""
+    """The reverse of `by_position`. Notes for a different number of parts belong to some other value, and are dropped."""
     if notes and len(notes) == count:
         return notes
     return [notes[0] if notes and len(notes) == 1 else None] * count
 
 
 def unvalidated_in(parts: Sequence[Note | None]) -> list[str] | None:
-    """For the note of a whole that is put together from these parts."""
+    """`Note.unvalidated` for a call or a result that is put together from parts with these notes."""
     return sorted({path for part in parts if part for path in part.unvalidated or ()}) or None
 
 
 def attach(data: bytes, note: Note | None) -> bytes:
+    """The JSON followed by its note. Raises CodecError if together they are too large."""
     if note is None or note == NOTHING:
         return data
     text = msgspec.json.encode(note)
@@ -107,7 +109,10 @@ def attach(data: bytes, note: Note | None) -> bytes:
 
 
 def detach(data: bytes) -> tuple[bytes, Note | None]:
-    """The JSON and its note, which may be shared. Any white space but a note of this version is ignored."""
+    """Splits data into its JSON and its note. The note may be cached, so do not change it.
+
+    White space that is not a note of this version is ignored. Raises CodecError for a damaged note.
+    """
     if not data.endswith(END):
         return data, None
     json, _, spaces = data[:-1].rpartition(b"\n")
@@ -131,7 +136,10 @@ def detach(data: bytes) -> tuple[bytes, Note | None]:
 
 
 def _is_in_proportion(text: bytes, json: bytes) -> bool:
-    """Notes compress a thousandfold and each takes 150 bytes of memory, so there may be about one for each value."""
+    """Allows about one note for each value in the JSON.
+
+    Notes compress a thousandfold and each takes 150 bytes of memory, so small data could otherwise fill the memory.
+    """
     return len(text) <= _MOST_UNPACKED and text.count(b"{") <= len(json) // 2 + _SPARE_NOTES
 
 

@@ -27,7 +27,7 @@ def is_secret(value: Any) -> bool:
 
 
 def _field_names(kind: Any) -> tuple[str, ...] | None:
-    """None for a class of any other sort."""
+    """The names of the fields. None unless the class is a dataclass, an attrs class, a struct or a model."""
     if issubclass(kind, Enum):  # It may also be a dataclass.
         return None
     if issubclass(kind, msgspec.Struct):
@@ -59,13 +59,13 @@ def state(value: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def can_gain(value: Any, name: str) -> bool:
-    """Whether a note may add this attribute. It must not call a setter or hide a method."""
+    """Whether a note may add this attribute to the object. Doing so must not call a setter or hide a method."""
     on_class = inspect.getattr_static(type(value), name, None)
     return not name.startswith("__") and (inspect.ismemberdescriptor(on_class) or not hasattr(on_class, "__get__"))
 
 
 def set_attribute(value: Any, name: str, new: Any) -> None:
-    """Works on frozen classes too, and runs no validator."""
+    """Sets an attribute, even on a frozen object, without running any validator."""
     is_field = name in (field_names(type(value)) or ())
     if is_field and isinstance(value, msgspec.Struct):
         msgspec.structs.force_setattr(value, name, new)
@@ -78,7 +78,7 @@ def set_attribute(value: Any, name: str, new: Any) -> None:
 
 
 def unparameterized(kind: type) -> type:
-    """Pydantic makes a class for each `Page[int]`, and counts its instances as equal to those of `Page`."""
+    """`Page` for `Page[int]`. Pydantic makes a class for the latter, but counts the instances of both as equal."""
     return getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
 
 
@@ -89,13 +89,16 @@ def subclass_named(base: type, name: str) -> type | None:
 
 
 def class_path(kind: type) -> str:
-    """The same whether its module runs as a script or is imported."""
+    """The class as `module:name`. This is the same whether its module runs as a script or is imported."""
     module = _script_name(kind.__module__) if kind.__module__ in _SCRIPTS else kind.__module__
     return f"{module}:{kind.__qualname__}"
 
 
 def loaded_class(path: str) -> type | None:
-    """Imports nothing and runs no module's `__getattr__`, so a job cannot choose what code is loaded."""
+    """The class at a `class_path`, or None if it is not loaded.
+
+    This imports nothing and runs no module's `__getattr__`, so a job's data cannot choose what code is loaded.
+    """
     module, _, qualified = path.partition(":")
     found: Any = sys.modules.get(module)
     if found is None and module == _script_name("__main__"):

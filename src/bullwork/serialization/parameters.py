@@ -30,8 +30,11 @@ _MOST_SHORTCUTS = 256
 
 
 class _NamedCall(tuple[Sequence[Any], Mapping[str, Any]]):
+    """A decoded call that also has its arguments by name. The fast way to decode gives a plain tuple instead."""
+
     named: dict[str, Any]
-    #: As their JSON alone gives them, in which 1 and 1.0 are the same float.
+    #: The arguments as their JSON alone gives them. Keys are read from these, so that 1 and 1.0 are one key for a
+    #: float.
     without_notes: dict[str, Any]
 
 
@@ -40,10 +43,12 @@ class MissingKey(InvalidArguments):
 
 
 class Parameters:
+    """Encodes and decodes the calls and the results of one function."""
+
     def __init__(
         self, task: str, function: Callable[..., Any], *, raw: bool, call_options: Collection[str] = ()
     ) -> None:
-        """`call_options` are names that a caller may mistake for parameters."""
+        """`call_options` are the keywords of `using()`. A caller who passes one as an argument is told where it goes."""
         self._call_options = call_options
         self._task = task
         self._function = function
@@ -69,7 +74,7 @@ class Parameters:
         return self._hints
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
-        """The data of a call, proven to decode to the same call."""
+        """The data of a call, proven to decode to the same call. Raises InvalidArguments."""
         if self._awaits_names:
             self._refresh()
         named = dict(zip(self._positional, args))  # noqa: B905
@@ -83,7 +88,8 @@ class Parameters:
                 return data
         except (ValueError, RecursionError, OverflowError, msgspec.DecodeError):
             pass  # The full proof may find another form for it, and otherwise explains it.
-        # Taken first, so that a shortcut from annotations that another thread then replaces is lost with them.
+        # Read before the proof. If another thread replaces the annotations meanwhile, this shortcut is dropped with
+        # them.
         shortcuts = self._shortcuts
         data, interface = self._encode_call(args, kwargs)
         is_by_name = interface is self._likeliest and len(args) <= len(self._positional) and not self._raw
@@ -94,13 +100,16 @@ class Parameters:
         return data
 
     def encode_after_previous(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[bytes, str]:
-        """The data of a call whose first argument is still to come, and the name under which that belongs."""
+        """Encodes a workflow step's call, whose first argument will be the previous step's result.
+
+        Returns the data without that argument, and the name under which it belongs.
+        """
         self._refresh()
         data, interface = self._encode_call((_PREVIOUS, *args), kwargs)
         return data, interface.positional[0] if interface.positional else str(interface.rest)
 
     def encode_data(self, value: Any) -> bytes:
-        """For data given whole, either as plain JSON or with the annotated types in it."""
+        """Encodes data that is given whole, as to `send`. It may be plain JSON, or hold the annotated types."""
         self._refresh()
         data = None
         try:
@@ -108,7 +117,7 @@ class Parameters:
         except CodecError:
             pass
         else:
-            # Only the general way to decode, which gives a _NamedCall, can have had to mend it.
+            # If the fast way decodes it, the JSON fits as it is. A _NamedCall means that it may need rewriting.
             if note is None and self._decode_whole and not isinstance(self.decode(data), _NamedCall):
                 return data
         try:
@@ -125,7 +134,10 @@ class Parameters:
         return data
 
     def decode(self, data: bytes) -> Call:
-        """Raises UnknownParameter if a later version of the task might take the data, and else InvalidArguments."""
+        """The call that the data stands for.
+
+        Raises UnknownParameter if another version of the task might take the data, and otherwise InvalidArguments.
+        """
         if self._awaits_names:
             self._refresh()
         if self._decode_whole is not None and data:
@@ -137,7 +149,7 @@ class Parameters:
                 if not self._raw and (noted := self._decode_noted(data, self._decode_whole)):
                     return noted
             except (msgspec.DecodeError, ValueError, RecursionError, OverflowError):
-                pass  # The general way may mend it, and otherwise explains it.
+                pass  # The general way may coerce a value in it, and otherwise explains it.
         try:
             data, note = notes.detach(data)
             decoded = self._arguments.accept(data, note)[1]
@@ -156,7 +168,7 @@ class Parameters:
         return call
 
     def _decode_noted(self, data: bytes, decode_whole: Callable[[bytes], Any]) -> Call | None:
-        """None if the notes are about more than single arguments."""
+        """The fast way to decode data with notes. Returns None unless each note is about a single argument."""
         data, note = notes.detach(data)
         if note is None or not note.fields or note != Note(fields=note.fields):
             return None
@@ -172,7 +184,7 @@ class Parameters:
         return call
 
     def _call_of(self, values: tuple[Any, ...]) -> Call:
-        """From a value for every parameter."""
+        """The call that passes these values, one for each parameter."""
         if not self._keyword_only:
             return values, _NO_KEYWORDS
         count = len(self._declared.positional)
@@ -189,7 +201,7 @@ class Parameters:
         """An argument of a decoded call, or the part of one that a dotted path names."""
         name, *steps = path.split(".")
         if isinstance(call, _NamedCall):
-            # Without its notes an object of an unannotated parameter is only JSON, in which a path can mean less.
+            # A path into an argument needs the notes, without which an unannotated object is only JSON.
             value = (self.by_name(call) | ({} if steps else call.without_notes)).get(name)
         else:
             value = call[1][name] if name in call[1] else call[0][self.names.index(name)]
@@ -199,7 +211,7 @@ class Parameters:
             raise MissingKey(f"The key {path!r} of {self._task} is not in its arguments: the {error}.") from None
 
     def after_previous(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        """For `value_at`: a call whose first argument is still to come."""
+        """A call for `value_at` to read, whose first argument will be a workflow's previous result."""
         call = _NamedCall((args, kwargs))
         call.named, call.without_notes = dict(zip(self.interface.positional[1:], args, strict=False), **kwargs), {}
         return call
@@ -257,11 +269,11 @@ class Parameters:
         returns = found.usable.get(RESULT, Any)
         self._result = Reader(returns)
         self._shortcuts: dict[tuple[object, ...], Callable[[dict[str, Any]], bytes | None]] = {}
-        # Last, so that another thread sees either the whole of this or a reason to do it again.
+        # This is set last, so that another thread either sees all of the above or reads the annotations again.
         self._hints, self._awaits_names = found, not found.is_final
 
     def _whole_decoder(self) -> Callable[[bytes], Any] | None:
-        """Decodes usual data straight to a value for every parameter, where that makes the same call."""
+        """A decoder that gives a value for every parameter in one step, or None if that could change the call."""
         if self._raw:
             return self._arguments.decoder.decode
         if self._declared.rest or self._declared.takes_any_keyword:
@@ -278,7 +290,8 @@ class Parameters:
         try:
             return self._encode_for(interface, args, kwargs), interface
         except InvalidArguments:
-            # A decorator that could not be read may put arguments of its own ahead of the caller's.
+            # A decorator whose source is unclear may pass arguments of its own first, so the caller's are tried further
+            # along.
             absent = set(interface.perhaps_supplied).difference(interface.positional[: len(args)], kwargs)
             for count in range(1, len(absent) + 1):
                 with suppress(InvalidArguments):

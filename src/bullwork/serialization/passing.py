@@ -1,4 +1,4 @@
-"""Decides which arguments go by position and which by keyword."""
+"""Decides which arguments of a decoded call are passed by position and which by keyword."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ class Passing:
         return None if passed == self._usual(named) else passed
 
     def call(self, named: Mapping[str, Any], positional: list[str] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Raises KeyError for a missing argument. A default is passed only where a later argument needs it."""
+        """The `args` and `kwargs` for these arguments. Raises KeyError if a required one is missing.
+
+        A default is passed only where a later positional argument needs it to fill a gap.
+        """
         for name in self._interface.required:
             if name not in named:
                 raise KeyError(name)
@@ -38,7 +41,10 @@ class Passing:
         return tuple(args), kwargs
 
     def _usual(self, named: Mapping[str, Any]) -> list[str]:
-        """For data with no note, as from `send` or Node: all before the first omitted one, and any that must be."""
+        """The arguments to pass by position if the data has no note on that, as when it is from `send` or Node.
+
+        They are those before the first omitted one, and any that cannot be passed by keyword.
+        """
         # Such data may also give the first parameter although a decorator supplies it.
         interface = self._interface if self._supplied_first.isdisjoint(named) else self._declared
         if interface.rest is not None and named.get(interface.rest):
@@ -50,7 +56,7 @@ class Passing:
         return list(interface.positional[:count])
 
     def _is_current(self, positional: list[str]) -> bool:
-        """A note from a version of the task with other parameters must not put a value in the wrong place."""
+        """Whether a note's names fit this version of the task. If not, they could put a value in the wrong place."""
         every = [*self._interface.positional, self._interface.rest]
         starts = range(len(self._interface.perhaps_supplied) + 1)
         return any(every[start : start + len(positional)] == positional for start in starts)

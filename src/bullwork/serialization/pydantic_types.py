@@ -10,7 +10,10 @@ from bullwork.serialization.objects import is_model
 
 
 class StandIn(type):
-    """To the codec it looks like a model. msgspec checks the class of what that decodes to, and any will do."""
+    """The metaclass of a class that replaces an annotation, and decodes its values through `model_validate_json`.
+
+    msgspec checks that a decoded value is an instance of the class, so every value counts as one.
+    """
 
     def __instancecheck__(cls, instance: object) -> bool:
         return True

@@ -45,7 +45,8 @@ class ArgumentsReader(Reader):
     def is_unusable(self, argument: str | None) -> bool:
         if argument is None or argument in self._annotations:
             return argument in self._unusable
-        # The one name that is left can only be that of **kwargs.
+        # The argument went to **kwargs. Its annotation is unusable if an unusable name is not that of a stored
+        # argument.
         return not self._unusable <= self._annotations.keys()
 
     def annotation_for(self, data: bytes) -> Any:

@@ -32,7 +32,7 @@ _BY_NAME: dict[str | None, Any] = {kind.__name__: kind for kind in (*FACTORIES, 
 
 
 def restored(value: Any, note: Note | None) -> Any:
-    """Changes the value in place where it can."""
+    """The value with its note applied. The given value may be changed in place."""
     if note is None:
         return value
     if note.value is not None:
@@ -52,6 +52,7 @@ def restored(value: Any, note: Note | None) -> Any:
 
 
 def replacement(value: Any, note: Note) -> Any:
+    """The value that `note.value` holds, which takes the place of the decoded one."""
     assert note.value is not None
     kind = _BY_NAME.get(note.type, Any)
     if note.type == "Path":
@@ -68,7 +69,7 @@ def replacement(value: Any, note: Note) -> Any:
 
 
 def in_order(collection: Any) -> list[Any]:
-    """A set's own order differs from process to process."""
+    """The items as a list. Those of a set are sorted, since its own order differs from process to process."""
     return sorted(collection, key=repr) if isinstance(collection, (set, frozenset)) else list(collection)
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-# By name, because freezegun replaces the date classes in every module while time is frozen. Not `base(value)` for
-# text and numbers, which would call the subclass's own conversion: Django's SafeString returns itself from it.
+# The classes are keyed by name, because freezegun replaces the date classes in every module while time is frozen. Text
+# and numbers do not use `base(value)`, which would call the subclass's own conversion. Django's SafeString returns
+# itself from that.
 _TO_BASE: dict[str, Callable[[Any, Any], Any]] = {
     "builtins.str": lambda base, value: base.__str__(value),
     "builtins.int": lambda base, value: base.__int__(value),

@@ -1,4 +1,4 @@
-"""Lets a class of our own share a union with any other type, which msgspec allows only for some."""
+"""Lets one of bullwork's classes, such as `Failure`, be in a union with any type. msgspec allows only some unions."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Tagged(msgspec.Struct, frozen=True, tag=True, tag_field=_TAG):
 
 
 def encode(value: Tagged) -> bytes:
-    """With the note by which it also arrives where there is no annotation."""
+    """The JSON, with a note that restores the class even for a parameter that has no annotation."""
     return notes.attach(json_text.encode(value), notes.Note(member_of=objects.class_path(type(value))))
 
 

@@ -20,7 +20,10 @@ _may_skip: ContextVar[Callable[[str], bool] | None] = ContextVar("may_skip", def
 
 @contextmanager
 def allowing(paths: list[str] | None) -> Iterator[list[str]]:
-    """Lets these classes skip validation, or any class if None. Gives a list of those that did."""
+    """Inside this block, the classes at `paths` are built without validation if they fail it. None allows any class.
+
+    It yields a list, which is filled with the paths of the classes for which that happened.
+    """
     used: list[str] = []
 
     def may_skip(path: str) -> bool:

@@ -11,14 +11,17 @@ from msgspec import inspect as types
 
 from bullwork.serialization import json_text
 
-# From here on a float skips whole numbers, so it may be an id that has lost its last digits.
+# Above this, a float cannot hold every whole number, so it may be an id that has lost its last digits.
 _EXACT_BELOW = 2**53
 _AS_WRITTEN = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.encode()))
 _OBJECTS = (types.StructType, types.DataclassType, types.TypedDictType)
 
 
-def mended(data: bytes, annotation: Any, source: type) -> bytes:
-    """`source` is float, as spreadsheets and pandas write whole numbers, or bool, which Python counts as an int."""
+def coerced(data: bytes, annotation: Any, source: type) -> bytes:
+    """The JSON with values of the type `source` rewritten as ints where needed.
+
+    `source` is float, since spreadsheets and pandas write whole numbers so, or bool, which Python counts as an int.
+    """
     value = json_text.decode(data, _AS_WRITTEN)
     return json_text.encode(_fitted(value, [types.type_info(annotation)], msgspec.Raw if source is float else source))
 

@@ -1,4 +1,7 @@
-"""Checks on what users type: durations, counts, names and option keywords."""
+"""Checks on what users type: durations, counts, names and option keywords.
+
+Each check returns the value in its normal form, or raises InvalidOption with a message that names the option.
+"""
 
 from __future__ import annotations
 
@@ -103,7 +106,7 @@ def task_name(value: object) -> str:
 
 
 def wanted_id(value: object) -> str:
-    """An id to look for. Any object has a str(), which would quietly match nothing."""
+    """An id to look for, as text. A job or a snapshot is refused, since its str() would quietly match nothing."""
     if hasattr(value, "id"):
         raise InvalidOption(f"Give the job's id, not the {type(value).__name__} itself.")
     return str(value).strip()
@@ -117,7 +120,10 @@ def several(what: str, value: Iterable[T]) -> Iterable[T]:
 
 
 def keywords(where: str, given: Iterable[str], known: Collection[str], hints: Mapping[str, str] = {}) -> None:
-    """`hints` are for options that belong elsewhere, for which the nearest name would mislead."""
+    """Raises for a keyword that is not known, and suggests the nearest one.
+
+    `hints` has the advice for options that belong elsewhere, for which the nearest name would mislead.
+    """
     for keyword in given:
         if keyword not in known:
             hint = hints.get(keyword) or did_you_mean(keyword, known)

@@ -4,5 +4,5 @@ import time
 
 
 def monotonic() -> float:
-    """As `time.monotonic`, but it runs on when a user's test freezes time, so that a wait still ends."""
+    """Like `time.monotonic`, but it keeps running when a user's test freezes time, so that a wait still ends."""
     return time.clock_gettime(time.CLOCK_MONOTONIC)

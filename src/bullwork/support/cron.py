@@ -1,7 +1,7 @@
-"""When a cron expression matches, for schedules and for Bull's repeatable jobs.
+"""Finds the times at which a cron expression matches, for schedules and for Bull's repeatable jobs.
 
-cronsim finds the matching minutes on a wall clock that has no zone. Seconds and zones are added here, because it
-heeds clock changes only with five fields, and only those of a whole hour.
+cronsim finds the matching minutes on a wall clock that has no zone. Seconds and zones are added here, because cronsim
+handles clock changes only for five fields, and only changes of a whole hour.
 """
 
 from __future__ import annotations
@@ -43,15 +43,17 @@ class Fields(NamedTuple):
 
 
 class Cron:
-    """If both kinds of day are given, either one matches. A bare `*` is not given. Raises ValueError.
+    """A parsed expression. Raises ValueError for a bad one.
 
-    With `shifts_gaps`, a time that a clock change leaves out comes later by the length of the gap, as in Bull.
+    If both the day and the weekday are anything but a bare `*`, a date matches if either of them does. With
+    `shifts_gaps`, a time that a clock change skips is moved later by the length of the gap, as in Bull.
     """
 
     def __init__(self, fields: Fields, *, shifts_gaps: bool = False) -> None:
         self._shifts_gaps = shifts_gaps
         second, minute, hour, day, month, weekday = fields
-        # Debian's cron, and so cronsim, takes `*/2` for not given too.
+        # Debian's cron, and so cronsim, would treat `*/2` like a bare `*` in that rule. A written-out range avoids
+        # this.
         if "*" not in (day, weekday):
             day, weekday = day.replace("*", "1-31"), weekday.replace("*", "0-7")
         self._expression = f"{minute} {hour} {day} {month} {weekday}"
@@ -70,10 +72,14 @@ class Cron:
                     yield (moment := match)
 
     def _minutes(self, start: int, zone: tzinfo | None) -> Iterator[int]:
-        """A time of day comes once: in the first round of a repeated hour, or just after a gap. Any other
-        expression matches whenever the wall clock shows it. Some minutes may be from before `start`."""
+        """The matching minutes in order, in seconds since the epoch. The first few may be from before `start`.
+
+        An expression with a fixed time of day matches once on the day of a clock change: in the first pass through a
+        repeated hour, or just after a gap. Any other expression matches whenever the wall clock shows it.
+        """
         wall = datetime.fromtimestamp(start, zone).replace(tzinfo=None)
-        # From a first round, the second round of earlier wall times is still to come.
+        # During the first pass through a repeated hour, earlier wall times will come again, so the search starts
+        # earlier.
         wall -= timedelta(seconds=_readings(wall, zone)[1] - start)
         later: deque[int] = deque()
         for match in _wall_times(self._expression, wall):
@@ -94,7 +100,7 @@ class Cron:
 
 
 def allows_every_day(*, day: str = "*", weekday: str = "*") -> bool:
-    """Raises ValueError."""
+    """Whether these fields match every day. Raises ValueError if one of them is bad."""
     january = islice(_wall_times(f"0 0 {day} * {weekday}"), 31)
     return [each.day for each in january] == list(range(1, 32))
 
@@ -109,6 +115,9 @@ def _wall_times(expression: str, after: datetime = _BEFORE_JANUARY) -> Iterator[
 
 
 def _readings(wall: datetime, zone: tzinfo | None) -> tuple[int, int]:
-    """When the wall clock shows this time. They differ if it is repeated, and are out of order in a gap (PEP 495)."""
+    """The two moments at which the wall clock shows this time, as in PEP 495.
+
+    They are usually equal. The first is earlier if the time is repeated, and later if a clock change skips it.
+    """
     first, second = (int(wall.replace(tzinfo=zone, fold=fold).timestamp()) for fold in (0, 1))
     return first, second

@@ -1,4 +1,4 @@
-"""Gives a process that a handler forks what it would have in plain Python, and not what the worker set up."""
+"""Makes a process that a handler forks behave as it would in plain Python, without the worker's signal handlers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _forking = threading.local()
 
 
 def take_signal(number: int, handler: Any) -> None:
-    """Like `signal.signal`, for this process only."""
+    """Like `signal.signal`, but a forked child gets back the handler that this one replaced."""
     replaced = signal.signal(number, handler)
     ours, original = _taken.get(number, (None, signal.SIG_DFL))
     _taken[number] = (handler, original if replaced in (ours, None) else replaced)
@@ -35,7 +35,7 @@ def _let_signals_in() -> None:
 def _give_signals_back() -> None:
     try:
         if _taken:
-            # Or the child's signals would reach the event loop of its parent.
+            # Otherwise the child's signals would be written to the event loop of its parent.
             signal.set_wakeup_fd(-1)
         for number, (ours, original) in _taken.items():
             if signal.getsignal(number) is ours:
@@ -49,7 +49,10 @@ os.register_at_fork(before=_hold_signals, after_in_parent=_let_signals_in, after
 
 
 def end_forked_child(error: BaseException | None) -> NoReturn:
-    """For a child that has left the handler that forked it, as by `sys.exit()`. It must not go on as a worker."""
+    """Exits a forked child that has left the handler which forked it, since it must not go on as a worker.
+
+    `error` is what the handler raised, if anything, and decides the exit code.
+    """
     code = 0 if error is None else 1
     with suppress(Exception):
         if not isinstance(error, SystemExit):

@@ -15,7 +15,7 @@ from bullwork.errors import BullworkError, did_you_mean
 
 _MACHINERY = (str(Path(__file__).parents[1]) + os.sep, str(Path(importlib.__file__).parent) + os.sep, "<frozen ")
 
-#: The module that each loaded app was named by. Importing it sets the app up in full.
+#: For each loaded app, the module that the command line named. Importing that module sets the app up in full.
 entry_modules: dict[object, ModuleType] = {}
 
 

@@ -1,4 +1,4 @@
-"""Typed messages on a socket between two processes. Each is MessagePack, after its length."""
+"""Typed messages on a socket between two processes. Each is its length in four bytes, followed by MessagePack."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import msgspec
 T = TypeVar("T")
 
 HEADER = 4
-# From 128 KiB, the C library maps new memory for each read.
+# This stays under 128 KiB, from which size the C library maps new memory for each read.
 _CHUNK = 96 * 1024
 _encode_into = msgspec.msgpack.Encoder().encode_into
 
@@ -24,8 +24,10 @@ def framed(message: object) -> bytearray:
 
 
 class Inbox:
-    """Receives on an event loop, which goes on watching the socket between messages: to start and stop watching
-    costs more than a message does. The loop may make the socket non-blocking."""
+    """Receives messages on an event loop, which may make the socket non-blocking.
+
+    The loop keeps watching the socket between messages, since starting and stopping costs more than a message does.
+    """
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._descriptor = channel, channel.fileno()
@@ -56,7 +58,7 @@ class Inbox:
         return decoder.decode(payload)
 
     def note_sender_gone(self) -> None:
-        """The messages end as soon as there is nothing to read, even if another process holds the socket open."""
+        """Makes `receive` return None once all has been read, even if another process still has the socket open."""
         self._is_sender_gone = True
         self._read()
 

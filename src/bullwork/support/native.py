@@ -28,7 +28,7 @@ def _original(module: Any, name: str) -> Any:
 
 
 def lock() -> _thread.LockType:
-    """Waiting for it stops all the greenlets of a thread, so its holder must never let another greenlet run."""
+    """A real lock. Waiting for it stops all the greenlets of a thread, so its holder must not let another one run."""
     made: _thread.LockType = _original(_thread, "allocate_lock")()
     return made
 

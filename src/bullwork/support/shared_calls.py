@@ -1,8 +1,8 @@
-"""Lets many coroutines or threads share their calls to a store. Whatever gathers during one batch is the next batch.
+"""Lets many coroutines or threads share calls to a store. The items that arrive during one batch form the next batch.
 
-Nothing waits to fill a batch, and no caller ever sends another's item. A separate task does, on the callers' loop or,
-for sync callers, on the background loop. So a caller that is cancelled or interrupted at any point leaves nothing
-undone that others wait for.
+Nothing waits to fill a batch. Batches are sent by a separate task, on the callers' loop or, for sync callers, on the
+background loop. Since no caller sends another's item, one that is cancelled or interrupted at any point leaves nothing
+undone that the others are waiting for.
 """
 
 from __future__ import annotations
@@ -25,9 +25,11 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 R = TypeVar("R")
 
-#: A slow batch holds up the next for only this long. In an outage, each call so fails about as soon as it would alone.
+#: The longest that a slow batch holds up the next one. So in an outage, each call fails about as soon as it would
+#: alone.
 PATIENCE = 0.1
-#: From this size on a batch may go in two halves, so that the store works on one while the other's callers run.
+#: A batch of at least this size may be sent in two halves, so that the store works on one while the other's callers
+#: run.
 OVERLAP_FROM = 32
 
 # In place of a result: the caller must send its item itself.
@@ -54,6 +56,7 @@ class SharedCalls(Generic[K, T, R]):
     _callers: dict[tuple[K, asyncio.AbstractEventLoop | int], _Callers] = field(default_factory=dict)
 
     async def call(self, key: K, item: T, size: int = 0) -> R:
+        """Sends the item, alone or in a batch, and returns its result. `size` counts towards `most_bytes`."""
         loop = None if is_blocking() else asyncio.get_running_loop()
         if (callers := self._callers.get(group := (key, loop or fork_count()))) is None:
             callers = self._callers[group] = _Callers()
@@ -96,7 +99,7 @@ class SharedCalls(Generic[K, T, R]):
 
 
 class _Callers:
-    """Those that are in a call with one key now: the coroutines of one loop, or all sync callers."""
+    """The callers that are in a call with one key right now. They are the coroutines of one loop, or all sync callers."""
 
     count = 0
     sender: _Sender | None = None
@@ -139,9 +142,10 @@ class _Sender:
         self._key = key
         self._loop = loop
         self._waiting: deque[_Call] = deque()
-        #: Each batch with its timer, until that has fired. A loop keeps only weak references to its tasks.
+        #: Each batch's task, with its PATIENCE timer until that has fired. This also keeps the tasks from being
+        #: collected.
         self._in_flight: dict[asyncio.Task[None], asyncio.TimerHandle | None] = {}
-        #: How many of those the next batch waits for.
+        #: How many batches in flight are still within PATIENCE. The next batch waits for these.
         self._current = 0
 
     def add(self, item: object, size: int) -> asyncio.Future[Any]:
@@ -169,7 +173,11 @@ class _Sender:
             self._start_batch()
 
     def _start_batch(self, *, fills_now: bool = False) -> None:
-        """Its task begins a turn of the loop later. Unless it is filled now, the coroutines that are ready can join."""
+        """Starts a task that sends a batch.
+
+        The task begins one turn of the loop later. Unless `fills_now` is set, it takes its items only then, so that the
+        coroutines which are ready to run can still join.
+        """
         batch: list[_Call] = []
         self._current += 1
         if fills_now:
@@ -228,5 +236,6 @@ class _Sender:
         # Counted down before looking, since a thread adds its item first and reads the count second.
         self._current -= 1
         if self._waiting:
-            # Those that were just answered have had their turn. One more would merge the halves of a batch again.
+            # The callers that were just answered have added their next items already. Waiting another turn of the loop
+            # would merge the two halves of a batch again.
             self._start_batch(fills_now=True)

@@ -1,7 +1,7 @@
-"""Notices that the server which hosts us was told to stop.
+"""Notices that the web server which hosts the dashboard has been told to stop.
 
-An ASGI server waits for open responses before it tells the application anything, so an endless response has no other
-way to learn of it. The server's own signal handlers still run.
+An ASGI server waits for its open responses before it tells the application anything, so an endless response has no
+other way to learn of it. The server's own signal handlers still run.
 """
 
 from __future__ import annotations
@@ -14,12 +14,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-# Long enough for a server to close its sockets. It is not for good, since the process may carry on after a signal.
+# For how many seconds a signal counts. This is long enough for a server to close its sockets. It is not for ever, since
+# the process may carry on after a signal.
 _COUNTS_FOR = 3.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Chained:
+    """A signal handler that notes the time, and then calls the handler that it replaced."""
+
     signalled_at = -math.inf
     watchers = 0
 
@@ -38,7 +41,7 @@ def came_since(moment: float) -> bool:
 
 @contextmanager
 def watching() -> Iterator[None]:
-    """Does nothing outside the main thread, where Python allows no handler to be set."""
+    """Notes stop signals inside this block. It does nothing outside the main thread, where no handler can be set."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -33,7 +33,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # At Python's default of 700 a batch of jobs is examined several times over while it is still in use.
 _YOUNG_OBJECTS = 20_000
 
-# A copy of one of these in a forked process would hide the death of the process that it belongs to.
+# The sockets and pipes between parent and child. A forked process closes its copies, which would otherwise keep them
+# open and so hide the death of the process that they belong to.
 _private: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -65,7 +66,11 @@ def interpreter_flags(command: Sequence[str]) -> list[str]:
 
 
 class Subprocess:
-    """`python -m module`, as its parent sees it. Nothing secret goes in `arguments`: `ps` shows them."""
+    """A child that runs `python -m module`, as its parent sees it. Put no secret in `arguments`, as `ps` shows them.
+
+    Messages go through a socket. The *lifeline* is a pipe that carries nothing. It closes when the parent dies, which
+    kills the child.
+    """
 
     def __init__(self, module: str, *arguments: str, own_session: bool = False, pass_fds: Sequence[int] = ()) -> None:
         self.socket, their_socket = socket.socketpair()
@@ -106,7 +111,7 @@ class Subprocess:
 
     @property
     def left_unread(self) -> bool:
-        """It ended without reading all that it was sent. Linux always tells, and other systems may not."""
+        """Whether it ended without reading all that it was sent. Linux always reports this, and other systems may not."""
         return self._was_send_refused or self._inbox.was_reset
 
     @property
@@ -154,15 +159,17 @@ class Subprocess:
         self._lifeline.close()
 
     def _check_for_exit(self) -> None:
-        """Something that C code forked may hold the socket open after the child's death."""
+        """Checks every second, since a process that C code forked may keep the socket open after the child's death."""
         if self.exit_code is not None:
             self._inbox.note_sender_gone()
         self._exit_check = asyncio.get_running_loop().call_later(1, self._check_for_exit)
 
 
 class Parent:
-    """The other side of a `Subprocess`. From its making on, this process dies when its parent does, along
-    with its process group if it leads one."""
+    """The parent, as the child of a `Subprocess` sees it.
+
+    Once this is made, the child dies when its parent does. If the child leads a process group, so does that group.
+    """
 
     def __init__(self) -> None:
         channel, lifeline = map(int, sys.argv[-2:])
@@ -210,7 +217,10 @@ def _die_when_closed(lifeline: int) -> None:
 
 
 def on_stop_signals(handler: Callable[[], object] | None) -> None:
-    """Lets SIGTERM and SIGINT in. With None they end the process. A forked child does not inherit this."""
+    """Unblocks SIGTERM and SIGINT, and has them call `handler`. With None they end the process.
+
+    A forked child does not inherit the handler.
+    """
     for number in STOP_SIGNALS:
         take_signal(number, signal.SIG_DFL if handler is None else lambda *_: handler())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -1,6 +1,6 @@
-"""Enters users' context managers without letting them swallow an error.
+"""Enters users' context managers without letting them suppress an error.
 
-A wrapper that hid a failure would make a job look done, or an enqueue look stored.
+One that hid a failure would make a job look done, or an enqueue look stored.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
-class Unswallowing:
-    """With `async with`, it takes sync and async managers alike."""
+class NonSuppressing:
+    """Wraps a context manager and ignores what its exit returns. With `async with`, it may be sync or async."""
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
@@ -39,7 +39,7 @@ class Unswallowing:
 def entered(managers: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for manager in managers:
-            stack.enter_context(Unswallowing(manager))
+            stack.enter_context(NonSuppressing(manager))
         yield
 
 

@@ -1,6 +1,6 @@
-"""Takes what users give as `connection=`, and finds the broker's way through it.
+"""Wraps what users give as `connection=` in an adapter, through which the broker can join their transaction.
 
-Objects are known by the names of their classes, so no library is imported before it has been used.
+Objects are recognised by the names of their classes, so this imports no database library.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _EITHER: dict[str, _Adapter] = {
     "django.BaseDatabaseWrapper": frameworks.Django,
     "django.ConnectionProxy": frameworks.Django,
 }
-#: By a word in the name of the class.
+#: Advice for an object that is often mistaken for a connection, by a word in the name of its class.
 _NEAR_MISSES = {
     ("cursor",): "Pass the connection that the cursor belongs to.",
     ("engine", "pool", "sessionmaker", "handler"): (
@@ -53,7 +53,7 @@ _NEAR_MISSES = {
 
 
 async def join(app: Runtime, given: object) -> Transaction | None:
-    """The transaction of `given`, or of the app's default connection. None means that the broker's own is used."""
+    """The transaction of `given`, or of the app's default connection. None means that the broker uses its own."""
     if given is None and app.default_connection is not None:
         given = app.default_connection()
         if inspect.iscoroutine(given) or isinstance(given, asyncio.Future):

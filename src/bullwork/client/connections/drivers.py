@@ -1,4 +1,4 @@
-"""The connections of database drivers. Each sets aside the row and cursor factories that its user chose."""
+"""Adapters for the connections of database drivers. Each bypasses the row and cursor factories that the user has set."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def require_open(is_closed: Callable[[], object]) -> None:
-    """Some libraries answer any question about a closed connection with an error."""
+    """Raises InvalidOption if `is_closed()` is true or raises, as some libraries do for a closed connection."""
     try:
         if not is_closed():
             return

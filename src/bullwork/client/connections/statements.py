@@ -28,8 +28,10 @@ class Rows:
 
 class Statements:
     def __init__(self, driver: Any, send: Callable[[str, list[tuple[Any, ...]]], Rows]) -> None:
-        """`send` runs a statement once for each tuple, through the user's own object. `driver` is the sqlite3 or
-        aiosqlite connection under that, which runs nothing."""
+        """`send` runs a statement once for each tuple of parameters, through the user's own object.
+
+        `driver` is the sqlite3 or aiosqlite connection under that object. No statement is run on it directly.
+        """
         self._driver = driver
         self._send = send
 
@@ -45,7 +47,8 @@ class Statements:
         return self._send(sql, each) if each else Rows()
 
     def run(self, work: Callable[[Any], T]) -> T:
-        # Unlike a row factory, this cannot be set for one cursor.
+        # The broker needs text as `str`. That can only be set for the whole connection, so the user's choice is put
+        # back.
         theirs, self._driver.text_factory = self._driver.text_factory, str
         try:
             return work(self)

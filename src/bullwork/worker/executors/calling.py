@@ -11,7 +11,7 @@ from bullwork.client.runtime import Runtime
 from bullwork.model.context import Current
 from bullwork.model.definition import TaskDefinition
 from bullwork.model.journal import NO_RESULT
-from bullwork.support.wrapping import Unswallowing
+from bullwork.support.wrapping import NonSuppressing
 
 #: A handler's value, and the JSON that is stored for it.
 Result: TypeAlias = tuple[Any, bytes]
@@ -71,7 +71,7 @@ def call_sync(task: TaskDefinition, managers: Sequence[Any], handler: Callable[[
 def _within(managers: Sequence[Any], body: Callable[[], SyncResult], check: Check) -> SyncResult:
     try:
         if managers:
-            with Unswallowing(managers[0]):
+            with NonSuppressing(managers[0]):
                 result = _within(managers[1:], body, check)
         else:
             result = body()
@@ -85,7 +85,7 @@ def _within(managers: Sequence[Any], body: Callable[[], SyncResult], check: Chec
 async def _awithin(managers: Sequence[Any], body: Callable[[], Awaitable[Result]], check: Check) -> Result:
     try:
         if managers:
-            async with Unswallowing(managers[0]):
+            async with NonSuppressing(managers[0]):
                 result = await _awithin(managers[1:], body, check)
         else:
             result = await body()

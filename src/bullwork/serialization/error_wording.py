@@ -1,4 +1,7 @@
-"""Words a decoder's complaint for the sender, who passed a value such as a Decimal and not the text that JSON has."""
+"""Rewords a decoding error in terms of the value that the sender passed.
+
+The decoder sees only JSON, so it would complain of "a str" where the sender passed a Decimal, for example.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _STEP = re.compile(r"\.([^.\[]+)|\[([^\]]+)\]")
 
 
 def explained(error: CodecError, value: Any) -> CodecError:
-    """The error itself, unless it is about text where the sender had something else."""
+    """The reworded error, or the error itself if it is not about text that stands for another type."""
     if not (found := _COMPLAINT.match(str(error))):
         return error
     path, parts = found["path"] or "", [value]
