@@ -14,9 +14,9 @@ import time
 import pytest
 
 from bullwork import Backoff, InvalidOption, JobFailed, Reason, Reject, Retry, current
-from bullwork.worker.executors.threads import ThreadCall, ThreadInterrupted
+from bullwork.worker.executors.threads import ThreadCall, ThreadInterrupted, Threads
 from tests.support.jobs import reaches
-from tests.support.waiting import auntil
+from tests.support.waiting import auntil, until
 
 
 @pytest.fixture
@@ -462,3 +462,16 @@ async def test_a_job_that_gets_no_thread_fails_and_gives_its_slot_back(app, star
         patch.setattr(threading.Thread, "start", refuse_job_threads)
         await (await task.adelay()).aget(30)
     assert await (await task.adelay()).aget(30) == 1
+
+
+async def test_a_thread_can_start_its_job_before_the_loop_has_moved_on(app, start_worker, monkeypatch):
+    submit = Threads.submit
+
+    def submit_and_stall(self, call):
+        submit(self, call)
+        until(lambda: call.value or call.error)
+
+    monkeypatch.setattr(Threads, "submit", submit_and_stall)
+    job = await app.task(name="quick")(lambda: current().task).adelay()
+    await start_worker(app)
+    assert await job.aget(30) == "quick"

@@ -122,8 +122,7 @@ class Executor:
             if needs_loop or task.options.executor == "process" or run.interruption is not None:
                 run.future = create_task(execute(run, on_end))
             else:
-                context = contextvars.copy_context()
-                context.run(self._start_in_thread, run, on_end, context)
+                self._start_in_thread(run, on_end, contextvars.copy_context())
 
     async def _execute(self, run: Run, on_end: OnEnd) -> None:
         """Runs a job in an asyncio task of its own, or finishes one that `_start_in_thread` began."""
@@ -160,17 +159,21 @@ class Executor:
     def _start_in_thread(self, run: Run, on_end: OnEnd, context: contextvars.Context) -> None:
         """Starts a `def` job without an asyncio task, which would add a quarter to the cost of a quick one."""
         try:
-            self._begin(run)
-            managers = self._framework.managers_for(run, ()) if self._framework.middlewares else ()
-            handler = handler_of(self._app, run, *run.arguments)
-            function = partial(call_sync, run.definition, managers, handler, run.check_time_limit)
+            # Only one thread at a time can be in a context, so this one must have left it before the job is submitted.
+            function = context.run(self._prepare_for_thread, run)
             on_done = partial(context.run, self._thread_returned, run, on_end)
             self._threads.submit(call := ThreadCall(function, context, on_done))
         except BaseException as error:  # For example, the system has no more threads to give.
             run.raised = error
-            self._loop.call_soon(self._end, run, on_end, b"", error)
+            self._loop.call_soon(self._end, run, on_end, b"", error, context=context)
         else:
             run.thread_call = call
+
+    def _prepare_for_thread(self, run: Run) -> Callable[[], Any]:
+        self._begin(run)
+        managers = self._framework.managers_for(run, ()) if self._framework.middlewares else ()
+        handler = handler_of(self._app, run, *run.arguments)
+        return partial(call_sync, run.definition, managers, handler, run.check_time_limit)
 
     def _thread_returned(self, run: Run, on_end: OnEnd) -> None:
         assert run.thread_call is not None
