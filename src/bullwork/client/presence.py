@@ -18,7 +18,7 @@ _PING_WAIT = 0.5
 
 
 class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """A snapshot of a worker at its last heartbeat, as `app.workers()` returns it. Times are seconds since the epoch."""
+    """A worker at its last heartbeat, as `app.workers()` returns it. Times are seconds since the epoch."""
 
     id: str
     #: Unique to this run of the worker, unlike `id`. A started job's `holder` matches it.

@@ -1,4 +1,4 @@
-"""Tells whether the caller is serving a web request or running a job. What it declares there reaches no other process."""
+"""Tells whether the caller is in a web request or a job. What it declares there reaches no other process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns values into JSON and back, within the limits on size and depth. It does not check that they come back the same."""
+"""Turns values into JSON and back, within the limits. It does not check that they come back the same."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writes equal values as equal bytes, so that jobs with equal arguments get the same limit key, fair key or order key."""
+"""Writes equal values as equal bytes, so that jobs with equal arguments get the same limit, fair or order key."""
 
 from __future__ import annotations
 

@@ -84,7 +84,7 @@ def by_position(notes: Sequence[Note | None]) -> list[Note | None] | None:
 
 
 def for_each(notes: list[Note | None] | None, count: int) -> list[Note | None]:
-    """The reverse of `by_position`. Notes for a different number of parts belong to some other value, and are dropped."""
+    """The reverse of `by_position`. Notes for a different number of parts are for another value, and are dropped."""
     if notes and len(notes) == count:
         return notes
     return [notes[0] if notes and len(notes) == 1 else None] * count

@@ -48,7 +48,7 @@ class Parameters:
     def __init__(
         self, task: str, function: Callable[..., Any], *, raw: bool, call_options: Collection[str] = ()
     ) -> None:
-        """`call_options` are the keywords of `using()`. A caller who passes one as an argument is told where it goes."""
+        """`call_options` are the keywords of `using()`, which a caller may pass as arguments by mistake."""
         self._call_options = call_options
         self._task = task
         self._function = function

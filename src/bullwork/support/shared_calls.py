@@ -99,7 +99,7 @@ class SharedCalls(Generic[K, T, R]):
 
 
 class _Callers:
-    """The callers that are in a call with one key right now. They are the coroutines of one loop, or all sync callers."""
+    """The callers that are in a call with one key right now: the coroutines of one loop, or all sync callers."""
 
     count = 0
     sender: _Sender | None = None

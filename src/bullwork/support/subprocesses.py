@@ -111,7 +111,7 @@ class Subprocess:
 
     @property
     def left_unread(self) -> bool:
-        """Whether it ended without reading all that it was sent. Linux always reports this, and other systems may not."""
+        """Whether it ended without reading all that it was sent. Systems other than Linux may not report this."""
         return self._was_send_refused or self._inbox.was_reset
 
     @property

@@ -1,4 +1,4 @@
-"""Adapters for the connections of database drivers. Each bypasses the row and cursor factories that the user has set."""
+"""Adapters for database drivers' connections. Each bypasses the row and cursor factories that the user has set."""
 
 from __future__ import annotations
 
