@@ -1,10 +1,13 @@
 """What a worker promises to the services and observers that join it."""
 
 import asyncio
+import time
 
 import pytest
 
+from bullwork import JobRevoked
 from bullwork.brokers.contracts import Subscriber
+from bullwork.client import events
 from bullwork.model.message import Line, Message, Options
 from bullwork.model.transitions import Hold
 from bullwork.support.batcher import Batcher
@@ -155,3 +158,25 @@ async def test_a_batcher_is_busy_until_its_batch_is_handled_and_keeps_what_is_pu
 )
 def test_a_child_gets_the_interpreters_options_and_not_the_programs(command, flags):
     assert interpreter_flags(command.split()) == flags.split()
+
+
+async def test_a_revoke_that_overtakes_its_claim_stops_that_job_but_not_a_later_one_with_the_same_id(
+    app, start_worker, monkeypatch
+):
+    """Every worker of the queue hears a revoke, and the id is free again as soon as the revoked job is deleted."""
+    monkeypatch.setattr("bullwork.worker.services.interrupts._REMEMBER_REVOKES", 600)
+    worker = await start_worker(app)
+    session, plain = worker._session, app.tasks["plain"]
+    session.pump.pause_claims()
+    await auntil(lambda: not session.pump.in_flight)
+    earlier = await plain.using(id="earlier").adelay()
+    for id in ("earlier", "later"):
+        await events.command(app.backend, events.Command("revoke", "default", id))
+    await auntil(lambda: len(session._interrupts.early_revokes) == 2)
+    heard_by = time.time()
+    await auntil(lambda: time.time() > heard_by + 0.01)
+    later = await plain.using(id="later").adelay()
+    session.pump.resume_claims()
+    assert await later.aget(30) == 1
+    with pytest.raises(JobRevoked):
+        await earlier.aget(30)

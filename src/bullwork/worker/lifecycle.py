@@ -1,4 +1,4 @@
-"""One run of a worker: starts its parts and winds them down in order."""
+"""One run of a worker: builds its parts, starts them, and stops them in order."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Session:
         isolation = parts.add(CrashIsolation(settings, pump, backend))
 
         # These work on the background loop.
-        self._interrupts = interrupts = Interrupts(pump.held, executor.interrupt)
+        self._interrupts = interrupts = Interrupts(pump.held, executor.interrupt, backend.broker.clock)
         self._reporter = reporter = Reporter(backend.jobs, partial(call_soon_on, stop.loop, publisher.progressed))
         self.leases = leases = Leases(consumer, settings, pump.held, interrupts.interrupt)
         self._maintenance = Maintenance(backend, settings, app.result_ttl, self.describe, self._obey)
@@ -109,7 +109,7 @@ class Session:
     async def run(self, resources: object) -> None:
         for part in self._parts:
             part.prepare()
-        # Its contents belong to the background loop.
+        # This holds the subscription to commands. It is entered and closed on the background loop.
         subscription = AsyncExitStack()
         try:
             await self.executor.open(resources)
@@ -148,7 +148,7 @@ class Session:
         )
 
     async def _come_online(self, subscription: AsyncExitStack) -> bool:
-        """False if the worker was stopped first."""
+        """Connects and starts the parts. Returns False if the worker was stopped before it could connect."""
         connecting = asyncio.create_task(self._connect(subscription))
         stopped = asyncio.create_task(self.stop.wait())
         try:
@@ -167,7 +167,7 @@ class Session:
         return True
 
     async def _connect(self, subscription: AsyncExitStack) -> Inbox:
-        """An outage is waited out. What no wait can mend, such as a wrong password, is raised."""
+        """Keeps trying through an outage. An error that waiting cannot fix, such as a wrong password, is raised."""
         connecting = RetryLoop("reach the broker")
         while True:
             try:
@@ -200,7 +200,7 @@ class Session:
         task.add_done_callback(self._loop_ended)
 
     def _loop_ended(self, task: asyncio.Task[None]) -> None:
-        """Each loop outlives errors by itself. If one dies all the same, the worker must not limp on."""
+        """Each loop handles its own errors. If one fails all the same, the worker cannot work properly and stops."""
         if not task.cancelled() and (error := task.exception()) is not None:
             self.stop.fail(error)
 
@@ -209,7 +209,7 @@ class Session:
         await self.drain.run()
 
     async def _say_draining(self) -> None:
-        """Only if the drain takes a while, so that in a quick stop this write cannot land after the check-out."""
+        """Stores that the worker is draining. It waits first, or in a quick stop this could follow the check-out."""
         await asyncio.sleep(0.25)
         with suppress(BrokerUnavailable):
             await self._maintenance.check_in()
