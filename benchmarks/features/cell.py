@@ -13,7 +13,7 @@ from benchmarks.features import tasks
 from benchmarks.features.rows import ROWS
 from benchmarks.trial import TrialFailed
 from bullwork.supervisor.logs import DefaultLog
-from bullwork.support.subprocesses import collect_garbage_less_often
+from bullwork.support.main_loop import collect_garbage_less_often
 from tests.support.processes import ROOT, run_cli
 
 TIMEOUT = 60

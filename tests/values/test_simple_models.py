@@ -31,7 +31,7 @@ class Folder(BaseModel):
 
 PARSED = pydantic.TypeAdapter(datetime).validate_python("2030-01-31T09:00:00.120+01:00")
 FIELDS = [
-    *(int, float, bool, str, None, Decimal, uuid.UUID, date, datetime, time, timedelta, bytes, Any, list, dict),
+    *(int, float, bool, str, type(None), Decimal, uuid.UUID, date, datetime, time, timedelta, bytes, Any, list, dict),
     *(Colour, Level, Status, Access, Mixed, Literal["a", 1], Literal[Status.PAID], int | None, int | float, Patch),
     *(list[float], list[datetime], list[Patch | None], dict[str, Any], dict[str, Patch], dict[int, int], set[int]),
     *(pydantic.UUID4, pydantic.StrictInt, pydantic.AwareDatetime, pydantic.Json, pydantic.SkipValidation[Decimal]),

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Append, Jobs, Refusal
+from bullwork.client.info import result_value
 from bullwork.client.runtime import Runtime
 from bullwork.errors import BullworkError, DurableError, JobFinished
 from bullwork.model import signals
@@ -217,9 +218,8 @@ def child_result(app: Runtime | None, stored: bytes) -> Any:
         if isinstance(part, list):
             return list(map(decode, part))
         [(name, value)] = part.items()
-        if app and not name:
-            return codec.decode(value, _FAILURE)
-        task = app.tasks.get(name) if app else None
-        return task.parameters.decode_result(value) if task and task.options.store_result else plain(value)
+        if app is None:
+            return plain(value)
+        return result_value(app, name, value) if name else codec.decode(value, _FAILURE)
 
     return decode(msgspec.msgpack.decode(stored))

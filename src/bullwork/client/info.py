@@ -81,7 +81,7 @@ def job_info(app: Runtime, record: Record) -> JobInfo:
     latest = message.history[-1].error if message.history and not record.state.is_final else None
     waiting = waiting_for(record)
     try:
-        value = result_value(app, record)
+        value = result_value(app, message.task, record.value) if record.state is State.SUCCESS else None
     except BullworkError:
         value = plain(record.value)
     return JobInfo(
@@ -141,10 +141,12 @@ def _other_options(options: Options) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if value is not None}
 
 
-def result_value(app: Runtime, record: Record) -> Any:
-    if record.state is not State.SUCCESS or record.value is None:
-        return None
-    task = app.tasks.get(record.message.task)
-    if task is None or not task.options.store_result:
-        return plain(record.value)
-    return task.parameters.decode_result(record.value)
+def result_value(app: Runtime, task_name: str, stored: bytes | None) -> Any:
+    """A stored result in its task's return type, or as plain JSON values if this app does not know the task.
+
+    Raises InvalidResult if it does not fit that type.
+    """
+    task = app.tasks.get(task_name)
+    if task is None or stored is None or not task.options.store_result:
+        return plain(stored)
+    return task.parameters.decode_result(stored)

@@ -14,7 +14,7 @@ from bullwork.brokers.contracts import Feature, Jobs
 from bullwork.client import events, history, missing_workers
 from bullwork.client.changes import changed, require_unchanged
 from bullwork.client.history import HistoryEntry
-from bullwork.client.info import JobInfo, job_info
+from bullwork.client.info import JobInfo, job_info, result_value
 from bullwork.client.job_watch import IsWanted, JobWatch
 from bullwork.client.runtime import Runtime
 from bullwork.client.waiting import WaitReason, why_waiting
@@ -23,7 +23,6 @@ from bullwork.model import signals
 from bullwork.model.context import recording_journal
 from bullwork.model.history import BACKOFF, SLEEP, waiting_for
 from bullwork.model.message import NO_ERROR, REVOKED_ERROR, WAITING_STATES, Message, Record, State
-from bullwork.model.plain import plain
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
 from bullwork.support import checks, clock
@@ -36,9 +35,9 @@ T = TypeVar("T")
 
 # Notifications are hints, so a waiter also looks for itself this often.
 RECHECK_INTERVAL = 5.0
-# Nothing announces the end of a job that the broker never had.
+# How often to look at a job that the broker does not have yet, since nothing announces the end of such a job.
 _RECHECK_PLACEHOLDER = 0.5
-# Only a job's end is announced, so `watch` has to look for the rest. It spends a tenth of its time on that at most.
+# Only a job's end is announced, so `watch` polls for other changes. It spends at most a tenth of its time reading.
 _WATCH_INTERVAL, _PAUSE_PER_READ = 0.25, 10
 # Even a timeout of 0 leaves this long for one look at the store.
 READ_ALLOWANCE = 1.0
@@ -47,8 +46,11 @@ _JUST_ENQUEUED = 0.002
 
 
 class Origin(msgspec.Struct, gc=False):
-    """What this process knows of a job whose id it generated. No other job has that id, so the broker's announcement of
-    its result can be trusted without reading the job."""
+    """What this process knows about a job whose id it generated.
+
+    No other job can have had that id, so the broker's announcement of its result can be trusted without reading the
+    job.
+    """
 
     task: str
     #: On the monotonic clock.
@@ -56,7 +58,11 @@ class Origin(msgspec.Struct, gc=False):
 
 
 class Job(Generic[R]):
-    """A handle on one call of a task. It holds no state, so each method asks the store."""
+    """A handle on one call of a task, as `delay` and `app.job` return it.
+
+    It has only the job's `id` and `queue`, so each method asks the store. Each raises JobNotFound if the job is not
+    stored, and Unsupported on a broker that has no store.
+    """
 
     __slots__ = ("_app", "_origin", "id", "queue")
 
@@ -79,7 +85,11 @@ class Job(Generic[R]):
         return hash(self.id)
 
     def get(self, timeout: Duration | None = None) -> R:
-        """Waits for the job's value. Raises JobFailed, JobRevoked, JobNotFound or TimeoutError."""
+        """Waits for the job to end, and returns its value in the task's return type.
+
+        Raises JobFailed if the job failed, JobRevoked if it was cancelled, and JobNotFound if it is not stored. Raises
+        JobTimeout, which is a TimeoutError, if `timeout` passes first. The job itself then carries on.
+        """
         try:
             return run_blocking(self.aget(timeout))
         except JobTimeout as error:
@@ -119,13 +129,15 @@ class Job(Generic[R]):
                 f"Job {self.id!r} succeeded, but {task.name} has store_result=False. "
                 "Remove that option to read its results, or look at job.info().state."
             )
-        value: R = plain(stored) if task is None or stored is None else task.parameters.decode_result(stored)
+        value: R = result_value(self._app, task_name, stored)
         return value
 
     def watch(self, timeout: Duration | None = None) -> JobWatch:
-        """Snapshots, for `for` or `async for`: one at once, one as its state or progress changes, and one at its end.
+        """Returns an iterator of snapshots, for `for` or `async for`.
 
-        Changes that follow each other quickly may come as one. Raises JobNotFound, or TimeoutError as `get` does.
+        It gives one at once and one whenever the job's state or progress changes, and stops after the one in which the
+        job has ended. Changes that follow each other quickly may come as one. It raises JobNotFound, or JobTimeout once
+        `timeout` has passed for the whole loop.
         """
         self._jobs("Watching a job")
         limit, began = None if timeout is None else checks.seconds("timeout", timeout), clock.monotonic()
@@ -133,14 +145,14 @@ class Job(Generic[R]):
         return JobWatch(self._app, lambda wanted: self._wait_until(wanted, limit, began, _WATCH_INTERVAL), deadline)
 
     def info(self) -> JobInfo:
-        """Returns a snapshot of the job. Raises JobNotFound."""
+        """Returns a snapshot of the job, with its state, data, value and error. Raises JobNotFound."""
         return run_blocking(self.ainfo())
 
     async def ainfo(self) -> JobInfo:
         return job_info(self._app, await self._record(self._jobs("Reading a job's state")))
 
     def why_waiting(self) -> list[WaitReason]:
-        """What keeps the job from moving on. Empty if it has finished, or is simply running."""
+        """Returns the reasons why the job is not moving on. There are none if it has finished or is simply running."""
         return run_blocking(self.awhy_waiting())
 
     async def awhy_waiting(self) -> list[WaitReason]:
@@ -170,9 +182,10 @@ class Job(Generic[R]):
     @overload
     def signal(self, signal: str, value: object = None, *, id: Key | None = None) -> None: ...
     def signal(self, signal: Any, value: Any = None, *, id: Key | None = None) -> None:
-        """Stores a signal for the job to `receive`. A repeat with the same `id` changes nothing.
+        """Stores a signal for a durable job to `receive`. A repeat with the same `id` changes nothing.
 
-        With a signal's name in place of the `Signal`, the value is plain JSON. Raises JobFinished or JobNotFound.
+        If you give a signal's name in place of the `Signal`, the value must be plain JSON. Raises InvalidArguments if
+        the value does not fit the signal, JobFinished if the job has ended, and JobNotFound.
         """
         run_blocking(self.asignal(signal, value, id=id))
 
@@ -194,15 +207,16 @@ class Job(Generic[R]):
             return [self.id]
 
         if journal := recording_journal():
-            # A durable handler sends it once, however often it resumes. Neither part of the checksum has a task.
+            # A durable handler sends it once, however often it resumes. The job's id and the value identify the call.
             await journal.enqueue_once(f"signal {name}", [("", codec.encode(self.id)), ("", data)], send)
         else:
             await send(None)
 
     def revoke(self, *, seen: JobInfo | None = None) -> bool:
-        """Keeps the job from starting, or tells it to stop. Returns False if it had already finished.
+        """Cancels the job, and returns True. Returns False if it had already finished.
 
-        Raises JobConflict, and does nothing, if the job has changed since the snapshot `seen`.
+        A waiting job never starts, and a running one is told to stop. If you give the snapshot `seen` and the job has
+        changed since it was taken, this does nothing and raises JobConflict.
         """
         return run_blocking(self.arevoke(seen=seen))
 
@@ -219,7 +233,7 @@ class Job(Generic[R]):
         return not before.is_final
 
     def run_now(self, *, seen: JobInfo | None = None) -> bool:
-        """Ends the wait of a `scheduled` or `retry` job.
+        """Ends the wait of a job that is `scheduled` or waiting for a `retry`, and returns True.
 
         Returns False if the job is in another state, or is waiting for a signal or a child. `seen` is as for `revoke`.
         """
@@ -328,15 +342,15 @@ async def revoke_job(app: Runtime, message: Message, only_in: State | None = Non
     before = await app.backend.need_jobs("Revoking a job").revoke(message.queue, message.id, only_in)
     if before is not None and only_in not in (None, before):
         raise changed(before)
-    await tell_of_revokes(app, [(message, before)])
+    await announce_revokes(app, [(message, before)])
     return before
 
 
-async def tell_of_revokes(app: Runtime, revoked: Iterable[tuple[Message, State | None]]) -> None:
+async def announce_revokes(app: Runtime, revoked: Iterable[tuple[Message, State | None]]) -> None:
     """Tells workers, event listeners and owners of stored revokes. Each job comes with the state that it had."""
     ended, marked = [], []
     for message, before in revoked:
-        # Also one that was revoked before, in case the process that did so died at this point.
+        # This includes a job that was already revoked, in case the process that did so died before it got here.
         if before not in (None, State.SUCCESS, State.FAILURE):
             marked.append(message)
         if before is State.STARTED:

@@ -43,11 +43,11 @@ class JobWatch:
     async def __anext__(self) -> JobInfo:
         if self._has_ended:
             raise StopAsyncIteration
-        record = await on_some_loop(self._wait_until(self._is_news))
+        record = await on_some_loop(self._wait_until(self._is_worth_showing))
         self._shown, self._has_ended = _stage(record), record.state.is_final
         return job_info(self._app, record)
 
-    def _is_news(self, record: Record) -> bool:
+    def _is_worth_showing(self, record: Record) -> bool:
         if self._shown is None or record.state.is_final:
             return True
         # Otherwise a job that changes all the time would never time out.
@@ -55,5 +55,8 @@ class JobWatch:
 
 
 def _stage(record: Record) -> tuple[object, ...]:
-    """A job can leave a state and be back in it between two looks. Its retries or its wait then differ."""
+    """What a snapshot must differ in to count as a change.
+
+    A job can leave a state and be back in it between two reads. Its retries or its wait then differ.
+    """
     return record.state, record.progress, record.message.retries, record.message.wait

@@ -21,8 +21,8 @@ from bullwork.support import checks, clock
 from bullwork.support.bridge import cancel_and_wait, on_some_loop, wait_for_event
 from bullwork.support.checks import Duration
 
-# A watch costs the store something at every ending, so only the first unfinished jobs have one. They are usually the
-# next to end, and all the others are read again now and then.
+# A watch costs the store something at every ending, so only this many unfinished jobs have one. They are the first in
+# the list, which usually end next. All the others are read again now and then.
 MOST_WATCHED = 500
 
 #: A job's queue, if it is known, and its id.
@@ -67,7 +67,7 @@ async def get_many(
 
 
 class _Waiter:
-    """Finds out how each job has ended. It needs a loop."""
+    """Finds out how each job has ended. It needs a running event loop."""
 
     def __init__(self, app: Runtime, jobs: dict[_Key, Job[Any]], timeout: float | None, stops_at_error: bool) -> None:
         self._app = app
@@ -82,8 +82,9 @@ class _Waiter:
         self._queues: dict[_Key, str] = {}
         self._watches: dict[_Key, ExitStack] = {}
         self._may_have_ended: set[_Key] = set()
-        self._news = asyncio.Event()
-        #: For the rare jobs that only `Job.get`'s own way of waiting can follow.
+        self._wake_up = asyncio.Event()
+        #: The tasks that wait for single jobs as `Job.get` does. Only rare jobs need that, such as those that may be
+        #: deleted as they finish.
         self._singly: dict[_Key, asyncio.Task[None]] = {}
 
     async def wait(self) -> dict[_Key, _Ending]:
@@ -99,8 +100,8 @@ class _Waiter:
                 for key in list(self._unfinished):
                     self._end(key, JobTimeout(f"Job {key[1]!r} was still unread after {self._timeout:g} s."))
             while self._singly and not self.is_stopped:
-                self._news.clear()
-                await self._news.wait()
+                self._wake_up.clear()
+                await self._wake_up.wait()
         finally:
             for watch in self._watches.values():
                 watch.close()
@@ -121,8 +122,8 @@ class _Waiter:
                 if key not in self._watches:
                     self._watch(key)
             if not self._may_have_ended:
-                self._news.clear()
-                await wait_for_event(self._news, min(self._deadline, recheck_at) - clock.monotonic())
+                self._wake_up.clear()
+                await wait_for_event(self._wake_up, min(self._deadline, recheck_at) - clock.monotonic())
             keys, self._may_have_ended = self._may_have_ended, set()
             if clock.monotonic() < min(self._deadline, recheck_at):
                 await self._read(keys)
@@ -135,12 +136,12 @@ class _Waiter:
     def _watch(self, key: _Key) -> None:
         self._watches[key] = ExitStack()
         watch = self._watches[key].enter_context(self._store.watch(self._queue_of(key), key[1]))
-        watch.on_set = partial(self._hear, key)
+        watch.on_set = partial(self._notice_ending, key)
         self._may_have_ended.add(key)
 
-    def _hear(self, key: _Key) -> None:
+    def _notice_ending(self, key: _Key) -> None:
         self._may_have_ended.add(key)
-        self._news.set()
+        self._wake_up.set()
 
     def _queue_of(self, key: _Key) -> str:
         return key[0] or self._queues[key]
@@ -152,7 +153,7 @@ class _Waiter:
                 async with self._in_time():
                     found = await self._look_up(queue, [id for _, id in some])
                 for key in some:
-                    await self._note(key, found.get(key[1]))
+                    await self._record(key, found.get(key[1]))
                 if self.is_stopped:
                     return
 
@@ -162,7 +163,8 @@ class _Waiter:
             found |= {record.message.id: record for record in await self._store.get(queue, others) if record}
         return found
 
-    async def _note(self, key: _Key, found: Result | Record | None) -> None:
+    async def _record(self, key: _Key, found: Result | Record | None) -> None:
+        """Acts on what a read found for a job: ends its wait, leaves it to be watched, or follows it singly."""
         if type(found) is Result:
             if found.value is not None:
                 self._end(key, found)
@@ -192,15 +194,15 @@ class _Waiter:
                     holding = await broker.queues_holding(queues, ids) if len(queues) > 1 else queues
                     found = {queue: await self._look_up(queue, ids) for queue in holding}
                 for key in some:
-                    if len(homes := [queue for queue in holding if key[1] in found[queue]]) > 1:
+                    if len(holders := [queue for queue in holding if key[1] in found[queue]]) > 1:
                         self._follow_singly(key)  # It raises AmbiguousJob, which names the queues.
-                    elif homes:
-                        self._queues[key] = self._unfinished[key].queue = homes[0]
-                        await self._note(key, found[homes[0]][key[1]])
+                    elif holders:
+                        self._queues[key] = self._unfinished[key].queue = holders[0]
+                        await self._record(key, found[holders[0]][key[1]])
             if not (keys := [key for key in keys if key in self._unfinished and key not in self._queues]):
                 return
         for key in keys:
-            await self._note(key, None)
+            await self._record(key, None)
 
     def _follow_singly(self, key: _Key) -> None:
         async def follow(job: Job[Any]) -> None:
@@ -211,7 +213,7 @@ class _Waiter:
                 self._end(key, error)
             finally:
                 del self._singly[key]
-                self._news.set()
+                self._wake_up.set()
 
         self._singly[key] = asyncio.create_task(follow(self._unfinished.pop(key)))
         if key in self._watches:
@@ -226,7 +228,7 @@ class _Waiter:
             self._has_error = True
 
     def _in_time(self) -> asyncio.Timeout:
-        """Even after the deadline, each read gets a moment."""
+        """The timeout for one read. Even after the deadline, a read gets READ_ALLOWANCE."""
         if self._timeout is None:
             return asyncio.timeout(None)
         return asyncio.timeout(max(self._deadline - clock.monotonic(), READ_ALLOWANCE))

@@ -32,7 +32,8 @@ from bullwork.supervisor.protocol import (
     status_interval,
 )
 from bullwork.support.importing import users_traceback
-from bullwork.support.subprocesses import Parent, collect_garbage_less_often, on_stop_signals, run_steadily
+from bullwork.support.main_loop import collect_garbage_less_often, run_main
+from bullwork.support.subprocesses import Parent, on_stop_signals
 from bullwork.worker.contracts import Service
 from bullwork.worker.controls import Controls
 from bullwork.worker.run import Run
@@ -192,7 +193,7 @@ def main() -> int:
         return 0
     os.environ.update(start.environment)
     collect_garbage_less_often()
-    report = run_steadily(Supervised(parent, plan, worker, default_log).work())
+    report = run_main(Supervised(parent, plan, worker, default_log).work())
     return int(report.reason in (ExitReason.CRASHED, ExitReason.REFUSED))
 
 

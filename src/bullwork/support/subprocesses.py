@@ -1,12 +1,12 @@
-"""What the supervisor and the process executor share: Python children that cannot outlive their parent, and
-typed messages to and from them."""
+"""Python child processes that cannot outlive their parent, with typed messages to and from them.
+
+The supervisor and the process executor both use these.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import fcntl
-import gc
-import logging
 import os
 import re
 import signal
@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,11 +27,7 @@ from bullwork.support.messages import HEADER, Inbox, framed
 
 T = TypeVar("T")
 
-log = logging.getLogger("bullwork.worker")
-
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# At Python's default of 700 a batch of jobs is examined several times over while it is still in use.
-_YOUNG_OBJECTS = 20_000
 
 # The sockets and pipes between parent and child. A forked process closes its copies, which would otherwise keep them
 # open and so hide the death of the process that they belong to.
@@ -224,49 +220,6 @@ def on_stop_signals(handler: Callable[[], object] | None) -> None:
     for number in STOP_SIGNALS:
         take_signal(number, signal.SIG_DFL if handler is None else lambda *_: handler())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-
-
-def new_event_loop() -> asyncio.AbstractEventLoop:
-    """A loop of uvloop's where that is installed, and otherwise one of asyncio's."""
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
-
-
-def collect_garbage_less_often() -> None:
-    """Call it in a process that does nothing but run jobs, once its app is imported."""
-    gc.freeze()
-    if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
-        gc.set_threshold(_YOUNG_OBJECTS)
-
-
-def run_steadily(main: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, by way of `run_until`."""
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        loop = runner.get_loop()
-        asyncio.set_event_loop(loop)
-        return run_until(loop.create_task(main))
-
-
-def run_until(future: asyncio.Future[T]) -> T:
-    """Runs the future's loop in this thread. asyncio stops the whole loop when any task raises SystemExit or
-    KeyboardInterrupt; here that ends only the task that raised it."""
-    loop, has_ended = future.get_loop(), False
-
-    def end(_: object) -> None:
-        nonlocal has_ended
-        has_ended = True
-        loop.stop()
-
-    future.add_done_callback(end)
-    while not has_ended:
-        try:
-            loop.run_forever()
-        except (SystemExit, KeyboardInterrupt) as error:
-            log.debug("A task or callback raised %r. The loop carries on.", error)
-    return future.result()
 
 
 def describe_exit(code: int) -> str:

@@ -13,7 +13,7 @@ from itertools import accumulate
 
 from bullwork.brokers.contracts import Write
 from bullwork.brokers.slicing import slices
-from bullwork.client.job import tell_of_revokes
+from bullwork.client.job import announce_revokes
 from bullwork.model.message import Message
 from bullwork.support.bridge import on_some_loop
 from bullwork.workflow import on_error, status, store, timers
@@ -182,6 +182,6 @@ async def _revoke_together(stored: StoredWorkflow, messages: list[Message]) -> N
 
     async def revoke(batch: Sequence[Message]) -> None:
         states = await stored.jobs.revoke_many(batch[0].queue, [message.id for message in batch])
-        await tell_of_revokes(stored.app, zip(batch, states, strict=True))
+        await announce_revokes(stored.app, zip(batch, states, strict=True))
 
     await asyncio.gather(*map(revoke, batches))

@@ -11,7 +11,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from bullwork.support.subprocesses import new_event_loop, run_until
+from bullwork.support.main_loop import new_event_loop, run_until
 from bullwork.worker.executors.threads import ThreadCall
 
 
