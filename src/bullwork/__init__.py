@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
 
 from bullwork.errors import (
@@ -27,6 +26,7 @@ from bullwork.errors import (
     TimeLimitExceeded,
     Unsupported,
 )
+from bullwork.support import exports
 
 if TYPE_CHECKING:
     from bullwork.admin.alerts import Alert
@@ -88,15 +88,9 @@ _NAMES_BY_MODULE = {
     "workflow": ["Signature", "Workflow", "WorkflowInfo", "chain", "chord", "group"],
 }
 
-# Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
+    __getattr__ = exports.on_first_use(__name__, _NAMES_BY_MODULE)
 
-    def __getattr__(name: str) -> object:
-        for module, names in _NAMES_BY_MODULE.items():
-            if name in names:
-                globals()[name] = value = getattr(importlib.import_module(f"bullwork.{module}"), name)
-                return value
-        raise AttributeError(f"module 'bullwork' has no attribute {name!r}")
 
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

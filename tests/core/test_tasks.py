@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import bullwork
-from bullwork import InvalidArguments, InvalidOption, JobNotFound, JobTimeout, Unsupported
+from bullwork import InvalidArguments, InvalidOption, JobNotFound, JobTimeout, Unsupported, durable, schedule, workflow
 from tests.support.waiting import auntil
 
 
@@ -220,8 +220,17 @@ def test_declaring_a_task_loads_no_client_library():
     assert not {"asyncio", "redis", "sqlite3", "rich", "click", "pika", "cronsim", "bullwork.worker"} & set(loaded)
 
 
+def test_packages_that_threads_may_first_import_together_load_none_of_their_modules():
+    """Otherwise a thread that imports the package and one that imports such a module can fail with an ImportError."""
+    packages = ("bullwork.workflow", "bullwork.schedule", "bullwork.durable")
+    program = f"import sys, {', '.join(packages)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert [name for name in loaded if name.rpartition(".")[0] in packages] == []
+
+
 def test_every_public_name_can_be_imported():
-    assert all(getattr(bullwork, name).__name__ == name for name in bullwork.__all__)
+    for package in (bullwork, durable, schedule, workflow):
+        assert all(getattr(package, name).__name__ == name for name in package.__all__)
     assert set(bullwork.__all__) <= set(dir(bullwork))
 
 

@@ -113,7 +113,7 @@ class Route:
     async def enqueue_one(self, data: bytes) -> Job[Any]:
         """Like `enqueue` for one job, and skips that method's steps when none of them applies.
 
-        They would add a fifth to the cost of a job that shares its batch with other callers.
+        They would add over a third to the client's own work on each job.
         """
         app = self._app
         has_steps = app.enqueue_middlewares or app.enqueue_wrappers or app.default_connection is not None

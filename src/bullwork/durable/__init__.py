@@ -13,6 +13,13 @@ A waiting job is an ordinary delayed job, so there is no index or timer here. `b
 an entry wakes it, and `client/history.py` reads and signals from outside.
 """
 
-from bullwork.durable.steps import AsyncStep, Step, StepKeywords, SyncStep
+from typing import TYPE_CHECKING
+
+from bullwork.support import exports
+
+if TYPE_CHECKING:
+    from bullwork.durable.steps import AsyncStep, Step, StepKeywords, SyncStep
+else:
+    __getattr__ = exports.on_first_use(__name__, {"steps": ["AsyncStep", "Step", "StepKeywords", "SyncStep"]})
 
 __all__ = ["AsyncStep", "Step", "StepKeywords", "SyncStep"]

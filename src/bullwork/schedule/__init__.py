@@ -6,7 +6,16 @@ call. `state` is what the workers share. In each worker, `service` runs `firing`
 schedules to users.
 """
 
-from bullwork.schedule.definition import Schedule, ScheduleKeywords
-from bullwork.schedule.listing import ScheduleInfo, SchedulePage
+from typing import TYPE_CHECKING
+
+from bullwork.support import exports
+
+if TYPE_CHECKING:
+    from bullwork.schedule.definition import Schedule, ScheduleKeywords
+    from bullwork.schedule.listing import ScheduleInfo, SchedulePage
+else:
+    __getattr__ = exports.on_first_use(
+        __name__, {"definition": ["Schedule", "ScheduleKeywords"], "listing": ["ScheduleInfo", "SchedulePage"]}
+    )
 
 __all__ = ["Schedule", "ScheduleInfo", "ScheduleKeywords", "SchedulePage"]

@@ -25,11 +25,27 @@ Three rules make crashes and races safe:
   effects do both in one step. So one of the two sides always sees the other.
 """
 
-from bullwork.workflow.drawing import Graph
-from bullwork.workflow.handle import Workflow
-from bullwork.workflow.listing import WorkflowPage
-from bullwork.workflow.parts import Flow, Part, Signature, chain, chord, group
-from bullwork.workflow.snapshots import StepInfo, WorkflowInfo
+from typing import TYPE_CHECKING
+
+from bullwork.support import exports
+
+if TYPE_CHECKING:
+    from bullwork.workflow.drawing import Graph
+    from bullwork.workflow.handle import Workflow
+    from bullwork.workflow.listing import WorkflowPage
+    from bullwork.workflow.parts import Flow, Part, Signature, chain, chord, group
+    from bullwork.workflow.snapshots import StepInfo, WorkflowInfo
+else:
+    __getattr__ = exports.on_first_use(
+        __name__,
+        {
+            "drawing": ["Graph"],
+            "handle": ["Workflow"],
+            "listing": ["WorkflowPage"],
+            "parts": ["Flow", "Part", "Signature", "chain", "chord", "group"],
+            "snapshots": ["StepInfo", "WorkflowInfo"],
+        },
+    )
 
 __all__ = [
     "Flow", "Graph", "Part", "Signature", "StepInfo", "Workflow", "WorkflowInfo", "WorkflowPage", "chain", "chord",
