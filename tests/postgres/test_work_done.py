@@ -54,7 +54,7 @@ def old_snapshot(url):
 @pytest.fixture
 def floors_in_use(monkeypatch):
     """As once reading from the head is slow, which would take more jobs the faster the machine is."""
-    monkeypatch.setattr("bullwork.brokers.postgres.floors._SLOW", 0)
+    monkeypatch.setattr("bullwork.brokers.postgres.floors.SLOW", 0)
     monkeypatch.setattr("bullwork.brokers.postgres.floors.SHARE", 1e-9)
 
 

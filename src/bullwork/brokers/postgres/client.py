@@ -66,9 +66,11 @@ class Client(Schema):
         self._backgrounds.append(tasks := bridge.PerLoop(create, Background.close))
         return tasks
 
+    async def execute(self, statement: Statement) -> Rows:
+        return (await self.run(lambda link: link.ask([statement])))[0]
+
     async def call(self, function: str, *arguments: object) -> Rows:
-        statements = (call_of(function, *arguments),)
-        return (await self.run(lambda link: link.ask(statements)))[0]
+        return await self.execute(call_of(function, *arguments))
 
     async def value(self, function: str, *arguments: object) -> Any:
         return (await self.call(function, *arguments))[0][0]
@@ -173,5 +175,5 @@ class Client(Schema):
         return BrokerUnavailable(f"{self.label} answered with an error: {text}."), 0
 
     async def _read_time(self) -> float:
-        [[(now,)]] = await self.run(lambda link: link.ask([Statement(b"SELECT date_part('epoch', clock_timestamp())")]))
+        [(now,)] = await self.execute(Statement(b"SELECT date_part('epoch', clock_timestamp())"))
         return float(now)

@@ -15,8 +15,9 @@ from bullwork.brokers.postgres import keys
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.floors import MANY_ENTRIES, Claim, Floors, Start
 from bullwork.brokers.postgres.link import Link
+from bullwork.brokers.postgres.queue_list import QueueList
 from bullwork.brokers.postgres.settling import Settlement
-from bullwork.brokers.postgres.statements import Rows, call_of, restored
+from bullwork.brokers.postgres.statements import Rows, Statement, call_of, restored
 from bullwork.brokers.postgres.waiting import IdleWaiter
 from bullwork.brokers.slicing import grouped
 from bullwork.brokers.sql import ranks
@@ -32,19 +33,6 @@ _read_past = msgspec.json.Decoder(_Past).decode
 _read_claim = msgspec.json.Decoder(Claim).decode
 
 
-class _Request(msgspec.Struct):
-    queues: list[int]
-    want: int
-    token: str
-    lease: float
-    floors: dict[int, list[tuple[int, float, float]]]
-    due_from: float
-    #: The settle in the same transaction has taken one.
-    has_lines_lock: bool
-    #: The tokens of earlier claims whose replies never came.
-    unanswered: list[str]
-
-
 class PostgresConsumer(Consumer):
     depth = 2
 
@@ -53,9 +41,11 @@ class PostgresConsumer(Consumer):
         self._broker = broker
         self._subscriber = subscriber
         self._queues = {queue.number: queue for queue in map(client.queue, subscriber.queues)}
-        self._names = {number: queue.name for number, queue in self._queues.items()}
+        self._names = [queue.name for queue in self._queues.values()]
         self._numbers = list(self._queues)
+        self._queue_list = QueueList(self._numbers)
         self._claims = itertools.count()
+        #: The tokens of the claims whose replies never came.
         self._unanswered: set[str] = set()
         self._floors = Floors(self._numbers)
         self._waiter: IdleWaiter | None = None
@@ -78,15 +68,16 @@ class PostgresConsumer(Consumer):
                 return _settled(settlement, await link.ask(statements) if statements else [])
             if self._unanswered:
                 self._floors.look_from_head()
-            start = self._floors.start()
-            request = self._request(want, start, has_lines_lock=bool(settlement and settlement.locks_lines))
+            start, unanswered = self._floors.start(), list(self._unanswered)
+            token = f"{self._subscriber.holder}:{next(self._claims):x}"
+            claim = self._claim_statement(want, token, start, unanswered, bool(settlement and settlement.locks_lines))
             try:
-                answers = await link.ask([*statements, call_of("claim", request)])
+                answers = await link.ask([*statements, claim])
             except BaseException:
-                self._unanswered.add(request.token)
+                self._unanswered.add(token)
                 raise
-            self._unanswered.difference_update(request.unanswered)
-            return self._deliver(_settled(settlement, answers), answers[-1], start, request)
+            self._unanswered.difference_update(unanswered)
+            return self._deliver(_settled(settlement, answers), answers[-1], start, want, token)
 
         return await self._client.run(attempt)
 
@@ -119,21 +110,30 @@ class PostgresConsumer(Consumer):
 
     def _idle_waiter(self) -> IdleWaiter:
         if self._waiter is None:
-            self._waiter = IdleWaiter(self._client, list(self._queues.values()), self._floors)
+            self._waiter = IdleWaiter(self._client, list(self._queues.values()), self._queue_list, self._floors)
         return self._waiter
 
-    def _request(self, want: int, start: Start, *, has_lines_lock: bool) -> _Request:
+    def _claim_statement(self, want: int, token: str, start: Start, unanswered: list[str], has_lock: bool) -> Statement:
+        """functions/claiming.sql describes the request."""
         if self._waiter is not None:
             self._waiter.claiming()
-        token, lease = f"{self._subscriber.holder}:{next(self._claims):x}", self._subscriber.lease
-        return _Request(
-            self._numbers, want, token, lease, start.floors, start.due_from, has_lines_lock, list(self._unanswered)
+        return self._queue_list.claim(
+            {
+                "want": want,
+                "token": token,
+                "lease": self._subscriber.lease,
+                "floors": start.floors,
+                "due_from": start.due_from,
+                "has_lines_lock": has_lock,
+                "unanswered": unanswered,
+            }
         )
 
-    def _deliver(self, result: Exchange, rows: Rows, start: Start, request: _Request) -> Exchange:
-        claim, names = _read_claim(rows.pop()[-1]), self._names
+    def _deliver(self, result: Exchange, rows: Rows, start: Start, want: int, token: str) -> Exchange:
+        claim, queues = _read_claim(rows.pop()[-1]), self._names
+        if claim.narrowed_in is not None:
+            self._queue_list.note_narrowing(claim.narrowed_in)
         rows.sort(key=_place)  # It costs the server more.
-        queues, token = list(names.values()), request.token
         result.deliveries = deliveries = [
             Message(id, task, queues[nth], data, enqueued_at, read_options(options), token, eta)
             if past is None
@@ -141,7 +141,7 @@ class PostgresConsumer(Consumer):
             for nth, _, _, id, task, data, enqueued_at, options, eta, past in rows
         ]
         result.rules = {
-            (names[int(group.partition(":")[0], 16)], keys.group_named(group)): restored(rule)
+            (self._queues[int(group.partition(":")[0], 16)].name, keys.group_named(group)): restored(rule)
             for group, rule in claim.rules.items()
         }
         # Only the ranks of priorities have the rising positions that floors rely on.
@@ -149,7 +149,7 @@ class PostgresConsumer(Consumer):
         self._floors.note(start, claim, taken, _place(rows[-1]) if rows else None)
         if deliveries and self._waiter is not None:
             self._waiter.was_busy()
-        if len(deliveries) < request.want:
+        if len(deliveries) < want:
             result.more = claim.stopped_in is not None
             if self._subscriber.burst and not start.is_from_head:
                 self._floors.look_from_head()

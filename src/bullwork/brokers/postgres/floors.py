@@ -22,7 +22,8 @@ import msgspec
 from bullwork.brokers.slicing import grouped
 from bullwork.brokers.sql.ranks import NO_PRIORITY
 
-_SLOW = 0.0003
+#: A claim that spends more seconds than this on finding jobs is slow.
+SLOW = 0.0003
 #: Reading from the very head, to find out whether it is still slow, takes this share of the time.
 SHARE = 0.02
 _REWIND_EVERY = 0.3
@@ -53,6 +54,8 @@ class Claim(msgspec.Struct):
     promoted_to: float
     #: The seconds that it spent finding jobs.
     looked_for: float
+    #: The seconds that it took to narrow its list of queues, if it did.
+    narrowed_in: float | None
     last_position: int
     #: The ids of the server's open transactions, with commas between them.
     open_transactions: str
@@ -117,7 +120,7 @@ class Floors:
         if start.is_from_head:
             # One slow claim may only have met a busy machine.
             cost, self._head_cost = min(claim.looked_for, self._head_cost), claim.looked_for
-            self._head_at = now + cost / SHARE if cost > _SLOW else 0.0
+            self._head_at = now + cost / SHARE if cost > SLOW else 0.0
         for place in taken:
             self._floors[place] = self._floors.pop(place, _NO_FLOOR)
         for place in list(self._floors)[:-_MOST_FLOORS]:

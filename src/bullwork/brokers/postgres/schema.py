@@ -20,7 +20,7 @@ from bullwork.brokers.postgres.statements import Statement
 from bullwork.errors import BrokerRefused, InvalidOption
 
 #: Raise it in each release that changes anything in functions/.
-REVISION = 8
+REVISION = 9
 
 _FOLDER = Path(__file__).parent
 MIGRATIONS = Migrations(_FOLDER / "migrations")

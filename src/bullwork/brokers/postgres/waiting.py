@@ -11,6 +11,7 @@ from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.floors import MANY_ENTRIES, SHARE, Floors
 from bullwork.brokers.postgres.keys import QueueKey
 from bullwork.brokers.postgres.notifications import FIRST_PAUSE, Background
+from bullwork.brokers.postgres.queue_list import QueueList
 from bullwork.errors import BullworkError
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
@@ -19,9 +20,9 @@ _LONGEST_PAUSE_BETWEEN_CLAIMS = 0.1
 
 
 class IdleWaiter:
-    def __init__(self, client: Client, queues: Sequence[QueueKey], floors: Floors) -> None:
+    def __init__(self, client: Client, queues: Sequence[QueueKey], queue_list: QueueList, floors: Floors) -> None:
         self._client = client
-        self._queues = [queue.number for queue in queues]
+        self._queue_list = queue_list
         self._floors = floors
         self._work = Background()
         self._asking: asyncio.Task[float | None] | None = None
@@ -83,7 +84,7 @@ class IdleWaiter:
         if (began := time.monotonic()) < self._polls_resume_at:
             return 0.0
         with suppress(BullworkError):
-            [(due_in, entries_read)] = await self._client.call("next_claim", self._queues)
+            [(due_in, entries_read)] = await self._client.execute(self._queue_list.poll())
             took = time.monotonic() - began
             self._shortest_pause = min(max(2 * took, FIRST_PAUSE), _LONGEST_PAUSE)
             if entries_read > MANY_ENTRIES:

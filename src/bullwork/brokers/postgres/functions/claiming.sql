@@ -31,6 +31,47 @@ LANGUAGE sql STABLE AS $$
     FROM (SELECT one::bigint AS q FROM jsonb_array_elements(wanted) AS one) AS queues
 $$;
 
+-- Adds to a claim's request those of a worker's queues that have any rows, in the worker's order. `numbers` is all its
+-- queues in rising order, and `places` has the place of each in the worker's order. See ../queue_list.py.
+CREATE OR REPLACE FUNCTION bullwork.narrow(request jsonb, numbers bigint[], places bigint[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    began float8 := bullwork._now();
+    n integer := 1;
+    -- The next queue that has a row in each table, or NULL if there is none.
+    with_jobs bigint := -1;
+    with_lines bigint := -1;
+    with_changes bigint := -1;
+    next_queue bigint;
+    used integer[] := '{}';
+BEGIN
+    -- Each step jumps over the worker's idle queues in the indexes, and over other workers' queues in `numbers`.
+    WHILE n <= cardinality(numbers) LOOP
+        IF with_jobs < numbers[n] THEN
+            SELECT queue INTO with_jobs FROM bullwork.active WHERE queue >= numbers[n] ORDER BY queue LIMIT 1;
+        END IF;
+        IF with_lines < numbers[n] THEN
+            SELECT queue INTO with_lines FROM bullwork.lines WHERE queue >= numbers[n] ORDER BY queue LIMIT 1;
+        END IF;
+        IF with_changes < numbers[n] THEN
+            SELECT queue INTO with_changes FROM bullwork.order_changes WHERE queue >= numbers[n] ORDER BY queue LIMIT 1;
+        END IF;
+        next_queue := least(with_jobs, with_lines, with_changes);
+        EXIT WHEN next_queue IS NULL;
+        -- This is a binary search for the last number that is not above it.
+        n := width_bucket(next_queue, numbers);
+        IF numbers[n] = next_queue THEN
+            used := used || n;
+        END IF;
+        n := n + 1;
+    END LOOP;
+    RETURN request || (
+        SELECT jsonb_build_object(
+            'queues', coalesce(jsonb_agg(numbers[one]), '[]'), 'places', jsonb_agg(places[one]), 'began', began
+        ) FROM (SELECT one FROM unnest(used) AS one ORDER BY places[one]) AS in_order
+    );
+END $$;
+
 -- `due_in` is the seconds until a claim would have something to do, or NULL. It locks nothing.
 CREATE OR REPLACE FUNCTION bullwork.next_claim(wanted jsonb, OUT due_in float8, OUT entries_read bigint)
 LANGUAGE plpgsql STABLE AS $$
@@ -132,16 +173,20 @@ DECLARE
     stopped_in integer;
     paused bigint[] := '{}';
     rules jsonb := '{}';
-    promoted_to float8 := now;
+    -- A narrowed request leaves out the queues that had no rows at this time.
+    narrowed_at float8 := request -> 'began';
+    promoted_to float8 := coalesce(narrowed_at, now);
     looking_since float8 := now;
     looked_for float8 := 0;
     queues_before integer := 0;
+    place integer;
 BEGIN
     IF request -> 'unanswered' <> '[]' THEN
         PERFORM bullwork._take_back(request -> 'queues', request -> 'unanswered');
     END IF;
     FOR outlook IN SELECT * FROM bullwork._outlook(request -> 'queues', floors, due_from) LOOP
         looked_for := looked_for + bullwork._now() - looking_since;
+        place := coalesce((request -> 'places' -> queues_before)::integer, queues_before);
         has_new_jobs := outlook.has_order_changes;
         IF outlook.delayed_due_at <= now THEN
             promoted_to := least(promoted_to, bullwork._promote(outlook.q, due_from, now));
@@ -176,7 +221,7 @@ BEGIN
             room := room - bytes;
             wanted := wanted - cardinality(picked);
             IF wanted = 0 OR room <= 0 OR is_cut_short OR has_notes_left THEN
-                stopped_in := queues_before;
+                stopped_in := place;
             END IF;
             leased_at := bullwork._now();
             RETURN QUERY
@@ -193,7 +238,7 @@ BEGIN
                         )::text
                     END AS past
                 )
-                SELECT queues_before, rank, leased.position, substr(leased.key, 17), task, data, enqueued_at, options, eta, past
+                SELECT place, rank, leased.position, substr(leased.key, 17), task, data, enqueued_at, options, eta, past
                 FROM leased, LATERAL (
                     SELECT task, data, enqueued_at, options FROM bullwork.jobs WHERE key = leased.key OFFSET 0
                 ) AS job;
@@ -206,7 +251,8 @@ BEGIN
     END LOOP;
     extra := jsonb_build_object(
         'stopped_in', stopped_in, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
-        'looked_for', looked_for, 'holding', holding, 'last_position', nextval('bullwork.positions'),
+        'looked_for', looked_for, 'narrowed_in', now - narrowed_at, 'holding', holding,
+        'last_position', nextval('bullwork.positions'),
         -- A snapshot lists only transactions older than one that has ended, and this one will then be such a one.
         'own_transaction', pg_current_xact_id(), 'open_transactions', split_part(pg_current_snapshot()::text, ':', 3)
     );
