@@ -8,7 +8,7 @@ import psycopg
 
 from bullwork import chain
 from tests.support.postgres import run_sql
-from tests.support.waiting import until
+from tests.support.waiting import auntil, until
 
 WAITING = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 
@@ -44,3 +44,15 @@ async def test_a_due_job_that_one_has_locked_does_not_make_idle_workers_spin(ben
         assert time.monotonic() - began > 0.3
     await asyncio.wait_for(taker.consumer.wait(3600), 60)
     assert await taker.ids(1) == ["x"]
+
+
+async def test_a_revoke_that_waits_for_one_lets_go_of_the_other_jobs(bench, postgres_url):
+    await bench.add("a", "b")
+    with psycopg.connect(postgres_url) as user:
+        user.execute("SELECT FROM bullwork.active WHERE key LIKE '%:b' FOR UPDATE")
+        revoking = asyncio.create_task(bench.jobs.revoke_many("q", ["a", "b"]))
+        await auntil(lambda: run_sql(postgres_url, WAITING))
+        # So that it is the revoke that must give way, however slow the machine is.
+        user.execute("SET deadlock_timeout = '1h'")
+        await asyncio.to_thread(user.execute, "SELECT FROM bullwork.active WHERE key LIKE '%:a' FOR UPDATE")
+    assert await revoking == ["pending", "pending"]

@@ -124,6 +124,20 @@ async def test_tables_that_were_analysed_while_empty_are_never_scanned(bench, pa
     assert {what: cost for what, cost in (await other_calls(bench, taker, pages, "full")).items() if cost > 150} == {}
 
 
+async def test_idle_queues_cost_a_claim_nothing(bench, pages, monkeypatch):
+    monkeypatch.setattr("bullwork.brokers.postgres.queue_list.SLOW", 3600)
+    costs = []
+    for count in (1, 1000):
+        taker = await bench.taker(*(f"q{number}" for number in range(count)))
+        for _ in range(2):
+            await bench.add(f"job{count}-{len(costs)}", queue=f"q{count - 1}")
+            cost, [message] = await pages(taker.claim(1))
+            await taker.consumer.exchange([Finish(message, State.SUCCESS)], 0)
+            costs.append(cost)
+    # A session's first claim also reads the catalog.
+    assert costs[3] < costs[1] + 20
+
+
 @pytest.mark.usefixtures("floors_in_use")
 async def test_a_claim_does_not_wade_through_the_jobs_that_an_old_snapshot_keeps(bench, pages, postgres_url):
     await load(bench, BACKLOG)

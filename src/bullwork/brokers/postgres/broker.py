@@ -93,8 +93,7 @@ class PostgresBroker(Broker):
     async def statuses(self, queues: Sequence[str]) -> list[QueueStatus]:
         rows = await self._client.call("statuses", [*map(self._number, queues)])
         return [
-            QueueStatus(name, dict.fromkeys(State, 0) | _read_counts(counts), *rest)
-            for name, (counts, *rest) in zip(queues, rows, strict=True)
+            QueueStatus(name, _read_counts(counts), *rest) for name, (counts, *rest) in zip(queues, rows, strict=True)
         ]
 
     async def set_paused(self, queue: str, paused: bool) -> None:

@@ -39,11 +39,13 @@ BEGIN
             'ALTER FUNCTION ', entry.signature, ' SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off '
             'SET jit = off SET plan_cache_mode = force_generic_plan SET search_path = pg_catalog, pg_temp'
         );
-        -- A call that meets a lock gives its connection to others, and tries again. A user's transaction just waits.
+        -- A call that has waited this long for a lock lets go of its connection and its own locks, and tries again. The wait
+        -- is short for the calls that a user's open transaction can hold up. A call inside such a transaction just waits.
         IF entry.name NOT IN ('store', 'enqueue', 'identity') THEN
-            EXECUTE concat(
-                'ALTER FUNCTION ', entry.signature, ' SET lock_timeout = ', CASE entry.name WHEN 'add_jobs' THEN 200 ELSE 3000 END
-            );
+            EXECUTE concat('ALTER FUNCTION ', entry.signature, ' SET lock_timeout = ', CASE
+                WHEN entry.name IN ('add_jobs', 'revoke', 'run_now', 'purge', 'replay', 'rekey', 'stop_merging') THEN 200
+                ELSE 3000
+            END);
         END IF;
     END LOOP;
     UPDATE bullwork.schema_version SET version = {latest}, revision = {revision};

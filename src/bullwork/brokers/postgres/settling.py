@@ -17,6 +17,9 @@ from bullwork.model.effects import Effects
 from bullwork.model.message import State
 from bullwork.model.transitions import Delay, Finish, Hold, Outcome
 
+#: Fewer successes with effects than this cost less if they are stored one by one.
+_FEWEST_TOGETHER = 3
+
 
 class _Effects(msgspec.Struct, omit_defaults=True):
     writes: list[Change]
@@ -47,6 +50,8 @@ class _Outcome(msgspec.Struct, omit_defaults=True):
     is_dead_letter: bool = False
     is_discarded: bool = False
     effects: _Effects | None = None
+    #: It is a success that may be stored together with the others that have this mark.
+    is_independent: bool = False
     delay: float | None = None
     seen: int | None = None
     at_front: bool = False
@@ -89,6 +94,7 @@ class Settlement:
                 self._others.append(outcome)
                 others.append(self._encoded(queue, key, outcome))
         writes = [write for each in others if each.effects for write in each.effects.writes]
+        _mark_independent(self._others, others)
         self.statement = call_of("settle", tokens, results, others, writes, kept)
         self.locks_lines = any(each.hold for each in others)
 
@@ -130,3 +136,40 @@ class Settlement:
         if effects.unless_last is not None:
             encoded.join, encoded.complete_at = prefix + effects.unless_last[0], effects.unless_last[1]
         return encoded
+
+
+def _mark_independent(outcomes: Sequence[Outcome], encoded: Sequence[_Outcome]) -> None:
+    """Marks the successes that have effects, if the order in which all the effects are applied makes no difference."""
+    successes: list[_Outcome] = []
+    all_effects: list[Effects] = []
+    for outcome, each in zip(outcomes, encoded, strict=True):
+        if type(outcome) is Finish and (effects := outcome.effects) is not None:
+            options = outcome.message.options
+            if outcome.state is State.SUCCESS and options.follow_up is not None and options.dedupe_key is None:
+                successes.append(each)
+                all_effects.append(effects)
+            elif effects.writes:
+                return
+    are_distinct = len({each.key for each in encoded}) == len(encoded)
+    if len(successes) >= _FEWEST_TOGETHER and are_distinct and _are_independent(all_effects):
+        for each in successes:
+            each.is_independent = True
+
+
+def _are_independent(all_effects: Sequence[Effects]) -> bool:
+    """Whether none of them changes a key that another changes or expects, or the size that another's join counts on."""
+    joins = {effects.unless_last[0] for effects in all_effects if effects.unless_last}
+    changed_by: dict[tuple[str, str], int] = {}
+    for index, effects in enumerate(all_effects):
+        own_join = effects.unless_last and effects.unless_last[0]
+        for write in effects.writes:
+            for key in write.changes:
+                if (write.group, key) in changed_by or (write.group in joins and write.group != own_join):
+                    return False
+                changed_by[write.group, key] = index
+    return all(
+        changed_by.get((write.group, key), index) == index
+        for index, effects in enumerate(all_effects)
+        for write in effects.writes
+        for key in write.expect
+    )

@@ -135,6 +135,36 @@ BEGIN
     RETURN new_size;
 END $$;
 
+-- Does what `_apply_write` would do with each of the writes, no two of which change the same key. One statement serves
+-- all the groups in which entries are only put.
+CREATE OR REPLACE FUNCTION bullwork._apply_writes(writes jsonb, locked text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    other_groups jsonb := coalesce((
+        SELECT jsonb_object_agg(one ->> 'group', true) FROM jsonb_array_elements(writes) AS one
+        WHERE one ?| '{deletes,ttl}'
+    ), '{}');
+    growth jsonb;
+BEGIN
+    WITH puts AS (
+        SELECT one ->> 'group' AS grp, put.key, decode(put.value, 'base64') AS value, one ? 'keep_existing' AS keeps_existing
+        FROM jsonb_array_elements(writes) AS one, jsonb_each_text(one -> 'puts') AS put
+        WHERE NOT other_groups ? (one ->> 'group')
+    ), added AS (
+        INSERT INTO bullwork.ledger_entries SELECT grp, key, value FROM puts WHERE keeps_existing
+        ON CONFLICT DO NOTHING RETURNING grp
+    ), replaced AS (
+        INSERT INTO bullwork.ledger_entries AS entry SELECT grp, key, value FROM puts WHERE NOT keeps_existing
+        ON CONFLICT (grp, key) DO UPDATE SET value = excluded.value RETURNING grp, entry.xmax = 0 AS is_new
+    )
+    SELECT jsonb_object_agg(grp, count) INTO growth FROM (
+        SELECT grp, count(*) FROM (TABLE added UNION ALL SELECT grp FROM replaced WHERE is_new) AS new_entries GROUP BY grp
+    ) AS by_group;
+    UPDATE bullwork.ledger_groups SET size = size + (growth -> name)::bigint
+    WHERE name = ANY (ARRAY(SELECT jsonb_object_keys(growth)));
+    PERFORM bullwork._apply_write(one, locked) FROM jsonb_array_elements(writes) AS one
+    WHERE other_groups ? (one ->> 'group') AND one ?| '{puts,deletes,ttl}';
+END $$;
+
 -- For each write: its group's size after it, or NULL if it was not as expected.
 CREATE OR REPLACE FUNCTION bullwork.write_ledger(writes jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE

@@ -41,7 +41,7 @@ BEGIN
     );
 END $$;
 
--- A row for each queue, in order. `counts` is the JSON of its jobs by state, without those that have none.
+-- A row for each queue, in order. `counts` is the JSON of the number of its jobs in each state.
 CREATE OR REPLACE FUNCTION bullwork.statuses(wanted jsonb)
 RETURNS TABLE (counts text, dead_letters bigint, paused boolean, waiting_since float8) LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -49,15 +49,20 @@ DECLARE
     found_counts jsonb;
 BEGIN
     FOR q IN SELECT jsonb_array_elements_text(wanted) LOOP
-        SELECT jsonb_object_agg(state, count) INTO found_counts FROM (
-            SELECT state, count(*) FROM bullwork.active WHERE queue = q GROUP BY state
-            UNION ALL SELECT state, count(*) FROM bullwork.ended WHERE queue = q AND state > 'success' GROUP BY state
-            UNION ALL SELECT 'success', coalesce(sum(count), 0) FROM bullwork.successes WHERE queue = q
-        ) AS by_state;
-        counts := found_counts;
         dead_letters := (SELECT count(*) FROM bullwork.ended WHERE queue = q AND state = 'failure' AND rank = 1);
+        -- Each state has a count of its own, since GROUP BY takes nearly twice as long for each job.
+        found_counts := jsonb_build_object(
+            'pending', (SELECT count(*) FROM bullwork.active WHERE queue = q AND state = 'pending'),
+            'scheduled', (SELECT count(*) FROM bullwork.active WHERE queue = q AND state = 'scheduled'),
+            'started', (SELECT count(*) FROM bullwork.active WHERE queue = q AND state = 'started'),
+            'retry', (SELECT count(*) FROM bullwork.active WHERE queue = q AND state = 'retry'),
+            'success', (SELECT coalesce(sum(count), 0) FROM bullwork.successes WHERE queue = q),
+            'failure', dead_letters + (SELECT count(*) FROM bullwork.ended WHERE queue = q AND state = 'failure' AND rank < 1),
+            'revoked', (SELECT count(*) FROM bullwork.ended WHERE queue = q AND state = 'revoked')
+        );
+        counts := found_counts;
         paused := EXISTS (SELECT FROM bullwork.queues WHERE queue = q AND is_paused);
-        waiting_since := CASE WHEN found_counts ? 'pending' THEN bullwork._waiting_since(q) END;
+        waiting_since := CASE WHEN found_counts -> 'pending' <> '0' THEN bullwork._waiting_since(q) END;
         RETURN NEXT;
     END LOOP;
 END $$;

@@ -58,31 +58,6 @@ BEGIN
     RETURN coalesce((SELECT token FROM bullwork.ended WHERE key = job), (SELECT token FROM bullwork.active WHERE key = job));
 END $$;
 
--- False, with nothing changed, if one of their conditions fails. The caller has locked `groups`.
-CREATE OR REPLACE FUNCTION bullwork._apply_effects(effects jsonb, groups text[]) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    writes jsonb := effects -> 'writes';
-    size bigint;
-    existing jsonb;
-BEGIN
-    IF effects ? 'join' THEN
-        IF bullwork.group_size(effects ->> 'join') + 1 >= (effects -> 'complete_at')::bigint THEN
-            RETURN false;
-        END IF;
-    END IF;
-    IF NOT bullwork._are_as_expected(writes) THEN
-        RETURN false;
-    END IF;
-    FOR n IN 0 .. jsonb_array_length(writes) - 1 LOOP
-        CONTINUE WHEN NOT writes -> n ?| '{puts,deletes,ttl}';
-        size := bullwork._apply_write(writes -> n, groups);
-    END LOOP;
-    FOR n IN 0 .. jsonb_array_length(effects -> 'batches') - 1 LOOP
-        existing := bullwork._add_batch(effects -> 'batches' -> n);
-    END LOOP;
-    RETURN true;
-END $$;
-
 -- Stores a `Finish` whose delivery owns the job.
 CREATE OR REPLACE FUNCTION bullwork._finish(outcome jsonb, kept bigint, groups text[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -109,6 +84,8 @@ CREATE OR REPLACE FUNCTION bullwork.settle(tokens jsonb, results jsonb, others j
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     groups text[];
+    independent jsonb;
+    has_stored_independent boolean := false;
     outcome jsonb;
     job record;
     due float8;
@@ -131,9 +108,14 @@ BEGIN
     )) ORDER BY key FOR UPDATE;
     unowned := CASE WHEN tokens = '{}' THEN '{}' ELSE bullwork._succeed(tokens, results, kept) END;
     groups := CASE WHEN writes <> '[]' THEN bullwork._lock_groups(writes) END;
+    independent := jsonb_path_query_array(others, '$[*] ? (exists (@.is_independent))');
+    IF independent <> '[]' THEN
+        has_stored_independent := bullwork._succeed_together(independent, writes, kept, groups);
+    END IF;
 
     FOR n IN 0 .. jsonb_array_length(others) - 1 LOOP
         outcome := others -> n;
+        CONTINUE WHEN has_stored_independent AND outcome ? 'is_independent';
         SELECT key, queue, is_revoked INTO job FROM bullwork.active
         WHERE key = outcome ->> 'key' AND token = outcome ->> 'token' AND lease_until IS NOT NULL;
         IF NOT FOUND THEN
