@@ -1,7 +1,7 @@
 """The application: its settings, its tasks, and the way in to everything stored.
 
 Methods import what they need themselves. So a program can declare its tasks without loading asyncio, a broker or any
-feature that it does not use, which would nearly double the time that it takes to start.
+feature that it does not use, which would make it take half as long again to start.
 """
 
 from __future__ import annotations
