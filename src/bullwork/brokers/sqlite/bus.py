@@ -12,7 +12,7 @@ from sqlite3 import Connection
 
 from bullwork.brokers.contracts import Bus, Inbox
 from bullwork.brokers.sqlite.database import Database
-from bullwork.brokers.sqlite.rows import json_list
+from bullwork.brokers.sqlite.rows import as_json
 from bullwork.errors import BrokerUnavailable
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
@@ -46,7 +46,7 @@ class SqliteBus(Bus):
 
     async def _listened_to(self, channels: Sequence[str]) -> list[str]:
         sql = "SELECT channel FROM json_each(?) CROSS JOIN bullwork_listeners ON channel = value WHERE until > ?"
-        names = json_list([self._name(channel) for channel in channels])
+        names = as_json([self._name(channel) for channel in channels])
         return await self._database.read(lambda db: [name for (name,) in db.execute(sql, (names, time.time()))])
 
     @asynccontextmanager

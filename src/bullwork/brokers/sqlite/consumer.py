@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.sql.rows import to_message
-from bullwork.brokers.sqlite import lines, rounds, rows
+from bullwork.brokers.sql.rows import read_options, to_message
+from bullwork.brokers.sqlite import lines, payloads, rounds, rows
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.outlook import NEVER, Outlook, QueueOutlook
 from bullwork.brokers.sqlite.retention import Retention
@@ -26,6 +26,21 @@ _DUE = (
     "WHERE queue = ?1 AND state = '{}' AND rank = 0 AND position <= ?2"
 )
 _NEXT = "FROM bullwork_jobs WHERE queue = ? AND state = 'pending' ORDER BY rank, position LIMIT ?"
+# Python pays for each column that it fetches, and most for text. So a claim first reads only what a new job has. The
+# last column is the key of a job that needs a second read, because it has run or been held, or its row is damaged.
+_CLAIMABLE = f"""
+    SELECT CAST(id AS BLOB), CAST(task AS BLOB), {payloads.DATA}, enqueued_at, options, eta, iif(
+        retries = 0 AND redeliveries = 0 AND requeues = 0 AND revoked = 0 AND coalesce(history, wait, turn) IS NULL
+        AND typeof(coalesce(eta, 0.0)) = 'real' AND typeof(enqueued_at) = 'real', NULL, key
+    ) {_NEXT}
+"""
+_REST_OF_ROWS = (
+    f"SELECT key, turn, {rows.ATTEMPTS} FROM bullwork_jobs WHERE key IN (SELECT given.value FROM json_each(?) AS given)"
+)
+_LEASE = (
+    "UPDATE bullwork_jobs SET state = 'started', rank = 0, position = ?, token = ?, started_at = ?, "
+    f"suspected_at = NULL, turn = NULL WHERE key IN (SELECT key {_NEXT})"
+)
 
 
 class SqliteConsumer(Consumer):
@@ -37,7 +52,7 @@ class SqliteConsumer(Consumer):
         self._queues = queues
         self._retention = retention
         self._subscriber = subscriber
-        self._scope = (rows.json_list(subscriber.queues), queues.namespace)
+        self._scope = (rows.as_json(subscriber.queues), queues.namespace)
         self._outlook = Outlook(queues.namespace, subscriber.queues)
         self._claims = itertools.count()
 
@@ -88,9 +103,9 @@ class SqliteConsumer(Consumer):
             if queue.line_due_at is not None:
                 count, more_to_hold = lines.hold_newcomers(db, queue.key, count, now)
                 stopped_short |= more_to_hold
-            found = db.execute(f"SELECT {rows.MESSAGE}, turn {_NEXT}", (queue.key, count))
-            batch, room = rows.fetch_batch(found, lambda row: len(row[2]), room)
-            deliveries += self._lease(db, queue, batch, token, now)
+            batch, room = rows.fetch_batch(db.execute(_CLAIMABLE, (queue.key, count)), lambda row: len(row[2]), room)
+            deliveries += _to_deliveries(db, queue, batch, token)
+            db.execute(_LEASE, (now + self._subscriber.lease, token, now, queue.key, len(batch)))
             if stopped_short or room <= 0:
                 return deliveries, len(deliveries) < want
         return deliveries, False
@@ -99,20 +114,6 @@ class SqliteConsumer(Consumer):
         sql = f"{_DUE.format('scheduled')} UNION ALL {_DUE.format('retry')} ORDER BY 1, 2 LIMIT {MAX_BATCH}"
         due, _ = rows.fetch_batch(db.execute(sql, (queue, now)))
         rows.make_pending(db, queue, [key for _, key, _ in due], front=False)
-
-    def _lease(self, db: Connection, queue: QueueOutlook, batch: list[Any], token: str, now: float) -> list[Message]:
-        """`batch` has the rows of the queue's next pending jobs."""
-        db.execute(
-            "UPDATE bullwork_jobs SET state = 'started', rank = 0, position = ?, token = ?, started_at = ?, "
-            f"suspected_at = NULL, turn = NULL WHERE key IN (SELECT key {_NEXT})",
-            (now + self._subscriber.lease, token, now, queue.key, len(batch)),
-        )
-        messages = [to_message(queue.name, row) for row in batch]
-        for message in messages:
-            message.token = token
-        if turns := [(messages[index], row[-1]) for index, row in enumerate(batch) if row[-1]]:
-            lines.attach_turns(db, queue.key, turns)
-        return messages
 
     async def wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -138,7 +139,7 @@ class SqliteConsumer(Consumer):
                     "AND job.id = json_extract(held.value, '$[0]') "
                     "WHERE job.token = json_extract(held.value, '$[1]') AND +job.state = 'started'"
                 )
-                held = (self._queues.find(db, name), rows.json_list([(each.id, each.token) for each in own]))
+                held = (self._queues.find(db, name), rows.as_json([(each.id, each.token) for each in own]))
                 db.execute(
                     "UPDATE bullwork_jobs SET position = ?3, suspected_at = NULL "
                     f"WHERE key IN (SELECT job.key {owned})",
@@ -175,3 +176,23 @@ class SqliteConsumer(Consumer):
 
     async def close(self) -> None:
         """The connections belong to the broker."""
+
+
+def _to_deliveries(db: Connection, queue: QueueOutlook, batch: list[Any], token: str) -> list[Message]:
+    """The rows of `batch` have the columns of _CLAIMABLE."""
+    name = queue.name
+    messages = [
+        Message(id.decode("utf-8", "replace"), task.decode("utf-8", "replace"), name, data, enqueued_at,
+                read_options(options), token, eta)
+        for id, task, data, enqueued_at, options, eta, _ in batch
+    ]  # fmt: skip
+    if incomplete := {row[-1]: index for index, row in enumerate(batch) if row[-1] is not None}:
+        turns = []
+        for key, turn, *attempts in db.execute(_REST_OF_ROWS, (rows.as_json(list(incomplete)),)):
+            index = incomplete[key]
+            job, (_, _, data, enqueued_at, options, eta, _) = messages[index], batch[index]
+            messages[index] = to_message(name, (job.id, job.task, data, enqueued_at, options, token, eta, *attempts))
+            if turn:
+                turns.append((messages[index], turn))
+        lines.attach_turns(db, queue.key, turns)
+    return messages

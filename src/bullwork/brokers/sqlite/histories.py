@@ -79,6 +79,6 @@ def _load(db: Connection, queue: int, ids: Sequence[str]) -> dict[str, _Job]:
     [(found,)] = db.execute(
         "SELECT json_group_object(job.id, json_array(job.key, job.state, job.token, job.wait, job.redeliveries, "
         f"{_LENGTH.format('job.key')})) {_JOBS_OF}",
-        (queue, rows.json_list(ids)),
+        (queue, rows.as_json(ids)),
     )
     return _read_jobs(found)

@@ -49,7 +49,7 @@ class SqliteJobs(Jobs):
 
     async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
         def work(db: Connection) -> dict[str, Result]:
-            found = db.execute(_RESULTS, (rows.json_list(ids), self._queues.find(db, queue)))
+            found = db.execute(_RESULTS, (rows.as_json(ids), self._queues.find(db, queue)))
             return {id: Result(task, value) for id, task, value in found}
 
         return await self._database.read(work)
@@ -197,7 +197,7 @@ class SqliteJobs(Jobs):
             key, now = self._queues.find(db, queue), time.time()
             jobs, more = expired_jobs(db, key, ttl, now)
             sql = "DELETE FROM bullwork_jobs WHERE key IN (SELECT value FROM json_each(?))"
-            db.execute(sql, (rows.json_list(jobs),))
+            db.execute(sql, (rows.as_json(jobs),))
             keys = db.execute(
                 "DELETE FROM bullwork_dedupe WHERE queue = ?1 AND key IN "
                 "(SELECT key FROM bullwork_dedupe WHERE queue = ?1 AND free_at < ?2 LIMIT ?3)",
@@ -251,6 +251,6 @@ class _Watcher:
             "LEFT JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = json_extract(watch.value, '$[0]') "
             "LEFT JOIN bullwork_jobs AS job ON job.queue = q.key AND job.id = json_extract(watch.value, '$[1]') "
             "WHERE job.state IS NULL OR job.state IN (?, ?, ?)",
-            (rows.json_list(list(self._watched.values())), self._namespace, *map(str, FINAL_STATES)),
+            (rows.as_json(list(self._watched.values())), self._namespace, *map(str, FINAL_STATES)),
         )
         return msgspec.json.decode(found, type=list[int])

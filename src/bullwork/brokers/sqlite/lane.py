@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from operator import methodcaller
 from typing import TypeVar
 
 from bullwork.brokers.sqlite import schema
@@ -17,7 +18,13 @@ from bullwork.support import native
 T = TypeVar("T")
 Work = Callable[[sqlite3.Connection], T]
 
-_PRAGMAS = ("synchronous=FULL", "fullfsync=ON", "foreign_keys=ON", f"journal_size_limit={64 * 1024 * 1024}")
+_PRAGMAS = (
+    "synchronous=FULL",
+    "fullfsync=ON",
+    "foreign_keys=ON",
+    "temp_store=MEMORY",
+    f"journal_size_limit={64 * 1024 * 1024}",
+)
 
 
 class Lane:
@@ -133,7 +140,7 @@ class Lane:
 def _open(path: str | None) -> sqlite3.Connection:
     db = sqlite3.connect(path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False)
     # By default, one cell that is not UTF-8 fails the whole query.
-    db.text_factory = partial(str, encoding="utf-8", errors="replace")
+    db.text_factory = methodcaller("decode", "utf-8", "replace")
     return db
 
 

@@ -206,7 +206,7 @@ def let_out_expired(db: Connection, queue: int, now: float) -> bool:
 def _give_turns(db: Connection, queue: int, jobs: Sequence[int], now: float, *, front: bool) -> None:
     if jobs:
         sql = f"UPDATE bullwork_jobs SET eta = ?, {GIVE_TURN} WHERE key IN (SELECT value FROM json_each(?))"
-        db.execute(sql, (now, rows.json_list(jobs)))
+        db.execute(sql, (now, rows.as_json(jobs)))
         rows.make_pending(db, queue, jobs, front=front)
 
 

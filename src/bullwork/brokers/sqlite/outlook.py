@@ -8,7 +8,7 @@ from sqlite3 import Connection
 import msgspec
 
 from bullwork.brokers.sql.ranks import FAIR
-from bullwork.brokers.sqlite.rows import json_list
+from bullwork.brokers.sqlite.rows import as_json
 
 NEVER = 1e300
 #: Up to this many queues, asking about each costs less than first finding those that have jobs.
@@ -75,4 +75,4 @@ class Outlook:
         else:
             in_use = [name for (name,) in db.execute(_IN_USE, (self._namespace,)) if name in self._places]
             names = sorted(in_use, key=self._places.__getitem__)
-        return [QueueOutlook(*row) for row in db.execute(_OUTLOOK, (json_list(names), self._namespace))]
+        return [QueueOutlook(*row) for row in db.execute(_OUTLOOK, (as_json(names), self._namespace))]

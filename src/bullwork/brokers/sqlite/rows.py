@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from sqlite3 import Connection, Cursor
 from typing import Any
 
@@ -17,11 +17,13 @@ from bullwork.brokers.sqlite.debounce import merge_or_take_key
 from bullwork.brokers.sqlite.rounds import PRIORITY, Rounds
 from bullwork.model.message import Message, Options, Record, State
 
+#: The columns of a message that are all zero or NULL until its job has run.
+ATTEMPTS = "retries, redeliveries, requeues, history, revoked, CAST(wait AS TEXT)"
 #: The columns that ../sql/rows.py reads.
-MESSAGE = f"id, task, {payloads.DATA}, enqueued_at, options, token, eta, retries, redeliveries, requeues, "
-MESSAGE += "history, revoked, CAST(wait AS TEXT)"
-RECORD = f"{MESSAGE}, state, CAST(value AS BLOB), CAST(ending AS BLOB), CAST(progress AS BLOB), "
-RECORD += "CAST(started_at AS REAL), position, rank, key"
+RECORD = (
+    f"id, task, {payloads.DATA}, enqueued_at, options, token, eta, {ATTEMPTS}, state, CAST(value AS BLOB), "
+    "CAST(ending AS BLOB), CAST(progress AS BLOB), CAST(started_at AS REAL), position, rank, key"
+)
 #: The bytes that changing or deleting a job may touch.
 SIZE = f"{payloads.SIZE} + coalesce(length(value), 0)"
 
@@ -56,7 +58,7 @@ class Queues:
         return self.find(db, name) or int(db.execute(sql, (self.namespace, name)).lastrowid or 0)
 
 
-def json_list(items: Sequence[object]) -> str:
+def as_json(items: Sequence[object] | Mapping[str, object]) -> str:
     """For `json_each(?)`, which takes any number of values as one parameter."""
     return msgspec.json.encode(items).decode()
 
@@ -232,7 +234,7 @@ def _give_rounds(db: Connection, queue: int, keys: Sequence[int]) -> Sequence[in
     fair = db.execute(
         f"SELECT job.key, {PRIORITY}, fair_key FROM json_each(?) AS given CROSS JOIN bullwork_jobs AS job "
         "ON job.key = given.value WHERE fair_key IS NOT NULL",
-        (json_list(keys),),
+        (as_json(keys),),
     ).fetchall()
     if not fair:
         return keys
@@ -247,7 +249,7 @@ def redeliver(db: Connection, queue: int, keys: Sequence[int], *, counted: bool 
     db.execute(
         "UPDATE bullwork_jobs SET token = '', suspected_at = NULL, redeliveries = redeliveries + ? "
         "WHERE key IN (SELECT value FROM json_each(?))",
-        (counted, json_list(keys)),
+        (counted, as_json(keys)),
     )
     make_pending(db, queue, keys, front=True)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from operator import attrgetter
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import Exchange
@@ -14,6 +15,18 @@ from bullwork.brokers.sqlite.retention import Retention
 from bullwork.model.effects import Effects
 from bullwork.model.message import State
 from bullwork.model.transitions import Delay, Finish, Hold, Outcome, Requeue, is_plain_success
+
+# One statement ends all the jobs of a claim, at two thirds of the cost of a statement for each. Their results come
+# joined in one blob (?3). A JSON object (?4) gives each job's id the offset of its result, in the upper 32 bits of a
+# number, and its length, in the lower 32. Given a plain join in place of the subquery, SQLite scans the whole queue.
+_STORE_SUCCESSES = """
+    UPDATE bullwork_jobs AS job SET state = 'success', rank = ?1, position = ?2, revoked = 0,
+        value = substr(?3, (span.value >> 32) + 1, span.value & 0xFFFFFFFF)
+    FROM json_each(?4) AS span
+    WHERE job.key = (SELECT named.key FROM bullwork_jobs AS named WHERE named.queue = ?5 AND named.id = span.key)
+        AND token = ?6 AND +state = 'started'
+"""
+_token = attrgetter("message.token")
 
 
 class Settler:
@@ -57,12 +70,14 @@ class Settler:
 
     def _store_plain_successes(self, db: Connection, queue: int, outcomes: list[Outcome], now: float) -> list[Outcome]:
         """Returns the outcomes that are still to be looked at one by one."""
-        plain, rank = [outcome for outcome in outcomes if is_plain_success(outcome)], self._retention.rank
-        stored = db.executemany(
-            "UPDATE bullwork_jobs SET state = 'success', rank = ?, position = ?, value = ?, revoked = 0 "
-            "WHERE queue = ? AND id = ? AND token = ? AND +state = 'started'",
-            [(rank, now, outcome.value, queue, outcome.message.id, outcome.message.token) for outcome in plain],
-        ).rowcount
+        plain, stored = [outcome for outcome in outcomes if is_plain_success(outcome)], 0
+        for token, claimed_together in itertools.groupby(sorted(plain, key=_token), _token):
+            spans, values = {}, bytearray()
+            for outcome in claimed_together:
+                spans[outcome.message.id] = len(values) << 32 | len(outcome.value)
+                values += outcome.value
+            given = (self._retention.rank, now, values, rows.as_json(spans), queue, token)
+            stored += db.execute(_STORE_SUCCESSES, given).rowcount
         rows.count_successes(db, queue, stored)
         if stored == len(outcomes):
             return []
@@ -102,7 +117,7 @@ def _order_keys(db: Connection, queue: int, outcomes: list[Outcome]) -> list[str
         "SELECT order_key FROM json_each(?) AS given CROSS JOIN bullwork_jobs AS job "
         "ON queue = ? AND job.id = given.value"
     )
-    return [key for (key,) in db.execute(sql, (rows.json_list(ids), queue))]
+    return [key for (key,) in db.execute(sql, (rows.as_json(ids), queue))]
 
 
 def _put_back(db: Connection, queue: int, outcomes: dict[int, Outcome], now: float) -> None:
