@@ -50,8 +50,8 @@ async def test_the_work_of_a_call_does_not_grow_with_the_lines_their_length_or_t
     async def steps_of_a_round(name):
         steps = []
         await bench.record("a")
-        for lane in bench.broker._database._lanes[:2]:
-            lane.connection.set_progress_handler(lambda: steps.append(1), 1)
+        for connection in bench.broker._database._connections[:2]:
+            connection.db.set_progress_handler(lambda: steps.append(1), 1)
         await bench.add(f"newcomer {name}", line=LINE)
         await bench.broker.wake([Wake("q", LINE, 1, HOUR)])
         [message] = (await taker.consumer.exchange([], 5)).deliveries
@@ -85,10 +85,10 @@ async def test_a_turn_costs_the_same_with_many_fair_keys_and_behind_a_long_backl
         while (await taker.consumer.exchange([], 1)).more:
             pass
         steps = []
-        bench.broker._database._writer.connection.set_progress_handler(lambda: steps.append(1), 1)
+        bench.broker._database._writer.db.set_progress_handler(lambda: steps.append(1), 1)
         await bench.broker.wake([Wake("q", LINE, 3, HOUR)])
         await taker.settle(*(Hold(each, LINE, HOUR) for each in await taker.claim(3)))
-        bench.broker._database._writer.connection.set_progress_handler(None, 1)
+        bench.broker._database._writer.db.set_progress_handler(None, 1)
         return len(steps)
 
     few = await steps_of_a_round("few", 3)
@@ -129,7 +129,7 @@ async def test_a_limit_that_nobody_uses_is_deleted(backend, bench, db):
 
 async def test_a_job_is_synced_to_disk_after_a_permit_that_was_not(backend, bench):
     def level():
-        return bench.broker._database._writer.connection.execute("PRAGMA synchronous").fetchone()[0]
+        return bench.broker._database._writer.db.execute("PRAGMA synchronous").fetchone()[0]
 
     await backend.permits.change([ask("k")], HOUR)
     assert level() == 1

@@ -30,6 +30,9 @@ _io_lock = native.lock()
 # A forked child shares its parent's sockets and selectors. Their finalisers must never run here.
 _inherited: list[object] = []
 _forks = 0
+#: Each is called before a sync caller waits for the background loop, and raises if that caller's thread holds a lock
+#: that the loop may need. That happens when a signal handler interrupts a store's call and makes one of its own.
+checks_before_waiting: list[Callable[[], None]] = []
 
 
 def _after_fork() -> None:
@@ -122,6 +125,12 @@ async def on_io_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     blocking = is_blocking()
     if not blocking and asyncio.get_running_loop() is loop:
         return await coroutine
+    try:
+        for check in checks_before_waiting if blocking else ():
+            check()
+    except Exception:
+        coroutine.close()
+        raise
     if blocking and (gevent := native.gevent()):
         return _wait_as_greenlet(gevent, loop, coroutine)
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)

@@ -59,9 +59,7 @@ class SqliteBroker(Broker):
         self._retention.result_ttl = seconds
 
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
-        return await self._database.write(
-            lambda db: rows.insert(db, self._queues.make(db, messages[0].queue), messages, time.time())
-        )
+        return await self._database.write(lambda db: self._queues.enqueue(db, messages, time.time()))
 
     async def enqueue_with(self, writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
         def work(db: Connection) -> bool:
@@ -75,7 +73,7 @@ class SqliteBroker(Broker):
         return await self._database.write(lambda db: rows.take_numbers(db, self._queues.make(db, queue), count))
 
     async def join(self, connection: UserConnection) -> Transaction:
-        return SqliteTransaction(connection, self._database.path, self._queues, self._ledger)
+        return SqliteTransaction(connection, self._database, self._queues, self._settler)
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return SqliteConsumer(self._database, self._queues, self._retention, self._settler, subscriber)

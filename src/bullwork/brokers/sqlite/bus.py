@@ -33,7 +33,8 @@ class SqliteBus(Bus):
         await self._send(channels, b"1")
 
     async def has_listeners(self, channel: str) -> bool:
-        return bool(await self._listened_to([channel]))
+        # A worker asks this after every job, and a peek spares it the move to another thread.
+        return bool(self._database.peek(partial(self._listened_to, [channel]), [channel]))
 
     async def _send(self, channels: Sequence[str], payload: bytes) -> None:
         def work(db: Connection) -> None:
@@ -41,13 +42,13 @@ class SqliteBus(Bus):
             db.executemany(sql, [(name, now, payload) for name in names])
             _forget_old(db)
 
-        if names := await self._listened_to(channels):
+        if names := await self._database.read(partial(self._listened_to, channels)):
             await self._database.write(work, self._database.broadcasts)
 
-    async def _listened_to(self, channels: Sequence[str]) -> list[str]:
+    def _listened_to(self, channels: Sequence[str], db: Connection) -> list[str]:
         sql = "SELECT channel FROM json_each(?) CROSS JOIN bullwork_listeners ON channel = value WHERE until > ?"
         names = as_json([self._name(channel) for channel in channels])
-        return await self._database.read(lambda db: [name for (name,) in db.execute(sql, (names, time.time()))])
+        return [name for (name,) in db.execute(sql, (names, time.time()))]
 
     @asynccontextmanager
     async def subscribe(self, channel: str) -> AsyncIterator[Inbox]:

@@ -1,4 +1,4 @@
-"""One SQLite database as a process sees it: waiting for locks, forks, and noticing changes."""
+"""One SQLite database as a process sees it: which connection and thread a call uses, retries, and forks."""
 
 from __future__ import annotations
 
@@ -10,21 +10,17 @@ import sqlite3
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from threading import get_ident
-from typing import TypeVar
+from typing import TypeAlias
 
 from bullwork.brokers.contracts.schema import Migrated, Schema
-from bullwork.brokers.sqlite.lane import Lane, Work
+from bullwork.brokers.sqlite.changes import Commits, Notifier
+from bullwork.brokers.sqlite.connection import LazyConnection, T, Work
 from bullwork.brokers.sqlite.schema import MIGRATIONS
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.support import bridge, native
 
-T = TypeVar("T")
-
 LOCK_TIMEOUT = 30.0
-#: SQLite cannot tell another process about a commit, so waiters ask this often. One look takes microseconds.
-POLL_INTERVAL = 0.004
 
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _REFUSED = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM)
@@ -33,35 +29,8 @@ _INTERRUPTED = (
     "Have the handler set a flag or start a thread, and make the call from there."
 )
 
-
-class Notifier:
-    """Wakes waiters on any loop, from any thread."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._waiters: set[asyncio.Future[None]] = set()
-
-    def notify(self) -> None:
-        self.count += 1
-        for waiter in self._waiters.copy():
-            bridge.call_soon_on(waiter.get_loop(), _wake, waiter)
-
-    async def wait(self, seen: int, timeout: float) -> None:
-        loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
-        timer = loop.call_later(timeout, _wake, waiter)
-        self._waiters.add(waiter)
-        try:
-            if self.count == seen:
-                await waiter
-        finally:
-            self._waiters.discard(waiter)
-            timer.cancel()
-
-
-def _wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+#: The count of this process's commits, and a value that changes with any process's.
+Version: TypeAlias = tuple[int, object]
 
 
 class Database(Schema):
@@ -69,18 +38,23 @@ class Database(Schema):
 
     def __init__(self, path: str | None) -> None:
         self.path = path
-        self.commits = Notifier()
+        self.commits = Commits(path)
         self.broadcasts = Notifier()
-        self._writer = Lane(path)
-        # A file has three connections, so that reading never waits for a commit or a long listing.
-        self._reader = Lane(path) if path else self._writer
-        self._peeker = Lane(path) if path else self._writer
-        self._lanes = list(dict.fromkeys((self._writer, self._reader, self._peeker)))
+        #: For writes that nobody in this process waits for, so that they wake no worker.
+        self.unwatched = Notifier()
+        self._writer = LazyConnection(path)
+        # A file has three connections, so that a read never waits for a commit, nor a peek for a long listing.
+        self._reader = LazyConnection(path) if path else self._writer
+        self._peeker = LazyConnection(path) if path else self._writer
+        self._connections = list(dict.fromkeys((self._writer, self._reader, self._peeker)))
         with _forking:
             _databases.add(self)
 
     async def write(self, work: Work[T], notifier: Notifier | None = None, *, sync: bool = True) -> T:
-        """Runs `work` in a transaction, which with `sync` is on disk when this returns. It may be run again."""
+        """Runs `work` in a transaction, and again if the file was busy. With `sync`, it is on disk when this returns.
+
+        If it changed anything, `notifier` is told, which by default is `commits`.
+        """
 
         def transact() -> T:
             db = self._writer.connect()
@@ -88,6 +62,8 @@ class Database(Schema):
             before = db.total_changes
             value = self._writer.write(work)
             if db.total_changes != before:
+                if notifier is None:
+                    self.commits.tell_other_processes()
                 (notifier or self.commits).notify()
             return value
 
@@ -97,33 +73,25 @@ class Database(Schema):
         return await self._run(self._reader, lambda: self._reader.read(work))
 
     def peek(self, work: Work[T], otherwise: T) -> T:
-        """A small read in the calling thread, for hints. It gives up rather than wait, and has only SQLite's locks."""
-        lane = self._peeker
-        if lane.connection is None:
-            _let_go_of_deleted_files()
-        try:
-            lane.users.add(get_ident())
-            with lane.lock:
-                return work(lane.connect())
-        except (sqlite3.Error, OSError):
-            return otherwise
-        finally:
-            lane.users.discard(get_ident())
+        """Makes a small read in the calling thread, and returns `otherwise` if the file is busy or cannot be read.
 
-    def version(self) -> tuple[int, object]:
+        The answer is only a hint, because this read is not protected by the locks of locks.py.
+        """
+        try:
+            return _use(self._peeker, lambda: work(self._peeker.connect()))
+        except (sqlite3.Error, OSError, BrokerRefused):
+            return otherwise
+
+    def version(self) -> Version:
         """Differs after a commit by any process."""
         if self.path is None:
             return self.commits.count, None
         seen = self.peek(lambda db: db.execute("PRAGMA data_version").fetchone(), object())
-        return self.commits.count, (seen, self._peeker.connections_made)
+        return self.commits.count, (seen, self._peeker.times_opened)
 
-    async def changed(self, version: tuple[int, object], timeout: float) -> None:
+    async def changed(self, version: Version, timeout: float) -> None:
         """Returns once `version()` differs, or after `timeout`."""
-        deadline = time.monotonic() + timeout
-        while (left := deadline - time.monotonic()) > 0:
-            await self.commits.wait(version[0], min(left, POLL_INTERVAL) if self.path else left)
-            if self.version() != version:
-                return
+        await self.commits.until(lambda: self.version() != version, version[0], timeout)
 
     async def migrate(self) -> Migrated:
         self.close()
@@ -131,39 +99,34 @@ class Database(Schema):
         return Migrated(f"SQLite {self.path}", found_version, MIGRATIONS.latest)
 
     def close(self) -> None:
-        if self.path:
-            for lane in self._lanes:
-                with lane.lock:
-                    lane.disconnect()
+        for connection in self._connections if self.path else ():
+            # A signal handler leaves open the connection that it has interrupted. That one is closed at exit.
+            if (get_ident(), connection) not in _in_use:
+                with connection.lock:
+                    connection.disconnect()
 
-    async def _run(self, lane: Lane, transact: Callable[[], T]) -> T:
+    async def _run(self, connection: LazyConnection, transact: Callable[[], T]) -> T:
+        """An async caller's transaction moves to the connection's thread, so that the disk never blocks a loop."""
         deadline = time.monotonic() + LOCK_TIMEOUT
         if not bridge.is_blocking():
             # Under gevent a pool's threads are greenlets, which would gain nothing and can hang its loop.
             if self.path and not native.gevent():
                 try:
-                    future = lane.thread.submit(lambda: bridge.run_blocking(self._retry(lane, transact, deadline)))
+                    future = connection.thread.submit(
+                        lambda: bridge.run_blocking(self._retry(connection, transact, deadline))
+                    )
                 except RuntimeError:
                     pass  # Pools refuse work once the main thread has ended, though other threads carry on.
                 else:
                     return await asyncio.wrap_future(future)
             await asyncio.sleep(0)
-        return await self._retry(lane, transact, deadline)
+        return await self._retry(connection, transact, deadline)
 
-    async def _retry(self, lane: Lane, transact: Callable[[], T], deadline: float) -> T:
+    async def _retry(self, connection: LazyConnection, transact: Callable[[], T], deadline: float) -> T:
         # SQLite's own busy handler backs off to 100 ms, which starves a process that competes with busy ones.
-        if (thread := get_ident()) in lane.users:
-            raise BrokerRefused(_INTERRUPTED)  # It would wait for itself.
         while True:
             try:
-                try:
-                    lane.users.add(thread)
-                    if lane.connection is None or lane.is_stale():
-                        _let_go_of_deleted_files()
-                    with lane.lock:
-                        return transact()
-                finally:
-                    lane.users.discard(thread)
+                return _use(connection, transact)
             except sqlite3.DatabaseError as error:
                 code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
                 if code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT):
@@ -172,7 +135,7 @@ class Database(Schema):
                     raise self._unavailable(code, error) from error
             except OSError as error:
                 if error.errno is None:
-                    raise  # Not from a lock file. A signal handler may raise TimeoutError, say.
+                    raise  # No system call raised this. It may be a signal handler's TimeoutError, for example.
                 raise self._unavailable(sqlite3.SQLITE_CANTOPEN, error) from error
             await bridge.sleep(random.uniform(0.0002, 0.002))
 
@@ -191,62 +154,87 @@ class Database(Schema):
         return BrokerUnavailable(f"Cannot write {self.path}: {error}. Check the disk and its free space.")
 
 
+#: Each thread that holds a connection's lock, or is waiting to, with that connection. A thread can make a second call
+#: meanwhile only from a signal handler, and must not then wait for anything that needs the lock.
+_in_use: set[tuple[int, LazyConnection]] = set()
+
+
+def _use(connection: LazyConnection, action: Callable[[], T]) -> T:
+    if (use := (get_ident(), connection)) in _in_use:
+        raise BrokerRefused(_INTERRUPTED)
+    try:
+        _in_use.add(use)
+        if connection.db is None or connection.is_stale():
+            _close_stale_connections()
+        with connection.lock:
+            return action()
+    finally:
+        _in_use.discard(use)
+
+
+def _refuse_to_wait_in_a_transaction() -> None:
+    if _in_use and get_ident() in [thread for thread, _ in _in_use.copy()]:
+        raise BrokerRefused(_INTERRUPTED)
+
+
+bridge.checks_before_waiting.append(_refuse_to_wait_in_a_transaction)
+
 # SQLite keeps its file locks in process memory. A child that inherited an open connection would believe it
 # holds locks that it does not, and could corrupt the file, so no connection is open at a fork.
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_forking = native.lock()
-_stopped: list[Lane] = []
+_forking = native.reentrant_lock()
+_locked_for_fork: list[LazyConnection] = []
 
 
-def _file_lanes() -> list[Lane]:
+def _connections_to_files() -> list[LazyConnection]:
     with _forking:
-        return [lane for database in _databases if database.path for lane in database._lanes]
+        return [connection for database in list(_databases) if database.path for connection in database._connections]
 
 
-def _let_go_of_deleted_files() -> None:
+def _close_stale_connections() -> None:
     """Closes every app's connections to files that have been deleted. Otherwise SQLite would give a new connection the
     WAL index that a stale one still has open."""
-    for lane in _file_lanes():
-        if lane.is_stale():
-            with lane.lock:
-                if lane.is_stale():
-                    lane.disconnect()
+    for connection in _connections_to_files():
+        if connection.is_stale():
+            with connection.lock:
+                if connection.is_stale():
+                    connection.disconnect()
 
 
 @atexit.register
 def _close_all() -> None:
-    """Leaves every job in the file itself, even if a background thread keeps an app from being finalised."""
-    for lane in _file_lanes():
-        if lane.lock.acquire(timeout=1):
+    """Closing moves the WAL into the main file. It is done here too, since an app may never be garbage-collected."""
+    for connection in _connections_to_files():
+        if connection.lock.acquire(timeout=1):
             try:
-                lane.disconnect()
+                connection.disconnect()
             finally:
-                lane.lock.release()
+                connection.lock.release()
 
 
 def _before_fork() -> None:
     _forking.acquire()
     for database in _databases:
-        for lane in database._lanes:
-            lane.lock.acquire()
-            _stopped.append(lane)
+        for connection in database._connections:
+            connection.lock.acquire()
+            _locked_for_fork.append(connection)
             if database.path:
-                lane.disconnect()
+                connection.disconnect()
 
 
 def _after_fork() -> None:
-    while _stopped:
-        _stopped.pop().lock.release()
+    while _locked_for_fork:
+        _locked_for_fork.pop().lock.release()
     _forking.release()
 
 
 def _in_child() -> None:
     for database in _databases:
-        database.commits._waiters.clear()
-        database.broadcasts._waiters.clear()
-    for lane in _stopped:
-        lane.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
-        lane.users.clear()
+        database.commits.forget_waiters()
+        database.broadcasts.forget_waiters()
+    for connection in _locked_for_fork:
+        connection.replace_thread()
+    _in_use.clear()
     _after_fork()
 
 

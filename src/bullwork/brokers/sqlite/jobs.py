@@ -16,7 +16,7 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, 
 from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import Ending
 from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
-from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.database import Database, Version
 from bullwork.brokers.sqlite.retention import Retention, expired_jobs
 from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
@@ -233,7 +233,7 @@ class _Watcher:
         if self._task is not None:
             await cancel_and_wait(self._task)
 
-    async def _run(self, version: tuple[int, object]) -> None:
+    async def _run(self, version: Version) -> None:
         while True:
             await self._database.changed(version, 0.25)
             if (latest := self._database.version()) != version:

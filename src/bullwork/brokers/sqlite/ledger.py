@@ -8,15 +8,13 @@ from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import MAX_BATCH, Ledger, Page, Reading, Write
-from bullwork.brokers.sqlite.database import Database, Notifier
+from bullwork.brokers.sqlite.database import Database
 
 
 class SqliteLedger(Ledger):
     def __init__(self, database: Database, namespace: str) -> None:
         self._database = database
         self._namespace = namespace
-        # Nothing waits on the ledger, so its commits wake nobody.
-        self._unheard = Notifier()
 
     async def read(self, requests: Sequence[tuple[str, Sequence[str]]]) -> Reading:
         def work(db: Connection) -> Reading:
@@ -31,7 +29,7 @@ class SqliteLedger(Ledger):
             self.delete_expired(db, MAX_BATCH + len(writes), now)
             return [self.apply(db, write, now) if self.is_as_expected(db, write, now) else None for write in writes]
 
-        return await self._database.write(work, self._unheard)
+        return await self._database.write(work, self._database.unwatched)
 
     async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
         def work(db: Connection) -> Page[tuple[str, bytes]]:
@@ -47,19 +45,18 @@ class SqliteLedger(Ledger):
         return await self._database.read(lambda db: self.find(db, group, time.time())[1])
 
     async def drop(self, group: str) -> None:
-        await self._database.write(lambda db: self._drop(db, group), self._unheard)
+        await self._database.write(lambda db: self._drop(db, group), self._database.unwatched)
 
     def _drop(self, db: Connection, name: str) -> None:
-        db.execute("DELETE FROM bullwork_groups WHERE namespace = ? AND name = ?", (self._namespace, name))
+        # A user's connection may not enforce foreign keys. The entries would then pass to the next group with this key.
+        sql = "SELECT key FROM bullwork_groups WHERE namespace = ? AND name = ?"
+        for (group,) in db.execute(sql, (self._namespace, name)).fetchall():
+            db.execute("DELETE FROM bullwork_entries WHERE grp = ?", (group,))
+            db.execute("DELETE FROM bullwork_groups WHERE key = ?", (group,))
 
     def delete_expired(self, db: Connection, most: int, now: float) -> None:
         expired = "SELECT key FROM bullwork_groups WHERE expires_at <= ? LIMIT ?"
         db.execute(f"DELETE FROM bullwork_groups WHERE key IN ({expired})", (now, most))
-
-    def empty_if_expired(self, db: Connection, name: str, now: float) -> None:
-        """For a connection without `foreign_keys`, where a group's entries would pass to the next one with its key."""
-        expired = "SELECT key FROM bullwork_groups WHERE namespace = ? AND name = ? AND expires_at <= ?"
-        db.execute(f"DELETE FROM bullwork_entries WHERE grp = ({expired})", (self._namespace, name, now))
 
     def find(self, db: Connection, name: str, now: float) -> tuple[int, int]:
         """The group's key and size; zeros if it is absent or has expired."""

@@ -23,21 +23,18 @@ _OUTLOOK = f"""
         min((SELECT min(due_at) FROM bullwork_lines WHERE queue = q.key), coalesce({_FIRST_EXPIRY}, {NEVER}))
     FROM json_each(?) AS wanted CROSS JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = wanted.value
 """
-# Each step jumps to the next queue in an index, so an empty queue costs nothing and a long one costs one step.
+# The queues that have a waiting job or a line. Each step jumps to the next queue in an index, so an empty queue costs
+# nothing and a long one costs one step. A name may come several times, since DISTINCT would cost more than that.
 _IN_USE = """
-    WITH RECURSIVE
-    with_jobs (state, queue) AS (
-        VALUES ('pending', 0), ('scheduled', 0), ('retry', 0) UNION ALL
-        SELECT state, (SELECT min(queue) FROM bullwork_jobs WHERE state = previous.state AND queue > previous.queue)
-        FROM with_jobs AS previous WHERE queue IS NOT NULL
-    ),
-    with_lines (queue) AS (
-        VALUES (0) UNION ALL
-        SELECT (SELECT min(queue) FROM bullwork_lines WHERE queue > previous.queue)
-        FROM with_lines AS previous WHERE queue IS NOT NULL
+    WITH RECURSIVE found (kind, queue) AS (
+        VALUES ('pending', 0), ('scheduled', 0), ('retry', 0), ('line', 0) UNION ALL
+        SELECT kind, iif(
+            kind = 'line',
+            (SELECT min(queue) FROM bullwork_lines WHERE queue > previous.queue),
+            (SELECT min(queue) FROM bullwork_jobs WHERE state = previous.kind AND queue > previous.queue)
+        ) FROM found AS previous WHERE queue IS NOT NULL
     )
-    SELECT name FROM bullwork_queues
-    WHERE key IN (SELECT queue FROM with_jobs UNION ALL SELECT queue FROM with_lines) AND +namespace = ?
+    SELECT name FROM found CROSS JOIN bullwork_queues ON key = queue AND +namespace = ?
 """
 
 
@@ -73,6 +70,8 @@ class Outlook:
         if len(self._places) <= _FEW:
             names = list(self._places)
         else:
-            in_use = [name for (name,) in db.execute(_IN_USE, (self._namespace,)) if name in self._places]
+            in_use = {name for (name,) in db.execute(_IN_USE, (self._namespace,)) if name in self._places}
             names = sorted(in_use, key=self._places.__getitem__)
+        if not names:
+            return []
         return [QueueOutlook(*row) for row in db.execute(_OUTLOOK, (as_json(names), self._namespace))]

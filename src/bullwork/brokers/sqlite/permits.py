@@ -9,7 +9,7 @@ from sqlite3 import Connection
 from bullwork.brokers import permit_rule
 from bullwork.brokers.contracts import MAX_BATCH, Permits
 from bullwork.brokers.contracts.permits import Answer, Change
-from bullwork.brokers.sqlite.database import Database, Notifier
+from bullwork.brokers.sqlite.database import Database
 
 UNUSED_LIMITS = f"SELECT rowid FROM bullwork_limits WHERE expires_at <= ? LIMIT {MAX_BATCH}"
 _NAMED = "FROM bullwork_limits WHERE namespace = ? AND grp = ? AND key = ?"
@@ -19,8 +19,6 @@ class SqlitePermits(Permits):
     def __init__(self, database: Database, namespace: str) -> None:
         self._database = database
         self._namespace = namespace
-        # Nothing waits on permits, so their commits wake nobody.
-        self._unheard = Notifier()
 
     async def change(self, changes: Sequence[Change], lease: float) -> list[Answer]:
         def work(db: Connection) -> list[Answer]:
@@ -29,7 +27,7 @@ class SqlitePermits(Permits):
             return [self._apply(db, change, lease, now) for change in changes]
 
         # A power cut ends the jobs that had permits too, and storing any job's outcome syncs all that came before.
-        return await self._database.write(work, self._unheard, sync=False)
+        return await self._database.write(work, self._database.unwatched, sync=False)
 
     async def renew_all(self, holder: str, lease: float) -> None:
         def work(db: Connection) -> None:
@@ -41,7 +39,7 @@ class SqlitePermits(Permits):
                 [(permit_rule.renew_all(state, holder, lease, now), now + lease, row) for row, state in found],
             )
 
-        await self._database.write(work, self._unheard, sync=False)
+        await self._database.write(work, self._database.unwatched, sync=False)
 
     def _apply(self, db: Connection, change: Change, lease: float, now: float) -> Answer:
         name = (self._namespace, change.group, change.key)

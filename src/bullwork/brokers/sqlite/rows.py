@@ -57,6 +57,10 @@ class Queues:
         sql = "INSERT INTO bullwork_queues (namespace, name) VALUES (?, ?)"
         return self.find(db, name) or int(db.execute(sql, (self.namespace, name)).lastrowid or 0)
 
+    def enqueue(self, db: Connection, messages: Sequence[Message], now: float) -> dict[str, str]:
+        """As `Broker.enqueue`. It makes the messages' queue if that is new."""
+        return insert(db, self.make(db, messages[0].queue), messages, now)
+
 
 def as_json(items: Sequence[object] | Mapping[str, object]) -> str:
     """For `json_each(?)`, which takes any number of values as one parameter."""

@@ -104,8 +104,8 @@ class Settler:
         for write in effects.writes:
             if write.changes or write.ttl is not None:
                 self._ledger.apply(db, write, now)
-        for name, jobs in itertools.groupby(effects.jobs, key=lambda job: job.queue):
-            rows.insert(db, self._queues.make(db, name), list(jobs), now)
+        for _, jobs in itertools.groupby(effects.jobs, key=lambda job: job.queue):
+            self._queues.enqueue(db, list(jobs), now)
         return True
 
 

@@ -9,15 +9,15 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import groupby
-from operator import attrgetter
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import Transaction, UserConnection, Write
 from bullwork.brokers.sqlite import rows, schema
-from bullwork.brokers.sqlite.lane import T, Work
-from bullwork.brokers.sqlite.ledger import SqliteLedger
+from bullwork.brokers.sqlite.connection import T, Work
+from bullwork.brokers.sqlite.database import Database
+from bullwork.brokers.sqlite.settling import Settler
 from bullwork.errors import InvalidOption
+from bullwork.model.effects import Effects
 from bullwork.model.message import Message
 
 # A write that changes nothing. The driver opens a transaction for it exactly if it would for the user's own INSERT.
@@ -26,36 +26,23 @@ _TAKE_WRITE_LOCK = "UPDATE bullwork_schema SET version = version WHERE 0"
 
 
 class SqliteTransaction(Transaction):
-    def __init__(self, connection: UserConnection, path: str | None, queues: rows.Queues, ledger: SqliteLedger) -> None:
+    def __init__(self, connection: UserConnection, database: Database, queues: rows.Queues, settler: Settler) -> None:
         self._connection = connection
-        self._path = path
+        self._path = database.path
+        self._commits = database.commits
         self._queues = queues
-        self._ledger = ledger
+        self._settler = settler
         if connection.database != "sqlite":
             raise self._elsewhere(f"a {connection.database} database")
 
     async def enqueue(self, messages: Sequence[Message]) -> Mapping[str, str]:
-        return await self._write(lambda db: self._insert(db, messages))
+        return await self._write(lambda db: self._queues.enqueue(db, messages, time.time()))
 
     async def take_numbers(self, queue: str, count: int) -> int:
         return await self._write(lambda db: rows.take_numbers(db, self._queues.make(db, queue), count))
 
     async def write(self, writes: Sequence[Write], jobs: Sequence[Message] = ()) -> bool:
-        def work(db: Connection) -> bool:
-            now = time.time()
-            if not all(self._ledger.is_as_expected(db, write, now) for write in writes):
-                return False
-            for write in writes:
-                self._ledger.empty_if_expired(db, write.group, now)
-                self._ledger.apply(db, write, now)
-            for _, alike in groupby(jobs, attrgetter("queue")):
-                self._insert(db, list(alike))
-            return True
-
-        return await self._write(work)
-
-    def _insert(self, db: Connection, messages: Sequence[Message]) -> Mapping[str, str]:
-        return rows.insert(db, self._queues.make(db, messages[0].queue), messages, time.time())
+        return await self._write(lambda db: self._settler.apply_effects(db, Effects(writes, jobs), time.time()))
 
     async def _write(self, work: Work[T]) -> T:
         def transact(db: Connection) -> T:
@@ -72,7 +59,9 @@ class SqliteTransaction(Transaction):
                 schema.bring_up_to_date(db, self._path)
                 return work(db)
 
-        return await self._connection.run(transact)
+        value = await self._connection.run(transact)
+        self._commits.tell_other_processes()
+        return value
 
     def _require_same_file(self, db: Connection) -> None:
         # Only the main file will do: in WAL mode, a commit is not atomic across attached ones.

@@ -27,34 +27,36 @@ _PRAGMAS = (
 )
 
 
-class Lane:
+class LazyConnection:
     """A connection that opens when it is first used. Hold `lock` for every call but `is_stale`."""
 
     def __init__(self, path: str | None) -> None:
         self.path = path
         self.lock = native.lock()
-        #: The threads that hold `lock` for a transaction, or are waiting to.
-        self.users: set[int] = set()
-        self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
-        self.connection: sqlite3.Connection | None = None
-        self.connections_made = 0
+        self.replace_thread()
+        self.db: sqlite3.Connection | None = None
+        self.times_opened = 0
         #: The schema's version before the latest connection brought it up to date.
         self.found_version = 0
         self._syncs: bool | None = True
         self._file: os.stat_result | None = None
         self._file_locks: FileLocks | None = None
 
+    def replace_thread(self) -> None:
+        """The thread runs async callers' transactions. It starts when it is first needed, and a fork loses it."""
+        self.thread = ThreadPoolExecutor(1, "bullwork-sqlite")
+
     def connect(self) -> sqlite3.Connection:
-        if self.connection is not None:
-            return self.connection
+        if self.db is not None:
+            return self.db
         db = _open(self.path)
-        self.connection, self._syncs = db, True
+        self.db, self._syncs = db, True
         try:
             self._set_up(db)
         except BaseException:
             self.disconnect()
             raise
-        self.connections_made += 1
+        self.times_opened += 1
         return db
 
     def _set_up(self, db: sqlite3.Connection) -> None:
@@ -93,7 +95,7 @@ class Lane:
         except sqlite3.OperationalError as error:
             # Setting a file up is a write, and the transaction that is in its way may be the caller's own.
             is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
-            if not (is_busy and self.connection is None and self.path and (db := _unprepared(self.path))):
+            if not (is_busy and self.db is None and self.path and (db := _unprepared(self.path))):
                 raise
         with closing(db):
             return work(db)
@@ -127,8 +129,8 @@ class Lane:
         return not is_at(self.path, file) or (locks is not None and locks.has_lost_wal())
 
     def disconnect(self) -> None:
-        db, locks = self.connection, self._file_locks
-        self.connection = self._file = self._file_locks = None
+        db, locks = self.db, self._file_locks
+        self.db = self._file = self._file_locks = None
         if db is not None and locks is not None:
             locks.close(db)
         elif db is not None:

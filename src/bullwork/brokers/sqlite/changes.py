@@ -1,0 +1,153 @@
+"""Waiting for a commit. SQLite tells nobody of one, so whoever waits has to look, and this module says when.
+
+A commit in this process wakes the waiters directly. For those in other processes, the writer then touches the
+write-ahead log (WAL), which Linux's inotify reports to them. Where that is not available, waiters poll.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from bullwork.support import bridge
+
+#: How often a waiter looks if nothing would tell it of a commit. One look takes microseconds.
+POLL_INTERVAL = 0.004
+# With inotify a waiter still looks this often, since other programs commit without touching the WAL, and some file
+# systems accept a watch but report nothing.
+_LONGEST_POLL_INTERVAL = 0.05
+# Beside a busy queue, waking at every commit would cost more than polling. So a process wakes only this many times in
+# each period, and polls for the rest of it.
+_MOST_WAKES, _WAKE_PERIOD = 50, 0.2
+_IN_ATTRIB = 0x4
+
+
+class Notifier:
+    """Wakes waiters on any loop, from any thread."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    def notify(self) -> None:
+        self.count += 1
+        for waiter in self._waiters.copy():
+            bridge.call_soon_on(waiter.get_loop(), _wake, waiter)
+
+    async def wait(self, seen: int, timeout: float, descriptor: int | None = None) -> None:
+        """Returns once `count` differs from `seen`, the time is up, or the descriptor has something to read."""
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
+        timer = loop.call_later(timeout, _wake, waiter)
+        self._waiters.add(waiter)
+        try:
+            if descriptor is not None:
+                loop.add_reader(descriptor, _wake, waiter)
+            if self.count == seen:
+                await waiter
+        finally:
+            self._waiters.discard(waiter)
+            timer.cancel()
+            if descriptor is not None:
+                loop.remove_reader(descriptor)
+
+    def forget_waiters(self) -> None:
+        self._waiters.clear()
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class Commits(Notifier):
+    """The commits of every process to one file."""
+
+    def __init__(self, path: str | None) -> None:
+        super().__init__()
+        # SQLite keeps the WAL beside the target of a symbolic link.
+        self._wal = f"{os.path.realpath(path)}-wal" if path else None
+        self._wakes, self._period_ends_at = 0, 0.0
+
+    def tell_other_processes(self) -> None:
+        """SQLite's own writes to the WAL would be no use as a sign, as they come before the commit can be seen."""
+        if self._wal:
+            with suppress(OSError):
+                os.utime(self._wal)
+
+    async def until(self, has_changed: Callable[[], bool], seen: int, timeout: float) -> None:
+        """Tests `has_changed` whenever there may have been a commit, until it is true or the time is up."""
+        deadline, interval = time.monotonic() + timeout, POLL_INTERVAL
+        with _watching(self._wal) as watch:
+            while (left := deadline - (now := time.monotonic())) > 0:
+                if now > self._period_ends_at:
+                    self._wakes, self._period_ends_at = 0, now + _WAKE_PERIOD
+                events = watch if self._wakes < _MOST_WAKES else None
+                await self.wait(seen, min(left, interval) if self._wal else left, events)
+                was_touched = events is not None and _take_events(events)
+                self._wakes += was_touched
+                if has_changed():
+                    return
+                # An enqueue in a user's transaction touches the WAL before its commit, so the next look comes soon.
+                interval = POLL_INTERVAL if was_touched or events is None else min(2 * interval, _LONGEST_POLL_INTERVAL)
+
+
+# Closing an inotify descriptor blocks for milliseconds, so each is kept for the next wait.
+_spare_descriptors: list[int] = []
+
+
+@contextmanager
+def _watching(path: str | None) -> Iterator[int | None]:
+    """Gives a descriptor that becomes readable when the file is touched, or None if there can be none."""
+    if path is None or (libc := _inotify()) is None:
+        yield None
+        return
+    try:
+        descriptor = _spare_descriptors.pop()
+    except IndexError:
+        descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    # This fails if the file is missing, or if the user's limit on descriptors or watches has been reached.
+    watch = libc.inotify_add_watch(descriptor, os.fsencode(path), _IN_ATTRIB)
+    forks = bridge.fork_count()
+    try:
+        yield descriptor if watch >= 0 else None
+    finally:
+        if descriptor >= 0 and forks == bridge.fork_count():
+            libc.inotify_rm_watch(descriptor, watch)
+            _take_events(descriptor)
+            _spare_descriptors.append(descriptor)
+
+
+def _take_events(descriptor: int) -> bool:
+    try:
+        return bool(os.read(descriptor, 4096))
+    except BlockingIOError:
+        return False
+
+
+@functools.cache
+def _inotify() -> Any:
+    """The C library, if it has inotify and this Python can call it."""
+    with suppress(ImportError, OSError):
+        import ctypes
+
+        # Unlike CDLL, PyDLL keeps the GIL. These calls are too short to be worth waiting for it again.
+        if sys.platform == "linux" and hasattr(libc := ctypes.PyDLL(None), "inotify_init1"):  # type: ignore[arg-type]
+            return libc
+    return None
+
+
+def _close_inherited() -> None:
+    """A child that used its parent's descriptors would take the parent's events."""
+    while _spare_descriptors:
+        with suppress(OSError):
+            os.close(_spare_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited)
