@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from bullwork.model.message import State
-from bullwork.model.transitions import Delay, Hold
+from bullwork.model.transitions import Delay, Finish, Hold
 from tests.conformance.conftest import Bench
 from tests.conformance.test_keys import LINE
 
@@ -75,3 +75,28 @@ async def test_a_worker_on_many_queues_finds_each_kind_of_work_in_its_own_order(
     await Bench(make_app(url=f"sqlite:///{tmp_path / 'q.db'}", namespace="other").backend).add("theirs", queue="q5")
     assert await taker.ids(5) == ["first", "held", "retry", "delayed", "last"]
     assert await taker.finds_nothing()
+
+
+async def test_results_of_any_size_from_several_claims_are_each_stored_with_their_own_job(bench):
+    taker = await bench.taker()
+    values = {"a": SMALL, 'b"é': LARGE, "7": b"0", "d": '"né"'.encode(), "e": OTHER}
+    await bench.add(*values)
+    first, second = await taker.claim(2), await taker.claim(3)
+    mixed = [second[2], first[1], second[0], first[0], second[1]]
+    assert await taker.settle(*(Finish(each, State.SUCCESS, values[each.id]) for each in mixed)) == []
+    assert {id: (await bench.record(id)).value for id in values} == values
+
+
+async def test_settling_a_batch_costs_the_same_behind_a_long_backlog(bench):
+    taker = await bench.taker()
+
+    async def steps_of_a_round(name, count):
+        await bench.add(*(f"{name}{n}" for n in range(count)))
+        steps, db = [], bench.broker._database._writer.db
+        db.set_progress_handler(lambda: steps.append(1), 1)
+        await taker.succeed(*await taker.claim(50))
+        db.set_progress_handler(None, 1)
+        return len(steps)
+
+    few = await steps_of_a_round("few", 50)
+    assert await steps_of_a_round("many", 2000) < few * 1.5

@@ -13,12 +13,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from bullwork.support import bridge
 
-#: How often a waiter looks if nothing would tell it of a commit. One look takes microseconds.
-POLL_INTERVAL = 0.004
+# How often a waiter looks if nothing would tell it of a commit. One look takes microseconds.
+_POLL_INTERVAL = 0.004
 # With inotify a waiter still looks this often, since other programs commit without touching the WAL, and some file
 # systems accept a watch but report nothing.
 _LONGEST_POLL_INTERVAL = 0.05
@@ -26,6 +26,9 @@ _LONGEST_POLL_INTERVAL = 0.05
 # each period, and polls for the rest of it.
 _MOST_WAKES, _WAKE_PERIOD = 50, 0.2
 _IN_ATTRIB = 0x4
+
+#: The count of this process's commits, and a value that changes with any process's.
+Version: TypeAlias = tuple[int, object]
 
 
 class Notifier:
@@ -81,21 +84,24 @@ class Commits(Notifier):
             with suppress(OSError):
                 os.utime(self._wal)
 
-    async def until(self, has_changed: Callable[[], bool], seen: int, timeout: float) -> None:
-        """Tests `has_changed` whenever there may have been a commit, until it is true or the time is up."""
-        deadline, interval = time.monotonic() + timeout, POLL_INTERVAL
+    async def change_from(self, version: Version, read: Callable[[], Version], timeout: float) -> Version:
+        """Reads the version whenever there may have been a commit. Returns it once it differs, or the time is up."""
+        deadline, interval = time.monotonic() + timeout, _POLL_INTERVAL
         with _watching(self._wal) as watch:
             while (left := deadline - (now := time.monotonic())) > 0:
                 if now > self._period_ends_at:
                     self._wakes, self._period_ends_at = 0, now + _WAKE_PERIOD
                 events = watch if self._wakes < _MOST_WAKES else None
-                await self.wait(seen, min(left, interval) if self._wal else left, events)
+                await self.wait(version[0], min(left, interval) if self._wal else left, events)
                 was_touched = events is not None and _take_events(events)
                 self._wakes += was_touched
-                if has_changed():
-                    return
+                if (latest := read()) != version:
+                    return latest
                 # An enqueue in a user's transaction touches the WAL before its commit, so the next look comes soon.
-                interval = POLL_INTERVAL if was_touched or events is None else min(2 * interval, _LONGEST_POLL_INTERVAL)
+                interval = (
+                    _POLL_INTERVAL if was_touched or events is None else min(2 * interval, _LONGEST_POLL_INTERVAL)
+                )
+        return version
 
 
 # Closing an inotify descriptor blocks for milliseconds, so each is kept for the next wait.

@@ -116,17 +116,17 @@ class SqliteConsumer(Consumer):
         rows.make_pending(db, queue, [key for _, key, _ in due], front=False)
 
     async def wait(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        database, deadline = self._database, time.monotonic() + timeout
+        version = database.version()
         while (left := deadline - time.monotonic()) > 0:
-            version = self._database.version()
-            outlook = self._database.peek(self._outlook.read, None)
-            if outlook is None:
-                await self._database.changed(version, min(left, 0.05))
+            if (outlook := database.peek(self._outlook.read, None)) is None:
+                # The file cannot be read just now. The caller's next exchange will find out why.
+                await database.changed(version, min(left, 0.05))
                 return
             until_due = min((queue.needs_claim_at() for queue in outlook), default=NEVER) - time.time()
             if until_due <= 0:
                 return
-            await self._database.changed(version, min(left, until_due))
+            version = await database.changed(version, min(left, until_due))
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         def work(db: Connection) -> Renewal:

@@ -11,10 +11,9 @@ import time
 import weakref
 from collections.abc import Callable
 from threading import get_ident
-from typing import TypeAlias
 
 from bullwork.brokers.contracts.schema import Migrated, Schema
-from bullwork.brokers.sqlite.changes import Commits, Notifier
+from bullwork.brokers.sqlite.changes import Commits, Notifier, Version
 from bullwork.brokers.sqlite.connection import LazyConnection, T, Work
 from bullwork.brokers.sqlite.schema import MIGRATIONS
 from bullwork.errors import BrokerRefused, BrokerUnavailable
@@ -28,9 +27,6 @@ _INTERRUPTED = (
     "A signal handler has interrupted a SQLite transaction, and cannot make a call of its own until that has ended. "
     "Have the handler set a flag or start a thread, and make the call from there."
 )
-
-#: The count of this process's commits, and a value that changes with any process's.
-Version: TypeAlias = tuple[int, object]
 
 
 class Database(Schema):
@@ -89,9 +85,9 @@ class Database(Schema):
         seen = self.peek(lambda db: db.execute("PRAGMA data_version").fetchone(), object())
         return self.commits.count, (seen, self._peeker.times_opened)
 
-    async def changed(self, version: Version, timeout: float) -> None:
-        """Returns once `version()` differs, or after `timeout`."""
-        await self.commits.until(lambda: self.version() != version, version[0], timeout)
+    async def changed(self, version: Version, timeout: float) -> Version:
+        """Returns `version()` once it differs from the given one, or after `timeout`."""
+        return await self.commits.change_from(version, self.version, timeout)
 
     async def migrate(self) -> Migrated:
         self.close()

@@ -16,7 +16,8 @@ from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, 
 from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import Ending
 from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
-from bullwork.brokers.sqlite.database import Database, Version
+from bullwork.brokers.sqlite.changes import Version
+from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention, expired_jobs
 from bullwork.brokers.sqlite.slices import write_in_slices
 from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
@@ -235,8 +236,7 @@ class _Watcher:
 
     async def _run(self, version: Version) -> None:
         while True:
-            await self._database.changed(version, 0.25)
-            if (latest := self._database.version()) != version:
+            if (latest := await self._database.changed(version, 60)) != version:
                 version, began = latest, time.monotonic()
                 watches = list(self._watched)
                 for index in self._database.peek(self._ended, list(range(len(watches)))):
