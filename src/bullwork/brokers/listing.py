@@ -20,7 +20,8 @@ _FRESH_FOR = 30.0
 
 
 class Listing(Generic[T]):
-    """Newest first. A walk through the pages reads the list once, yet a cursor works in any process."""
+    """Lists the newest first. The list is kept between pages, so that a walk through them reads it only once. A cursor
+    still works in any other process, which reads the list for itself."""
 
     def __init__(self) -> None:
         self._kept: tuple[str, float, list[Dated[T]]] | None = None

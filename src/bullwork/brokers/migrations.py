@@ -13,7 +13,7 @@ class Migrations:
     The first file makes a table that holds the version. A file that has been released never changes.
 
     The caller takes a lock that keeps other processes out, reads the version again, and runs what is due in
-    one transaction. So all of it takes effect or none, and only once.
+    one transaction. So either all of it takes effect or none of it does, and it never runs twice.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -26,7 +26,8 @@ class _Limit(msgspec.Struct, omit_defaults=True):
     permits: dict[str, _Permit] = {}
     #: Oldest first.
     steps: list[_Step] = []
-    #: Of the latest rule with a rate, so that a worker whose code has none does not erase the starts.
+    #: The period of the latest rule that had a rate. It is stored so that a worker whose code has no rate does not
+    #: erase the starts.
     period: float = 0.0
     waiting: list[str] = []
 
@@ -49,7 +50,7 @@ def apply(stored: bytes | None, change: Change, lease: float, now: float) -> tup
 
     ends = [permit.lapses_at for permit in limit.permits.values()]
     ends += [step.latest_start + limit.period for step in limit.steps[-1:]]
-    # Waiting lines keep their precedence for as long as the jobs that they let out may take to ask.
+    # A limit with waiting lines is kept for a lease longer, since the jobs that they let out may take that long.
     return answer, msgspec.json.encode(limit), max(ends, default=now) + (lease if limit.waiting else 0)
 
 
@@ -96,7 +97,7 @@ def _grant(limit: _Limit, rule: Rule, request: Request, lease: float, now: float
 
 
 def _count_start(limit: _Limit, now: float) -> float:
-    """Returns the time that it counts as made at, which is later than `now` if the clock was set back."""
+    """Returns the time under which the start is counted. That is later than `now` if the clock was set back."""
     step_length = limit.period / RATE_STEPS
     if not limit.steps or now // step_length > limit.steps[-1].latest_start // step_length:
         limit.steps.append(_Step(now, 0))
@@ -106,7 +107,7 @@ def _count_start(limit: _Limit, now: float) -> float:
 
 
 def _free_permits(limit: _Limit, rule: Rule) -> int:
-    """Negative while more are out than the rule allows, as after it was lowered. So is `_free_starts`."""
+    """Like `_free_starts`, this is negative while more are in use than the rule allows, as after lowering a limit."""
     return rule.concurrency - len(limit.permits) if rule.concurrency else _UNLIMITED
 
 

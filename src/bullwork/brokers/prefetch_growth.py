@@ -1,4 +1,7 @@
-"""Gets a transport's consumer past a long run of messages that start no job, whatever its free slots."""
+"""Lets a transport's consumer take more messages than it has free slots, when many in a row start no job.
+
+Otherwise a worker with few slots would take very long to get past them.
+"""
 
 from __future__ import annotations
 

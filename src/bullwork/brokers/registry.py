@@ -22,7 +22,7 @@ class Kind(NamedTuple):
     reserved_ids: str | None = None
 
 
-# Its URLs name one, which makes no difference here.
+# SQLAlchemy's URLs name a driver, which bullwork ignores.
 _SQLALCHEMY_DRIVERS = ("psycopg", "psycopg_async", "psycopg2", "asyncpg", "pg8000")
 
 KINDS = (
@@ -37,7 +37,7 @@ KINDS = (
         "Redis",
         ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster"),
         "bullwork.brokers.redis:open_redis",
-        # A job's hash sits beside its queue's own keys.
+        # A job's key has the same prefix as its queue's own keys, so these ids would collide with them.
         reserved_ids=(
             "(?:.*:)?(?:id|wait|paused|active|priority|delayed|completed|failed|stalled|stalled-check|meta|meta-paused"
             "|repeat|limiter|lock|logs|events)|(?:bw|de|limiter|metrics|repeat):.*"
@@ -56,7 +56,7 @@ SCHEME_ALIASES = {
 
 
 def kind_of(url: str) -> Kind:
-    """For a normalised URL."""
+    """The URL must have been through `urls.normalised`."""
     return BY_SCHEME[url.partition("://")[0]]
 
 

@@ -1,4 +1,4 @@
-"""Cuts many items into as many at a time as one call should carry, in order."""
+"""Cuts many items into slices, in order, each small enough for one call to a store."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def slices_by_size(items: Iterable[T], size: Callable[[T], int], count: int = MA
 
 
 def grouped(pairs: Iterable[tuple[T, V]]) -> dict[T, list[V]]:
-    """For calls that go to one queue at a time."""
+    """Groups the items by their keys, as for calls that go to one queue at a time."""
     groups = defaultdict[T, list[V]](list)
     for key, item in pairs:
         groups[key].append(item)

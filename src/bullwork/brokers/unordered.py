@@ -19,9 +19,10 @@ _MOST_CARRIED = 16
 class _Place(msgspec.Struct, array_like=True):
     #: The store's cursor.
     start: str | None = None
-    #: What is left of the slice before `start`. Read again, that slice would reach further if jobs had left it.
+    #: The ids that are left of the slice before `start`. That slice is not simply read again, because it would then
+    #: reach further if jobs had left it, and repeat jobs of the next slice.
     carried: list[str] = []
-    #: If too much was left to carry: the count that gives the slice at `start` again, and the last id taken from it.
+    #: If too many ids were left to carry, the slice at `start` is read again with this count, skipping up to `taken`.
     count: Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH)] = 0
     taken: str = ""
 
@@ -52,5 +53,5 @@ async def scan_unordered(
     following = (
         _Place(page.cursor, rest) if len(rest) <= _MOST_CARRIED else _Place(place.start, [], asked, ids[done - 1])
     )
-    # Unlike msgspec, json can write an id of another client's that is not UTF-8.
+    # Another client may have stored an id that is not UTF-8, which json can write and msgspec cannot.
     return Page(briefs, json.dumps(msgspec.structs.astuple(following)))

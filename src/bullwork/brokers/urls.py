@@ -12,7 +12,7 @@ UNMASK_SQLALCHEMYS = "For a URL of SQLAlchemy's, pass url.render_as_string(hide_
 # Only what is known to be harmless is shown, since a password can end up in any part of a mistyped URL.
 _HOST = r"(\[[\w:.%]+\]|[\w.-]*|(%2[Ff][\w.-]+)+)(:\d+)?"
 _PLACE = re.compile(rf"{_HOST}(, ?{_HOST})*(/[^\s=,;:]*)?|/[^=]*")
-#: Only for hints, since the rest of such a URL may differ too.
+#: These are suggested in errors but not accepted, since the rest of such a URL may have to change too.
 _CELERY_SCHEMES = {"redis+socket": "unix", "sentinel": "redis+sentinel", "pyamqp": "amqp", "librabbitmq": "amqp"}
 _USER = re.compile(r"[\w.%-]*")
 _OPEN_PARAMETER = re.compile(
@@ -26,7 +26,7 @@ _SECRET_PARAMETER = re.compile(r"(sentinel_|ssl_?)?password=", re.IGNORECASE)
 
 
 def split_query(rest: str) -> tuple[str, str]:
-    """What follows `://`, before and after the `?` that starts its parameters."""
+    """Splits what follows `://` at the `?` that starts its parameters."""
     location, _, query = rest.partition("?")
     if "@" in query.partition("=")[0]:
         # People paste passwords with "@", "/", "#" and "?" unescaped.
@@ -37,7 +37,7 @@ def split_query(rest: str) -> tuple[str, str]:
 
 
 def masked(url: str) -> str:
-    """The URL with `***` for all that may be secret. If its parts are unclear, that is all but the scheme."""
+    """The URL with `***` in place of whatever may be secret. If its parts are unclear, only the scheme is shown."""
     scheme, _, rest = url.partition("://")
     if scheme.lower() not in BY_SCHEME:
         return "***"

@@ -45,22 +45,22 @@ class Feature(enum.Enum):
 class Backend:
     """One set-up: a broker and whatever store goes with it."""
 
-    #: Where it is, fit for a log: no password.
+    #: Says where it is. It has no password, so it can be logged.
     label: str
     broker: Broker
     bus: Bus
     features: frozenset[Feature]
-    #: These three are there exactly when the features include STORE.
+    #: These three are set if and only if the features include STORE.
     jobs: Jobs | None = None
     ledger: Ledger | None = None
     permits: Permits | None = None
-    #: There exactly when the features include ORDER_KEYS, which FAIR_KEYS needs too.
+    #: Set if and only if the features include ORDER_KEYS. A set-up with FAIR_KEYS has that feature too.
     keys: Keys | None = None
     #: Other applications may be using the same server.
     shared: bool = False
-    #: All that it keeps ends with this process.
+    #: Whatever it stores is lost when this process ends.
     in_memory: bool = False
-    #: Of the broker and of the store, if they keep tables.
+    #: The schemas of the broker and of the store, if they have tables.
     schemas: tuple[Schema, ...] = ()
 
     async def migrate(self) -> list[Migrated]:

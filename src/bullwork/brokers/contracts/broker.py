@@ -1,4 +1,4 @@
-"""Carrying jobs: the one contract that every set-up has."""
+"""Enqueuing, claiming and settling jobs, which every set-up must be able to do."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ class Exchange(msgspec.Struct):
     deliveries: list[Message]
     #: Outcomes that were not stored because their delivery no longer owns the job.
     refused: Sequence[Outcome] = ()
-    #: It stopped short to bound its work, so fewer deliveries than were wanted do not mean empty queues.
+    #: The claim stopped early to bound its work. So more jobs may be ready, although it has fewer than were wanted.
     more: bool = False
-    #: Outcomes that would have put their job back, and were not stored because a revoke is. The delivery still
-    #: owns the job, and must settle it again.
+    #: Outcomes that would have made their job wait again, and were not stored because the job has been revoked. The
+    #: delivery still owns the job, and must settle it again.
     revoked: Sequence[Outcome] = ()
-    #: Endings that were stored without the effects that they came with.
+    #: Endings that were stored without their effects, which the worker must now carry out.
     owed: Sequence[Finish] = ()
     #: After a claim: for each queue and group that has lines, the rule that its jobs were held by.
     rules: Mapping[tuple[str, str], str] = {}
@@ -49,7 +49,7 @@ class Renewal(msgspec.Struct):
 
 
 class Subscriber(msgspec.Struct, frozen=True):
-    """Who consumes what."""
+    """Describes the worker that a consumer serves."""
 
     queues: tuple[str, ...]
     #: Unique to one run of one worker, without a colon. Every token it is given starts `<holder>:`.
@@ -58,7 +58,7 @@ class Subscriber(msgspec.Struct, frozen=True):
     concurrency: int = 1
     #: Settings that only the broker acts on, such as Bull's queue limiter.
     native: Mapping[str, object] | None = None
-    #: The worker stops when a claim finds nothing, so that finding must be certain, whatever it costs.
+    #: The worker stops when a claim finds nothing. A claim must then never miss a ready job, whatever that costs.
     burst: bool = False
     #: For a transport: a separate store decides who owns a job, so a job outlives the connection that brought it.
     has_store: bool = False
@@ -96,9 +96,11 @@ class Consumer(ABC):
 
     @abstractmethod
     async def recover(self, grace: float) -> int:
-        """Puts back, at the front and with one more redelivery, jobs whose lease was already seen expired
-        `grace` seconds ago. That spares owners who could not renew during an outage. Returns how many
-        expired leases it is still watching."""
+        """Returns jobs whose leases have expired to the front of their queues, and counts a redelivery for each.
+
+        It takes a job only if an earlier call saw its lease expired at least `grace` seconds ago. That spares owners
+        who could not renew during an outage. Returns how many expired leases are still within their grace.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -135,7 +137,8 @@ class Broker(ABC):
     async def enqueue_with(self, writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
         """Stores ledger entries and jobs in one step, on the terms of `Transaction.write`. It needs `Feature.EFFECTS`.
 
-        False if an `expect` failed, perhaps against its own first try, or if it cannot reach all of it in one step.
+        Returns False if one step cannot reach everything, or if an `expect` failed. After a lost reply, that failure
+        may be due to this call's own first attempt.
         """
         return False
 
@@ -144,8 +147,8 @@ class Broker(ABC):
         """Raises the queue's counter by `count`, and returns its new value."""
 
     async def join(self, connection: UserConnection) -> Transaction | None:
-        """The way to enqueue in the connection's transaction. It never stores a job in another database than this
-        broker's. A stand-in for tests returns None, and is then called as usual."""
+        """Returns an object that enqueues in the connection's transaction. That never stores a job in a database other
+        than this broker's. A stand-in for tests returns None, and the caller then uses the ordinary `enqueue`."""
         raise Unsupported("This broker cannot enqueue through connection=.")
 
     @abstractmethod
@@ -153,11 +156,11 @@ class Broker(ABC):
 
     @abstractmethod
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
-        """Renews every lease of a holder, on its behalf. A lease of 0 recovers its jobs at once, and that costs
-        them no redelivery if the holder's end was `planned`."""
+        """Renews every lease of a holder on its behalf, as a supervisor does for its workers. A lease of 0 recovers the
+        holder's jobs at once, and that counts no redelivery if the holder's end was `planned`."""
 
     async def wake(self, wakes: Sequence[Wake]) -> None:
-        """Changes lines, which `lines` describes, and tells the queues' consumers if that makes one due."""
+        """Sets lines' credits and deadlines, as lines.py describes, and tells the consumers if a line becomes due."""
         raise Unsupported("Holding jobs needs a store.")
 
     async def reopen_lines(self, queue: str, group: str, rule: str) -> None:
@@ -201,15 +204,16 @@ class Broker(ABC):
 
     @abstractmethod
     async def dead_letters(self, queue: str, cursor: str | None, limit: int) -> Page[Record]:
-        """The dead letters whose home is this queue."""
+        """The dead letters that came from this queue."""
 
     @abstractmethod
     async def replay(self, queue: str, ids: Sequence[str], seen: Endings | None = None) -> int:
         """Makes those that are dead letters pending again, with counters and attempts reset.
 
-        One that has waited gets the empty `wait`, so that it still does not expire.
+        A durable job that has ever waited gets an empty `wait` in place of None, so that it still does not expire.
 
-        `seen` has a time for each id. A job that ended at another time is left alone, atomically.
+        `seen` gives the time at which the caller saw each job end. A job that ended at another time is left alone, and
+        that check is part of the same step.
         """
 
     @abstractmethod
@@ -222,11 +226,11 @@ class Broker(ABC):
 
 
 class TooLarge(BrokerRefused):
-    """A transport's server will never take one of the messages. Those before it may have been stored."""
+    """One of the messages is too large for a transport's server. Those before it may have been stored."""
 
 
 class Transport(Broker):
-    """A broker that only carries messages, and cannot find one by its id. So `enqueue` stores an id again,
+    """A broker that only carries messages, and cannot find one by its id. So `enqueue` does not notice a repeated id,
     and a lease lasts as long as the consumer's connection. A separate store makes up for both."""
 
     @abstractmethod

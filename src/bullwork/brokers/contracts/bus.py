@@ -28,7 +28,7 @@ class Inbox:
 
 
 class Bus(ABC):
-    """Lossy broadcast, for events and control. Nothing correct may depend on it."""
+    """Lossy broadcast, for events and control. A message may be lost, so correctness must never depend on one."""
 
     @abstractmethod
     async def publish(self, channel: str, payload: bytes) -> None: ...
@@ -45,4 +45,4 @@ class Bus(ABC):
 
     @abstractmethod
     def subscribe(self, channel: str) -> AbstractAsyncContextManager[Inbox]:
-        """Needs a loop. Listening once entered, and reconnects by itself from then on."""
+        """Needs a loop. It is listening once it has been entered, and reconnects by itself from then on."""

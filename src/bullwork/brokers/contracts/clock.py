@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 _MEASURE_EVERY = 30.0
-# A reading that took longer than this is taken again, and a jump of the wall clock larger than this voids it.
+# A measurement is repeated if it took longer than this, or if the wall clock has since jumped by more than this.
 _PRECISION = 0.05
 
 
@@ -17,7 +17,7 @@ class Validity:
     def __init__(self, lifetime: float) -> None:
         self._lifetime = lifetime
         self._until = -math.inf
-        #: The wall clock less the monotonic one. It moves when the clock is set, or the machine was suspended.
+        #: The wall clock minus the monotonic one. It moves when the clock is set, or the machine was suspended.
         self._boot_time = 0.0
 
     def renew(self) -> None:
@@ -29,7 +29,7 @@ class Validity:
 
 
 class StoreClock:
-    """Keeps how far the store's clock is from this machine's. Without `read`, they are one clock."""
+    """Tracks the offset of the store's clock from this machine's. Without `read`, they are the same clock."""
 
     def __init__(self, read: Callable[[], Awaitable[float]] | None = None) -> None:
         self._read = read

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypeAlias
 
-#: By id: the `finished_at` that a job was seen with, or 0 if it had none.
+#: For each job's id, its `finished_at` when the caller saw it, or 0 if it had none.
 Endings: TypeAlias = Mapping[str, float]
-#: In seconds. A time may have been through a `datetime`, which rounds it.
+#: Times that differ by fewer seconds than this are the same, since converting one to a `datetime` rounds it.
 TOLERANCE = 1e-5
 
 

@@ -18,7 +18,7 @@ MAX_LOG_LINES = 1000
 
 
 class Report(msgspec.Struct):
-    """What a running handler has said since its last report."""
+    """The progress and log lines of a running handler since its last report."""
 
     message: Message
     progress: bytes | None
@@ -73,7 +73,7 @@ class Jobs(ABC):
 
     @property
     def keeps_announcements(self) -> bool:
-        """Whether a job that is gone may still be `Watch.announced`, after a `get` of that job alone."""
+        """Whether a `get` of one job that has been deleted may still find its outcome, and set `Watch.announced`."""
         return False
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Jobs(ABC):
         """At most `limit` jobs, and no further one once it has `MAX_BATCH_BYTES`. A walk gives each job that keeps
         its state and its time exactly once, whatever becomes of the others.
 
-        Without `Feature.LISTING` they come in no order, and a state of None stands for all.
+        Without `Feature.LISTING` they come in no order, and a state of None stands for all states.
         """
 
     async def revoke(self, queue: str, id: str, only_in: State | None = None) -> State | None:
@@ -133,7 +133,7 @@ class Jobs(ABC):
 
     @abstractmethod
     async def histories(self, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
-        """For each id, its history's values after that many. It takes no more once it has `MAX_BATCH_BYTES`."""
+        """For each id and count, the values of its history after that many. It stops once it has `MAX_BATCH_BYTES`."""
 
     @abstractmethod
     async def follow_ups(self, queue: str, older_than: float, limit: int) -> list[Record]:

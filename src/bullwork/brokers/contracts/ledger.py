@@ -10,8 +10,8 @@ import msgspec
 from bullwork.brokers.contracts.batches import MAX_BATCH, Page, next_count
 from bullwork.model.effects import Write
 
-#: Leads the writes that must work in a full store, since only workers can make room. Redis at its maxmemory lets a
-#: script go on if its first write is a deletion.
+#: Put this first among writes that must work even in a full store, because workers need them to make room. It deletes
+#: a key that does not exist, and Redis at its maxmemory lets a script go on if its first write is a deletion.
 EVEN_IF_FULL = Write("room-1", {"-": None})
 #: Ends the name of a group that is scanned in order. Such a group takes no `ttl`, and is not written by `Effects`.
 ORDERED = ":ordered"
@@ -27,11 +27,11 @@ class Ledger(ABC):
     """Named groups of keys and values, with compare-and-set. Limits, workflows, schedules, statistics and
     separate results are all written once, on top of it. A group without keys does not exist.
 
-    After a lost reply, a write with `expect` may report a conflict with its own first try.
+    After a lost reply, a write with `expect` may fail because its own first attempt was stored.
     """
 
-    #: Groups whose names start with the same `{tag}` are then a partition, which may be on a server of its own. `write`
-    #: is still in order, but is one step only for each run of writes to one partition, or to none.
+    #: If true, groups whose names start with the same `{tag}` form a partition, which may be on a server of its own.
+    #: `write` still keeps its order, but only consecutive writes to one partition, or to untagged groups, are one step.
     is_partitioned = False
 
     @abstractmethod

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-#: Starts are counted in this many steps of the period. Each counts as made at its step's latest start, which can
-#: only make a rate stricter, by one step at most.
+#: A rate's period is divided into this many steps, and starts are counted by step. Every start of a step counts as made
+#: at the time of the latest one. That can only make a rate stricter, and by one step at most.
 RATE_STEPS = 100
 
 
@@ -31,9 +31,9 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     token: str
     #: Names the line that the job waits in if it is refused. That line is then *waiting*.
     line: str
-    #: Without a turn, or a permit to take over, a job is refused while its line is waiting.
+    #: While a job's line is waiting, the job is refused unless it has a turn, or a permit to take over.
     has_turn: bool = False
-    #: A job that had a turn and is granted leaves its line waiting, unless it was the last.
+    #: The job was the last in its line, which stops waiting if this is granted. After any other turn it still waits.
     is_last: bool = False
     #: The handler is already running, so the permit is granted whatever the count is, and counts no start.
     #: A permit that another delivery has taken over stays with that delivery.
@@ -50,7 +50,7 @@ class Return(msgspec.Struct, array_like=True, gc=False):
 
 
 class Change(msgspec.Struct, gc=False):
-    """To one limit, in one step: first the returns, then the requests in order."""
+    """Changes one limit in one step. The returns are applied first, and then the requests in order."""
 
     #: With `key`, names the limit. A store may keep the limits of one group apart from those of others.
     group: str
@@ -64,7 +64,7 @@ class Answer(msgspec.Struct, array_like=True, gc=False):
     granted: list[bool]
     #: How many more jobs could start now.
     room: int
-    #: With no room: the seconds until there may be some although nothing is returned. Otherwise 0.
+    #: If there is no room, the seconds until there may be some even if no permit is returned. Otherwise 0.
     wait: float
     #: The lines that are waiting, longest first.
     waiting: list[str]

@@ -1,4 +1,4 @@
-"""The tables of a store that has some."""
+"""Making and upgrading the tables of a SQL store."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import msgspec
 
 
 class Migrated(msgspec.Struct):
-    #: Where the tables are, fit for a log.
+    #: Says where the tables are. It has no password, so it can be logged.
     store: str
-    #: 0 if there were none.
+    #: 0 if there were no tables.
     found_version: int
     version: int
 
@@ -21,7 +21,7 @@ class Schema(ABC):
 
     @abstractmethod
     async def migrate(self) -> Migrated:
-        """Makes or upgrades the tables, as the first use would. Refuses a newer version untouched."""
+        """Makes or upgrades the tables, as the first use would. It refuses a newer version, and changes nothing."""
 
     def sql(self) -> str | None:
         """One statement that does the same from any version, for someone else to run. Does no I/O."""

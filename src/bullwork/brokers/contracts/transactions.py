@@ -24,7 +24,7 @@ class UserConnection:
 
     #: "postgresql", "sqlite", or the library's name for another kind.
     database: str
-    #: Usually the same for connections to one PostgreSQL database. It may save work, but proves nothing.
+    #: Usually the same for connections to one PostgreSQL database. It may serve as a cache key, but is no proof.
     address: Hashable = None
 
     async def query(self, sql: str, argument: str) -> Any:
@@ -51,6 +51,6 @@ class Transaction(ABC):
     async def write(self, writes: Sequence[Write], jobs: Sequence[Message] = ()) -> bool:
         """Stores ledger entries, and jobs of any queues that have no dedupe key. False if an `expect` failed.
 
-        The writes delete nothing. One with `keep_existing` adds a key of the caller's own to a group that others write
-        too, and must not hold them up.
+        The writes delete nothing. A write with `keep_existing` adds a key that only this caller uses to a group that
+        others write too, and it must not make them wait for the transaction.
         """

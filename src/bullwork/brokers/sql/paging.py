@@ -48,7 +48,7 @@ def fill_page(
 
 
 def brief_page(found: Iterable[Sequence[Any]], limit: int) -> Page[Brief]:
-    """Each row has a job's task, place, id, data, ending and attempts. A row that is left over gives a cursor."""
+    """Each row has a job's task, place, id, data, ending and attempts. The page has a cursor if any row is left."""
     briefs: list[Brief] = []
     size = 0
     last: Sequence[Any] = ()

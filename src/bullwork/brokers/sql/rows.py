@@ -78,7 +78,7 @@ def to_message(queue: str, row: Sequence[Any]) -> Message:
 
 
 def to_record(queue: str, row: Sequence[Any]) -> Record:
-    """The row has these columns after those of a message. `position` is when the job ended, if it has."""
+    """The row has a message's columns, and then those named below. A finished job's `position` is when it ended."""
     stored_state, value, stored_ending, progress, started_at, position, *_ = row[len(_Cells.__struct_fields__) :]
     ending = readable(_read_ending, stored_ending) or Ending()
     state = State(stored_state)

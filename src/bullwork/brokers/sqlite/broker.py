@@ -25,7 +25,7 @@ from bullwork.brokers.contracts import (
 from bullwork.brokers.contracts.endings import Endings, is_as_seen
 from bullwork.brokers.sql.ranks import DEAD_LETTER, FAIR, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, read_options
-from bullwork.brokers.sqlite import lines, listing, rows
+from bullwork.brokers.sqlite import dedupe, lines, listing, rows
 from bullwork.brokers.sqlite.consumer import SqliteConsumer
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.ledger import SqliteLedger
@@ -96,7 +96,7 @@ class SqliteBroker(Broker):
         def work(db: Connection) -> None:
             queues = {name: self._queues.make(db, name) for name in {each.queue for each in wakes}}
             for each in wakes:
-                # Each has a time of its own, so that the lines become due in this order.
+                # The clock is read for each, so that the lines become due in this order.
                 lines.wake(db, queues[each.queue], each, time.time())
 
         await self._database.write(work)
@@ -128,7 +128,8 @@ class SqliteBroker(Broker):
             succeeded = one("SELECT succeeded FROM bullwork_queues WHERE key = ?") or 0
             counts = {state: succeeded if state is State.SUCCESS else one(count, state.value) for state in State}
             since = "SELECT coalesce(eta, enqueued_at) FROM bullwork_jobs WHERE queue = ? AND state = 'pending'"
-            # The oldest is next in line, or first among those without a priority, or under a pile of LIFO.
+            # The oldest is the next to run, the first without a priority, the earliest that was added to the
+            # front, or the first with a fair key.
             candidates = (
                 one(f"{since} ORDER BY rank, position LIMIT 1"),
                 one(f"{since} AND rank = ? AND position > 0 ORDER BY position LIMIT 1", NO_PRIORITY),
@@ -156,7 +157,7 @@ class SqliteBroker(Broker):
                 f"SELECT key, id, options, wait, {rows.SIZE} FROM bullwork_jobs "
                 "WHERE queue = ?1 AND state = ?2 AND (?3 IS NULL OR enqueued_at <= ?3) LIMIT ?4"
             )
-            found, _ = rows.fetch_batch(db.execute(sql, (key, state.value, enqueued_by, limit)))
+            found, _ = rows.take_batch(db.execute(sql, (key, state.value, enqueued_by, limit)))
             for job, id, options, wait, _ in found:
                 message = Message(id, "", queue, b"", 0, read_options(options))
                 if waits_for_child(wait):
@@ -172,7 +173,7 @@ class SqliteBroker(Broker):
         # Counting first lets a purge end even while producers keep adding.
         counts, total, left = (await self.status(queue)).counts, 0, 0
         for state in reversed(WAITING_STATES):
-            # Those that were not found may have become pending, as a job does when the one that blocked it goes.
+            # The count carries over, because a blocked job becomes pending when the job before it is deleted.
             left += counts[state]
             while left > 0 and (
                 removed := await self._database.write(partial(purge_slice, state, min(left, MAX_BATCH)))
@@ -226,7 +227,7 @@ class SqliteBroker(Broker):
             )
             db.execute("DELETE FROM bullwork_follow_ups WHERE job = ?", (key,))
             if message.options.dedupe_key is not None:
-                rows.take_dedupe_key(db, queue, message, now)
+                dedupe.take_key(db, queue, message, now)
         rows.make_pending(db, queue, [key for key, message in jobs if message.options.order_key is None], front=False)
         if ordered := {
             key: message.options.order_key for key, message in jobs if message.options.order_key is not None
@@ -238,4 +239,4 @@ class SqliteBroker(Broker):
     def _delete(db: Connection, queue: int, jobs: list[tuple[int, Message]]) -> None:
         for key, message in jobs:
             db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
-            rows.release_dedupe_key(db, queue, message, 0, 0)
+            dedupe.release_key(db, queue, message, 0, 0)

@@ -56,7 +56,7 @@ class SqliteBus(Bus):
         last = await self._database.read(_latest)
         task = asyncio.create_task(self._follow(self._name(channel), last, inbox, registered))
         try:
-            # Registering is a write. Those who only want to read must not hang on a frozen writer.
+            # Registering is a write, and a subscriber must not hang because a frozen process has the write lock.
             await wait_for_event(registered, _LONGEST_WAIT_TO_REGISTER)
             yield inbox
         finally:
@@ -66,7 +66,7 @@ class SqliteBus(Bus):
         return f"{self._namespace}:{channel}"
 
     async def _register(self, name: str) -> int:
-        """Says that someone listens, and returns the key of the latest broadcast."""
+        """Records that the channel has a listener, and returns the key of the latest broadcast."""
 
         def work(db: Connection) -> int:
             db.execute("INSERT OR REPLACE INTO bullwork_listeners VALUES (?, ?)", (name, time.time() + _KEEP))
@@ -81,7 +81,7 @@ class SqliteBus(Bus):
             seen = database.broadcasts.count
             try:
                 if time.monotonic() > registered_at + _KEEP / 3:
-                    # Keys start again in a file that was made anew.
+                    # If the file was deleted and made again, its keys have started again from 1.
                     last = min(last, await self._register(name))
                     registered_at = time.monotonic()
                     registered.set()

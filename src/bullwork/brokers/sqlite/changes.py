@@ -144,7 +144,7 @@ def _inotify() -> Any:
         import ctypes
 
         # Unlike CDLL, PyDLL keeps the GIL. These calls are too short to be worth waiting for it again.
-        if sys.platform == "linux" and hasattr(libc := ctypes.PyDLL(None), "inotify_init1"):  # type: ignore[arg-type]
+        if sys.platform == "linux" and hasattr(libc := ctypes.PyDLL(None), "inotify_init1"):
             return libc
     return None
 

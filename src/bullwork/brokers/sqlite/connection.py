@@ -67,13 +67,13 @@ class LazyConnection:
             with locks.opening():
                 if locks.has_journal():
                     with locks.allowing_exclusive_lock():
-                        db.execute("PRAGMA schema_version").fetchall()  # Any read rolls it back.
+                        db.execute("PRAGMA schema_version").fetchall()  # Any read rolls the journal back.
                 # The version comes first, so that a newer file is refused before anything in it changes.
                 is_current = schema.is_current(db, self.path)
                 if db.execute("PRAGMA journal_mode").fetchall() != [("wal",)]:
                     with locks.allowing_exclusive_lock():
                         db.execute("PRAGMA journal_mode=WAL").fetchall()
-                    is_current = schema.is_current(db, self.path)  # A read opens the WAL.
+                    is_current = schema.is_current(db, self.path)  # This read also opens the WAL.
         else:
             is_current = schema.is_current(db, self.path)
         for pragma in _PRAGMAS:
@@ -83,9 +83,9 @@ class LazyConnection:
             self.write(partial(schema.bring_up_to_date, path=self.path))
 
     def set_sync(self, sync: bool) -> None:
-        """Without it, a power cut may undo the commits since the last synced one. It cannot damage the file."""
+        """Without `sync`, a power cut may undo the commits since the last synced one. It cannot damage the file."""
         if sync != self._syncs:
-            self._syncs = None  # Unknown, should this be interrupted.
+            self._syncs = None  # The setting is unknown if the next line is interrupted.
             self.connect().execute(f"PRAGMA synchronous={'FULL' if sync else 'NORMAL'}")
             self._syncs = sync
 
@@ -93,9 +93,10 @@ class LazyConnection:
         try:
             return self._transact(work, is_write=False)
         except sqlite3.OperationalError as error:
-            # Setting a file up is a write, and the transaction that is in its way may be the caller's own.
+            # Setting a new file up needs the write lock, which the caller's own transaction may be holding. So this
+            # read does without the setting up.
             is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
-            if not (is_busy and self.db is None and self.path and (db := _unprepared(self.path))):
+            if not (is_busy and self.db is None and self.path and (db := _open_unprepared(self.path))):
                 raise
         with closing(db):
             return work(db)
@@ -122,7 +123,7 @@ class LazyConnection:
                     (locks.end_write if is_write else locks.end_read)()
 
     def is_stale(self) -> bool:
-        """True if the connection has files open that nobody else can reach. What it wrote there would be lost."""
+        """True if the connection's files have been deleted or replaced, so that whatever it wrote would be lost."""
         file, locks = self._file, self._file_locks
         if self.path is None or file is None:
             return False
@@ -146,8 +147,11 @@ def _open(path: str | None) -> sqlite3.Connection:
     return db
 
 
-def _unprepared(path: str) -> sqlite3.Connection | None:
-    """A connection for one read of a file that has no tables yet, or is not yet in WAL mode. None for any other."""
+def _open_unprepared(path: str) -> sqlite3.Connection | None:
+    """A connection for one read of a file that has no tables yet, or is not yet in WAL mode. None for any other file.
+
+    Empty tables in memory stand in for missing ones.
+    """
     with ExitStack() as unless_returned:
         db = unless_returned.enter_context(closing(_open(path)))
         db.execute("BEGIN")

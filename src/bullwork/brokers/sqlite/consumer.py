@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH, MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.slicing import grouped
 from bullwork.brokers.sql.rows import read_options, to_message
 from bullwork.brokers.sqlite import lines, payloads, rounds, rows
 from bullwork.brokers.sqlite.database import Database
@@ -59,7 +60,7 @@ class SqliteConsumer(Consumer):
     async def open(self) -> list[str]:
         def work(db: Connection) -> None:
             for name in self._subscriber.queues:
-                self._retention.announce(db, self._queues.make(db, name))
+                self._retention.extend_for_old_jobs(db, self._queues.make(db, name))
 
         await self._database.write(work)
         return []
@@ -85,7 +86,7 @@ class SqliteConsumer(Consumer):
     def _claim(
         self, db: Connection, outlook: list[QueueOutlook], want: int, token: str, now: float
     ) -> tuple[list[Message], bool]:
-        """The deliveries, and whether it stopped short to bound its work."""
+        """Returns the deliveries, and whether it stopped early to bound its work."""
         deliveries: list[Message] = []
         room = MAX_BATCH_BYTES
         for queue in outlook:
@@ -96,14 +97,15 @@ class SqliteConsumer(Consumer):
                 continue
             if queue.line_due_at is not None and queue.line_due_at <= now:
                 stopped_short = lines.let_out_expired(db, queue.key, now)
-                kept = rounds.kept_from_lines(db, queue.key, count) if queue.has_fair_jobs else 0
-                stopped_short |= lines.let_out(db, queue.key, count - kept, self._subscriber.lease, now)
+                reserved = rounds.reserved_share(db, queue.key, count) if queue.has_fair_jobs else 0
+                stopped_short |= lines.let_out(db, queue.key, count - reserved, self._subscriber.lease, now)
+            # The claim takes the first pending jobs, so those that fairness chooses are moved to the front.
             if is_promoting or queue.line_due_at is not None or queue.has_fair_jobs:
                 rows.make_pending(db, queue.key, rounds.next_jobs(db, queue.key, count), front=True)
             if queue.line_due_at is not None:
                 count, more_to_hold = lines.hold_newcomers(db, queue.key, count, now)
                 stopped_short |= more_to_hold
-            batch, room = rows.fetch_batch(db.execute(_CLAIMABLE, (queue.key, count)), lambda row: len(row[2]), room)
+            batch, room = rows.take_batch(db.execute(_CLAIMABLE, (queue.key, count)), lambda row: len(row[2]), room)
             deliveries += _to_deliveries(db, queue, batch, token)
             db.execute(_LEASE, (now + self._subscriber.lease, token, now, queue.key, len(batch)))
             if stopped_short or room <= 0:
@@ -111,8 +113,9 @@ class SqliteConsumer(Consumer):
         return deliveries, False
 
     def _promote(self, db: Connection, queue: int, now: float) -> None:
+        """Makes a slice of the delayed jobs that are due pending."""
         sql = f"{_DUE.format('scheduled')} UNION ALL {_DUE.format('retry')} ORDER BY 1, 2 LIMIT {MAX_BATCH}"
-        due, _ = rows.fetch_batch(db.execute(sql, (queue, now)))
+        due, _ = rows.take_batch(db.execute(sql, (queue, now)))
         rows.make_pending(db, queue, [key for _, key, _ in due], front=False)
 
     async def wait(self, timeout: float) -> None:
@@ -131,9 +134,8 @@ class SqliteConsumer(Consumer):
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         def work(db: Connection) -> Renewal:
             renewal, until = Renewal(), time.time() + self._subscriber.lease
-            for name in {message.queue for message in deliveries}:
-                own = [message for message in deliveries if message.queue == name]
-                # One statement with one row, since each step of another would queue for the GIL again.
+            for name, own in grouped((each.queue, each) for each in deliveries).items():
+                # The answer is one row of JSON, because Python must take the GIL again for each row that it fetches.
                 owned = (
                     "FROM json_each(?2) AS held CROSS JOIN bullwork_jobs AS job ON job.queue = ?1 "
                     "AND job.id = json_extract(held.value, '$[0]') "

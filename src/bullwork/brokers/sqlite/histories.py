@@ -69,13 +69,13 @@ def read(db: Connection, queue: int, wanted: Sequence[tuple[str, int]]) -> list[
         batch: list[tuple[bytes]] = []
         if room > 0 and (job := jobs.get(id)) is not None and job.length > start:
             sql = "SELECT value FROM bullwork_histories WHERE job = ? AND place > ? ORDER BY place"
-            batch, room = rows.fetch_batch(db.execute(sql, (job.key, start)), rows.bytes_in, room)
+            batch, room = rows.take_batch(db.execute(sql, (job.key, start)), rows.bytes_in, room)
         found.append([value for (value,) in batch])
     return found
 
 
 def _load(db: Connection, queue: int, ids: Sequence[str]) -> dict[str, _Job]:
-    """One statement with one row, since each step of another would queue for the GIL again."""
+    """The answer is one row of JSON, because Python must take the GIL again for each row that it fetches."""
     [(found,)] = db.execute(
         "SELECT json_group_object(job.id, json_array(job.key, job.state, job.token, job.wait, job.redeliveries, "
         f"{_LENGTH.format('job.key')})) {_JOBS_OF}",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,18 +9,16 @@ from functools import partial
 from itertools import chain
 from sqlite3 import Connection
 
-import msgspec
-
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Result, Watch
 from bullwork.brokers.sql.ranks import BLOCKED
 from bullwork.brokers.sql.rows import Ending
 from bullwork.brokers.sqlite import histories, lines, listing, permits, rows
-from bullwork.brokers.sqlite.changes import Version
 from bullwork.brokers.sqlite.database import Database
 from bullwork.brokers.sqlite.retention import Retention, expired_jobs
 from bullwork.brokers.sqlite.slices import write_in_slices
-from bullwork.model.message import FINAL_STATES, REVOKED_ERROR, WAITING_STATES, Reason, Record, State
-from bullwork.support.bridge import PerLoop, cancel_and_wait
+from bullwork.brokers.sqlite.watcher import Watcher
+from bullwork.model.message import REVOKED_ERROR, WAITING_STATES, Reason, Record, State
+from bullwork.support.bridge import PerLoop
 
 _BY_ID = (
     f"SELECT {rows.RECORD} FROM bullwork_jobs "
@@ -39,7 +36,7 @@ class SqliteJobs(Jobs):
         self._database = database
         self._queues = queues
         self._retention = retention
-        self._watchers = PerLoop(partial(_Watcher, database, queues), _Watcher.close)
+        self._watchers = PerLoop(partial(Watcher, database, queues), Watcher.close)
 
     async def get(self, queue: str, ids: Sequence[str]) -> list[Record | None]:
         def work(db: Connection) -> list[Record | None]:
@@ -109,7 +106,7 @@ class SqliteJobs(Jobs):
             rows.make_pending(db, key, jobs, front=True)
             return len(jobs)
 
-        # Each slice goes ahead of those before it.
+        # Each slice goes to the very front, so the ids are taken from last to first.
         return sum(await write_in_slices(self._database, self._queues, queue, [*dict.fromkeys(ids)][::-1], work))
 
     async def report(self, reports: Sequence[Report]) -> None:
@@ -169,7 +166,7 @@ class SqliteJobs(Jobs):
                 "(SELECT job FROM bullwork_follow_ups WHERE queue = ? AND since <= ? ORDER BY since LIMIT ?)",
                 (self._queues.find(db, queue), time.time() - older_than, limit),
             )
-            return [rows.read_record(db, queue, row) for row in rows.fetch_batch(found, rows.bytes_in)[0]]
+            return [rows.read_record(db, queue, row) for row in rows.take_batch(found, rows.bytes_in)[0]]
 
         return await self._database.read(work)
 
@@ -208,49 +205,3 @@ class SqliteJobs(Jobs):
 
         # Reading first keeps an idle sweep away from the write lock.
         return await self._database.read(is_anything_due) and await self._database.write(work)
-
-
-class _Watcher:
-    """Serves all of one loop's watches with one query for each change to the database."""
-
-    def __init__(self, database: Database, queues: rows.Queues) -> None:
-        self._database = database
-        self._namespace = queues.namespace
-        self._watched: dict[Watch, tuple[str, str]] = {}
-        self._task: asyncio.Task[None] | None = None
-
-    def add(self, watch: Watch, queue: str, id: str) -> None:
-        self._watched[watch] = (queue, id)
-        if self._task is None or self._task.done() or self._task.cancelling():
-            self._task = asyncio.create_task(self._run(self._database.version()))
-
-    def remove(self, watch: Watch) -> None:
-        del self._watched[watch]
-        if not self._watched and self._task is not None:
-            # One more look could come after the app is closed, and would open the file again.
-            self._task.cancel()
-
-    async def close(self) -> None:
-        if self._task is not None:
-            await cancel_and_wait(self._task)
-
-    async def _run(self, version: Version) -> None:
-        while True:
-            if (latest := await self._database.changed(version, 60)) != version:
-                version, began = latest, time.monotonic()
-                watches = list(self._watched)
-                for index in self._database.peek(self._ended, list(range(len(watches)))):
-                    watches[index].set()
-                # With thousands of watches, spend at most a fifth of the loop's time on them.
-                if (spent := time.monotonic() - began) > 0.001:
-                    await asyncio.sleep(4 * spent)
-
-    def _ended(self, db: Connection) -> list[int]:
-        [(found,)] = db.execute(
-            "SELECT json_group_array(watch.key) FROM json_each(?) AS watch "
-            "LEFT JOIN bullwork_queues AS q ON q.namespace = ? AND q.name = json_extract(watch.value, '$[0]') "
-            "LEFT JOIN bullwork_jobs AS job ON job.queue = q.key AND job.id = json_extract(watch.value, '$[1]') "
-            "WHERE job.state IS NULL OR job.state IN (?, ?, ?)",
-            (rows.as_json(list(self._watched.values())), self._namespace, *map(str, FINAL_STATES)),
-        )
-        return msgspec.json.decode(found, type=list[int])

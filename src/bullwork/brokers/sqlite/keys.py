@@ -1,4 +1,4 @@
-"""The contract for keys on SQLite. rows.py and rounds.py keep their rules."""
+"""Counting and changing the keys of waiting jobs. rows.py and rounds.py apply the keys' rules."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The turns that fair keys take within a line, as `contracts.lines` describes them.
 
-A line that has a job with a fair key lists its keys in the order of their turns. Whatever ends a job leaves that list
-alone, so a key may be listed with no job until its turn comes.
+Once a line has a job with a fair key, it keeps a list of its keys in the order of their turns. Ending a job does not
+update that list, so a key that has no jobs left may stay on it until its turn comes.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from bullwork.brokers.contracts import MAX_BATCH
 from bullwork.brokers.sql.ranks import KEYED_PLACES
 from bullwork.brokers.sqlite import rows
 
-# Stands for the jobs that have none. Real keys are printable.
+# Stands for all the jobs that have no fair key. No real key can equal it, since those are printable.
 _NO_KEY = "\n"
-# Taken off the turn of a key that is owed one.
+# Subtracted from the turn of a key that is owed one, which puts that key ahead of the others.
 _OWED = 2**62
 _JOBS = (
     f"SELECT key, {rows.SIZE}, position FROM bullwork_jobs INDEXED BY {{}} "
@@ -27,7 +27,8 @@ _NEXT_KEYED = _JOBS.format("bullwork_jobs_by_fair_key", f"position > {KEYED_PLAC
 
 
 def add(db: Connection, queue: int, line: int, keys: Sequence[tuple[str | None, bool]], *, after_plain: bool) -> None:
-    """Each key comes with whether it is owed a turn. `after_plain` says that the line has jobs but no list yet."""
+    """Lists the keys, each given with whether it is owed a turn. `after_plain` says that the line has jobs but no list
+    yet. Those jobs have no fair key, and get the first turn."""
     turns = [(line, _NO_KEY, -_OWED)] if after_plain else []
     for (key, is_owed), turn in zip(keys, rows.take_positions(db, queue, len(keys)), strict=True):
         turns.append((line, _NO_KEY if key is None else key, turn - _OWED * is_owed))

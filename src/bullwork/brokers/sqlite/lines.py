@@ -7,7 +7,7 @@ each line in order, and whatever ends or deletes a job takes it out of its line 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from sqlite3 import Connection
 
@@ -73,7 +73,7 @@ def _find_or_make(db: Connection, queue: int, name: Line, now: float) -> _Line:
         sql = "INSERT INTO bullwork_lines (queue, grp, name, deadline, due_at) VALUES (?1, ?2, ?3, ?4, ?4)"
         return _Line(db.execute(sql, (queue, name.group, name.key, now)).lastrowid or 0, name.group, now, now)
     if not line.has_jobs and line.deadline <= now:
-        line.credit = 0  # It counts as deleted, although no claim has come to do that.
+        line.credit = 0  # The line counts as deleted, although no claim has deleted it yet.
     return line
 
 
@@ -82,7 +82,7 @@ def _finder(db: Connection, queue: int) -> Callable[[Line], _Line | None]:
     return functools.cache(lambda name: line if (line := _find(db, queue, name)) and line.has_jobs else None)
 
 
-#: A job's key, its line, its place, its fair key, its expiry, and whether it is owed a turn.
+#: A job that joins a line: its key, the line, its place, its fair key, its expiry, and whether it is owed a turn.
 _Joining = tuple[int, _Line, int, str | None, float | None, bool]
 
 
@@ -100,7 +100,7 @@ def _put_in_line(db: Connection, queue: int, jobs: Sequence[_Joining]) -> None:
 
 
 def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: float) -> None:
-    """Each hold comes with its job's key."""
+    """Puts started jobs in their lines. Each is given as its key and its outcome."""
     lines = {name: _find_or_make(db, queue, name, now) for name in dict.fromkeys(each.line for _, each in holds)}
     joining: list[_Joining] = []
     for job, each in holds:
@@ -128,7 +128,7 @@ def hold(db: Connection, queue: int, holds: Sequence[tuple[int, Hold]], now: flo
 
 
 def rekey(db: Connection, queue: int, job: int, options: Options) -> None:
-    """If the job is held, it takes the turns of its new fair key."""
+    """If the job is held, this lists it in its line under its new fair key."""
     sql = "SELECT rank, position, held_until FROM bullwork_jobs WHERE key = ? AND state = 'scheduled'"
     for rank, place, held_until in db.execute(sql, (job,)).fetchall():
         for row in db.execute(f"{_LINES} AND key = ?", (queue, rank)).fetchall():
@@ -146,7 +146,7 @@ def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> 
     """Makes up to `want` jobs of the due lines pending. True if it stopped short to bound its work."""
     due = db.execute(f"{_LINES} AND due_at <= ? ORDER BY due_at LIMIT {MAX_BATCH}", (queue, now))
     # Read first, because changing a line moves it in the index that this query walks.
-    lines, _ = rows.fetch_batch(due, lambda row: row[-2], want)
+    lines, _ = rows.take_batch(due, lambda row: row[-2], want)
     jobs: list[int] = []
     room, has_idle_keys_left = MAX_BATCH_BYTES, False
     for line in (_Line(*row) for row in lines):
@@ -155,7 +155,7 @@ def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> 
         if line.has_jobs:
             share = min(line.credit or 1, want - len(jobs))
             taken, room = _take(db, queue, line, share, room)
-            # A purge can leave more listed keys with no job than one claim passes over.
+            # After a purge, more keys may be listed without a job than one claim is allowed to skip.
             has_idle_keys_left |= line.has_keys and line.has_jobs and len(taken) < share
             if taken:
                 jobs += taken
@@ -169,34 +169,25 @@ def let_out(db: Connection, queue: int, want: int, lease: float, now: float) -> 
 
 
 def _take(db: Connection, queue: int, line: _Line, count: int, room: int) -> tuple[list[int], int]:
-    """The line's next jobs, and the room that they leave. It notes in `has_jobs` if they are the last."""
+    """Returns the keys of the line's next jobs, and the room that is left. It updates the line's `has_jobs`."""
     if line.has_keys:
-        taken, room = _fitting(line_keys.take_turns(db, queue, line.key, count), room)
+        taken, room = rows.take_batch(line_keys.take_turns(db, queue, line.key, count), room=room)
         line.has_jobs = not taken or line_keys.first(db, line.key) is not None
-        return taken, room
-    found = db.execute(
-        f"SELECT key, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = 'scheduled' AND rank = ? "
-        "ORDER BY position LIMIT ?",
-        (queue, line.key, count + 1),
-    ).fetchall()
-    taken, room = _fitting(found[:count], room)
-    line.has_jobs = len(found) > len(taken)
-    return taken, room
-
-
-def _fitting(jobs: Iterable[tuple[int, int]], room: int) -> tuple[list[int], int]:
-    taken = []
-    for job, size in jobs:
-        taken.append(job)
-        if (room := room - size) <= 0:
-            break
-    return taken, room
+    else:
+        found = db.execute(
+            f"SELECT key, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND state = 'scheduled' AND rank = ? "
+            "ORDER BY position LIMIT ?",
+            (queue, line.key, count + 1),
+        ).fetchall()
+        taken, room = rows.take_batch(found[:count], room=room)
+        line.has_jobs = len(found) > len(taken)
+    return [job for job, _ in taken], room
 
 
 def let_out_expired(db: Connection, queue: int, now: float) -> bool:
     """Makes a slice of the held jobs that have expired pending. True if it stopped short."""
     sql = f"SELECT key, state, {rows.SIZE} FROM bullwork_jobs WHERE queue = ? AND held_until <= ? LIMIT {MAX_BATCH}"
-    found, room = rows.fetch_batch(db.execute(sql, (queue, now)))
+    found, room = rows.take_batch(db.execute(sql, (queue, now)))
     revoked = [(job,) for job, state, _ in found if state != "scheduled"]
     db.executemany("UPDATE bullwork_jobs SET held_until = NULL WHERE key = ?", revoked)
     _give_turns(db, queue, [job for job, state, _ in found if state == "scheduled"], now, front=False)
@@ -222,7 +213,7 @@ def _delete(db: Connection, queue: int, line: _Line) -> None:
 
 
 def hold_newcomers(db: Connection, queue: int, want: int, now: float) -> tuple[int, bool]:
-    """Moves the jobs that must join their line out of a claim's way.
+    """Puts new pending jobs in their line if that already holds jobs, so that they cannot overtake those.
 
     Returns how many of the next pending jobs may be delivered, up to `want`, and whether it stopped short.
     """
@@ -250,7 +241,7 @@ def hold_newcomers(db: Connection, queue: int, want: int, now: float) -> tuple[i
 
 
 def attach_turns(db: Connection, queue: int, turns: Sequence[tuple[Message, str]]) -> None:
-    """Each delivery comes with its job's column `turn`."""
+    """Sets each delivery's `turn` from the column of that name, which is given with it."""
     find = _finder(db, queue)
     for message, stored in turns:
         try:

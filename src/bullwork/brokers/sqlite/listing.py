@@ -38,7 +38,7 @@ def page(
         return rows.bytes_in(row)
 
     records: list[Record] = []
-    # A search for one task passes over many rows, and reads only its own whole.
+    # A listing of certain tasks skips many rows, so it reads a whole row only when the task matches.
     columns = _PLACE if tasks else f"{_PLACE}, {rows.RECORD}"
     with _in_order(db, queue[0], state, cursor, columns, only_rank) as found:
         return Page(records, paging.fill_page(found, take, limit, tasks, _MAX_SCAN))

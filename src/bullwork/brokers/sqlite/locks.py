@@ -1,8 +1,8 @@
 """Locks that hold when SQLite's own are dropped.
 
 SQLite guards a file with POSIX locks, and a process loses all of those on a file when it closes any descriptor of
-that file. A handler does so just by copying the database, or the folder that it is in. Other processes then take
-this one for gone: they delete the write-ahead log (WAL) that it is writing, or write at the same time.
+that file. A handler does so just by copying the database, or the folder that it is in. Other processes then assume
+that this one has gone, and may delete the write-ahead log (WAL) that it is writing, or write at the same time.
 
 So each connection backs up SQLite's locks with open-file-description (OFD) locks on the same bytes. Those belong
 to one descriptor, and every SQLite respects them, since the two kinds conflict even within a process. They end
@@ -108,7 +108,7 @@ class FileLocks:
         _lock(self._file, fcntl.F_UNLCK, _OPENING)
 
     def has_journal(self) -> bool:
-        """One is left by a process that is killed in a write before the file is in WAL mode."""
+        """A rollback journal is left by a process that is killed in a write before the file is in WAL mode."""
         return os.path.exists(f"{self._path}-journal")
 
     @contextmanager
@@ -140,16 +140,16 @@ class FileLocks:
         db.execute("BEGIN IMMEDIATE")
         # If SQLite's lock was dropped just now, another program may be writing, or may have committed.
         if HAS_OFD_LOCKS and not (self._back_up_write_lock() and os.pread(self._shm, _INDEX_HEADER_SIZE, 0) == header):
-            # Nothing was written. A rollback would take that program's commit as seen, and keep outdated pages.
+            # This commits nothing. After a rollback, SQLite would miss that program's commit and keep outdated pages.
             db.execute("COMMIT")
             raise Busy
 
     def _back_up_write_lock(self) -> bool:
-        # SQLite's exclusive lock would refuse ours. Made a shared one, it keeps writers out just as well.
+        # SQLite's exclusive lock would conflict with ours, so it is made a shared one. That still keeps writers out.
         return _share_posix_lock(self._shm, _WRITE) and _lock(self._shm, fcntl.F_RDLCK, _WRITE)
 
     def end_write(self) -> None:
-        # Ctrl-C, or a thread's time limit, raises as a system call returns. A lock left then would stop everyone.
+        # Ctrl-C or a thread's time limit can raise between these calls, and a lock left behind would stop all writers.
         try:
             _lock(self._shm, fcntl.F_UNLCK, _WRITE)
         finally:
@@ -164,11 +164,12 @@ class FileLocks:
             at_the_end.callback(_lock, self._file, fcntl.F_UNLCK, _SHARED)
             if self._shm >= 0:
                 at_the_end.callback(_lock, self._shm, fcntl.F_UNLCK, _EVERYTHING)
-                # One at a time, so that none opens the WAL as it is deleted, and no two leave it to each other.
+                # Connections close one at a time. Otherwise one could open the WAL while it is being deleted, or two
+                # could each leave the deleting to the other.
                 deadline = time.monotonic() + _LONGEST_WAIT_TO_CLOSE
                 while not _lock(self._file, fcntl.F_WRLCK, _OPENING) and time.monotonic() < deadline:
                     native.sleep(0.001)
-                # Ours would stop SQLite from finding that it is the last, so its own must take over again.
+                # Our locks would keep SQLite from seeing that this is the last connection, so its own take over again.
                 self._restore_posix_locks()
 
     def _restore_posix_locks(self) -> bool:
@@ -233,7 +234,7 @@ class _Descriptors:
             if os.path.samestat(file, wanted) and (taken := self._spare.pop(descriptor, None)):
                 if taken is file:
                     return descriptor
-                self._spare[descriptor] = taken  # Its number has just passed to another file.
+                self._spare[descriptor] = taken  # The same number has just been given to another file.
         descriptor = os.open(database + suffix, os.O_RDWR)
         self._open[descriptor] = database
         return descriptor

@@ -44,20 +44,19 @@ class QueueOutlook(msgspec.Struct, gc=False):
     key: int
     name: str
     is_paused: bool
-    #: None if no job is pending. SQLite compares the rank, since a damaged row may hold any type there.
+    #: None if no job is pending. The rank is compared in SQL, since a damaged row may hold any type there.
     has_fair_jobs: bool | None
     delayed_due_at: float
     #: When a line is due or a held job expires. None if it has no lines.
     line_due_at: float | None
 
     def needs_claim_at(self) -> float:
+        """When a claim next has something to do. Even in a paused queue, it makes due jobs pending."""
         if self.is_paused:
             return self.delayed_due_at
-        return (
-            0
-            if self.has_fair_jobs is not None
-            else min(self.delayed_due_at, NEVER if self.line_due_at is None else self.line_due_at)
-        )
+        if self.has_fair_jobs is not None:
+            return 0
+        return min(self.delayed_due_at, NEVER if self.line_due_at is None else self.line_due_at)
 
 
 class Outlook:

@@ -26,7 +26,7 @@ class SqlitePermits(Permits):
             delete_unused_limits(db, now)
             return [self._apply(db, change, lease, now) for change in changes]
 
-        # A power cut ends the jobs that had permits too, and storing any job's outcome syncs all that came before.
+        # This needs no sync. A power cut also ends the jobs that had permits, and the next synced commit covers it.
         return await self._database.write(work, self._database.unwatched, sync=False)
 
     async def renew_all(self, holder: str, lease: float) -> None:

@@ -8,7 +8,7 @@ from sqlite3 import Connection
 
 from bullwork.brokers.sql.ranks import FAIR
 
-#: A whole number within range, whatever a damaged row holds.
+#: A job's priority, as a whole number within range even if its row is damaged.
 PRIORITY = f"priority & {FAIR - 1}"
 _LOWEST = "SELECT min(position) FROM bullwork_jobs WHERE queue = ? AND state = 'pending' AND rank = ?"
 _LAST = (
@@ -22,7 +22,7 @@ _NEXT = (
 
 
 class Rounds:
-    """Places one batch of jobs, which are stored afterwards."""
+    """Chooses the rounds for one batch of jobs. It remembers its choices, since the jobs are stored only afterwards."""
 
     def __init__(self, db: Connection, queue: int) -> None:
         self._db, self._queue = db, queue
@@ -39,8 +39,8 @@ class Rounds:
         return rank, self._last[rank, key]
 
 
-def kept_from_lines(db: Connection, queue: int, count: int) -> int:
-    """How much of a claim is for jobs that have rounds."""
+def reserved_share(db: Connection, queue: int, count: int) -> int:
+    """How many of a claim's `count` jobs are reserved for jobs that have rounds, so that lines cannot starve them."""
     return len(db.execute(_NEXT.format(">"), (queue, FAIR, (count + random.getrandbits(1)) // 2)).fetchall())
 
 
@@ -56,6 +56,7 @@ def next_jobs(db: Connection, queue: int, count: int) -> list[int]:
         _, priority, this_round, _ = fair[0]
         _, plain_priority, _, has_had_turn = plain[0] if plain else (0, FAIR, 0, False)
         is_plain = plain_priority < priority or (plain_priority == priority and has_had_turn)
+        # The jobs without a key share one turn, which is due unless it was put within the next two rounds.
         if not is_plain and plain_priority == priority and not this_round < plain_round <= this_round + 2:
             is_plain, plain_round = True, this_round + 2
         chosen.append((plain if is_plain else fair).popleft()[0])

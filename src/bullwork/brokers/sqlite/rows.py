@@ -1,9 +1,13 @@
-"""Jobs as rows, and the moves between states that several calls share. All run inside a transaction."""
+"""Jobs as rows, and the changes of state that several calls share. Everything here runs inside a transaction.
+
+schema.sql says what a job's `rank` and `position` mean in each state. A queue or a job is given by its row's `key`.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from sqlite3 import Connection, Cursor
 from typing import Any
 
@@ -12,8 +16,7 @@ import msgspec
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
 from bullwork.brokers.sql.ranks import BLOCKED, DEAD_LETTER, NO_PRIORITY
 from bullwork.brokers.sql.rows import Ending, to_record
-from bullwork.brokers.sqlite import payloads
-from bullwork.brokers.sqlite.debounce import merge_or_take_key
+from bullwork.brokers.sqlite import dedupe, payloads
 from bullwork.brokers.sqlite.rounds import PRIORITY, Rounds
 from bullwork.model.message import Message, Options, Record, State
 
@@ -48,7 +51,7 @@ class Queues:
         self.namespace = namespace
 
     def find(self, db: Connection, name: str) -> int:
-        """0, which no job has, if the queue was never used."""
+        """Returns 0, which matches no job, if the queue has never been used."""
         sql = "SELECT key FROM bullwork_queues WHERE namespace = ? AND name = ?"
         rows = db.execute(sql, (self.namespace, name)).fetchall()
         return int(rows[0][0]) if rows else 0
@@ -67,16 +70,18 @@ def as_json(items: Sequence[object] | Mapping[str, object]) -> str:
     return msgspec.json.encode(items).decode()
 
 
-def fetch_batch(
-    found: Cursor, size: Callable[[Any], int] = lambda row: row[-1], room: int = MAX_BATCH_BYTES
+def take_batch(
+    found: Iterable[Any], size: Callable[[Any], int] = itemgetter(-1), room: int = MAX_BATCH_BYTES
 ) -> tuple[list[Any], int]:
-    """Fetches rows until their sizes fill `room`. Returns them, and the room that is left."""
+    """Takes rows until their sizes fill `room`, and returns them with the room that is left. By default, a row's last
+    column is its size."""
     batch = []
     for row in found:
         batch.append(row)
         if (room := room - size(row)) <= 0:
             break
-    found.close()
+    if isinstance(found, Cursor):
+        found.close()
     return batch, room
 
 
@@ -102,8 +107,11 @@ def read_record(db: Connection, queue: str, row: Sequence[Any]) -> Record:
 
 
 def _expected_start(db: Connection, line: int, place: float) -> float | None:
-    """Jobs that have left a line leave gaps in its places, so those near its head are counted. Behind them every
-    place counts as taken, which keeps the cost the same for a line of any length."""
+    """When a held job should start, going by how many jobs are ahead of it.
+
+    Jobs that have left a line leave gaps in its places, so the jobs near its head are really counted. Behind those,
+    every place is assumed to be taken, which keeps the cost the same for a line of any length.
+    """
     found = db.execute(
         "SELECT max(deadline, ?1) + spacing * (SELECT count(*) - 1 + ?2 - max(position) FROM ("
         "SELECT position FROM bullwork_jobs WHERE queue = line.queue AND state = 'scheduled' AND rank = line.key "
@@ -132,11 +140,11 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
             if db.execute(sql, (queue, message.id)).fetchall():
                 continue
             if options.debounce:
-                # The key's job may be one of this batch.
+                # The job that has the key may be earlier in this batch, so that must be stored first.
                 _store(db, new, has_keys=bool(keyed))
-                holder = merge_or_take_key(db, queue, message, encoded)
+                holder = dedupe.merge_or_take_key(db, queue, message, encoded)
             else:
-                holder = take_dedupe_key(db, queue, message, now)
+                holder = dedupe.take_key(db, queue, message, now)
             if holder != message.id:
                 existing[message.id] = holder
                 continue
@@ -166,7 +174,7 @@ def insert(db: Connection, queue: int, messages: Sequence[Message], now: float) 
 
 
 def _store(db: Connection, new: list[tuple[object, ...]], *, has_keys: bool) -> None:
-    """Empties `new`."""
+    """Inserts the rows of `new`, and empties it."""
     if new:
         db.executemany(_INSERT_KEYED if has_keys else _INSERT, new if has_keys else [row[:-2] for row in new])
         new.clear()
@@ -186,7 +194,7 @@ def block(db: Connection, queue: int, keys: Sequence[int]) -> None:
 
 
 def unblock(db: Connection, queue: int, order_keys: Iterable[str | None]) -> None:
-    """Lets the first job of each key go on, if all the key's jobs are blocked."""
+    """Releases the first job of each order key whose unfinished jobs are all blocked."""
     firsts = [
         (key, eta)
         for order_key in dict.fromkeys(order_keys)
@@ -198,7 +206,7 @@ def unblock(db: Connection, queue: int, order_keys: Iterable[str | None]) -> Non
 
 
 def release(db: Connection, queue: int, blocked: Sequence[tuple[int, float | None]]) -> None:
-    """Each job comes with its ETA."""
+    """Makes blocked jobs pending, or scheduled if their ETA is still to come. Each is given as its key and ETA."""
     now = time.time()
     if delayed := [(key,) for key, eta in blocked if eta and eta > now]:
         db.executemany("UPDATE bullwork_jobs SET rank = 0, position = eta WHERE key = ?", delayed)
@@ -212,7 +220,7 @@ def take_numbers(db: Connection, queue: int, count: int) -> int:
 
 
 def take_positions(db: Connection, queue: int, count: int) -> range:
-    """Places at the back of the line, in order. Negated, they are places at the front, foremost last."""
+    """New positions at the back of the queue, in order. Negated, they are at the front, with the last one foremost."""
     # Two plain statements cost less than one with RETURNING, which builds a temporary table.
     [(last,)] = db.execute("SELECT last_position FROM bullwork_queues WHERE key = ?", (queue,)).fetchall()
     db.execute("UPDATE bullwork_queues SET last_position = ? WHERE key = ?", (last + count, queue))
@@ -220,7 +228,7 @@ def take_positions(db: Connection, queue: int, count: int) -> range:
 
 
 def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool) -> None:
-    """Lines the jobs up in the order given."""
+    """Puts the jobs at the front or the back of their priority, in the order given."""
     if keys and not front:
         keys = _give_rounds(db, queue, keys)
     if keys:
@@ -234,7 +242,7 @@ def make_pending(db: Connection, queue: int, keys: Sequence[int], *, front: bool
 
 
 def _give_rounds(db: Connection, queue: int, keys: Sequence[int]) -> Sequence[int]:
-    """Makes those with a fair key pending, and returns the others."""
+    """Makes the jobs that have a fair key pending, each in its round. Returns the keys of the others."""
     fair = db.execute(
         f"SELECT job.key, {PRIORITY}, fair_key FROM json_each(?) AS given CROSS JOIN bullwork_jobs AS job "
         "ON job.key = given.value WHERE fair_key IS NOT NULL",
@@ -262,7 +270,7 @@ def finish(
     db: Connection, queue: int, key: int, message: Message, state: State, end: Ending, now: float, rank: int,
     *, is_followed_up: bool = False,
 ) -> None:  # fmt: skip
-    """`rank` is that of the process's `Retention`."""
+    """Ends a job. `rank` is `Retention.rank`. With `is_followed_up`, it does not join the follow-up list."""
     db.execute(
         "UPDATE bullwork_jobs SET state = ?, rank = ?, position = ?, ending = ?, revoked = 0 WHERE key = ?",
         (state.value, rank if end.dead_letter is None else DEAD_LETTER, now, msgspec.json.encode(end), key),
@@ -270,7 +278,7 @@ def finish(
     if state is State.SUCCESS:
         count_successes(db, queue, 1)
     window = message.options.dedupe_window
-    release_dedupe_key(db, queue, message, message.enqueued_at + window if window else 0, now)
+    dedupe.release_key(db, queue, message, message.enqueued_at + window if window else 0, now)
     if message.options.follow_up is not None and not is_followed_up:
         db.execute("INSERT OR REPLACE INTO bullwork_follow_ups VALUES (?, ?, ?)", (key, queue, now))
 
@@ -278,25 +286,3 @@ def finish(
 def count_successes(db: Connection, queue: int, count: int) -> None:
     if count:
         db.execute("UPDATE bullwork_queues SET succeeded = succeeded + ? WHERE key = ?", (count, queue))
-
-
-def release_dedupe_key(db: Connection, queue: int, message: Message, free_at: float, now: float) -> None:
-    if message.options.dedupe_key is None:
-        return
-    held = (queue, message.options.dedupe_key, message.id)
-    if free_at > now:
-        db.execute("UPDATE bullwork_dedupe SET free_at = ? WHERE (queue, key, id) = (?, ?, ?)", (free_at, *held))
-    else:
-        db.execute("DELETE FROM bullwork_dedupe WHERE (queue, key, id) = (?, ?, ?)", held)
-
-
-def take_dedupe_key(db: Connection, queue: int, message: Message, now: float) -> str:
-    """Takes the key if it is free. Returns the id of the job that has it."""
-    key = message.options.dedupe_key
-    db.execute(
-        "INSERT INTO bullwork_dedupe VALUES (?1, ?2, ?3, NULL) ON CONFLICT (queue, key) "
-        "DO UPDATE SET id = ?3, free_at = NULL WHERE free_at <= ?4 OR id = ?3",
-        (queue, key, message.id, now),
-    )
-    [(holder,)] = db.execute("SELECT id FROM bullwork_dedupe WHERE (queue, key) = (?, ?)", (queue, key))
-    return str(holder)

@@ -10,7 +10,7 @@ CREATE TABLE bullwork_queues (
     paused INTEGER NOT NULL DEFAULT 0,
     last_number INTEGER NOT NULL DEFAULT 0,
     last_position INTEGER NOT NULL DEFAULT 0,
-    -- Its jobs in the state `success`, of which a day's worth takes too long to count.
+    -- How many of its jobs are in the state `success`. Counting a day's worth of rows would take too long.
     succeeded INTEGER NOT NULL DEFAULT 0,
     -- The longest result_ttl of its workers so far, for jobs that ended under version 1.
     longest_ttl REAL NOT NULL DEFAULT 0,
@@ -41,7 +41,7 @@ CREATE TABLE bullwork_jobs (
     task TEXT NOT NULL,
     enqueued_at REAL NOT NULL,
     eta REAL,
-    -- Of the latest delivery. It outlives the outcome, so that a repeated settle is recognised.
+    -- The token of the latest delivery. It outlives the outcome, so that a repeated settle is recognised.
     token TEXT NOT NULL DEFAULT '',
     -- When recovery first saw the lease expired.
     suspected_at REAL,
@@ -75,7 +75,7 @@ CREATE INDEX bullwork_jobs_by_fair_key ON bullwork_jobs (queue, fair_key, rank, 
 WHERE fair_key IS NOT NULL AND (state = 'pending' OR position > 1099511627776);
 CREATE INDEX bullwork_jobs_by_order_key ON bullwork_jobs (queue, order_key, rank, position)
 WHERE order_key IS NOT NULL AND state NOT IN ('success', 'failure', 'revoked');
--- A settle adds to the count once for its whole batch. Deletions are counted here, so that those by hand are too.
+-- The code adds to `succeeded` once for each batch. A trigger subtracts, so that rows deleted by hand count too.
 CREATE TRIGGER bullwork_result_deleted AFTER DELETE ON bullwork_jobs WHEN old.state = 'success'
 BEGIN UPDATE bullwork_queues SET succeeded = succeeded - 1 WHERE key = old.queue; END;
 

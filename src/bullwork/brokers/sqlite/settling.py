@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from operator import attrgetter
 from sqlite3 import Connection
 
 from bullwork.brokers.contracts import Exchange
+from bullwork.brokers.slicing import grouped
 from bullwork.brokers.sql.rows import Ending, stored_history
 from bullwork.brokers.sqlite import histories, lines, rows
 from bullwork.brokers.sqlite.ledger import SqliteLedger
@@ -26,7 +26,6 @@ _STORE_SUCCESSES = """
     WHERE job.key = (SELECT named.key FROM bullwork_jobs AS named WHERE named.queue = ?5 AND named.id = span.key)
         AND token = ?6 AND +state = 'started'
 """
-_token = attrgetter("message.token")
 
 
 class Settler:
@@ -36,12 +35,12 @@ class Settler:
         self._ledger = ledger
 
     def settle(self, db: Connection, outcomes: Sequence[Outcome], now: float) -> Exchange:
-        """The result has no deliveries yet."""
+        """Stores the outcomes. The caller adds the deliveries to the result."""
         refused: list[Outcome] = []
         revoked: list[Outcome] = []
         owed: list[Finish] = []
-        for name in {outcome.message.queue for outcome in outcomes}:
-            queue, own = self._queues.find(db, name), [each for each in outcomes if each.message.queue == name]
+        for name, own in grouped((each.message.queue, each) for each in outcomes).items():
+            queue = self._queues.find(db, name)
             # By their jobs' keys, so that an outcome that comes twice counts once.
             waiting: dict[int, Outcome] = {}
             order_keys = _order_keys(db, queue, own)
@@ -71,7 +70,7 @@ class Settler:
     def _store_plain_successes(self, db: Connection, queue: int, outcomes: list[Outcome], now: float) -> list[Outcome]:
         """Returns the outcomes that are still to be looked at one by one."""
         plain, stored = [outcome for outcome in outcomes if is_plain_success(outcome)], 0
-        for token, claimed_together in itertools.groupby(sorted(plain, key=_token), _token):
+        for token, claimed_together in grouped((each.message.token, each) for each in plain).items():
             spans, values = {}, bytearray()
             for outcome in claimed_together:
                 spans[outcome.message.id] = len(values) << 32 | len(outcome.value)
@@ -94,7 +93,7 @@ class Settler:
             db.execute("DELETE FROM bullwork_jobs WHERE key = ?", (key,))
 
     def apply_effects(self, db: Connection, effects: Effects, now: float) -> bool:
-        """False, with nothing changed, if one of their conditions fails."""
+        """Returns False, and changes nothing, if one of their conditions fails."""
         if effects.unless_last is not None:
             group, complete_at = effects.unless_last
             if self._ledger.find(db, group, now)[1] + 1 >= complete_at:
@@ -110,7 +109,7 @@ class Settler:
 
 
 def _order_keys(db: Connection, queue: int, outcomes: list[Outcome]) -> list[str | None]:
-    """As they are stored, since a deploy may have changed one after its job was claimed."""
+    """The jobs' order keys as they are stored, since a deploy may have changed one after its job was claimed."""
     if not (ids := [each.message.id for each in outcomes if each.message.options.order_key is not None]):
         return []
     sql = (
@@ -121,9 +120,11 @@ def _order_keys(db: Connection, queue: int, outcomes: list[Outcome]) -> list[str
 
 
 def _put_back(db: Connection, queue: int, outcomes: dict[int, Outcome], now: float) -> None:
+    """Stores the outcomes after which a job waits again. They are given by their jobs' keys."""
     for key, outcome in outcomes.items():
         _store_attempt(db, key, outcome, None)
         if isinstance(outcome, Delay) and outcome.seen is not None and histories.length(db, key) > outcome.seen:
+            # Its history grew while it ran, so what it would wait for may have come already.
             outcomes[key] = Requeue(outcome.message)
         elif isinstance(outcome, Delay):
             sql = "UPDATE bullwork_jobs SET state = ?1, position = ?2, eta = ?2 WHERE key = ?3"

@@ -30,7 +30,7 @@ async def write_in_slices(
 
     def write_some(candidates: Sequence[str], db: Connection) -> tuple[int, T]:
         key = queues.find(db, queue)
-        sizes, _ = rows.fetch_batch(db.execute(_SIZES, (key, rows.as_json(candidates))))
+        sizes, _ = rows.take_batch(db.execute(_SIZES, (key, rows.as_json(candidates))))
         return len(sizes), work(db, key, candidates[: len(sizes)])
 
     results, done = [], 0

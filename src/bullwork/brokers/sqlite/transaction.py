@@ -52,10 +52,10 @@ class SqliteTransaction(Transaction):
             except Exception as error:  # Each library has classes of its own.
                 if "no such table" not in str(error):
                     raise
-                with _one_step(db):
+                with _atomically(db):
                     schema.bring_up_to_date(db, self._path)
                 db.execute(_TAKE_WRITE_LOCK)
-            with _one_step(db):
+            with _atomically(db):
                 schema.bring_up_to_date(db, self._path)
                 return work(db)
 
@@ -79,7 +79,7 @@ class SqliteTransaction(Transaction):
 
 
 @contextmanager
-def _one_step(db: Connection) -> Iterator[None]:
+def _atomically(db: Connection) -> Iterator[None]:
     """Makes several statements atomic. It ends only what it began, so the user's transaction stays as it was."""
     if db.in_transaction:
         begin, keep, undo = "SAVEPOINT bullwork", "RELEASE bullwork", ["ROLLBACK TO bullwork", "RELEASE bullwork"]

@@ -1,4 +1,4 @@
-"""Debounced calls. They run inside a transaction, which may be a user's."""
+"""Deduplication keys and debounced calls. Everything here runs inside a transaction, which may be a user's."""
 
 from __future__ import annotations
 
@@ -25,8 +25,31 @@ _DELAY = (
 )
 
 
+def release_key(db: Connection, queue: int, message: Message, free_at: float, now: float) -> None:
+    """Frees the job's key at the time `free_at`, if the job still has it."""
+    if message.options.dedupe_key is None:
+        return
+    held = (queue, message.options.dedupe_key, message.id)
+    if free_at > now:
+        db.execute("UPDATE bullwork_dedupe SET free_at = ? WHERE (queue, key, id) = (?, ?, ?)", (free_at, *held))
+    else:
+        db.execute("DELETE FROM bullwork_dedupe WHERE (queue, key, id) = (?, ?, ?)", held)
+
+
+def take_key(db: Connection, queue: int, message: Message, now: float) -> str:
+    """Takes the key if it is free. Returns the id of the job that has it."""
+    key = message.options.dedupe_key
+    db.execute(
+        "INSERT INTO bullwork_dedupe VALUES (?1, ?2, ?3, NULL) ON CONFLICT (queue, key) "
+        "DO UPDATE SET id = ?3, free_at = NULL WHERE free_at <= ?4 OR id = ?3",
+        (queue, key, message.id, now),
+    )
+    [(holder,)] = db.execute("SELECT id FROM bullwork_dedupe WHERE (queue, key) = (?, ?)", (queue, key))
+    return str(holder)
+
+
 def merge_or_take_key(db: Connection, queue: int, message: Message, encoded_options: bytes) -> str:
-    """Returns the id of the job that is to run this call. If that is its own, the caller stores it."""
+    """Returns the id of the job that will run this debounced call. If that is its own id, the caller stores it."""
     options = message.options
     for key, id, task, stored, first_called_at, state, rank, turn in db.execute(
         _HOLDER_THAT_HAS_NOT_RUN, (queue, options.dedupe_key)
