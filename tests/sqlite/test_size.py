@@ -79,7 +79,7 @@ async def test_a_worker_on_many_queues_finds_each_kind_of_work_in_its_own_order(
 
 async def test_results_of_any_size_from_several_claims_are_each_stored_with_their_own_job(bench):
     taker = await bench.taker()
-    values = {"a": SMALL, 'b"é': LARGE, "7": b"0", "d": '"né"'.encode(), "e": OTHER}
+    values = {"a": SMALL, "b": LARGE, "7": b"0", 'd"é': '"né"'.encode(), "e": OTHER}
     await bench.add(*values)
     first, second = await taker.claim(2), await taker.claim(3)
     mixed = [second[2], first[1], second[0], first[0], second[1]]

@@ -16,16 +16,19 @@ from bullwork.model.effects import Effects
 from bullwork.model.message import State
 from bullwork.model.transitions import Delay, Finish, Hold, Outcome, Requeue, is_plain_success
 
-# One statement ends all the jobs of a claim, at two thirds of the cost of a statement for each. Their results come
-# joined in one blob (?3). A JSON object (?4) gives each job's id the offset of its result, in the upper 32 bits of a
-# number, and its length, in the lower 32. Given a plain join in place of the subquery, SQLite scans the whole queue.
-_STORE_SUCCESSES = """
-    UPDATE bullwork_jobs AS job SET state = 'success', rank = ?1, position = ?2, revoked = 0,
-        value = substr(?3, (span.value >> 32) + 1, span.value & 0xFFFFFFFF)
-    FROM json_each(?4) AS span
-    WHERE job.key = (SELECT named.key FROM bullwork_jobs AS named WHERE named.queue = ?5 AND named.id = span.key)
-        AND token = ?6 AND +state = 'started'
+_SUCCEED = "UPDATE bullwork_jobs AS job SET state = 'success', rank = ?1, position = ?2, revoked = 0"
+_IS_OWNED = "token = ?4 AND +state = 'started'"
+_STORE_SUCCESS = f"{_SUCCEED}, value = ?5 WHERE queue = ?3 AND id = ?6 AND {_IS_OWNED}"
+# This ends many jobs at two thirds of the cost of a statement for each. Their results come joined in one blob (?5). A
+# JSON object (?6) maps each job's id to a number, whose upper 32 bits are the start of its result and whose lower 32
+# are the length. Given a plain join in place of the subquery, SQLite would scan the whole queue.
+_STORE_SUCCESSES = f"""
+    {_SUCCEED}, value = substr(?5, span.value >> 32, span.value & 0xFFFFFFFF) FROM json_each(?6) AS span
+    WHERE job.key = (SELECT named.key FROM bullwork_jobs AS named WHERE named.queue = ?3 AND named.id = span.key)
+    AND {_IS_OWNED}
 """
+# Results that are larger than this on average cost more to join and cut apart than that saves.
+_LARGEST_JOINED = 4000
 
 
 class Settler:
@@ -69,14 +72,9 @@ class Settler:
 
     def _store_plain_successes(self, db: Connection, queue: int, outcomes: list[Outcome], now: float) -> list[Outcome]:
         """Returns the outcomes that are still to be looked at one by one."""
-        plain, stored = [outcome for outcome in outcomes if is_plain_success(outcome)], 0
-        for token, claimed_together in grouped((each.message.token, each) for each in plain).items():
-            spans, values = {}, bytearray()
-            for outcome in claimed_together:
-                spans[outcome.message.id] = len(values) << 32 | len(outcome.value)
-                values += outcome.value
-            given = (self._retention.rank, now, values, rows.as_json(spans), queue, token)
-            stored += db.execute(_STORE_SUCCESSES, given).rowcount
+        plain = [outcome for outcome in outcomes if is_plain_success(outcome)]
+        claims = grouped((each.message.token, each) for each in plain).values()
+        stored = sum(_store_successes(db, queue, claim, self._retention.rank, now) for claim in claims)
         rows.count_successes(db, queue, stored)
         if stored == len(outcomes):
             return []
@@ -106,6 +104,16 @@ class Settler:
         for _, jobs in itertools.groupby(effects.jobs, key=lambda job: job.queue):
             self._queues.enqueue(db, list(jobs), now)
         return True
+
+
+def _store_successes(db: Connection, queue: int, outcomes: list[Finish], rank: int, now: float) -> int:
+    """The outcomes all have one token. Returns how many of them were stored."""
+    shared, values = (rank, now, queue, outcomes[0].message.token), [each.value for each in outcomes]
+    if sum(map(len, values)) > _LARGEST_JOINED * len(values):
+        return db.executemany(_STORE_SUCCESS, [(*shared, each.value, each.message.id) for each in outcomes]).rowcount
+    starts = itertools.accumulate(map(len, values), initial=1)
+    spans = {each.message.id: start << 32 | len(each.value) for each, start in zip(outcomes, starts, strict=False)}
+    return db.execute(_STORE_SUCCESSES, (*shared, b"".join(values), rows.as_json(spans))).rowcount
 
 
 def _order_keys(db: Connection, queue: int, outcomes: list[Outcome]) -> list[str | None]:
