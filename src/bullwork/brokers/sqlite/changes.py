@@ -25,7 +25,7 @@ _LONGEST_POLL_INTERVAL = 0.05
 # Beside a busy queue, waking at every commit would cost more than polling. So a process wakes only this many times in
 # each period, and polls for the rest of it.
 _MOST_WAKES, _WAKE_PERIOD = 50, 0.2
-_IN_ATTRIB = 0x4
+_IN_CLOSE_NOWRITE = 0x10
 
 #: The count of this process's commits, and a value that changes with any process's.
 Version: TypeAlias = tuple[int, object]
@@ -79,10 +79,14 @@ class Commits(Notifier):
         self._wakes, self._period_ends_at = 0, 0.0
 
     def tell_other_processes(self) -> None:
-        """SQLite's own writes to the WAL would be no use as a sign, as they come before the commit can be seen."""
+        """Touches the WAL by opening and closing it, which costs far less than changing its time.
+
+        SQLite's own writes would be no use as a sign, since they come before the commit can be seen. SQLite takes no
+        locks on this file, so closing it drops none.
+        """
         if self._wal:
             with suppress(OSError):
-                os.utime(self._wal)
+                os.close(os.open(self._wal, os.O_RDONLY))
 
     async def change_from(self, version: Version, read: Callable[[], Version], timeout: float) -> Version:
         """Reads the version whenever there may have been a commit. Returns it once it differs, or the time is up."""
@@ -119,7 +123,7 @@ def _watching(path: str | None) -> Iterator[int | None]:
     except IndexError:
         descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
     # This fails if the file is missing, or if the user's limit on descriptors or watches has been reached.
-    watch = libc.inotify_add_watch(descriptor, os.fsencode(path), _IN_ATTRIB)
+    watch = libc.inotify_add_watch(descriptor, os.fsencode(path), _IN_CLOSE_NOWRITE)
     forks = bridge.fork_count()
     try:
         yield descriptor if watch >= 0 else None
