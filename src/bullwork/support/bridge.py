@@ -1,11 +1,12 @@
-"""Lets logic be written once, as coroutines, for sync and async callers.
+"""Lets logic be written once, as coroutines, for both sync and async callers.
 
-`run_blocking` steps a coroutine in the calling thread, with no event loop. While it does, `is_blocking()`
-is true and the lowest layer of each broker uses a blocking call where it would otherwise suspend. Code that
-needs real concurrency goes through `on_some_loop` or `on_io_loop`.
+`run_blocking` steps a coroutine in the calling thread, with no event loop. While it does, `is_blocking()` is true, and
+the lowest layer of each broker makes a blocking call where it would otherwise suspend. Code that needs real concurrency
+goes through `on_some_loop` or `on_io_loop`.
 
-Under gevent a sync caller is a greenlet, and lets the others run while it waits. The background loop still has a
-real thread: in a greenlet it would seem to be running in all the others, and Django's ORM refuses to run there.
+Under gevent a sync caller is a greenlet, and lets the others run while it waits. The background loop still gets a real
+thread. If it ran in a greenlet, all the others would seem to be inside an event loop, where Django's ORM refuses to
+run.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 _io_loop: asyncio.AbstractEventLoop | None = None
 _io_lock = native.lock()
-# A forked child shares its parent's sockets and selectors. Their finalisers must never run here.
+# A forked child shares its parent's sockets and selectors. It keeps them here, so that they are never finalised.
 _inherited: list[object] = []
 _forks = 0
 #: Each is called before a sync caller waits for the background loop, and raises if that caller's thread holds a lock
@@ -62,7 +63,10 @@ class _IoLoop(asyncio.SelectorEventLoop):
         return clock.monotonic()
 
     def run_in_executor(self, executor: Executor | None, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
-        """Looking up a host comes here. Under gevent a pool has greenlets, which this thread may never run."""
+        """asyncio calls this to look up a host. It starts a thread of its own where a pool cannot be used.
+
+        Under gevent, a pool's threads are greenlets, which this thread may never run.
+        """
         if not (gevent := native.gevent()):
             # Pools refuse work once the main thread has ended, though other threads carry on.
             with suppress(RuntimeError):
@@ -121,6 +125,7 @@ def _start_io_loop() -> asyncio.AbstractEventLoop:
 
 
 async def on_io_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs the coroutine on the background loop and waits for it. It is cancelled if the caller is interrupted."""
     loop = io_loop()
     blocking = is_blocking()
     if not blocking and asyncio.get_running_loop() is loop:
@@ -141,11 +146,14 @@ async def on_io_loop(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def _wait_as_greenlet(gevent: Any, loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
-    """Each thread touches only its own objects. A concurrent future would share a patched lock between them."""
+    """`on_io_loop` under gevent, where a concurrent future would share a patched lock between two real threads.
+
+    Here each thread touches only its own objects.
+    """
     hub, done = gevent.get_hub(), importlib.import_module("gevent.event").Event()
     started: list[asyncio.Task[T]] = []
-    # Not `run_callback_threadsafe`, which races with the hub over its count of active watchers. With too low a count,
-    # gevent takes a wait for a deadlock.
+    # `run_callback_threadsafe` is not used, because it races with the hub over its count of active watchers. If that
+    # count is too low, gevent mistakes a wait for a deadlock.
     watcher, closing, is_waiting = hub.loop.async_(), native.lock(), True
 
     def start() -> None:
@@ -180,7 +188,7 @@ def on_some_loop(coroutine: Coroutine[Any, Any, T]) -> Awaitable[T]:
 
 
 def call_soon_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
-    """From any thread. It does nothing if the loop has closed."""
+    """Schedules the callback on the loop, from any thread. It does nothing if the loop has closed."""
     try:  # noqa: SIM105  Each `def` job comes through here, and suppress() costs three calls.
         loop.call_soon_threadsafe(callback, *args)
     except RuntimeError:
@@ -195,6 +203,7 @@ async def sleep(seconds: float) -> None:
 
 
 async def wait_for_event(event: asyncio.Event, timeout: float | None) -> bool:
+    """Returns False if the timeout passed before the event was set."""
     try:
         async with asyncio.timeout(timeout):
             return await event.wait()
