@@ -55,7 +55,7 @@ def old_snapshot(url):
 def floors_in_use(monkeypatch):
     """As once reading from the head is slow, which would take more jobs the faster the machine is."""
     monkeypatch.setattr("bullwork.brokers.postgres.floors.SLOW", 0)
-    monkeypatch.setattr("bullwork.brokers.postgres.floors.SHARE", 1e-9)
+    monkeypatch.setattr("bullwork.brokers.postgres.floors.PROBE_SHARE", 1e-9)
 
 
 async def load(bench, count, prefix="job", **options):
@@ -179,7 +179,7 @@ async def test_an_idle_worker_and_recovery_do_not_keep_reading_what_an_old_snaps
 ):
     for module in ("consumer", "waiting"):
         monkeypatch.setattr(f"bullwork.brokers.postgres.{module}.MANY_ENTRIES", 1000)
-    monkeypatch.setattr("bullwork.brokers.postgres.waiting.SHARE", 1e-9)
+    monkeypatch.setattr("bullwork.brokers.postgres.waiting.PROBE_SHARE", 1e-9)
 
     async def idle_round_is_cheap():
         async def idle_round():

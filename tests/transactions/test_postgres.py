@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from bullwork import InvalidArguments, InvalidOption, chord, group
-from bullwork.brokers.postgres.keys import queue_key
+from bullwork.brokers.postgres.names import queue_key
 from tests.support.postgres import database_of, run_sql
 from tests.support.servers import PostgresServer
 from tests.support.waiting import auntil

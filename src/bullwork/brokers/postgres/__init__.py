@@ -1,5 +1,8 @@
-"""PostgreSQL as broker and store. Each call is one of the functions in functions/, so it takes one round trip and
-keeps its plans in the server, even behind a pooler."""
+"""PostgreSQL as broker and store.
+
+Each operation calls one of the SQL functions in functions/. It therefore takes one round trip, and the server keeps its
+query plans, even behind a pooler.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ from bullwork.brokers.postgres import address
 from bullwork.brokers.postgres.broker import PostgresBroker
 from bullwork.brokers.postgres.bus import PostgresBus
 from bullwork.brokers.postgres.client import Client
-from bullwork.brokers.postgres.job_keys import PostgresKeys
 from bullwork.brokers.postgres.jobs import PostgresJobs
+from bullwork.brokers.postgres.keys import PostgresKeys
 from bullwork.brokers.postgres.ledger import PostgresLedger
 from bullwork.brokers.postgres.permits import PostgresPermits
 from bullwork.errors import Unsupported

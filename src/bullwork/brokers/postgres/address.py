@@ -14,7 +14,7 @@ from psycopg.pq import Conninfo
 from bullwork.brokers import urls
 from bullwork.errors import InvalidOption, did_you_mean
 
-_OWN = ("socket_timeout", "max_connections", "listen")
+_OWN_PARAMETERS = ("socket_timeout", "max_connections", "listen")
 _ALIASES = {"ssl": "sslmode", "database": "dbname", "unix_sock_dir": "host"}
 # These tune other clients, and come along in URLs that people share between them.
 _IGNORED = {
@@ -27,7 +27,7 @@ _DEFAULTS = {
     "connect_timeout": "10",
     # Firewalls and load balancers forget a connection that is quiet for some minutes.
     "keepalives_idle": "60",
-    # Of several hosts, or after a failover behind one name, only the primary will do.
+    # Only the primary will do, among several hosts or after a failover behind one name.
     "target_session_attrs": "read-write",
 }
 
@@ -41,7 +41,7 @@ class Address:
     #: The seconds of silence after which a connection counts as dead.
     timeout: float
     max_connections: int
-    #: None leaves it to be found out.
+    #: Whether LISTEN works. None means that the first connection finds out.
     can_listen: bool | None
 
 
@@ -73,7 +73,7 @@ def parse(url: str) -> Address:
 
 
 def _parameters(query: str) -> dict[str, str]:
-    known = {option.keyword.decode() for option in Conninfo.parse(b"")}.union(_OWN)
+    known = {option.keyword.decode() for option in Conninfo.parse(b"")}.union(_OWN_PARAMETERS)
     found: dict[str, str] = {}
     hosts = []
     for parameter in filter(None, query.split("&")):
@@ -88,8 +88,8 @@ def _parameters(query: str) -> dict[str, str]:
         elif name in known:
             found[name] = value
         elif name not in _IGNORED:
-            # Not quoted, since it may be the end of a password.
-            hint = did_you_mean(name, known) or f" It takes libpq's, and {', '.join(_OWN)}."
+            # The message does not quote the name, since it may be the end of a password.
+            hint = did_you_mean(name, known) or f" It takes libpq's, and {', '.join(_OWN_PARAMETERS)}."
             raise InvalidOption(f"The PostgreSQL URL has an unknown parameter.{hint}")
     # SQLAlchemy repeats `host=name:port` for several servers.
     with_ports = [match for host in hosts if (match := re.fullmatch(r"([^:]+):(\d+)", host))]

@@ -23,7 +23,7 @@ from bullwork.brokers.postgres import reading
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.consumer import PostgresConsumer
 from bullwork.brokers.postgres.enqueuing import batch_of, document, read_answer
-from bullwork.brokers.postgres.keys import PREFIX_LENGTH
+from bullwork.brokers.postgres.names import PREFIX_LENGTH
 from bullwork.brokers.postgres.transaction import PostgresTransaction
 from bullwork.brokers.slicing import slices
 from bullwork.brokers.sql import ranks
@@ -49,7 +49,7 @@ class PostgresBroker(Broker):
         return _read_existing(await self._client.value("add_jobs", batch))
 
     async def enqueue_with(self, writes: Sequence[Write], jobs: Sequence[Message]) -> bool:
-        await self._client.tidy()
+        await self._client.delete_expired()
         return read_answer(await self._client.value("store", document(self._client.namespace, jobs, writes))).stored
 
     async def take_numbers(self, queue: str, count: int) -> int:
@@ -104,7 +104,8 @@ class PostgresBroker(Broker):
         # Counting first lets a purge end even while producers keep adding.
         counts, total, left, kept = (await self.status(queue)).counts, 0, 0, ranks.kept_for(self.result_ttl)
         for state in reversed(WAITING_STATES):
-            # Those that were not found may have become pending, as a job does when the one that blocked it goes.
+            # What is left of the count carries over to the next state, since jobs may have moved there. A blocked job,
+            # for example, becomes pending when the job ahead of it is purged.
             left += counts[state]
             while left > 0 and (
                 removed := await self._client.value(

@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import Broker, Consumer, Exchange, Renewal, Subscriber
-from bullwork.brokers.postgres import keys
+from bullwork.brokers.postgres import names
 from bullwork.brokers.postgres.client import Client
+from bullwork.brokers.postgres.connection import Connection
 from bullwork.brokers.postgres.floors import MANY_ENTRIES, Claim, Floors, Start
-from bullwork.brokers.postgres.link import Link
 from bullwork.brokers.postgres.queue_list import QueueList
 from bullwork.brokers.postgres.settling import Settlement
-from bullwork.brokers.postgres.statements import Rows, Statement, call_of, restored
+from bullwork.brokers.postgres.statements import Rows, Statement, call_of, unescaped
 from bullwork.brokers.postgres.waiting import IdleWaiter
 from bullwork.brokers.slicing import grouped
 from bullwork.brokers.sql import ranks
@@ -27,9 +27,10 @@ from bullwork.model.transitions import Outcome
 
 # A claimed row starts with its `Place`.
 _rank, _place = itemgetter(0, 1), itemgetter(0, 1, 2)
-#: A job's retries, redeliveries, requeues, history in hex, revoke and wait, and the line and place of its turn.
-_Past = tuple[int, int, int, str | None, bool, str | None, str | None, int | None]
-_read_past = msgspec.json.Decoder(_Past).decode
+#: What only some claimed jobs have: retries, redeliveries, requeues, failed attempts in hex, whether it is revoked,
+#: what it waited for, and the line and place of its turn.
+_Extras = tuple[int, int, int, str | None, bool, str | None, str | None, int | None]
+_read_extras = msgspec.json.Decoder(_Extras).decode
 _read_claim = msgspec.json.Decoder(Claim).decode
 
 
@@ -60,19 +61,19 @@ class PostgresConsumer(Consumer):
         kept = ranks.kept_for(self._broker.result_ttl)
         settlement = Settlement(self._client, outcomes, kept) if outcomes else None
 
-        async def attempt(link: Link) -> Exchange:
+        async def attempt(connection: Connection) -> Exchange:
             statements = [settlement.statement] if settlement else []
             if not want:
                 if ordered := {each.message.queue for each in outcomes if each.message.options.order_key is not None}:
                     statements.append(call_of("unblock_queues", [self._client.queue(name).number for name in ordered]))
-                return _settled(settlement, await link.ask(statements) if statements else [])
+                return _settled(settlement, await connection.execute(statements) if statements else [])
             if self._unanswered:
                 self._floors.look_from_head()
             start, unanswered = self._floors.start(), list(self._unanswered)
             token = f"{self._subscriber.holder}:{next(self._claims):x}"
             claim = self._claim_statement(want, token, start, unanswered, bool(settlement and settlement.locks_lines))
             try:
-                answers = await link.ask([*statements, claim])
+                answers = await connection.execute([*statements, claim])
             except BaseException:
                 self._unanswered.add(token)
                 raise
@@ -99,7 +100,8 @@ class PostgresConsumer(Consumer):
             return 0
         [(watched, next_end, entries_read)] = await self._client.call("recover", self._numbers, grace)
         if entries_read > MANY_ENTRIES:
-            # No lease that it saw ends sooner, nor does one like ours that starts later.
+            # Recovery is slow now, so it rests until a lease can have ended. That is either one that it saw, or a later
+            # one of the same length as ours.
             self._recover_at = began + min(next_end, self._subscriber.lease)
         return int(watched)
 
@@ -132,21 +134,21 @@ class PostgresConsumer(Consumer):
     def _deliver(self, result: Exchange, rows: Rows, start: Start, want: int, token: str) -> Exchange:
         claim, queues = _read_claim(rows.pop()[-1]), self._names
         if claim.narrowed_in is not None:
-            self._queue_list.note_narrowing(claim.narrowed_in)
-        rows.sort(key=_place)  # It costs the server more.
+            self._queue_list.record_narrowing(claim.narrowed_in)
+        rows.sort(key=_place)  # Sorting costs less here than in the server.
         result.deliveries = deliveries = [
             Message(id, task, queues[nth], data, enqueued_at, read_options(options), token, eta)
-            if past is None
-            else _with_past(queues[nth], (id, task, data, enqueued_at, options, token, eta), past, claim)
-            for nth, _, _, id, task, data, enqueued_at, options, eta, past in rows
+            if extras is None
+            else _with_extras(queues[nth], (id, task, data, enqueued_at, options, token, eta), extras, claim)
+            for nth, _, _, id, task, data, enqueued_at, options, eta, extras in rows
         ]
         result.rules = {
-            (self._queues[int(group.partition(":")[0], 16)].name, keys.group_named(group)): restored(rule)
+            (self._queues[int(group.partition(":")[0], 16)].name, names.group_named(group)): unescaped(rule)
             for group, rule in claim.rules.items()
         }
         # Only the ranks of priorities have the rising positions that floors rely on.
         taken = [(self._numbers[nth], rank) for nth, rank in set(map(_rank, rows)) if rank <= ranks.NO_PRIORITY]
-        self._floors.note(start, claim, taken, _place(rows[-1]) if rows else None)
+        self._floors.record(start, claim, taken, _place(rows[-1]) if rows else None)
         if deliveries and self._waiter is not None:
             self._waiter.was_busy()
         if len(deliveries) < want:
@@ -157,11 +159,11 @@ class PostgresConsumer(Consumer):
         return result
 
 
-def _with_past(queue: str, cells: tuple[Any, ...], past: str, claim: Claim) -> Message:
-    *counters, history, is_revoked, wait, line, place = _read_past(past)
+def _with_extras(queue: str, cells: tuple[Any, ...], extras: str, claim: Claim) -> Message:
+    *counters, history, is_revoked, wait, line, place = _read_extras(extras)
     message = to_message(queue, (*cells, *counters, history and bytes.fromhex(history), is_revoked, wait))
     if line is not None and place is not None:
-        message.turn = Turn(keys.line_named(line), place, is_last=line not in claim.holding)
+        message.turn = Turn(names.line_named(line), place, is_last=line not in claim.holding)
     return message
 
 

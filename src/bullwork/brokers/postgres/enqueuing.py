@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from bullwork.brokers.contracts import Write
-from bullwork.brokers.postgres.keys import QueueKey, queue_key, shared_prefix
 from bullwork.brokers.postgres.ledger import Change, change_of
+from bullwork.brokers.postgres.names import QueueKey, queue_key, shared_prefix
 from bullwork.brokers.postgres.statements import to_json
 from bullwork.brokers.slicing import grouped
 from bullwork.model.debounce import likeness
@@ -17,7 +17,7 @@ from bullwork.model.message import Message, new_id
 
 
 class _Traits(msgspec.Struct, omit_defaults=True, gc=False):
-    """What the functions need to know about a job. Its options are opaque to them."""
+    """What the SQL functions need to know about a job, since they do not read its options."""
 
     eta: float | None = None
     priority: int = 0
@@ -43,9 +43,10 @@ class Batch(msgspec.Struct, omit_defaults=True):
     #: Each is a key, task, data, enqueued_at and options, and then its traits if it has any.
     jobs: list[tuple[Any, ...]]
     has_dedupe_keys: bool = False
-    #: Set if a job has keys.
+    #: The rules by which the jobs got their fair keys and order keys. None if no job has such a key.
     key_rules: set[str] | None = None
-    #: Names the batch, if it has a job that is deleted as it finishes, and so cannot stop its own repeat.
+    #: A batch that is sent again is normally recognized by its jobs' ids. If one of its jobs is deleted as soon as it
+    #: finishes, the batch is recognized by this name instead.
     receipt: str | None = None
 
 
@@ -59,7 +60,7 @@ class Answer(msgspec.Struct):
     #: As from `Broker.enqueue`.
     existing: dict[str, str] = {}
     stored: bool = True
-    #: The name of the database that the call ran in, if that is not the one with the given identity.
+    #: Set if the call ran in another database than the one that `identity` stands for. It is that database's name.
     other_database: str | None = None
 
 
@@ -72,7 +73,8 @@ def batch_of(queue: QueueKey, messages: Sequence[Message]) -> Batch:
     options = eta = None
     shared: tuple[object, ...] = ()
     for message in messages:
-        # Only a dedupe window makes the traits depend on when a job was enqueued.
+        # Jobs in a row with the same options share their encoding. The exception is a dedupe window, which ends at a
+        # different time for each job.
         if message.options is not options or message.eta != eta or message.options.dedupe_window:
             options, eta = message.options, message.eta
             shared = (msgspec.json.encode(options),)
@@ -95,7 +97,7 @@ def batches_of(namespace: str, messages: Sequence[Message]) -> list[Batch]:
 def document(
     namespace: str, messages: Sequence[Message], writes: Sequence[Write] = (), identity: str | None = None
 ) -> str:
-    """For `bullwork.store`, which stores all of it or nothing."""
+    """The argument for `bullwork.store`, which stores all of it or nothing."""
     changes = [change_of(shared_prefix(namespace), write) for write in writes]
     return to_json(_Document(batches_of(namespace, messages), changes, identity)).decode()
 
@@ -109,10 +111,10 @@ def _traits_of(queue: QueueKey, message: Message) -> _Traits:
         options.expires_at,
         options.follow_up is not None,
         None if options.line is None else queue.line(options.line),
-        queue.own(options.dedupe_key),
+        queue.prefixed(options.dedupe_key),
         message.enqueued_at + options.dedupe_window if options.dedupe_window else None,
         options.debounce_max,
         likeness(message.task, options) if options.debounce else None,
-        queue.own(options.fair_key),
-        queue.own(options.order_key),
+        queue.prefixed(options.fair_key),
+        queue.prefixed(options.order_key),
     )

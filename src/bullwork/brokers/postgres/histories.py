@@ -13,7 +13,10 @@ _read_lengths = msgspec.json.Decoder(dict[str, int]).decode
 
 
 async def append(client: Client, queue: str, appends: Sequence[Append]) -> list[int]:
-    """As `Jobs.append`."""
+    """Does `Jobs.append`.
+
+    A batch of plain steps takes a quicker function, and whatever that leaves out takes the general one.
+    """
     key = client.queue(queue)
     keys = [key.prefix + each.id for each in appends]
     steps = {
@@ -32,7 +35,7 @@ async def append(client: Client, queue: str, appends: Sequence[Append]) -> list[
 
 
 async def read(client: Client, queue: str, wanted: Sequence[tuple[str, int]]) -> list[list[bytes]]:
-    """As `Jobs.histories`."""
+    """Does `Jobs.histories`."""
     prefix = client.queue(queue).prefix
     found: list[list[bytes]] = [[] for _ in wanted]
     for index, value in await client.call("read_histories", [(prefix + id, n) for id, n in wanted], MAX_BATCH_BYTES):

@@ -12,14 +12,15 @@ import msgspec
 from bullwork.brokers.contracts import MAX_LOG_LINES, Append, Brief, Broker, Jobs, Page, Report, Result, Watch
 from bullwork.brokers.postgres import histories, reading
 from bullwork.brokers.postgres.client import Client
-from bullwork.brokers.postgres.statements import restored
+from bullwork.brokers.postgres.statements import unescaped
 from bullwork.brokers.postgres.watches import Watches
 from bullwork.brokers.slicing import grouped, slices, slices_by_size
 from bullwork.brokers.sql import ranks
 from bullwork.brokers.sql.rows import Ending
 from bullwork.model.message import REVOKED_ERROR, Reason, Record, State
 
-# A job can end below a mark if the server's clock is set back.
+# A sweep starts from *marks*, the times before which the previous sweep left no job. They are forgotten after this many
+# seconds, since a job can end below a mark if the server's clock is set back.
 _MARKS_LAST = 3600.0
 _REVOKED = msgspec.json.encode(Ending(REVOKED_ERROR, Reason.REVOKED))
 
@@ -30,7 +31,7 @@ class PostgresJobs(Jobs):
     def __init__(self, client: Client, broker: Broker) -> None:
         self._client = client
         self._broker = broker
-        #: By queue: where its next sweep starts.
+        #: The marks of each queue, as `bullwork.sweep` returned them.
         self._marks: dict[str, str] = {}
         self._marks_until = 0.0
         self._watches = client.per_loop(partial(Watches, client))
@@ -41,7 +42,7 @@ class PostgresJobs(Jobs):
     async def results(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
         prefix = self._client.queue(queue).prefix
         rows = await self._client.call("results", [prefix + id for id in ids])
-        return {restored(id): Result(restored(task), value) for id, task, value in rows}
+        return {unescaped(id): Result(unescaped(task), value) for id, task, value in rows}
 
     def watch(self, queue: str, id: str) -> AbstractContextManager[Watch]:
         return self._watches.get().watch(self._client.queue(queue), id)
@@ -61,7 +62,7 @@ class PostgresJobs(Jobs):
         return [state and State(state) for state in states]
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
-        # Each slice goes ahead of those before it.
+        # Each call puts its jobs at the front of the queue, so the last slice goes first.
         last_first = reversed(list(slices(list(dict.fromkeys(ids)))))
         return sum([(await self._client.in_slices("run_now", queue, some))[0] for some in last_first])
 
@@ -75,13 +76,13 @@ class PostgresJobs(Jobs):
 
     async def longest_running(self, queue: str, limit: int) -> list[str]:
         ids = await self._client.column("longest_running", self._client.queue(queue).number, limit)
-        return [restored(id) for id in ids]
+        return [unescaped(id) for id in ids]
 
     async def is_held(self, queue: str, id: str) -> bool:
         return bool(await self._client.value("is_held", self._key(queue, id)))
 
     async def logs(self, queue: str, id: str) -> list[str]:
-        return [restored(line) for line in await self._client.column("log_lines", self._key(queue, id))]
+        return [unescaped(line) for line in await self._client.column("log_lines", self._key(queue, id))]
 
     async def append(self, queue: str, appends: Sequence[Append]) -> list[int]:
         return await histories.append(self._client, queue, appends)
@@ -103,7 +104,7 @@ class PostgresJobs(Jobs):
             self._marks, self._marks_until = {}, time.monotonic() + _MARKS_LAST
         key = self._client.queue(queue).number
         [(has_more, self._marks[queue])] = await self._client.call("sweep", key, self._marks.get(queue, "{}"))
-        return await self._client.tidy() or bool(has_more)
+        return await self._client.delete_expired() or bool(has_more)
 
     def _key(self, queue: str, id: str) -> str:
         return self._client.queue(queue).prefix + id

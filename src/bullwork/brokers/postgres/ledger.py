@@ -10,7 +10,7 @@ import msgspec
 
 from bullwork.brokers.contracts import Ledger, Page, Reading, Write
 from bullwork.brokers.postgres.client import Client
-from bullwork.brokers.postgres.statements import restored
+from bullwork.brokers.postgres.statements import unescaped
 
 
 class Change(msgspec.Struct, omit_defaults=True, gc=False):
@@ -47,13 +47,13 @@ class PostgresLedger(Ledger):
         return Reading(now, [list(itertools.islice(values, len(keys))) for _, keys in wanted])
 
     async def write(self, writes: Sequence[Write]) -> list[int | None]:
-        # Here as well as in a sweep, since a store that only serves another broker is never swept.
-        await self._client.tidy()
+        # This is not left to sweeps, since a store that only serves another broker is never swept.
+        await self._client.delete_expired()
         return list(await self._client.value("write_ledger", [change_of(self._prefix, write) for write in writes]))
 
     async def scan(self, group: str, cursor: str | None, limit: int) -> Page[tuple[str, bytes]]:
         rows = await self._client.call("scan_group", self._prefix + group, cursor or "", limit + 1)
-        found = [(restored(key), value) for key, value in rows]
+        found = [(unescaped(key), value) for key, value in rows]
         return Page(found[:limit], found[limit][0] if len(found) > limit else None)
 
     async def size(self, group: str) -> int:

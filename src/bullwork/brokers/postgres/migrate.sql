@@ -18,9 +18,10 @@ BEGIN
     ELSIF found_version = {latest} AND found_revision >= {revision} THEN
         RETURN;
     END IF;
-    -- Everyone else would queue behind a migration that waits for an open transaction. So it fails, to be run again.
+    -- If this waited for an open transaction, every other call would queue behind it. So it fails instead, and is run
+    -- again.
     PERFORM set_config('lock_timeout', '200ms', true);
-    -- Here and in the functions, nothing on the caller's path can then stand in for a built-in.
+    -- With this path, here and in the functions, none of the user's objects can take the place of a built-in one.
     PERFORM set_config('search_path', 'pg_catalog, pg_temp', true);
     -- IF NOT EXISTS would need the right to create a schema even when there is one.
     IF NOT EXISTS (SELECT FROM pg_catalog.pg_namespace WHERE nspname = 'bullwork') THEN
@@ -29,8 +30,9 @@ BEGIN
 
 {migrations}
 {functions}
-    -- A queue's tables swing between empty and huge, so their statistics are often far off. With the other ways of reading
-    -- turned off, each query has one plan, which is made once. JIT would take the steps that are ruled out for costly ones.
+    -- A queue's tables swing between empty and huge, so their statistics are often far off. With the other ways of
+    -- reading turned off, each query has only one possible plan, which is made once. JIT is off too, since PostgreSQL
+    -- gives a huge cost to any step that is turned off but unavoidable, and would then compile the query.
     FOR entry IN
         SELECT oid::regprocedure AS signature, proname AS name FROM pg_catalog.pg_proc
         WHERE pronamespace = 'bullwork'::regnamespace AND NOT starts_with(proname, '_')

@@ -11,12 +11,12 @@ from bullwork.brokers import permit_rule
 from bullwork.brokers.contracts import Permits
 from bullwork.brokers.contracts.permits import Answer, Change
 from bullwork.brokers.postgres.client import Client
-from bullwork.brokers.postgres.link import BEGIN, COMMIT, Link
+from bullwork.brokers.postgres.connection import BEGIN, COMMIT, Connection
 from bullwork.brokers.postgres.statements import call_of
 from bullwork.support.bridge import is_blocking, on_io_loop
 
 T = TypeVar("T")
-#: By name: each limit's state, and the time from which it need not be kept.
+#: Each limit's state, and the time after which it need not be kept, by the limit's name.
 _Limits = dict[str, tuple[bytes | None, float]]
 
 
@@ -35,7 +35,7 @@ class PostgresPermits(Permits):
                 answers.append(answer)
             return answers
 
-        await self._client.tidy()
+        await self._client.delete_expired()
         return await self._with_locked(names, apply, may_shorten=True)
 
     async def renew_all(self, holder: str, lease: float) -> None:
@@ -50,13 +50,13 @@ class PostgresPermits(Permits):
     async def _with_locked(self, names: Iterable[str], edit: Callable[[_Limits, float], T], *, may_shorten: bool) -> T:
         distinct = list(dict.fromkeys(names))
 
-        async def transact(link: Link) -> T:
-            _, [(now, states)] = await link.ask([BEGIN, call_of("lock_limits", distinct)])
+        async def transact(connection: Connection) -> T:
+            _, [(now, states)] = await connection.execute([BEGIN, call_of("lock_limits", distinct)])
             limits: _Limits = {name: (state, 0.0) for name, state in zip(distinct, states, strict=True)}
             result = edit(limits, now)
-            await link.ask([call_of("save_limits", limits, may_shorten), COMMIT])
+            await connection.execute([call_of("save_limits", limits, may_shorten), COMMIT])
             return result
 
-        # Not on the worker's loop, where a handler could stall it while the rows are locked.
+        # This must not run on the worker's loop, where a handler could stall it while the rows are locked.
         running = self._client.run(transact)
         return await (running if is_blocking() else on_io_loop(running))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from psycopg.errors import ConnectionTimeout, OperationalError
 
-from bullwork.brokers.postgres.link import Link, ServerError, Silence
+from bullwork.brokers.postgres.connection import Connection, NoReply, ServerError
 from bullwork.support import native
 from bullwork.support.bridge import PerLoop, is_blocking
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class _BlockingSlots:
-    """A semaphore that a signal handler may use in the middle of another call. That would deadlock `threading`'s."""
+    """A semaphore that a signal handler may use in the middle of another call. `threading.Semaphore` could deadlock."""
 
     def __init__(self) -> None:
         self._free: SimpleQueue[bool] = SimpleQueue()
@@ -32,76 +32,80 @@ class _BlockingSlots:
 
 
 class _Callers:
-    """One event loop, or all sync callers together."""
+    """The calls of one event loop, or of all sync callers together. A slot is the right to use one connection."""
 
     def __init__(self, slots: Any) -> None:
         self.slots = slots
-        #: Those that have a slot, and those that wait for one.
+        #: The calls that have a slot or are waiting for one.
         self.count = 0
+        #: The spare slots that they have, in addition to their own one.
         self.borrowed = 0
 
 
 class Pool:
-    """Each kind of caller may always use one connection, so none can be starved by another that it is itself holding
-    up, and no handler can hold up a renewal. Beyond that, they borrow from `spare` more."""
+    """Each event loop may always use one connection, and so may the sync callers together.
 
-    def __init__(self, connect: Callable[[], Awaitable[Link]], spare: int) -> None:
+    So no caller waits for a connection that is held by a loop which it is itself blocking, and no handler can hold up
+    the renewal of leases. Calls that overlap borrow from `spare` further connections.
+    """
+
+    def __init__(self, connect: Callable[[], Awaitable[Connection]], spare: int) -> None:
         self._connect = connect
         self._spare = spare
         self._lock = native.reentrant_lock()
-        self._idle: list[Link] = []
+        self._idle: list[Connection] = []
         self._generation = 0
-        self._silences = 0
+        self._timeouts = 0
         self._blocking = _Callers(_BlockingSlots())
         self._loops = PerLoop(lambda: _Callers(asyncio.Semaphore()), self._take_back)
 
-    async def use(self, work: Callable[[Link], Awaitable[T]]) -> T:
-        blocking, silences = is_blocking(), self._silences
+    async def use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        blocking, timeouts = is_blocking(), self._timeouts
         callers = self._blocking if blocking else self._loops.get()
         has_slot = False
         self._enter(callers)
         try:
             has_slot = callers.slots.acquire() if blocking else await callers.slots.acquire()
-            # Otherwise a crowd of callers would wait out a dead server one after another.
-            if self._silences != silences:
-                raise Silence("no reply")
+            # Another call has timed out meanwhile. Without this, each waiting call would wait out the timeout in turn.
+            if self._timeouts != timeouts:
+                raise NoReply("no reply")
             try:
                 return await self._use(work)
-            except (Silence, ConnectionTimeout):
-                self._silences = max(self._silences, silences + 1)
+            except (NoReply, ConnectionTimeout):
+                self._timeouts = max(self._timeouts, timeouts + 1)
                 raise
         finally:
             self._leave(callers, has_slot)
 
     def drop_connections(self) -> None:
-        """Those that are in use are closed when their calls end."""
+        """Closes the idle connections. Those that are in use are closed when their calls end."""
         self._generation += 1
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
-    async def _use(self, work: Callable[[Link], Awaitable[T]]) -> T:
+    async def _use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         generation, is_intact = self._generation, False
         try:
-            link = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            link = None
-        link = link or await self._connect()
+            connection = None
+        connection = connection or await self._connect()
         try:
-            result = await work(link)
+            result = await work(connection)
             is_intact = True
             return result
         except ServerError:
-            is_intact = link.is_reusable()
+            is_intact = connection.is_reusable()
             raise
         except OperationalError:
-            self.drop_connections()  # What cut this one has probably cut the others.
+            self.drop_connections()  # Whatever broke this connection has probably broken the others.
             raise
         finally:
             if is_intact and generation == self._generation:
-                self._idle.append(link)
+                self._idle.append(connection)
             else:
-                link.close()
+                connection.close()
 
     def _enter(self, callers: _Callers) -> None:
         with self._lock:
@@ -117,7 +121,7 @@ class Pool:
                 self._spare, callers.borrowed = self._spare + 1, callers.borrowed - 1
             elif has_slot:
                 callers.slots.release()
-            # Last, so that a signal handler's call never counts on a slot that this one still holds.
+            # This comes last, so that a signal handler's call never counts on a slot that this call still holds.
             callers.count -= 1
 
     async def _take_back(self, callers: _Callers) -> None:

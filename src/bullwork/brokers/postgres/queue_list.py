@@ -10,7 +10,7 @@ import struct
 import time
 from collections.abc import Sequence
 
-from bullwork.brokers.postgres.floors import SHARE, SLOW
+from bullwork.brokers.postgres.floors import PROBE_SHARE, SLOW
 from bullwork.brokers.postgres.statements import Statement, call_of
 
 #: Up to this many queues, looking at each costs less than narrowing the list.
@@ -40,7 +40,7 @@ class QueueList:
             return call_of("narrow", {}, *self._arrays)._replace(sql=_NARROWED_POLL)
         return call_of("next_claim", self._numbers)
 
-    def note_narrowing(self, seconds: float) -> None:
+    def record_narrowing(self, seconds: float) -> None:
         """Stops narrowing for a while if it costs more than it saves.
 
         That happens when most of the queues have jobs. It also happens when the index has many dead entries, since
@@ -48,7 +48,7 @@ class QueueList:
         """
         cost, self._last_cost = min(seconds, self._last_cost), seconds
         if cost > max(SLOW, _COST_OF_A_QUEUE * len(self._numbers)):
-            self._narrow_from = time.monotonic() + cost / SHARE
+            self._narrow_from = time.monotonic() + cost / PROBE_SHARE
 
     def _narrows(self) -> bool:
         return len(self._numbers) > _FEW and time.monotonic() >= self._narrow_from

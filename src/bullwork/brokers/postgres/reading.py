@@ -7,7 +7,7 @@ from typing import Any
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Brief, Page
 from bullwork.brokers.postgres.client import Client
-from bullwork.brokers.postgres.statements import restored
+from bullwork.brokers.postgres.statements import unescaped
 from bullwork.brokers.sql import paging
 from bullwork.brokers.sql.rows import to_record
 from bullwork.model.message import Record, State
@@ -17,7 +17,7 @@ _MOST_SCANNED = 2000
 
 async def records(client: Client, queue: str, ids: Sequence[str]) -> list[Record | None]:
     prefix = client.queue(queue).prefix
-    rows = {restored(row[0]): row for row in await client.call("records", [prefix + id for id in ids])}
+    rows = {unescaped(row[0]): row for row in await client.call("records", [prefix + id for id in ids])}
     return [to_record(queue, rows[id]) if id in rows else None for id in ids]
 
 
@@ -44,5 +44,5 @@ async def briefs(client: Client, queue: str, state: State, cursor: str | None, l
     found = await client.call("brief_jobs", client.queue(queue).number, state, after, limit + 1, MAX_BATCH_BYTES)
     page = paging.brief_page(found, limit)
     for job in page.items:
-        job.id, job.task = restored(job.id), restored(job.task)
+        job.id, job.task = unescaped(job.id), unescaped(job.task)
     return page

@@ -1,13 +1,14 @@
 """Makes or upgrades the schema `bullwork`.
 
-migrations/ has the tables. Their count is the schema's version, and older releases refuse a higher one. functions/ has
-today's functions. They are replaced after any migration, and when `REVISION` has risen, which older releases accept.
+The files in migrations/ make the tables. Their number is the schema's *version*, and a release refuses a schema with a
+higher version than its own. The files in functions/ hold today's functions. These are replaced after any migration, and
+whenever `REVISION` has risen. A release accepts a higher revision than its own.
 
 Processes of older releases go on calling the new functions. So a function keeps its parameters, its result and the
-meaning of both, and one that needs others gets a new name. Nothing drops the old one but a later migration.
+meaning of both, and one that needs others gets a new name. Only a later migration may drop the old one.
 
 Users run the script through their own migration tools. So no file may have a percent sign, or a colon that starts a
-word, even in a comment: psycopg and SQLAlchemy would take them for parameters.
+word, even in a comment. psycopg and SQLAlchemy would take those for parameters.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from bullwork.brokers.migrations import Migrations
-from bullwork.brokers.postgres.link import Link, ServerError
+from bullwork.brokers.postgres.connection import Connection, ServerError
 from bullwork.brokers.postgres.statements import Statement
 from bullwork.errors import BrokerRefused, InvalidOption
 
@@ -36,32 +37,34 @@ def sql() -> str:
     return _FRAME.format(latest=MIGRATIONS.latest, revision=REVISION, migrations="\n".join(steps), functions=_FUNCTIONS)
 
 
-async def bring_up_to_date(link: Link, store: str, *, may_migrate: bool) -> None:
-    if link.server_version < 140_000:
-        raise BrokerRefused(f"{store} is version {link.server_version // 10_000}, and bullwork needs 14 or newer.")
-    if link.server_encoding not in ("UTF8", "SQL_ASCII"):
+async def bring_up_to_date(connection: Connection, store: str, *, may_migrate: bool) -> None:
+    if connection.server_version < 140_000:
         raise BrokerRefused(
-            f"{store} has the encoding {link.server_encoding}, which cannot hold every name and key. "
+            f"{store} is version {connection.server_version // 10_000}, and bullwork needs 14 or newer."
+        )
+    if connection.server_encoding not in ("UTF8", "SQL_ASCII"):
+        raise BrokerRefused(
+            f"{store} has the encoding {connection.server_encoding}, which cannot hold every name and key. "
             "Use a database that was created with ENCODING 'UTF8'."
         )
     revision = 0
-    if await link.ask([Statement(_HAS_TABLES)]) != [[]]:
-        [[(link.found_version, revision)]] = await link.ask([Statement(_VERSION)])
-    if not MIGRATIONS.due(link.found_version, store) and revision >= REVISION:
+    if await connection.execute([Statement(_HAS_TABLES)]) != [[]]:
+        [[(connection.found_version, revision)]] = await connection.execute([Statement(_VERSION)])
+    if not MIGRATIONS.due(connection.found_version, store) and revision >= REVISION:
         return
-    lacks = "has the tables of an older bullwork" if link.found_version else "has no tables for bullwork yet"
+    lacks = "has the tables of an older bullwork" if connection.found_version else "has no tables for bullwork yet"
     if not may_migrate:
         raise InvalidOption(
             f"{store} {lacks}. If that is the right database, run `bullwork migrate` or start a worker."
         )
     try:
-        await link.ask([Statement(sql().encode())])
+        await connection.execute([Statement(sql().encode())])
     except ServerError as error:
         if error.code != _INSUFFICIENT_PRIVILEGE:
             raise
-        [[(role,)]] = await link.ask([Statement(b"SELECT quote_ident(current_user)")])
+        [[(role,)]] = await connection.execute([Statement(b"SELECT quote_ident(current_user)")])
         fix = "Run `bullwork migrate` as a role that may, or give such a role the output of `bullwork migrate --sql`."
-        if not link.found_version:
+        if not connection.found_version:
             fix += f" Or have it run: CREATE SCHEMA bullwork AUTHORIZATION {role}"
-        verb = "upgrade" if link.found_version else "make"
+        verb = "upgrade" if connection.found_version else "make"
         raise BrokerRefused(f"{store} {lacks}, and this role may not {verb} them: {error}. {fix}") from None

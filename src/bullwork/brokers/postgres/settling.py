@@ -9,8 +9,8 @@ import msgspec
 from bullwork.brokers.contracts import Exchange
 from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.enqueuing import Batch, batches_of
-from bullwork.brokers.postgres.keys import QueueKey
 from bullwork.brokers.postgres.ledger import Change, change_of
+from bullwork.brokers.postgres.names import QueueKey
 from bullwork.brokers.postgres.statements import call_of
 from bullwork.brokers.sql.rows import Ending, stored_history
 from bullwork.model.effects import Effects
@@ -58,20 +58,23 @@ class _Outcome(msgspec.Struct, omit_defaults=True):
     hold: _Hold | None = None
 
 
-class _Verdict(msgspec.Struct):
-    #: The keys of the plain successes that were refused.
+class _Reply(msgspec.Struct):
+    #: The keys of the plain successes whose deliveries had lost their jobs.
     unowned: list[str]
-    #: Places in the list of the other outcomes.
+    #: These three hold indexes into the list of the other outcomes.
     refused: list[int] = []
     revoked: list[int] = []
     owed: list[int] = []
 
 
-_read_verdict = msgspec.json.Decoder(_Verdict).decode
+_read_reply = msgspec.json.Decoder(_Reply).decode
 
 
 class Settlement:
-    """One call that stores outcomes. Plain successes go apart from the others, to be stored in one statement."""
+    """One call of `bullwork.settle`.
+
+    It lists plain successes apart from other outcomes, since one statement stores them.
+    """
 
     def __init__(self, client: Client, outcomes: Sequence[Outcome], kept: int) -> None:
         self._client = client
@@ -99,13 +102,13 @@ class Settlement:
         self.locks_lines = any(each.hold for each in others)
 
     def exchange(self, answer: str) -> Exchange:
-        """The result has no deliveries yet."""
-        verdict, others = _read_verdict(answer), self._others
+        """Reads the call's reply. The caller adds the deliveries."""
+        reply, others = _read_reply(answer), self._others
         return Exchange(
             [],
-            [self._plain[key] for key in verdict.unowned] + [others[index] for index in verdict.refused],
-            revoked=[others[index] for index in verdict.revoked],
-            owed=[outcome for index in verdict.owed if isinstance(outcome := others[index], Finish)],
+            [self._plain[key] for key in reply.unowned] + [others[index] for index in reply.refused],
+            revoked=[others[index] for index in reply.revoked],
+            owed=[outcome for index in reply.owed if isinstance(outcome := others[index], Finish)],
         )
 
     def _encoded(self, queue: QueueKey, key: str, outcome: Outcome) -> _Outcome:

@@ -1,6 +1,7 @@
 """Calls of the schema's functions, as libpq takes them.
 
-PostgreSQL's text cannot hold a NUL, so every text that goes in has U+0001 U+0001 for it, and U+0001 U+0002 for U+0001.
+PostgreSQL's text cannot hold a NUL, so text is escaped on its way in. A NUL becomes U+0001 U+0001, and U+0001
+becomes U+0001 U+0002.
 """
 
 from __future__ import annotations
@@ -36,8 +37,8 @@ def to_json(value: object) -> bytes:
     return _escapes.sub(lambda found: _ESCAPED_IN_JSON[found[0]], encoded) if b"\\u000" in encoded else encoded
 
 
-def restored(text: str) -> str:
-    """A stored text as it was given."""
+def unescaped(text: str) -> str:
+    """Undoes the escaping of a stored text."""
     return re.sub("\1(.)", lambda found: "\0" if found[1] == "\1" else "\1", text) if "\1" in text else text
 
 

@@ -11,7 +11,7 @@ from bullwork.errors import InvalidOption
 from bullwork.model.message import Message
 
 _STORE = "SELECT bullwork.store(CAST($1 AS text))"
-# The same text as `bullwork.identity()` gives, in a way that cannot fail on a database without the schema.
+# This gives the same text as `bullwork.identity()`, but cannot fail on a database that lacks the schema.
 _IDENTITY = "SELECT concat(current_database(), CAST($1 AS text), extract(epoch FROM pg_postmaster_start_time()))"
 _MOST_CHECKED = 1000
 
@@ -20,7 +20,9 @@ class PostgresTransaction(Transaction):
     def __init__(
         self, connection: UserConnection, broker: Broker, client: Client, checked: dict[Hashable, str]
     ) -> None:
-        """`checked` has the database's identity for the addresses that have led to it, which saves two round trips."""
+        """`checked` has the database's identity for each address that is known to lead to it. That saves two round
+        trips.
+        """
         self._connection = connection
         self._broker = broker
         self._client = client
@@ -48,13 +50,17 @@ class PostgresTransaction(Transaction):
                 # The schema may have been dropped, and the next check makes it again.
                 self._checked.pop(address, None)
                 raise
-            # Otherwise nothing was stored: the server has restarted, or the address now leads somewhere else.
+            # With another identity, nothing was stored. Either the server has restarted or the address now leads to
+            # another database, and the second round checks which.
             if answer.other_database is None:
                 return answer
         raise self._elsewhere(f"the database {answer.other_database!r}")
 
     async def _check(self) -> str:
-        """Returns the identity of the app's database if the connection is to it. Our own call makes the schema."""
+        """Returns the identity of the app's database, and raises if the user's connection leads elsewhere.
+
+        Asking for it on bullwork's own connection also makes the schema, if there is none yet.
+        """
         ours: str = await self._client.value("identity")
         found = await self._connection.query(_IDENTITY, "/")
         theirs = found.decode(errors="replace") if isinstance(found, bytes) else found

@@ -1,10 +1,14 @@
--- What all the other files use. A function whose name starts with `_` is called only by other functions.
+-- Helpers for all the other files. A function whose name starts with `_` is called only by other functions.
+--
+-- Some queries have a condition such as `rank + 0 = 1` or `key || '' = x`. That keeps the planner from using an index
+-- on that column, so that it uses the one that the query is meant for. `OFFSET 0` likewise keeps it from merging a
+-- subquery into the query around it.
 
 CREATE OR REPLACE FUNCTION bullwork._now() RETURNS float8 LANGUAGE sql AS $$
     SELECT date_part('epoch', clock_timestamp())
 $$;
 
--- The numbers of ../../sql/ranks.py.
+-- These are the constants of ../../sql/ranks.py.
 CREATE OR REPLACE FUNCTION bullwork._blocked() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 60 $$;
 CREATE OR REPLACE FUNCTION bullwork._fair() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 32 $$;
 CREATE OR REPLACE FUNCTION bullwork._keyed_places() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$ SELECT 1::bigint << 40 $$;
@@ -19,21 +23,25 @@ BEGIN
     RETURN ARRAY(SELECT jsonb_array_elements_text(list));
 END $$;
 
--- Rises with each entry that this session reads from the jobs' main index. Those that no snapshot needs are not counted.
+-- A counter of the entries that this session has read from the jobs' main index. It includes the dead entries that an
+-- old snapshot keeps, but not those that PostgreSQL has marked as gone.
 CREATE OR REPLACE FUNCTION bullwork._entries_read() RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     RETURN pg_stat_get_xact_tuples_returned('bullwork.active_in_order'::regclass);
 END $$;
 
--- Tells this database from every other, until the server restarts. Anything stored would be in its copies too.
+-- Identifies this database, until the server restarts. A stored id would not do, since copies of the database would
+-- have it too.
 CREATE OR REPLACE FUNCTION bullwork.identity() RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN concat(current_database(), '/', extract(epoch FROM pg_postmaster_start_time()));
 END $$;
 
--- Transactions that notify commit one at a time, across the whole server. So of those that began in the same 20 ms
--- and are open together, only one notifies on each channel, and only three in all. Nobody waits for these locks.
--- Whoever hears a notification looks again soon after, and so finds what the silent ones committed.
+-- Notifies a queue's listeners that jobs are `ready` or have `ended`, unless enough other transactions are notifying.
+--
+-- Transactions that notify commit one at a time, across the whole server. So of those that began in the same 20 ms and
+-- are open together, only one notifies on each channel, and only three in all. Nobody waits for these locks. Whoever
+-- gets a notification polls again soon after, and so finds what the other transactions committed.
 CREATE OR REPLACE FUNCTION bullwork._announce(kind text, queue bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     channel text := 'bullwork_' || kind || '_' || to_hex(queue);
@@ -48,13 +56,15 @@ BEGIN
     RETURN false;
 END $$;
 
+-- Endings are announced only while someone is waiting for a job of the queue.
 CREATE OR REPLACE FUNCTION bullwork._announce_ending(queue bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM bullwork._announce('ended', queue) FROM bullwork.listeners
     WHERE channel = bullwork._prefix(queue) AND until > bullwork._now();
 END $$;
 
--- Lines the jobs up in the order given. The caller has locked them, and tells the workers.
+-- Puts the jobs at the front or the back of their queues, in the order given. The caller has locked them, and notifies
+-- the workers. A job with a fair key gets a round only if it goes to the back.
 CREATE OR REPLACE FUNCTION bullwork._make_pending(keys text[], at_front boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     places jsonb;
@@ -78,7 +88,7 @@ BEGIN
     END IF;
 END $$;
 
--- Each follows the server's name in a sentence.
+-- Warnings about the server's settings. Each is the rest of a sentence that starts with the server's name.
 CREATE OR REPLACE FUNCTION bullwork.warnings() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF NOT current_setting('autovacuum')::boolean THEN

@@ -1,7 +1,7 @@
--- Broadcasts: a short-lived table that subscribers follow. A notification only says which channel to read, since it
--- can hold no more than 8,000 bytes, and does not pass a pooler.
+-- Broadcasts are kept in a table for 30 s, and subscribers read the new rows. A notification only says which channel to
+-- read, since it can hold no more than 8,000 bytes and does not pass through a pooler.
 
--- Says that someone listens on the channels for the next 30 s. Returns the time.
+-- Records that someone listens on the channels for the next 30 s. Returns the time.
 CREATE OR REPLACE FUNCTION bullwork.listen(channels jsonb) RETURNS float8 LANGUAGE plpgsql AS $$
 DECLARE
     now float8 := bullwork._now();
@@ -41,7 +41,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- `after` has a time for each channel.
+-- Returns the broadcasts that are newer than the time which `after` has for their channel.
 CREATE OR REPLACE FUNCTION bullwork.receive(after jsonb) RETURNS TABLE (on_channel text, at float8, content bytea)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

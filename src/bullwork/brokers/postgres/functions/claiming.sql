@@ -5,9 +5,11 @@ BEGIN
     RETURN (SELECT held_until FROM bullwork.active WHERE queue = q AND held_until IS NOT NULL ORDER BY held_until LIMIT 1);
 END $$;
 
--- One row for each of the queues, in order. `top_rank` is the highest of a pending job. For the queues that are keys of
--- `busy` it is at least 1, and only fair ranks are looked for, since looking among the others costs as much as claiming.
--- `line_due_at` is when a line is due or a held job expires, and NULL without lines.
+-- Returns a row for each of the queues, in order, that says what a claim has to do there.
+--
+-- `top_rank` is the highest rank of a pending job. For the queues that are keys of `busy`, it is 1 unless a fair job is
+-- pending, since looking for their other jobs would cost as much as claiming them. `line_due_at` is when a line is due
+-- or a held job expires, and is NULL if the queue has no lines.
 CREATE OR REPLACE FUNCTION bullwork._outlook(wanted jsonb, busy jsonb, due_from float8)
 RETURNS TABLE (
     q bigint, is_paused boolean, top_rank bigint, delayed_due_at float8, line_due_at float8, has_order_changes boolean
@@ -72,7 +74,8 @@ BEGIN
     );
 END $$;
 
--- `due_in` is the seconds until a claim would have something to do, or NULL. It locks nothing.
+-- The poll of an idle worker, which locks nothing. `due_in` is the seconds until a claim would have something to do, or
+-- NULL if there is no such time.
 CREATE OR REPLACE FUNCTION bullwork.next_claim(wanted jsonb, OUT due_in float8, OUT entries_read bigint)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -105,7 +108,7 @@ BEGIN
 END $$;
 
 -- Locks the next pending jobs, and returns their rows in order. `floors` is a list of [rank, front, back] in order of
--- rank: between the positions -front and back, that rank has only dead index entries, so they are not read.
+-- rank. Between the positions -front and back, that rank has only dead index entries, so they are not read.
 CREATE OR REPLACE FUNCTION bullwork._pick(q bigint, most integer, floors jsonb) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
     picked tid[] := '{}';
@@ -132,7 +135,7 @@ BEGIN
     RETURN picked;
 END $$;
 
--- As many of the rows, from the first, as it takes to fill `room` bytes.
+-- Returns the first of the rows, up to and including the one whose data fills `room` bytes.
 CREATE OR REPLACE FUNCTION bullwork._fit(picked tid[], room bigint) RETURNS tid[] LANGUAGE plpgsql AS $$
 BEGIN
     FOR n IN 1 .. cardinality(picked) LOOP
@@ -144,9 +147,16 @@ BEGIN
     RETURN picked;
 END $$;
 
--- Takes a `_Request` of ../consumer.py. Returns a row for each delivery, in no order, and then one that has only
--- `extra`: the JSON of a `Claim`. The caller knows the token. A delivery's own `extra` is the JSON of a `_Past`, and is
--- NULL for the usual job, which has none.
+-- Leases up to `want` jobs from the `queues`, taking them in that order. The other keys of the request are:
+--
+--   token, lease     The deliveries' token, and the seconds for which it owns the jobs.
+--   floors, due_from Where to start reading pending and delayed jobs. See ../floors.py.
+--   has_lines_lock   Whether the settle in this transaction has locked a queue's lines.
+--   unanswered       The tokens of earlier claims whose replies never came.
+--   places, began    Added by `narrow`.
+--
+-- Returns a row for each delivery, in no order. Its `extra` is the JSON of an `_Extras` of ../consumer.py, or NULL for
+-- the usual job, which has none. The last row has only `extra`, which is the JSON of a `Claim` of ../floors.py.
 CREATE OR REPLACE FUNCTION bullwork.claim(request jsonb) RETURNS TABLE (
     nth_queue integer, rank bigint, "position" float8, id text, task text, data bytea, enqueued_at float8, options bytea,
     eta float8, extra text
@@ -167,7 +177,7 @@ DECLARE
     bytes bigint;
     holding text[] := '{}';
     is_cut_short boolean := false;
-    has_notes_left boolean := false;
+    has_changes_left boolean := false;
     has_turns boolean;
     has_new_jobs boolean;
     stopped_in integer;
@@ -193,7 +203,7 @@ BEGIN
             has_new_jobs := true;
         END IF;
         IF outlook.has_order_changes THEN
-            has_notes_left := NOT bullwork._unblock(outlook.q, NOT has_lines_lock) OR has_notes_left;
+            has_changes_left := NOT bullwork._unblock(outlook.q, NOT has_lines_lock) OR has_changes_left;
             has_lines_lock := true;
         END IF;
         IF outlook.is_paused THEN
@@ -220,7 +230,7 @@ BEGIN
             END IF;
             room := room - bytes;
             wanted := wanted - cardinality(picked);
-            IF wanted = 0 OR room <= 0 OR is_cut_short OR has_notes_left THEN
+            IF wanted = 0 OR room <= 0 OR is_cut_short OR has_changes_left THEN
                 stopped_in := place;
             END IF;
             leased_at := bullwork._now();
@@ -253,7 +263,8 @@ BEGIN
         'stopped_in', stopped_in, 'paused', paused, 'rules', rules, 'promoted_to', promoted_to,
         'looked_for', looked_for, 'narrowed_in', now - narrowed_at, 'holding', holding,
         'last_position', nextval('bullwork.positions'),
-        -- A snapshot lists only transactions older than one that has ended, and this one will then be such a one.
+        -- A snapshot lists an open transaction only if a younger one has ended. Giving this transaction an id makes
+        -- sure of that for the next claim.
         'own_transaction', pg_current_xact_id(), 'open_transactions', split_part(pg_current_snapshot()::text, ':', 3)
     );
     RETURN NEXT;

@@ -1,7 +1,11 @@
--- Debounced calls. In a user's transaction the key's row stays locked until the commit, and so does a job that the
--- call was merged into. Claims skip that job, and no ending waits for the key (see `_free_dedupe_keys`).
+-- Debounced calls.
+--
+-- In a user's transaction, the dedupe key's row stays locked until the commit, and so does the job that the call was
+-- merged into. Claims skip that job, and a revoke waits for it. A job's ending never waits for the key, as
+-- `_free_dedupe_keys` explains.
 
--- False, with the job left unlocked, unless the job has not run and is like the call.
+-- Gives a waiting job the arguments, options and due time of a new call. Returns false, and leaves the job unlocked, if
+-- the job has run or its likeness differs from the call's. `is_users` says that this is a user's transaction.
 CREATE OR REPLACE FUNCTION bullwork._merge_call(into_key text, new_job jsonb, is_users boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -12,7 +16,8 @@ DECLARE
 BEGIN
     SELECT enqueued_at + (given -> 'debounce_max')::float8 INTO due
     FROM bullwork.jobs WHERE key = into_key AND traits ->> 'likeness' = given ->> 'likeness';
-    -- Transactions that follow each other closely would keep a job locked for ever, so they leave an overdue one alone.
+    -- Users' transactions that follow each other closely could keep a job locked for ever, so they leave an overdue job
+    -- alone.
     IF NOT FOUND OR (is_users AND due <= bullwork._now()) THEN
         RETURN false;
     END IF;
@@ -53,13 +58,13 @@ END $$;
 CREATE OR REPLACE FUNCTION bullwork.stop_merging(wanted jsonb) RETURNS TABLE (job_key text, job_options bytea)
 LANGUAGE plpgsql AS $$
 DECLARE
-    keys text[] := ARRAY(SELECT jsonb_array_elements_text(wanted));
+    keys text[] := bullwork._texts(wanted);
 BEGIN
     PERFORM FROM bullwork.active WHERE key = ANY (keys) ORDER BY key FOR UPDATE;
     RETURN QUERY UPDATE bullwork.jobs SET traits = traits - 'likeness' WHERE key = ANY (keys) RETURNING key, options;
 END $$;
 
--- Returns the job that is to run this call. If that is its own, the caller stores it.
+-- Returns the key of the job that is to run this call. If that is the call's own new job, the caller stores it.
 CREATE OR REPLACE FUNCTION bullwork._merge_or_take_key(wanted text, new_job jsonb, is_users boolean) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -76,8 +81,10 @@ BEGIN
     RETURN its_holder;
 END $$;
 
--- A key that is locked is being taken over by a debounced call. If that call is rolled back, the key's row stays
--- behind, and `_take_dedupe_key` finds that its job has ended.
+-- Frees the dedupe keys of jobs that have ended, now or at the time `at`.
+--
+-- A key that is locked is skipped, since a debounced call is taking it over. If that call is rolled back, the key's row
+-- stays behind, and `_take_dedupe_key` later finds that its job has ended.
 CREATE OR REPLACE FUNCTION bullwork._free_dedupe_keys(names text[], holders text[], at float8) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,11 +1,12 @@
--- The ways in which a job leaves `active`, and the store.
+-- Ending, revoking, purging, deleting and replaying jobs.
 
 CREATE OR REPLACE FUNCTION bullwork._count_successes(q bigint, change bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO bullwork.successes (queue, count) SELECT q, change WHERE change <> 0;
 END $$;
 
--- `job` has just been deleted from `active`. `kept` is its rank in `ended`.
+-- Stores the ending of a job that has just been deleted from `active`. `kept` is its rank in `ended`. If the job has a
+-- follow-up that is not done yet, it joins the follow-up list.
 CREATE OR REPLACE FUNCTION bullwork._end_job(
     job bullwork.active, final_state bullwork.state, kept bigint, ending bytea, result bytea, is_followed_up boolean
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -31,7 +32,7 @@ BEGIN
     END IF;
 END $$;
 
--- All that is stored about jobs whose rows in `active` or `ended` have just been deleted.
+-- Deletes the rest of what is stored about jobs that have just been deleted from `active` or `ended`.
 CREATE OR REPLACE FUNCTION bullwork._delete_jobs(keys text[], frees_dedupe_keys boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -46,7 +47,8 @@ BEGIN
     DELETE FROM bullwork.histories WHERE key = ANY (keys);
 END $$;
 
--- Returns the state that each job had, in order. With `only_in`, a job in another state is left alone.
+-- Ends the jobs that are waiting, and marks those that are running. Returns the state that each job had, in order. With
+-- `only_in`, a job in any other state is left alone.
 CREATE OR REPLACE FUNCTION bullwork.revoke(q bigint, wanted jsonb, kept bigint, ending bytea, only_in text)
 RETURNS SETOF text LANGUAGE plpgsql AS $$
 DECLARE
@@ -74,7 +76,8 @@ BEGIN
     PERFORM bullwork._announce_ending(q), bullwork._unblock_if_free(q);
 END $$;
 
--- One slice. A job that has a follow-up, or waits for a child, is revoked, with `ending`.
+-- Deletes a slice of the jobs in the state `waiting`, and returns their number. A job that has a follow-up or waits for
+-- a child is revoked with `ending` instead, so that the follow-up still happens.
 CREATE OR REPLACE FUNCTION bullwork.purge(q bigint, waiting text, most bigint, kept bigint, ending bytea, enqueued_by float8)
 RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
@@ -105,7 +108,8 @@ BEGIN
     RETURN purged;
 END $$;
 
--- Takes those that are dead letters out of `ended`. `seen` is null, or has by key what ../../contracts/endings.py says.
+-- Deletes from `ended` those of the jobs that are dead letters, and returns their rows. Unless `seen` is NULL, it has
+-- the time at which each job must have ended, as ../../contracts/endings.py explains.
 CREATE OR REPLACE FUNCTION bullwork._take_dead_letters(keys text[], seen jsonb) RETURNS SETOF bullwork.ended
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -130,6 +134,7 @@ BEGIN
     RETURN cardinality(keys);
 END $$;
 
+-- Each job comes back as a blocked one. Those that have no order key are then made pending together.
 CREATE OR REPLACE FUNCTION bullwork.replay(q bigint, wanted jsonb, seen jsonb) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     keys text[] := bullwork._texts(wanted);

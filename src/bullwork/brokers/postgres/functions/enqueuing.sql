@@ -1,7 +1,7 @@
 -- Storing new jobs. This may run in a user's transaction, which can stay open for long. So it locks no row that
 -- another call would need, other than one with the same id or dedupe key.
 
--- Takes the key if it is free. Returns the job that has it.
+-- Takes the dedupe key for the job `taker` if it is free. Returns the job that has it afterwards.
 CREATE OR REPLACE FUNCTION bullwork._take_dedupe_key(wanted text, taker text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     held bullwork.dedupe;
@@ -26,7 +26,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- Each job is [key, task, data, enqueued_at, options, traits]. False if all of them were there already.
+-- Each job is [key, task, data, enqueued_at, options, traits]. Returns false if all of them were there already. Jobs
+-- with fair keys or order keys have a statement of their own, so that plain jobs do not pay for them.
 CREATE OR REPLACE FUNCTION bullwork._insert_jobs(q bigint, new_jobs jsonb, has_keys boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -60,7 +61,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- Stores one queue's `Batch` of ../enqueuing.py. Maps the id of each job whose dedupe key is taken to the holder's.
+-- Stores one queue's `Batch` of ../enqueuing.py. For each job whose dedupe key is taken, the result maps its id to that
+-- of the job which has the key.
 CREATE OR REPLACE FUNCTION bullwork._add_batch(batch jsonb, is_users boolean DEFAULT false) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -92,7 +94,8 @@ BEGIN
         ELSIF bullwork._insert_jobs(q, jsonb_build_array(new_job), has_keys) THEN
             ignored := bullwork._announce('ready', q);
         ELSE
-            -- Another producer has just stored this id, and its job may never release this key.
+            -- Another producer has just stored a job with this id. Unless that job has this dedupe key too, nothing
+            -- would free it.
             DELETE FROM bullwork.dedupe WHERE name = dedupe_key AND NOT EXISTS (
                 SELECT FROM bullwork.jobs WHERE key = its_holder AND traits ->> 'dedupe_key' = dedupe_key
             );
@@ -101,8 +104,8 @@ BEGIN
     RETURN existing;
 END $$;
 
--- For bullwork's own connections, which send a batch again after a lost reply. A receipt keeps the first answer for a
--- minute, as a row of `dedupe`.
+-- Enqueues on bullwork's own connections, which send a batch again after a lost reply. If the batch has a receipt, its
+-- first answer is kept for a minute, as a row of `dedupe`.
 CREATE OR REPLACE FUNCTION bullwork.add_jobs(batch jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     receipt text := batch ->> 'receipt';
@@ -124,7 +127,8 @@ BEGIN
     RETURN answer;
 END $$;
 
--- For a user's connection, whatever its driver: takes a `_Document` of ../enqueuing.py, and returns an `Answer`.
+-- Enqueues on a user's connection. It takes and returns only text, which every driver can do. `document` is a
+-- `_Document` of ../enqueuing.py, and the result is an `Answer`.
 CREATE OR REPLACE FUNCTION bullwork.store(document text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     given jsonb := document;

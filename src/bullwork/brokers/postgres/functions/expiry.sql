@@ -1,6 +1,6 @@
 -- Deleting what has expired, a slice at a time. Nothing here waits for a lock.
 
--- What belongs to no queue. True if there may be more.
+-- Deletes expired ledger groups, limits, dedupe keys and broadcasts. Returns true if more may be left.
 CREATE OR REPLACE FUNCTION bullwork.tidy() RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     now float8 := bullwork._now();
@@ -20,8 +20,11 @@ BEGIN
     RETURN 1000 IN (cardinality(groups), cardinality(unused), cardinality(freed));
 END $$;
 
--- A queue's finished jobs. Those that earlier sweeps deleted stay in the index until a vacuum, and in a large table that
--- is millions. So `marks` has, for each state and rank, a position that no job is below. The next call gets it back.
+-- Deletes a queue's finished jobs whose time is up.
+--
+-- The jobs that earlier sweeps deleted stay in the index until a vacuum, and in a large table there are millions of
+-- them. So a sweep returns `marks` for the next one to start from. They have, for each state and rank, a position that
+-- no job is below.
 CREATE OR REPLACE FUNCTION bullwork.sweep(q bigint, old_marks text, OUT has_more boolean, OUT marks text)
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -6,7 +6,8 @@ BEGIN
     RETURN coalesce((SELECT place FROM bullwork.histories WHERE key = job ORDER BY place DESC LIMIT 1), 0);
 END $$;
 
--- `one` is [key, entry's key, value, token, wakes, limit]. Returns the history's length, or a `Refusal`.
+-- Adds one entry, given as [key, entry's key, value, token, wakes, limit]. Returns the history's length, or the
+-- negative number of a `Refusal`.
 CREATE OR REPLACE FUNCTION bullwork._append(q bigint, one jsonb) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     job text := one ->> 0;
@@ -14,7 +15,7 @@ DECLARE
     is_active boolean;
     length integer;
 BEGIN
-    -- The caller has locked it, unless it has been enqueued or replayed just now.
+    -- The caller has already locked the job, unless it was enqueued or replayed just now.
     SELECT token, lease_until, state, wait, redeliveries INTO its FROM bullwork.active WHERE key = job FOR UPDATE;
     is_active := FOUND;
     length := bullwork._history_length(job);
@@ -43,8 +44,9 @@ BEGIN
     RETURN length + 1;
 END $$;
 
--- The usual steps, in two statements: `steps` has at most one entry for each job, under the job's key, and each is from
--- the job's owner. Returns the new lengths by key, as JSON, and leaves out whichever need more than an insert.
+-- Adds the usual kind of entry for many jobs in two statements. `steps` has [entry's key, value, token] under each
+-- job's key. Returns the new lengths by key, as JSON. It leaves out any job that needs more than an insert, and the
+-- caller then uses `append` for that one.
 CREATE OR REPLACE FUNCTION bullwork.append_steps(steps jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     keys text[] := ARRAY(SELECT jsonb_object_keys(steps));
@@ -64,7 +66,7 @@ BEGIN
     SELECT json_object_agg(key, place) INTO lengths FROM stored;
     RETURN coalesce(lengths, '{}');
 EXCEPTION WHEN unique_violation THEN
-    -- One is a repeat, after a lost reply. ON CONFLICT would cost every step another look at the index.
+    -- One of the entries is a repeat after a lost reply. ON CONFLICT would cost every step another look at the index.
     RETURN '{}';
 END $$;
 
@@ -77,7 +79,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- `wanted` is a list of [key, how many entries to skip]. Each value comes with its place in that list, from 0.
+-- `wanted` is a list of [key, how many entries to skip]. Each entry comes with its job's index in that list. It stops
+-- once the entries fill `room` bytes.
 CREATE OR REPLACE FUNCTION bullwork.read_histories(wanted jsonb, room bigint) RETURNS TABLE (n integer, entry bytea)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

@@ -1,6 +1,6 @@
--- Renewing leases, and putting back the jobs of those who no longer do.
+-- Renewing leases, and putting back the jobs whose leases have expired.
 
--- `tokens` has a list of them for each key. Returns the deliveries that still own their jobs.
+-- `tokens` has a list of tokens for each job's key. Returns the deliveries that still own their jobs.
 CREATE OR REPLACE FUNCTION bullwork.renew(tokens jsonb, lease float8) RETURNS TABLE (job text, owner text, revoked boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -15,7 +15,7 @@ CREATE OR REPLACE FUNCTION bullwork._started(wanted jsonb) RETURNS SETOF bullwor
         LATERAL (SELECT * FROM bullwork.active WHERE queue = q::bigint AND state = 'started' OFFSET 0) AS job
 $$;
 
--- The caller has locked the jobs.
+-- Puts started jobs back at the front of their queues. The caller has locked them.
 CREATE OR REPLACE FUNCTION bullwork._redeliver(keys text[], is_counted boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     returned record;
@@ -32,7 +32,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- `watched` is how many expired leases it is still watching. `next_end` is the seconds until the first lease ends.
+-- Puts back the jobs whose leases were first seen expired at least `grace` seconds ago. `watched` is the number of
+-- expired leases that are still within that time. `next_end` is the seconds until the first lease ends.
 CREATE OR REPLACE FUNCTION bullwork.recover(
     wanted jsonb, grace float8, OUT watched integer, OUT next_end float8, OUT entries_read bigint
 ) LANGUAGE plpgsql AS $$
@@ -56,7 +57,8 @@ BEGIN
     watched := cardinality(expired) - cardinality(lapsed);
 END $$;
 
--- Renews every lease whose token starts with `holder`. A lease of 0 puts the jobs back.
+-- Renews every lease whose token starts with `holder`. A lease of 0 puts the jobs back, which counts as a redelivery
+-- unless it `is_planned`.
 CREATE OR REPLACE FUNCTION bullwork.hold_leases(wanted jsonb, holder text, lease float8, is_planned boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,4 +1,4 @@
--- The ledger. A write is a `Change` of ../ledger.py. Its group's row is the lock on all the group's entries.
+-- The ledger. A write is a `Change` of ../ledger.py. Locking a group's row in `ledger_groups` locks all its entries.
 
 CREATE OR REPLACE FUNCTION bullwork._has_expired(of_group text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -36,10 +36,10 @@ BEGIN
     END IF;
 END $$;
 
--- The caller has locked them.
+-- Deletes the entries of groups that the caller has locked.
 CREATE OR REPLACE FUNCTION bullwork._empty_groups(names text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    -- In one statement, so that an entry and its row in `ledger_additions` both go or both stay.
+    -- This is one statement, so that an entry and its row in `ledger_additions` both go or both stay.
     WITH entries AS (DELETE FROM bullwork.ledger_entries WHERE grp = ANY (names))
     DELETE FROM bullwork.ledger_additions WHERE grp = ANY (names);
 END $$;
@@ -50,8 +50,9 @@ BEGIN
     DELETE FROM bullwork.ledger_groups WHERE name = ANY (names);
 END $$;
 
--- Returns the groups that it has locked: all but those that do not exist and that no write fills or depends on.
--- A group needs a row to be locked, so the caller ends with `_drop_empty_groups`.
+-- Locks the groups of the writes, empties those that have expired, and returns their names. It skips a group that does
+-- not exist, unless a write puts or expects something there. Such a group gets an empty row to lock, so the caller must
+-- end with `_drop_empty_groups`.
 CREATE OR REPLACE FUNCTION bullwork._lock_groups(writes jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     names text[];
@@ -63,6 +64,7 @@ BEGIN
         WHERE one ?| '{puts,expect}' OR (SELECT true FROM bullwork.ledger_entries WHERE grp = one ->> 'group' LIMIT 1)
         ORDER BY 1
     );
+    -- An existing row is locked, although the update's condition is false.
     INSERT INTO bullwork.ledger_groups (name) SELECT unnest(names) ON CONFLICT (name) DO UPDATE SET size = 0 WHERE false;
     now := bullwork._now();
     WITH emptied AS (
@@ -91,7 +93,7 @@ BEGIN
     );
 END $$;
 
--- Whatever the write expects. Returns the group's size after it. `locked` is from `_lock_groups`.
+-- Applies a write without checking what it expects, and returns the group's new size. `locked` is from `_lock_groups`.
 CREATE OR REPLACE FUNCTION bullwork._apply_write(one jsonb, locked text[]) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     of_group text := one ->> 'group';
@@ -109,7 +111,7 @@ BEGIN
             INSERT INTO bullwork.ledger_entries AS entry
             SELECT of_group, key, decode(value, 'base64') FROM jsonb_each_text(puts)
             ON CONFLICT (grp, key) DO UPDATE SET value = excluded.value WHERE NOT one ? 'keep_existing'
-            -- An updated row is also locked, and a new one is not.
+            -- An upsert locks a row that it updates, so only a new row has an xmax of 0.
             RETURNING entry.xmax = 0 AS is_new
         )
         SELECT count(*) INTO change FROM added WHERE is_new;
@@ -122,7 +124,7 @@ BEGIN
         GET DIAGNOSTICS deleted = ROW_COUNT;
         change := change - deleted;
     END IF;
-    -- After the deletions, which may have been of entries that were not counted yet.
+    -- The additions are counted after the deletions, which may have removed some of their entries.
     WITH counted AS (DELETE FROM bullwork.ledger_additions WHERE grp = of_group RETURNING 1)
     SELECT change + (SELECT count(*) FROM counted), size INTO change, new_size
     FROM bullwork.ledger_groups WHERE name = of_group;
@@ -165,7 +167,7 @@ BEGIN
     WHERE other_groups ? (one ->> 'group') AND one ?| '{puts,deletes,ttl}';
 END $$;
 
--- For each write: its group's size after it, or NULL if it was not as expected.
+-- Returns, for each write, its group's new size, or NULL if the group was not as the write expected.
 CREATE OR REPLACE FUNCTION bullwork.write_ledger(writes jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     locked text[] := bullwork._lock_groups(writes);
@@ -188,8 +190,8 @@ BEGIN
     PERFORM bullwork._drop_groups(bullwork._lock_groups(jsonb_build_array(jsonb_build_object('group', of_group))));
 END $$;
 
--- All the writes or none, in a user's transaction. One with `keep_existing` adds new keys to a group that everyone
--- shares, so it must not lock that group.
+-- Applies all the writes or none, in a user's transaction, which may stay open for long. A write with `keep_existing`
+-- adds new keys to a group that everyone shares, so it must not lock that group.
 CREATE OR REPLACE FUNCTION bullwork._write_for_user(writes jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     own jsonb := jsonb_path_query_array(writes, '$[*] ? (!exists (@.keep_existing))');
@@ -197,7 +199,7 @@ DECLARE
     locked text[];
     is_as_expected boolean;
 BEGIN
-    -- This waits for another transaction that is making the same group, and takes no lock on what that commits.
+    -- If another transaction is making the same group, this waits for it, but does not lock the row that it commits.
     WITH new_groups AS (
         INSERT INTO bullwork.ledger_groups (name)
         SELECT DISTINCT (one ->> 'group') COLLATE "C" FROM jsonb_array_elements(own) AS one
@@ -205,7 +207,7 @@ BEGIN
         ON CONFLICT DO NOTHING RETURNING name
     )
     SELECT array_agg(name) INTO made FROM new_groups;
-    -- A first look without locks, since a group that is already there is being written by workers.
+    -- The first check takes no locks, since a group that already exists is one that workers need to write to.
     IF EXISTS (
         SELECT FROM jsonb_array_elements(own) AS one
         WHERE NOT bullwork._are_as_expected(jsonb_build_array(one)) AND NOT bullwork._has_expired(one ->> 'group')

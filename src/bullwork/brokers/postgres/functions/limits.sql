@@ -1,9 +1,10 @@
 -- Limits are locked here, changed by ../../permit_rule.py, and saved in the same transaction.
 
--- Returns the time, and each limit's state in the order given.
+-- Locks the limits. Returns the time, and each limit's state in the order given.
 CREATE OR REPLACE FUNCTION bullwork.lock_limits(wanted jsonb, OUT now float8, OUT states bytea[]) LANGUAGE plpgsql AS $$
 BEGIN
-    -- A crash ends the jobs that had permits too, and storing any job's outcome flushes all that came before.
+    -- This commit is not flushed. Storing any job's outcome flushes all the commits before it, so a crash can lose only
+    -- the permits of jobs that had not finished.
     PERFORM set_config('synchronous_commit', 'off', true),
         -- A process that freezes before it saves must not keep the others from their limit.
         set_config('idle_in_transaction_session_timeout', '2s', true);
@@ -28,7 +29,7 @@ BEGIN
     DELETE FROM bullwork.limits WHERE name = ANY (names) AND expires_at + 0 <= now;
 END $$;
 
--- The limits of a namespace whose state has this text in it.
+-- Returns the limits of a namespace whose state contains the bytes `wanted`.
 CREATE OR REPLACE FUNCTION bullwork.limits_mentioning(prefix text, wanted bytea) RETURNS SETOF text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

@@ -1,9 +1,11 @@
--- The turns that fair keys take within a line, as contracts/lines.py describes them.
+-- The turns that fair keys take within a line, as ../../contracts/lines.py describes them.
 --
--- A line that has a job with a fair key lists its keys in the order of their turns, with '' for the jobs that have none.
--- Whatever ends a job leaves that list alone, so a key may be listed with no job until its turn comes.
+-- A line that has a job with a fair key lists its keys in the order of their turns, with '' for the jobs that have
+-- none. Whatever ends a job leaves that list alone, so a key may be listed with no job until its turn comes. Such a key
+-- is called idle.
 
--- For jobs that have just been put in the line, in this order. The keys of those in `owed` go ahead of the others.
+-- Lists the fair keys of jobs that have just been put in the line, in the order of `keys`. The jobs in `owed` are back
+-- at their old places, so their fair keys go ahead of the others.
 CREATE OR REPLACE FUNCTION bullwork._add_line_keys(line bullwork.lines, keys text[], owed text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -21,7 +23,7 @@ BEGIN
     ON CONFLICT (name) DO UPDATE SET turn = excluded.turn WHERE listed.turn > excluded.turn;
 END $$;
 
--- Locks the first `most` jobs of one listed key, other than those `taken`.
+-- Locks and returns the line's first `most` jobs that have the fair key `of_key`, other than those in `taken`.
 CREATE OR REPLACE FUNCTION bullwork._held_under(line bullwork.lines, of_key text, most integer, taken text[]) RETURNS text[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -41,7 +43,7 @@ BEGIN
     );
 END $$;
 
--- It also counts jobs that another transaction has locked.
+-- Whether the line has any such job. Unlike `_held_under`, it also sees the jobs that another transaction has locked.
 CREATE OR REPLACE FUNCTION bullwork._has_held_under(line bullwork.lines, of_key text, taken text[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -82,7 +84,7 @@ BEGIN
     WHILE cardinality(chosen) < most AND idle_keys < 1000 AND cardinality(chosen) + idle_keys > done_before LOOP
         done_before := cardinality(chosen) + idle_keys;
         names := ARRAY(SELECT name FROM bullwork.line_keys WHERE line_key = line.key ORDER BY turn LIMIT most - cardinality(chosen));
-        -- A few keys take several rounds in one pass, so that each one's row is written once.
+        -- If there are few keys, each takes several turns in one pass, so that its row is written only once.
         share := (most - cardinality(chosen)) / greatest(cardinality(names), 1);
         rounds := array_fill(NULL::text, ARRAY[share * cardinality(names)]);
         FOR nth_key IN 1 .. cardinality(names) LOOP

@@ -1,8 +1,15 @@
--- Lines of held jobs, as contracts/lines.py describes them.
+-- Lines of held jobs, as ../../contracts/lines.py describes them.
 --
 -- A held job is `scheduled`, with its line's key as its rank and its place as its position. So the jobs' one index
 -- keeps each line in order, and whatever ends or deletes a job takes it out of its line too. Whoever changes a queue's
 -- lines, or claims from a queue that has some, holds the advisory lock whose key is the queue.
+
+-- Takes the lock on a queue's lines, and returns whether it got it. A caller that has another queue's lock must not
+-- wait, since that could deadlock.
+CREATE OR REPLACE FUNCTION bullwork._lock_lines(q bigint, may_wait boolean) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN pg_try_advisory_xact_lock(q) OR (may_wait AND pg_advisory_xact_lock(q) IS NOT NULL);
+END $$;
 
 CREATE OR REPLACE FUNCTION bullwork._first_place(line bullwork.lines) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -33,7 +40,7 @@ BEGIN
     RETURN line;
 END $$;
 
--- Lines are served in the order in which they became due. Returns when this one is.
+-- Writes a line's row, and returns the time at which it is due. Lines are served in the order in which they became due.
 CREATE OR REPLACE FUNCTION bullwork._save_line(line bullwork.lines, now float8) RETURNS float8 LANGUAGE plpgsql AS $$
 DECLARE
     head bigint := bullwork._first_place(line);
@@ -50,8 +57,8 @@ BEGIN
     RETURN line.due_at;
 END $$;
 
--- `places` is by key, and `owed` is for `_add_line_keys`. The caller has locked the jobs, and saves the line.
--- A durable job that has waited no longer expires.
+-- Holds jobs in a line, at the `places` that are given under their keys. `owed` is passed on to `_add_line_keys`. The
+-- caller has locked the jobs, and saves the line that this returns. A durable job that has waited no longer expires.
 CREATE OR REPLACE FUNCTION bullwork._put_in_line(line bullwork.lines, keys text[], places jsonb, owed text[])
 RETURNS bullwork.lines LANGUAGE plpgsql AS $$
 DECLARE
@@ -74,7 +81,7 @@ BEGIN
     RETURN line;
 END $$;
 
--- For a held job, which the caller has locked and given another fair key.
+-- Moves a held job to the turns of its new fair key. The caller has locked the job, and changed its key.
 CREATE OR REPLACE FUNCTION bullwork._rekey_held(job bullwork.active) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     line bullwork.lines;
@@ -86,7 +93,7 @@ BEGIN
     PERFORM bullwork._save_line(line, bullwork._now());
 END $$;
 
--- Each is a `_Hold` of ../settling.py, with its job's `key` and `queue`.
+-- Puts jobs in their lines. Each hold is a `_Hold` of ../settling.py, with its job's `key` and `queue` added.
 CREATE OR REPLACE FUNCTION bullwork._hold(holds jsonb[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     now float8;
@@ -139,7 +146,8 @@ DECLARE
     wake jsonb;
     line bullwork.lines;
 BEGIN
-    -- Claims wait for this lock, so it is not kept through a flush. If a crash loses a wake, the line has its deadline.
+    -- Claims wait for the lock below, so it must not be kept while the commit is flushed. If a crash loses a wake, the
+    -- line still moves on at its deadline.
     PERFORM set_config('synchronous_commit', 'off', true);
     PERFORM pg_advisory_xact_lock(queue)
     FROM (SELECT DISTINCT (one -> 'queue')::bigint AS queue FROM jsonb_array_elements(wakes) AS one ORDER BY 1) AS queues;
@@ -165,7 +173,7 @@ BEGIN
     PERFORM bullwork._make_pending(keys, at_front);
 END $$;
 
--- Of the lines that these rows have turns from.
+-- Returns the lines that these rows were let out of, if they still hold other jobs.
 CREATE OR REPLACE FUNCTION bullwork._lines_still_holding(picked tid[]) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     names text[] := ARRAY(SELECT DISTINCT turn_line FROM bullwork.active WHERE ctid = ANY (picked));
@@ -179,7 +187,7 @@ BEGIN
     RETURN EXISTS (SELECT FROM bullwork.lines WHERE name > of_group AND name < of_group || '#');
 END $$;
 
--- Makes up to `most` jobs of the due lines pending. True if it stopped short to bound its work.
+-- Makes up to `most` jobs of the due lines pending. Returns true if it stopped early to limit its work.
 CREATE OR REPLACE FUNCTION bullwork._let_out(q bigint, most integer, lease float8) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     now float8 := bullwork._now();
@@ -225,7 +233,9 @@ BEGIN
     RETURN visited = 1000 OR has_idle_keys_left;
 END $$;
 
--- As `_pick`, but it first lets jobs out of their lines, and moves those that must join a line out of the way.
+-- Does what `_pick` does, on a queue that has lines. It first lets jobs out of the lines that are due. A new job whose
+-- line already holds others is put in that line instead of being picked. `is_cut_short` says that it stopped early, so
+-- another claim should follow.
 CREATE OR REPLACE FUNCTION bullwork._pick_with_lines(
     q bigint, most integer, floors jsonb, lease float8, has_other_lock boolean, OUT free tid[], OUT is_cut_short boolean
 ) LANGUAGE plpgsql AS $$
@@ -233,7 +243,7 @@ DECLARE
     expired text[];
     looked_at tid[];
     look integer := most;
-    -- The part of the claim that is for jobs with rounds.
+    -- How much of the claim is kept for jobs that have rounds, so that lines cannot starve them.
     kept integer;
     joining record;
     line bullwork.lines;
@@ -289,7 +299,7 @@ BEGIN
     is_cut_short := is_cut_short OR (kept > 0 AND joined > 0);
 END $$;
 
--- The rule of each of the queue's groups.
+-- Returns the rule of each of the queue's groups of lines.
 CREATE OR REPLACE FUNCTION bullwork._rules(q bigint) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
@@ -298,7 +308,8 @@ BEGIN
     );
 END $$;
 
--- Makes a slice of the group's lines due, after the one named. Returns the last, or NULL once the rule is recorded.
+-- Makes a slice of the group's lines due, starting after the line `after`. Returns the last of them, or NULL once all
+-- are done and the new rule is recorded.
 CREATE OR REPLACE FUNCTION bullwork.reopen_lines(q bigint, of_group text, after text, new_rule text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -315,8 +326,8 @@ BEGIN
     RETURN names[1000];
 END $$;
 
--- Jobs that have left a line leave gaps in its places, so those near its head are counted. Behind them every place
--- counts as taken, which keeps the cost the same for a line of any length.
+-- Estimates when a held job will start. Jobs that have left a line leave gaps in its places, so the first 250 jobs are
+-- really counted. Behind them every place counts as taken, which keeps the cost the same for a line of any length.
 CREATE OR REPLACE FUNCTION bullwork._expected_start(of_line bigint, place float8) RETURNS float8
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

@@ -1,4 +1,5 @@
--- The one function that is for users: docs/postgresql.md describes it. Its rules are those of support/checks.py.
+-- `bullwork.enqueue` is the one function that users call, and docs/postgresql.md describes it. It checks its arguments
+-- by the same rules as ../../../support/checks.py.
 
 CREATE OR REPLACE FUNCTION bullwork._checked_name(what text, given text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE

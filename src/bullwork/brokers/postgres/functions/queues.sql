@@ -22,7 +22,8 @@ BEGIN
     PERFORM bullwork._announce('ready', q) WHERE NOT paused;
 END $$;
 
--- The oldest is next in line, or first among those without a priority, or under a pile of LIFO.
+-- Returns the time since which the oldest pending job has waited. It checks only the likely ones: the next to run, and
+-- among those with no priority the first at the back, the earliest at the front and the first with a round.
 CREATE OR REPLACE FUNCTION bullwork._waiting_since(q bigint) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
@@ -41,7 +42,7 @@ BEGIN
     );
 END $$;
 
--- A row for each queue, in order. `counts` is the JSON of the number of its jobs in each state.
+-- Returns a row for each queue, in order. `counts` is the JSON of the number of its jobs in each state.
 CREATE OR REPLACE FUNCTION bullwork.statuses(wanted jsonb)
 RETURNS TABLE (counts text, dead_letters bigint, paused boolean, waiting_since float8) LANGUAGE plpgsql STABLE AS $$
 DECLARE

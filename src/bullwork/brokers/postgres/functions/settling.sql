@@ -6,8 +6,8 @@
 --   3. the locks on queues' lines, by queue.
 -- Whatever it needs out of that order, it skips if it is locked.
 
--- Plain successes, in one statement. Both arguments are by key, and a result of null discards its job.
--- Returns the keys of those that are refused.
+-- Stores plain successes in one statement. `tokens` and `results` are both by the job's key, and a job whose result is
+-- null is deleted. Returns the keys of the jobs that their deliveries have lost.
 CREATE OR REPLACE FUNCTION bullwork._succeed(tokens jsonb, results jsonb, kept bigint) RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -79,7 +79,8 @@ BEGIN
     END IF;
 END $$;
 
--- `others` are the `_Outcome`s of ../settling.py, and `writes` are those of all their effects. Returns a `Verdict`.
+-- `tokens` and `results` are for `_succeed`. `others` are the `_Outcome`s of ../settling.py, and `writes` are those of
+-- all their effects. Returns the JSON of a `_Reply`.
 CREATE OR REPLACE FUNCTION bullwork.settle(tokens jsonb, results jsonb, others jsonb, writes jsonb, kept bigint)
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
@@ -134,6 +135,7 @@ BEGIN
             revoked := revoked || n;
         ELSE
             due := bullwork._now() + (outcome -> 'delay')::float8;
+            -- A durable job does not wait if its history has gained an entry that the run had not seen.
             IF outcome ? 'seen' AND bullwork._history_length(job.key) > (outcome -> 'seen')::integer THEN
                 due := NULL;
             END IF;

@@ -1,4 +1,4 @@
--- Times are seconds since the epoch. A queue is known by a hash of its namespace and name (see ../keys.py), so an
+-- Times are seconds since the epoch. A queue is known by a hash of its namespace and name (see ../names.py), so an
 -- enqueue needs no row that others share. A job's key is that hash in hex, a colon, and its id.
 --
 -- Rows are found either by their key alone or through an index that does not hold the key. No query can use both,
@@ -12,7 +12,7 @@ INSERT INTO bullwork.schema_version (version) VALUES (0);
 CREATE TYPE bullwork.state AS ENUM ('pending', 'scheduled', 'started', 'retry', 'success', 'failure', 'revoked');
 CREATE SEQUENCE bullwork.positions;
 
--- A name may be listed twice. If it were unique, an open transaction that first used it would block all others.
+-- A name may be listed twice. If names were unique, the open transaction that first used one would block all others.
 CREATE TABLE bullwork.queue_names (
     namespace text COLLATE "C" NOT NULL,
     name text COLLATE "C" NOT NULL,
@@ -20,7 +20,7 @@ CREATE TABLE bullwork.queue_names (
     PRIMARY KEY (namespace, name, serial)
 );
 
--- Only for queues that have been paused, or have had numbered or fair jobs.
+-- A queue has a row here only if it has been paused, or has had numbered jobs or jobs with a fair key.
 CREATE TABLE bullwork.queues (
     queue bigint PRIMARY KEY,
     is_paused boolean NOT NULL DEFAULT false,
@@ -34,7 +34,7 @@ CREATE TABLE bullwork.jobs (
     key text COLLATE "C" PRIMARY KEY,
     enqueued_at float8 NOT NULL,
     task text NOT NULL,
-    -- Those of its options that the functions act on, as in ../enqueuing.py. NULL for a plain job.
+    -- The options that the functions act on, as `_Traits` in ../enqueuing.py lists them. It is NULL for a plain job.
     traits jsonb,
     options bytea NOT NULL,
     data bytea NOT NULL
@@ -54,7 +54,7 @@ CREATE TABLE bullwork.active (
     queue bigint NOT NULL,
     rank bigint NOT NULL,
     position float8 NOT NULL,
-    -- In the order of enqueuing. It breaks ties.
+    -- It rises in the order of enqueuing, and breaks ties.
     serial bigint NOT NULL,
     priority bigint NOT NULL,
     eta float8,
@@ -75,18 +75,19 @@ CREATE TABLE bullwork.active (
     requeues integer NOT NULL DEFAULT 0,
     is_revoked boolean NOT NULL DEFAULT false,
     key text COLLATE "C" PRIMARY KEY WITH (fillfactor = 45),
-    -- Of the latest delivery. It outlives the outcome, so that a repeated settle is recognised.
+    -- The token of the latest delivery. It is kept after the outcome, so that a repeated settle is recognized.
     token text COLLATE "C" NOT NULL DEFAULT '',
     turn_line text COLLATE "C",
     history bytea,
     -- What a durable job waits for. It is '' once it has waited, and NULL before.
     wait text,
     progress bytea,
-    -- Both are behind the queue's hash.
+    -- Both start with the queue's hash.
     fair_key text COLLATE "C",
     order_key text COLLATE "C"
--- Truncating takes a lock that would stall every call, and claims slow down while the index keeps dead entries.
--- A claim makes a second row and a second entry of each key, and costs less if their pages have kept room for that.
+-- Vacuum must not truncate this table, since that takes a lock which would stall every call. It must always clean the
+-- indexes, since dead entries slow claims down. Pages are left half empty because a claim writes a second version of
+-- each row and of its primary key's entry, which costs less if they fit on the same page.
 ) WITH (fillfactor = 45, vacuum_truncate = false, vacuum_index_cleanup = on, autovacuum_vacuum_scale_factor = 0.05,
         autovacuum_vacuum_cost_delay = 0);
 CREATE INDEX active_in_order ON bullwork.active (queue, state, rank, position, serial);
@@ -95,7 +96,7 @@ CREATE INDEX active_by_fair_key ON bullwork.active (fair_key, rank, position)
 WHERE fair_key IS NOT NULL AND (state = 'pending' OR position > 1099511627776);
 CREATE INDEX active_by_order_key ON bullwork.active (order_key, rank, position) WHERE order_key IS NOT NULL;
 
--- The order keys that have gained or lost a job since a claim last looked. See ../functions/keys.sql.
+-- The order keys that have gained or lost a job since a claim last looked. See ../functions/order_keys.sql.
 CREATE TABLE bullwork.order_changes (
     queue bigint NOT NULL,
     serial bigint NOT NULL DEFAULT nextval('bullwork.positions'),
@@ -103,7 +104,7 @@ CREATE TABLE bullwork.order_changes (
     PRIMARY KEY (queue, serial)
 ) WITH (vacuum_truncate = false, autovacuum_vacuum_cost_delay = 0);
 
--- The `key_rule`s that jobs were enqueued with. One may be listed twice, as a queue's name may.
+-- The `key_rule`s that jobs were enqueued with. A rule may be listed twice, for the same reason as a queue's name.
 CREATE TABLE bullwork.key_rules (
     queue bigint NOT NULL,
     rule text COLLATE "C" NOT NULL,
@@ -128,12 +129,12 @@ CREATE TABLE bullwork.ended (
     progress bytea,
     ending bytea,
     value bytea,
-    -- '' if it has waited, for its replay.
+    -- It is '' if the job has waited, which a replay needs to know.
     wait text
 );
 CREATE INDEX ended_in_order ON bullwork.ended (queue, state, rank, position, serial);
 
--- These add up to a queue's jobs in the state `success`, of which a day's worth takes too long to count.
+-- A queue's rows add up to the number of its jobs in the state `success`, since counting a day's worth takes too long.
 -- Settles only add rows, so they never wait for each other. A sweep merges the rows.
 CREATE TABLE bullwork.successes (
     queue bigint NOT NULL,
@@ -168,7 +169,7 @@ CREATE TABLE bullwork.follow_ups (
 CREATE INDEX follow_ups_in_order ON bullwork.follow_ups (queue, since);
 
 CREATE TABLE bullwork.dedupe (
-    -- The dedupe key, behind its queue's hash.
+    -- The queue's hash, and then the dedupe key.
     name text COLLATE "C" PRIMARY KEY,
     -- The key of the job that has it.
     holder text COLLATE "C" NOT NULL,
@@ -178,7 +179,7 @@ CREATE TABLE bullwork.dedupe (
 CREATE INDEX dedupe_by_end ON bullwork.dedupe (free_at) WHERE free_at IS NOT NULL;
 
 CREATE TABLE bullwork.lines (
-    -- The JSON of [group, key], behind its queue's hash.
+    -- The queue's hash, and then the JSON of [group, key].
     name text COLLATE "C" PRIMARY KEY,
     key bigint NOT NULL UNIQUE DEFAULT nextval('bullwork.positions'),
     queue bigint NOT NULL,
@@ -207,7 +208,8 @@ CREATE TABLE bullwork.line_keys (
 ) WITH (vacuum_truncate = false, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_delay = 0);
 CREATE INDEX line_keys_in_order ON bullwork.line_keys (line_key, turn);
 
--- The rule is '' once jobs were held under different ones. A row goes with the last line of its group.
+-- The rule that each group's jobs were held under, or '' if they were held under several. A row is deleted with the
+-- last line of its group.
 CREATE TABLE bullwork.line_rules (grp text COLLATE "C" PRIMARY KEY, rule text NOT NULL);
 
 -- The names of groups, limits and channels start with a hash of their namespace.
@@ -240,7 +242,7 @@ CREATE TABLE bullwork.limits (
 ) WITH (vacuum_truncate = false);
 CREATE INDEX limits_by_expiry ON bullwork.limits (expires_at);
 
--- A broadcast may be lost, so these two are emptied by a crash and cost no write to the log.
+-- Broadcasts may be lost, so these two tables are unlogged. They cost no write to the WAL, and a crash empties them.
 CREATE UNLOGGED TABLE bullwork.broadcasts (
     channel text COLLATE "C" NOT NULL,
     sent_at float8 NOT NULL,
