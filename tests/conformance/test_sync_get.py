@@ -31,3 +31,17 @@ async def test_a_finished_job_is_read_in_place_and_any_other_is_waited_for(app, 
         with pytest.raises(JobFailed, match="ZeroDivisionError"):
             await asyncio.to_thread(failed.get)
         assert not move.called
+
+
+async def test_a_finished_job_is_read_without_a_watch(app, needs, start_worker):
+    needs(Feature.RESULTS)
+
+    @app.task
+    async def double(x: int) -> int:
+        return 2 * x
+
+    await start_worker(app)
+    job = await double.adelay(2)
+    await job.aget(30)
+    with mock.patch.object(app.backend.jobs, "watch", side_effect=AssertionError):
+        assert await app.job(job.id, queue=job.queue).aget(30) == 4

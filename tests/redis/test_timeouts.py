@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from unittest import mock
 
 import pytest
 
@@ -98,3 +99,20 @@ async def test_silence_in_the_middle_of_a_reply_is_noticed(redis_server, make_ap
         proxy.swallow()
         with pytest.raises(BrokerUnavailable, match="no reply"):
             await asyncio.wait_for(reading, 30)
+
+
+async def test_a_sync_get_with_a_timeout_reads_in_place_but_does_not_wait_there(redis_server, app_at, start_worker):
+    with FaultProxy(redis_server.port) as proxy:
+        app = app_at(f"redis://127.0.0.1:{proxy.port}?socket_timeout=600")
+        worker = await start_worker(app)
+        job = await asyncio.to_thread(app.send, "work", {"value": 1})
+        await job.aget(30)
+        await worker.stop()
+        job = app.job(job.id, queue=job.queue)
+        assert job.get() == 1
+        patient = mock.patch("bullwork.brokers.redis.client.connections._MOMENT", 60)
+        with patient, mock.patch("bullwork.client.job.on_some_loop", side_effect=AssertionError):
+            assert job.get(30) == 1
+        proxy.swallow()
+        with mock.patch("bullwork.client.job.READ_ALLOWANCE", 0.01), pytest.raises(TimeoutError, match="unread"):
+            job.get(0)

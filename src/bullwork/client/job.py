@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, Generic, TypeVar, overload
 
 import msgspec
 
-from bullwork.brokers.contracts import Feature, Jobs
+from bullwork.brokers.contracts import Feature, Jobs, Result
 from bullwork.client import events, history, missing_workers
 from bullwork.client.changes import changed, require_unchanged
 from bullwork.client.history import HistoryEntry
@@ -100,16 +100,33 @@ class Job(Generic[R]):
     async def aget(self, timeout: Duration | None = None) -> R:
         self._app.backend.require(Feature.RESULTS)
         limit = None if timeout is None else checks.seconds("timeout", timeout)
-        # Only the background loop can cut a read short, so a call with a timeout always goes there.
-        record = await self._if_finished() if limit is None and is_blocking() else None
-        return self._outcome(record or await on_some_loop(self._finished(limit)))
+        began, record = clock.monotonic(), None
+        is_worth_a_look = not self._was_just_enqueued(began)
+        if is_worth_a_look and is_blocking():
+            record, is_worth_a_look = await self._look_in_own_thread(has_timeout=limit is not None), False
+        if record is None:
+            record = await on_some_loop(self._wait_until(_has_ended, limit, began, looks_first=is_worth_a_look))
+        return self._outcome(record)
 
-    async def _if_finished(self) -> Record | None:
-        """One read in a sync caller's own thread, which costs far less than moving to another to wait."""
-        if self.queue is None or (self._origin and clock.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED):
+    def _was_just_enqueued(self, now: float) -> bool:
+        return self._origin is not None and now < self._origin.enqueued_at + _JUST_ENQUEUED
+
+    async def _look_in_own_thread(self, *, has_timeout: bool) -> Record | None:
+        """The job, if it has ended. For a sync caller, this costs far less than moving to another thread to wait."""
+        if (queue := self.queue) is None:
             return None
-        [record] = await self._jobs("Reading a result").get(self.queue, (self.id,))
+        jobs, ids = self._jobs("Reading a result"), (self.id,)
+        found = await (jobs.results_at_once(queue, ids) if has_timeout else jobs.results(queue, ids))
+        if found or has_timeout:
+            return self._success_in(found, queue)
+        [record] = await jobs.get(queue, ids)
         return record if record and _has_ended(record) else None
+
+    def _success_in(self, results: Mapping[str, Result], queue: str) -> Record | None:
+        """A record with only what `_outcome` needs."""
+        if (result := results.get(self.id)) is None or result.value is None:
+            return None
+        return Record(Message(self.id, result.task, queue, b"{}", 0), State.SUCCESS, result.value)
 
     def _finished(self, timeout: float | None) -> Coroutine[Any, Any, Record]:
         return self._wait_until(_has_ended, timeout, clock.monotonic())
@@ -252,9 +269,18 @@ class Job(Generic[R]):
         return self._app.backend.need_jobs(what)
 
     async def _wait_until(
-        self, is_wanted: IsWanted, timeout: float | None, began: float, interval: float = math.inf
+        self,
+        is_wanted: IsWanted,
+        timeout: float | None,
+        began: float,
+        interval: float = math.inf,
+        *,
+        looks_first: bool = False,
     ) -> Record:
-        """`is_wanted` must accept a job that has ended. `timeout` counts from `began`, on the monotonic clock."""
+        """`is_wanted` must accept a job that has ended. `timeout` counts from `began`, on the monotonic clock.
+
+        With `looks_first`, a job that has already succeeded is read without the cost of a watch.
+        """
         jobs = self._jobs("Reading a result")
         deadline = math.inf if timeout is None else began + timeout
         warn_at = began + missing_workers.WARN_AFTER
@@ -262,8 +288,10 @@ class Job(Generic[R]):
         try:
             async with asyncio.timeout(None if timeout is None else max(deadline - clock.monotonic(), READ_ALLOWANCE)):
                 queue = self.queue or (await self._record(jobs)).message.queue
+                if looks_first and (record := self._success_in(await jobs.results(queue, (self.id,)), queue)):
+                    return record
                 with jobs.watch(queue, self.id) as watch:
-                    if self._origin and clock.monotonic() < self._origin.enqueued_at + _JUST_ENQUEUED < deadline:
+                    if self._was_just_enqueued(now := clock.monotonic()) and now + _JUST_ENQUEUED < deadline:
                         await wait_for_event(watch, _JUST_ENQUEUED)
                     while True:
                         # An announcement has the value, and no more of the job.

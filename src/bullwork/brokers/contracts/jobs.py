@@ -71,6 +71,11 @@ class Jobs(ABC):
         were revoked, or will be deleted as they finish."""
         return {}
 
+    async def results_at_once(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        """`results` for a sync caller who has a timeout, and whose read nothing could cut short. It returns nothing
+        rather than wait more than a moment for the store."""
+        return {}
+
     @property
     def keeps_announcements(self) -> bool:
         """Whether a `get` of one job that has been deleted may still find its outcome, and set `Watch.announced`."""

@@ -9,9 +9,9 @@ from typing import Literal
 from bullwork.brokers.contracts import MAX_BATCH, MAX_LOG_LINES, Append, Brief, Jobs, Page, Report, Result, Watch
 from bullwork.brokers.redis import scanning
 from bullwork.brokers.redis.bull import javascript, layout
-from bullwork.brokers.redis.calls import run_on_ids, run_on_queue
+from bullwork.brokers.redis.calls import declared_keys, run_on_ids, run_on_queue
 from bullwork.brokers.redis.client.client import Client
-from bullwork.brokers.redis.client.scripts import binary
+from bullwork.brokers.redis.client.scripts import binary, script_command
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.watches import Watches
 from bullwork.brokers.slicing import slices, slices_by_size
@@ -41,13 +41,12 @@ class RedisJobs(Jobs):
         reply: list[bytes | None] = []
         while len(reply) < 2 * len(ids):
             reply += await run_on_queue(self._client, "results", self._client.base(queue), ids[len(reply) // 2 :])
-        names, values = reply[::2], reply[1::2]
-        tasks = {name: name.decode("utf-8", "replace") for name in set(names) if name}
-        return {
-            id: Result(tasks[name], value and javascript.well_formed(value))
-            for id, name, value in zip(ids, names, values, strict=True)
-            if name
-        }
+        return _read_results(ids, reply)
+
+    async def results_at_once(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        base = self._client.base(queue)
+        reply = self._client.try_at_once(script_command("results", base, (base, ids), declared_keys("results", [base])))
+        return _read_results(ids, reply or [])
 
     @property
     def keeps_announcements(self) -> bool:
@@ -122,6 +121,17 @@ class RedisJobs(Jobs):
 
     async def sweep(self, queue: str, ttl: float) -> bool:
         return await self._expiry.sweep(queue, ttl)
+
+
+def _read_results(ids: Sequence[str], reply: list[bytes | None]) -> dict[str, Result]:
+    """From what results.lua returns for the first of these ids."""
+    names, values = reply[::2], reply[1::2]
+    tasks = {name: name.decode("utf-8", "replace") for name in set(names) if name}
+    return {
+        id: Result(tasks[name], value and javascript.well_formed(value))
+        for id, name, value in zip(ids, names, values, strict=False)
+        if name
+    }
 
 
 def _parts_of(report: Report) -> list[tuple[str, str, str | Literal[False], list[str]]]:

@@ -50,10 +50,10 @@ class _Watch(Watch):
 class _QueueWatches:
     """One loop's watches on one queue. Bull announces all of a queue's outcomes on two channels."""
 
-    def __init__(self, queue: str) -> None:
+    def __init__(self, queue: str, base: str) -> None:
         self.by_id: dict[str, list[_Watch]] = {}
         self.queue = queue
-        self.listening = ExitStack()
+        self.listeners = [(base + channel, partial(self.hear, state)) for channel, state in _CHANNELS.items()]
 
     def hear(self, state: State, payload: bytes | None) -> None:
         if payload is None:
@@ -126,10 +126,9 @@ class Watches:
         subscriptions, watch = self._subscriptions.get(), _Watch()
         key = (subscriptions, queue)
         if (watches := self._queues.get(key)) is None:
-            watches = self._queues[key] = _QueueWatches(queue)
-            for channel, state in _CHANNELS.items():
-                name = self._client.base(queue) + channel
-                watches.listening.enter_context(subscriptions.listening(name, partial(watches.hear, state)))
+            watches = self._queues[key] = _QueueWatches(queue, self._client.base(queue))
+            for channel, listener in watches.listeners:
+                subscriptions.add(channel, listener)
         watches.by_id.setdefault(id, []).append(watch)
         try:
             yield watch
@@ -139,7 +138,8 @@ class Watches:
                 del watches.by_id[id]
             if not watches.by_id:
                 del self._queues[key]
-                watches.listening.close()
+                while watches.listeners:
+                    subscriptions.remove(*watches.listeners.pop())
 
     async def keep(self, messages: Sequence[Message]) -> None:
         """Listens from before these jobs are added, as they may be gone by the time anyone asks."""

@@ -68,6 +68,11 @@ class Database(Schema):
     async def read(self, work: Work[T]) -> T:
         return await self._run(self._reader, lambda: self._reader.read(work))
 
+    @property
+    def can_read_at_once(self) -> bool:
+        """A read waits for no writer. It can wait for another read, or for the file to be set up."""
+        return self._reader.connection is not None and not self._reader.users
+
     def peek(self, work: Work[T], otherwise: T) -> T:
         """Makes a small read in the calling thread, and returns `otherwise` if the file is busy or cannot be read.
 

@@ -52,6 +52,9 @@ class SqliteJobs(Jobs):
 
         return await self._database.read(work)
 
+    async def results_at_once(self, queue: str, ids: Sequence[str]) -> Mapping[str, Result]:
+        return await self.results(queue, ids) if self._database.can_read_at_once else {}
+
     @contextmanager
     def watch(self, queue: str, id: str) -> Iterator[Watch]:
         watcher, watch = self._watchers.get(), Watch()

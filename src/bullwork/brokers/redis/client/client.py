@@ -14,7 +14,7 @@ from bullwork.brokers.contracts.clock import StoreClock
 from bullwork.brokers.redis.client.address import Address, Node
 from bullwork.brokers.redis.client.connections import Connections, is_demotion
 from bullwork.brokers.redis.client.link import Command
-from bullwork.brokers.redis.client.scripts import pack, script
+from bullwork.brokers.redis.client.scripts import script, script_command
 from bullwork.brokers.redis.client.topology import topology_of
 from bullwork.errors import BrokerRefused, BrokerUnavailable, InvalidOption
 from bullwork.support import bridge
@@ -61,18 +61,15 @@ class Client:
         return base
 
     async def run(self, name: str, base: str, *values: Any, keys: Sequence[str | bytes] = ()) -> Any:
-        """Runs a script on the server that has `base`. It may run twice, after a lost reply.
-
-        KEYS[1] is a key that never exists, and `keys` follow it. While a slot migrates, its old node therefore turns
-        every script away instead of running it on half of the queue, and the call waits for the move to end.
-        """
-        code, key, packed = script(name), base + "bw:route", pack(values)
+        """Runs a script on the server that has `base`. It may run twice, after a lost reply."""
+        command: Any = script_command(name, base, values, keys)
+        key, packed = command[3], command[-1]
         if len(packed) <= _MOST_SENT_TWICE:
             try:
-                return await self.call(key, ("EVALSHA", code.sha, 1 + len(keys), key, *keys, packed))
+                return await self.call(key, command)
             except exceptions.NoScriptError:
                 pass
-        return await self.call(key, ("EVAL", code.source, 1 + len(keys), key, *keys, packed))
+        return await self.call(key, ("EVAL", script(name).source, *command[2:]))
 
     async def call(self, key: str | Node, command: Command, *, check_role: bool = False) -> Any:
         """Sends a command that is safe to repeat, to a node or to the one that has the key.
@@ -99,6 +96,15 @@ class Client:
             pause = min(2 * pause + 0.01, 0.25)
         # Raised out here so that redis-py's error, which can quote a password, is not even its context.
         raise failure
+
+    def try_at_once(self, command: Command) -> Any:
+        """For a sync caller: one try of a script's command, on a connection that is already open. Returns None if
+        there is no such connection, or if the server refuses the command or stays silent for a moment."""
+        node = self.topology.known_node(str(command[3]))
+        try:
+            return node and self.connections.send_at_once(node, command)
+        except (redis.RedisError, OSError):
+            return None
 
     def failure(self, error: Exception) -> BrokerUnavailable:
         """redis-py's error as ours. Whatever went wrong, the server may have moved."""

@@ -21,6 +21,7 @@ from bullwork.support import native
 from bullwork.support.bridge import PerLoop, fork_count, is_blocking, on_io_loop
 
 _CALLS_PER_LOOP = 32
+_MOMENT = 0.25
 
 
 class _LoopPool:
@@ -86,6 +87,10 @@ class Connections:
                 else:
                     await link.close()
 
+    def send_at_once(self, node: Node, command: Command) -> Any:
+        """As `send` for a sync caller, but it gives up after a moment. None if no connection is open and free."""
+        return self._send_blocking(node, command, _MOMENT)
+
     async def dedicated(self, node: Node) -> Link:
         """For blocking and subscribing. The caller closes it."""
         link = Link(self._make(redis.asyncio, node, socket_timeout=None), self.timeout)
@@ -121,18 +126,21 @@ class Connections:
         kind = module.SSLConnection if self._tls else module.Connection
         return kind(host=node.host, port=node.port, **settings)
 
-    def _send_blocking(self, node: Node, command: Command) -> Any:
+    def _send_blocking(self, node: Node, command: Command, patience: float | None = None) -> Any:
+        """With `patience`, it waits only that long for a reply to begin, and returns None rather than connect."""
         if self._forks != fork_count():
             self._idle, self._forks = defaultdict(list), fork_count()
         idle = self._idle[node]
         try:
             connection = idle.pop()
         except IndexError:
+            if patience is not None:
+                return None
             connection = self._make(redis, node)
             with _connecting():
                 connection.connect()
         try:
-            reply = ask_blocking(connection, command)
+            reply = ask_blocking(connection, command, patience)
         except BaseException as error:
             if _spoils_connections(error):
                 connection.disconnect()

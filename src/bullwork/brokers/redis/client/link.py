@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import hiredis
@@ -16,7 +17,7 @@ Command: TypeAlias = tuple[str | bytes | int | float, ...]
 
 pack_command: Callable[[Any], bytes] = hiredis.pack_command
 
-#: How long a subscribed connection stays quiet before it is tested.
+#: How often a subscribed connection is tested.
 PING_INTERVAL = 3.0
 # A command is written in pieces, and each piece that the network takes is a sign of life.
 _PIECE = 64 * 1024
@@ -34,7 +35,7 @@ def _time_to_arrive(data: bytes) -> float:
     return min(len(data), _MOST_BUFFERED) / _SLOWEST_BYTES_PER_SECOND
 
 
-def ask_blocking(connection: Any, command: Command) -> Any:
+def ask_blocking(connection: Any, command: Command, patience: float | None = None) -> Any:
     """The reply, or redis-py's error. A blocking socket's timeout already starts anew with each read."""
     data = pack_command(command)
     if len(data) <= _PIECE:
@@ -42,6 +43,8 @@ def ask_blocking(connection: Any, command: Command) -> Any:
     else:
         connection.send_packed_command(_pieces(data), False)
         connection.can_read(_time_to_arrive(data))
+    if patience is not None and not connection.can_read(patience):
+        raise redis.TimeoutError("no reply")
     return connection.read_response()
 
 
@@ -66,6 +69,7 @@ class Link:
         self._step: tuple[Coroutine[Any, Any, Any], asyncio.Task[Any]] | None = None
         self._patience = 0.0
         self._expired = False
+        self._pinging: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
         # redis-py bounds the opening of the socket, but not the log-in that follows.
@@ -85,28 +89,35 @@ class Link:
         return await self.connection.read_response()
 
     async def tell(self, *commands: Command) -> None:
-        """Sends short commands, whose replies are for `receive` or `listen`."""
+        """Sends short commands, whose replies are for `receive` or `listen`. Another task may be reading meanwhile."""
         if not self.connection.is_connected:
             # redis-py would connect again, without our subscriptions.
             raise redis.ConnectionError("Connection closed by server")
-        # Not watched by the timer, which a subscription's reader may be using.
+        # Not watched by the timer, which the reading task may be using.
         async with asyncio.timeout(self._timeout):
             await self.connection.send_packed_command(b"".join(map(pack_command, commands)), False)
 
-    async def receive(self) -> Any:
-        return await self._watched(self.connection.read_response(), 0)
+    def receive(self, patience: float = 0.0) -> Coroutine[Any, Any, Any]:
+        return self._watched(self.connection.read_response(), patience)
 
-    async def listen(self) -> Any:
-        """A subscription's next message. After a quiet spell, that is the answer to a PING."""
-        message = await self.connection.read_response(timeout=PING_INTERVAL)
-        if message is None:
-            await self.tell(("PING",))
-            message = await self.receive()
-        return message
+    def listen(self) -> Coroutine[Any, Any, Any]:
+        """A subscription's next message, or the answer to a PING."""
+        if self._pinging is None:
+            self._pinging = asyncio.create_task(self._keep_pinging())
+        return self.receive(PING_INTERVAL)
+
+    async def _keep_pinging(self) -> None:
+        # If a ping cannot be sent, the listener gets an error too, or else times out.
+        with suppress(redis.RedisError, OSError):
+            while True:
+                await asyncio.sleep(PING_INTERVAL)
+                await self.tell(("PING",))
 
     async def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        if self._pinging is not None:
+            self._pinging.cancel()
         await self.connection.disconnect(nowait=True)
 
     async def _watched(self, step: Coroutine[Any, Any, Any], patience: float) -> Any:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES
+from bullwork.brokers.redis.client.link import Command
 
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -59,6 +61,12 @@ _SCRIPTS = _load(Path(__file__).parent.with_name("lua"))
 
 def script(name: str) -> Script:
     return _SCRIPTS[name]
+
+
+def script_command(name: str, base: str, values: tuple[Any, ...], keys: Sequence[str | bytes]) -> Command:
+    """KEYS[1] is a key that never exists, and `keys` follow it. While a slot migrates, its old node therefore turns
+    every script away instead of running it on half of the queue, and the call waits for the move to end."""
+    return ("EVALSHA", _SCRIPTS[name].sha, 1 + len(keys), base + "bw:route", *keys, pack(values))
 
 
 def pack(values: tuple[Any, ...]) -> bytes:

@@ -29,8 +29,7 @@ class Subscriptions:
         self._error: BrokerUnavailable | None = None
         self._task: asyncio.Task[None] | None = None
 
-    @contextmanager
-    def listening(self, channel: str, listener: Listener) -> Iterator[None]:
+    def add(self, channel: str, listener: Listener) -> None:
         """Does not wait for the subscription: the listener hears when it starts."""
         name = channel.encode()
         self._listeners.setdefault(name, set()).add(listener)
@@ -38,10 +37,17 @@ class Subscriptions:
             self._changed.set()
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._stay_connected())
+
+    def remove(self, channel: str, listener: Listener) -> None:
+        self._listeners[channel.encode()].discard(listener)
+
+    @contextmanager
+    def listening(self, channel: str, listener: Listener) -> Iterator[None]:
+        self.add(channel, listener)
         try:
             yield
         finally:
-            self._listeners[name].discard(listener)
+            self.remove(channel, listener)
 
     async def confirmed(self, channel: str) -> None:
         started = asyncio.Event()

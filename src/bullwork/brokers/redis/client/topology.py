@@ -28,6 +28,10 @@ class Topology:
     async def node_for(self, key: str) -> Node:
         return self._nodes[0]
 
+    def known_node(self, key: str) -> Node | None:
+        """As `node_for`, or None if that would have to ask a server."""
+        return self._nodes[0]
+
     async def primaries(self) -> list[Node]:
         return [await self.node_for("")]
 
@@ -66,6 +70,9 @@ class Sentinel(Topology):
                 self._asked_at = time.monotonic() + 10 * self._TRUST
         return self._primary
 
+    def known_node(self, key: str) -> Node | None:
+        return self._primary if time.monotonic() <= self._asked_at + self._TRUST else None
+
     async def _ask(self, sentinel: Node) -> Node:
         try:
             found = await self._sentinels.send(sentinel, ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service))
@@ -103,6 +110,9 @@ class Cluster(Topology):
                 raise redis.ConnectionError(f"no node of the cluster serves slot {slot}")
             self._owners[slot] = node
         return node
+
+    def known_node(self, key: str) -> Node | None:
+        return self._owners.get(self.slot(key))
 
     async def primaries(self) -> list[Node]:
         self.doubt()
