@@ -6,12 +6,16 @@ import pytest
 
 from bullwork.brokers.contracts import Subscriber
 from bullwork.brokers.redis.waiting import MOST_BLOCKED_QUEUES
+from bullwork.model.message import State
+from bullwork.model.transitions import Finish
+from tests.conformance.conftest import Bench
 from tests.redis.test_deployments import LEAST_RIGHTS
 from tests.support.proxy import FaultProxy
 from tests.support.servers import RedisServer
 from tests.support.waiting import auntil
 
 MANY = [f"q{number}" for number in range(MOST_BLOCKED_QUEUES + 1)]
+KEYS_TRACKED = 5
 
 
 def push_silently(client, base, id):
@@ -32,7 +36,7 @@ async def test_a_thousand_queues_need_a_handful_of_connections(app_at, start_wor
         server.command("ACL", "SETUSER", "app", *rights.split())
         app = app_at(server.url.replace("://", "://app:secret@"))
         worker = await start_worker(app, queues=[f"q{number}" for number in range(1000)], reserve_timeout=600)
-        await auntil(lambda: server.command("INFO", "stats")["tracking_total_keys"] == 1000)
+        await auntil(lambda: server.command("INFO", "stats")["tracking_total_keys"] == 1000 * KEYS_TRACKED)
         for turn, queue in enumerate(["q999", "q0", "q999"]):
             assert await is_woken(app, client, runs, queue, f"silent{turn}")
         assert await (await app.asend("work", {"value": 1}, queue="q500")).aget(20) == 1
@@ -56,12 +60,50 @@ async def test_more_queues_than_lua_can_pass_to_a_command_are_claimed_in_order(a
         assert await consumer.recover(0) == 0
 
 
+async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app, own_server, calls):
+    bench = Bench(make_app(own_server.url).backend)
+    await bench.add("later", queue="q7", delay=600)
+    taker = await bench.taker(*(f"q{number}" for number in range(320)))
+    consumer = taker.consumer
+
+    async def has_read_all_queues():
+        await taker.finds_nothing()
+        return consumer._waiter.queues_in_use == {"q7"}
+
+    await auntil(has_read_all_queues)
+    await bench.add("lone", queue="q319")
+    await auntil(lambda: consumer._waiter.is_woken_by_list)
+    with calls() as made:
+        [job] = (await consumer.exchange([], 2)).deliveries
+        await consumer.exchange([Finish(job, State.SUCCESS)], 2)
+    # A look at all the queues takes two EXISTS for every 32 of them.
+    assert made["exists"] < 20
+
+    # With a backlog, the order of the queues holds even for a job that has not been reported yet.
+    await bench.add("low1", "low2", queue="q319")
+    [low] = await taker.claim(1)
+    bench_client = own_server.client()
+    push_silently(bench_client, bench.broker._client.base("q0"), "high")
+    bench_client.close()
+    assert [each.id for each in (await consumer.exchange([Finish(low, State.SUCCESS)], 1)).deliveries] == ["high"]
+    await consumer.close()
+
+
+@pytest.mark.parametrize("options", [{"fair_key": "k"}, {"order_key": "k"}, {"countdown": 0.01}], ids=str)
+async def test_jobs_outside_the_list_are_found_among_many_queues(redis_server, app_at, start_worker, options):
+    app = app_at(redis_server.url)
+    await start_worker(app, queues=MANY, concurrency=4, reserve_timeout=600)
+    for queue in MANY[:3]:
+        jobs = [await app.asend("work", {"value": 1}, queue=queue, **each) for each in ({}, options, options)]
+        assert await app.aget_many(jobs, 20) == [1, 1, 1]
+
+
 async def test_watching_survives_a_flush_a_cut_and_a_pause(app_at, start_worker, runs):
     with RedisServer() as server, server.client() as client, FaultProxy(server.port) as proxy:
         app = app_at(f"redis://127.0.0.1:{proxy.port}")
         worker = await start_worker(app, queues=MANY, reserve_timeout=600)
         for name, upset in {"flush": client.flushall, "cut": proxy.cut}.items():
-            await auntil(lambda: server.command("INFO", "stats")["tracking_total_keys"] == len(MANY))
+            await auntil(lambda: server.command("INFO", "stats")["tracking_total_keys"] == len(MANY) * KEYS_TRACKED)
             upset()
             assert await is_woken(app, client, runs, "q3", name)
         await app.queue("q4").apause()

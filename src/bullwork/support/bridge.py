@@ -222,6 +222,16 @@ async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
             task.exception()
 
 
+async def run_until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Cancels the others then, and raises the first one's error if it had one."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+    finally:
+        await cancel_and_wait(*tasks)
+
+
 class PerLoop(Generic[T]):
     """One resource for each event loop, closed when that loop shuts down and rebuilt after a fork."""
 

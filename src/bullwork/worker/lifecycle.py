@@ -72,7 +72,8 @@ class Session:
         self._consumer = consumer = backend.broker.consumer(subscriber)
 
         policy = Policy(settings, app.tasks, backend.broker.clock)
-        self.pump = pump = Pump(consumer, settings, has_process_tasks=has_process_tasks(app))
+        claims_early = is_supervised and not settings.burst
+        self.pump = pump = Pump(consumer, settings, has_process_tasks=has_process_tasks(app), claims_early=claims_early)
         self.stop = stop = Stop(on_request=pump.pause_claims)
         self.executor = executor = Executor(app, settings.concurrency, policy, pump)
 

@@ -28,7 +28,9 @@ class Receiver(Protocol):
 
 
 class Pump:
-    def __init__(self, consumer: Consumer, settings: Settings, *, has_process_tasks: bool) -> None:
+    def __init__(self, consumer: Consumer, settings: Settings, *, has_process_tasks: bool, claims_early: bool) -> None:
+        """`claims_early` is for a worker with a loop of its own. Other code could block a shared loop for a long time,
+        and a job that the store had claimed meanwhile would wait, though other workers were free."""
         self._consumer = consumer
         self._settings = settings
         # Jobs in other processes end one at a time, so overlapping their exchanges splits no batch and always pays.
@@ -51,7 +53,10 @@ class Pump:
         self._sleepers: list[asyncio.Future[None]] = []
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._out_of_work = asyncio.Event()
-        self.in_flight = 0
+        self._exchanges = 0
+        self._claims_early = claims_early
+        #: While the store has an early claim of ours, the count of hints at the time that it was sent.
+        self._early_claim_at: int | None = None
         #: `Exchange.rules`, as of the latest claim.
         self.rules: Mapping[tuple[str, str], str] = {}
         self.exchanging = RetryLoop("settle and claim jobs")
@@ -61,8 +66,13 @@ class Pump:
         return [RetryLoop("wait for jobs").repeat(self._wait_for_work), *lanes]
 
     @property
+    def in_flight(self) -> int:
+        """How many calls to the store have yet to be answered, any of which may bring jobs."""
+        return self._exchanges + (self._early_claim_at is not None)
+
+    @property
     def is_idle(self) -> bool:
-        return not (self.held or self.in_flight or self._may_have_work)
+        return not (self.held or self._exchanges or self._may_have_work)
 
     @property
     def unsaved(self) -> int:
@@ -93,6 +103,8 @@ class Pump:
     def pause_claims(self) -> None:
         """Until a matching `resume_claims`. Outcomes are still stored meanwhile."""
         self._pauses += 1
+        if self._early_claim_at is not None:
+            self.look_for_work()
 
     def resume_claims(self) -> None:
         self._pauses -= 1
@@ -111,8 +123,8 @@ class Pump:
         loop = asyncio.get_running_loop()
         while True:
             # Without a backlog, a second claim beside the first would only find nothing, and delay it.
-            may_claim = self._may_have_work and (self._has_backlog or not self.in_flight)
-            if (self._finished or (may_claim and self._want(0))) and not (self._holds and self.in_flight):
+            may_claim = self._may_have_work and (self._has_backlog or not self._exchanges)
+            if (self._finished or (may_claim and self._must_claim())) and not (self._holds and self._exchanges):
                 try:
                     await self._exchange(receiver)
                 except Exception as error:
@@ -121,6 +133,10 @@ class Pump:
             else:
                 self._sleepers.append(sleeper := loop.create_future())
                 await sleeper
+
+    def _must_claim(self) -> bool:
+        """An early claim is collected even during a pause, so that it takes no jobs later."""
+        return self._early_claim_at is not None or self._want(0) > 0
 
     def _want(self, freed: int) -> int:
         free = self._settings.concurrency - self._occupied + freed
@@ -144,9 +160,12 @@ class Pump:
         runs, outcomes = self._next_batch()
         freed = sum(map(_has_slot, runs))
         want, hints = self._want(freed), self._hints
+        if self._early_claim_at is not None:
+            # Its reply may be older than all the hints but the first, which is the one that it answers.
+            hints, self._early_claim_at = self._early_claim_at + 1, None
         reserved = max(want - freed, 0)
         self._occupied += reserved
-        self.in_flight += 1
+        self._exchanges += 1
         try:
             if runs:
                 await receiver.settling(runs)
@@ -157,7 +176,7 @@ class Pump:
             raise
         finally:
             self._occupied -= reserved
-            self.in_flight -= 1
+            self._exchanges -= 1
         self.exchanging.worked()
         if result.revoked:
             runs = self._revoke(runs, result.revoked)
@@ -165,7 +184,7 @@ class Pump:
         self.held.difference_update(runs)
         if self._holds:
             self._holds.difference_update(runs)
-        if want:
+        if want or result.deliveries:
             self.rules = result.rules
             self._has_backlog = len(result.deliveries) == want
             self._may_have_work = self._has_backlog or result.more or hints != self._hints
@@ -181,12 +200,18 @@ class Pump:
         if not self._may_have_work:
             # Last, so that a quick job's outcome goes out ahead of the next wait for work.
             self._out_of_work.set()
+            if self._claims_early and not (self.held or self._exchanges):
+                self._claim_early()
         if self._sleepers:
             _wake(self._sleepers)
         # Tested here, since waking a task to test it would cost as much as a job.
         for watcher, condition in self._watchers.items():
             if condition() and not watcher.done():
                 watcher.set_result(None)
+
+    def _claim_early(self) -> None:
+        if (want := self._want(0)) and self._consumer.claim_early(want, self.look_for_work):
+            self._early_claim_at = self._hints
 
     def _revoke(self, runs: list[Run], unstored: Sequence[Outcome]) -> list[Run]:
         """Ends the runs whose jobs were about to go back though a revoke is stored. Returns the others."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -89,6 +89,15 @@ class Consumer(ABC):
     async def wait(self, timeout: float) -> None:
         """Returns when a job may have become claimable, or after `timeout`. Safe to cancel. It may
         overlap an exchange."""
+
+    def claim_early(self, want: int, on_answer: Callable[[], None]) -> bool:
+        """Has the store make the next claim as soon as a job is ready, which saves a round trip. False if it will not.
+
+        It is for a worker that holds no jobs, and that also calls `wait`. The next `exchange` returns the claim's jobs,
+        even with a `want` of 0. If the store has not made the claim by then, that exchange takes its place.
+        `on_answer` is called when there is a reason to make that exchange.
+        """
+        return False
 
     @abstractmethod
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:

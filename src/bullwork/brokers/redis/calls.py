@@ -18,6 +18,8 @@ _NAMES_A_CALL = 100
 
 def declared_keys(name: str, bases: Sequence[str]) -> tuple[bytes, ...]:
     """The keys with fixed names that the script uses. Those of jobs it finds only as it runs."""
+    if len(bases) == 1:
+        return _keys_of(name, bases[0])
     return tuple(key for base in bases[:_MOST_QUEUES_DECLARED] for key in _keys_of(name, base))
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
@@ -16,16 +17,21 @@ from bullwork.brokers.redis.calls import declared_keys, run_on_queue
 from bullwork.brokers.redis.claim_order import PendingClaim
 from bullwork.brokers.redis.client import server_settings
 from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.scripts import script_command
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
+from bullwork.brokers.redis.early_claim import EarlyClaim
 from bullwork.brokers.redis.leases import Leases
 from bullwork.brokers.redis.outcomes import Batch, size
 from bullwork.brokers.redis.registry import Registry
-from bullwork.brokers.redis.waiting import IdleWaiter
+from bullwork.brokers.redis.waiting import MOST_BLOCKED_QUEUES, IdleWaiter
 from bullwork.brokers.slicing import slices_by_size
 from bullwork.errors import BrokerUnavailable, BullworkError
 from bullwork.model.message import Message
 from bullwork.model.transitions import Finish, Outcome
 from bullwork.support.bridge import PerLoop, cancel_and_wait
+
+# Each queue's block gets a copy of every early claim, so with many queues they cost more than they save.
+_MOST_QUEUES_CLAIMED_EARLY = 5
 
 
 class RedisConsumer(Consumer):
@@ -49,16 +55,17 @@ class RedisConsumer(Consumer):
         self._subscriber = subscriber
         self._lease = layout.milliseconds(subscriber.lease)
         self._bases = {queue: client.base(queue) for queue in subscriber.queues}
-        # Neighbours in the order that one script can reach: all of them, except in a cluster.
-        by_slot = itertools.groupby(subscriber.queues, lambda queue: client.topology.slot(self._bases[queue]))
-        self._groups = [list(queues) for _, queues in by_slot]
-        self._keys = {
-            queues[0]: declared_keys("exchange", [self._bases[queue] for queue in queues]) for queues in self._groups
-        }
+        self._places = {queue: place for place, queue in enumerate(subscriber.queues)}
+        self._slots = {queue: client.topology.slot(base) for queue, base in self._bases.items()}
+        self._groups = self._grouped(subscriber.queues)
+        # A burst worker stops when a claim finds nothing, so each of its claims must look at every queue.
+        self._may_skip_queues = len(subscriber.queues) > MOST_BLOCKED_QUEUES and not subscriber.burst
+        self._has_backlog = True
+        self._early_claim: EarlyClaim | None = None
         self._leases = Leases(client, self._bases, self._groups, subscriber.lease)
         self._tasks: list[asyncio.Task[None]] = []
         self._claims = itertools.count()
-        self._latest_claims: dict[str, PendingClaim] = {}
+        self._latest_claims: dict[int, PendingClaim] = {}
         self._waiter: IdleWaiter | None = None
         limiter = (subscriber.native or {}).get("bull_limiter")
         self._limiter = limiter is not None and read_limiter(limiter)
@@ -73,26 +80,91 @@ class RedisConsumer(Consumer):
         return await server_settings.warnings(self._client, [*self._group_bases(), self._client.shared])
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
+        if self._early_claim is not None and not outcomes:
+            return await self._collect_early_claim(self._early_claim, want)
         if self._repeats:
-            # No repeatable job is settled before the next one exists: if we die, its redelivery adds that.
+            # A repeatable job is settled only after its next occurrence exists. If we die, its redelivery adds that.
             await self._add_occurrences()
+        groups = self._groups_worth_a_look(outcomes) if self._may_skip_queues else self._groups
         # The worker bounds a batch by its values. The tracebacks and effects that go with them can be as large.
         has_more = any([each.error or each.message.history or each.message.options.follow_up for each in outcomes])  # noqa: C419
-        if len(self._groups) == 1 and not has_more:
-            return await self._exchange(self._groups[0], outcomes, want)
+        if len(groups) == 1 and not has_more:
+            result = await self._exchange(groups[0], outcomes, want)
+        else:
+            result = await self._exchange_in_parts(groups, outcomes, want)
+        if want:
+            self._has_backlog = result.more or len(result.deliveries) == want
+        return result
+
+    def claim_early(self, want: int, on_answer: Callable[[], None]) -> bool:
+        if self._early_claim or self._repeats or len(self._groups) > 1 or len(self._bases) > _MOST_QUEUES_CLAIMED_EARLY:
+            return False
+        queues, number = self._groups[0], next(self._claims)
+        base, values, keys = self._early_request(number, want, is_copy=True)
+        keep_leases = partial(self._leases.claiming.__setitem__, self._token(number), queues)
+        self._early_claim = EarlyClaim(number, script_command("exchange", base, values, keys), keep_leases, on_answer)
+        self._idle_waiter().send_behind_blocks(self._early_claim)
+        return True
+
+    async def _collect_early_claim(self, claim: EarlyClaim, want: int) -> Exchange:
+        """After an error the claim is kept, since a copy may still run. The next exchange tries again."""
+        queues, token, reply = self._groups[0], self._token(claim.number), claim.reply
+        # A copy that runs after `is_open` ends says nothing, so the caller may expect jobs that came later than that.
+        may_be_old, claim.is_open = not claim.is_open, False
+        try:
+            if reply is None and (want or claim.copies):
+                self._leases.claiming[token] = queues
+                base, values, keys = self._early_request(claim.number, want, is_copy=False)
+                reply = await self._client.run("exchange", base, *values, keys=keys)
+                if reply is None:
+                    reply, may_be_old = await claim.wait_for_reply(), True
+        finally:
+            self._leases.claiming.pop(token, None)
+        self._early_claim = None
+        if reply is None:
+            return Exchange([], more=True)
+        result = await self._read_reply(queues, token, self._batch(()), reply, is_claim=True)
+        result.more = result.more or may_be_old
+        if result.deliveries and self._clock.estimate() - reply[2] / 1e6 > self._subscriber.lease / 3:
+            # This process was frozen or cut off when the copy ran, so another worker may have the jobs by now.
+            with suppress(BrokerUnavailable):
+                lost = set(map(id, (await self._leases.renew(result.deliveries)).lost))
+                result.deliveries, result.more = [each for each in result.deliveries if id(each) not in lost], True
+        return result
+
+    def _early_request(self, number: int, want: int, *, is_copy: bool) -> tuple[str, tuple[Any, ...], list[bytes]]:
+        bases = list(self._bases.values())
+        key = f"{bases[0]}bw:early:{self._subscriber.holder}"
+        values = (*self._script_input(self._token(number), want, bases, self._batch(())), (key, number, is_copy))
+        return bases[0], values, [*declared_keys("exchange", bases), key.encode()]
+
+    def _grouped(self, queues: Sequence[str]) -> list[list[str]]:
+        """Splits the queues into runs of neighbours that one script can reach. Outside a cluster that is one run."""
+        return [list(group) for _, group in itertools.groupby(queues, self._slots.__getitem__)]
+
+    def _groups_worth_a_look(self, outcomes: Sequence[Outcome]) -> list[list[str]]:
+        """Leaves out the queues that are known to be empty. That knowledge lags a little, so it is not used while a
+        backlog makes the order of the queues matter, nor for the claim that follows a timeout."""
+        waiter = self._waiter
+        if waiter is None or self._has_backlog or not (outcomes or waiter.is_woken_by_list):
+            return self._groups
+        queues = waiter.queues_in_use | {outcome.message.queue for outcome in outcomes}
+        return self._grouped(sorted(queues, key=self._places.__getitem__)) or self._groups
+
+    async def _exchange_in_parts(self, groups: list[list[str]], outcomes: Sequence[Outcome], want: int) -> Exchange:
         await self._register_following(outcomes)
         # Outcomes go first, so that an error never drops jobs that were already claimed. The last slice of the first
         # group goes with its claim.
         results: list[Exchange] = []
         own: list[Outcome] = []
-        for queues in self._groups:
+        for queues in groups:
             batches = list(slices_by_size([each for each in outcomes if each.message.queue in queues], size))
-            if batches and queues is self._groups[0]:
+            if batches and queues is groups[0]:
                 own = batches.pop()
             results += [await self._exchange(queues, some, 0) for some in batches]
         deliveries: list[Message] = []
         more = False
-        for queues in self._groups:
+        for queues in groups:
             if own or (len(deliveries) < want and not more):
                 try:
                     results.append(result := await self._exchange(queues, own, want - len(deliveries)))
@@ -120,32 +192,44 @@ class RedisConsumer(Consumer):
                 await self._registry.register(queue)
 
     async def _exchange(self, queues: list[str], outcomes: Sequence[Outcome], want: int) -> Exchange:
-        batch = Batch(self._client, self._bases, self._registry.known, outcomes)
-        token = f"{self._subscriber.holder}:{next(self._claims):x}"
+        batch, token, slot = self._batch(outcomes), self._token(next(self._claims)), self._slots[queues[0]]
         bases = [self._bases[queue] for queue in queues]
-        packed = (batch.successes, batch.holds, batch.others)
-        request = (
-            token,
-            self._lease,
-            want,
-            bases,
-            *packed,
-            self._limiter,
-            self._promise,
-            batch.effects.packed,
-            batch.effects.job_kinds,
-        )
-        pending = self._latest_claims[bases[0]] = PendingClaim(self._latest_claims.get(bases[0]))
+        values = self._script_input(token, want, bases, batch)
+        pending = self._latest_claims[slot] = PendingClaim(self._latest_claims.get(slot))
         if want:
             self._leases.claiming[token] = queues
         try:
-            reply = await self._client.run("exchange", bases[0], *request, keys=self._keys[queues[0]])
-            claims, due_in, served_at, more, notes = reply
+            reply = await self._client.run("exchange", bases[0], *values, keys=declared_keys("exchange", bases))
+            claims, _, served_at, _, _ = reply
             if claims:
                 await pending.wait(served_at)
         finally:
             pending.end()
             self._leases.claiming.pop(token, None)
+        return await self._read_reply(queues, token, batch, reply, is_claim=want > 0)
+
+    def _token(self, number: int) -> str:
+        return f"{self._subscriber.holder}:{number:x}"
+
+    def _batch(self, outcomes: Sequence[Outcome]) -> Batch:
+        return Batch(self._client, self._bases, self._registry.known, outcomes)
+
+    def _script_input(self, token: str, want: int, bases: list[str], batch: Batch) -> tuple[Any, ...]:
+        outcomes, effects = (batch.successes, batch.holds, batch.others), batch.effects
+        return (
+            token,
+            self._lease,
+            want,
+            bases,
+            *outcomes,
+            self._limiter,
+            self._promise,
+            effects.packed,
+            effects.job_kinds,
+        )
+
+    async def _read_reply(self, queues: list[str], token: str, batch: Batch, reply: Any, *, is_claim: bool) -> Exchange:
+        claims, due_in, served_at, more, notes = reply
         deliveries: list[Message] = []
         for index, ids, fields, turns in claims:
             jobs = list(zip(*[iter(fields)] * layout.CLAIMED_FIELDS, strict=True))
@@ -157,7 +241,7 @@ class RedisConsumer(Consumer):
             if b"repeat:" in b"".join(ids):
                 await self._continue_schedules(claimed, jobs)
             deliveries += claimed
-        if want:
+        if is_claim:
             self._idle_waiter().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
         result = Exchange(deliveries, more=bool(more))
         if notes or batch.left_out:

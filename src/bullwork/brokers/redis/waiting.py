@@ -8,29 +8,35 @@ import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import redis
 
-from bullwork.brokers.redis.client.address import Node
 from bullwork.brokers.redis.client.client import Client
+from bullwork.brokers.redis.client.link import Command, Link
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
-from bullwork.brokers.redis.client.tracking import ListTracker
-from bullwork.support.bridge import cancel_and_wait
+from bullwork.brokers.redis.early_claim import EarlyClaim
+from bullwork.brokers.redis.tracking import QueueTracker
+from bullwork.brokers.slicing import grouped
+from bullwork.support.bridge import cancel_and_wait, run_until_first_ends
 
 #: Up to this many queues, each has a connection of its own, by which Bull's getWorkers() sees the worker.
 MOST_BLOCKED_QUEUES = 20
-_LONGEST_BLOCK = 5.0
+# A little under the default `reserve_timeout`, so that the early claim behind a block also serves as the worker's poll.
+_LONGEST_BLOCK = 4.5
 _LONGEST_BACKOFF = 0.05
+# Copies of old early claims cannot be taken back, and Redis spends a moment on each when the block ends.
+_MOST_CLAIMS_BEHIND_A_BLOCK = 3
+# How many turns of the loop a quick job needs, from the reply that brings it until its outcome is sent.
+_TURNS_OF_A_QUICK_JOB = 3
 
 
 class IdleWaiter:
     """Watches each queue's list, since Bull's retries and its old producers announce nothing.
 
     For a few queues, a blocking command moves each list's last id onto itself. For many, Redis reports which
-    lists change. Neither takes anything, so either can be dropped at any moment, and the claim that follows
-    keeps the order between queues.
+    lists change. Neither takes a job. Only a claim does, which also leases it and keeps the order between queues.
     """
 
     def __init__(self, client: Client, subscriptions: Subscriptions, queues: Sequence[str]) -> None:
@@ -42,31 +48,43 @@ class IdleWaiter:
         self._backoff = 0.0
         # A block is renewed only to notice a dead connection, so many queues each do it less often.
         self._longest_block = _LONGEST_BLOCK * math.ceil(len(queues) / 5)
-        self._woken_by_list = False
+        #: Whether a list has been seen to have jobs since the latest claim.
+        self.is_woken_by_list = False
+        #: The queues that may have something to claim. Only key tracking ever rules one out.
+        self.queues_in_use = set(queues)
+        self._early_claim: EarlyClaim | None = None
+        self._has_new_claim = asyncio.Event()
+        #: Each connection that is blocked now, with the early claims that were sent behind its block.
+        self._blocked: dict[Link, list[EarlyClaim]] = {}
+        #: When the latest wait began, or else when an early claim last ran.
+        self._idle_since = 0.0
         self._listening = ExitStack()
         for queue in queues:
             channel = client.base(queue) + "delayed"
             self._listening.enter_context(subscriptions.listening(channel, self._hear_due))
         watches: list[Callable[[], Awaitable[None]]] = [partial(self._block_on, queue) for queue in queues]
         if len(queues) > MOST_BLOCKED_QUEUES:
-            watches = [partial(self._track, [client.base(queue) + "wait" for queue in queues])]
+            watches = [partial(self._track, queues)]
         self._tasks = [asyncio.create_task(self._repeat(watch)) for watch in watches]
+        self._tasks.append(asyncio.create_task(self._send_early_claims()))
 
     def claimed(self, count: int, due_in: float | None) -> None:
         # A push wakes every idle worker. Those that keep losing the race look a little later each time,
         # so that a large idle fleet does not multiply the load.
         if count:
             self._backoff = 0.0
-        elif self._woken_by_list:
+        elif self.is_woken_by_list:
             self._backoff = min(2 * self._backoff + 0.0005, _LONGEST_BACKOFF)
-        self._woken_by_list = False
+        self.is_woken_by_list = False
         if due_in is not None:
-            self._due = min(self._due, time.monotonic() + due_in)
+            self._wake_in(due_in)
 
     async def wait(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        self._idle_since = time.monotonic()
         try:
-            while (left := min(deadline, self._due) - time.monotonic()) > 0 and not self._woken_by_list:
+            while (left := min(self._idle_since + timeout, self._due) - time.monotonic()) > 0:
+                if self.is_woken_by_list:
+                    break
                 self._news.clear()
                 self._wanted.set()
                 timer = asyncio.get_running_loop().call_later(left, self._news.set)
@@ -79,19 +97,26 @@ class IdleWaiter:
         finally:
             self._wanted.clear()
 
+    def send_behind_blocks(self, claim: EarlyClaim) -> None:
+        """Also behind the blocks that begin later, for as long as the claim is open."""
+        self._early_claim = claim
+        self._has_new_claim.set()
+
     async def close(self) -> None:
         self._listening.close()
         await cancel_and_wait(*self._tasks)
 
     def _hear_due(self, payload: bytes | None) -> None:
         with suppress(ValueError):
-            due_in = 0 if payload is None else float(payload) / 1000 - self._client.clock.estimate()
-            if (due := time.monotonic() + due_in) < self._due:
-                self._due = due
-                self._news.set()
+            self._wake_in(0 if payload is None else float(payload) / 1000 - self._client.clock.estimate())
+
+    def _wake_in(self, seconds: float) -> None:
+        if (due := time.monotonic() + seconds) < self._due:
+            self._due = due
+            self._news.set()
 
     async def _repeat(self, watch: Callable[[], Awaitable[None]]) -> None:
-        """Whatever ends a watch, it may have missed something. One that always fails thus becomes a slow poll."""
+        """A watch that ends may have missed a job, so the worker is woken. If it always fails, that is a slow poll."""
         pause = 0.0
         while True:
             began = time.monotonic()
@@ -109,7 +134,7 @@ class IdleWaiter:
             await asyncio.sleep(random.uniform(0, self._backoff))
 
     def _found_work(self) -> None:
-        self._woken_by_list = True
+        self.is_woken_by_list = True
         self._wanted.clear()
         self._news.set()
 
@@ -128,28 +153,60 @@ class IdleWaiter:
                 await link.ask(("CLIENT", "SETNAME", name))
             while node == await client.topology.node_for(key):
                 await self._until_wanted()
-                command = ("BLMOVE", key, key, "RIGHT", "RIGHT", self._longest_block)
-                if await link.ask(command, self._longest_block) is not None:
-                    self._found_work()
+                await self._block_once(link, ("BLMOVE", key, key, "RIGHT", "RIGHT", self._longest_block))
         finally:
             await link.close()
 
-    async def _track(self, keys: list[str]) -> None:
-        """Returns if a queue has moved to another server."""
-        by_node: dict[Node, list[str]] = {}
-        for key in keys:
-            by_node.setdefault(await self._client.topology.node_for(key), []).append(key)
-        tasks = [asyncio.create_task(self._track_on(*each)) for each in by_node.items()]
+    async def _block_once(self, link: Link, block: Command) -> None:
+        claims = self._blocked[link] = []
+        has_jobs, has_claimed, refusal = False, False, None
         try:
-            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            ended.pop().result()
+            try:
+                await link.tell(block, *self._copy_early_claim(claims))
+                has_jobs = await link.receive(self._longest_block) is not None
+            except redis.ResponseError as error:
+                refusal = error  # The claims behind the block run all the same.
+            finally:
+                del self._blocked[link]
+            for claim in claims:
+                has_claimed = await claim.read_answer(link) or has_claimed
         finally:
-            await cancel_and_wait(*tasks)
+            for claim in claims:
+                claim.forget_copy()
+        if refusal is not None:
+            raise refusal
+        if has_claimed:
+            self._idle_since, self.is_woken_by_list = time.monotonic(), has_jobs
+            # The next block can wait until the outcome of a quick job is on its way.
+            for _ in range(_TURNS_OF_A_QUICK_JOB):
+                await asyncio.sleep(0)
+        elif has_jobs:
+            self._found_work()
 
-    async def _track_on(self, node: Node, keys: list[str]) -> None:
-        async with aclosing(ListTracker(self._client, node, keys)) as tracker:
-            await tracker.start()
-            while not await tracker.has_moved():
-                await self._until_wanted()
-                if await tracker.finds_jobs():
-                    self._found_work()
+    async def _send_early_claims(self) -> None:
+        while await self._has_new_claim.wait():
+            self._has_new_claim.clear()
+            for link in list(self._blocked):
+                if link in self._blocked and (commands := self._copy_early_claim(self._blocked[link])):
+                    # The task that reads this connection gets the same error, and deals with it.
+                    with suppress(redis.RedisError, OSError):
+                        await link.tell(*commands)
+
+    def _copy_early_claim(self, claims: list[EarlyClaim]) -> list[Command]:
+        """Adds the open claim, if there is one, to those behind a block. Returns what to send for that."""
+        claim = self._early_claim
+        if claim is None or not claim.is_open or claim in claims or len(claims) >= _MOST_CLAIMS_BEHIND_A_BLOCK:
+            return []
+        claims.append(claim)
+        claim.copies += 1
+        return [claim.command]
+
+    async def _track(self, queues: Sequence[str]) -> None:
+        """Returns if a queue has moved to another server."""
+        client = self._client
+        by_node = grouped([(await client.topology.node_for(client.base(queue)), queue) for queue in queues])
+        trackers = [
+            QueueTracker(client, node, own, self.queues_in_use, self._until_wanted, self._found_work)
+            for node, own in by_node.items()
+        ]
+        await run_until_first_ends(*(tracker.run() for tracker in trackers))

@@ -3,7 +3,7 @@
 -- keys: bw:lines bw:line-states bw:line-groups bw:fair bw:orders
 -- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
 -- Input: token, lease, want, bases, successes, holds, others, limiter (see limiter.lua) or false, promise (see finish),
--- effects and job_kinds (see effects.lua).
+-- effects and job_kinds (see effects.lua), and for an early claim {its worker's key, its number, whether it is a copy}.
 --   successes: for each queue {base, ids, tokens, values, follow-ups}; successes that are stored together. A follow-up
 --     is the index at which its effects start, `true` if it has none, or `false` for a job without a follow-up.
 --   holds: for each queue {base, ids, tokens, names, terms} (see holds.lua).
@@ -12,7 +12,19 @@
 -- Returns claims ({queue's index, ids, jobs, turns} each), the milliseconds until a delayed job or a line is due or -1,
 -- the time of the claim in microseconds, 1 if it stopped short, and notes. A note is {"groups", base, the queue's
 -- `bw:line-groups`}, or {"refused", "revoked" or "owed", base, id, token} for an outcome (see Exchange).
-local token, lease, want, bases, successes, holds, others, limiter, promise, effects, job_kinds = unpack(input)
+-- Returns nothing for an early claim that is not to run.
+local token, lease, want, bases, successes, holds, others, limiter, promise, effects, job_kinds, early = unpack(input)
+
+-- An early claim (see early_claim.py) runs once. The key holds twice the number of the latest that ran, plus 1 if it was
+-- sent directly. If the key is lost, no copy runs, since the worker may no longer be waiting for its reply.
+if early then
+  local key, mark, is_copy = early[1], 2 * early[2], early[3]
+  local latest = tonumber(call('GET', key))
+  if latest == mark or (is_copy and (not latest or latest > mark)) then return end
+  call('DEL', key) -- A delete first, so that this works at maxmemory.
+  call('SET', key, math.max(is_copy and mark or mark + 1, latest or 0), 'PX', 60000)
+end
+
 local claims, notes, next_due, stopped_short, has_fair_jobs = {}, {}, nil, false, false
 -- What is left, for all the queues together, of the bytes to claim, the delayed jobs to promote and the jobs to hold.
 local room, promotions, joins_left = MOST_BYTES, 1000, 1000
