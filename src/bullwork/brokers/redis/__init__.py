@@ -22,7 +22,6 @@ def open_redis(url: str, namespace: str) -> Backend:
     subscriptions = PerLoop(partial(Subscriptions, client), Subscriptions.close)
     watches = Watches(client, subscriptions)
     broker = RedisBroker(client, subscriptions, watches)
-    broker.clock = client.clock
     lacking = {Feature.TRANSACTIONS, Feature.EFFECTS} if client.address.mode == "cluster" else {Feature.TRANSACTIONS}
     return Backend(
         label=client.address.label,

@@ -9,7 +9,7 @@ from bullwork.brokers.contracts import MAX_BATCH, Broker, Consumer, Page, QueueS
 from bullwork.brokers.contracts.endings import Endings
 from bullwork.brokers.redis import leases
 from bullwork.brokers.redis.bull import layout, repeat
-from bullwork.brokers.redis.bull.options import check_native, vanishes
+from bullwork.brokers.redis.bull.options import check_native, is_deleted_on_finish
 from bullwork.brokers.redis.calls import ask_queues, declared_keys, queues_with_any, run_on_ids, run_on_queue
 from bullwork.brokers.redis.client import server_settings
 from bullwork.brokers.redis.client.client import Client
@@ -24,7 +24,7 @@ from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.watches import Watches
 from bullwork.brokers.slicing import grouped, slices
 from bullwork.model.effects import Effects
-from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_ids
+from bullwork.model.message import PURGED_ERROR, WAITING_STATES, Message, Options, Reason, Record, State, new_id
 from bullwork.support.bridge import PerLoop
 
 
@@ -32,6 +32,7 @@ class RedisBroker(Broker):
     def __init__(self, client: Client, subscriptions: PerLoop[Subscriptions], watches: Watches) -> None:
         self._client = client
         self._subscriptions = subscriptions
+        self.clock = client.clock
         self._registry = Registry(client)
         self._watches = watches
         self._expiry = Expiry(client, self._registry, lambda: self.result_ttl)
@@ -48,8 +49,9 @@ class RedisBroker(Broker):
         if queue not in self._registry.known:
             await self._registry.register(queue)
         base = self._client.base(queue)
+        # Neighbouring jobs that differ only in id and data form one run, whose other fields are sent once.
         runs: list[dict[str, Any]] = []
-        first, may_vanish, has_native = None, False, False
+        first, may_be_deleted, has_native = None, False, False
         for message in messages:
             if not (
                 first
@@ -65,17 +67,17 @@ class RedisBroker(Broker):
                         return {message.id: occurrence["id"]}
                     has_native = True
                 first, run = message, layout.add_run(message)
-                may_vanish = may_vanish or first.options.discard or first.options.native is not None
+                may_be_deleted = may_be_deleted or first.options.discard or first.options.native is not None
                 ids, datas = run["ids"], run["datas"] = [], []
                 runs.append(run)
             ids.append(message.id)
             datas.append(message.data.decode("utf-8", "surrogateescape"))
-        if has_native and (vanishing := [message for message in messages if vanishes(message.options)]):
-            await self._watches.keep(vanishing)
-        # No other id is a plain number, except by chance one that bullwork made up, which is longer.
+        if has_native and (short_lived := [message for message in messages if is_deleted_on_finish(message.options)]):
+            await self._watches.keep(short_lived)
+        # These are the ids from the queue's counter. A generated id can be all digits too, but it is longer.
         numbers = [int(id) for run in runs for id in filter(str.isdecimal, run["ids"]) if len(id) < 19]
         counting = (len(messages) - len(numbers), str(max(numbers)) if numbers else False)
-        is_new, *pairs = await run_on_queue(self._client, "add", base, may_vanish and new_ids(1)[0], *counting, runs)
+        is_new, *pairs = await run_on_queue(self._client, "add", base, may_be_deleted and new_id(), *counting, runs)
         if is_new:
             # The queue is new to the server, which may have been emptied since we registered it.
             await self._registry.register(queue)
@@ -101,20 +103,18 @@ class RedisBroker(Broker):
 
     async def take_numbers(self, queue: str, count: int) -> int:
         base = self._client.base(queue)
-        # Before the counter is touched, which in a queue of BullMQ's is not ours to raise.
+        # This comes first, since it refuses a queue that belongs to BullMQ, whose counter we must not raise.
         if queue not in self._registry.known:
             await self._registry.register(queue)
         last = int(await run_on_queue(self._client, "take_numbers", base, count))
         if last == count:
-            # The server may have been emptied, and the add that follows will find a counter.
+            # The server may have been emptied. The add that follows cannot notice that, since the counter now exists.
             await self._registry.register(queue)
         return last
 
     def consumer(self, subscriber: Subscriber) -> Consumer:
         self._expiry.served.update(subscriber.queues)
-        return RedisConsumer(
-            self._client, self._registry, self.clock, self._expiry.promise, self._subscriptions, subscriber
-        )
+        return RedisConsumer(self._client, self._registry, self._expiry.promise, self._subscriptions, subscriber)
 
     async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         await leases.hold(self._client, queues, f"{holder}:", lease, planned)
@@ -168,7 +168,7 @@ class RedisBroker(Broker):
             if not (taken or passed):
                 if not spared or total == total_before_pass:
                     break
-                # Spared jobs may have moved meanwhile, and the pass then skipped as many others.
+                # A pass skips the spared jobs by their count. If some left meanwhile, it skipped others instead.
                 spared, total_before_pass = 0, total
         return total
 
@@ -202,7 +202,7 @@ def _in_one_millisecond(one: Message, other: Message) -> bool:
 
 def _read_status(queue: str, reply: list[int]) -> QueueStatus:
     pending, delayed, retry, started, completed, failed, revoked, dropped, paused, since = reply
-    # Our indexes can lag behind what Node removed.
+    # Our indexes can still list jobs that Node has removed.
     retry, revoked = min(retry, delayed), min(revoked, failed)
     sizes = (pending, delayed - retry, started, retry, completed, failed - revoked, revoked)
     dead_letters = max(failed - revoked - dropped, 0)

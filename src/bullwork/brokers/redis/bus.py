@@ -22,7 +22,7 @@ class RedisBus(Bus):
         self._next_role_check = 0.0
 
     async def publish(self, channel: str, payload: bytes) -> None:
-        # A demoted primary takes a message, but the subscribers have left it.
+        # A demoted primary still accepts a message, but its subscribers have moved to the new one.
         if check_role := time.monotonic() > self._next_role_check:
             self._next_role_check = time.monotonic() + _ROLE_CHECK_INTERVAL
         await self._client.call(self._client.shared, ("PUBLISH", self._name(channel), payload), check_role=check_role)

@@ -11,13 +11,13 @@ from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import script
 from bullwork.brokers.slicing import grouped, slices
 
-# Redis takes time over each declared key, which a worker on very many queues would pay with every claim.
+# Each declared key takes Redis some time, and a worker on very many queues would pay that with every claim.
 _MOST_QUEUES_DECLARED = 10
-_NAMES_A_CALL = 100
+_NAMES_PER_CALL = 100
 
 
 def declared_keys(name: str, bases: Sequence[str]) -> tuple[bytes, ...]:
-    """The keys with fixed names that the script uses. Those of jobs it finds only as it runs."""
+    """The keys with fixed names that the script uses. It finds the keys of jobs only as it runs."""
     if len(bases) == 1:
         return _keys_of(name, bases[0])
     return tuple(key for base in bases[:_MOST_QUEUES_DECLARED] for key in _keys_of(name, base))
@@ -34,7 +34,7 @@ def run_on_queue(client: Client, name: str, base: str, *values: Any) -> Awaitabl
 
 
 async def run_on_ids(client: Client, name: str, queue: str, ids: Sequence[str], *values: Any) -> int:
-    """Runs a script that may deal with only the first of its ids until it has had all. Sums what it counted."""
+    """For a script that may stop before its last id. Calls it again with the rest, and adds up its counts."""
     base, total, done = client.base(queue), 0, 0
     while done < len(ids):
         count, taken = await run_on_queue(client, name, base, ids[done : done + MAX_BATCH], *values)
@@ -43,7 +43,7 @@ async def run_on_ids(client: Client, name: str, queue: str, ids: Sequence[str], 
 
 
 async def ask_queues(client: Client, name: str, queues: Sequence[str], names: Sequence[str] = ()) -> list[Any]:
-    """An answer for each queue, from a script that takes bases and names of keys, and answers for the first bases.
+    """Returns an answer for each queue. The script takes bases and names of keys, and may stop before its last base.
 
     One call reaches many queues, except in a cluster, where it reaches those of one slot.
     """
@@ -63,7 +63,7 @@ async def ask_queues(client: Client, name: str, queues: Sequence[str], names: Se
 async def queues_with_any(client: Client, queues: Sequence[str], names: Sequence[str]) -> list[str]:
     """Those of the queues that have a key, such as a job's, with one of these names."""
     found: set[str] = set()
-    for some in slices(names, _NAMES_A_CALL):
+    for some in slices(names, _NAMES_PER_CALL):
         answers = await ask_queues(client, "has_any", queues, some)
         found.update(queue for queue, has_any in zip(queues, answers, strict=True) if has_any)
     return [queue for queue in queues if queue in found]

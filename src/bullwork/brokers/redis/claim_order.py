@@ -7,13 +7,16 @@ import math
 
 from bullwork.support.bridge import wait_for_event
 
-# Order is not worth holding claimed jobs for longer than this.
+# Claimed jobs are never held back for longer than this to keep their order.
 _PATIENCE = 0.1
 
 
 class PendingClaim:
-    """One claim. Redis answers the clients that it served together last first, and a claim that has to
-    connect is overtaken, so neither the order of sending nor that of replies is enough by itself."""
+    """A claim that is in flight.
+
+    Redis may serve claims in another order than they were sent, if one has to connect first. It also sends the replies
+    of claims that it served together in reverse. So each reply carries the time at which Redis served it.
+    """
 
     def __init__(self, earlier: PendingClaim | None) -> None:
         self._earlier = earlier

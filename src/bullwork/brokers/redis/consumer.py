@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, StoreClock, Subscriber
-from bullwork.brokers.redis.bull import layout, repeat
+from bullwork.brokers.contracts import MAX_BATCH_BYTES, Consumer, Exchange, Renewal, Subscriber
+from bullwork.brokers.redis.bull import layout
 from bullwork.brokers.redis.bull.options import read_limiter
-from bullwork.brokers.redis.calls import declared_keys, run_on_queue
+from bullwork.brokers.redis.calls import declared_keys
 from bullwork.brokers.redis.claim_order import PendingClaim
 from bullwork.brokers.redis.client import server_settings
 from bullwork.brokers.redis.client.client import Client
@@ -21,6 +20,7 @@ from bullwork.brokers.redis.client.scripts import script_command
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.brokers.redis.early_claim import EarlyClaim
 from bullwork.brokers.redis.leases import Leases
+from bullwork.brokers.redis.occurrences import Occurrences
 from bullwork.brokers.redis.outcomes import Batch, size
 from bullwork.brokers.redis.registry import Registry
 from bullwork.brokers.redis.waiting import MOST_BLOCKED_QUEUES, IdleWaiter
@@ -42,14 +42,12 @@ class RedisConsumer(Consumer):
         self,
         client: Client,
         registry: Registry,
-        clock: StoreClock,
         promise: str,
         subscriptions: PerLoop[Subscriptions],
         subscriber: Subscriber,
     ) -> None:
         self._client = client
         self._registry = registry
-        self._clock = clock
         self._promise = promise
         self._subscriptions = subscriptions
         self._subscriber = subscriber
@@ -60,6 +58,7 @@ class RedisConsumer(Consumer):
         self._groups = self._grouped(subscriber.queues)
         # A burst worker stops when a claim finds nothing, so each of its claims must look at every queue.
         self._may_skip_queues = len(subscriber.queues) > MOST_BLOCKED_QUEUES and not subscriber.burst
+        self._may_claim_early = len(self._groups) == 1 and len(self._bases) <= _MOST_QUEUES_CLAIMED_EARLY
         self._has_backlog = True
         self._early_claim: EarlyClaim | None = None
         self._leases = Leases(client, self._bases, self._groups, subscriber.lease)
@@ -69,26 +68,25 @@ class RedisConsumer(Consumer):
         self._waiter: IdleWaiter | None = None
         limiter = (subscriber.native or {}).get("bull_limiter")
         self._limiter = limiter is not None and read_limiter(limiter)
-        #: Claimed repeatable jobs, each with its fields and the time of its claim, until Redis has their successors.
-        self._repeats: dict[tuple[str, str], tuple[Message, Any, float]] = {}
+        self._occurrences = Occurrences(client)
 
     async def open(self) -> list[str]:
         for queue in self._bases:
             await self._registry.register(queue)
         self._idle_waiter()
         self._tasks = self._tasks or [asyncio.create_task(self._leases.renew_slow_claims())]
-        return await server_settings.warnings(self._client, [*self._group_bases(), self._client.shared])
+        bases = [self._bases[queues[0]] for queues in self._groups]
+        return await server_settings.warnings(self._client, [*bases, self._client.shared])
 
     async def exchange(self, outcomes: Sequence[Outcome], want: int) -> Exchange:
         if self._early_claim is not None and not outcomes:
             return await self._collect_early_claim(self._early_claim, want)
-        if self._repeats:
-            # A repeatable job is settled only after its next occurrence exists. If we die, its redelivery adds that.
-            await self._add_occurrences()
+        if self._occurrences.owed:
+            await self._occurrences.add_owed()
         groups = self._groups_worth_a_look(outcomes) if self._may_skip_queues else self._groups
-        # The worker bounds a batch by its values. The tracebacks and effects that go with them can be as large.
-        has_more = any([each.error or each.message.history or each.message.options.follow_up for each in outcomes])  # noqa: C419
-        if len(groups) == 1 and not has_more:
+        # The worker limits a batch by the size of its results, but tracebacks and effects can be just as large.
+        may_be_large = any([each.error or each.message.history or each.message.options.follow_up for each in outcomes])  # noqa: C419
+        if len(groups) == 1 and not may_be_large:
             result = await self._exchange(groups[0], outcomes, want)
         else:
             result = await self._exchange_in_parts(groups, outcomes, want)
@@ -97,7 +95,7 @@ class RedisConsumer(Consumer):
         return result
 
     def claim_early(self, want: int, on_answer: Callable[[], None]) -> bool:
-        if self._early_claim or self._repeats or len(self._groups) > 1 or len(self._bases) > _MOST_QUEUES_CLAIMED_EARLY:
+        if not self._may_claim_early or self._early_claim or self._occurrences.owed:
             return False
         queues, number = self._groups[0], next(self._claims)
         base, values, keys = self._early_request(number, want, is_copy=True)
@@ -109,7 +107,7 @@ class RedisConsumer(Consumer):
     async def _collect_early_claim(self, claim: EarlyClaim, want: int) -> Exchange:
         """After an error the claim is kept, since a copy may still run. The next exchange tries again."""
         queues, token, reply = self._groups[0], self._token(claim.number), claim.reply
-        # A copy that runs after `is_open` ends says nothing, so the caller may expect jobs that came later than that.
+        # Once the claim is closed, a copy runs without telling the caller, who may since have heard of newer jobs.
         may_be_old, claim.is_open = not claim.is_open, False
         try:
             if reply is None and (want or claim.copies):
@@ -125,7 +123,7 @@ class RedisConsumer(Consumer):
             return Exchange([], more=True)
         result = await self._read_reply(queues, token, self._batch(()), reply, is_claim=True)
         result.more = result.more or may_be_old
-        if result.deliveries and self._clock.estimate() - reply[2] / 1e6 > self._subscriber.lease / 3:
+        if result.deliveries and self._client.clock.estimate() - reply[2] / 1e6 > self._subscriber.lease / 3:
             # This process was frozen or cut off when the copy ran, so another worker may have the jobs by now.
             with suppress(BrokerUnavailable):
                 lost = set(map(id, (await self._leases.renew(result.deliveries)).lost))
@@ -187,7 +185,7 @@ class RedisConsumer(Consumer):
     async def _register_following(self, outcomes: Sequence[Outcome]) -> None:
         effects = [each.effects for each in outcomes if isinstance(each, Finish) and each.effects]
         for queue in {job.queue for each in effects for job in each.jobs} - self._registry.known:
-            # The follow-up is then owed, and its own enqueue reports the error.
+            # If this fails, the worker enqueues the following jobs itself afterwards, and reports the error then.
             with suppress(BullworkError):
                 await self._registry.register(queue)
 
@@ -239,7 +237,7 @@ class RedisConsumer(Consumer):
             for at, held, is_last in turns:
                 claimed[at].turn, claimed[at].eta = layout.read_turn(held, is_last), served_at // 1000 / 1000
             if b"repeat:" in b"".join(ids):
-                await self._continue_schedules(claimed, jobs)
+                await self._occurrences.follow(claimed, jobs)
             deliveries += claimed
         if is_claim:
             self._idle_waiter().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
@@ -247,26 +245,6 @@ class RedisConsumer(Consumer):
         if notes or batch.left_out:
             batch.read_notes(notes, result)
         return result
-
-    async def _continue_schedules(self, deliveries: list[Message], stored: list[Any]) -> None:
-        for message, job in zip(deliveries, stored, strict=True):
-            if message.id.startswith("repeat:"):
-                # A copy, because the worker changes the counters of the one that it runs.
-                self._repeats[self._bases[message.queue], message.id] = (
-                    copy.copy(message),
-                    job,
-                    self._clock.estimate(),
-                )
-        # The claimed jobs must reach the worker in any case. The next exchange tries again.
-        # An OSError is a time zone's file that cannot be opened just now.
-        with suppress(BrokerUnavailable, OSError):
-            await self._add_occurrences()
-
-    async def _add_occurrences(self) -> None:
-        for (base, id), claimed in list(self._repeats.items()):
-            if occurrence := repeat.next_occurrence(*claimed):
-                await run_on_queue(self._client, "repeat", base, occurrence)
-            self._repeats.pop((base, id), None)
 
     async def wait(self, timeout: float) -> None:
         await self._idle_waiter().wait(timeout)
@@ -287,6 +265,3 @@ class RedisConsumer(Consumer):
         if self._waiter is None:
             self._waiter = IdleWaiter(self._client, self._subscriptions.get(), self._subscriber.queues)
         return self._waiter
-
-    def _group_bases(self) -> list[str]:
-        return [self._bases[queues[0]] for queues in self._groups]

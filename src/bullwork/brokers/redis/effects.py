@@ -38,7 +38,8 @@ class PackedEffects:
         return start
 
     def _kind_of(self, job: Message) -> int:
-        """An index in Lua. The same step of many workflows is one kind, since these options are only in the marker."""
+        """Returns its index in `job_kinds`, from 1. A job's follow-up and headers are sent with the job itself, so the
+        same step of many workflows is one kind."""
         kind = job.queue, job.task, job.enqueued_at, job.eta, replace(job.options, follow_up=None, headers=None)
         if (index := self._kind_indexes.get(kind)) is None:
             self.job_kinds.append(layout.add_run(job) | {"base": self._client.base(job.queue)})
@@ -46,7 +47,7 @@ class PackedEffects:
         return index
 
     def _fits_one_script(self, effects: Effects) -> bool:
-        """Bull's own options and numbered ids need the further steps of an enqueue."""
+        """Jobs with Bull's own options or numbered ids do not fit, since only a full enqueue handles those."""
         if self._client.address.mode == "cluster" or len(effects.jobs) > MAX_BATCH:
             return False
         if len(effects.jobs) > 1 and sum([len(job.data) for job in effects.jobs]) > MAX_BATCH_BYTES:

@@ -39,7 +39,7 @@ class Expiry:
     async def after_enqueue(self, base: str) -> None:
         """Producers sweep too, since the queue's workers may all be Bull's, which delete nothing of ours.
 
-        They do one slice, now and then. A slice is as long as a batch, so sweeping keeps up with adding.
+        Now and then they sweep one slice. A slice has as many jobs as the largest enqueue, so sweeping keeps up.
         """
         if (now := time.monotonic()) < self._next.get(base, 0) or (ttl := self._result_ttl()) is None:
             return

@@ -74,7 +74,7 @@ class RedisJobs(Jobs):
         return State(before.decode()) if before else None
 
     async def run_now(self, queue: str, ids: Sequence[str]) -> int:
-        # The last go first, since each slice lands in front of the one before.
+        # The ids are sent in reverse, since each call puts its jobs in front of those of the call before.
         return await run_on_ids(self._client, "run_now", queue, list(dict.fromkeys(ids))[::-1])
 
     async def report(self, reports: Sequence[Report]) -> None:
@@ -135,7 +135,7 @@ def _read_results(ids: Sequence[str], reply: list[bytes | None]) -> dict[str, Re
 
 
 def _parts_of(report: Report) -> list[tuple[str, str, str | Literal[False], list[str]]]:
-    """For report.lua. A report of many bytes becomes several."""
+    """The input of report.lua. A large report is split into several."""
     id, token = report.message.id, report.message.token
     first, *others = list(slices_by_size(report.lines[-MAX_LOG_LINES:], _cost_of_line)) or [[]]
     progress: str | Literal[False] = report.progress.decode() if report.progress else False

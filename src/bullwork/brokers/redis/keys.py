@@ -14,7 +14,7 @@ from bullwork.brokers.slicing import slices
 from bullwork.model.debounce import likeness
 from bullwork.model.message import Message, Options
 
-# Of each place in which jobs wait.
+# The most jobs that are counted in each of the keys in which jobs wait.
 _MOST_COUNTED = 1_000_000
 
 

@@ -25,7 +25,7 @@ async def hold(client: Client, queues: Sequence[str], prefix: str, lease: float,
 
 
 class Leases:
-    """Each of the `groups` is queues that one script can reach."""
+    """Each of the `groups` is a list of queues that one script can reach."""
 
     def __init__(self, client: Client, bases: Mapping[str, str], groups: list[list[str]], lease: float) -> None:
         self._client = client
@@ -37,7 +37,8 @@ class Leases:
         self.claiming: dict[str, list[str]] = {}
 
     async def renew_slow_claims(self) -> None:
-        """Runs until cancelled. A lease starts at the claim, but the worker renews only jobs that have arrived."""
+        """Runs until cancelled. A lease starts when Redis makes the claim, but the worker can renew only the jobs
+        that it has received. This covers the time that a large reply takes to arrive."""
         while True:
             earlier = list(self.claiming)
             await asyncio.sleep(self._seconds / 5)
@@ -53,8 +54,8 @@ class Leases:
             for queue in queues:
                 await self._renew(queue, deliveries, renewal)
             return renewal
-        # A slot that is down or migrating must not cost the other queues their leases. Its own renewal is
-        # left trying, so that it gets in ahead of any recovery when the slot is back.
+        # A slot that is down or migrating must not cost the other queues their leases. Its own renewal keeps
+        # trying in the background, so that it comes before any recovery once the slot is back.
         tasks = [asyncio.create_task(self._renew(queue, deliveries, renewal)) for queue in queues]
         for task in tasks:
             task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())

@@ -16,9 +16,9 @@ from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import binary, text
 from bullwork.brokers.slicing import grouped, slices, slices_by_size
 
-# Lua cannot pass a command more than some 8,000.
+# Lua cannot pass more than about 8,000 arguments to a command.
 _MOST_ARGUMENTS = 2000
-# In KEYS, after the one that routes the call.
+# The index in Lua's KEYS of the first group. The key before it only routes the call.
 _FIRST_KEY = 2
 
 
@@ -109,7 +109,7 @@ def _keys_of(key: str) -> tuple[str, ...]:
 
 
 def pack_writes(client: Client, writes: Sequence[Write], packed: list[Any]) -> list[Any]:
-    """Adds to `packed` what they expect and the commands that apply them, for writes.lua."""
+    """Appends to `packed` the values that the writes expect and the commands that apply them, for writes.lua."""
     commands: list[object] = []
     for write in writes:
         group = len(packed) + 1

@@ -15,7 +15,7 @@ from bullwork.model.transitions import Finish, Hold, Outcome
 
 
 class Batch:
-    """Effects go with it only if their jobs are for `registered` queues."""
+    """An ending's effects are included only if all their new jobs are for `registered` queues."""
 
     def __init__(
         self, client: Client, bases: Mapping[str, str], registered: Container[str], outcomes: Sequence[Outcome]
@@ -84,7 +84,7 @@ class Batch:
 
 
 def size(outcome: Outcome) -> int:
-    """In bytes. Each job that it adds counts for enough that a call adds about one batch at most."""
+    """In bytes. Each job that the outcome adds has a minimum size, so that one call adds about a batch at most."""
     total = len(outcome.error.message) + len(outcome.error.traceback) if outcome.error else 0
     for attempt in outcome.message.history:
         total += len(attempt.error.message) + len(attempt.error.traceback)

@@ -61,7 +61,7 @@ def _name(change: Change) -> str:
 
 
 def _cost(change: Change) -> int:
-    """So that a call carries about a batch of jobs."""
+    """A size in bytes, chosen so that one call carries about a batch of jobs."""
     return (len(change.returns) + len(change.requests)) * (MAX_BATCH_BYTES // MAX_BATCH)
 
 

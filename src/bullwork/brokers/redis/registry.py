@@ -13,9 +13,9 @@ from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
 from bullwork.errors import BrokerUnavailable, IncompatibleStore, InvalidOption
 
-_KEYS_A_SCAN = 1000
+_KEYS_PER_SCAN = 1000
 # A look-up reads about 10,000 keys of each server: all of a small store, and a fixed amount of a large one.
-_SCANS_A_LOOK_UP = 10
+_SCANS_PER_LOOK_UP = 10
 
 
 class Registry:
@@ -27,7 +27,7 @@ class Registry:
         self.known: set[str] = set()
         #: The queues that a search has found and that bullwork has not used, as of the latest listing.
         self.foreign: set[str] = set()
-        # Found here, and not stored because the server is full or this user may only read.
+        # Queues that this process has found but could not store, because the server is full or the user may only read.
         self._unsaved: set[str] = set()
         # Where each server's next bounded search begins, so that a long-lived process sees all keys in time.
         self._cursors: dict[Any, bytes] = {}
@@ -48,7 +48,7 @@ class Registry:
 
     async def queues(self, *, discover: bool) -> list[str]:
         if discover:
-            await self._search(self._cursors, range(_SCANS_A_LOOK_UP))
+            await self._search(self._cursors, range(_SCANS_PER_LOOK_UP))
         used, self.foreign = await self._stored()
         return sorted(used | self.foreign)
 
@@ -87,7 +87,7 @@ class Registry:
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", client.namespace) + ":*:id"
         for node in await client.topology.primaries():
             for _ in scans:
-                command = ("SCAN", cursors.get(node, 0), "MATCH", pattern, "COUNT", _KEYS_A_SCAN, "TYPE", "string")
+                command = ("SCAN", cursors.get(node, 0), "MATCH", pattern, "COUNT", _KEYS_PER_SCAN, "TYPE", "string")
                 cursors[node], some = await client.call(node, command)
                 keys += some
                 if cursors[node] == b"0":

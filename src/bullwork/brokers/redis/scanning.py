@@ -81,7 +81,7 @@ def _briefs(flat: list[Any]) -> list[Brief | None]:
     ]
 
 
-# Through json, which unlike msgspec can write the id of another client that is not UTF-8.
+# Another client's job may have an id that is not UTF-8, which json can write and msgspec cannot.
 def _cursor(**place: object) -> str | None:
     return json.dumps(place, default=text, separators=(",", ":")) if any(place.values()) else None
 

@@ -1,4 +1,7 @@
-"""Hearing that jobs have finished. For a job that is deleted as it finishes, the message is all there is."""
+"""Listens for the messages that say that jobs have finished.
+
+If a job is deleted as it finishes, that message is the only record of its outcome.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from bullwork.model.message import ErrorInfo, Message, Record, State
 from bullwork.support.bridge import PerLoop, is_blocking, on_io_loop
 
 _CHANNELS = {"completed": State.SUCCESS, "failed": State.FAILURE}
-# A message can trail the reply that shows its job gone, since they come on different connections.
+# A message can arrive after the reply that shows its job to be gone, since they come on different connections.
 _LATE_MESSAGE = 1.0
 _KEPT_FOR, _MOST_KEPT, _MOST_KEPT_BYTES = 60.0, 10_000, 32 * 1024 * 1024
 
@@ -78,7 +81,10 @@ class _QueueWatches:
 
 
 class _Kept:
-    """Watches that nobody waits on yet, oldest first. They live on the background loop."""
+    """Watches on jobs that this process has enqueued and that will be deleted as they finish, oldest first.
+
+    They hold each outcome for a caller who asks later, and live on the background loop.
+    """
 
     def __init__(self) -> None:
         self.watches: dict[tuple[str, str], tuple[_Watch, ExitStack]] = {}

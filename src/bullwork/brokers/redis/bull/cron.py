@@ -14,7 +14,7 @@ def next_match(expression: str, zone: str | None, after: int) -> int | None:
     try:
         tz = ZoneInfo(zone) if zone else None
     except (KeyError, OSError) as error:
-        # Running out of descriptors passes, and must not end the schedule.
+        # A lack of file descriptors is temporary, and must not end the schedule.
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             raise
         raise ValueError(f"there is no time zone {zone!r}") from None
@@ -26,7 +26,7 @@ def _read(expression: str) -> Cron:
     if expression.strip().lower() in ("@midnight", "@annually"):
         raise ValueError("Bull does not know this alias. Use @daily or @yearly")
     fields = Fields.of(expression.replace("?", "*"))
-    # For Bull a day field that allows every day is not given, however it is written.
+    # Bull treats a day field that allows every day as `*`, however it is written.
     if allows_every_day(day=fields.day):
         fields = fields._replace(day="*")
     if allows_every_day(weekday=fields.weekday):

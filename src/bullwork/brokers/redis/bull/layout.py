@@ -40,8 +40,11 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 UNNAMED = "__default__"
-#: How many `read_message` takes.
+#: How many fields exchange.lua returns for each claimed job.
 CLAIMED_FIELDS = 8
+# The fields that claim.lua reads for every job, and those that it adds for a job that has run before, in its order.
+_FIELDS = b"name data opts timestamp bw attemptsMade stalledCounter".split()
+_PAST_FIELDS = b"bw:requeues bw:due stacktrace bw:attempts attempts backoff backoffDelay bw:wait".split()
 # The fields `opts` and `bw` of a job without options.
 _PLAIN = ("{}", f'{{"v":{FORMAT_VERSION}}}')
 _OWN_VERSION = b'{"v":%d,' % FORMAT_VERSION
@@ -110,7 +113,7 @@ def line_name(line: Line) -> str:
 
 
 def add_run(first: Message) -> dict[str, Any]:
-    """For adding.lua: all but the ids and data of jobs that are like this one."""
+    """A run for adding.lua, which has the fields that a series of similar jobs share. It lacks their ids and data."""
     options, timestamp = first.options, int(first.enqueued_at * 1000)
     delay = max(milliseconds(first.eta) - timestamp, 1) if first.eta else 0
     opts, own = _PLAIN if not delay and options == NO_OPTIONS else (write_bull_options(options, delay), marker(options))
@@ -170,7 +173,7 @@ def hold_terms(hold: Hold) -> tuple[object, ...]:
     message, old_place = hold.message, hold.old_place
     delay = hold.delay is not None and milliseconds(hold.delay)
     place = old_place is not None and str(old_place)
-    # A job with a count of attempts takes longer to claim.
+    # Counters are left out if they are all 0, since a job that has `attemptsMade` takes longer to claim.
     has_past = message.retries or message.requeues or message.history or message.wait is not None
     counters = _counters(message) if has_past else ()
     options = message.options
@@ -184,7 +187,7 @@ def read_turn(held: bytes, is_last: int) -> Turn:
 
 
 def _counters(message: Message, attempted: bool = False) -> list[str]:
-    # A wait sets the requeues back to 0.
+    # A durable wait resets the count of requeues, so 0 must be written then too.
     requeues = ["bw:requeues", str(message.requeues)] if message.requeues or message.wait else []
     wait = [] if message.wait is None else ["bw:wait", message.wait]
     return ["attemptsMade", str(message.retries + attempted), *_history_fields(message), *requeues, *wait]
@@ -279,23 +282,14 @@ def read_record(queue: str, stored: Sequence[Any]) -> Record:
     """From what read_job in states.lua returns."""
     id, state_name, pairs, due, is_dead = stored
     field, state = dict(zip(pairs[::2], pairs[1::2], strict=True)).get, State(state_name.decode())
-    past = (
-        b"bw:requeues",
-        b"bw:due",
-        b"stacktrace",
-        b"bw:attempts",
-        b"attempts",
-        b"backoff",
-        b"backoffDelay",
-        b"bw:wait",
-    )
-    names = (b"name", b"data", b"opts", b"timestamp", b"bw", b"attemptsMade", b"stalledCounter")
     token, _, stalls = text(field(b"bw:by", b"")).partition("#")
-    # parts/lease.lua explains these two. A started job that our last claim does not own was taken by Node.
+    # parts/lease.lua explains `bw:by`. If our last claim no longer owns a started job, then Node has taken it.
     if state is State.STARTED and (token.startswith("-") or stalls != text(field(b"stalledCounter", b""))):
         token = ""
     is_revoked = state is State.STARTED and field(b"bw:revoke") == field(b"retriedOn", b"0")
-    message = read_message(queue, id, [*map(field, names), [*map(field, past), is_revoked]], token.lstrip("-"))
+    message = read_message(
+        queue, id, [*map(field, _FIELDS), [*map(field, _PAST_FIELDS), is_revoked]], token.lstrip("-")
+    )
     if due:
         message.eta = _number(due) / 1000 or None
     record = Record(message, state, progress=field(b"progress"))
@@ -308,7 +302,7 @@ def read_record(queue: str, stored: Sequence[Any]) -> Record:
     elif state.is_final:
         latest = message.history[-1].error if message.history else ErrorInfo("Error", "")
         text_of_error = field(b"failedReason", b"").decode("utf-8", "replace")
-        # If Bull has retried the job and failed it again, our account is of the earlier ending.
+        # If Bull has retried the job and failed it again, `bw:end` describes the earlier ending.
         ours = _lenient(field(b"bw:end"), _read_end) if field(b"bw:ended", b"") == field(b"finishedOn") else None
         end = ours or _ended_by_node(latest, text_of_error, message.retries)
         traceback = latest.traceback if end.attempted else end.traceback
@@ -365,7 +359,7 @@ def _number(field: bytes | None) -> float:
 
 @functools.lru_cache(maxsize=16)
 def _seconds(timestamp: bytes | None) -> float:
-    """Neighbours in a queue were mostly added together."""
+    """Cached, since neighbouring jobs in a queue often have the same timestamp."""
     return _number(timestamp) / 1000
 
 

@@ -109,7 +109,7 @@ def read_limiter(given: object) -> dict[str, Any]:
 
 
 def write_bull_options(options: Options, delay: int) -> str:
-    """As short as it can be: a field over 64 bytes more than doubles what the job takes in Redis."""
+    """The text is kept short, since a field of over 64 bytes more than doubles the memory that a job takes."""
     opts: dict[str, Any] = dict(options.native or {})
     if options.max_retries is not None:
         opts["attempts"] = options.max_retries + 1
@@ -156,7 +156,7 @@ def retention(options: Options, key: str) -> dict[str, float]:
     return {name: int(limit) for name, limit in limits.items() if _is_number(limit) and 0 <= limit < 2**40}  # type: ignore[arg-type,operator]
 
 
-def vanishes(options: Options) -> bool:
+def is_deleted_on_finish(options: Options) -> bool:
     """Whether Bull's options have the job deleted in the step that finishes it."""
     return any(0 in retention(options, key).values() for key in ("removeOnComplete", "removeOnFail"))
 

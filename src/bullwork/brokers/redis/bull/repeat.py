@@ -100,8 +100,8 @@ def _next_time(repeat: dict[str, Any], after: int, now: int) -> int | None:
 
 
 def _key(name: str, repeat: dict[str, Any]) -> str:
-    rhythm = f"{repeat.get('tz') or ''}:{repeat['cron']}" if repeat.get("cron") else repeat["every"]
-    return f"{name}:{repeat.get('jobId') or ''}:{_moment(repeat.get('endDate')) or ''}:{rhythm}"
+    timing = f"{repeat.get('tz') or ''}:{repeat['cron']}" if repeat.get("cron") else repeat["every"]
+    return f"{name}:{repeat.get('jobId') or ''}:{_moment(repeat.get('endDate')) or ''}:{timing}"
 
 
 def _moment(value: Any) -> int:

@@ -1,4 +1,4 @@
-"""Calls to Redis: routed, repeated while that can help, and ended in bounded time."""
+"""Sends each call to the right server, and tries it again for a limited time if that can help."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from bullwork.support import bridge
 
 #: A call is not tried again after this long. Sentinel and Cluster get time to fail over.
 RETRY_WINDOW = {"": 3.0, "sentinel": 15.0, "cluster": 15.0}
-# A server that lacks a script says so only after it has taken the input. Large input goes with the script itself.
+# A server that lacks a script says so only after it has received the input. So that a larger input than this is never
+# sent twice, the script's source goes with it.
 _MOST_SENT_TWICE = 1_000_000
 
-_PASSING = (
+_TRANSIENT = (
     redis.ConnectionError,
     redis.TimeoutError,
     exceptions.AskError,
@@ -33,7 +34,7 @@ _PASSING = (
     OSError,
 )
 # Outside its cluster client, redis-py 5 leaves a cluster's errors as plain replies that start with their code.
-_PASSING_CODES = ("BUSY", "UNBLOCKED", "NOREPLICAS", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN")
+_TRANSIENT_CODES = ("BUSY", "UNBLOCKED", "NOREPLICAS", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN")
 _DENIED = (exceptions.AuthenticationError, exceptions.NoPermissionError)
 _DENIED_IN_WORDS = ("AUTH", "unauthenticated", "user executing the script", "ACL failure")
 
@@ -88,13 +89,13 @@ class Client:
             except (redis.RedisError, OSError) as error:
                 failure = self.failure(error)
                 late = tries and time.monotonic() > began + RETRY_WINDOW[self.address.mode]
-                # A provider's token may have run out, and a new connection asks for another.
+                # A credential provider's token may have expired, and a new connection asks it for another.
                 renewable = not tries and "credential_provider" in self.address.settings
-                if late or (isinstance(failure, BrokerRefused) and not renewable) or not _is_passing(error):
+                if late or (isinstance(failure, BrokerRefused) and not renewable) or not _is_transient(error):
                     break
             await bridge.sleep(pause)
             pause = min(2 * pause + 0.01, 0.25)
-        # Raised out here so that redis-py's error, which can quote a password, is not even its context.
+        # redis-py's error can quote a password. Raising outside the `except` keeps it out of the traceback.
         raise failure
 
     def try_at_once(self, command: Command) -> Any:
@@ -107,8 +108,8 @@ class Client:
             return None
 
     def failure(self, error: Exception) -> BrokerUnavailable:
-        """redis-py's error as ours. Whatever went wrong, the server may have moved."""
-        self.topology.doubt()
+        """Turns redis-py's error into ours. Any error may mean a failover, so the next call looks the server up."""
+        self.topology.mark_stale()
         where, text = f"Redis at {self.address.label}", str(error).rstrip(".")
         # A server that does not know a command quotes its arguments, which for AUTH is the password.
         text = text.partition(", with args beginning with")[0]
@@ -130,7 +131,7 @@ class Client:
             return BrokerUnavailable(f"{where} is at its maxmemory. Raise that, or shorten result_ttl.")
         if isinstance(error, exceptions.AskError | exceptions.TryAgainError) or text.startswith(("ASK", "TRYAGAIN")):
             return BrokerUnavailable(f"{where} is still migrating this queue's slot. Let the migration finish.")
-        if _is_passing(error):
+        if _is_transient(error):
             # A server that speaks TLS just hangs up on a client that does not.
             hung_up = not self.address.tls and ("reset by peer" in text or "closed by server" in text)
             hint = " If it uses TLS, the scheme is rediss://." if hung_up else ""
@@ -146,8 +147,8 @@ class Client:
         return int(seconds) + int(microseconds) / 1e6
 
 
-def _is_passing(error: Exception) -> bool:
-    return isinstance(error, _PASSING) or str(error).startswith(_PASSING_CODES) or is_demotion(error)
+def _is_transient(error: Exception) -> bool:
+    return isinstance(error, _TRANSIENT) or str(error).startswith(_TRANSIENT_CODES) or is_demotion(error)
 
 
 def _has_hash_tag(key: str) -> bool:

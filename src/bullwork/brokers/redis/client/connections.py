@@ -27,7 +27,7 @@ _MOMENT = 0.25
 class _LoopPool:
     def __init__(self) -> None:
         self.idle: defaultdict[Node, list[Link]] = defaultdict(list)
-        #: Calls beyond the first. A lone caller is spared the cost of the semaphore.
+        #: For all concurrent calls but the first, which only sets `is_busy`, since that is cheaper.
         self.free_slots = asyncio.Semaphore(_CALLS_PER_LOOP - 1)
         self.is_busy = False
         self.timeouts = 0
@@ -55,7 +55,7 @@ class Connections:
     async def send(self, node: Node, command: Command) -> Any:
         """One try. Returns the reply, or raises redis-py's error."""
         if is_blocking():
-            # Greenlets come in thousands. The background loop's pool bounds their connections.
+            # There can be thousands of greenlets, so they share the background loop's limited pool.
             return await on_io_loop(self.send(node, command)) if native.gevent() else self._send_blocking(node, command)
         pool = self._loops.get()
         timeouts, idle, link = pool.timeouts, pool.idle[node], None
@@ -64,14 +64,15 @@ class Connections:
         else:
             await pool.free_slots.acquire()
         try:
-            # Otherwise a crowd of callers would each wait out a dead server, 32 at a time.
+            # Another call timed out while this one waited for a slot. Without this check, many callers would each wait
+            # for a dead server in turn.
             if pool.timeouts != timeouts:
                 raise redis.TimeoutError("no reply")
             link = idle.pop() if idle else await self.dedicated(node)
             return await link.ask(command)
         except redis.RedisError as error:
             pool.timeouts = max(pool.timeouts, timeouts + isinstance(error, redis.TimeoutError))
-            if link is not None and _spoils_connections(error):
+            if link is not None and _breaks_connections(error):
                 idle.append(link)
                 link = None
                 await pool.drop(node)
@@ -142,7 +143,7 @@ class Connections:
         try:
             reply = ask_blocking(connection, command, patience)
         except BaseException as error:
-            if _spoils_connections(error):
+            if _breaks_connections(error):
                 connection.disconnect()
                 idle.clear()
             else:
@@ -157,9 +158,9 @@ def is_demotion(error: BaseException) -> bool:
     return isinstance(error, redis.ReadOnlyError) or bool(re.search("READONLY|MASTERDOWN|MASTER is down", str(error)))
 
 
-def _spoils_connections(error: BaseException) -> bool:
-    """What cut one connection has probably cut its neighbours. After a failover behind one address, they all
-    still lead to the old primary, and only new ones reach the new."""
+def _breaks_connections(error: BaseException) -> bool:
+    """Whether to close all idle connections, since whatever broke one has probably broken the others. After a
+    failover behind one address, they all still lead to the old primary."""
     return not isinstance(error, redis.ResponseError) or is_demotion(error)
 
 

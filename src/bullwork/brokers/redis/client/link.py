@@ -1,6 +1,6 @@
-"""One of redis-py's connections, with a timeout that means silence and never slowness.
+"""One of redis-py's connections, which times out when the server is silent but not when it is merely slow.
 
-redis-py's own timeouts cover a whole write, and under asyncio a whole reply, however large.
+redis-py's own timeouts cover a whole write, and under asyncio a whole reply, however large it is.
 """
 
 from __future__ import annotations
@@ -23,8 +23,9 @@ PING_INTERVAL = 3.0
 _PIECE = 64 * 1024
 # The end of a command waits unseen in the network's buffers. It gets the time that it needs at 2 Mbit/s.
 _MOST_BUFFERED, _SLOWEST_BYTES_PER_SECOND = 8_000_000, 250_000
-# Silence is counted in looks, not read from a clock: a handler may have blocked the loop while a reply was arriving.
-_LOOKS_A_TIMEOUT = 4
+# Silence is measured by counting checks, and not by the clock, because a handler may have blocked the loop while a
+# reply was arriving.
+_CHECKS_PER_TIMEOUT = 4
 
 
 def _pieces(data: bytes) -> list[bytes]:
@@ -49,14 +50,14 @@ def ask_blocking(connection: Any, command: Command, patience: float | None = Non
 
 
 def _waiting_point(step: Any) -> object:
-    """What a suspended coroutine is waiting for. A read that was given some bytes then waits for something new."""
+    """The object that a suspended coroutine is waiting for. It changes whenever a read has received some bytes."""
     while (inner := getattr(step, "cr_await", None)) is not None:
         step = inner
     return step
 
 
 class Link:
-    """An async connection that takes one question at a time. An error other than a reply is the end of it.
+    """An async connection that makes one call at a time. It is unusable after any error that is not a reply.
 
     One timer watches all its calls, since a timer for each would add a fifth to an enqueue.
     """
@@ -125,7 +126,7 @@ class Link:
         assert task is not None
         self._step, self._patience, cancellations = (step, task), patience, task.cancelling()
         if self._timer is None:
-            self._timer = self._loop.call_later(self._timeout / _LOOKS_A_TIMEOUT, self._look, None, 0)
+            self._timer = self._loop.call_later(self._timeout / _CHECKS_PER_TIMEOUT, self._check_silence, None, 0)
         try:
             return await step
         finally:
@@ -133,12 +134,12 @@ class Link:
             if self._expired and task.uncancel() <= cancellations:
                 raise redis.TimeoutError("no reply") from None
 
-    def _look(self, last_point: object, silence: float) -> None:
-        self._timer, interval = None, self._timeout / _LOOKS_A_TIMEOUT
+    def _check_silence(self, last_point: object, silence: float) -> None:
+        self._timer, interval = None, self._timeout / _CHECKS_PER_TIMEOUT
         if self._step is not None:
             point = _waiting_point(self._step[0])
             silence = silence + interval if point is last_point else 0
             if silence >= self._timeout + self._patience:
                 self._expired = self._step[1].cancel()
             else:
-                self._timer = self._loop.call_later(interval, self._look, point, silence)
+                self._timer = self._loop.call_later(interval, self._check_silence, point, silence)

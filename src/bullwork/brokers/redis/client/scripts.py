@@ -34,7 +34,7 @@ class Script(NamedTuple):
 
 
 def _load(folder: Path) -> dict[str, Script]:
-    """A script is the basics and then its own file, with the parts that each `-- needs:` line names in its place."""
+    """A script is parts/basics.lua followed by its own file. A `-- needs:` line is replaced by the parts it names."""
     parts = {path.stem.encode(): path.read_bytes() for path in (folder / "parts").glob("*.lua")}
     start = b"local MOST_BYTES = %d\n%s\n" % (MAX_BATCH_BYTES, parts[b"basics"])
 

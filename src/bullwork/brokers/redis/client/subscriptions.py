@@ -15,7 +15,7 @@ from bullwork.brokers.redis.client.link import PING_INTERVAL, Link
 from bullwork.errors import BrokerRefused, BrokerUnavailable
 from bullwork.support.bridge import cancel_and_wait, wait_for_event
 
-#: Gets each payload, and None whenever the subscription starts: anything before that was missed.
+#: Is called with each payload. It gets None whenever the subscription starts, since it may have missed messages.
 Listener: TypeAlias = Callable[[bytes | None], None]
 
 
@@ -95,7 +95,7 @@ class Subscriptions:
                 if not self._listeners or node != await client.topology.node_for(client.shared):
                     return
                 # A subscriber is not told of a failover, and behind one address it would stay on the old primary.
-                # Whether this connection is alive, its own pings tell.
+                # A failed check is ignored, since this connection's own pings show whether it is alive.
                 with suppress(redis.ConnectionError, redis.TimeoutError):
                     if replication_id != await client.connections.require_primary(node):
                         return

@@ -36,19 +36,19 @@ class Topology:
         return [await self.node_for("")]
 
     def slot(self, key: str) -> int:
-        """One script can reach keys with the same slot."""
+        """One script can reach only keys that have the same slot."""
         return 0
 
-    def doubt(self) -> None:
+    def mark_stale(self) -> None:
         """A call failed, so what is known of the servers may be out of date."""
 
     async def close(self) -> None:
-        """Drops connections of its own."""
+        """Closes any connections that were opened to find the servers."""
 
 
 class Sentinel(Topology):
-    # A primary that was failed over while alive takes writes until it is told, and then loses them.
-    _TRUST = 1.0
+    # A primary that is replaced while it is alive accepts writes until it is told, and then loses them.
+    _ASK_EVERY = 1.0
 
     def __init__(self, address: Address, connections: Connections) -> None:
         super().__init__(address)
@@ -60,18 +60,18 @@ class Sentinel(Topology):
         self._checked: Node | None = None
 
     async def node_for(self, key: str) -> Node:
-        if self._primary is None or time.monotonic() > self._asked_at + self._TRUST:
+        if self._primary is None or time.monotonic() > self._asked_at + self._ASK_EVERY:
             self._asked_at = time.monotonic()
             try:
                 self._primary = await _ask_any(self._nodes, self._ask)
             except redis.RedisError:
                 if self._primary is None:
                     raise
-                self._asked_at = time.monotonic() + 10 * self._TRUST
+                self._asked_at = time.monotonic() + 10 * self._ASK_EVERY
         return self._primary
 
     def known_node(self, key: str) -> Node | None:
-        return self._primary if time.monotonic() <= self._asked_at + self._TRUST else None
+        return self._primary if time.monotonic() <= self._asked_at + self._ASK_EVERY else None
 
     async def _ask(self, sentinel: Node) -> Node:
         try:
@@ -87,7 +87,7 @@ class Sentinel(Topology):
             self._checked = primary
         return primary
 
-    def doubt(self) -> None:
+    def mark_stale(self) -> None:
         self._asked_at, self._checked = 0.0, None
 
     async def close(self) -> None:
@@ -115,13 +115,13 @@ class Cluster(Topology):
         return self._owners.get(self.slot(key))
 
     async def primaries(self) -> list[Node]:
-        self.doubt()
+        self.mark_stale()
         return list({node for _, _, node in await self._map()})
 
     def slot(self, key: str) -> int:
         return key_slot(key.encode())
 
-    def doubt(self) -> None:
+    def mark_stale(self) -> None:
         self._ranges, self._owners = [], {}
 
     async def _map(self) -> list[tuple[int, int, Node]]:

@@ -9,13 +9,14 @@
 local base, receipt, unnumbered, highest, runs = unpack(input)
 
 -- Every job raises the counter once, as in Bull, and a numbered job did so when it took its id.
--- First, because at maxmemory Redis refuses a script only at its first write.
+-- This must be the first write, so that Redis refuses the whole script at maxmemory.
 local counter = call('INCRBY', base .. 'id', unnumbered)
 local reply = {counter == unnumbered and 1 or 0}
--- A failover may have lost that step, and the id must not be given out again.
+-- A failover may have lost the raise that gave out a numbered id, and that id must not be given out again.
 if highest and counter < tonumber(highest) then call('SET', base .. 'id', highest) end
 
--- A job that is deleted as it finishes cannot stop its own repeat after a lost reply. A receipt can.
+-- After a lost reply this script runs again, and normally finds that its jobs exist. A job that is deleted as it
+-- finishes may be gone by then, so such a call leaves a receipt.
 local repeated = receipt and not call('SET', base .. 'bw:sent:' .. receipt, '1', 'NX', 'PX', 30000)
 
 add_runs(base, runs, repeated, reply)

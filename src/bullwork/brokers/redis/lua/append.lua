@@ -9,8 +9,8 @@
 local base, appends = unpack(input)
 local MISSING, NOT_OWNER, FINISHED, FULL = -1, -2, -3, -4
 
--- A delete first, so that running jobs can go on at maxmemory. Only they can make room.
-if appends[4] ~= '' then call('DEL', KEYS[1]) end
+-- Entries with a token come from running jobs, which must be able to finish.
+if appends[4] ~= '' then write_even_if_full() end
 
 local woken = {}
 

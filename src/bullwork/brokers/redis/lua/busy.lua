@@ -1,5 +1,5 @@
 -- keys: active bw:checked
--- Which queues are worth a recovery pass: those with active jobs. One look tells if none has any.
+-- Which queues are worth a recovery pass: those with active jobs. One EXISTS tells if none has any.
 -- Input: bases, interval. A long list is offered to one worker of the fleet in each interval.
 -- Returns indexes into bases, from 0.
 local bases, interval = unpack(input)

@@ -6,9 +6,9 @@
 local base, ids, replay, endings = unpack(input)
 local seen = endings and {}
 for _, ending in ipairs(endings or {}) do seen[ending[1]] = ending[2] end
-if replay then ids = affordable(base, ids) end
+if replay then ids = as_many_as_fit(base, ids) end
 
--- What is no usable time is read as 0, as in layout.py.
+-- A value that is not a usable time is read as 0, as in layout.py.
 local function is_as_seen(id)
   local ended = tonumber(fields(base .. id, 'finishedOn')[1]) or 0
   return math.abs(((ended > 0 and ended < 1e19) and ended or 0) - seen[id]) < 0.01

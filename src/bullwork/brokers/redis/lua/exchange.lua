@@ -21,7 +21,7 @@ if early then
   local key, mark, is_copy = early[1], 2 * early[2], early[3]
   local latest = tonumber(call('GET', key))
   if latest == mark or (is_copy and (not latest or latest > mark)) then return end
-  call('DEL', key) -- A delete first, so that this works at maxmemory.
+  write_even_if_full()
   call('SET', key, math.max(is_copy and mark or mark + 1, latest or 0), 'PX', 60000)
 end
 
@@ -41,7 +41,7 @@ end
 -- needs on demand: ready rounds orders ending limiter held lines holds turns adding writes effects outcomes
 -- needs: batches claim
 
--- Those of the indexes whose queues may have a key with one of these names. One look rules out a block of queues.
+-- Returns those of the indexes whose queues may have a key with one of these names. One EXISTS checks a block of queues.
 local BLOCK = 32
 local function may_have(indexes, ...)
   local names, found = {...}, {}
@@ -71,6 +71,7 @@ if demanded then
 end
 
 if want > 0 then
+  -- tracking.py watches the same keys, to tell which queues a claim can leave out.
   local all, has_lines = {}, false
   for index = 1, #bases do all[index] = index end
   local unusual = may_have(all, 'delayed', 'bw:lines', 'bw:fair', 'bw:orders')
@@ -97,7 +98,7 @@ if want > 0 and not stopped_short then
   for _, batch in ipairs(holds) do worked[batch[1]] = true end
   for _, outcome in ipairs(others) do worked[outcome.base] = true end
   for base in pairs(worked) do
-    if heard(base, 'drained') then publish(base .. 'drained', '') end
+    if has_listeners(base, 'drained') then publish(base .. 'drained', '') end
   end
 end
 local due_in = next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1

@@ -5,7 +5,7 @@ local base, paused = unpack(input)
 
 local from, to = base .. 'paused', base .. 'wait'
 if paused then from, to = to, from end
-call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+write_even_if_full()
 
 local function fold(source, target)
   for _ = 1, 10000 do

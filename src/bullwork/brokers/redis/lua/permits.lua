@@ -141,7 +141,7 @@ local function room_and_wait(limit, concurrency, starts, period)
   return math.max(room, 0), (opens - time) / 1000
 end
 
-call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+write_even_if_full()
 local answers = {}
 for index, change in ipairs(changes) do
   local concurrency, starts, period, returns, requests = unpack(change)

@@ -37,7 +37,7 @@ local function purge(id)
 end
 
 local ids, list = next_slice()
-call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+write_even_if_full()
 local taken, spared = {}, 0
 for _, id in ipairs(ids) do
   if work >= MOST_BYTES then break end

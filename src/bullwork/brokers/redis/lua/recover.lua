@@ -13,7 +13,7 @@ if #ids > 0 then
   local locks = locks_of(base, ids)
   for index, id in ipairs(ids) do
     if not locks[index] then
-      -- A sighting holds for one delivery only.
+      -- Having been seen without a lock counts only for the same delivery of the job.
       local job = fields(base .. id, 'processedOn', 'stalledCounter')
       local delivery = (job[1] or '') .. '/' .. (job[2] or '')
       local since, seen = string.match(call('HGET', suspects, id) or '', '^(%d+) (.*)$')
@@ -22,7 +22,7 @@ if #ids > 0 then
       else
         watching = watching + 1
         if seen ~= delivery then
-          call('HDEL', suspects, id) -- A delete first, so that this works at maxmemory.
+          write_even_if_full()
           call('HSET', suspects, id, digits(now()) .. ' ' .. delivery)
         end
       end

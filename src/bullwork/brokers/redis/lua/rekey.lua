@@ -12,10 +12,12 @@ local ready = {}
 for _, change in ipairs(changes) do
   local id, marker, fair_key, order_key, rule, likeness = unpack(change)
   local state = is_job(base .. id) and state_of(base, id)
-  local old_fair_key, old_order_key, blocked, held = unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked', 'bw:held'))
+  local old_fair_key, old_order_key, blocked, held =
+    unpack(fields(base .. id, 'bw:fair', 'bw:order', 'bw:blocked', 'bw:held'))
   if state == 'pending' or state == 'scheduled' or state == 'retry' or (state == 'started' and old_order_key) then
     local is_reordered = order_key ~= old_order_key
-    local has_moved = (blocked and is_reordered) or ((is_reordered or fair_key ~= old_fair_key) and leave_rounds(base, id) == 1)
+    local has_moved = (blocked and is_reordered)
+      or ((is_reordered or fair_key ~= old_fair_key) and leave_rounds(base, id) == 1)
     if is_reordered and old_order_key then
       call('ZREM', base .. 'bw:order:' .. old_order_key, id)
       call('ZADD', base .. 'bw:orders', now() + 60000, old_order_key)

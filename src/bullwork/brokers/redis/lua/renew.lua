@@ -8,7 +8,7 @@ local locks, keys = locks_of(base, ids)
 local any_revoked = call('EXISTS', base .. 'bw:revoking') == 1
 local any_stalled = call('EXISTS', base .. 'stalled') == 1
 local answers = {}
--- Also a delete before any write, so that leases are still renewed at maxmemory.
+-- This delete must be the first write. See write_even_if_full.
 call('HDEL', base .. 'bw:suspects', unpack(ids))
 for index, id in ipairs(ids) do
   answers[index] = 0

@@ -2,6 +2,6 @@
 -- For as long as the key lasts, permits.lua keeps each of the holder's permits that had not lapsed at the time in it.
 local key, lease = unpack(input)
 
-call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+write_even_if_full()
 call('SET', key, digits(now()), 'NX')
 if call('PTTL', key) < lease then call('PEXPIRE', key, lease) end

@@ -4,7 +4,7 @@
 -- The rule is recorded with the last slice, so a caller that dies halfway leaves the work for the next to see.
 local base, cursor, group, rule = unpack(input)
 
-call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+write_even_if_full()
 local scan = call('ZSCAN', base .. 'bw:lines', cursor, 'COUNT', 500)
 for index = 1, #scan[2], 2 do
   local name = scan[2][index]

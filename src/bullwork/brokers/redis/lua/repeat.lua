@@ -10,13 +10,13 @@ local id, schedules = occurrence.id, base .. 'repeat'
 if occurrence.previous then
   local latest = tonumber(call('ZSCORE', schedules, occurrence.key))
   if not latest then return end
-  -- The chain has moved on, and a retry must not fork it. Bull sets the score before it adds the job, though,
-  -- so the score alone proves nothing.
+  -- If a later occurrence has been added, a retry of this one must not start a second series. A later score alone does
+  -- not prove that, because Bull sets the score before it adds the job.
   if latest > occurrence.previous
     and (occurrence.again or call('EXISTS', base .. occurrence.stem .. digits(latest)) == 1) then
     return
   end
-  call('ZREM', schedules, occurrence.key) -- A delete first, so that workers carry on at maxmemory.
+  write_even_if_full()
 elseif is_marked(base, 'bw:revoked', id) then
   -- The schedule was stopped by revoking this very occurrence, and is now started again.
   remove_member(base .. 'failed', id)

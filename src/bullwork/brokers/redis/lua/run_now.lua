@@ -2,7 +2,7 @@
 -- keys: wait paused meta-paused priority delayed bw:retry
 -- Moves delayed jobs to the front. Input: base, ids (the last to run foremost).
 -- Returns how many were delayed, and how many of the first ids it has dealt with.
-local base, ids = input[1], affordable(input[1], input[2])
+local base, ids = input[1], as_many_as_fit(input[1], input[2])
 
 local delayed = {}
 for _, id in ipairs(ids) do

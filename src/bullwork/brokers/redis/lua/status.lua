@@ -8,10 +8,10 @@ local function size(key)
 end
 
 local function status_of(base)
-  -- People retry, promote and remove what Bull's tools list first. Sweeps see to the rest.
-  heal(base, 'bw:retry', call('ZRANGE', base .. 'bw:retry', 0, 24))
+  -- People mostly retry, promote and remove the jobs that Bull's tools list first. Sweeps check the other entries.
+  drop_stale_entries(base, 'bw:retry', call('ZRANGE', base .. 'bw:retry', 0, 24))
   for _, name in ipairs({'bw:revoked', 'bw:dropped'}) do
-    heal(base, name, call('ZREVRANGE', base .. name, 0, 24))
+    drop_stale_entries(base, name, call('ZREVRANGE', base .. name, 0, 24))
   end
 
   -- A Bull worker that promotes a retry does not know our index, so look at the overdue ones.
@@ -22,7 +22,7 @@ local function status_of(base)
     if awaits_retry(base, id) then retries = retries + 1 end
   end
 
-  -- The oldest is next in line, or first among those without a priority, or last under a pile of LIFO.
+  -- The oldest job is the next to run, or the first without a priority, or the last if LIFO jobs have overtaken it.
   local candidates, oldest = call('ZRANGE', base .. 'bw:fair', 0, 0), nil
   for _, list in ipairs({base .. 'wait', base .. 'paused'}) do
     for _, index in ipairs({-1, -1 - call('ZCARD', base .. 'priority'), 0}) do

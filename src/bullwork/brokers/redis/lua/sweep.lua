@@ -9,7 +9,8 @@
 -- the promise is stored once for each worker, and the result's `bw:by` names the worker. `bw:promise:<ttl>` holds
 -- those who promised that ttl, each with the time of its latest ending. A job in `failed` has it in `bw:keep`.
 -- Each promise is swept by itself, in order of finish time, and `bw:promises` says how far each has got.
--- What remains, because Node or an older bullwork ended it, is kept for `ttl`; `bw:swept` says how far that has got.
+-- A job without a promise was ended by Node or an older bullwork. It is kept for `ttl`, and `bw:swept` says how far
+-- that sweep has got.
 local base, ttl, role = unpack(input)
 local SLICE, swept = 1000, base .. 'bw:swept'
 
@@ -83,14 +84,15 @@ end
 local is_plain_set = is_set(base .. 'completed')
 local indexes = {'bw:revoked', 'bw:dropped', not is_plain_set and 'completed' or nil}
 
--- Where a slice that starts after `from` ends. It takes whole milliseconds, so that a mark never falls inside one.
+-- Where a slice that starts after `from` ends. It never splits the jobs of one millisecond, since progress is stored
+-- as a time.
 local function slice_end(name, from, cutoff)
   return tonumber(call('ZRANGEBYSCORE', base .. name, '(' .. from, cutoff, 'WITHSCORES', 'LIMIT', SLICE, 1)[2])
     or cutoff
 end
 
 -- Deletes the jobs with this promise, or with none. Returns whether it passed over any others.
--- It stops early if they are large, and the mark must then stay where it is.
+-- It stops early if they are large, and the stored progress must then stay where it is.
 local seen = 0
 local function sweep_sorted(name, from, to, wanted)
   local key, has_failed, kept = base .. name, name ~= 'completed', false
@@ -151,11 +153,11 @@ local function sweep_plain_set()
   return scan[1] ~= '0'
 end
 
-local function heal_a_sample()
+local function drop_some_stale_entries()
   for _, name in ipairs({'bw:revoked', 'bw:dropped', 'bw:retry'}) do
-    heal(base, name, call('ZRANDMEMBER', base .. name, 100) or {})
+    drop_stale_entries(base, name, call('ZRANDMEMBER', base .. name, 100) or {})
   end
-  heal(base, 'bw:retry', call('ZRANGEBYSCORE', base .. 'bw:retry', '-inf', now(), 'LIMIT', 0, SLICE))
+  drop_stale_entries(base, 'bw:retry', call('ZRANGEBYSCORE', base .. 'bw:retry', '-inf', now(), 'LIMIT', 0, SLICE))
   for _, id in ipairs(call('SRANDMEMBER', base .. 'bw:revoking', 20)) do
     if fields(base .. id, 'finishedOn')[1] or not is_job(base .. id) then call('SREM', base .. 'bw:revoking', id) end
   end
@@ -169,6 +171,6 @@ for _, name in ipairs(indexes) do
   if seen >= SLICE or sweep_unpromised(name) then return 1 end
 end
 if call('EXISTS', base .. 'bw:revoked', base .. 'bw:dropped', base .. 'bw:retry', base .. 'bw:revoking') > 0 then
-  heal_a_sample()
+  drop_some_stale_entries()
 end
 return 0

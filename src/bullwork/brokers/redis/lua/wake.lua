@@ -4,7 +4,7 @@
 -- Returns nothing. Credit never falls here, so a repeat changes nothing.
 local base, names, counts, delays = unpack(input)
 
-call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+write_even_if_full()
 for index, state in ipairs(line_states(base, names)) do
   local line = open_line(base, names[index], state)
   line.credit, line.deadline = math.max(line.credit, counts[index]), now() + delays[index]

@@ -1,5 +1,6 @@
--- Adding jobs. A run is jobs that are alike: fields (for HSET), priority, lifo, ids, datas, markers (the field `bw` of
--- each, or one for all), and optionally due, dedupe_key, dedupe_ttl, debounce, fair_key, order_key, key_rule.
+-- Adding jobs. A run is a series of similar jobs: fields (for HSET), priority, lifo, ids, datas, markers (the field
+-- `bw` of each, or one for all), and optionally due, dedupe_key, dedupe_ttl, debounce, fair_key, order_key and
+-- key_rule.
 
 local function dedupe_holder(base, run, id, repeated)
   local key = base .. 'de:' .. run.dedupe_key

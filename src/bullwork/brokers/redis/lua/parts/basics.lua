@@ -28,15 +28,22 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
+-- At maxmemory, Redis refuses a script only if its first write can take more memory. After a delete, even of a key that
+-- does not exist, it lets the script run on. Workers need that, since only they can make room.
+local function write_even_if_full()
+  call('DEL', KEYS[1])
+end
+
 -- Notifications are hints, and an ACL may forbid them.
 local function publish(channel, text)
   redis.pcall('PUBLISH', channel, text)
 end
 
--- A message costs as much as a write, so batches ask first. Bull listens by pattern to the channels that
--- carry a token. A cluster node knows only its own subscribers, and every queue there has braces.
+-- Publishing costs as much as a write, so a batch first asks whether anyone may be listening. Bull subscribes by pattern
+-- to the channels whose names have a token. A cluster node knows only its own subscribers, so the answer is always yes
+-- for a queue with braces, which every queue in a cluster has.
 local patterns
-local function heard(base, channel)
+local function has_listeners(base, channel)
   if string.find(base, '{', 1, true) then return true end
   patterns = patterns or redis.pcall('PUBSUB', 'NUMPAT')
   return patterns ~= 0 or (channel ~= nil and redis.pcall('PUBSUB', 'NUMSUB', base .. channel)[2] ~= 0)
@@ -47,7 +54,7 @@ local function is_job(key)
   return redis.pcall('HEXISTS', key, 'data') == 1 or redis.pcall('HEXISTS', key, 'timestamp') == 1
 end
 
--- Nothing for a key that is missing or is no hash.
+-- As HMGET, but a key that is not a hash has no values instead of causing an error.
 local function fields(key, ...)
   local values = redis.pcall('HMGET', key, ...)
   return values.err and {} or values

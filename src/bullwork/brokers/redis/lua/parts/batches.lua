@@ -1,6 +1,6 @@
 -- For exchange.lua: storing many outcomes of one queue together.
 
--- A lone worker's batch is usually the oldest part of the list, and then goes in one cut.
+-- With one worker, a batch is usually the oldest part of the list, and one LTRIM then removes it.
 local function leave_active(base, ids)
   local active = base .. 'active'
   if #ids > 3 then
@@ -30,7 +30,7 @@ local function end_deliveries(base, ids, tokens, unless_revoked)
     end
   end
   if #done > 0 then
-    -- A delete comes first: at maxmemory Redis then lets the script run on, so workers can drain.
+    -- This delete must be the first write. See write_even_if_full.
     call('DEL', unpack(held))
     leave_active(base, done)
     if is_listed then
@@ -59,7 +59,7 @@ local function store_successes(base, ids, tokens, values, follow_ups)
   if #listed > 0 then add_members(base .. 'bw:follow-ups', listed) end
   add_members(base .. 'completed', done)
   record_promise(base, promise, holder_of(token))
-  if heard(base, 'completed') then
+  if has_listeners(base, 'completed') then
     for at, id in ipairs(done) do publish(base .. 'completed', cjson.encode({jobId = id, val = values[owned[at]]})) end
   end
 end

@@ -17,7 +17,7 @@ local function brief_reader(base, wanted, briefs)
     local job = (not is_mixed or is_wanted(id)) and fields(key, 'name', 'data', 'failedReason') or {}
     local exists, error = job[2] or (#job > 0 and is_job(key)), job[3] or ''
     if job[3] then
-      -- Our account of the ending or of the attempts has the error's type. Node has it at the start of a stack.
+      -- The error's type is in `bw:end` or `bw:attempts` if we stored it, and at the start of a stack if Node did.
       local ours = fields(key, 'bw:end', 'bw:attempts', 'bw:ended', 'finishedOn')
       local is_ours = ours[1] and ours[3] == ours[4]
       local types = is_ours and (string.match(ours[1], '^{"type":"[^"]*') or ours[1])

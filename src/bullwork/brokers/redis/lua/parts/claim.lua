@@ -7,7 +7,7 @@ local function promote_due(base)
   if first and math.floor(first / 4096) <= now() then
     if promotions == 0 or work >= MOST_BYTES then return now() end
     local due = call('ZRANGEBYSCORE', key, '-inf', now() * 4096 + 4095, 'LIMIT', 0, promotions)
-    due = on_demand().affordable(base, due)
+    due = on_demand().as_many_as_fit(base, due)
     promotions = promotions - #due
     on_demand().promote(base, due, false)
     first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
@@ -16,12 +16,12 @@ local function promote_due(base)
   return first and math.floor(first / 4096)
 end
 
--- The rest of what a job with a past, or one in Bull's old layout, has stored, and its count of stalls.
+-- Reads the further fields of a job that has run before or is in Bull's old layout. Also returns its count of stalls.
 local function read_past(base, id, stalls)
   local past = call('HMGET', base .. id, 'bw:requeues', 'bw:due', 'stacktrace', 'bw:attempts', 'attempts',
     'backoff', 'backoffDelay', 'bw:wait', 'bw:end')
   if table.remove(past) then
-    -- Bull retried a job that we had ended. It must get its run, whatever count had ended it.
+    -- Bull has retried a job that we had ended. Its counters are reset, so that they do not end it again at once.
     call('HDEL', base .. id, 'bw:end', 'bw:ended', 'bw:keep', 'bw:requeues', 'stalledCounter')
     call('HSET', base .. id, 'bw:by', token)
     past[1], stalls = false, false
@@ -79,7 +79,7 @@ local function claim(base, count, has_lines)
     end
   end
   if #ids > 0 then call('LPUSH', base .. 'active', unpack(ids)) end
-  if heard(base) then
+  if has_listeners(base) then
     for _, id in ipairs(ids) do publish(base .. 'active@' .. token, id) end
   end
   return ids, jobs, turns
@@ -89,7 +89,7 @@ end
 local function claim_from(index, has_lines)
   while want > 0 and room > 0 and joins_left > 0 do
     local joins_before = joins_left
-    if has_fair_jobs then on_demand().feed_fair_jobs(bases[index], want) end
+    if has_fair_jobs then on_demand().put_fair_jobs_in_front(bases[index], want) end
     local ids, jobs, turns = claim(bases[index], want, has_lines)
     if ids and #ids > 0 then claims[#claims + 1], want = {index - 1, ids, jobs, turns}, want - #ids end
     if joins_left == joins_before then return end

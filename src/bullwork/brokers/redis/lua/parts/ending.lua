@@ -23,7 +23,7 @@ local function is_dead_letter(base, id)
     and not is_marked(base, 'bw:dropped', id)
 end
 
--- While an id lingers among those that Bull's limiter put off, every newcomer is put off too.
+-- For as long as any id is listed as put off by Bull's limiter, the limiter puts off every new job too.
 local function leave_limited(base, id)
   local limited = call('HGET', base .. 'limiter:index', id)
   if limited then
@@ -32,7 +32,7 @@ local function leave_limited(base, id)
   end
 end
 
--- A repeatable job goes on only through its latest occurrence. Without that, Bull must not list it.
+-- A repeatable job continues only when its latest occurrence is claimed. If that is removed, Bull must stop listing it.
 local function end_schedule(base, id)
   local due = string.match(id, '^repeat:.*:(%d+)$')
   if not due then return end
@@ -71,7 +71,7 @@ local function forget_ending(base, id)
   call('ZREM', base .. 'bw:follow-ups', id)
 end
 
--- All the endings of one script share this many deletions. Each adds to it, so that trimming always keeps up.
+-- All the endings of one script share this many deletions. Each ending adds two, so that trimming always keeps up.
 local trims_left = 1000
 
 local function trim(base, set, ids)
@@ -116,7 +116,7 @@ local function finish(base, id, ending, promise, token)
       if excess > 0 then trim(base, set, call('ZRANGE', set, 0, excess - 1)) end
     end
   end
-  if heard(base, ending.set) then publish(set, cjson.encode({jobId = id, val = ending.text})) end
+  if has_listeners(base, ending.set) then publish(set, cjson.encode({jobId = id, val = ending.text})) end
 end
 
 local function has_follow_up(base, id)

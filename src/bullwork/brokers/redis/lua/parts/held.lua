@@ -1,6 +1,6 @@
 -- Held jobs. brokers/contracts/lines.py has the rules.
 --
--- A held job is in Bull's `delayed`, with a score that never comes, so whatever counts, lists or removes scheduled
+-- A held job is in Bull's `delayed`, with a due time after the year 3000, so whatever counts, lists or removes scheduled
 -- jobs needs no change. It has the same score in its line, `bw:line:<name>`. Node may remove or promote it without
 -- knowing of the line, so a member counts only while the two scores agree. A job with an expiry differs: it is
 -- delayed until then, and so is promoted like any other.
@@ -16,7 +16,7 @@ local function score_of(place)
   return place .. '00'
 end
 
--- A hold takes over a microsecond, and so does a turn, so places rise from script to script.
+-- Giving out a place takes more than a microsecond, so a later script always gives out higher places.
 local places_given = 0
 local function next_place()
   now()
@@ -32,7 +32,7 @@ local function holds_jobs(base, name)
   return call('EXISTS', base .. 'bw:line:' .. name, base .. 'bw:line-keys:' .. name) > 0
 end
 
--- Taken off the turn of a part that is owed one.
+-- Subtracted from the score of a part that is owed a turn, which puts it ahead of all the others.
 local OWED = 2 ^ 52
 -- For each `bw:line-keys:<name>` that this script has looked for, whether it has existed since.
 local parts_seen = {}
@@ -64,7 +64,7 @@ local function leave_part(base, id, name, fair_key)
   return score
 end
 
--- For a job's `bw`.
+-- Reads `expires_at` from a job's field `bw`.
 local function expiry_in(marker)
   return marker and tonumber(string.match(marker, ',"expires_at":([%d.e+-]+)') or '')
 end
@@ -84,7 +84,7 @@ local function read_line(state)
   return {credit = credit, deadline = deadline, spacing = spacing, due = due}
 end
 
--- For a job's `bw:held`.
+-- Reads the line's name from a job's field `bw:held`.
 local function line_name(held)
   return held and string.match(held, ' (.*)$')
 end

@@ -27,7 +27,8 @@ local function store_holds(owned, base, ids, tokens, names, terms)
     local line, group = open_line(base, name, states[index]), group_of(name)
     line.has_jobs, line.spacing, rules[group] = true, spacing, (rules[group] or rule) == rule and rule or ''
     if delay then line.deadline = now() + delay end
-    delayed[2 * at - 1] = put_in_line(base, id, name, place, expires_at, has_keys, 'bw:by', '-' .. tokens[index], unpack(counters))
+    delayed[2 * at - 1] =
+      put_in_line(base, id, name, place, expires_at, has_keys, 'bw:by', '-' .. tokens[index], unpack(counters))
     delayed[2 * at] = id
   end
   call('ZADD', base .. 'delayed', unpack(delayed))

@@ -1,6 +1,6 @@
--- Bull knows nothing of our indexes, so what it moves or removes lingers in them until it is found here.
+-- Bull knows nothing of our indexes, so a job that it moves or removes stays in them until this finds it.
 
-local function heal(base, name, ids)
+local function drop_stale_entries(base, name, ids)
   work = work + 3 * COMMAND * #ids
   for _, id in ipairs(ids) do
     local current

@@ -16,7 +16,7 @@ local function owns(base, id, token, lock)
   return claimed_by(base, id) == token and call('LPOS', base .. 'active', id, 'RANK', -1) ~= false
 end
 
--- `bw:revoke` holds the job's `retriedOn` as it was at the revoke, which so ends with Bull's retry or removal.
+-- `bw:revoke` holds the job's `retriedOn` as it was at the revoke. So a revoke ends if Bull retries or removes the job.
 local function is_revoked(base, id)
   if call('SISMEMBER', base .. 'bw:revoking', id) == 0 then return false end
   local job = fields(base .. id, 'bw:revoke', 'retriedOn')

@@ -1,7 +1,7 @@
 -- Order keys. brokers/contracts/keys.py has the rules.
 --
 -- `bw:order:<key>` has the key's unfinished jobs, in order, and each job's field `bw:order` names its key. A blocked job
--- is in Bull's `delayed` with the same score, which never comes, and has its own due time, or 0, in `bw:blocked`.
+-- is in Bull's `delayed` with the same score, which is never due. It has its own due time, or 0, in `bw:blocked`.
 -- Node can end or remove a job without knowing of its key, so `bw:orders` has when a claim must next look at each key.
 
 local CHECK_AFTER = 5000
@@ -19,7 +19,7 @@ local function join_order(base, id, key, due)
   local members = base .. 'bw:order:' .. key
   local last = call('ZRANGE', members, -1, -1, 'WITHSCORES')
   now()
-  -- As for a held job. It still rises if the clock is set back.
+  -- The score has the same scale as a held job's. It is above the last one even if the clock was set back.
   local score = digits(math.max(microseconds * 100, (tonumber(last[2]) or 0) + 128))
   call('ZADD', members, score, id)
   if not last[1] then
@@ -97,7 +97,7 @@ end
 -- True if keys are left that must be looked at without delay.
 local function check_orders(base)
   local keys = call('ZRANGEBYSCORE', base .. 'bw:orders', '-inf', now(), 'LIMIT', 0, 20)
-  if #keys > 0 then call('DEL', KEYS[1]) end -- A delete first, so that this works at maxmemory.
+  if #keys > 0 then write_even_if_full() end
   for _, key in ipairs(keys) do
     call('ZADD', base .. 'bw:orders', now() + CHECK_AFTER, key)
     note_order(base, key)
@@ -105,7 +105,7 @@ local function check_orders(base)
   return #keys == 20 and call('ZCOUNT', base .. 'bw:orders', 0, 0) > 0
 end
 
--- For a job that is taken out of `bw:fair` other than by a claim.
+-- Takes jobs out of `bw:fair` other than for a claim. Returns how many were in it.
 local function leave_rounds(base, ...)
   local removed = call('ZREM', base .. 'bw:fair', ...)
   if removed > 0 and call('EXISTS', base .. 'bw:fair') == 0 then

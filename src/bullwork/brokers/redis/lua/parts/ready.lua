@@ -10,7 +10,7 @@ local function reversed(items)
   return result
 end
 
--- Lifts entries off one end of the list, and pushes them back with new ids among them.
+-- Pops entries off one end of the list, and pushes them back with new ids among them. That is called lifting them.
 -- `layers` are {how many entries go back on top of the ids, the ids in the order of pushing}, deepest first.
 local function insert_under(list, pop, push, layers)
   local depth = layers[1][1]
@@ -83,7 +83,7 @@ local function make_ready(base, by_priority, front)
     end
   end
   if plain and not front then call('LPUSH', list, unpack(plain)) end
-  if heard(base, 'jobs') then
+  if has_listeners(base, 'jobs') then
     for _, ids in pairs(by_priority) do
       for _, id in ipairs(ids) do
         publish(base .. 'waiting@bullwork', id)
@@ -128,7 +128,7 @@ local function give_rounds(base, jobs)
     scored[#scored + 1], scored[#scored + 2] = digits(last[name]), jobs[at]
   end
   for name, score in pairs(last) do changed[#changed + 1], changed[#changed + 2] = digits(score), name end
-  -- Idle workers watch only Bull's list. This has them claim, and they go on until no such job is left.
+  -- Idle workers watch only Bull's list. This message makes them claim, and they go on until no fair job is left.
   if call('EXISTS', pool) == 0 then publish(base .. 'delayed', digits(now())) end
   call('ZADD', pool, unpack(scored))
   call('ZADD', index, unpack(changed))
@@ -149,9 +149,9 @@ local function make_stored_ready(base, ids, front)
   if #fair > 0 then give_rounds(base, fair) end
 end
 
--- The first of the ids, as many as one script should make ready. That is all of them, unless so many jobs with a
+-- Returns the first of the ids, as many as one script should make ready. That is all of them, unless so many jobs with a
 -- priority are waiting that lifting them would take too long. Then each job searches for its own place.
-local function affordable(base, ids)
+local function as_many_as_fit(base, ids)
   local MOST_LIFTED = 250000
   if call('ZCARD', base .. 'priority') <= MOST_LIFTED then return ids end
   local some, cost, search = {}, 0, PASS * call('LLEN', ready_list(base))

@@ -26,11 +26,11 @@ local function merge_with_plain(base, fair, count)
 end
 
 -- Puts at the front of `wait` the jobs that a claim of `count` must take.
-local function feed_fair_jobs(base, count)
+local function put_fair_jobs_in_front(base, count)
   local pool, index = base .. 'bw:fair', base .. 'bw:fair-keys'
   local fair = call('ZRANGE', pool, 0, math.min(count, 1000) - 1, 'WITHSCORES')
   if #fair == 0 or call('EXISTS', base .. 'meta-paused') == 1 then return end
-  call('DEL', KEYS[1]) -- A delete first, so that this works at maxmemory.
+  write_even_if_full()
   local chosen, taken = {}, #fair / 2
   if call('EXISTS', base .. 'wait') == 1 then
     chosen, taken = merge_with_plain(base, fair, math.min(count, 1000))

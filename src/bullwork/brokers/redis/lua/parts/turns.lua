@@ -1,6 +1,6 @@
 -- For exchange.lua: letting jobs out of lines.
 
--- What is left, for all the queues together, of the lines and members to look at.
+-- How many more lines and members this script may look at, for all the queues together.
 local looks_left = 2000
 -- By base and id, the line of each job that this script has let out.
 local let_out_of = {}
