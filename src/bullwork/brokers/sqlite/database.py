@@ -71,7 +71,7 @@ class Database(Schema):
     @property
     def can_read_at_once(self) -> bool:
         """A read waits for no writer. It can wait for another read, or for the file to be set up."""
-        return self._reader.connection is not None and not self._reader.users
+        return self._reader.db is not None and not self._reader.lock.locked()
 
     def peek(self, work: Work[T], otherwise: T) -> T:
         """Makes a small read in the calling thread, and returns `otherwise` if the file is busy or cannot be read.

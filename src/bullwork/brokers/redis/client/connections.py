@@ -90,7 +90,7 @@ class Connections:
 
     def send_at_once(self, node: Node, command: Command) -> Any:
         """As `send` for a sync caller, but it gives up after a moment. None if no connection is open and free."""
-        return self._send_blocking(node, command, _MOMENT)
+        return None if native.gevent() else self._send_blocking(node, command, _MOMENT)
 
     async def dedicated(self, node: Node) -> Link:
         """For blocking and subscribing. The caller closes it."""
