@@ -166,6 +166,7 @@ async def test_a_revoke_that_overtakes_its_claim_stops_that_job_but_not_a_later_
     """Every worker of the queue hears a revoke, and the id is free again as soon as the revoked job is deleted."""
     monkeypatch.setattr("bullwork.worker.services.interrupts._REMEMBER_REVOKES", 600)
     worker = await start_worker(app)
+    await auntil(lambda: worker.is_ready)  # From then on it hears commands.
     session, plain = worker._session, app.tasks["plain"]
     session.pump.pause_claims()
     await auntil(lambda: not session.pump.in_flight)
