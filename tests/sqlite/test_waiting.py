@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sqlite3
 import sys
 
@@ -36,15 +37,17 @@ def other(app, make_app, path):
 async def must_notice_a_commit(app):
     database = app.backend.broker._database
     version = database.version()
-    waiting = asyncio.create_task(database.changed(version, HOUR))
-    await asyncio.sleep(0)
-    yield
-    assert await asyncio.wait_for(waiting, 30) != version
+    with database.watching() as next_version:
+        waiting = asyncio.create_task(next_version(version, HOUR))
+        await asyncio.sleep(0)
+        yield
+        assert await asyncio.wait_for(waiting, 30) != version
 
 
 @needs_inotify
 async def test_a_commit_wakes_another_process_without_a_poll(app, other, monkeypatch):
     monkeypatch.setattr(changes, "_POLL_INTERVAL", HOUR)
+    monkeypatch.setattr(changes, "_LONGEST_POLL_INTERVAL", HOUR)
     for _ in range(3):
         async with must_notice_a_commit(app):
             other.send("second")
@@ -68,13 +71,14 @@ async def test_a_commit_that_touches_nothing_is_noticed_too(app, path):
 
 
 @needs_inotify
-async def test_waits_share_their_descriptors(app):
-    database = app.backend.broker._database
-    await database.changed(database.version(), 0.001)
-    before = len(changes._spare_descriptors)
-    for _ in range(5):
-        await database.changed(database.version(), 0.001)
-    assert 1 <= len(changes._spare_descriptors) <= before + 1
+def test_waits_share_their_descriptors(app, monkeypatch):
+    monkeypatch.setattr(changes, "_spare_descriptors", [])
+    used = set()
+    for _ in range(3):
+        with changes._watching(app.backend.broker._database.path) as descriptor:
+            used.add(descriptor)
+    assert changes._spare_descriptors == list(used)
+    os.close(*used)
 
 
 SIGNAL_IN_A_TRANSACTION = """

@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
@@ -29,6 +29,8 @@ _IN_CLOSE_NOWRITE = 0x10
 
 #: The count of this process's commits, and a value that changes with any process's.
 Version: TypeAlias = tuple[int, object]
+#: Takes a version and a timeout, and returns the database's version once that differs or the time is up.
+NextVersion: TypeAlias = Callable[[Version, float], Awaitable[Version]]
 
 
 class Notifier:
@@ -88,23 +90,29 @@ class Commits(Notifier):
             with suppress(OSError):
                 os.close(os.open(self._wal, os.O_RDONLY))
 
-    async def change_from(self, version: Version, read: Callable[[], Version], timeout: float) -> Version:
-        """Reads the version whenever there may have been a commit. Returns it once it differs, or the time is up."""
-        deadline, interval = time.monotonic() + timeout, _POLL_INTERVAL
+    @contextmanager
+    def watching(self, read_version: Callable[[], Version]) -> Iterator[NextVersion]:
+        """Gives a function that waits for a change. It is told at once of the commits from this moment on."""
         with _watching(self._wal) as watch:
-            while (left := deadline - (now := time.monotonic())) > 0:
-                if now > self._period_ends_at:
-                    self._wakes, self._period_ends_at = 0, now + _WAKE_PERIOD
-                events = watch if self._wakes < _MOST_WAKES else None
-                await self.wait(version[0], min(left, interval) if self._wal else left, events)
-                was_touched = events is not None and _take_events(events)
-                self._wakes += was_touched
-                if (latest := read()) != version:
-                    return latest
-                # An enqueue in a user's transaction touches the WAL before its commit, so the next look comes soon.
-                interval = (
-                    _POLL_INTERVAL if was_touched or events is None else min(2 * interval, _LONGEST_POLL_INTERVAL)
-                )
+            yield functools.partial(self._next_version, read_version, watch)
+
+    async def _next_version(
+        self, read_version: Callable[[], Version], watch: int | None, version: Version, timeout: float
+    ) -> Version:
+        deadline, interval = time.monotonic() + timeout, _LONGEST_POLL_INTERVAL
+        while (left := deadline - (now := time.monotonic())) > 0:
+            if now > self._period_ends_at:
+                self._wakes, self._period_ends_at = 0, now + _WAKE_PERIOD
+            events = watch if self._wakes < _MOST_WAKES else None
+            if events is None:
+                interval = _POLL_INTERVAL if self._wal else left
+            await self.wait(version[0], min(left, interval), events)
+            was_touched = events is not None and _take_events(events)
+            self._wakes += was_touched
+            if (latest := read_version()) != version:
+                return latest
+            # An enqueue in a user's transaction touches the WAL before its commit, so the next look comes soon.
+            interval = _POLL_INTERVAL if was_touched else min(2 * interval, _LONGEST_POLL_INTERVAL)
         return version
 
 
@@ -135,6 +143,7 @@ def _watching(path: str | None) -> Iterator[int | None]:
 
 
 def _take_events(descriptor: int) -> bool:
+    """True if there were any. The kernel merges repeats of one event, so one read takes them all."""
     try:
         return bool(os.read(descriptor, 4096))
     except BlockingIOError:

@@ -120,16 +120,17 @@ class SqliteConsumer(Consumer):
 
     async def wait(self, timeout: float) -> None:
         database, deadline = self._database, time.monotonic() + timeout
-        version = database.version()
-        while (left := deadline - time.monotonic()) > 0:
-            if (outlook := database.peek(self._outlook.read, None)) is None:
-                # The file cannot be read just now. The caller's next exchange will find out why.
-                await database.changed(version, min(left, 0.05))
-                return
-            until_due = min((queue.needs_claim_at() for queue in outlook), default=NEVER) - time.time()
-            if until_due <= 0:
-                return
-            version = await database.changed(version, min(left, until_due))
+        with database.watching() as next_version:
+            version = database.version()
+            while (left := deadline - time.monotonic()) > 0:
+                if (outlook := database.peek(self._outlook.read, None)) is None:
+                    # The file cannot be read just now. The caller's next exchange will find out why.
+                    await next_version(version, min(left, 0.05))
+                    return
+                until_due = min((queue.needs_claim_at() for queue in outlook), default=NEVER) - time.time()
+                if until_due <= 0:
+                    return
+                version = await next_version(version, min(left, until_due))
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         def work(db: Connection) -> Renewal:

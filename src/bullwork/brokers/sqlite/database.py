@@ -10,10 +10,11 @@ import sqlite3
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from threading import get_ident
 
 from bullwork.brokers.contracts.schema import Migrated, Schema
-from bullwork.brokers.sqlite.changes import Commits, Notifier, Version
+from bullwork.brokers.sqlite.changes import Commits, NextVersion, Notifier, Version
 from bullwork.brokers.sqlite.connection import LazyConnection, T, Work
 from bullwork.brokers.sqlite.schema import MIGRATIONS
 from bullwork.errors import BrokerRefused, BrokerUnavailable
@@ -90,9 +91,9 @@ class Database(Schema):
         seen = self.peek(lambda db: db.execute("PRAGMA data_version").fetchone(), object())
         return self.commits.count, (seen, self._peeker.times_opened)
 
-    async def changed(self, version: Version, timeout: float) -> Version:
-        """Returns `version()` once it differs from the given one, or after `timeout`."""
-        return await self.commits.change_from(version, self.version, timeout)
+    def watching(self) -> AbstractContextManager[NextVersion]:
+        """Enter this before reading `version()`, or a commit in between is noticed only at the next poll."""
+        return self.commits.watching(self.version)
 
     async def migrate(self) -> Migrated:
         self.close()

@@ -15,9 +15,6 @@ from bullwork.brokers.sqlite.database import Database
 from bullwork.model.message import FINAL_STATES
 from bullwork.support.bridge import cancel_and_wait
 
-# A wait that runs out begins again, and so watches the new file if the old one was deleted.
-_LONGEST_WAIT = 1.0
-
 
 class Watcher:
     """Serves all of one loop's watches with one query for each change to the database."""
@@ -43,16 +40,19 @@ class Watcher:
         if self._task is not None:
             await cancel_and_wait(self._task)
 
-    async def _run(self, version: Version) -> None:
-        while True:
-            if (latest := await self._database.changed(version, _LONGEST_WAIT)) != version:
-                version, began = latest, time.monotonic()
-                watches = list(self._watched)
-                for index in self._database.peek(self._ended, list(range(len(watches)))):
-                    watches[index].set()
-                # With thousands of watches, spend at most a fifth of the loop's time on them.
-                if (spent := time.monotonic() - began) > 0.001:
-                    await asyncio.sleep(4 * spent)
+    async def _run(self, seen: Version) -> None:
+        with self._database.watching() as next_version:
+            latest = self._database.version()
+            while True:
+                if latest != seen:
+                    seen, began = latest, time.monotonic()
+                    watches = list(self._watched)
+                    for index in self._database.peek(self._ended, list(range(len(watches)))):
+                        watches[index].set()
+                    # With thousands of watches, spend at most a fifth of the loop's time on them.
+                    if (spent := time.monotonic() - began) > 0.001:
+                        await asyncio.sleep(4 * spent)
+                latest = await next_version(seen, 60)
 
     def _ended(self, db: Connection) -> list[int]:
         """The indexes of the watches whose jobs have ended or are gone."""
