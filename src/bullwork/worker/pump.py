@@ -1,5 +1,8 @@
-"""Moves jobs between the broker and the worker: each round trip settles what has finished and claims for
-the slots that frees. Nothing waits to fill a batch."""
+"""Moves jobs between the broker and the worker.
+
+Each round trip, called an exchange, stores the outcomes of the jobs that have finished and claims jobs for the slots
+that this frees. Nothing waits to fill a batch.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,9 @@ from bullwork.worker.policy import revoked
 from bullwork.worker.run import Run
 from bullwork.worker.settings import Settings
 
-# Below this, two half-size batches in flight cost more than their overlap gains.
+# Below this concurrency, two half-size batches in flight cost more than their overlap saves.
 _OVERLAP_FROM = 16
-_LARGEST_SHARE = 250
+_LARGEST_BATCH = 250
 _has_slot = attrgetter("has_slot")
 
 
@@ -35,22 +38,25 @@ class Pump:
         self._settings = settings
         # Jobs in other processes end one at a time, so overlapping their exchanges splits no batch and always pays.
         overlaps = has_process_tasks or settings.concurrency >= _OVERLAP_FROM
-        self._lanes = min(consumer.depth, settings.concurrency) if overlaps else 1
-        self._share = min(-(-settings.concurrency // self._lanes), _LARGEST_SHARE)
+        #: How many exchanges may be in flight at once.
+        self._depth = min(consumer.depth, settings.concurrency) if overlaps else 1
+        self._batch_size = min(-(-settings.concurrency // self._depth), _LARGEST_BATCH)
         #: Every run whose outcome is not stored yet. Another thread may take a copy.
         self.held: set[Run] = set()
         self._finished: list[Run] = []
-        # Slots of held runs and of claims in flight. A slot passes on only in the exchange that settles its
-        # run, or later, so the store never shows more started jobs than `concurrency`.
-        self._occupied = 0
+        #: The slots of held runs and of claims in flight. A slot is reused no earlier than in the exchange that
+        #: settles its run, so the store never shows more started jobs than `concurrency`.
+        self._used_slots = 0
         self._may_have_work = True
+        #: True if the latest claim got as many jobs as it asked for.
         self._has_backlog = False
+        #: Counts the calls of `look_for_work`. If one comes during a claim, that claim may have missed a new job.
         self._hints = 0
         self._pauses = 0
-        # Until these are stored, one exchange goes at a time. Two could take places in a line, or deliver the jobs
-        # behind those places, in either order.
+        #: The finished runs whose outcome is a `Hold`. Until they are stored, exchanges do not overlap. Otherwise jobs
+        #: could join a line out of order, or later jobs could be delivered before these had joined it.
         self._holds: set[Run] = set()
-        self._sleepers: list[asyncio.Future[None]] = []
+        self._idle_loops: list[asyncio.Future[None]] = []
         self._watchers: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._out_of_work = asyncio.Event()
         self._exchanges = 0
@@ -62,8 +68,8 @@ class Pump:
         self.exchanging = RetryLoop("settle and claim jobs")
 
     def loops(self, receiver: Receiver) -> list[Coroutine[Any, Any, None]]:
-        lanes = [self._lane(receiver) for _ in range(self._lanes)]
-        return [RetryLoop("wait for jobs").repeat(self._wait_for_work), *lanes]
+        exchanging = [self._exchange_forever(receiver) for _ in range(self._depth)]
+        return [RetryLoop("wait for jobs").repeat(self._wait_for_work), *exchanging]
 
     @property
     def in_flight(self) -> int:
@@ -76,32 +82,33 @@ class Pump:
 
     @property
     def unsaved(self) -> int:
+        """How many runs have an outcome that is not stored yet."""
         return sum(run.outcome is not None for run in self.held)
 
     def take(self, runs: list[Run]) -> None:
         self.held.update(runs)
-        self._occupied += len(runs)
+        self._used_slots += len(runs)
 
     def finish(self, run: Run, outcome: Outcome) -> None:
         run.outcome = outcome
         self._finished.append(run)
         if type(outcome) is Hold:
             self._holds.add(run)
-        if self._sleepers:
-            _wake(self._sleepers)
+        if self._idle_loops:
+            _wake(self._idle_loops)
 
     def release_slot(self, run: Run) -> None:
         run.has_slot = False
-        self._occupied -= 1
+        self._used_slots -= 1
         self.look_for_work()
 
     def look_for_work(self) -> None:
         self._may_have_work = True
         self._hints += 1
-        _wake(self._sleepers)
+        _wake(self._idle_loops)
 
     def pause_claims(self) -> None:
-        """Until a matching `resume_claims`. Outcomes are still stored meanwhile."""
+        """Claims nothing until a matching `resume_claims`. Outcomes are still stored meanwhile."""
         self._pauses += 1
         if self._early_claim_at is not None:
             self.look_for_work()
@@ -111,7 +118,7 @@ class Pump:
         self.look_for_work()
 
     async def until(self, condition: Callable[[], object], recheck: float = 0.05) -> None:
-        """The condition is tested after every exchange, and every `recheck` seconds."""
+        """Waits for the condition, which is tested after every exchange, and every `recheck` seconds."""
         while not condition():
             self._watchers[watcher := asyncio.get_running_loop().create_future()] = condition
             try:
@@ -119,7 +126,7 @@ class Pump:
             finally:
                 del self._watchers[watcher]
 
-    async def _lane(self, receiver: Receiver) -> None:
+    async def _exchange_forever(self, receiver: Receiver) -> None:
         loop = asyncio.get_running_loop()
         while True:
             # Without a backlog, a second claim beside the first would only find nothing, and delay it.
@@ -131,22 +138,24 @@ class Pump:
                     self.exchanging.failed(error)
                     await asyncio.sleep(ERROR_PAUSE)
             else:
-                self._sleepers.append(sleeper := loop.create_future())
-                await sleeper
+                self._idle_loops.append(idle := loop.create_future())
+                await idle
 
     def _must_claim(self) -> bool:
         """An early claim is collected even during a pause, so that it takes no jobs later."""
         return self._early_claim_at is not None or self._want(0) > 0
 
     def _want(self, freed: int) -> int:
-        free = self._settings.concurrency - self._occupied + freed
+        """How many jobs to claim in an exchange whose outcomes free this many slots."""
+        free = self._settings.concurrency - self._used_slots + freed
         if free <= 0 or self._pauses:
             return 0
-        return min(free, self._share)
+        return min(free, self._batch_size)
 
     def _next_batch(self) -> tuple[list[Run], list[Outcome]]:
+        """Takes the finished runs that the next exchange will store."""
         finished = self._finished
-        size = self._share if len(finished) <= self._settings.concurrency and not self._holds else MAX_BATCH
+        size = self._batch_size if len(finished) <= self._settings.concurrency and not self._holds else MAX_BATCH
         outcomes: list[Outcome] = [run.outcome for run in finished[:size]]  # type: ignore[misc]
         while (
             len(outcomes) > 1 and sum([len(each.value) for each in outcomes if type(each) is Finish]) > MAX_BATCH_BYTES
@@ -164,7 +173,7 @@ class Pump:
             # Its reply may be older than all the hints but the first, which is the one that it answers.
             hints, self._early_claim_at = self._early_claim_at + 1, None
         reserved = max(want - freed, 0)
-        self._occupied += reserved
+        self._used_slots += reserved
         self._exchanges += 1
         try:
             if runs:
@@ -175,12 +184,12 @@ class Pump:
             self._may_have_work = True
             raise
         finally:
-            self._occupied -= reserved
+            self._used_slots -= reserved
             self._exchanges -= 1
         self.exchanging.worked()
         if result.revoked:
             runs = self._revoke(runs, result.revoked)
-        self._occupied -= freed
+        self._used_slots -= freed
         self.held.difference_update(runs)
         if self._holds:
             self._holds.difference_update(runs)
@@ -198,13 +207,13 @@ class Pump:
         if result.deliveries:
             receiver.receive(result)
         if not self._may_have_work:
-            # Last, so that a quick job's outcome goes out ahead of the next wait for work.
+            # This comes after the jobs are started, so that a quick job's outcome is sent before the next wait begins.
             self._out_of_work.set()
             if self._claims_early and not (self.held or self._exchanges):
                 self._claim_early()
-        if self._sleepers:
-            _wake(self._sleepers)
-        # Tested here, since waking a task to test it would cost as much as a job.
+        if self._idle_loops:
+            _wake(self._idle_loops)
+        # The conditions of `until` are tested here, since waking a task to test one would cost as much as a job.
         for watcher, condition in self._watchers.items():
             if condition() and not watcher.done():
                 watcher.set_result(None)
@@ -214,7 +223,8 @@ class Pump:
             self._early_claim_at = self._hints
 
     def _revoke(self, runs: list[Run], unstored: Sequence[Outcome]) -> list[Run]:
-        """Ends the runs whose jobs were about to go back though a revoke is stored. Returns the others."""
+        """The broker does not put a job back if a revoke is stored for it. This finishes the runs of those jobs as
+        revoked, and returns the other runs."""
         outcomes = {id(outcome) for outcome in unstored}
         others = [run for run in runs if id(run.outcome) not in outcomes]
         for run in runs:
