@@ -72,7 +72,7 @@ async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app
 
     await auntil(has_read_all_queues)
     await bench.add("lone", queue="q319")
-    await auntil(lambda: consumer._waiter.is_woken_by_list)
+    await auntil(lambda: "q319" in consumer._waiter.queues_in_use and consumer._waiter.is_woken_by_list)
     with calls() as made:
         [job] = (await consumer.exchange([], 2)).deliveries
         await consumer.exchange([Finish(job, State.SUCCESS)], 2)
@@ -82,9 +82,8 @@ async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app
     # With a backlog, the order of the queues holds even for a job that has not been reported yet.
     await bench.add("low1", "low2", queue="q319")
     [low] = await taker.claim(1)
-    bench_client = own_server.client()
-    push_silently(bench_client, bench.broker._client.base("q0"), "high")
-    bench_client.close()
+    with own_server.client() as client:
+        push_silently(client, bench.broker._client.base("q0"), "high")
     assert [each.id for each in (await consumer.exchange([Finish(low, State.SUCCESS)], 1)).deliveries] == ["high"]
     await consumer.close()
 

@@ -195,7 +195,9 @@ class IdleWaiter:
     def _copy_early_claim(self, claims: list[EarlyClaim]) -> list[Command]:
         """Adds the open claim, if there is one, to those behind a block. Returns what to send for that."""
         claim = self._early_claim
-        if claim is None or not claim.is_open or claim in claims or len(claims) >= _MOST_CLAIMS_BEHIND_A_BLOCK:
+        if claim is None or not claim.is_open or claim.reply is not None:
+            return []
+        if claim in claims or len(claims) >= _MOST_CLAIMS_BEHIND_A_BLOCK:
             return []
         claims.append(claim)
         claim.copies += 1
