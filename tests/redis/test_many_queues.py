@@ -60,10 +60,11 @@ async def test_more_queues_than_lua_can_pass_to_a_command_are_claimed_in_order(a
         assert await consumer.recover(0) == 0
 
 
-async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app, own_server, calls):
+@pytest.mark.parametrize("slots", [1, 2])
+async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app, own_server, calls, slots):
     bench = Bench(make_app(own_server.url).backend)
     await bench.add("later", queue="q7", delay=600)
-    taker = await bench.taker(*(f"q{number}" for number in range(320)))
+    taker = await bench.taker(*(f"q{number}" for number in range(480)))
     consumer = taker.consumer
 
     async def has_read_all_queues():
@@ -74,10 +75,10 @@ async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app
     await bench.add("lone", queue="q319")
     await auntil(lambda: "q319" in consumer._waiter.queues_in_use and consumer._waiter.is_woken_by_list)
     with calls() as made:
-        [job] = (await consumer.exchange([], 2)).deliveries
-        await consumer.exchange([Finish(job, State.SUCCESS)], 2)
+        [job] = (await consumer.exchange([], slots)).deliveries
+        await consumer.exchange([Finish(job, State.SUCCESS)], slots)
     # A look at all the queues takes two EXISTS for every 32 of them.
-    assert made["exists"] < 20
+    assert made["exists"] < 30
 
     # With a backlog, the order of the queues holds even for a job that has not been reported yet.
     await bench.add("low1", "low2", queue="q319")

@@ -60,6 +60,7 @@ class RedisConsumer(Consumer):
         self._may_skip_queues = len(subscriber.queues) > MOST_BLOCKED_QUEUES and not subscriber.burst
         self._may_claim_early = len(self._groups) == 1 and len(self._bases) <= _MOST_QUEUES_CLAIMED_EARLY
         self._has_backlog = True
+        self._took_last_jobs = False
         self._early_claim: EarlyClaim | None = None
         self._leases = Leases(client, self._bases, self._groups, subscriber.lease)
         self._tasks: list[asyncio.Task[None]] = []
@@ -91,7 +92,9 @@ class RedisConsumer(Consumer):
         else:
             result = await self._exchange_in_parts(groups, outcomes, want)
         if want:
-            self._has_backlog = result.more or len(result.deliveries) == want
+            # With one slot, even a lone job fills a claim. That alone is no sign of a backlog.
+            is_emptied = len(result.deliveries) < want or (self._took_last_jobs and len(groups) == 1)
+            self._has_backlog = result.more or not is_emptied
         return result
 
     def claim_early(self, want: int, on_answer: Callable[[], None]) -> bool:
@@ -224,6 +227,7 @@ class RedisConsumer(Consumer):
             self._promise,
             effects.packed,
             effects.job_kinds,
+            self._may_skip_queues,
         )
 
     async def _read_reply(self, queues: list[str], token: str, batch: Batch, reply: Any, *, is_claim: bool) -> Exchange:
@@ -241,7 +245,7 @@ class RedisConsumer(Consumer):
             deliveries += claimed
         if is_claim:
             self._idle_waiter().claimed(len(deliveries), None if due_in < 0 else due_in / 1000)
-        result = Exchange(deliveries, more=bool(more))
+        result, self._took_last_jobs = Exchange(deliveries, more=more > 0), more < 0
         if notes or batch.left_out:
             batch.read_notes(notes, result)
         return result

@@ -3,17 +3,21 @@
 -- keys: bw:lines bw:line-states bw:line-groups bw:fair bw:orders
 -- Stores outcomes, then claims up to `want` jobs, from earlier queues first.
 -- Input: token, lease, want, bases, successes, holds, others, limiter (see limiter.lua) or false, promise (see finish),
--- effects and job_kinds (see effects.lua), and for an early claim {its worker's key, its number, whether it is a copy}.
+-- effects and job_kinds (see effects.lua), checks_backlog, and for an early claim {its worker's key, its number, whether
+-- it is a copy}.
 --   successes: for each queue {base, ids, tokens, values, follow-ups}; successes that are stored together. A follow-up
 --     is the index at which its effects start, `true` if it has none, or `false` for a job without a follow-up.
 --   holds: for each queue {base, ids, tokens, names, terms} (see holds.lua).
 --   others: base, id, token, fields (for HSET), then either `ending` (see finish) and that index as `effects`,
 --     or delay, retry, front.
 -- Returns claims ({queue's index, ids, jobs, turns} each), the milliseconds until a delayed job or a line is due or -1,
--- the time of the claim in microseconds, 1 if it stopped short, and notes. A note is {"groups", base, the queue's
--- `bw:line-groups`}, or {"refused", "revoked" or "owed", base, id, token} for an outcome (see Exchange).
+-- the time of the claim in microseconds, `more`, and notes.
+--   more: 1 if it stopped short, -1 if `checks_backlog` is set and it took the very last jobs, and otherwise 0.
+--   notes: each is {"groups", base, the queue's `bw:line-groups`}, or {"refused", "revoked" or "owed", base, id, token}
+--     for an outcome (see Exchange).
 -- Returns nothing for an early claim that is not to run.
-local token, lease, want, bases, successes, holds, others, limiter, promise, effects, job_kinds, early = unpack(input)
+local token, lease, want, bases, successes, holds, others, limiter, promise, effects, job_kinds,
+  checks_backlog, early = unpack(input)
 
 -- An early claim (see early_claim.py) runs once. The key holds twice the number of the latest that ran, plus 1 if it was
 -- sent directly. If the key is lost, no copy runs, since the worker may no longer be waiting for its reply.
@@ -25,7 +29,7 @@ if early then
   call('SET', key, math.max(is_copy and mark or mark + 1, latest or 0), 'PX', 60000)
 end
 
-local claims, notes, next_due, stopped_short, has_fair_jobs = {}, {}, nil, false, false
+local claims, notes, next_due, stopped_short, has_fair_jobs, took_last_jobs = {}, {}, nil, false, false, false
 -- What is left, for all the queues together, of the bytes to claim, the delayed jobs to promote and the jobs to hold.
 local room, promotions, joins_left = MOST_BYTES, 1000, 1000
 
@@ -90,6 +94,9 @@ if want > 0 then
   for _, index in ipairs(worth_a_look) do
     if has_lines then claim_with_lines(index) else claim_from(index, false) end
   end
+  if checks_backlog and want == 0 and #bases <= BLOCK then
+    took_last_jobs = #may_have(all, 'wait', 'bw:lines', 'bw:fair') == 0
+  end
 end
 stopped_short = stopped_short or room <= 0 or joins_left <= 0 or (next_due ~= nil and next_due <= now())
 if want > 0 and not stopped_short then
@@ -102,4 +109,4 @@ if want > 0 and not stopped_short then
   end
 end
 local due_in = next_due and math.min(math.max(next_due - now(), 0), 3600000) or -1
-return {claims, due_in, microseconds or 0, stopped_short and 1 or 0, notes}
+return {claims, due_in, microseconds or 0, stopped_short and 1 or took_last_jobs and -1 or 0, notes}
