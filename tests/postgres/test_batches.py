@@ -19,6 +19,8 @@ GROUPS = ("a", "b", "c", "join")
 async def test_a_worker_on_many_queues_finds_every_kind_of_work_in_its_order(bench, monkeypatch, slow):
     monkeypatch.setattr("bullwork.brokers.postgres.queue_list.SLOW", slow)
     monkeypatch.setattr("bullwork.brokers.postgres.queue_list._COST_OF_A_QUEUE", -1)
+    # On a slow machine, floors would put off the job whose due time lies in the past.
+    monkeypatch.setattr("bullwork.brokers.postgres.floors.SLOW", 3600)
     taker = await bench.taker(*(f"q{number}" for number in range(60)))
     assert (await taker.consumer.exchange([], 10)).deliveries == []
     for number in range(20):

@@ -125,7 +125,8 @@ async def test_tables_that_were_analysed_while_empty_are_never_scanned(bench, pa
 
 
 async def test_idle_queues_cost_a_claim_nothing(bench, pages, monkeypatch):
-    monkeypatch.setattr("bullwork.brokers.postgres.queue_list.SLOW", 3600)
+    for module in ("queue_list", "floors"):
+        monkeypatch.setattr(f"bullwork.brokers.postgres.{module}.SLOW", 3600)
     costs = []
     for count in (1, 1000):
         taker = await bench.taker(*(f"q{number}" for number in range(count)))
