@@ -86,16 +86,16 @@ class Host:
             while not self._main_thread.loop_has_work:
                 if (begun := await self._main_thread.call(self._serve_without_loop)) is None:
                     return
-                self._sender.put(await asyncio.create_task(begun[0], context=begun[1]))
+                await asyncio.create_task(begun[0], context=begun[1])
                 del begun
             inbox = Inbox(self._parent.socket)
             stack.callback(inbox.stop_watching)
             while (assignment := await inbox.receive(_ASSIGNMENTS)) is not None:
                 # Each job gets a task, so that its context variables do not reach the next job.
-                self._sender.put(await asyncio.create_task(self._perform(assignment)))
+                await asyncio.create_task(self._perform(assignment))
                 del assignment
 
-    def _serve_without_loop(self) -> tuple[Coroutine[Any, Any, Ending], contextvars.Context] | None:
+    def _serve_without_loop(self) -> tuple[Coroutine[Any, Any, None], contextvars.Context] | None:
         """Runs jobs until one needs the loop, and returns its coroutine and context. It returns None at the hang-up.
 
         Starting and stopping the loop around a `def` handler costs more than all the rest of a quick job.
@@ -104,14 +104,15 @@ class Host:
             job, context = self._perform(assignment), contextvars.copy_context()
             try:
                 context.run(job.send, None)
-            except StopIteration as ended:
-                self._sender.put(ended.value)
+            except StopIteration:
+                pass
             else:
                 return job, context
             del assignment, job, context
         return None
 
-    async def _perform(self, assignment: Assignment) -> Ending:
+    async def _perform(self, assignment: Assignment) -> None:
+        """Runs the job, and sends its ending to the worker."""
         job = HostedJob(self._app, assignment, self._resources, self._sender)
         running_job.set(job)
         own_decimal_context()
@@ -129,11 +130,13 @@ class Host:
         ending = protocol.Returned(value) if cause is None else _ending_for(cause, job)
         clear_locals(raised, cause)
         del raised, cause
-        return ending
+        self._sender.put(ending)
 
     async def _call(self, job: HostedJob) -> bytes:
         task, in_thread = job.definition, _call_here
-        if self._main_thread.loop_has_work or self._app.middlewares or task.options.durable or task.runs_on_loop:
+        if self._main_thread.loop_has_work:  # Then every job starts in a task.
+            in_thread = self._main_thread.call
+        elif self._app.middlewares or task.options.durable or task.runs_on_loop:
             await _move_to_loop()
             in_thread = self._main_thread.call
         args, kwargs = task.parameters.decode(job.message.data)
