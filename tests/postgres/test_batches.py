@@ -1,5 +1,6 @@
 """The short cuts that a worker's calls take for many queues and many workflow steps change nothing but the cost."""
 
+import asyncio
 import math
 import random
 import time
@@ -7,10 +8,13 @@ import time
 import pytest
 
 from bullwork.brokers.postgres import settling
+from bullwork.brokers.postgres.client import Client
 from bullwork.model.effects import Effects, Write
 from bullwork.model.message import Line, Message, Options, State
 from bullwork.model.transitions import Finish, Hold
+from bullwork.support.bridge import cancel_and_wait
 from tests.conformance.conftest import Bench
+from tests.support.waiting import auntil
 
 GROUPS = ("a", "b", "c", "join")
 
@@ -40,6 +44,19 @@ async def test_a_worker_on_many_queues_finds_every_kind_of_work_in_its_order(ben
     await taker.consumer.exchange([Finish(each, State.SUCCESS) for each in claimed], 0)
     await taker.consumer.wait(3600)
     assert await taker.ids(1) == ["blocked"]
+
+
+async def test_the_polls_of_a_worker_on_many_queues_stop_narrowing_if_that_is_slow(bench, monkeypatch):
+    """Narrowing also reads the dead entries of other workers' queues."""
+    for name, value in {"SLOW": -1, "_COST_OF_A_QUEUE": -1, "PROBE_SHARE": 1e-9}.items():
+        monkeypatch.setattr(f"bullwork.brokers.postgres.queue_list.{name}", value)
+    idle = await bench.taker(*(f"idle{number}" for number in range(20)))
+    statements, execute = [], Client.execute
+    monkeypatch.setattr(Client, "execute", lambda self, each: statements.append(each.sql) or execute(self, each))
+    waiting = asyncio.create_task(idle.consumer.wait(3600))
+    await auntil(lambda: len(statements) >= 4)
+    await cancel_and_wait(waiting)
+    assert [b"narrow" in sql for sql in statements[:4]] == [True, True, False, False]
 
 
 def random_effects(chance, id):

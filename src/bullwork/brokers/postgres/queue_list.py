@@ -10,6 +10,7 @@ import struct
 import time
 from collections.abc import Sequence
 
+from bullwork.brokers.postgres.client import Client
 from bullwork.brokers.postgres.floors import PROBE_SHARE, SLOW
 from bullwork.brokers.postgres.statements import Statement, call_of
 
@@ -19,7 +20,11 @@ _FEW = 8
 _COST_OF_A_QUEUE = 5e-6
 _BIGINT_OID = 20
 _NARROWED_CLAIM = b"SELECT * FROM bullwork.claim(bullwork.narrow($1, $2, $3))"
-_NARROWED_POLL = b"SELECT * FROM bullwork.next_claim(bullwork.narrow($1, $2, $3) -> 'queues')"
+_NARROWED_POLL = b"""
+    SELECT due_in, entries_read, narrowed_in FROM (
+        SELECT request, date_part('epoch', clock_timestamp()) - (request -> 'began')::float8 AS narrowed_in
+        FROM bullwork.narrow($1, $2, $3) AS request OFFSET 0
+    ) AS narrowed, bullwork.next_claim(request -> 'queues')"""
 
 
 class QueueList:
@@ -35,16 +40,21 @@ class QueueList:
             return call_of("narrow", request, *self._arrays)._replace(sql=_NARROWED_CLAIM)
         return call_of("claim", {"queues": self._numbers, **request})
 
-    def poll(self) -> Statement:
+    async def poll(self, client: Client) -> tuple[float | None, int]:
+        """Returns the result of the SQL function `next_claim`."""
         if self._narrows():
-            return call_of("narrow", {}, *self._arrays)._replace(sql=_NARROWED_POLL)
-        return call_of("next_claim", self._numbers)
+            statement = call_of("narrow", {}, *self._arrays)._replace(sql=_NARROWED_POLL)
+            [(due_in, entries_read, narrowed_in)] = await client.execute(statement)
+            self.record_narrowing(narrowed_in)
+        else:
+            [(due_in, entries_read)] = await client.call("next_claim", self._numbers)
+        return due_in, entries_read
 
     def record_narrowing(self, seconds: float) -> None:
         """Stops narrowing for a while if it costs more than it saves.
 
         That happens when most of the queues have jobs. It also happens when the index has many dead entries, since
-        narrowing has no floors with which to skip them. One slow claim may only have met a busy machine.
+        narrowing has no floors with which to skip them. One slow call may only have met a busy machine.
         """
         cost, self._last_cost = min(seconds, self._last_cost), seconds
         if cost > max(SLOW, _COST_OF_A_QUEUE * len(self._numbers)):

@@ -87,7 +87,7 @@ class IdleWaiter:
         if (began := time.monotonic()) < self._polls_resume_at:
             return 0.0
         with suppress(BullworkError):
-            [(due_in, entries_read)] = await self._client.execute(self._queue_list.poll())
+            due_in, entries_read = await self._queue_list.poll(self._client)
             took = time.monotonic() - began
             self._shortest_pause = min(max(2 * took, FIRST_PAUSE), _LONGEST_PAUSE)
             if entries_read > MANY_ENTRIES:
@@ -95,6 +95,6 @@ class IdleWaiter:
                 self._floors.cover_every_queue()
                 self._polls_resume_at = began + took / PROBE_SHARE
                 self._shortest_pause = min(self._shortest_pause, _LONGEST_PAUSE / 2)
-            return None if due_in is None else float(due_in)
+            return due_in
         self._shortest_pause = _LONGEST_PAUSE
         return 0.0  # The claim reports the error.
