@@ -63,3 +63,15 @@ async def test_an_action_is_refused_after_an_edit(app, tasks, api, seen, monkeyp
     await api.post(f"schedule/{action}", 409, **seen, **more)
     info = await app.aschedule_info("sum")
     assert (info.paused, info.last_id) == (False, None)
+
+
+@pytest.mark.parametrize(("action", "more"), [("pause", {}), ("delete", {}), ("run", {"last_id": None})])
+async def test_an_action_whose_reply_is_lost_is_not_reported_as_a_conflict(app, api, seen, monkeypatch, action, more):
+    write = app.backend.ledger.write
+
+    async def sent_twice(writes):
+        await write(writes)
+        return await write(writes)
+
+    monkeypatch.setattr(app.backend.ledger, "write", sent_twice)
+    await api.post(f"schedule/{action}", **seen, **more)

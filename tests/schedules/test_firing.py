@@ -116,6 +116,31 @@ async def test_a_tick_whose_worker_dies_in_a_deploy_that_moves_it_runs_once(flee
 
 
 @in_memory
+async def test_a_queue_that_cannot_be_reached_does_not_hold_up_the_schedules_of_other_queues(fleet):
+    """As when one shard of a Redis Cluster is down."""
+    worker, backend = fleet.worker(), fleet.app.backend
+    await worker.app.asave_schedule("healthy", worker.tidy.s(1), every=10)
+    await worker.app.asave_schedule("stuck", worker.tidy.s(2).using(queue="down"), every=10, missed="all")
+    await fleet.look(1, worker)
+    enqueue = backend.broker.enqueue
+
+    async def enqueue_unless_down(messages):
+        if messages[0].queue == "down":
+            raise BrokerUnavailable("gone")
+        return await enqueue(messages)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend.broker, "enqueue", enqueue_unless_down)
+        patch.setattr(backend.broker, "queues_holding", mock.AsyncMock(side_effect=BrokerUnavailable("gone")))
+        for at in (10, 20, 30):
+            with pytest.raises(BrokerUnavailable):
+                await fleet.look(at, worker)
+    assert fleet.fired == [10, 20, 30]
+    await fleet.look([34, 35], worker)
+    assert (fleet.fired[3:], {each.queue for each in fleet.sent[3:]}) == ([10, 20, 30], {"down"})
+
+
+@in_memory
 @pytest.mark.parametrize("workflow", [False, True], ids=["job", "workflow"])
 @pytest.mark.parametrize(("missed", "expected"), [("once", [10, 40]), ("all", [10, 20])])
 async def test_runs_need_not_overlap(fleet, missed, expected, workflow):

@@ -81,9 +81,12 @@ class Schedules:
         view, found = await self._find(name)
 
         def change(row: Row) -> Entry | None:
-            _require_unchanged(view, row, seen)
-            if (row.entry is None and (found.entry or not paused)) or view.entry_of(row).paused == paused:
+            # This comes first, since it may be this call's own change, if the reply to its write was lost.
+            if row.entry and row.entry.paused == paused:
                 return row.entry
+            _require_unchanged(view, row, seen)
+            if row.entry is None and (found.entry or not paused):
+                return None
             # Ticks that fell during a pause do not count as missed, so they are not made up later.
             entry = replace(entry := view.entry_of(row), paused=paused, through=max(entry.through, view.now))
             return entry.indexed() if row.is_saved else entry

@@ -217,9 +217,14 @@ class Firing:
                 continue
             ticks = [tick for tick in row.entry.owed if lateness is None or now - tick <= lateness * 1000]
             dues.append(runs.Due(row, call, ticks))
-        existing = await runs.find_enqueued(self._app, [due for due in dues if due.row.name in taken_over])
-        dues = [due.without(existing.get(due.row.name, ())) for due in dues]
-        results = await runs.enqueue(self._app, dues) if dues else {}
+        in_doubt = [due for due in dues if due.row.name in taken_over]
+        results: dict[str, LastRun | Exception] = {}
+        try:
+            existing = await runs.find_enqueued(self._app, in_doubt)
+        except Exception as error:  # It reads every queue, and one that is down must not hold up the new ticks.
+            existing, results = {}, {due.row.name: error for due in in_doubt}
+        if dues := [due.without(existing.get(due.row.name, ())) for due in dues if due.row.name not in results]:
+            results |= await runs.enqueue(self._app, dues)
         for name, result in results.items():
             if isinstance(result, Exception):
                 self._failed(name, result)
