@@ -112,7 +112,7 @@ async def at_its_last_chance(rig):
 
     for _ in range(5):
         await auntil(claim)
-        await broker.hold(["default"], "doomed", 0)
+        await broker.reset_leases(["default"], "doomed", 0)
     [message] = await auntil(claim)
     await consumer.exchange([Delay(message, State.SCHEDULED, delay=3600)], 0)
     await consumer.close()

@@ -67,7 +67,7 @@ async def test_the_member_that_would_complete_a_join_is_owed(app, bench, taker, 
 
 async def test_a_delivery_that_has_lost_its_job_has_no_effect(app, bench, taker, finishing):
     outcome = await finishing("a", [Write("done", {"a": b"7"})], [("q", "b")])
-    await bench.broker.hold(["q"], taker.holder, 0)
+    await bench.broker.reset_leases(["q"], taker.holder, 0)
     result = await taker.consumer.exchange([outcome], 0)
     assert (list(result.refused), list(result.owed)) == ([outcome], [])
     assert (await app.backend.ledger.items("done"), await bench.state("b")) == ({}, None)

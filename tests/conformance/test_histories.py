@@ -58,7 +58,7 @@ async def test_a_repeated_step_holds_up_no_other(bench, taker, running):
 
 
 async def test_only_the_owner_stores_a_step_and_that_clears_the_redeliveries(bench, taker, running):
-    await bench.broker.hold(["q"], taker.holder, 0)
+    await bench.broker.reset_leases(["q"], taker.holder, 0)
     assert await bench.jobs.append("q", [Append("a", "k", b"old", running.token)]) == [Refusal.NOT_OWNER]
     [again] = await (other := await bench.taker()).claim(1)
     appends = [Append("a", "k", b"old", running.token), Append("a", "signal", b"sent")]
@@ -146,7 +146,7 @@ async def test_a_job_that_has_waited_does_not_expire_in_a_line(bench, taker):
 
 
 async def test_a_late_success_leaves_the_next_owners_value_alone_though_both_count_no_redelivery(bench, taker, running):
-    await bench.broker.hold(["q"], taker.holder, 0, planned=True)
+    await bench.broker.reset_leases(["q"], taker.holder, 0, planned=True)
     [again] = await (other := await bench.taker()).claim(1)
     assert await asyncio.gather(taker.succeed(running, value=b"1"), other.succeed(again, value=b"2")) == [["a"], []]
     assert (await bench.record("a")).value == b"2"

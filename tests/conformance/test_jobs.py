@@ -82,7 +82,7 @@ async def test_revoking_a_started_job_reaches_its_owner_and_its_next_delivery(be
     renewal = await taker.renew(a, b)
     assert (renewal.revoked, renewal.lost) == ([a], [])
     await taker.succeed(b)
-    await bench.broker.hold(["q"], taker.holder, 0)
+    await bench.broker.reset_leases(["q"], taker.holder, 0)
     await taker.consumer.close()
     assert (await (await bench.taker()).take_over()).revoked
     assert await bench.jobs.revoke("q", "b") is State.SUCCESS

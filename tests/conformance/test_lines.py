@@ -125,7 +125,7 @@ async def test_a_hold_needs_the_token_and_gives_way_to_a_revoke(bench, taker):
     revoked, lost = [Hold(each, LINE, HOUR) for each in await taker.claim(2)]
     await bench.jobs.revoke("q", "revoked")
     assert list((await taker.consumer.exchange([revoked], 0)).revoked) == [revoked]
-    await bench.broker.hold(["q"], taker.holder, 0)
+    await bench.broker.reset_leases(["q"], taker.holder, 0)
     assert await taker.settle(lost) == ["lost"]
 
 

@@ -57,7 +57,7 @@ async def test_a_job_keeps_its_order_key_until_it_ends(bench):
             await only(bench, taker)
             await bench.broker.wake([Wake("q", line, 1, 3600)])
         else:
-            await bench.broker.hold(["q"], taker.holder, 0)
+            await bench.broker.reset_leases(["q"], taker.holder, 0)
             assert await taker.succeed(job) == ["first"]
     await only(bench, taker, "first")
 

@@ -133,8 +133,8 @@ async def test_a_stand_in_renews_or_gives_up_only_its_holders_leases(bench, need
     kept, dropped, bystander = await bench.taker(lease=0.05), await bench.taker(), await bench.taker()
     for taker in (kept, dropped, bystander):
         await taker.claim(1)
-    await bench.broker.hold(["q"], kept.holder, 600)
-    await bench.broker.hold(["q"], dropped.holder, 0)
+    await bench.broker.reset_leases(["q"], kept.holder, 600)
+    await bench.broker.reset_leases(["q"], dropped.holder, 0)
     await asyncio.sleep(0.1)
     assert [await kept.recover(), await kept.recover()] == [0, 0]
     [message] = await bystander.claim(1)

@@ -73,7 +73,7 @@ async def test_only_an_unplanned_end_of_a_holder_costs_a_redelivery(bench, plann
     await bench.add("job")
     stopped = await bench.taker()
     [held] = await stopped.claim(1)
-    await bench.broker.hold(["q"], stopped.holder, 0, planned=planned)
+    await bench.broker.reset_leases(["q"], stopped.holder, 0, planned=planned)
     assert await stopped.succeed(held) == ["job"]
     await stopped.consumer.close()
     again = await (await bench.taker()).take_over()

@@ -239,7 +239,7 @@ async def test_a_worker_that_lost_a_lease_cancels_the_handler_and_its_outcome_is
     worker = await start_worker(app, visibility_timeout=0.6)
     job = await slow.adelay()
     await auntil(lambda: story)
-    await app.backend.broker.hold(["default"], worker.holder, 0)
+    await app.backend.broker.reset_leases(["default"], worker.holder, 0)
     assert await job.aget(30) == 1
     assert (story, worker.counters["lost"]) == (["began", "cancelled", "began"], 1)
 

@@ -41,7 +41,7 @@ class Shop:
         consumer = broker.consumer(Subscriber(("suspects",), "doomed", 600))
         for _ in range(5):
             assert (await consumer.exchange([], 1)).deliveries
-            await broker.hold(["suspects"], "doomed", 0)
+            await broker.reset_leases(["suspects"], "doomed", 0)
         await consumer.close()
         await self.app.queue("suspects").apause()
 
@@ -83,7 +83,7 @@ async def make_suspects(app, names, deaths=3):
     consumer = broker.consumer(Subscriber(("default",), "doomed", 600))
     for _ in range(deaths):
         assert len((await consumer.exchange([], len(names))).deliveries) == len(names)
-        await broker.hold(["default"], "doomed", 0)
+        await broker.reset_leases(["default"], "doomed", 0)
     await consumer.close()
     return jobs
 

@@ -47,7 +47,7 @@ def test_a_kill_at_each_point_repeats_only_the_step_in_progress(app, start, tmp_
         assert start().wait(60) == -signal.SIGKILL
         # This spares the test the wait for each lease, and counts as a crash all the same.
         for info in app.queue().jobs("started"):
-            run_blocking(app.backend.broker.hold(["default"], info.holder, 0))
+            run_blocking(app.backend.broker.reset_leases(["default"], info.holder, 0))
     start()
     assert job.get(60) == RESULT
     steps = {point: count for point, count in ran(tmp_path).items() if point.startswith("in ")}

@@ -137,7 +137,7 @@ async def test_jobs_whose_leases_are_taken_at_random_finish_with_each_thing_stor
     async def shake():
         for _ in range(15):
             await asyncio.sleep(chance.random() / 25)
-            await app.backend.broker.hold(["default"], chance.choice(workers).holder, 0, planned=True)
+            await app.backend.broker.reset_leases(["default"], chance.choice(workers).holder, 0, planned=True)
 
     workers = [await start_worker(app, concurrency=4) for _ in range(2)]
     jobs = await handler.adelay_many((n,) for n in range(count))

@@ -204,6 +204,6 @@ async def test_node_hears_our_adds_pauses_and_recoveries(node, app):
     consumer = broker.consumer(Subscriber(("default",), "dead", 60))
     await consumer.exchange([], 1)
     await consumer.close()
-    await broker.hold(["default"], "dead", 0)
+    await broker.reset_leases(["default"], "dead", 0)
     await auntil(lambda: node("return seen.length === 5"))
     assert await node.starts() == ["waiting", "paused", "resumed", "stalled", "waiting"]

@@ -48,7 +48,7 @@ def test_no_overlap_no_inversion_and_no_key_left_blocked(make_app, setup, tmp_pa
             # No lease lapses under load, and this spares the test the wait for those of the dead.
             for worker in workers:
                 if not worker.is_running:
-                    run_blocking(app.backend.broker.hold(["default"], holders[worker.pid], 0, planned=True))
+                    run_blocking(app.backend.broker.reset_leases(["default"], holders[worker.pid], 0, planned=True))
             counts = app.queue().counts()
             return counts["success"] + counts["failure"] + counts["revoked"] == ACCOUNTS * (EACH + 1)
 

@@ -151,7 +151,7 @@ async def test_a_dead_workers_jobs_run_again_at_once_among_10000_throttled_keys(
     behind = await work.adelay(0)
     worker = await start_worker(app, concurrency=4, **PATIENT)
     await reaches(behind, "scheduled")
-    await broker.hold(["default"], "dead", 0)
+    await broker.reset_leases(["default"], "dead", 0)
     await asyncio.gather(*(job.aget(30) for job in (*jobs, behind)))
     assert worker.counters["scheduled"] == 1
 

@@ -68,7 +68,7 @@ async def test_a_worker_that_was_cut_off_does_not_start_a_job_that_another_has_t
         await auntil(lambda: failures)
         pump = first._session.pump
         pump.pause_claims()
-        await app.backend.broker.hold(["default"], first.holder, 0)
+        await app.backend.broker.reset_leases(["default"], first.holder, 0)
         await start_worker(app, visibility_timeout=3600)
         await auntil(lambda: runs and (len(runs) > 1 or not pump.held))
         go_on.set()
@@ -93,7 +93,7 @@ async def test_a_thread_that_has_lost_its_job_does_not_give_back_the_next_delive
         first = await start_worker(app, concurrency=1, visibility_timeout=0.6)
         await work.adelay()
         await auntil(lambda: gates)
-        await app.backend.broker.hold(["default"], first.holder, 0)
+        await app.backend.broker.reset_leases(["default"], first.holder, 0)
         await start_worker(app, concurrency=2, visibility_timeout=3600)
         await auntil(lambda: len(gates) == 2)
         renewals.clear()

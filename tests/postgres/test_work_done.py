@@ -90,7 +90,7 @@ async def other_calls(bench, taker, pages, name):
     await measure("delay", bench.add(f"{name}-later", delay=3600))
     costs["claim"], [message] = await pages(taker.claim(1))
     await measure("renew", taker.consumer.renew([message]))
-    await measure("renew for a holder", broker.hold(["q"], taker.holder, 600))
+    await measure("renew for a holder", broker.reset_leases(["q"], taker.holder, 600))
     await measure("recover", taker.consumer.recover(0))
     costs["fail"], _ = await pages(taker.fail(message))
     await measure("get", jobs.get("q", [message.id]))

@@ -287,7 +287,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.having(State.STARTED))
     @rule(holder=holders)
     def lose_a_holder(self, holder):
-        call(self.broker.hold([QUEUE], holder, 0))
+        call(self.broker.reset_leases([QUEUE], holder, 0))
         for job in self.model.values():
             if job.owner and job.owner.token.startswith(holder):
                 self.taken_away.append(job.owner)

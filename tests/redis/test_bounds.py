@@ -171,7 +171,7 @@ async def test_a_holders_jobs_leave_a_long_active_list_in_few_passes(bench, call
         held += await dead.ids(100)
         await alive.claim(100)
     with calls() as made:
-        await bench.broker.hold(["q"], dead.holder, 0)
+        await bench.broker.reset_leases(["q"], dead.holder, 0)
     assert (made["lrem"], await bench.counts()) == (3, {"pending": 600, "started": 600})
     assert sorted(await alive.ids(600)) == sorted(held)
 

@@ -54,7 +54,7 @@ async def test_scripts_declare_every_key_with_a_fixed_name(make_app, own_server,
         await bench.jobs.run_now("q", ["job6"])
         await bench.jobs.sweep("q", 0)
         await bench.broker.replay("q", ["job3"])
-        await bench.broker.hold(["q"], taker.holder, 0)
+        await bench.broker.reset_leases(["q"], taker.holder, 0)
         await bench.broker.set_paused("q", True)
         await bench.broker.purge("q")
         await app.backend.ledger.get("group", "key")

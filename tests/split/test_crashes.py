@@ -321,7 +321,7 @@ async def test_an_order_key_that_was_being_passed_on_reaches_the_next_job_once(s
     async def check(id):
         if scene.fuse.at == 1:
             assert (await scene.record(id)).state is State.SCHEDULED
-            await scene.sound.broker.hold(["q"], scene.victim._subscriber.holder, 0)
+            await scene.sound.broker.reset_leases(["q"], scene.victim._subscriber.holder, 0)
             await scene.sound.jobs.revoke("q", f"before {id}")
         assert len(await scene.finish(id)) == 1
 

@@ -31,7 +31,7 @@ async def test_a_worker_that_lost_a_job_without_a_result_cannot_bring_it_back(be
     await bench.add("job", discard=True)
     frozen, other = await bench.taker(), await bench.taker()
     [stale] = await frozen.claim(1)
-    await bench.broker.hold(["q"], frozen.holder, 0)
+    await bench.broker.reset_leases(["q"], frozen.holder, 0)
     await other.succeed(*await other.claim(1))
     assert await frozen.settle(Delay(stale, State.RETRY, 0.01)) == ["job"]
 

@@ -47,6 +47,8 @@ def test_errors_retries_and_rejects_are_as_in_the_worker(site):
         assert how == "unencodable" or "in fail" in raised.value.traceback
     with pytest.raises(JobRevoked):
         site.send("fail", how="reject").get(30)
+    with pytest.raises(JobFailed, match="Give its task retries="):
+        site.app.send("tasks.fail", {"how": "retry"}, retries=0).get(30)
 
 
 def test_a_crash_ends_that_job_only_and_gives_the_cause(site):

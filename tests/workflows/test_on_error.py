@@ -101,7 +101,7 @@ async def test_a_job_that_kept_killing_its_worker_reaches_the_handler(app, t, cl
     consumer = app.backend.broker.consumer(Subscriber(("default",), "dead", 60))
     await consumer.open()
     assert (await consumer.exchange([], 1)).deliveries
-    await app.backend.broker.hold(["default"], "dead", 0)
+    await app.backend.broker.reset_leases(["default"], "dead", 0)
     await consumer.close()
     await settle(app, seen, 1, max_redeliveries=0)
     assert seen[0][1].reason is Reason.TOO_MANY_REDELIVERIES

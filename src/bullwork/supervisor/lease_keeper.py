@@ -68,7 +68,7 @@ class LeaseKeeper:
 
     async def _set_leases(self, worker: Loaded, lease: float, planned: bool = False) -> None:
         backend = self.backend(worker)
-        await backend.broker.hold(worker.queues, worker.holder, lease, planned=planned)
+        await backend.broker.reset_leases(worker.queues, worker.holder, lease, planned=planned)
         # A dead worker's permits stay with its jobs, whose next deliveries take them over.
         if lease and backend.permits is not None:
             await backend.permits.renew_all(worker.holder, lease)

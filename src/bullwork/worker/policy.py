@@ -77,7 +77,8 @@ class Policy:
         cause = isinstance(exception, Retry) and (exception.__cause__ or exception.__context__)
         error = describe(cause or exception)
         allowed = run.allowed_retries
-        if isinstance(exception, Retry) and not (cause or allowed):
+        # A `Retry` from a pool process always has a cause, which may describe only the `Retry` itself.
+        if isinstance(exception, Retry) and not allowed and (not cause or error.type == Retry.__name__):
             error = replace(error, message=f"{error.message}, but the job has none. Give its task retries=")
         attempt = FailedAttempt(error, run.started_at, time.time(), self._settings.id)
         message = replace(message, history=(*message.history[1 - MAX_HISTORY :], attempt))

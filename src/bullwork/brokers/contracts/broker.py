@@ -164,7 +164,7 @@ class Broker(ABC):
     def consumer(self, subscriber: Subscriber) -> Consumer: ...
 
     @abstractmethod
-    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+    async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         """Renews every lease of a holder on its behalf, as a supervisor does for its workers. A lease of 0 recovers the
         holder's jobs at once, and that counts no redelivery if the holder's end was `planned`."""
 
@@ -177,7 +177,7 @@ class Broker(ABC):
         raise Unsupported("Holding jobs needs a store.")
 
     async def stand_by(self) -> Mapping[str, str]:
-        """Prepares this process to `hold` for workers that it will start. They need the result in their
+        """Prepares this process to reset leases for workers that it will start. They need the result in their
         environment. It lasts until `close`."""
         return {}
 

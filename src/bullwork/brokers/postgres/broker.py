@@ -61,7 +61,7 @@ class PostgresBroker(Broker):
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return PostgresConsumer(self._client, self, subscriber)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+    async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         await self._client.call("hold_leases", [*map(self._number, queues)], f"{holder}:", lease, planned)
 
     async def wake(self, wakes: Sequence[Wake]) -> None:

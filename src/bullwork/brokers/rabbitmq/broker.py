@@ -83,10 +83,10 @@ class RabbitBroker(Transport):
         self._proxy = self._proxy or HeartbeatProxy(self._client.address)
         return await bridge.on_io_loop(self._proxy.start())
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+    async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         """Ignores `planned`. RabbitMQ counts a redelivery whenever a connection ends, so a worker requeues first."""
         if self._proxy is not None:
-            await bridge.on_io_loop(self._proxy.hold(holder, lease))
+            await bridge.on_io_loop(self._proxy.reset_leases(holder, lease))
 
     async def queues(self, *, discover: bool = False) -> list[str]:
         return list({entry.queue for entry in await self._client.run_query(self._registered(), browsing=True)})

@@ -64,7 +64,7 @@ class HeartbeatProxy:
             self._listener = await asyncio.start_unix_server(self._serve, f"{self._folder}/amqp")
         return {_VARIABLE: f"{self._address.label}\n{self._folder}/amqp"}
 
-    async def hold(self, holder: str, lease: float) -> None:
+    async def reset_leases(self, holder: str, lease: float) -> None:
         if (tunnel := self._tunnels.get(holder)) is not None:
             # RabbitMQ waits about a lease after the last heartbeat, so the beats last only until the next call.
             tunnel.beat_until = time.monotonic() + lease / 3

@@ -116,8 +116,8 @@ class RedisBroker(Broker):
         self._expiry.served.update(subscriber.queues)
         return RedisConsumer(self._client, self._registry, self._expiry.promise, self._subscriptions, subscriber)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
-        await leases.hold(self._client, queues, f"{holder}:", lease, planned)
+    async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+        await leases.reset(self._client, queues, f"{holder}:", lease, planned)
 
     async def wake(self, wakes: Sequence[Wake]) -> None:
         for queue, own in grouped((wake.queue, wake) for wake in wakes).items():

@@ -15,13 +15,13 @@ from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import Message
 
 
-async def hold(client: Client, queues: Sequence[str], prefix: str, lease: float, planned: bool = False) -> None:
-    """As `Broker.hold`, for the tokens that start with `prefix`."""
+async def reset(client: Client, queues: Sequence[str], prefix: str, lease: float, planned: bool = False) -> None:
+    """As `Broker.reset_leases`, for the tokens that start with `prefix`."""
     terms = (prefix, layout.milliseconds(lease), planned)
     for base in map(client.base, await queues_with_any(client, queues, ["active"])):
         offset = 0
         while offset >= 0:
-            offset = await run_on_queue(client, "hold", base, offset, *terms)
+            offset = await run_on_queue(client, "reset_leases", base, offset, *terms)
 
 
 class Leases:
@@ -45,7 +45,7 @@ class Leases:
             for token in earlier:
                 if queues := self.claiming.get(token):
                     with suppress(BrokerUnavailable):
-                        await hold(self._client, queues, token, self._seconds)
+                        await reset(self._client, queues, token, self._seconds)
 
     async def renew(self, deliveries: Sequence[Message]) -> Renewal:
         renewal = Renewal()

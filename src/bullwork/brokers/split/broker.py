@@ -97,7 +97,7 @@ class SplitBroker(Broker):
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return SplitConsumer(self._outbox, subscriber, self._store)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+    async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         for queue in queues:
             group = Groups(queue).leases
             leases = await self._ledger.items(group)

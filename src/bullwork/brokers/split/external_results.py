@@ -106,8 +106,8 @@ class ExternalResultsBroker(Broker):
     async def take_numbers(self, queue: str, count: int) -> int:
         return await self._inner.take_numbers(queue, count)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
-        await self._inner.hold(queues, holder, lease, planned=planned)
+    async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+        await self._inner.reset_leases(queues, holder, lease, planned=planned)
 
     async def wake(self, wakes: Sequence[Wake]) -> None:
         await self._inner.wake(wakes)

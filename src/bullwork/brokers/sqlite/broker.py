@@ -78,7 +78,7 @@ class SqliteBroker(Broker):
     def consumer(self, subscriber: Subscriber) -> Consumer:
         return SqliteConsumer(self._database, self._queues, self._retention, self._settler, subscriber)
 
-    async def hold(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+    async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
         def work(db: Connection) -> None:
             held = "queue = ?1 AND state = 'started' AND substr(token, 1, length(?2)) = ?2"
             for name in queues:
