@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from bullwork.client.direct_call import call_directly
@@ -47,6 +48,13 @@ class Task(BoundTask[P, R]):
         from bullwork.workflow import Signature
 
         return Signature(self, args, kwargs, takes_previous=False)
+
+    # Type checkers must go on reporting this name as a mistake.
+    if not TYPE_CHECKING:
+
+        @cached_property
+        def apply_async(self) -> None:
+            raise AttributeError("A task has no apply_async. Write task.using(countdown=10).delay(1, 2) instead.")
 
 
 class SyncTask(Task[P, R]):

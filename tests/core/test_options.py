@@ -100,6 +100,8 @@ def test_worker_options(app, options, complaint):
         ("sqlite:///:memory:", "memory://"),
         ("redis://:hunter2@localhost:port", "not a usable Redis URL"),
         ("mysql://user:hunter2/@#@localhost?password=hunter2", "unknown scheme"),
+        ("amqp://user:hunter2@one:5672//;amqp://user:hunter2@two:5672//", "list of URLs"),
+        ("redis://:hunter2@one; redis://:hunter2@two", "list of URLs"),
     ],
 )
 def test_urls(url, complaint):

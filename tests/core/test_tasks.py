@@ -42,6 +42,12 @@ def test_included_modules_can_import_the_app(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "mail.send\n"
 
 
+def test_celerys_apply_async_names_its_replacement(make_app):
+    task = make_app().task("add")(lambda: None)
+    with pytest.raises(AttributeError, match=r"using\(countdown=10\)\.delay"):
+        task.apply_async()
+
+
 def test_two_functions_cannot_share_a_name(make_app):
     app = make_app(url="memory://")
 

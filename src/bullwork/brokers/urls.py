@@ -14,6 +14,8 @@ _HOST = r"(\[[\w:.%]+\]|[\w.-]*|(%2[Ff][\w.-]+)+)(:\d+)?"
 _PLACE = re.compile(rf"{_HOST}(, ?{_HOST})*(/[^\s=,;:]*)?|/[^=]*")
 #: These are suggested in errors but not accepted, since the rest of such a URL may have to change too.
 _CELERY_SCHEMES = {"redis+socket": "unix", "sentinel": "redis+sentinel", "pyamqp": "amqp", "librabbitmq": "amqp"}
+#: Celery takes several URLs, with semicolons between them. All but the last could be mistaken for a password.
+_NEXT_URL = re.compile(r";\s*[a-z+]*(amqp|redis|sentinel)[a-z+]*://", re.IGNORECASE)
 _USER = re.compile(r"[\w.%-]*")
 _OPEN_PARAMETER = re.compile(
     r"(db|name|client_name|(sentinel_)?username|socket_\w+|ca(file|path)|(ssl_)?(cert|key)file"
@@ -83,4 +85,9 @@ def normalised(url: object) -> str:
             did_you_mean(_CELERY_SCHEMES.get(scheme, scheme), BY_SCHEME) or f" The schemes are: {', '.join(BY_SCHEME)}."
         )
         raise InvalidOption(f"The broker URL has an unknown scheme.{hint}")
+    if _NEXT_URL.search(rest):
+        raise InvalidOption(
+            "The broker URL is a list of URLs, which bullwork does not take. Give one address, such as that of a load "
+            "balancer. For Sentinel or Cluster, give one URL with commas between its hosts."
+        )
     return f"{scheme}://{rest}"

@@ -26,6 +26,8 @@ class Gap(msgspec.Struct, frozen=True):
 
 
 class Graph(msgspec.Struct, frozen=True):
+    """A workflow's steps, and which of them wait for which."""
+
     steps: list[StepInfo]
     #: The ids of the points at which a group's members meet. They are not jobs.
     joins: list[str]

@@ -19,6 +19,8 @@ from bullwork.model.transitions import Finish, Outcome
 
 
 class QueueStatus(msgspec.Struct):
+    """How many jobs a queue holds, and whether it is paused."""
+
     name: str
     #: Jobs by state. A state that the broker cannot count is left out.
     counts: dict[State, int]

@@ -17,6 +17,8 @@ from bullwork.worker.django_transactions import in_transaction, will_commit
 
 
 class DjangoTask(Task[P, R]):
+    """A task that can also be enqueued when Django's transaction commits."""
+
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Checks the call now, and enqueues it once the open `atomic()` blocks commit. With none open, that is now."""
         require_djangos_thread()

@@ -25,6 +25,8 @@ log = logging.getLogger("bullwork.worker")
 
 
 class HookMessage(msgspec.Struct, frozen=True):
+    """The job that a hook is told about."""
+
     id: str
     task: str
     queue: str
@@ -33,6 +35,8 @@ class HookMessage(msgspec.Struct, frozen=True):
 
 
 class HookResult(msgspec.Struct, frozen=True):
+    """How an attempt ended, as a hook is told."""
+
     state: State
     value: Any = None
     error: ErrorInfo | None = None
