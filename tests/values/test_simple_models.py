@@ -23,6 +23,10 @@ class Mixed(enum.Enum):
     ONE, TEXT = 1, "1"
 
 
+class Huge(enum.Enum):
+    SMALL, LARGE = 1, 2**70
+
+
 class Folder(BaseModel):
     folders: list["Folder"] = []
     owner: Patch | None = None
@@ -148,3 +152,21 @@ def test_a_model_that_went_bad_is_refused_after_one_that_was_good():
     folder.folders.append(folder)
     with pytest.raises(InvalidArguments):
         parameters.encode((folder,), {})
+
+
+def test_extras_that_only_one_validation_allowed_are_kept():
+    parameters = taking(Patch)
+    parameters.encode((Patch(),), {})
+    [arrived], _ = parameters.decode(parameters.encode((Patch.model_validate({"more": 1}, extra="allow"),), {}))
+    assert arrived.more == 1
+
+
+@pytest.mark.parametrize(("version", "is_used"), [("2.4.2", False), ("2.5.0", True), ("2.12.0a1", True)])
+def test_a_pydantic_whose_parser_changes_some_dicts_gets_the_proof(monkeypatch, version, is_used):
+    monkeypatch.setattr(pydantic, "VERSION", version)
+    assert (simple_models.converter(Patch, is_result=False) is not None) is is_used
+
+
+def test_an_enum_that_pydantic_cannot_read_gets_the_proof():
+    kind = pydantic.create_model("Model", field=(Huge, ...))
+    assert count_converted(kind, [kind.model_construct(field=Huge.LARGE)]) == 0

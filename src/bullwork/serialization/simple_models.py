@@ -39,7 +39,7 @@ _HARMLESS = frozenset({
 })  # fmt: skip
 _PLAIN_JSON = Kept.under(Any)
 _FIXED_OFFSET = Note(zone="")
-_model_parts = attrgetter("__dict__", "__pydantic_fields_set__")
+_model_parts = attrgetter("__dict__", "__pydantic_fields_set__", "__pydantic_extra__")
 
 
 class Declined(ValueError):
@@ -65,8 +65,11 @@ def converter(annotation: Any, *, is_result: bool) -> Convert | None:
     """Returns None unless the annotation is a model, or a list, dict or optional of models."""
     if not _is_of_models(annotation):
         return None
-    from pydantic import TypeAdapter
+    from pydantic import VERSION, TypeAdapter
 
+    # These versions have a JSON parser that reads a dict with the key "$serde_json::private::Number" as a number.
+    if VERSION.startswith(("2.0", "2.1.", "2.2.", "2.3.", "2.4.")):
+        return None
     try:
         return _Builder(is_result).part(TypeAdapter(annotation).core_schema).convert
     except Exception:  # Making a schema runs users' code, and another version of pydantic may shape it differently.
@@ -144,8 +147,9 @@ class _Builder:
         def convert(model: Any) -> tuple[Any, Note | None]:
             if type(model) is not kind:
                 raise Declined
-            state, given = _model_parts(model)
-            if state.keys() != schemas.keys():
+            # Any model can have extras, since one call of `model_validate` can allow them.
+            state, given, extras = _model_parts(model)
+            if extras or state.keys() != schemas.keys():
                 raise Declined
             data, notes, unset, written = {}, {}, [], []
             for name, key, default, types, convert_part in fields:
@@ -205,7 +209,7 @@ def _scalar(schema: Schema) -> _Part:
         kind, fits = _NUMBERS[name]
     elif name == "literal":
         kind = str
-    elif name == "enum" and all(type(member.value) in (str, int) for member in inner["members"]):
+    elif name == "enum" and all(_is_text_or_small_int(member.value) for member in inner["members"]):
         kind, fits = inner["cls"], inner["members"].__contains__
         if _has_only(schema, "cls", "members", "sub_type", "missing"):
             return _Part(frozenset(), _converter_of(lambda value: type(value) is kind and fits(value)))
@@ -229,6 +233,11 @@ def _scalar(schema: Schema) -> _Part:
         return checked is value or (type(checked) is kind and checked == value and str(checked) == str(value))
 
     return _Part(frozenset(), _converter_of(is_unchanged))
+
+
+def _is_text_or_small_int(value: object) -> bool:
+    """Pydantic cannot read an enum's member from an int of more than 64 bits."""
+    return type(value) is str or (type(value) is int and value.bit_length() < 64)
 
 
 def _converter_of(is_kept: Callable[[Any], bool]) -> Convert:
