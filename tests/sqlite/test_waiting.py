@@ -10,6 +10,7 @@ import pytest
 
 from bullwork.brokers.sqlite import changes
 from tests.support.processes import Process
+from tests.support.waiting import auntil
 
 HOUR = 3600
 needs_inotify = pytest.mark.skipif(sys.platform != "linux", reason="other systems poll")
@@ -56,6 +57,20 @@ async def test_a_commit_wakes_another_process_without_a_poll(app, other, monkeyp
             other.send("third", connection=db)
 
 
+@needs_inotify
+async def test_a_waiter_keeps_looking_often_until_a_users_transaction_commits(app, other, path, monkeypatch):
+    monkeypatch.setattr(changes, "_LONGEST_POLL_INTERVAL", HOUR)
+    commits, timeouts = app.backend.broker._database.commits, []
+    wait = commits.wait
+    monkeypatch.setattr(commits, "wait", lambda *args: timeouts.append(args[1]) or wait(*args))
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        async with must_notice_a_commit(app):
+            other.send("second", connection=db)
+            await auntil(lambda: len(timeouts) > 5)
+            db.commit()
+    assert set(timeouts[1:]) == {changes._POLL_INTERVAL}
+
+
 @pytest.mark.parametrize("limit", ["no inotify", "too many wakes"])
 async def test_otherwise_a_waiter_polls(app, other, monkeypatch, limit):
     monkeypatch.setattr(changes, "_LONGEST_POLL_INTERVAL", HOUR)
@@ -79,6 +94,17 @@ def test_waits_share_their_descriptors(app, monkeypatch):
             used.add(descriptor)
     assert changes._spare_descriptors == list(used)
     os.close(*used)
+
+
+@needs_inotify
+def test_a_burst_of_waits_gives_its_descriptors_back(app, monkeypatch):
+    monkeypatch.setattr(changes, "_spare_descriptors", [])
+    with contextlib.ExitStack() as waits:
+        used = [waits.enter_context(changes._watching(app.backend.broker._database.path)) for _ in range(6)]
+    kept = [each for each in used if "inotify" in os.path.realpath(f"/proc/self/fd/{each}")]
+    assert sorted(changes._spare_descriptors) == sorted(kept)
+    assert len(kept) == 2
+    changes._close_inherited()
 
 
 SIGNAL_IN_A_TRANSACTION = """

@@ -104,19 +104,21 @@ class Commits(Notifier):
             if now > self._period_ends_at:
                 self._wakes, self._period_ends_at = 0, now + _WAKE_PERIOD
             events = watch if self._wakes < _MOST_WAKES else None
-            if events is None:
-                interval = _POLL_INTERVAL if self._wal else left
-            await self.wait(version[0], min(left, interval), events)
+            pause = _POLL_INTERVAL if events is None else interval
+            await self.wait(version[0], min(left, pause) if self._wal else left, events)
             was_touched = events is not None and _take_events(events)
             self._wakes += was_touched
             if (latest := read_version()) != version:
                 return latest
-            # An enqueue in a user's transaction touches the WAL before its commit, so the next look comes soon.
-            interval = _POLL_INTERVAL if was_touched else min(2 * interval, _LONGEST_POLL_INTERVAL)
+            # A touch without a change comes from a user's open transaction, and nothing will announce its commit.
+            if was_touched:
+                interval = _POLL_INTERVAL
         return version
 
 
-# Closing an inotify descriptor blocks for milliseconds, so each is kept for the next wait.
+# Closing an inotify descriptor blocks for milliseconds, so a worker's two are kept for its next waits. No more are kept,
+# because by default Linux allows only 128 of them to all of a user's programs together.
+_MOST_SPARE_DESCRIPTORS = 2
 _spare_descriptors: list[int] = []
 
 
@@ -139,7 +141,10 @@ def _watching(path: str | None) -> Iterator[int | None]:
         if descriptor >= 0 and forks == bridge.fork_count():
             libc.inotify_rm_watch(descriptor, watch)
             _take_events(descriptor)
-            _spare_descriptors.append(descriptor)
+            if len(_spare_descriptors) < _MOST_SPARE_DESCRIPTORS:
+                _spare_descriptors.append(descriptor)
+            else:
+                os.close(descriptor)
 
 
 def _take_events(descriptor: int) -> bool:
