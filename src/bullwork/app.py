@@ -6,6 +6,7 @@ feature that it does not use, which would make it take half as long again to sta
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cached_property
@@ -61,6 +62,13 @@ R = TypeVar("R")
 M = TypeVar("M", bound=Middleware)
 E = TypeVar("E", bound=EnqueueMiddleware)
 W = TypeVar("W", bound="Callable[[Worker], object]")
+
+#: What a job may need that a worker has not otherwise imported. A worker loads these as it starts, because a deploy may
+#: later replace or delete the installed files while it still runs.
+_LOADED_BY_WORKERS = (
+    "admin.alerts", "admin.dead_letters", "admin.run_again", "admin.schedules", "admin.search", "admin.workflows",
+    "client.results", "durable.journal", "durable.owner", "durable.steps", "schedule.endings", "workflow.listing",
+)  # fmt: skip
 
 
 class _TaskDecorator(Protocol):
@@ -250,6 +258,8 @@ class App(Runtime):
     def set_up_worker(self, worker: Worker) -> None:
         from bullwork.features import add_features
 
+        for module in _LOADED_BY_WORKERS:
+            importlib.import_module(f"bullwork.{module}")
         self._has_worker = True
         add_features(worker, self, self.declared_schedules)
         for setup in self.worker_setups:
