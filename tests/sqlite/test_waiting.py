@@ -79,6 +79,18 @@ async def test_otherwise_a_waiter_polls(app, other, monkeypatch, limit):
         other.send("second")
 
 
+@needs_inotify
+@pytest.mark.parametrize("call", ["inotify_init1", "inotify_add_watch"])
+async def test_a_waiter_polls_when_inotify_has_run_out(app, other, monkeypatch, call):
+    monkeypatch.setattr(changes, "_LONGEST_POLL_INTERVAL", HOUR)
+    monkeypatch.setattr(changes, "_spare_descriptors", [])
+    monkeypatch.setattr(changes._inotify(), call, lambda *args: -1)
+    async with must_notice_a_commit(app):
+        other.send("second")
+    assert -1 not in changes._spare_descriptors
+    changes._close_inherited()
+
+
 async def test_a_commit_that_touches_nothing_is_noticed_too(app, path):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         async with must_notice_a_commit(app):
