@@ -116,8 +116,8 @@ class Commits(Notifier):
         return version
 
 
-# Closing an inotify descriptor blocks for milliseconds, so a worker's two are kept for its next waits. No more are kept,
-# because by default Linux allows only 128 of them to all of a user's programs together.
+# Closing an inotify descriptor blocks for milliseconds, so a worker's two are kept for its next waits. No more are
+# kept, because by default Linux allows only 128 of them to all of a user's programs together.
 _MOST_SPARE_DESCRIPTORS = 2
 _spare_descriptors: list[int] = []
 
