@@ -95,4 +95,6 @@ async def test_recovery_looks_at_no_queue_and_no_workflow_that_is_not_due(
     monkeypatch.setattr(ledger, "scan", lambda *args: calls.append(args[0]) or scan(*args))
     await auntil(lambda: calls.count(timers.TIMES) > 5)
     # The calls before the first look at the timers belong to a round of recovery that had already begun.
-    assert all(call.startswith(timers.TIMES) for call in calls[calls.index(timers.TIMES) :])
+    # The worker's scheduler also scans the ledger, once a second.
+    expected = (timers.TIMES, "saved-schedules1:")
+    assert [call for call in calls[calls.index(timers.TIMES) :] if not call.startswith(expected)] == []
