@@ -1,6 +1,7 @@
 """An idle worker's claim waits in Redis for the next job. It runs once at most, and never after it was taken back."""
 
 import asyncio
+import time
 from functools import partial
 
 import pytest
@@ -121,6 +122,15 @@ async def test_a_claim_that_was_taken_back_takes_nothing(bench, idle, server, up
     assert (await bench.state("job"), answered.is_set()) == (State.PENDING, False)
 
 
+async def test_the_claim_of_a_released_worker_takes_nothing(bench, idle, server):
+    """A killed worker's connections stay open for as long as a process that it forked is alive."""
+    await idle("high", "low")
+    await bench.broker.reset_leases(("high", "low"), bench.takers[0].holder, 0)
+    base = push(server, bench, "job", queue="low")
+    until(lambda: claims_in_waiting(server) == 1)
+    assert server.command("LLEN", base + "wait") == 1
+
+
 async def test_a_server_that_has_lost_its_scripts_is_asked_directly(bench, idle, server):
     consumer, answered = await idle("q")
     server.command("SCRIPT", "FLUSH")
@@ -156,6 +166,15 @@ async def test_a_job_that_was_taken_over_while_the_worker_was_frozen_is_not_deli
     server.command("SET", base + "job:lock", "another worker")
     await answered.wait()
     assert ids(await consumer.exchange([], 5)) == []
+
+
+async def test_a_job_revoked_while_the_worker_was_frozen_is_delivered_as_revoked(bench, idle, server, monkeypatch):
+    consumer, answered = await idle("q", lease=600)
+    push(server, bench, "job")
+    await answered.wait()
+    await bench.jobs.revoke("q", "job")
+    monkeypatch.setattr(type(bench.broker.clock), "estimate", lambda _: time.time() + 300)
+    assert [each.revoked for each in (await consumer.exchange([], 5)).deliveries] == [True]
 
 
 async def test_a_worker_runs_every_kind_of_job_and_takes_none_once_paused(app_at, start_worker, server, monkeypatch):

@@ -61,7 +61,10 @@ async def test_more_queues_than_lua_can_pass_to_a_command_are_claimed_in_order(a
 
 
 @pytest.mark.parametrize("slots", [1, 2])
-async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app, own_server, calls, slots):
+async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(
+    make_app, own_server, calls, slots, monkeypatch
+):
+    monkeypatch.setattr("bullwork.brokers.redis.consumer._QUICK_JOB", 600, raising=False)
     bench = Bench(make_app(own_server.url).backend)
     await bench.add("later", queue="q7", delay=600)
     taker = await bench.taker(*(f"q{number}" for number in range(480)))
@@ -86,6 +89,42 @@ async def test_a_lone_job_is_claimed_without_a_look_at_the_empty_queues(make_app
     with own_server.client() as client:
         push_silently(client, bench.broker._client.base("q0"), "high")
     assert [each.id for each in (await consumer.exchange([Finish(low, State.SUCCESS)], 1)).deliveries] == ["high"]
+    await consumer.close()
+
+
+async def lone_job_among_many_queues(bench):
+    """A consumer that knows all its queues but the last to be empty, and the job that it took from that one."""
+    taker = await bench.taker(*MANY)
+
+    async def has_read_all_queues():
+        await taker.finds_nothing()
+        return not taker.consumer._waiter.queues_in_use
+
+    await auntil(has_read_all_queues)
+    await bench.add("lone", queue=MANY[-1])
+    await auntil(lambda: taker.consumer._waiter.is_woken_by_list)
+    [job] = await taker.claim(1)
+    return taker.consumer, job
+
+
+async def test_the_order_of_the_queues_holds_after_a_job_that_blocked_the_loop(make_app, redis_server):
+    bench = Bench(make_app(redis_server.url).backend)
+    consumer, job = await lone_job_among_many_queues(bench)
+    with redis_server.client() as client:
+        push_silently(client, bench.broker._client.base(MANY[0]), "high")
+        push_silently(client, bench.broker._client.base(MANY[-1]), "low")
+    time.sleep(0.05)  # The job, during which no report is read.
+    assert [each.id for each in (await consumer.exchange([Finish(job, State.SUCCESS)], 1)).deliveries] == ["high"]
+    await consumer.close()
+
+
+async def test_a_busy_worker_notices_that_tracking_has_ended(make_app, own_server, monkeypatch):
+    monkeypatch.setattr("bullwork.brokers.redis.tracking.PING_INTERVAL", 0.05)
+    consumer, _ = await lone_job_among_many_queues(Bench(make_app(own_server.url).backend))
+    with own_server.client() as client:
+        [reader] = [each["id"] for each in client.client_list() if "t" in each["flags"]]
+        client.client_kill_filter(reader)
+    await auntil(lambda: consumer._waiter.queues_in_use == set(MANY))
     await consumer.close()
 
 

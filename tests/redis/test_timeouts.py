@@ -116,3 +116,15 @@ async def test_a_sync_get_with_a_timeout_reads_in_place_but_does_not_wait_there(
         proxy.swallow()
         with mock.patch("bullwork.client.job.READ_ALLOWANCE", 0.01), pytest.raises(TimeoutError, match="unread"):
             job.get(0)
+
+
+async def test_a_reset_connection_is_replaced_when_redis_py_lets_the_loops_own_error_out(redis_server, make_app):
+    """As redis-py 5 does under uvloop."""
+    app = make_app(redis_server.url)
+    await app.asend("work")
+    error = RuntimeError("unable to perform operation on <TCPTransport closed=True>; the handler is closed")
+    for links in app.backend.broker._client.connections._loops.get().idle.values():
+        for link in links:
+            link.connection.send_packed_command = write = mock.AsyncMock(side_effect=error)
+    assert (await (await app.asend("work")).ainfo()).state == "pending"
+    write.assert_awaited_once()

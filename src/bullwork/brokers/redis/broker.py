@@ -16,6 +16,7 @@ from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import text
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
 from bullwork.brokers.redis.consumer import RedisConsumer
+from bullwork.brokers.redis.early_claim import latest_claim_key
 from bullwork.brokers.redis.effects import PackedEffects
 from bullwork.brokers.redis.expiry import Expiry
 from bullwork.brokers.redis.jobs import RedisJobs, read_page
@@ -117,6 +118,10 @@ class RedisBroker(Broker):
         return RedisConsumer(self._client, self._registry, self._expiry.promise, self._subscriptions, subscriber)
 
     async def reset_leases(self, queues: Sequence[str], holder: str, lease: float, *, planned: bool = False) -> None:
+        if queues and not lease:
+            # A process that the dead worker forked may keep its connections open, with an early claim still waiting.
+            key = latest_claim_key(self._client.base(queues[0]), holder)
+            await self._client.call(key, ("DEL", key))
         await leases.reset(self._client, queues, f"{holder}:", lease, planned)
 
     async def wake(self, wakes: Sequence[Wake]) -> None:

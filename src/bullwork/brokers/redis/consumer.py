@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,7 +19,7 @@ from bullwork.brokers.redis.client import server_settings
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.scripts import script_command
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
-from bullwork.brokers.redis.early_claim import EarlyClaim
+from bullwork.brokers.redis.early_claim import EarlyClaim, latest_claim_key
 from bullwork.brokers.redis.leases import Leases
 from bullwork.brokers.redis.occurrences import Occurrences
 from bullwork.brokers.redis.outcomes import Batch, size
@@ -32,6 +33,8 @@ from bullwork.support.bridge import PerLoop, cancel_and_wait
 
 # Each queue's block gets a copy of every early claim, so with many queues they cost more than they save.
 _MOST_QUEUES_CLAIMED_EARLY = 5
+# A job that takes longer may have blocked the loop, and so kept key tracking's reports from being read.
+_QUICK_JOB = 0.02
 
 
 class RedisConsumer(Consumer):
@@ -61,6 +64,7 @@ class RedisConsumer(Consumer):
         self._may_claim_early = len(self._groups) == 1 and len(self._bases) <= _MOST_QUEUES_CLAIMED_EARLY
         self._has_backlog = True
         self._took_last_jobs = False
+        self._claimed_at = 0.0
         self._early_claim: EarlyClaim | None = None
         self._leases = Leases(client, self._bases, self._groups, subscriber.lease)
         self._tasks: list[asyncio.Task[None]] = []
@@ -91,7 +95,8 @@ class RedisConsumer(Consumer):
             result = await self._exchange(groups[0], outcomes, want)
         else:
             result = await self._exchange_in_parts(groups, outcomes, want)
-        if want:
+        if want and self._may_skip_queues:
+            self._claimed_at = time.monotonic()
             # With one slot, even a lone job fills a claim. That alone is no sign of a backlog.
             is_emptied = len(result.deliveries) < want or (self._took_last_jobs and len(groups) == 1)
             self._has_backlog = result.more or not is_emptied
@@ -104,20 +109,24 @@ class RedisConsumer(Consumer):
         base, values, keys = self._early_request(number, want, is_copy=True)
         keep_leases = partial(self._leases.claiming.__setitem__, self._token(number), queues)
         self._early_claim = EarlyClaim(number, script_command("exchange", base, values, keys), keep_leases, on_answer)
-        self._idle_waiter().send_behind_blocks(self._early_claim)
+        self._idle_waiter().blocks.add_claim(self._early_claim)
         return True
 
     async def _collect_early_claim(self, claim: EarlyClaim, want: int) -> Exchange:
-        """After an error the claim is kept, since a copy may still run. The next exchange tries again."""
+        """Returns the jobs of the copy that ran, or else sends the claim directly, which stops every copy.
+
+        After an error the claim is kept, since a copy may still run. The next exchange tries again.
+        """
         queues, token, reply = self._groups[0], self._token(claim.number), claim.reply
-        # Once the claim is closed, a copy runs without telling the caller, who may since have heard of newer jobs.
+        # A copy of a closed claim is answered without telling the caller, so its reply may be older than the caller
+        # thinks. The caller must then claim again.
         may_be_old, claim.is_open = not claim.is_open, False
         try:
             if reply is None and (want or claim.copies):
                 self._leases.claiming[token] = queues
                 base, values, keys = self._early_request(claim.number, want, is_copy=False)
                 reply = await self._client.run("exchange", base, *values, keys=keys)
-                if reply is None:
+                if reply is None:  # A copy came first.
                     reply, may_be_old = await claim.wait_for_reply(), True
         finally:
             self._leases.claiming.pop(token, None)
@@ -126,16 +135,24 @@ class RedisConsumer(Consumer):
             return Exchange([], more=True)
         result = await self._read_reply(queues, token, self._batch(()), reply, is_claim=True)
         result.more = result.more or may_be_old
-        if result.deliveries and self._client.clock.estimate() - reply[2] / 1e6 > self._subscriber.lease / 3:
-            # This process was frozen or cut off when the copy ran, so another worker may have the jobs by now.
+        _, _, served_at, _, _ = reply
+        if result.deliveries and self._client.clock.estimate() - served_at / 1e6 > self._subscriber.lease / 3:
             with suppress(BrokerUnavailable):
-                lost = set(map(id, (await self._leases.renew(result.deliveries)).lost))
-                result.deliveries, result.more = [each for each in result.deliveries if id(each) not in lost], True
+                result.deliveries, result.more = await self._still_held(result.deliveries), True
         return result
+
+    async def _still_held(self, deliveries: list[Message]) -> list[Message]:
+        """For jobs that were claimed while this process was frozen or cut off. By now another worker may have them, or
+        they may have been revoked."""
+        renewal = await self._leases.renew(deliveries)
+        for message in renewal.revoked:
+            message.revoked = True
+        lost = set(map(id, renewal.lost))
+        return [message for message in deliveries if id(message) not in lost]
 
     def _early_request(self, number: int, want: int, *, is_copy: bool) -> tuple[str, tuple[Any, ...], list[bytes]]:
         bases = list(self._bases.values())
-        key = f"{bases[0]}bw:early:{self._subscriber.holder}"
+        key = latest_claim_key(bases[0], self._subscriber.holder)
         values = (*self._script_input(self._token(number), want, bases, self._batch(())), (key, number, is_copy))
         return bases[0], values, [*declared_keys("exchange", bases), key.encode()]
 
@@ -144,10 +161,12 @@ class RedisConsumer(Consumer):
         return [list(group) for _, group in itertools.groupby(queues, self._slots.__getitem__)]
 
     def _groups_worth_a_look(self, outcomes: Sequence[Outcome]) -> list[list[str]]:
-        """Leaves out the queues that are known to be empty. That knowledge lags a little, so it is not used while a
-        backlog makes the order of the queues matter, nor for the claim that follows a timeout."""
+        """Leaves out the queues that are known to be empty, but only just after key tracking has reported a job or a
+        quick job has ended. That knowledge lags a little, so it is never used while there is a backlog."""
         waiter = self._waiter
-        if waiter is None or self._has_backlog or not (outcomes or waiter.is_woken_by_list):
+        if waiter is None or self._has_backlog:
+            return self._groups
+        if not (time.monotonic() < self._claimed_at + _QUICK_JOB if outcomes else waiter.is_woken_by_list):
             return self._groups
         queues = waiter.queues_in_use | {outcome.message.queue for outcome in outcomes}
         return self._grouped(sorted(queues, key=self._places.__getitem__)) or self._groups

@@ -7,14 +7,13 @@ second connection, which must be subscribed to something.
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from bullwork.brokers.redis.client.address import Node
 from bullwork.brokers.redis.client.client import Client
 from bullwork.brokers.redis.client.link import PING_INTERVAL, Command, Link
-from bullwork.support.bridge import run_until_first_ends, wait_for_event
+from bullwork.support.bridge import run_until_first_ends
 
 # Apart from `wait`, these are the keys in which exchange.lua looks for work.
 _OTHER_KEYS = ("delayed", "bw:lines", "bw:fair", "bw:orders")
@@ -41,6 +40,7 @@ class QueueTracker:
         self._to_read = set(self.queues)
         self._with_other_keys: set[str] = set()
         self._reported = asyncio.Event()
+        self._using_reader = asyncio.Lock()
 
     async def run(self) -> None:
         """Returns if a queue has moved to another server."""
@@ -51,7 +51,7 @@ class QueueTracker:
             reader, listener = links
             await reader.ask(("CLIENT", "TRACKING", "ON", "REDIRECT", await listener.ask(("CLIENT", "ID"))))
             await listener.ask(("SUBSCRIBE", self.client.shared + "tracking"))
-            await run_until_first_ends(self._listen(listener), self._keep_reading(reader))
+            await run_until_first_ends(self._listen(listener), self._keep_reading(reader), self._keep_checking(reader))
         finally:
             self.in_use.update(self.queues)
             for link in links:
@@ -71,20 +71,23 @@ class QueueTracker:
                 self._reported.set()
 
     async def _keep_reading(self, link: Link) -> None:
-        next_check = time.monotonic() + PING_INTERVAL
         while True:
             await self.until_wanted()
-            if time.monotonic() >= next_check:
-                next_check = time.monotonic() + PING_INTERVAL
-                # Tracking ends silently with this connection. A demoted primary still reports what it replicates.
-                await link.ask(("PING",))
-                if any([await self.client.topology.node_for(base) != self.node for base in self._bases.values()]):
-                    return
             if self._to_read:
-                await self._read(link)
+                async with self._using_reader:
+                    await self._read(link)
             else:
                 self._reported.clear()
-                await wait_for_event(self._reported, PING_INTERVAL)
+                await self._reported.wait()
+
+    async def _keep_checking(self, link: Link) -> None:
+        """Returns if a queue has moved. It also runs while the worker is busy, since claims then rely on `in_use`."""
+        # A demoted primary still reports what it replicates, so a check every few seconds is enough.
+        while all([await self.client.topology.node_for(base) == self.node for base in self._bases.values()]):
+            await asyncio.sleep(PING_INTERVAL)
+            # Tracking ends silently with this connection, and many servers close a connection that stays idle.
+            async with self._using_reader:
+                await link.ask(("PING",))
 
     async def _read(self, link: Link) -> None:
         """Looks at the queues that may have work, which also asks Redis to report their next changes."""

@@ -14,9 +14,8 @@ from functools import partial
 import redis
 
 from bullwork.brokers.redis.client.client import Client
-from bullwork.brokers.redis.client.link import Command, Link
 from bullwork.brokers.redis.client.subscriptions import Subscriptions
-from bullwork.brokers.redis.early_claim import EarlyClaim
+from bullwork.brokers.redis.early_claim import Blocks
 from bullwork.brokers.redis.tracking import QueueTracker
 from bullwork.brokers.slicing import grouped
 from bullwork.support.bridge import cancel_and_wait, run_until_first_ends
@@ -26,8 +25,6 @@ MOST_BLOCKED_QUEUES = 20
 # A little under the default `reserve_timeout`, so that the early claim behind a block also serves as the worker's poll.
 _LONGEST_BLOCK = 4.5
 _LONGEST_BACKOFF = 0.05
-# Copies of old early claims cannot be taken back, and Redis spends a moment on each when the block ends.
-_MOST_CLAIMS_BEHIND_A_BLOCK = 3
 # How many turns of the loop a quick job needs, from the reply that brings it until its outcome is sent.
 _TURNS_OF_A_QUICK_JOB = 3
 
@@ -52,10 +49,7 @@ class IdleWaiter:
         self.is_woken_by_list = False
         #: The queues that may have something to claim. Only key tracking ever rules one out.
         self.queues_in_use = set(queues)
-        self._early_claim: EarlyClaim | None = None
-        self._has_new_claim = asyncio.Event()
-        #: Each connection that is blocked now, with the early claims that were sent behind its block.
-        self._blocked: dict[Link, list[EarlyClaim]] = {}
+        self.blocks = Blocks()
         #: When the latest wait began, or else when an early claim last ran.
         self._idle_since = 0.0
         self._listening = ExitStack()
@@ -66,7 +60,7 @@ class IdleWaiter:
         if len(queues) > MOST_BLOCKED_QUEUES:
             watches = [partial(self._track, queues)]
         self._tasks = [asyncio.create_task(self._repeat(watch)) for watch in watches]
-        self._tasks.append(asyncio.create_task(self._send_early_claims()))
+        self._tasks.append(asyncio.create_task(self.blocks.send_copies()))
 
     def claimed(self, count: int, due_in: float | None) -> None:
         # A push wakes every idle worker. Those that keep losing the race look a little later each time,
@@ -96,11 +90,6 @@ class IdleWaiter:
                 self._due = math.inf
         finally:
             self._wanted.clear()
-
-    def send_behind_blocks(self, claim: EarlyClaim) -> None:
-        """Also behind the blocks that begin later, for as long as the claim is open."""
-        self._early_claim = claim
-        self._has_new_claim.set()
 
     async def close(self) -> None:
         self._listening.close()
@@ -143,6 +132,7 @@ class IdleWaiter:
         client = self._client
         base = client.base(queue)
         key = base + "wait"
+        block = ("BLMOVE", key, key, "RIGHT", "RIGHT", self._longest_block)
         # Bull's getWorkers() finds workers by this name.
         bull_name = base.removeprefix(f"{client.namespace}:")[:-1]
         name = f"{client.namespace}:{base64.b64encode(bull_name.encode()).decode()}"
@@ -153,55 +143,17 @@ class IdleWaiter:
                 await link.ask(("CLIENT", "SETNAME", name))
             while node == await client.topology.node_for(key):
                 await self._until_wanted()
-                await self._block_once(link, ("BLMOVE", key, key, "RIGHT", "RIGHT", self._longest_block))
+                saw_job, has_claimed = await self.blocks.block(link, block, self._longest_block)
+                if has_claimed:
+                    # The early claim has told the worker itself, so the current wait starts over instead of ending.
+                    self._idle_since, self.is_woken_by_list = time.monotonic(), saw_job
+                    # The next block can wait until the outcome of a quick job is on its way.
+                    for _ in range(_TURNS_OF_A_QUICK_JOB):
+                        await asyncio.sleep(0)
+                elif saw_job:
+                    self._found_work()
         finally:
             await link.close()
-
-    async def _block_once(self, link: Link, block: Command) -> None:
-        claims = self._blocked[link] = []
-        has_jobs, has_claimed, refusal = False, False, None
-        try:
-            try:
-                await link.tell(block, *self._copy_early_claim(claims))
-                has_jobs = await link.receive(self._longest_block) is not None
-            except redis.ResponseError as error:
-                refusal = error  # The claims behind the block run all the same.
-            finally:
-                del self._blocked[link]
-            for claim in claims:
-                has_claimed = await claim.read_answer(link) or has_claimed
-        finally:
-            for claim in claims:
-                claim.forget_copy()
-        if refusal is not None:
-            raise refusal
-        if has_claimed:
-            self._idle_since, self.is_woken_by_list = time.monotonic(), has_jobs
-            # The next block can wait until the outcome of a quick job is on its way.
-            for _ in range(_TURNS_OF_A_QUICK_JOB):
-                await asyncio.sleep(0)
-        elif has_jobs:
-            self._found_work()
-
-    async def _send_early_claims(self) -> None:
-        while await self._has_new_claim.wait():
-            self._has_new_claim.clear()
-            for link in list(self._blocked):
-                if link in self._blocked and (commands := self._copy_early_claim(self._blocked[link])):
-                    # The task that reads this connection gets the same error, and deals with it.
-                    with suppress(redis.RedisError, OSError):
-                        await link.tell(*commands)
-
-    def _copy_early_claim(self, claims: list[EarlyClaim]) -> list[Command]:
-        """Adds the open claim, if there is one, to those behind a block. Returns what to send for that."""
-        claim = self._early_claim
-        if claim is None or not claim.is_open or claim.reply is not None:
-            return []
-        if claim in claims or len(claims) >= _MOST_CLAIMS_BEHIND_A_BLOCK:
-            return []
-        claims.append(claim)
-        claim.copies += 1
-        return [claim.command]
 
     async def _track(self, queues: Sequence[str]) -> None:
         """Returns if a queue has moved to another server."""

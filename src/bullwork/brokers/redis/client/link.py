@@ -82,12 +82,20 @@ class Link:
 
     async def _ask(self, data: bytes) -> Any:
         if len(data) <= _PIECE:
-            await self.connection.send_packed_command(data, False)
+            await self._write(data)
         else:
             for piece in _pieces(data):
-                await self.connection.send_packed_command(piece, False)
+                await self._write(piece)
             self._patience += _time_to_arrive(data)
         return await self.connection.read_response()
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            await self.connection.send_packed_command(data, False)
+        except (RuntimeError, TypeError, AttributeError) as error:
+            # A write to a connection that was reset raises these in uvloop and in some versions of asyncio. Only the
+            # latest versions of redis-py translate them.
+            raise redis.ConnectionError("Connection closed by server") from error
 
     async def tell(self, *commands: Command) -> None:
         """Sends short commands, whose replies are for `receive` or `listen`. Another task may be reading meanwhile."""
@@ -96,7 +104,7 @@ class Link:
             raise redis.ConnectionError("Connection closed by server")
         # Not watched by the timer, which the reading task may be using.
         async with asyncio.timeout(self._timeout):
-            await self.connection.send_packed_command(b"".join(map(pack_command, commands)), False)
+            await self._write(b"".join(map(pack_command, commands)))
 
     def receive(self, patience: float = 0.0) -> Coroutine[Any, Any, Any]:
         return self._watched(self.connection.read_response(), patience)

@@ -19,14 +19,18 @@
 local token, lease, want, bases, successes, holds, others, limiter, promise, effects, job_kinds,
   checks_backlog, early = unpack(input)
 
--- An early claim (see early_claim.py) runs once. The key holds twice the number of the latest that ran, plus 1 if it was
--- sent directly. If the key is lost, no copy runs, since the worker may no longer be waiting for its reply.
+-- Lets an early claim (see early_claim.py) run only once. The key notes the latest that ran, and how it was sent.
 if early then
-  local key, mark, is_copy = early[1], 2 * early[2], early[3]
-  local latest = tonumber(call('GET', key))
-  if latest == mark or (is_copy and (not latest or latest > mark)) then return end
+  local key, number, is_copy = unpack(early)
+  local latest, sent_as = string.match(call('GET', key) or '', '^(%d+) (%a+)$')
+  latest = tonumber(latest)
+  -- Without the key, the worker may be dead, or may have stopped waiting for this copy.
+  if is_copy and not latest then return end
+  if latest and latest > number then return end
+  -- Only a direct claim may be repeated, which the worker does if the reply is lost.
+  if latest == number and (is_copy or sent_as == 'copy') then return end
   write_even_if_full()
-  call('SET', key, math.max(is_copy and mark or mark + 1, latest or 0), 'PX', 60000)
+  call('SET', key, digits(number) .. (is_copy and ' copy' or ' direct'), 'PX', 60000)
 end
 
 local claims, notes, next_due, stopped_short, has_fair_jobs, took_last_jobs = {}, {}, nil, false, false, false
