@@ -32,7 +32,7 @@ from bullwork.model.journal import Journal
 from bullwork.model.message import State
 from bullwork.model.options import CallKeywords, CallOptions, TaskKeywords, TaskOptions
 from bullwork.serialization import codec
-from bullwork.support import checks
+from bullwork.support import celery_names, checks
 from bullwork.support.blocking import run_blocking
 from bullwork.support.checks import Duration
 from bullwork.task import AsyncTask, SyncTask, Task
@@ -85,6 +85,7 @@ class _StepDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> SyncStep[P, R]: ...
 
 
+@celery_names.explain_attributes("app")
 class App(Runtime):
     """Your tasks, and the broker that holds their jobs. Nothing connects until the app is first used.
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from bullwork.client.direct_call import call_directly
 from bullwork.client.runtime import Runtime
 from bullwork.client.task import BoundTask, P, R
 from bullwork.model.options import TaskOptions
+from bullwork.support import celery_names
 
 if TYPE_CHECKING:
     from bullwork.workflow import Signature
 
 
+@celery_names.explain_attributes("task")
 class Task(BoundTask[P, R]):
     """A function that `@app.task` has registered. You can still call it as a plain function.
 
@@ -48,13 +49,6 @@ class Task(BoundTask[P, R]):
         from bullwork.workflow import Signature
 
         return Signature(self, args, kwargs, takes_previous=False)
-
-    # Type checkers must go on reporting this name as a mistake.
-    if not TYPE_CHECKING:
-
-        @cached_property
-        def apply_async(self) -> None:
-            raise AttributeError("A task has no apply_async. Write task.using(countdown=10).delay(1, 2) instead.")
 
 
 class SyncTask(Task[P, R]):

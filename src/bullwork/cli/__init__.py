@@ -11,6 +11,7 @@ import click
 
 from bullwork.cli.text import printable
 from bullwork.errors import BrokerUnavailable, BullworkError, InvalidArguments, InvalidOption, JobTimeout, did_you_mean
+from bullwork.support import celery_names
 
 COMMANDS = (
     "worker", "dashboard", "status", "send", "jobs", "find", "show", "signal", "revoke", "run-again", "pause", "resume",
@@ -43,8 +44,15 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if (command := self.get_command(ctx, args[0])) is None and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], COMMANDS)}")
+            hint = celery_names.hint("command", args[0].strip().lower()) or did_you_mean(args[0], COMMANDS)
+            ctx.fail(f"No such command {args[0]!r}.{hint}")
         return args[0].strip().lower(), command, args[1:]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            raise _with_celery_hint(error, ctx) from None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -53,6 +61,8 @@ class _Commands(click.Group):
             if sys.stdout is not None:
                 sys.stdout.flush()
             return result
+        except click.NoSuchOption as error:
+            raise _with_celery_hint(error, ctx) from None
         except BullworkError as error:
             click.echo(f"Error: {printable(str(error), lines=True)}", err=True)
             ctx.exit(next((code for kind, code in _EXIT_CODES if isinstance(error, kind)), 1))
@@ -63,6 +73,14 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(_INTERRUPTED)
+
+
+def _with_celery_hint(error: click.NoSuchOption, ctx: click.Context) -> click.UsageError:
+    name = error.option_name
+    hint = celery_names.hint("flag", name)
+    if ctx.invoked_subcommand == "worker":
+        hint = hint or celery_names.hint("worker flag", name)
+    return click.UsageError(f"No such option {name!r}.{hint}", error.ctx) if hint else error
 
 
 @click.group(cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})

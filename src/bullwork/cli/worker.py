@@ -6,7 +6,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
@@ -43,6 +43,15 @@ def size(text: str) -> int:
     if not 1 << 20 <= amount <= 1 << 44:
         raise click.BadParameter(f"{text!r} is not a size from 1 MB to 16 TB, such as 512 (megabytes), 512MB or 2GB.")
     return amount
+
+
+class MemoryLimit(NamedTuple):
+    bytes: int
+    has_unit: bool
+
+
+def memory_limit(text: str) -> MemoryLimit:
+    return MemoryLimit(size(text), has_unit=text.strip()[-1].isalpha())
 
 
 def process_count(text: str) -> int:
@@ -86,7 +95,10 @@ def _duration(*names: str, help: str, default: str | None = None) -> Callable[[F
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 @_duration("--shutdown-timeout", default="25", help="How long running jobs get after SIGTERM or Ctrl-C.")
 @click.option("--max-jobs", type=positive, metavar="N", help="Replace a process after N jobs.")
-@click.option("--max-memory", type=size, metavar="SIZE", help="Replace a process that grows past this, as in 512MB.")
+@click.option(
+    "--max-memory", type=memory_limit, metavar="SIZE",
+    help="Replace a process that grows past this, as in 512MB or 2GB. A plain number means megabytes.",
+)  # fmt: skip
 @click.option(
     "--log-level", type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
     help="The least severe records to show.  [default: the app's, or else info]",
@@ -120,6 +132,8 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
     SIGTERM or Ctrl-C lets running jobs finish. A second signal stops at once, and they are delivered again.
     """
     for_supervisor = {name: given.pop(name) for name in Plan.__struct_fields__ if name != "options"}
+    if memory := for_supervisor["max_memory"]:
+        for_supervisor["max_memory"] = memory.bytes
     options = {name: value for name, value in given.items() if value is not None}
     if queues:
         options["queues"] = ",".join(queues)
@@ -132,15 +146,28 @@ def command(queues: tuple[str, ...], no_dead_letter_queue: bool, **given: Any) -
     if for_supervisor["frozen_after"] < 1:
         raise click.UsageError("--frozen-after must be at least 1 second.")
     with output.guarded():
-        raise SystemExit(_supervise(Plan(options=options, **for_supervisor)))
+        raise SystemExit(_supervise(Plan(options=options, **for_supervisor), memory))
 
 
-def _supervise(plan: Plan) -> int:
+def _warn_if_meant_as_kilobytes(memory: MemoryLimit) -> None:
+    import psutil
+
+    if not memory.has_unit and memory.bytes > psutil.virtual_memory().total:
+        number = memory.bytes >> 20
+        logging.getLogger("bullwork.supervisor").warning(
+            "--max-memory %d means megabytes, and is more than this machine has, so it will never apply. "
+            "If you meant kilobytes, as in Celery, write %dKB.", number, number,
+        )  # fmt: skip
+
+
+def _supervise(plan: Plan, memory: MemoryLimit | None) -> int:
     from bullwork.supervisor.supervisor import Supervisor
 
     default_log = DefaultLog(plan.log_level, plan.log_format)
     default_log.stand_by()
     default_log.install()
+    if memory is not None:
+        _warn_if_meant_as_kilobytes(memory)
     supervisor = Supervisor(plan)
     code = asyncio.run(supervisor.run())
     if supervisor.error is not None and plan.log_format == "json":

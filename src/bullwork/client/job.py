@@ -25,7 +25,7 @@ from bullwork.model.history import BACKOFF, SLEEP, waiting_for
 from bullwork.model.message import NO_ERROR, REVOKED_ERROR, WAITING_STATES, Message, Record, State
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
-from bullwork.support import checks, clock
+from bullwork.support import celery_names, checks, clock
 from bullwork.support.bridge import is_blocking, is_on_a_loop, on_some_loop, run_blocking, wait_for_event
 from bullwork.support.checks import Duration, Key
 
@@ -57,6 +57,7 @@ class Origin(msgspec.Struct, gc=False):
     enqueued_at: float
 
 
+@celery_names.explain_attributes("job")
 class Job(Generic[R]):
     """A handle on one call of a task, as `delay` and `app.job` return it.
 
@@ -100,6 +101,7 @@ class Job(Generic[R]):
     async def aget(self, timeout: Duration | None = None) -> R:
         self._app.backend.require(Feature.RESULTS)
         limit = None if timeout is None else checks.seconds("timeout", timeout)
+        limit = missing_workers.time_to_wait(self._app.backend, limit)
         began, record = clock.monotonic(), None
         is_worth_a_look = not self._was_just_enqueued(began)
         if is_worth_a_look and is_blocking():
@@ -159,7 +161,13 @@ class Job(Generic[R]):
         self._jobs("Watching a job")
         limit, began = None if timeout is None else checks.seconds("timeout", timeout), clock.monotonic()
         deadline = math.inf if limit is None else began + limit
-        return JobWatch(self._app, lambda wanted: self._wait_until(wanted, limit, began, _WATCH_INTERVAL), deadline)
+
+        def next_record(is_wanted: IsWanted) -> Coroutine[Any, Any, Record]:
+            # This is decided for each snapshot, since the body of the caller's loop may drain a sandbox.
+            wait = missing_workers.time_to_wait(self._app.backend, limit)
+            return self._wait_until(is_wanted, wait, began, _WATCH_INTERVAL)
+
+        return JobWatch(self._app, next_record, deadline)
 
     def info(self) -> JobInfo:
         """Returns a snapshot of the job, with its state, data, value and error. Raises JobNotFound."""
@@ -352,7 +360,7 @@ class Job(Generic[R]):
         where = "" if self.queue is None else f" in queue {self.queue!r}"
         return JobNotFound(
             f"There is no job {self.id!r}{where}. It never existed here, was purged, or its result has expired."
-            + uncommitted_hint(self._app)
+            + (self._app.job_owner.not_found_hint(self.id) or uncommitted_hint(self._app))
         )
 
 

@@ -15,6 +15,10 @@ class JobOwner:
         """A record for a job that the broker does not have yet or has no longer, such as a later step of a workflow."""
         return None
 
+    def not_found_hint(self, id: str) -> str:
+        """A sentence, with a leading space, for an id that names something other than a job. Otherwise it is empty."""
+        return ""
+
     async def before_ending(self, queue: str, record: Record | None = None) -> None:
         """This process is about to revoke the job or, with no record, to purge the queue."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -14,7 +15,8 @@ from bullwork.client import presence, running
 from bullwork.client.presence import WorkerInfo
 from bullwork.errors import BrokerUnavailable
 from bullwork.model.message import State
-from bullwork.support import clock
+from bullwork.support import clock, native
+from bullwork.support.bridge import is_on_a_loop
 
 log = logging.getLogger("bullwork")
 
@@ -24,6 +26,7 @@ WARN_AFTER = 3.0
 _LONGEST_LOOK = 1.0
 _RUNNING_JOBS_READ = 20
 _FIX = "Start one for that queue, and check that it has the same URL and namespace."
+_SANDBOX_FIX = "In a Sandbox, jobs run only when you call sandbox.drain() or `await sandbox.adrain()`. Do that first."
 
 # When each queue may next be checked, so that a thousand waiters make only one check and one warning.
 _next_look: WeakKeyDictionary[Broker, dict[str, float]] = WeakKeyDictionary()
@@ -31,6 +34,19 @@ _next_look: WeakKeyDictionary[Broker, dict[str, float]] = WeakKeyDictionary()
 
 def available_workers(queue: str, workers: Sequence[WorkerInfo]) -> list[WorkerInfo]:
     return [worker for worker in workers if queue in worker.queues and not worker.draining]
+
+
+def time_to_wait(backend: Backend, timeout: float | None) -> float | None:
+    """The timeout, or 0 in a sandbox that nothing else could drain meanwhile. Call this in the waiter's own thread."""
+    return 0 if backend.is_sandbox and _is_only_caller() else timeout
+
+
+def _is_only_caller() -> bool:
+    # Greenlets cannot be listed. bullwork's own threads act only for some other thread or task.
+    if native.gevent() or (is_on_a_loop() and asyncio.all_tasks() - {asyncio.current_task()}):
+        return False
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return all(thread.name.startswith("bullwork-") for thread in others)
 
 
 async def has_foreign_worker(backend: Backend, status: QueueStatus) -> bool:
@@ -54,6 +70,8 @@ async def hint(backend: Backend, queue: str) -> str:
         async with asyncio.timeout(_LONGEST_LOOK):
             if any(queue in worker.queues for worker in await presence.live_workers(backend)):
                 return ""
+            if backend.is_sandbox:
+                return _SANDBOX_FIX
             if not await has_foreign_worker(backend, await backend.broker.status(queue)):
                 return f"Is a worker running on queue {queue!r}? None is serving it on {backend.label}. {_FIX}"
     return ""

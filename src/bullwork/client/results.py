@@ -35,6 +35,7 @@ async def get_many(
 ) -> list[Any]:
     app.backend.require(Feature.RESULTS)
     limit = None if timeout is None else checks.seconds("timeout", timeout)
+    limit = missing_workers.time_to_wait(app.backend, limit)
     checks.flag("return_exceptions", return_exceptions)
     handles = list(checks.several("jobs", jobs))
     for index, job in enumerate(handles):

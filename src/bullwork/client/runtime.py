@@ -56,7 +56,7 @@ class Runtime:
         task_defaults: TaskKeywords | None = None,
         **misspelt: Never,
     ) -> None:
-        checks.keywords("App()", misspelt, Runtime.__init__.__kwdefaults__ or ())
+        checks.keywords("App()", misspelt, Runtime.__init__.__kwdefaults__ or (), celery="app option")
         if url is None:
             url = os.environ.get("BULLWORK_URL", "").strip() or DEFAULT_URL
         self._url = _anchored(urls.normalised(url))

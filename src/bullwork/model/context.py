@@ -15,7 +15,7 @@ from bullwork.model.journal import Child, Journal
 from bullwork.model.message import Message
 from bullwork.model.signals import Signal
 from bullwork.serialization import codec
-from bullwork.support import checks
+from bullwork.support import celery_names, checks
 from bullwork.support.blocking import run_blocking
 from bullwork.support.checks import Duration
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 MAX_LINE_LENGTH = 10_000
 
 
+@celery_names.explain_attributes("current job")
 class Current(ABC):
     """The running job, as `current()` returns it. A handler uses it to learn about its job and to report on it."""
 

@@ -200,7 +200,7 @@ class TaskOptions(msgspec.Struct, frozen=True):
     @classmethod
     def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
         """The given options over the app's defaults. None clears a default."""
-        checks.keywords("@app.task", given, TaskKeywords.__annotations__, _FOR_CALLS)
+        checks.keywords("@app.task", given, TaskKeywords.__annotations__, _FOR_CALLS, celery="task option")
         merged = _checked(_TASK_CHECKS, {**(defaults or {}), **given})
         options = cls(**{key: value for key, value in merged.items() if value is not None})
         if options.soft_time_limit and options.time_limit and options.soft_time_limit >= options.time_limit:
@@ -222,7 +222,7 @@ class TaskOptions(msgspec.Struct, frozen=True):
 def checked_task_defaults(given: object) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise InvalidOption(f"task_defaults must be a dict of task options, such as {{'retries': 3}}, not {given!r}.")
-    checks.keywords("task_defaults", given, TaskKeywords.__annotations__)
+    checks.keywords("task_defaults", given, TaskKeywords.__annotations__, celery="task option")
     for key in ("name", "aliases"):
         if key in given:
             raise InvalidOption(
@@ -265,7 +265,7 @@ class CallOptions(msgspec.Struct, frozen=True, omit_defaults=True):
 
         `where` names the call in error messages.
         """
-        checks.keywords(where, given, CallKeywords.__annotations__, _FOR_TASKS)
+        checks.keywords(where, given, CallKeywords.__annotations__, _FOR_TASKS, celery="call option")
         changes = _checked(_CALL_CHECKS, given)
         if "expires" in changes:
             expires, absolute = changes.pop("expires"), isinstance(given["expires"], datetime)

@@ -378,7 +378,9 @@ def _difference(sent: Any, arrived: Any) -> Difference:
             f"is a {kind} but would arrive as its base class {new_kind}, since a worker may not have loaded {kind}. "
             f"Annotate it as {kind}, or define {kind} at the top level of the module that defines {new_kind}"
         )
+    advice = "Annotate it with its exact type, or convert it"
+    if type(sent) is dict and (objects.is_model(arrived) or objects.field_names(type(arrived)) is not None):
+        advice = f"Give {new_kind}(...) itself in place of the dict"
     return Difference(
-        f"is the {kind} {reprlib.repr(sent)} but would arrive as the {new_kind} {reprlib.repr(arrived)}. "
-        "Annotate it with its exact type, or convert it"
+        f"is the {kind} {reprlib.repr(sent)} but would arrive as the {new_kind} {reprlib.repr(arrived)}. {advice}"
     )

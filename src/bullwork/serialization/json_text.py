@@ -51,9 +51,11 @@ def _encode_other(value: Any) -> Any:
     name = type(value).__qualname__
     if isinstance(value, bool | tuple | frozenset | None):  # msgspec asks about these only when they are keys.
         raise TypeError(f"a {name} cannot be a key in JSON. Use text as the keys, or a list of pairs")
-    advice = "Use plain data, a dataclass or a model, or pass an id that the task can look up"
+    advice = "Use plain data, a dataclass or a pydantic model, or pass an id that the task can look up"
     if hasattr(value, "__fields_set__"):
         advice = "Pydantic 1's models are not supported. Use pydantic 2, or pass its dict()"
+    elif hasattr(type(value), "_meta") and hasattr(type(value), "pk"):
+        advice = "Pass the primary key of a Django model instance, as in obj.pk, and look the row up in the task"
     elif isinstance(value, Iterable):
         advice = f"Convert it with {'dict' if isinstance(value, Mapping) else 'list'}(), or pass an id to look it up by"
     raise TypeError(f"a {name} cannot be stored as JSON. {advice}")

@@ -12,6 +12,7 @@ from typing import TypeAlias, TypeVar
 from uuid import UUID
 
 from bullwork.errors import InvalidOption, did_you_mean
+from bullwork.support import celery_names
 
 Duration: TypeAlias = float | timedelta
 Key: TypeAlias = str | int | UUID
@@ -119,13 +120,16 @@ def several(what: str, value: Iterable[T]) -> Iterable[T]:
     return value
 
 
-def keywords(where: str, given: Iterable[str], known: Collection[str], hints: Mapping[str, str] = {}) -> None:
+def keywords(
+    where: str, given: Iterable[str], known: Collection[str], hints: Mapping[str, str] = {}, celery: str = ""
+) -> None:
     """Raises for a keyword that is not known, and suggests the nearest one.
 
-    `hints` has the advice for options that belong elsewhere, for which the nearest name would mislead.
+    `hints` has the advice for options that belong elsewhere, for which the nearest name would mislead. `celery` is
+    the place in the table of `celery_names` that applies.
     """
     for keyword in given:
         if keyword not in known:
-            hint = hints.get(keyword) or did_you_mean(keyword, known)
+            hint = hints.get(keyword) or celery_names.hint(celery, keyword) or did_you_mean(keyword, known)
             hint = hint or f" The options are: {', '.join(sorted(known))}."
             raise InvalidOption(f"{where} has no option {keyword!r}.{hint}")

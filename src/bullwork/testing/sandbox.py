@@ -60,7 +60,8 @@ class Sandbox:
         self._real, self._messages, self._timeline = real, {}, Timeline(self.app)
         # The real broker's features apply, so that what it refuses, such as a priority on RabbitMQ, is refused here
         # too. Effects are off, since the jobs that they make would not pass through `enqueue`.
-        self.app.backend = dataclasses.replace(memory, features=real.features - {Feature.EFFECTS} | {Feature.STORE})
+        features = real.features - {Feature.EFFECTS} | {Feature.STORE}
+        self.app.backend = dataclasses.replace(memory, features=features, is_sandbox=True)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -45,6 +45,8 @@ class Worker:
         self._session: Session | None = None
         self._stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._latest = RunSummary()
+        #: The timeouts of the stops that were requested before the first run. None once that has begun.
+        self._early_stops: list[float | None] | None = []
         app.import_tasks()
         app.set_up_worker(self)
 
@@ -98,6 +100,9 @@ class Worker:
             self.app, self.settings, self.holder, self.hooks, self.extensions, is_supervised=self.is_supervised
         )
         self._latest = session.summary
+        early_stops, self._early_stops = self._early_stops, None
+        for timeout in early_stops or ():
+            session.stop.request(timeout)
         try:
             async with enter_lifespan(self.app) as resources:
                 label_log_records()  # Again, in case the lifespan set a record factory of its own.
@@ -107,8 +112,14 @@ class Worker:
             stopped.set_result(None)
 
     def request_stop(self, timeout: Duration | None = None) -> None:
-        """Begins a stop without waiting for it. Safe from any thread; a later call can shorten the timeout."""
+        """Begins a stop without waiting for it. Safe from any thread; a later call can shorten the timeout.
+
+        Before the first `run()`, it makes that run stop at once. After a run has ended, it does nothing.
+        """
         seconds = None if timeout is None else checks.seconds("timeout", timeout)
+        # `run` sets the session and then reads this list. With the opposite order here, one of the two sees the other.
+        if (early_stops := self._early_stops) is not None:
+            early_stops.append(seconds)
         if (session := self._session) is not None:
             session.stop.request_threadsafe(seconds)
 

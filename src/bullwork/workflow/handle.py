@@ -70,7 +70,7 @@ class Workflow(Generic[R]):
     async def aget(self, timeout: Duration | None = None) -> R:
         limit = None if timeout is None else checks.seconds("timeout", timeout)
         self._app.backend.require(Feature.RESULTS)
-        stored = await on_some_loop(self._wait(limit))
+        stored = await on_some_loop(self._wait(missing_workers.time_to_wait(self._app.backend, limit)))
         if unstored := stored.header.unstored:
             raise Unsupported(
                 f"Workflow {self.id!r} succeeded, but {unstored} has store_result=False. "

@@ -19,7 +19,7 @@ from bullwork.errors import InvalidArguments, InvalidOption
 from bullwork.model.context import recording_journal
 from bullwork.model.failure import Failure
 from bullwork.model.options import CallKeywords
-from bullwork.support import checks
+from bullwork.support import celery_names, checks
 from bullwork.support.bridge import run_blocking
 from bullwork.workflow import handlers, store
 from bullwork.workflow.arguments import ResultSlot, after_previous
@@ -36,6 +36,7 @@ MAX_STEPS = 1_000_000
 MAX_NESTING = 64
 
 
+@celery_names.explain_attributes("workflow part")
 class Part(Generic[R]):
     """A call, a chain or a group, whose result is an R."""
 
@@ -164,7 +165,7 @@ class Flow(Part[R]):
 
     def using(self, **options: Unpack[FlowKeywords]) -> Self:
         """The same workflow, with these options for its start."""
-        checks.keywords("A workflow's using()", options, FlowKeywords.__annotations__)
+        checks.keywords("A workflow's using()", options, FlowKeywords.__annotations__, celery="call option")
         flow, id = copy.copy(self), options.get("id", self.id)
         flow.connection = options.get("connection", self.connection)
         flow.id = None if id is None else checks.name("A workflow's id", checks.wanted_id(id))

@@ -22,6 +22,12 @@ class StepOwner(JobOwner):
         #: For each queue, a watchdog for each purge that is under way. They are interchangeable within a queue.
         self._purging: dict[str, list[timers.Watchdog]] = {}
 
+    def not_found_hint(self, id: str) -> str:
+        # The id of a step's job is that of its workflow, a dot and a key.
+        if id.startswith(store.PREFIXES) and "." not in id:
+            return f" That is the id of a workflow, so use app.workflow({id!r})."
+        return ""
+
     async def placeholder(self, id: str) -> Record | None:
         """For a step that is waiting, was skipped, or whose job has expired."""
         if found := await store.find_step(self._app, id):

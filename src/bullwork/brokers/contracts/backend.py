@@ -60,6 +60,8 @@ class Backend:
     shared: bool = False
     #: Whatever it stores is lost when this process ends.
     in_memory: bool = False
+    #: It belongs to a test's `Sandbox`, so only this process can run its jobs.
+    is_sandbox: bool = False
     #: The schemas of the broker and of the store, if they have tables.
     schemas: tuple[Schema, ...] = ()
 
