@@ -8,7 +8,7 @@ from statistics import median
 from benchmarks.figures import AtMost, Beat, Measure, Row
 from benchmarks.watch import confirm_stored, time_drain
 
-DRAIN = Measure("SQLite drain, bullwork synced and huey not", "jobs/s", (Beat(2.5, ("huey",), "huey"),))
+DRAIN = Measure("SQLite drain, bullwork synced and huey not", "jobs/s", (Beat(5, ("huey",), "huey"),))
 PICK_UP = Measure("SQLite, idle worker, enqueue to start, p50", "ms", (AtMost(10),))
 SLOWEST_PICK_UP = Measure("SQLite, idle worker, enqueue to start, slowest", "ms")
 
