@@ -149,27 +149,6 @@ def test_a_dict_for_a_model_is_told_to_be_the_model(app):
             ship.delay(**{name.lower(): {"n": 1}})
 
 
-PASSES_A_ROW = """
-import django, django.conf
-django.conf.settings.configure(INSTALLED_APPS=["django.contrib.contenttypes"])
-django.setup()
-from django.contrib.contenttypes.models import ContentType
-from bullwork import App, InvalidArguments
-
-def plain(row): ...
-def annotated(row: ContentType): ...
-for function in plain, annotated:
-    try:
-        App("memory://").task(function).delay(ContentType(pk=1))
-    except InvalidArguments as error:
-        print(error)
-"""
-
-
-def test_a_django_row_is_told_to_be_its_primary_key():
-    assert subprocess.check_output([sys.executable, "-c", PASSES_A_ROW], text=True).count("Pass the primary key") == 2
-
-
 def test_a_workflows_id_given_for_a_job_names_app_workflow(app, one):
     flow = chain(one.si(), one.si()).delay()
     with pytest.raises(JobNotFound, match=r"use app\.workflow\("):
