@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from benchmarks.soak.fleet import LEASE, Seat, Site
+from tests.support.proxy import FaultProxy
 
 _KILLS = ["worker killed", "worker and supervisor killed"]
 _NETWORK = ["connections cut", "connections refused", "traffic swallowed", "reply lost"]
@@ -85,9 +86,17 @@ def _inflict(site: Site, seat: Seat, fault: Fault) -> None:
         case "connections cut":
             proxy.cut()
         case "reply lost":
-            if not proxy.drop_next_reply().wait(60):
-                raise RuntimeError("A worker has had no reply from its server for a minute.")
+            _lose_a_reply(proxy)
         case _:
             (proxy.refuse if fault.kind == "connections refused" else proxy.swallow)()
             time.sleep(fault.seconds)
             proxy.heal()
+
+
+def _lose_a_reply(proxy: FaultProxy) -> None:
+    # The chosen request may get no reply at all, as when its server is restarting. Then another is chosen.
+    for _ in range(20):
+        if proxy.drop_next_reply().wait(3):
+            return
+        proxy.heal()
+    raise RuntimeError("A worker has had no reply from its server for a minute.")
