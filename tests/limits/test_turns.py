@@ -1,6 +1,7 @@
 """The order of a throttled backlog, and what else can happen to a job that waits in it."""
 
 import asyncio
+import random
 import threading
 import time
 
@@ -62,6 +63,22 @@ async def test_a_long_backlog_keeps_its_order(app, start_worker, concurrency):
     await start_worker(app, concurrency=concurrency, **PATIENT)
     await asyncio.gather(*(job.aget(30) for job in jobs))
     assert order == list(range(120))
+
+
+@pytest.mark.parametrize("setup", ["postgres"], indirect=True)
+async def test_a_backlog_keeps_its_order_when_some_replies_are_late(app, setup, start_worker, monkeypatch):
+    from bullwork.brokers.postgres.connection import Connection
+
+    execute, dice = Connection.execute, random.Random(1)
+
+    async def sometimes_late(*args, **keywords):
+        reply = await execute(*args, **keywords)
+        if dice.random() < 0.3:
+            await asyncio.sleep(dice.random() * 0.008)
+        return reply
+
+    monkeypatch.setattr(Connection, "execute", sometimes_late)
+    await test_a_long_backlog_keeps_its_order(app, start_worker, 40)
 
 
 @pytest.mark.parametrize("setup", ["memory", "redis"], indirect=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any
 
@@ -51,6 +53,9 @@ class PostgresConsumer(Consumer):
         self._floors = Floors(self._numbers)
         self._waiter: IdleWaiter | None = None
         self._recover_at = 0.0
+        #: Whether the latest claim saw lines of held jobs.
+        self._has_lines = False
+        self._one_claim = asyncio.Lock()
 
     async def open(self) -> list[str]:
         await self._client.call("list_queues", self._client.namespace, self._subscriber.queues)
@@ -80,7 +85,10 @@ class PostgresConsumer(Consumer):
             self._unanswered.difference_update(unanswered)
             return self._deliver(_settled(settlement, answers), answers[-1], start, want, token)
 
-        return await self._client.run(attempt)
+        # The replies of two connections can pass each other, and the jobs of a line must start in order.
+        in_turn = want and (self._has_lines or (settlement and settlement.locks_lines))
+        async with self._one_claim if in_turn else nullcontext():
+            return await self._client.run(attempt)
 
     async def wait(self, timeout: float) -> None:
         await self._idle_waiter().wait(timeout)
@@ -146,6 +154,7 @@ class PostgresConsumer(Consumer):
             (self._queues[int(group.partition(":")[0], 16)].name, names.group_named(group)): unescaped(rule)
             for group, rule in claim.rules.items()
         }
+        self._has_lines = bool(result.rules)
         # Only the ranks of priorities have the rising positions that floors rely on.
         taken = [(self._numbers[nth], rank) for nth, rank in set(map(_rank, rows)) if rank <= ranks.NO_PRIORITY]
         self._floors.record(start, claim, taken, _place(rows[-1]) if rows else None)
